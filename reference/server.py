@@ -1,0 +1,57 @@
+"""Start a built `tapetum serve` on a free loopback port."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = os.environ.get("TAPETUM", str(ROOT / "target/release/tapetum"))
+START_LIMIT_SECONDS = 600  # The first start downloads the model.
+
+
+@dataclass
+class Server:
+    url: str
+    http: httpx.Client
+    process: subprocess.Popen[bytes]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def is_healthy(http: httpx.Client) -> bool:
+    try:
+        return http.get("/health").status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+@contextlib.contextmanager
+def serve(*arguments: str | Path, env: dict[str, str] | None = None) -> Iterator[Server]:
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [BINARY, "serve", *map(str, arguments), "--port", str(port)]
+    with tempfile.TemporaryFile() as log, httpx.Client(base_url=url, timeout=900, trust_env=False) as http:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+        try:
+            deadline = time.monotonic() + START_LIMIT_SECONDS
+            while not is_healthy(http):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{command} did not start:\n{log.read().decode(errors='replace')}")
+                time.sleep(0.01)
+            yield Server(url, http, process)
+        finally:
+            process.kill()
+            process.wait()
