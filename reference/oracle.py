@@ -1,0 +1,117 @@
+"""What `transformers` makes of a case (see `reference.cases`), for any family. Needs `torch`."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+from transformers.utils.logging import disable_progress_bar
+
+from reference.cases import ASKED_TOP, RECORDED_TOP, Json
+from reference.pictures import picture
+
+# The tensors that a processor gives for one conversation, each with a batch of one.
+Inputs = dict[str, Any]
+
+DECIMALS = 6  # Of a stored log-probability: about the spacing of f32 values at -10.
+
+
+def load_processor(checkpoint: str | Path, **settings: Any) -> Any:
+    """The checkpoint's processor, resizing with Pillow. `settings` override the published ones."""
+    return AutoProcessor.from_pretrained(checkpoint, backend="pil", **settings)
+
+
+def load_model(checkpoint: str | Path, dtype: str = "float32") -> Any:
+    disable_progress_bar()
+    model = AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=getattr(torch, dtype)).eval()
+    # The published settings would bring stop tokens, penalties and sampling into `generate`.
+    model.generation_config = GenerationConfig()
+    return model
+
+
+def prepare(processor: Any, messages: list[Json]) -> Inputs:
+    """The model's inputs for a case's messages, ending where the answer starts."""
+
+    def part(item: Json) -> Json:
+        if item["type"] != "image":
+            return item
+        return {"type": "image", "image": picture(item["seed"], item["width"], item["height"])}
+
+    chat = [m if isinstance(m["content"], str) else m | {"content": [part(p) for p in m["content"]]} for m in messages]
+    return dict(
+        processor.apply_chat_template(
+            chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+    )
+
+
+def prompt_token_ids(inputs: Inputs) -> list[int]:
+    return list(inputs["input_ids"][0].tolist())
+
+
+def greedy(model: Any, inputs: Inputs, length: int) -> list[Json]:
+    """The steps of the greedy answer, `length` of them whatever tokens it holds."""
+    return _steps(model, inputs, length, RECORDED_TOP)
+
+
+def score(model: Any, inputs: Inputs, tokens: Sequence[int], top: int = ASKED_TOP) -> list[Json]:
+    """The steps of an answer that is made to follow `tokens`, each with the model's own `top` choices.
+
+    Going through `generate` leaves positions, masks and caches to each family's own code.
+    """
+    start = inputs["input_ids"].shape[1]
+    return _steps(model, inputs, len(tokens), top, prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]])
+
+
+def record(processor: Any, model: Any, name: str, messages: list[Json], length: int) -> Json:
+    """A whole case, from a model in f32."""
+    inputs = prepare(processor, messages)
+    steps = greedy(model, inputs, length)
+    return {"name": name, "messages": messages, "prompt_token_ids": prompt_token_ids(inputs), "steps": steps}
+
+
+def _steps(model: Any, inputs: Inputs, length: int, top: int, **options: Any) -> list[Json]:
+    inputs = {name: _cast(value, torch.float32, model.dtype) for name, value in inputs.items()}
+    widen = model.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
+    with torch.inference_mode(), _ProductsInFloat32() if widen else contextlib.nullcontext():
+        output = model.generate(
+            **inputs,
+            do_sample=False,
+            max_new_tokens=length,
+            output_logits=True,  # As the model gave them, before a token is forced.
+            return_dict_in_generate=True,
+            **options,
+        )
+    steps = []
+    for token, logits in zip(output.sequences[0, -length:].tolist(), output.logits, strict=True):
+        values, ids = logits[0].double().log_softmax(-1).topk(top)
+        choices = {str(i): round(value, DECIMALS) for i, value in zip(ids.tolist(), values.tolist(), strict=True)}
+        steps.append({"token": token, "top": choices})
+    return steps
+
+
+def _cast(value: Any, source: Any, target: Any) -> Any:
+    return value.to(target) if torch.is_tensor(value) and value.dtype == source else value
+
+
+class _ProductsInFloat32(TorchFunctionMode):  # type: ignore[misc]
+    """Runs bf16 products in f32 and rounds each result, as a CPU with bf16 instructions does.
+
+    Without those instructions, `torch`'s own bf16 products are several times slower than its f32 ones. Its attention
+    is not, and is left alone.
+    """
+
+    PRODUCTS = (torch.nn.functional.linear, torch.conv2d, torch.conv3d)
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Json | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in self.PRODUCTS or not args or args[0].dtype != torch.bfloat16:
+            return function(*args, **kwargs)
+        wide_args = [_cast(value, torch.bfloat16, torch.float32) for value in args]
+        wide_kwargs = {name: _cast(value, torch.bfloat16, torch.float32) for name, value in kwargs.items()}
+        return function(*wide_args, **wide_kwargs).to(torch.bfloat16)
