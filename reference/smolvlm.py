@@ -1,0 +1,60 @@
+"""Hold tapetum to `transformers` on the published SmolVLM weights: `python -m reference.smolvlm COMMAND`.
+
+record    store short answers from `transformers` in tests/fixtures/smolvlm.json (needs torch)
+check     compare tapetum with the stored answers
+compare   score tapetum's own longer answers, on larger pictures, with `transformers` (needs torch)
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+
+from reference.cases import ask, step_gaps
+from reference.gaps import DTYPE_FLAGS, Result, report
+from reference.server import serve
+from reference.smolvlm_cases import FIXTURE, MODELS
+
+
+def check(name: str) -> Iterator[Result]:
+    cases = json.loads(FIXTURE.read_text())["models"][name]
+    for dtype, flags in DTYPE_FLAGS.items():
+        with serve(name, *flags) as server:
+            for case in cases:
+                expected = case["steps"]
+                answer = ask(server.http, case["messages"], len(expected))
+                gaps = step_gaps(expected, answer.steps)
+                yield Result(
+                    model=name,
+                    case=case["name"],
+                    dtype=dtype,
+                    same_prompt=answer.prompt_token_ids == case["prompt_token_ids"],
+                    length=len(expected),
+                    agreed=sum(expected[i]["token"] == answer.steps[i]["token"] for i in range(len(gaps))),
+                    gaps=gaps,
+                    bf16_gaps=case["bf16_gaps"],
+                )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("record")
+    for command in ("check", "compare"):
+        commands.add_parser(command).add_argument("--model", choices=MODELS, help="only this one (default: both)")
+    arguments = parser.parse_args()
+
+    run = check
+    if arguments.command != "check":
+        from reference import smolvlm_oracle  # Only here, so that `check` runs without torch.
+
+        if arguments.command == "record":
+            smolvlm_oracle.record()
+            return 0
+        run = smolvlm_oracle.compare
+    names = [arguments.model] if arguments.model else MODELS
+    return 0 if report(result for name in names for result in run(name)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

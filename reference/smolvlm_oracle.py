@@ -1,0 +1,72 @@
+"""The parts of `reference.smolvlm` that run `transformers`. Needs `torch`."""
+
+import json
+from collections.abc import Iterator
+
+import transformers
+
+from reference import oracle
+from reference.cases import RECORDED_TOP, Answer, Json, ask, step_gaps
+from reference.gaps import DTYPE_FLAGS, FLOAT32_LIMIT, Result
+from reference.server import serve
+from reference.smolvlm_cases import FIXTURE, FULL, FULL_LENGTH, MODELS, SHORT, SHORT_LENGTH
+
+
+def tokens_of(steps: list[Json]) -> list[int]:
+    return [step["token"] for step in steps]
+
+
+def record_cases(name: str) -> Iterator[Json]:
+    processor = oracle.load_processor(name)
+    in_f32, in_bf16 = oracle.load_model(name), oracle.load_model(name, "bfloat16")
+    for title, messages in SHORT.items():
+        case = oracle.record(processor, in_f32, title, messages, SHORT_LENGTH)
+        tokens = tokens_of(case["steps"])
+        rounded = oracle.score(in_bf16, oracle.prepare(processor, messages), tokens)
+        print(f"{name}, {title}: {processor.decode(tokens)!r}", flush=True)
+        yield case | {"bf16_gaps": [round(gap, oracle.DECIMALS) for gap in step_gaps(case["steps"], rounded)]}
+
+
+def record() -> None:
+    # One case a line, so that a change shows which cases it touched.
+    models = ",\n".join(
+        f"{json.dumps(name)}: [\n" + ",\n".join(map(json.dumps, record_cases(name))) + "\n]" for name in MODELS
+    )
+    FIXTURE.parent.mkdir(parents=True, exist_ok=True)
+    FIXTURE.write_text(f'{{"transformers": "{transformers.__version__}", "models": {{\n{models}\n}}}}\n')
+
+
+def own_answers(name: str, dtype: str) -> dict[str, Answer]:
+    with serve(name, *DTYPE_FLAGS[dtype]) as server:
+        return {title: ask(server.http, messages, FULL_LENGTH) for title, messages in FULL.items()}
+
+
+def is_best(step: Json) -> bool:
+    """Whether the step's token is the model's own choice, or ties with it to within rounding."""
+    top: dict[str, float] = step["top"]
+    return max(top.values()) - top.get(str(step["token"]), float("-inf")) < FLOAT32_LIMIT
+
+
+def compare(name: str) -> Iterator[Result]:
+    """Scoring follows tapetum's tokens, so every step is compared even where the two would part."""
+    answers = {dtype: own_answers(name, dtype) for dtype in DTYPE_FLAGS}
+    processor = oracle.load_processor(name)
+    in_f32, in_bf16 = oracle.load_model(name), oracle.load_model(name, "bfloat16")
+    for title, messages in FULL.items():
+        inputs = oracle.prepare(processor, messages)
+        expected: list[Json] = []
+        for dtype in DTYPE_FLAGS:
+            answer = answers[dtype][title]
+            tokens = tokens_of(answer.steps)
+            if tokens != tokens_of(expected):  # The dtypes often give the same answer, and scoring is slow.
+                expected = oracle.score(in_f32, inputs, tokens, RECORDED_TOP)
+            yield Result(
+                model=name,
+                case=title,
+                dtype=dtype,
+                same_prompt=answer.prompt_token_ids == oracle.prompt_token_ids(inputs),
+                length=FULL_LENGTH,
+                agreed=sum(map(is_best, expected)),
+                gaps=step_gaps(expected, answer.steps),
+                bf16_gaps=[] if dtype == "float32" else step_gaps(expected, oracle.score(in_bf16, inputs, tokens)),
+            )
