@@ -30,7 +30,7 @@ SHORT = {
 
 FULL_LENGTH = 32
 FULL = {
-    "photo": [user(image(11, 1023, 769), text("Describe this picture in detail."))],  # 13 tiles
+    "photo": [user(image(11, 1023, 767), text("Describe this picture in detail."))],  # 13 tiles
     "large scan": [user(text("List every shape and its colour."), image(12, 2479, 3001))],  # 17 tiles
     "three pictures": [  # 9, 5 and 9 tiles
         user(image(13, 641, 257), image(14, 19, 97), text("and"), image(15, 997, 2111), text("Describe each in turn."))
