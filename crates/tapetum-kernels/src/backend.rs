@@ -1,0 +1,162 @@
+//! The operations that a model may ask of a device.
+
+use std::ops::Range;
+
+use crate::{DType, Error, KvCache, KvShape, Matrix, Norm, Tensor, Weights};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// With the error function.
+    Gelu,
+    GeluTanh,
+    /// `x * sigmoid(1.702 x)`, as CLIP has it.
+    QuickGelu,
+    Silu,
+    Relu,
+}
+
+/// What becomes of a product once its bias is added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Store,
+    /// For gated weights the result is `activation(gate) * up`.
+    Activate(Activation),
+    /// Added to what the output holds: the residual stream.
+    Add,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    Replace,
+    Add,
+}
+
+/// The columns of a matrix from `first` on, such as the keys in a fused query, key and value product.
+#[derive(Clone, Copy)]
+pub struct Columns<'a> {
+    pub matrix: &'a Matrix,
+    pub first: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Heads {
+    pub query: usize,
+    /// Divides `query`: consecutive query heads share one.
+    pub key_value: usize,
+    pub size: usize,
+    /// Multiplies the scores before the softmax.
+    pub scale: f32,
+}
+
+impl Heads {
+    /// With the usual scale, `1 / sqrt(size)`.
+    pub fn new(query: usize, key_value: usize, size: usize) -> Self {
+        Self { query, key_value, size, scale: (size as f32).sqrt().recip() }
+    }
+
+    pub fn query_width(&self) -> usize {
+        self.query * self.size
+    }
+
+    pub fn key_width(&self) -> usize {
+        self.key_value * self.size
+    }
+
+    /// Queries, keys and values side by side.
+    pub fn fused_width(&self) -> usize {
+        self.query_width() + 2 * self.key_width()
+    }
+}
+
+/// Query rows that each see all of some key rows: a tile, a window, or a resampler's latents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+/// Consecutive tokens of one sequence within a flat batch.
+#[derive(Clone, Debug)]
+pub struct PagedRun<'a> {
+    pub rows: Range<usize>,
+    /// The first row's index in its sequence. This places it in the cache; rotary positions may differ.
+    pub start: usize,
+    pub pages: &'a [u32],
+}
+
+#[derive(Clone, Copy)]
+pub struct PagedBatch<'a> {
+    /// In row order, covering every row.
+    pub runs: &'a [PagedRun<'a>],
+    /// For each row, the indices in its sequence that it sees. Causal, sliding and two-way masks are all of this form.
+    pub visible: &'a [Range<usize>],
+}
+
+/// Fused operations on `[rows, width]` matrices.
+///
+/// An output row's bits depend only on its own inputs: never on the other rows, their number or the thread count.
+/// A shape that does not fit is a fault in the caller, and panics.
+pub trait Backend: Send + Sync {
+    /// The device and kernels in use, for the log.
+    fn describe(&self) -> String;
+
+    /// The type of the KV cache, and the widest that weights are kept in.
+    fn dtype(&self) -> DType;
+
+    /// Reserves room for `capacity` values.
+    fn matrix(&self, capacity: usize) -> Result<Matrix, Error>;
+
+    /// Packs `parts` as one layer whose outputs are their rows, one part after another.
+    fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights, Error>;
+
+    /// Packs both halves of a gated layer. `bias` holds the gate's, then the other's.
+    fn pack_gated(&self, gate: &Tensor, up: &Tensor, bias: Option<&[f32]>) -> Result<Weights, Error>;
+
+    fn kv_page_bytes(&self, shape: KvShape) -> usize;
+
+    fn kv_cache(&self, shape: KvShape, pages: usize) -> Result<KvCache, Error>;
+
+    fn upload(&self, values: &[f32], width: usize, out: &mut Matrix);
+
+    /// Replaces the contents of `out`.
+    fn download(&self, matrix: &Matrix, out: &mut Vec<f32>);
+
+    /// Rows of an embedding table, times `scale`.
+    fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix);
+
+    fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix);
+
+    fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix);
+
+    /// Normalises each head in `columns` on its own, in place. The norm's width is the head size.
+    fn norm_heads(&self, matrix: &mut Matrix, columns: Range<usize>, norm: &Norm);
+
+    /// Rotary embedding of the first `heads` heads, in place. Value `i` of a head pairs with value `i + size / 2`.
+    /// A row of `angles` has a head's size: the cosines, then the sines.
+    fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix);
+
+    /// Attention within segments, whose query ranges are in order and do not overlap. Rows in none come out zero.
+    fn attend(&self, inputs: [Columns<'_>; 3], heads: Heads, segments: &[Segment], out: &mut Matrix);
+
+    /// Writes the keys and values of `fused` (queries, keys, values) to the cache, then attends over the cache.
+    fn attend_paged(
+        &self,
+        fused: &Matrix,
+        heads: Heads,
+        batch: PagedBatch<'_>,
+        cache: &mut KvCache,
+        layer: usize,
+        out: &mut Matrix,
+    );
+
+    fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32);
+
+    /// Row `i` of `out` becomes row `rows[i]` of `input`.
+    fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix);
+
+    /// Row `i` of `input` goes to row `rows[i]` of `out`.
+    fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix);
+
+    /// `out += input`
+    fn add(&self, input: &Matrix, out: &mut Matrix);
+}

@@ -1,0 +1,8 @@
+//! Flash attention. Vision, prefill and decode share one kernel over keys and values laid out in pages.
+
+mod flash;
+pub mod paged;
+mod pages;
+pub mod segments;
+
+pub use pages::PageLayout;

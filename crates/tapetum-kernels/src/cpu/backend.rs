@@ -1,0 +1,216 @@
+//! The [`Backend`] for one vector type: checks shapes, picks the storage format, and calls the kernels.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::attention::PageLayout;
+use super::attention::paged::Paged;
+use super::attention::segments::{CacheLine, Segments};
+use super::format::{Bfloat16Pairs, Float32, with_format};
+use super::linear::Linear;
+use super::memory::{Arena, Disjoint, Region, values, values_mut};
+use super::pool::Pool;
+use super::rows::{self, for_each_row};
+use super::simd::Simd;
+use super::weights::{self, Column, Packed};
+use crate::handles::Storage;
+use crate::{
+    Backend, Columns, DType, Error, Finish, Heads, KvCache, KvShape, Matrix, Norm, PAGE_TOKENS, PagedBatch, Placement,
+    Segment, Tensor, Weights,
+};
+
+pub struct CpuBackend<S> {
+    simd: S,
+    name: &'static str,
+    dtype: DType,
+    pool: Arc<Pool>,
+    arena: Arena,
+    packed_keys: Mutex<Vec<CacheLine>>,
+}
+
+impl<S: Simd> CpuBackend<S> {
+    pub fn new(simd: S, name: &'static str, dtype: DType, pool: Arc<Pool>) -> Self {
+        Self { simd, name, dtype, pool, arena: Arena::default(), packed_keys: Mutex::default() }
+    }
+
+    /// Whether the inputs of products are rounded to bf16.
+    #[inline(always)]
+    fn uses_pairs(&self) -> bool {
+        S::DOT_PAIRS && self.dtype == DType::Bf16
+    }
+
+    fn pack_columns(&self, parts: &[&Tensor], columns: &[Column<'_>], gated: bool) -> Result<Weights, Error> {
+        let (inputs, stored) = (parts[0].width(), parts[0].dtype());
+        assert!(parts.iter().all(|part| part.width() == inputs));
+        // Widening is exact, so float32 leaves 16-bit weights as they are and reads half the bytes.
+        let keep = self.dtype == DType::F32 && parts.iter().all(|part| part.dtype() == stored);
+        let dtype = if keep { stored } else { self.dtype };
+        let packed = with_format!(dtype, self.uses_pairs(), |F| weights::pack::<S, F>(
+            &self.pool,
+            &self.arena,
+            columns,
+            inputs
+        ))?;
+        let outputs = if gated { parts[0].rows() } else { columns.len() };
+        let bytes = packed.values.values::<u8>().len();
+        Ok(Weights { inputs, outputs, gated, bytes, storage: Storage::new(packed) })
+    }
+}
+
+impl<S: Simd> Backend for CpuBackend<S> {
+    fn describe(&self) -> String {
+        let threads = self.pool.threads();
+        format!("CPU ({}, {threads} thread{}), {}", self.name, if threads == 1 { "" } else { "s" }, self.dtype)
+    }
+
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn matrix(&self, capacity: usize) -> Result<Matrix, Error> {
+        Ok(Matrix::new(capacity, Storage::new(Region::reserve(capacity * 4)?.with_huge_pages())))
+    }
+
+    fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights, Error> {
+        let rows = parts.iter().flat_map(|&part| (0..part.rows()).map(move |row| (part, row)));
+        let columns: Vec<Column<'_>> = rows
+            .enumerate()
+            .map(|(index, (part, row))| Some((part, row, bias.map_or(0.0, |bias| bias[index]))))
+            .collect();
+        self.pack_columns(parts, &columns, false)
+    }
+
+    fn pack_gated(&self, gate: &Tensor, up: &Tensor, bias: Option<&[f32]>) -> Result<Weights, Error> {
+        let outputs = gate.rows();
+        assert_eq!(outputs, up.rows());
+        let column = |index: usize| {
+            let (half, row) = (index / S::LANES % 2, index / (2 * S::LANES) * S::LANES + index % S::LANES);
+            (row < outputs).then(|| ([gate, up][half], row, bias.map_or(0.0, |bias| bias[half * outputs + row])))
+        };
+        let columns: Vec<Column<'_>> = (0..2 * outputs.next_multiple_of(S::LANES)).map(column).collect();
+        self.pack_columns(&[gate, up], &columns, true)
+    }
+
+    fn kv_page_bytes(&self, shape: KvShape) -> usize {
+        let layout = with_format!(self.dtype, false, |F| PageLayout::new::<S, F>(PAGE_TOKENS, shape.head_size));
+        shape.layers * shape.heads * layout.length * self.dtype.bytes()
+    }
+
+    fn kv_cache(&self, shape: KvShape, pages: usize) -> Result<KvCache, Error> {
+        let region = Region::reserve(pages * self.kv_page_bytes(shape))?.with_huge_pages();
+        Ok(KvCache { shape, pages, storage: Storage::new(region) })
+    }
+
+    fn upload(&self, values: &[f32], width: usize, out: &mut Matrix) {
+        out.reshape(values.len() / width, width);
+        values_mut(out).copy_from_slice(values);
+    }
+
+    fn download(&self, matrix: &Matrix, out: &mut Vec<f32>) {
+        values(matrix).clone_into(out);
+    }
+
+    fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix) {
+        assert!(!table.gated && rows.iter().all(|&row| (row as usize) < table.outputs));
+        let packed: &Packed = table.storage.get();
+        out.reshape(rows.len(), table.inputs);
+        for_each_row(&self.pool, values_mut(out), table.inputs, |index, out| {
+            let row = rows[index] as usize;
+            with_format!(packed.dtype, self.uses_pairs(), |F| weights::read_row::<S, F>(packed, row, scale, out));
+        });
+    }
+
+    fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix) {
+        assert_eq!(input.width(), weights.inputs);
+        assert!(!weights.gated || matches!(finish, Finish::Activate(_)));
+        assert!(finish != Finish::Add || (out.rows(), out.width()) == (input.rows(), weights.outputs));
+        out.reshape(input.rows(), weights.outputs);
+        let linear =
+            Linear { simd: self.simd, input: values(input), weights, finish, out: Disjoint::new(values_mut(out)) };
+        with_format!(weights.storage.get::<Packed>().dtype, self.uses_pairs(), |F| linear.run::<F>(&self.pool));
+    }
+
+    fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix) {
+        let width = input.width();
+        assert_eq!(width, norm.scale.width());
+        out.reshape(input.rows(), width);
+        for_each_row(&self.pool, values_mut(out), width, |index, row| {
+            row.copy_from_slice(&values(input)[index * width..][..width]);
+            rows::normalize(self.simd, row, norm, 0);
+        });
+    }
+
+    fn norm_heads(&self, matrix: &mut Matrix, columns: Range<usize>, norm: &Norm) {
+        let (width, size) = (matrix.width(), norm.scale.width());
+        assert!(columns.len().is_multiple_of(size));
+        for_each_row(&self.pool, values_mut(matrix), width, |_, row| {
+            for (index, head) in row[columns.clone()].chunks_mut(size).enumerate() {
+                rows::normalize(self.simd, head, norm, index);
+            }
+        });
+    }
+
+    fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix) {
+        let (width, size) = (matrix.width(), angles.width());
+        assert_eq!(matrix.rows(), angles.rows());
+        for_each_row(&self.pool, values_mut(matrix), width, |index, row| {
+            rows::rotate(self.simd, &mut row[..heads * size], &values(angles)[index * size..][..size]);
+        });
+    }
+
+    fn attend(&self, inputs: [Columns<'_>; 3], heads: Heads, segments: &[Segment], out: &mut Matrix) {
+        let attention = Segments { simd: self.simd, inputs, heads, segments };
+        let room = &mut self.packed_keys.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.uses_pairs() {
+            attention.run::<Bfloat16Pairs>(&self.pool, room, out);
+        } else {
+            attention.run::<Float32>(&self.pool, room, out);
+        }
+    }
+
+    fn attend_paged(
+        &self,
+        fused: &Matrix,
+        heads: Heads,
+        batch: PagedBatch<'_>,
+        cache: &mut KvCache,
+        layer: usize,
+        out: &mut Matrix,
+    ) {
+        // Never in pairs: a pair of tokens would tie a row's bits to whether its neighbour is written yet.
+        let attention = Paged { simd: self.simd, fused, heads, batch, layer };
+        with_format!(self.dtype, false, |F| attention.run::<F>(&self.pool, cache, out));
+    }
+
+    fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
+        let (from, to, bytes) = (from as usize, to as usize, self.kv_page_bytes(cache.shape));
+        assert!(from < cache.pages && to < cache.pages);
+        cache.storage.get_mut::<Region>().values_mut::<u8>().copy_within(from * bytes..(from + 1) * bytes, to * bytes);
+    }
+
+    fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {
+        let width = input.width();
+        out.reshape(rows.len(), width);
+        for_each_row(&self.pool, values_mut(out), width, |index, row| {
+            row.copy_from_slice(&values(input)[rows[index] as usize * width..][..width]);
+        });
+    }
+
+    fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix) {
+        let width = out.width();
+        assert_eq!((input.rows(), input.width()), (rows.len(), width));
+        for (source, &row) in values(input).chunks(width).zip(rows) {
+            let target = &mut values_mut(out)[row as usize * width..][..width];
+            match placement {
+                Placement::Replace => target.copy_from_slice(source),
+                Placement::Add => rows::add(source, target),
+            }
+        }
+    }
+
+    fn add(&self, input: &Matrix, out: &mut Matrix) {
+        let width = out.width();
+        assert_eq!((input.rows(), input.width()), (out.rows(), width));
+        for_each_row(&self.pool, values_mut(out), width, |index, row| rows::add(&values(input)[index * width..], row));
+    }
+}

@@ -1,0 +1,127 @@
+//! Linear layers: blocking for the caches, sharing among threads, and the fused bias, activation and residual.
+
+use std::ops::Range;
+
+use super::format::{Format, strip_width};
+use super::math::activate;
+use super::memory::Disjoint;
+use super::pool::Pool;
+use super::product::{LEFT_STRIDE, MAX_TERMS, Product, TILE_ROWS};
+use super::simd::Simd;
+use super::weights::Packed;
+use crate::{Activation, Finish, Weights};
+
+/// A task's rows, terms and columns. Its left-hand side stays in the second-level cache while the strips go by.
+const BLOCK_ROWS: usize = 16 * TILE_ROWS;
+const BLOCK_STEPS: usize = 384;
+const BLOCK_COLUMNS: usize = 768;
+/// Up to here a product waits on memory, and long unbroken runs of weights matter more than the caches do.
+const STREAMING_ROWS: usize = 4 * TILE_ROWS;
+/// With more rows, small tasks let the threads end together.
+const TASKS_PER_THREAD: usize = 8;
+
+/// The `index`th of `parts` near-equal parts of `0..total`, cut at multiples of `unit`.
+fn share(total: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+    let edge = |index: usize| (total.div_ceil(unit) * index / parts * unit).min(total);
+    edge(index)..edge(index + 1)
+}
+
+pub struct Linear<'a, S> {
+    pub simd: S,
+    pub input: &'a [f32],
+    pub weights: &'a Weights,
+    pub finish: Finish,
+    pub out: Disjoint<'a, f32>,
+}
+
+impl<S: Simd> Linear<'_, S> {
+    fn packed(&self) -> &Packed {
+        self.weights.storage.get()
+    }
+
+    pub fn run<F: Format>(&self, pool: &Pool) {
+        let (rows, strips, threads) = (self.input.len() / self.weights.inputs, self.packed().strips, pool.threads());
+        let row_parts = rows.div_ceil(BLOCK_ROWS);
+        let wanted = if rows > STREAMING_ROWS { TASKS_PER_THREAD * threads } else { threads };
+        let mut strip_parts =
+            (strips * strip_width::<S>()).div_ceil(BLOCK_COLUMNS).max(wanted.div_ceil(row_parts.max(1)));
+        if row_parts == 1 {
+            strip_parts = strip_parts.next_multiple_of(threads);
+        }
+        let strip_parts = strip_parts.min(strips.div_ceil(2));
+        pool.run(row_parts * strip_parts, |task, scratch| {
+            let rows = share(rows, TILE_ROWS, row_parts, task % row_parts);
+            self.block::<F>(rows, share(strips, 2, strip_parts, task / row_parts), scratch);
+        });
+    }
+
+    fn block<F: Format>(&self, rows: Range<usize>, strips: Range<usize>, scratch: &mut [f32]) {
+        let (simd, inputs) = (self.simd, self.weights.inputs);
+        let (strip_stride, sums_stride) = (F::strip_length::<S>(inputs), strips.len() * strip_width::<S>());
+        let right = &self.packed().values.values::<F::Value>()[strips.start * strip_stride..];
+        let block_terms = if rows.len() > STREAMING_ROWS { BLOCK_STEPS * F::TERMS } else { MAX_TERMS };
+        let (left, sums) = scratch.split_at_mut(rows.len() * LEFT_STRIDE);
+
+        for first in (0..inputs).step_by(block_terms) {
+            let terms = block_terms.min(inputs - first);
+            simd.enter(
+                #[inline(always)]
+                || {
+                    for (row, left) in rows.clone().zip(left.chunks_mut(LEFT_STRIDE)) {
+                        left[..terms].copy_from_slice(&self.input[row * inputs + first..][..terms]);
+                        F::prepare_row(simd, &mut left[..terms]);
+                    }
+                },
+            );
+            let (right, steps) = (&right[F::strip_length::<S>(first)..], terms.div_ceil(F::TERMS));
+            let (rows, strips, carry) = (rows.len(), strips.len(), first > 0);
+            Product::<F> { rows, strips, steps, left, right, strip_stride, sums, sums_stride, carry }.run(simd);
+        }
+        self.finish_block(rows, strips, sums);
+    }
+
+    fn finish_block(&self, rows: Range<usize>, strips: Range<usize>, sums: &[f32]) {
+        let (simd, Weights { outputs, gated, .. }) = (self.simd, self.weights);
+        let bias = &self.packed().bias[strips.start * strip_width::<S>()..strips.end * strip_width::<S>()];
+        let per_strip = if *gated { S::LANES } else { strip_width::<S>() };
+        let columns = strips.start * per_strip..(strips.end * per_strip).min(*outputs);
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (row, sums) in rows.zip(sums.chunks(bias.len())) {
+                    // SAFETY: each block of rows and columns belongs to one task.
+                    let out = unsafe { self.out.part(row * outputs + columns.start, columns.len()) };
+                    match self.finish {
+                        Finish::Activate(activation) if *gated => gate_row(simd, activation, sums, bias, out),
+                        finish => finish_row(simd, finish, sums, bias, out),
+                    }
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn finish_row<S: Simd>(simd: S, finish: Finish, sums: &[f32], bias: &[f32], out: &mut [f32]) {
+    let inputs = sums.chunks_exact(S::LANES).zip(bias.chunks_exact(S::LANES));
+    for (out, (sums, bias)) in out.chunks_mut(S::LANES).zip(inputs) {
+        let sum = simd.add(simd.read(sums, 0.0), simd.read(bias, 0.0));
+        let result = match finish {
+            Finish::Store => sum,
+            Finish::Activate(activation) => activate(simd, activation, sum),
+            Finish::Add => simd.add(simd.read(out, 0.0), sum),
+        };
+        simd.write(out, result);
+    }
+}
+
+/// A gated strip holds one vector of gates, then the vector that they multiply.
+#[inline(always)]
+fn gate_row<S: Simd>(simd: S, activation: Activation, sums: &[f32], bias: &[f32], out: &mut [f32]) {
+    let inputs = sums.chunks_exact(2 * S::LANES).zip(bias.chunks_exact(2 * S::LANES));
+    for (out, (sums, bias)) in out.chunks_mut(S::LANES).zip(inputs) {
+        let gate = simd.add(simd.read(sums, 0.0), simd.read(bias, 0.0));
+        let up = simd.add(simd.read(&sums[S::LANES..], 0.0), simd.read(&bias[S::LANES..], 0.0));
+        simd.write(out, simd.mul(activate(simd, activation, gate), up));
+    }
+}

@@ -1,0 +1,106 @@
+//! Zeroed, aligned memory that the system commits when it is first touched.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytemuck::Pod;
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::{Error, Matrix};
+
+pub const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+const ARENA_CHUNK: usize = 32 * HUGE_PAGE;
+
+/// The sole owner of a range of a mapping.
+pub struct Region {
+    mapping: Arc<MmapRaw>,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Region {
+    pub fn reserve(bytes: usize) -> Result<Self, Error> {
+        let bytes = bytes.max(1).next_multiple_of(CACHE_LINE);
+        // Room to start on a huge page's boundary.
+        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { CACHE_LINE };
+        let mapping = MmapOptions::new().len(bytes + alignment).no_reserve_swap().map_anon();
+        let mapping = MmapRaw::from(mapping.map_err(|source| Error::Memory { bytes, source })?);
+        Ok(Self { offset: mapping.as_ptr().align_offset(alignment), mapping: Arc::new(mapping), bytes })
+    }
+
+    /// Fewer TLB misses and page faults. Only a hint: the memory works the same without.
+    pub fn with_huge_pages(self) -> Self {
+        #[cfg(target_os = "linux")]
+        let _ = self.mapping.advise(memmap2::Advice::HugePage);
+        self
+    }
+
+    pub fn values<T: Pod>(&self) -> &[T] {
+        // SAFETY: the range lies in the mapping, is aligned to a cache line, and belongs to this region alone.
+        unsafe {
+            std::slice::from_raw_parts(self.mapping.as_ptr().add(self.offset).cast(), self.bytes / size_of::<T>())
+        }
+    }
+
+    pub fn values_mut<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: as in `values`.
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.mapping.as_mut_ptr().add(self.offset).cast(),
+                self.bytes / size_of::<T>(),
+            )
+        }
+    }
+}
+
+/// Lays weights end to end in the order of use, so that small layers share huge pages too.
+#[derive(Default)]
+pub struct Arena(Mutex<Option<Region>>);
+
+impl Arena {
+    pub fn take(&self, bytes: usize) -> Result<Region, Error> {
+        let bytes = bytes.next_multiple_of(CACHE_LINE);
+        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let free = match slot.take().filter(|free| free.bytes >= bytes) {
+            Some(free) => free,
+            None => Region::reserve(bytes.max(ARENA_CHUNK))?.with_huge_pages(),
+        };
+        let mapping = Arc::clone(&free.mapping);
+        *slot = Some(Region { mapping, offset: free.offset + bytes, bytes: free.bytes - bytes });
+        Ok(Region { bytes, ..free })
+    }
+}
+
+pub fn values(matrix: &Matrix) -> &[f32] {
+    &matrix.storage.get::<Region>().values()[..matrix.rows() * matrix.width()]
+}
+
+pub fn values_mut(matrix: &mut Matrix) -> &mut [f32] {
+    let count = matrix.rows() * matrix.width();
+    &mut matrix.storage.get_mut::<Region>().values_mut()[..count]
+}
+
+/// An output that the tasks of one job write in disjoint parts.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    length: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: access goes through `part`, whose callers keep the parts apart.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
+        Self { start: values.as_mut_ptr(), length: values.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other live part may overlap this one.
+    #[inline(always)]
+    pub unsafe fn part(&self, first: usize, length: usize) -> &'a mut [T] {
+        assert!(first + length <= self.length);
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(first), length) }
+    }
+}

@@ -1,0 +1,100 @@
+//! One vector type for each instruction set. Every kernel is written once, over [`Simd`].
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use x86::{Avx2, Avx512};
+
+pub const MAX_LANES: usize = 16;
+
+/// A value of this type proves that the CPU has the instructions, so the arithmetic is safe to call.
+///
+/// The methods only become instructions inside [`Simd::enter`]. Whatever lies between must be `#[inline(always)]`.
+pub trait Simd: Copy + Send + Sync + 'static {
+    type Vector: Copy;
+    const LANES: usize;
+    /// Whether products multiply bf16 pairs with [`Simd::dot_pairs`].
+    const DOT_PAIRS: bool;
+
+    /// Runs `kernel` in a function that is compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load(self, from: *const f32) -> Self::Vector;
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load_f16(self, from: *const u16) -> Self::Vector;
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store(self, to: *mut f32, vector: Self::Vector);
+    /// A hint; any address will do.
+    fn prefetch(self, address: *const u8);
+
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN, as on x86.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN, as on x86.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn sum(self, vector: Self::Vector) -> f32;
+    fn largest(self, vector: Self::Vector) -> f32;
+
+    /// Shifts each lane's low nine bits into its sign and exponent.
+    fn shift_to_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// Reads each lane as two bf16 values: the low halves, then the high halves.
+    fn split_bf16(self, words: Self::Vector) -> [Self::Vector; 2];
+
+    /// Rounds two vectors to bf16, in order, so that neighbours share a lane.
+    #[inline(always)]
+    fn round_to_pairs(self, first: Self::Vector, second: Self::Vector) -> Self::Vector {
+        let mut values = [0.0; 2 * MAX_LANES];
+        self.write(&mut values[..Self::LANES], first);
+        self.write(&mut values[Self::LANES..], second);
+        let bits = |index: usize| u32::from(half::bf16::from_f32(values[index]).to_bits());
+        let words: [f32; MAX_LANES] = std::array::from_fn(|i| f32::from_bits(bits(2 * i) | bits(2 * i + 1) << 16));
+        self.read(&words, 0.0)
+    }
+
+    /// Adds the dot product of each lane's bf16 pairs to `sums`, the high halves first, as `VDPBF16PS` does.
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector {
+        let (a, b) = (self.split_bf16(a), self.split_bf16(b));
+        self.mul_add(a[0], b[0], self.mul_add(a[1], b[1], sums))
+    }
+
+    /// The first `LANES` values, or all there are and then `padding`: a row's tail takes the same path as its body.
+    #[inline(always)]
+    fn read(self, values: &[f32], padding: f32) -> Self::Vector {
+        if values.len() >= Self::LANES {
+            // SAFETY: the length was just checked.
+            return unsafe { self.load(values.as_ptr()) };
+        }
+        let mut padded = [padding; MAX_LANES];
+        padded[..values.len()].copy_from_slice(values);
+        // SAFETY: no vector is wider than MAX_LANES.
+        unsafe { self.load(padded.as_ptr()) }
+    }
+
+    /// Writes as many lanes as fit.
+    #[inline(always)]
+    fn write(self, out: &mut [f32], vector: Self::Vector) {
+        if out.len() >= Self::LANES {
+            // SAFETY: the length was just checked.
+            return unsafe { self.store(out.as_mut_ptr(), vector) };
+        }
+        let mut padded = [0.0; MAX_LANES];
+        // SAFETY: no vector is wider than MAX_LANES.
+        unsafe { self.store(padded.as_mut_ptr(), vector) };
+        let length = out.len();
+        out.copy_from_slice(&padded[..length]);
+    }
+}

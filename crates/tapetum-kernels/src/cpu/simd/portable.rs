@@ -1,0 +1,98 @@
+//! Arrays that the compiler vectorises for whatever it targets.
+
+use std::array::from_fn;
+
+use super::Simd;
+
+/// The default shape suits Arm. Tests use 16 lanes, with and without pairs, to run the AVX-512 shapes on any CPU.
+#[derive(Clone, Copy)]
+pub struct Portable<const LANES: usize = 8, const DOT_PAIRS: bool = false>;
+
+macro_rules! lane_by_lane {
+    ($($name:ident: |$a:ident, $b:ident| $result:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, mut a: Self::Vector, b: Self::Vector) -> Self::Vector {
+            for lane in 0..LANES {
+                let ($a, $b) = (a[lane], b[lane]);
+                a[lane] = $result;
+            }
+            a
+        }
+    )*};
+}
+
+impl<const LANES: usize, const DOT_PAIRS: bool> Simd for Portable<LANES, DOT_PAIRS> {
+    type Vector = [f32; LANES];
+    const LANES: usize = LANES;
+    const DOT_PAIRS: bool = DOT_PAIRS;
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Vector {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Self::Vector {
+        unsafe { from.cast::<Self::Vector>().read() }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> Self::Vector {
+        unsafe { from.cast::<[half::f16; LANES]>().read() }.map(half::f16::to_f32)
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: Self::Vector) {
+        unsafe { to.cast::<Self::Vector>().write(vector) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, _: *const u8) {}
+
+    lane_by_lane! {
+        add: |a, b| a + b;
+        sub: |a, b| a - b;
+        mul: |a, b| a * b;
+        div: |a, b| a / b;
+        max: |a, b| if a > b { a } else { b };
+        min: |a, b| if a < b { a } else { b };
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        // Without the instruction, a fused multiply-add is a library call.
+        if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+            from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+        } else {
+            self.add(self.mul(a, b), c)
+        }
+    }
+
+    #[inline(always)]
+    fn sum(self, vector: Self::Vector) -> f32 {
+        vector.iter().sum()
+    }
+
+    #[inline(always)]
+    fn largest(self, vector: Self::Vector) -> f32 {
+        vector.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self, vector: Self::Vector) -> Self::Vector {
+        from_fn(|lane| f32::from_bits(vector[lane].to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn split_bf16(self, words: Self::Vector) -> [Self::Vector; 2] {
+        [
+            from_fn(|lane| f32::from_bits(words[lane].to_bits() << 16)),
+            from_fn(|lane| f32::from_bits(words[lane].to_bits() & 0xffff_0000)),
+        ]
+    }
+}

@@ -1,0 +1,223 @@
+//! AVX2 and AVX-512. Each `unsafe` block is sound because the token can only be made by `detect`.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::Simd;
+
+const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
+
+macro_rules! intrinsics {
+    ($($name:ident($($argument:ident),*) = $intrinsic:ident;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: Self::Vector),*) -> Self::Vector {
+            unsafe { $intrinsic($($argument),*) }
+        }
+    )*};
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
+    }
+}
+
+macro_rules! fold_lanes {
+    ($vector:expr, $combine:ident) => {
+        unsafe {
+            let four = $combine(_mm256_castps256_ps128($vector), _mm256_extractf128_ps::<1>($vector));
+            let two = $combine(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32($combine(two, _mm_movehdup_ps(two)))
+        }
+    };
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    const LANES: usize = 8;
+    const DOT_PAIRS: bool = false;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn compiled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { compiled(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m256 {
+        unsafe { _mm256_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> __m256 {
+        unsafe { _mm256_loadu_ps(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> __m256 {
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: __m256) {
+        unsafe { _mm256_storeu_ps(to, vector) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    intrinsics! {
+        add(a, b) = _mm256_add_ps;
+        sub(a, b) = _mm256_sub_ps;
+        mul(a, b) = _mm256_mul_ps;
+        div(a, b) = _mm256_div_ps;
+        max(a, b) = _mm256_max_ps;
+        min(a, b) = _mm256_min_ps;
+        mul_add(a, b, c) = _mm256_fmadd_ps;
+    }
+
+    #[inline(always)]
+    fn sum(self, vector: __m256) -> f32 {
+        fold_lanes!(vector, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn largest(self, vector: __m256) -> f32 {
+        fold_lanes!(vector, _mm_max_ps)
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self, vector: __m256) -> __m256 {
+        unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(vector))) }
+    }
+
+    #[inline(always)]
+    fn split_bf16(self, words: __m256) -> [__m256; 2] {
+        unsafe {
+            let words = _mm256_castps_si256(words);
+            [
+                _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)),
+                _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(HIGH_HALF))),
+            ]
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx512<const BF16: bool>(());
+
+impl<const BF16: bool> Avx512<BF16> {
+    pub fn detect() -> Option<Self> {
+        let base = Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self(()))
+    }
+}
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
+    type Vector = __m512;
+    const LANES: usize = 16;
+    const DOT_PAIRS: bool = BF16;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        #[inline(never)]
+        fn compiled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        #[inline(never)]
+        fn compiled_with_bf16<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { if BF16 { compiled_with_bf16(kernel) } else { compiled(kernel) } }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> __m512 {
+        unsafe { _mm512_loadu_ps(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> __m512 {
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: __m512) {
+        unsafe { _mm512_storeu_ps(to, vector) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    intrinsics! {
+        add(a, b) = _mm512_add_ps;
+        sub(a, b) = _mm512_sub_ps;
+        mul(a, b) = _mm512_mul_ps;
+        div(a, b) = _mm512_div_ps;
+        max(a, b) = _mm512_max_ps;
+        min(a, b) = _mm512_min_ps;
+        mul_add(a, b, c) = _mm512_fmadd_ps;
+    }
+
+    #[inline(always)]
+    fn sum(self, vector: __m512) -> f32 {
+        unsafe { _mm512_reduce_add_ps(vector) }
+    }
+
+    #[inline(always)]
+    fn largest(self, vector: __m512) -> f32 {
+        unsafe { _mm512_reduce_max_ps(vector) }
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self, vector: __m512) -> __m512 {
+        unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector))) }
+    }
+
+    #[inline(always)]
+    fn split_bf16(self, words: __m512) -> [__m512; 2] {
+        unsafe {
+            let words = _mm512_castps_si512(words);
+            [
+                _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)),
+                _mm512_castsi512_ps(_mm512_and_si512(words, _mm512_set1_epi32(HIGH_HALF))),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn round_to_pairs(self, first: __m512, second: __m512) -> __m512 {
+        assert!(BF16);
+        // The instruction fills the low half of its result from its second operand.
+        unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second, first)) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: __m512, b: __m512, sums: __m512) -> __m512 {
+        assert!(BF16);
+        unsafe { _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
+    }
+}
