@@ -1,0 +1,28 @@
+//! Pictures sent as text: data URLs and bare base64.
+
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+
+use crate::Error;
+
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// The bytes of a data URL or of bare base64, which may be wrapped, unpadded or URL-safe. The declared media type
+/// is often wrong, and is not read.
+pub fn decode_inline(text: &str) -> Result<Vec<u8>, Error> {
+    let text = text.trim();
+    let payload = match text.get(..5) {
+        Some(scheme) if scheme.eq_ignore_ascii_case("data:") => text.split_once(',').ok_or(Error::NotBase64)?.1,
+        _ => text,
+    };
+    let standard = |byte| match byte {
+        b'-' => b'+',
+        b'_' => b'/',
+        other => other,
+    };
+    let digits: Vec<u8> = payload.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(standard).collect();
+    BASE64.decode(digits).map_err(|_| Error::NotBase64)
+}

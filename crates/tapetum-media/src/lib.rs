@@ -1,0 +1,39 @@
+//! Reading and resizing pictures. Knows no model.
+//!
+//! Internal to tapetum: nothing here is a stable API.
+
+mod decode;
+mod fetch;
+mod inline;
+mod picture;
+mod resize;
+mod rgb;
+
+pub use fetch::{FetchPolicy, Fetcher};
+pub use inline::decode_inline;
+pub use picture::{MAX_SIDE, Picture};
+pub use resize::Filter;
+pub use rgb::{Reframe, Rgb, Size};
+
+const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
+
+/// Each message continues a sentence that begins with the picture's name, and none repeats its data.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("is empty")]
+    Empty,
+    #[error("is not valid base64; send it as data:image/png;base64,<data>")]
+    NotBase64,
+    #[error("is not in a picture format that is read; send {FORMATS}")]
+    Unknown,
+    #[error("is {0}, which is not read; convert it to {FORMATS}")]
+    Unsupported(&'static str),
+    #[error("is damaged or cut short ({0})")]
+    Damaged(String),
+    #[error("is {size}, over the limit of {limit} pixels or {MAX_SIDE} a side; scale it down")]
+    TooLarge { size: Size, limit: u64 },
+    #[error("is not allowed: {0}")]
+    Forbidden(String),
+    #[error("could not be fetched: {0}")]
+    Unfetchable(String),
+}
