@@ -1,0 +1,93 @@
+//! A model's files as its publisher ships them, in a folder or on the hub.
+
+mod hub;
+mod loader;
+mod settings;
+mod tensors;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use self::hub::Hub;
+pub use self::hub::HubOptions;
+pub(crate) use self::loader::{Loader, Reading, TensorNames};
+pub use self::settings::Settings;
+pub(crate) use self::tensors::TensorFiles;
+
+enum Source {
+    Folder(PathBuf),
+    Hub(Hub),
+}
+
+pub struct Checkpoint {
+    name: String,
+    source: Source,
+}
+
+impl Checkpoint {
+    /// `name` is a folder if one exists, else a repository on the hub. Nothing is read or downloaded yet.
+    pub fn open(name: &str, options: &HubOptions) -> Result<Self> {
+        let source = if Path::new(name).is_dir() {
+            Source::Folder(name.into())
+        } else if Path::new(name).exists() {
+            bail!("{name} is a file; give the folder that holds the model's config.json and weights");
+        } else if hub::is_repository_name(name) {
+            Source::Hub(Hub::new(name, options))
+        } else {
+            bail!("{name:?} is neither a folder nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct");
+        };
+        Ok(Self { name: name.to_owned(), source })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The hub commit that the files come from.
+    pub fn commit(&self) -> Option<String> {
+        match &self.source {
+            Source::Folder(_) => None,
+            Source::Hub(hub) => hub.commit(),
+        }
+    }
+
+    /// The path of a file, downloaded if need be, or `None` if the checkpoint has no such file.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match &self.source {
+            Source::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Source::Hub(hub) => hub.file(name),
+        }
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
+        self.file(name)?.map(|path| read_text(&path)).transpose()
+    }
+
+    pub fn optional_settings(&self, name: &str) -> Result<Option<Settings>> {
+        self.text(name)?.map(|text| Settings::parse(name, &text)).transpose()
+    }
+
+    /// An absent file reads as empty, so that every default applies.
+    pub fn settings(&self, name: &str) -> Result<Settings> {
+        Ok(self.optional_settings(name)?.unwrap_or_else(|| Settings::empty(name)))
+    }
+
+    /// The image processor's settings, which newer checkpoints nest in the processor's.
+    pub fn image_settings(&self) -> Result<Settings> {
+        let processor = self.settings("processor_config.json")?;
+        if processor.has("image_processor") {
+            return Ok(processor.section("image_processor"));
+        }
+        let settings = self.optional_settings("preprocessor_config.json")?;
+        settings.with_context(|| {
+            format!("{} has no preprocessor_config.json, which says how to prepare pictures", self.name)
+        })
+    }
+}
+
+/// Reads UTF-8, without the byte-order mark that Windows editors add.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("could not read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}

@@ -1,0 +1,92 @@
+//! Rotary position embedding: each frequency turns with one axis of a position.
+//!
+//! Angles are products in f32, as in `transformers`, whose rounding the models were trained with.
+
+use std::f32::consts::TAU;
+
+use anyhow::{Result, ensure};
+
+use crate::checkpoint::Settings;
+
+#[derive(Clone, Debug)]
+pub struct Rope {
+    /// Radians a step, and the axis, for each pair of a head's values.
+    pub frequencies: Vec<(f32, usize)>,
+    amplitude: f32,
+}
+
+/// `theta^(-i / count)` for each `i` below `count`.
+pub fn geometric(theta: f32, count: usize) -> impl Iterator<Item = f32> + Clone {
+    (0..count).map(move |index| theta.powf(index as f32 / count as f32).recip())
+}
+
+impl Rope {
+    pub fn new(frequencies: impl IntoIterator<Item = (f32, usize)>) -> Self {
+        Self { frequencies: frequencies.into_iter().collect(), amplitude: 1.0 }
+    }
+
+    /// A model's rotary settings, in the older or the current spelling.
+    pub fn parameters(config: &Settings) -> Settings {
+        config.section(if config.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" })
+    }
+
+    pub fn theta(config: &Settings, default: f32) -> Result<f32> {
+        Self::parameters(config).or("rope_theta", config.or("rope_theta", default)?)
+    }
+
+    /// On one axis. `theta` applies unless `parameters` has its own.
+    pub fn read(parameters: &Settings, theta: f32, head_size: usize, context: usize) -> Result<Self> {
+        ensure!(head_size.is_multiple_of(2), "rotary embedding needs an even head size, not {head_size}");
+        parameters.require("partial_rotary_factor", 1.0)?;
+        let theta = parameters.or("rope_theta", theta)?;
+        let mut rope = Self::new(geometric(theta, head_size / 2).map(|frequency| (frequency, 0)));
+        let key = if parameters.has("rope_type") { "rope_type" } else { "type" };
+        let trained = parameters.count_or("original_max_position_embeddings", context)? as f32;
+        match parameters.or(key, "default".to_owned())?.as_str() {
+            "default" | "mrope" => {}
+            // Dynamic scaling starts past `max_position_embeddings`, which a request never reaches.
+            "dynamic" => {}
+            "linear" => rope.slow_down(parameters.get("factor")?, |_, _| 1.0),
+            "llama3" => {
+                let (low, high): (f32, f32) = (parameters.get("low_freq_factor")?, parameters.get("high_freq_factor")?);
+                rope.slow_down(parameters.get("factor")?, |_, frequency| {
+                    (high - trained * frequency / TAU) / (high - low)
+                });
+            }
+            "yarn" => {
+                parameters.forbid("mscale_all_dim")?;
+                parameters.require("truncate", true)?;
+                let factor = parameters.or("factor", context as f32 / trained)?;
+                let index_of = |turns: f32| head_size as f32 * (trained / (turns * TAU)).ln() / (2.0 * theta.ln());
+                let first = index_of(parameters.or("beta_fast", 32.0)?).floor().max(0.0);
+                let last = index_of(parameters.or("beta_slow", 1.0)?).ceil().min(head_size as f32 - 1.0);
+                rope.slow_down(factor, |index, _| (index as f32 - first) / (last - first).max(1e-3));
+                rope.amplitude = parameters.or("attention_factor", 1.0 + 0.1 * factor.max(1.0).ln())?;
+            }
+            _ => return Err(parameters.unsupported(key)),
+        }
+        Ok(rope)
+    }
+
+    /// Blends each frequency with itself over `factor`, by a share that is clamped to 0..=1.
+    fn slow_down(&mut self, factor: f32, share: impl Fn(usize, f32) -> f32) {
+        for (index, (frequency, _)) in self.frequencies.iter_mut().enumerate() {
+            let share = share(index, *frequency).clamp(0.0, 1.0);
+            *frequency = share * (*frequency / factor) + (1.0 - share) * *frequency;
+        }
+    }
+
+    pub fn head_size(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// Replaces `out` with one row a position: the cosines, then the sines.
+    pub fn angles<const AXES: usize>(&self, positions: &[[u32; AXES]], out: &mut Vec<f32>) {
+        out.clear();
+        for position in positions {
+            let angles = self.frequencies.iter().map(|&(frequency, axis)| position[axis] as f32 * frequency);
+            out.extend(angles.clone().map(|angle| angle.cos() * self.amplitude));
+            out.extend(angles.map(|angle| angle.sin() * self.amplitude));
+        }
+    }
+}

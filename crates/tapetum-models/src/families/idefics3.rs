@@ -1,0 +1,123 @@
+//! Idefics3 and SmolVLM: a grid of square tiles and one of the whole picture, SigLIP, and a pixel shuffle.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tapetum_media::{Filter, Reframe, Size};
+
+use super::{Family, Markers, Vision};
+use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::vision::{
+    PatchOrder, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Tower, TowerConfig,
+};
+use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+/// The reference never scales a picture beyond this, whatever its settings say.
+const MAX_EDGE: usize = 4096;
+const WRAPPER: &str = "<fake_token_around_image>";
+
+struct Idefics3 {
+    markers: Markers,
+    tower: TowerConfig,
+    projector: ProjectorConfig,
+    longest_edge: usize,
+    tile: usize,
+    tile_tokens: usize,
+    splits: bool,
+}
+
+pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+    let decoder = DecoderConfig::read(&config.section("text_config"), "llama")?.tied_by(config)?;
+    let image = checkpoint.image_settings()?;
+    let image = image.with_defaults(json!({"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}));
+
+    let pixels = PixelSettings::symmetric(Filter::Lanczos).read(&image)?;
+    let defaults = json!({"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32});
+    let mut tower = TowerConfig::siglip(&config.section("vision_config"), defaults, pixels, PositionKind::Buckets)?;
+    let (merge, tile) = (config.count_or("scale_factor", 2)?, image.section("max_image_size").count("longest_edge")?);
+    tower.order = PatchOrder::merged(merge);
+
+    let patches = tile / tower.patch;
+    let tile_tokens =
+        checkpoint.settings("processor_config.json")?.count_or("image_seq_len", (patches / merge).pow(2))?;
+    ensure!(
+        patches > 0 && patches * patches == tile_tokens * merge * merge,
+        "image_seq_len is {tile_tokens}, but a tile has {patches}x{patches} patches, merged {merge}x{merge}"
+    );
+    let projector = ProjectorConfig {
+        norm: None,
+        inputs: tower.block.width * merge * merge,
+        projection: Projection::Linear("model.connector.modality_projection.proj"),
+        outputs: decoder.block.width,
+    };
+    let vision = Idefics3 {
+        markers: Markers::causal("<image>", config.or("image_token_id", 128_257)?),
+        longest_edge: image.section("size").count("longest_edge")?,
+        splits: image.or("do_image_splitting", true)?,
+        tower,
+        projector,
+        tile,
+        tile_tokens,
+    };
+    Ok(Family {
+        stop_tokens: &["<end_of_utterance>"],
+        obeys_tokenizer_class: config.get::<String>("model_type")? != "smolvlm",
+        ..Family::new(decoder, TensorNames::new(&[("model.text_model.", "")]), vision)
+    })
+}
+
+/// Sets the longer side to `long`, and the other in proportion: truncated, then passed through `adjust`.
+///
+/// The reference goes through the aspect ratio in floating point, so the same side can come back one pixel less.
+pub fn with_long_side(size: Size, long: usize, adjust: impl Fn(usize) -> usize) -> Size {
+    let aspect = size.width as f64 / size.height as f64;
+    if size.width >= size.height {
+        Size::new(long, adjust((long as f64 / aspect) as usize).max(1))
+    } else {
+        Size::new(adjust((long as f64 * aspect) as usize).max(1), long)
+    }
+}
+
+impl Vision for Idefics3 {
+    fn markers(&self) -> &Markers {
+        &self.markers
+    }
+
+    fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
+        let (tile, resize) = (Size::square(self.tile), |to| Reframe::resize(to, self.tower.pixels.filter));
+        let asked = options.longest_edge.unwrap_or(self.longest_edge);
+        let longest_edge = options.limit(asked).max(asked.min(self.tile));
+        let mut scaled = with_long_side(size, longest_edge, |side| side.next_multiple_of(2));
+        if longest_edge > MAX_EDGE {
+            scaled = with_long_side(scaled, MAX_EDGE, |side| side);
+        }
+        let mut layout = Layout::new(size);
+        let mut canvas = layout.step(Layout::ORIGINAL, resize(scaled));
+
+        if options.do_image_splitting.unwrap_or(self.splits) {
+            let whole_tiles = |side: usize| side.max(1).next_multiple_of(self.tile);
+            let grid = with_long_side(scaled, whole_tiles(scaled.width.max(scaled.height)), whole_tiles);
+            canvas = layout.step(canvas, resize(grid));
+            if grid != tile {
+                for row in 0..grid.height / self.tile {
+                    for column in 0..grid.width / self.tile {
+                        let part = layout.tile(canvas, Reframe::crop(grid, column * self.tile, row * self.tile, tile));
+                        layout.text(format!("{WRAPPER}<row_{}_col_{}>", row + 1, column + 1));
+                        layout.slots(part, 0..self.tile_tokens);
+                    }
+                    layout.text("\n");
+                }
+                layout.text("\n");
+            }
+        }
+        let whole = layout.tile(canvas, resize(tile));
+        layout.text(format!("{WRAPPER}<global-img>"));
+        layout.slots(whole, 0..self.tile_tokens);
+        layout.text(WRAPPER);
+        layout
+    }
+
+    fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
+        let projector = Projector::load(loader, self.projector, self.tile_tokens)?;
+        Tower::load(&loader.at("model.vision_model"), &self.tower, (self.tile / self.tower.patch).pow(2), projector)
+    }
+}

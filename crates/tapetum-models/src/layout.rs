@@ -1,0 +1,109 @@
+//! How one picture becomes tiles and tokens. Counting, preprocessing and the model all read this one value.
+
+use std::ops::Range;
+
+use tapetum_media::{Reframe, Rgb, Size};
+
+/// A request's own size settings, under the names that `transformers` gives them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct LayoutOptions {
+    pub longest_edge: Option<usize>,
+    pub shortest_edge: Option<usize>,
+    pub min_pixels: Option<usize>,
+    pub max_pixels: Option<usize>,
+    pub do_image_splitting: Option<bool>,
+    /// The longest side, in pixels, that the model should see. A family goes as near as its layouts allow.
+    pub side_limit: Option<usize>,
+}
+
+impl LayoutOptions {
+    /// `side`, or less if a limit is set.
+    pub(crate) fn limit(&self, side: usize) -> usize {
+        side.min(self.side_limit.unwrap_or(side))
+    }
+}
+
+/// A part of a picture's place in the prompt.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Piece {
+    /// May hold special tokens. It is joined with the text around it before it is tokenized.
+    Text(String),
+    /// One token for each of these rows of a tile's features.
+    Slots { tile: usize, rows: Range<usize> },
+}
+
+/// One input of the vision encoder. Tiles are encoded independently, so equal tiles have equal features.
+#[derive(Hash)]
+pub struct Tile {
+    pub pixels: Rgb,
+}
+
+/// The picture as sent is canvas 0, and each step makes a further canvas from an earlier one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    original: Size,
+    steps: Vec<(usize, Reframe)>,
+    /// The canvas of each tile.
+    tiles: Vec<usize>,
+    pub pieces: Vec<Piece>,
+    /// Where the slots take positions in two dimensions: their columns and rows.
+    pub position_grid: Option<Size>,
+}
+
+impl Layout {
+    pub(crate) const ORIGINAL: usize = 0;
+
+    pub(crate) fn new(original: Size) -> Self {
+        Self { original, steps: Vec::new(), tiles: Vec::new(), pieces: Vec::new(), position_grid: None }
+    }
+
+    /// Returns the new canvas.
+    pub(crate) fn step(&mut self, from: usize, step: Reframe) -> usize {
+        if step == Reframe::resize(self.size(from), step.filter) {
+            return from;
+        }
+        self.steps.push((from, step));
+        self.steps.len()
+    }
+
+    pub(crate) fn size(&self, canvas: usize) -> Size {
+        canvas.checked_sub(1).map_or(self.original, |step| self.steps[step].1.window)
+    }
+
+    /// Makes a tile from a canvas, and returns its index.
+    pub(crate) fn tile(&mut self, from: usize, step: Reframe) -> usize {
+        self.steps.push((from, step));
+        self.tiles.push(self.steps.len());
+        self.tiles.len() - 1
+    }
+
+    pub(crate) fn text(&mut self, text: impl Into<String>) {
+        self.pieces.push(Piece::Text(text.into()));
+    }
+
+    pub(crate) fn slots(&mut self, tile: usize, rows: Range<usize>) {
+        self.pieces.push(Piece::Slots { tile, rows });
+    }
+
+    pub fn tile_count(&self) -> usize {
+        self.tiles.len()
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.pieces.iter().map(|piece| if let Piece::Slots { rows, .. } = piece { rows.len() } else { 0 }).sum()
+    }
+
+    /// In pixels.
+    pub fn largest_canvas(&self) -> usize {
+        self.steps.iter().map(|(_, step)| step.window.pixels()).fold(self.original.pixels(), usize::max)
+    }
+
+    pub fn cut(&self, picture: Rgb) -> Vec<Tile> {
+        let mut canvases = vec![picture];
+        for (from, step) in &self.steps {
+            canvases.push(canvases[*from].reframe(step));
+        }
+        let tiles = canvases.into_iter().enumerate().filter(|(canvas, _)| self.tiles.contains(canvas));
+        tiles.map(|(_, pixels)| Tile { pixels }).collect()
+    }
+}

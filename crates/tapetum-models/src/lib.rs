@@ -1,0 +1,21 @@
+//! Checkpoints, tokenizers, chat templates, and the model families built on one decoder and one vision transformer.
+//!
+//! Internal to tapetum: nothing here is a stable API.
+
+mod block;
+pub mod checkpoint;
+mod decoder;
+mod families;
+mod layout;
+mod model;
+mod spec;
+pub mod template;
+pub mod tokenizer;
+mod vision;
+
+pub use decoder::{Batch, Decoder, DecoderConfig, FeatureRows, MAX_LOGIT_ROWS};
+pub use families::{Attachment, Markers, Vision};
+pub use layout::{Layout, LayoutOptions, Piece, Tile};
+pub use model::{Capacity, Footprint, Model};
+pub use spec::{GenerationDefaults, ModelSpec, SpecOverrides};
+pub use vision::{Encoder, Features};

@@ -1,0 +1,125 @@
+//! Everything about a model but its weights: enough to build and count prompts.
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::checkpoint::{Checkpoint, Settings};
+use crate::families::{self, Family};
+use crate::template::ChatTemplate;
+use crate::tokenizer::Tokenizer;
+use crate::{DecoderConfig, Vision};
+
+/// From `generation_config.json`. They apply where a request sets nothing.
+#[derive(Clone, Debug, Default)]
+pub struct GenerationDefaults {
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<usize>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub max_new_tokens: Option<usize>,
+}
+
+impl GenerationDefaults {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            temperature: settings.optional("temperature")?,
+            top_p: settings.optional("top_p")?,
+            top_k: settings.optional("top_k")?,
+            min_p: settings.optional("min_p")?,
+            repetition_penalty: settings.optional("repetition_penalty")?,
+            max_new_tokens: settings.optional("max_new_tokens")?,
+        })
+    }
+
+    pub fn or(self, other: &Self) -> Self {
+        Self {
+            temperature: self.temperature.or(other.temperature),
+            top_p: self.top_p.or(other.top_p),
+            top_k: self.top_k.or(other.top_k),
+            min_p: self.min_p.or(other.min_p),
+            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
+            max_new_tokens: self.max_new_tokens.or(other.max_new_tokens),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum TokenIds {
+    One(u32),
+    Several(Vec<u32>),
+}
+
+/// What the user gives in place of the checkpoint's own files.
+#[derive(Default)]
+pub struct SpecOverrides {
+    pub tokenizer: Option<Checkpoint>,
+    /// Use `tekken.json` and the prompt format of `mistral-common`, even where there is a `tokenizer.json`.
+    pub tekken: bool,
+    pub chat_template: Option<String>,
+    /// Sampling defaults. The end tokens stay the checkpoint's.
+    pub generation: Option<Settings>,
+}
+
+pub struct ModelSpec {
+    pub checkpoint: Checkpoint,
+    pub(crate) family: Family,
+    pub tokenizer: Tokenizer,
+    pub template: Option<ChatTemplate>,
+    pub defaults: GenerationDefaults,
+    /// The tokens that end an answer.
+    pub end_tokens: Vec<u32>,
+}
+
+impl ModelSpec {
+    /// Reads only the small files, the settings first, so that a model we cannot run is refused at once.
+    pub fn read(checkpoint: Checkpoint, overrides: &SpecOverrides) -> Result<Self> {
+        let config = checkpoint.optional_settings("config.json")?;
+        let config =
+            config.with_context(|| format!("found no config.json in {}; check the model's name", checkpoint.name()))?;
+        let family = families::read(&checkpoint, &config)?;
+        let tokenizer =
+            Tokenizer::load(overrides.tokenizer.as_ref().unwrap_or(&checkpoint), family.obeys_tokenizer_class)?;
+
+        let generation = checkpoint.settings("generation_config.json")?;
+        let text = config.section("text_config");
+        let listed = [&generation, &config, &text].into_iter().find(|file| file.has("eos_token_id"));
+        let mut end_tokens = match listed.map(|file| file.get("eos_token_id")).transpose()? {
+            Some(TokenIds::One(token)) => vec![token],
+            Some(TokenIds::Several(tokens)) => tokens,
+            None => Vec::new(),
+        };
+        let named = family.stop_tokens.iter().copied().chain(tokenizer.role("eos_token"));
+        end_tokens.extend(named.filter_map(|name| tokenizer.added_token(name)));
+        end_tokens.retain(|&token| (token as usize) < family.decoder.vocabulary);
+
+        let defaults = GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
+        let mut source = overrides.chat_template.clone();
+        for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten() {
+            source = source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
+        }
+        let mut spec = Self { checkpoint, family, tokenizer, template: None, defaults, end_tokens };
+        spec.template = source.map(|source| spec.compile_template(&source)).transpose()?;
+        Ok(spec)
+    }
+
+    pub fn compile_template(&self, source: &str) -> Result<ChatTemplate> {
+        let roles = self.tokenizer.roles().iter();
+        ChatTemplate::new(source, roles.map(|(role, token)| (role.clone(), token.as_str().into())).collect())
+    }
+
+    pub fn decoder(&self) -> &DecoderConfig {
+        &self.family.decoder
+    }
+
+    /// Whether an answer's text leaves this token out, unless the request says otherwise.
+    pub fn hides(&self, token: u32) -> bool {
+        self.tokenizer.is_special(token) && !self.family.content_tokens.contains(&self.tokenizer.name(token))
+    }
+
+    /// `None` for a model that reads only text.
+    pub fn vision(&self) -> Option<&dyn Vision> {
+        self.family.vision.as_deref()
+    }
+}

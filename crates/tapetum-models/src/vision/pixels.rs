@@ -1,0 +1,54 @@
+//! The image processor's settings that every family has.
+
+use anyhow::Result;
+use serde::Deserialize;
+use tapetum_media::Filter;
+
+use crate::checkpoint::Settings;
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum PerChannel {
+    Same(f32),
+    Each([f32; 3]),
+}
+
+#[derive(Clone, Debug)]
+pub struct PixelSettings {
+    pub filter: Filter,
+    rescale: f64,
+    pub mean: [f32; 3],
+    deviation: [f32; 3],
+}
+
+impl PixelSettings {
+    /// Maps levels to -1..=1.
+    pub const fn symmetric(filter: Filter) -> Self {
+        Self { filter, rescale: 1.0 / 255.0, mean: [0.5; 3], deviation: [0.5; 3] }
+    }
+
+    /// Reads what the checkpoint gives, with `self` as the defaults.
+    pub fn read(self, image: &Settings) -> Result<Self> {
+        image.require("do_resize", true)?;
+        let filter = image.optional("resample")?.map(Filter::from_number);
+        let channels = |key, default, neutral| {
+            anyhow::Ok(match image.optional(key)? {
+                _ if !image.or("do_normalize", true)? => [neutral; 3],
+                Some(PerChannel::Same(value)) => [value; 3],
+                Some(PerChannel::Each(values)) => values,
+                None => default,
+            })
+        };
+        Ok(Self {
+            filter: filter.unwrap_or(Some(self.filter)).ok_or_else(|| image.unsupported("resample"))?,
+            rescale: if image.or("do_rescale", true)? { image.or("rescale_factor", self.rescale)? } else { 1.0 },
+            mean: channels("image_mean", self.mean, 0.0)?,
+            deviation: channels("image_std", self.deviation, 1.0)?,
+        })
+    }
+
+    /// With the roundings of `transformers`: rescaled in f64, then normalised in f32.
+    pub fn normalize(&self, channel: usize, level: f64) -> f32 {
+        ((level * self.rescale) as f32 - self.mean[channel]) / self.deviation[channel]
+    }
+}
