@@ -1,0 +1,208 @@
+//! The handle to a loaded model and its thread.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use tapetum_kernels::cpu::Cpu;
+use tapetum_kernels::{DType, PAGE_TOKENS};
+use tapetum_models::{Attachment, Capacity, Model, ModelSpec};
+
+use crate::memory::{self, Demand, MemoryPlan};
+use crate::pictures::PictureQueue;
+use crate::scheduler::Budget;
+use crate::sequence::Submission;
+use crate::worker::{self, Command, Parts};
+use crate::{Beams, Error, Generation, GrammarCompiler, PromptBuilder, PromptLimits, Request};
+
+/// While streams run, a step spends about this many tokens' worth of work on prompts.
+const BUSY_STEP_TOKENS: usize = 96;
+/// A CPU reads the weights in about the time that it multiplies this many rows.
+const FREE_ROWS: usize = 6;
+
+#[derive(Clone, Debug)]
+pub struct EngineOptions {
+    /// Unset, it follows the weights.
+    pub dtype: Option<DType>,
+    /// Tokens of a prompt and its answer together. Unset, it is the model's own, or as many as the KV cache holds.
+    pub context: Option<usize>,
+    pub limits: PromptLimits,
+    /// Bytes that the model may take, if that is less than what is free.
+    pub memory: Option<usize>,
+    pub step_tokens: usize,
+    pub sequences: usize,
+    /// The KV cache's size.
+    pub cache_tokens: Option<usize>,
+    /// Turns on both the prefix cache and the feature cache.
+    pub caching: bool,
+    pub speculation: bool,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            dtype: None,
+            context: None,
+            limits: PromptLimits::default(),
+            memory: None,
+            step_tokens: 512,
+            sequences: 256,
+            cache_tokens: None,
+            caching: true,
+            speculation: true,
+        }
+    }
+}
+
+/// As of the last step.
+#[derive(Default)]
+pub struct Load {
+    pub running: AtomicUsize,
+    pub waiting: AtomicUsize,
+    pub used_pages: AtomicUsize,
+    pub pages: usize,
+}
+
+/// Dropping it ends its requests and frees the model.
+pub struct Engine {
+    prompts: PromptBuilder,
+    grammars: GrammarCompiler,
+    sequences: usize,
+    planned_bytes: usize,
+    commands: mpsc::Sender<Command>,
+    thread: Option<JoinHandle<()>>,
+    load: Arc<Load>,
+}
+
+impl Engine {
+    /// Downloads the weights if need be.
+    pub fn load(spec: Arc<ModelSpec>, cpu: &Cpu, options: &EngineOptions) -> anyhow::Result<Self> {
+        let most = spec.decoder().context;
+        if let Some(asked) = options.context.filter(|&asked| asked > most) {
+            tracing::warn!("a context of {asked} is more than this model's, so it is lowered to {most}");
+        }
+        let context = options.context.unwrap_or(most).min(most).max(2);
+        let indivisible = match spec.vision().map(|vision| vision.markers().attachment) {
+            Some(Attachment::TwoWay { most_slots }) => most_slots,
+            _ => 0,
+        };
+        // The cost budget keeps a step below this, so a higher ceiling would only reserve memory.
+        let step_tokens = options.step_tokens.min(options.sequences + 8 * BUSY_STEP_TOKENS);
+        let capacity = Capacity { step_tokens: step_tokens + indivisible, context };
+        let backend_for = |stored| cpu.backend(options.dtype.unwrap_or(cpu.preferred_dtype(stored)));
+        let (Model { backend, decoder, encoder }, plan) =
+            Model::load(&spec, capacity, backend_for, |backend, footprint| {
+                Ok(MemoryPlan::new(Demand {
+                    available: options.memory.unwrap_or(usize::MAX).min(memory::available_bytes()),
+                    footprint,
+                    page_bytes: backend.kv_page_bytes(spec.decoder().kv_shape()),
+                    context,
+                    context_may_shrink: options.context.is_none(),
+                    cache_tokens: options.cache_tokens,
+                })?)
+            })?;
+        let context = plan.context;
+        if options.context.is_none() && context < most {
+            tracing::warn!(
+                "the KV cache holds less than this model's context of {most}; --max-model-len asks for more"
+            );
+        }
+        let prompts = PromptBuilder::new(Arc::clone(&spec), context, options.limits.clone());
+        let grammars = GrammarCompiler::new(Arc::clone(&spec));
+        tracing::info!("{} is on {}, with a context of {context}", spec.checkpoint.name(), backend.describe());
+        tracing::info!("memory, at most: {plan}");
+
+        let (commands, inbox) = mpsc::channel();
+        let waker = commands.clone();
+        let wake = Arc::new(move || drop(waker.send(Command::Wake)));
+        let feature_cache = if options.caching { plan.feature_cache } else { 0 };
+        let (token_cost, context_cost) = decoder.token_cost();
+        let load = Arc::new(Load { pages: plan.pages, ..Load::default() });
+        let parts = Parts {
+            cache: backend.kv_cache(spec.decoder().kv_shape(), plan.pages)?,
+            pictures: encoder.map(|encoder| PictureQueue::new(Arc::clone(&backend), encoder, feature_cache, wake)),
+            budget: Budget {
+                pages: plan.pages,
+                sequences: options.sequences,
+                step_tokens,
+                step_cost: BUSY_STEP_TOKENS * token_cost,
+                token_cost,
+                context_cost,
+                free_rows: FREE_ROWS,
+            },
+            prefix_caching: options.caching,
+            speculation: options.speculation,
+            load: Arc::clone(&load),
+            spec,
+            backend,
+            decoder,
+        };
+        let thread = std::thread::Builder::new().name("engine".to_owned()).spawn(move || worker::run(parts, &inbox))?;
+        Ok(Self {
+            prompts,
+            grammars,
+            sequences: options.sequences,
+            planned_bytes: plan.bytes(),
+            commands,
+            thread: Some(thread),
+            load,
+        })
+    }
+
+    pub fn prompts(&self) -> &PromptBuilder {
+        &self.prompts
+    }
+
+    pub fn grammars(&self) -> &GrammarCompiler {
+        &self.grammars
+    }
+
+    /// The most memory that the model will take.
+    pub fn planned_bytes(&self) -> usize {
+        self.planned_bytes
+    }
+
+    pub fn current_load(&self) -> &Load {
+        &self.load
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    pub fn generate(&self, mut request: Request) -> Result<Generation, Error> {
+        self.prompts.check_length(&request.prompt)?;
+        let Request { sampling, stopping, .. } = &mut request;
+        self.prompts
+            .check_tokens("logit_bias", &sampling.logit_bias.iter().map(|&(token, _)| token).collect::<Vec<_>>())?;
+        self.prompts.check_tokens("allowed_token_ids", sampling.allowed_tokens.as_deref().unwrap_or_default())?;
+        self.prompts.check_tokens("bad_words", &sampling.banned_sequences.concat())?;
+        self.prompts.check_tokens("stop_token_ids", &stopping.tokens)?;
+        stopping.texts.retain(|stop| !stop.is_empty());
+
+        let room = self.prompts.context() - request.prompt.tokens.len();
+        let limit = request.stopping.max_tokens.unwrap_or(room).clamp(1, room);
+        // A search waits for all its beams, so it ends only if they fit together.
+        let beam_pages = (request.prompt.tokens.len() + limit).div_ceil(PAGE_TOKENS) + 1;
+        let most_beams = (self.load.pages / beam_pages).min(self.sequences);
+        if let Some(Beams { width, .. }) = request.beams.filter(|beams| beams.width > most_beams.max(1)) {
+            return Err(Error::Invalid(format!(
+                "{width} beams of this length do not fit, but {most_beams} would; lower n or max_tokens, or raise \
+                 --max-num-seqs and --max-batch-total-tokens"
+            )));
+        }
+        let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
+        let generation = Generation { events: receiver, unfinished: request.choices };
+        let submission = Submission { request, events, limit, arrived: Instant::now() };
+        self.commands.send(Command::Submit(Box::new(submission))).map_err(|_| Error::Stopped)?;
+        Ok(generation)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let _ = self.commands.send(Command::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

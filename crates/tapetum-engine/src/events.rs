@@ -1,0 +1,96 @@
+//! What comes back from the engine.
+
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::Error;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Score {
+    pub logprob: f32,
+    /// 1 for the likeliest token.
+    pub rank: usize,
+    /// The likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Length,
+    /// One of the model's own end tokens.
+    End,
+    StopToken(u32),
+    StopText(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub choice: usize,
+    pub id: u32,
+    /// The text that has become certain. Half a character, or what may begin a stop text, comes with a later token.
+    pub text: String,
+    pub score: Option<Score>,
+    pub finish: Option<Finish>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Start {
+    pub cached_tokens: usize,
+    /// One for each token of the prompt but the first, if they were asked for.
+    pub prompt_scores: Vec<Score>,
+    /// How long the request waited for room.
+    pub queued: std::time::Duration,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// How much of the prompt is done.
+    Progress {
+        tiles: usize,
+        tokens: usize,
+    },
+    /// Comes once, just before the first token.
+    Start(Start),
+    Token(Token),
+}
+
+/// A running request. Dropping it cancels the request.
+pub struct Generation {
+    pub(crate) events: UnboundedReceiver<Result<Event, Error>>,
+    pub(crate) unfinished: usize,
+}
+
+impl Generation {
+    /// `None` once every choice has finished, or after an error.
+    pub async fn next(&mut self) -> Option<Result<Event, Error>> {
+        if self.unfinished == 0 {
+            return None;
+        }
+        let event = self.events.recv().await.unwrap_or(Err(Error::Stopped));
+        match &event {
+            Ok(Event::Token(Token { finish: Some(_), .. })) => self.unfinished -= 1,
+            Ok(_) => {}
+            Err(_) => self.unfinished = 0,
+        }
+        Some(event)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Choice {
+    pub tokens: Vec<Token>,
+}
+
+impl Choice {
+    pub fn text(&self) -> String {
+        self.tokens.iter().map(|token| token.text.as_str()).collect()
+    }
+
+    pub fn finish(&self) -> Option<&Finish> {
+        self.tokens.last()?.finish.as_ref()
+    }
+
+    /// Of the tokens that were scored.
+    pub fn logprob(&self) -> f32 {
+        self.tokens.iter().filter_map(|token| token.score.as_ref()).map(|score| score.logprob).sum()
+    }
+}

@@ -1,0 +1,146 @@
+//! Structured output. A grammar sees only each token's bytes, so it works the same with every tokenizer.
+
+mod gbnf;
+mod schema;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
+use tapetum_models::ModelSpec;
+
+use crate::Error;
+
+const CACHED_GRAMMARS: usize = 64;
+/// Of a schema, pattern or grammar.
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Constraint {
+    JsonSchema(Value),
+    Regex(String),
+    Choice(Vec<String>),
+    /// In Lark's or GBNF's notation.
+    Grammar(String),
+}
+
+impl Constraint {
+    fn source_bytes(&self) -> usize {
+        match self {
+            Self::JsonSchema(schema) => schema.to_string().len(),
+            Self::Regex(text) | Self::Grammar(text) => text.len(),
+            Self::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
+        }
+    }
+
+    fn grammar(&self) -> TopLevelGrammar {
+        match self {
+            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)),
+            Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
+            Self::Choice(choices) => {
+                let literals: Vec<String> =
+                    choices.iter().map(|choice| Value::from(choice.as_str()).to_string()).collect();
+                TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))
+            }
+            Self::Grammar(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text).unwrap_or_else(|| text.clone())),
+        }
+    }
+}
+
+/// The library's messages go on with the whole grammar and its parser's state.
+fn invalid(what: &str, error: impl ToString) -> Error {
+    let message = error.to_string();
+    let summary: Vec<&str> =
+        message.lines().map(str::trim).take_while(|line| !line.starts_with("<state>")).take(4).collect();
+    Error::Invalid(format!("{what}: {}", summary.join(" ").chars().take(400).collect::<String>()))
+}
+
+/// Where an answer has got to in its grammar.
+#[derive(Clone)]
+pub struct Grammar(Matcher);
+
+impl Grammar {
+    pub(crate) fn restrict(&mut self, logits: &mut [f32]) -> Result<(), Error> {
+        let mask = self
+            .0
+            .compute_mask_or_eos()
+            .map_err(|error| invalid("the output format is too complex to follow", error))?;
+        for (logits, word) in logits.chunks_mut(32).zip(mask.as_slice()).filter(|(_, word)| **word != u32::MAX) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether nothing more may follow.
+    pub(crate) fn accept(&mut self, token: u32) -> Result<bool, Error> {
+        if !self.0.is_stopped() {
+            self.0
+                .consume_token(token)
+                .map_err(|error| invalid("the output format is too complex to follow", error))?;
+        }
+        Ok(self.0.is_stopped())
+    }
+}
+
+/// Compiles on the caller's thread, and holds no lock meanwhile.
+pub struct GrammarCompiler {
+    spec: Arc<ModelSpec>,
+    factory: OnceLock<Result<ParserFactory, Error>>,
+    /// By their text, in which the order of keys counts. The latest come last.
+    cache: Mutex<VecDeque<(String, Matcher)>>,
+}
+
+impl GrammarCompiler {
+    pub fn new(spec: Arc<ModelSpec>) -> Self {
+        Self { spec, factory: OnceLock::new(), cache: Mutex::default() }
+    }
+
+    pub fn compile(&self, constraint: &Constraint) -> Result<Grammar, Error> {
+        if constraint.source_bytes() > MAX_SOURCE_BYTES {
+            return Err(Error::Invalid(format!("the output format is over the limit of {MAX_SOURCE_BYTES} bytes")));
+        }
+        let (key, cache) = (format!("{constraint:?}"), || self.cache.lock().unwrap_or_else(PoisonError::into_inner));
+        if let Some((_, matcher)) = cache().iter().find(|(known, _)| *known == key) {
+            return Ok(Grammar(matcher.deep_clone()));
+        }
+        let factory = self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(Clone::clone)?;
+        let refused = |error| invalid("the output format cannot be enforced", error);
+        let mut matcher = Matcher::new(Ok(factory.create_parser(constraint.grammar()).map_err(refused)?));
+        // The first mask builds most of the lexer, which should not happen on the engine's thread.
+        matcher.compute_mask_or_eos().map_err(refused)?;
+        let mut cache = cache();
+        if cache.len() == CACHED_GRAMMARS {
+            cache.pop_front();
+        }
+        cache.push_back((key, matcher.deep_clone()));
+        Ok(Grammar(matcher))
+    }
+
+    fn build_factory(&self) -> Result<ParserFactory, Error> {
+        let ModelSpec { tokenizer, end_tokens, .. } = &*self.spec;
+        let end = *end_tokens
+            .first()
+            .ok_or_else(|| Error::Invalid("structured output needs a model with an end token".to_owned()))?;
+        let word = |token: u32| {
+            let is_special = tokenizer.is_special(token) || end_tokens.contains(&token);
+            is_special
+                .then_some(TokTrie::SPECIAL_TOKEN_MARKER)
+                .into_iter()
+                .chain(tokenizer.bytes(token).iter().copied())
+                .collect()
+        };
+        let vocabulary = self.spec.decoder().vocabulary as u32;
+        let trie =
+            TokTrie::from(&TokRxInfo::new(vocabulary, end), &(0..vocabulary).map(word).collect::<Vec<Vec<u8>>>());
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
+        let mut factory =
+            ParserFactory::new_simple(&environment).map_err(|error| Error::Internal(error.to_string()))?;
+        factory.quiet();
+        Ok(factory)
+    }
+}

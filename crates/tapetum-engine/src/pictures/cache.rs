@@ -1,0 +1,97 @@
+//! Vision features by the hash of a tile's pixels, bounded in bytes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use blake3::Hash;
+use tapetum_models::Features;
+
+/// What an entry takes in the two maps.
+const ENTRY_BYTES: usize = 160;
+
+#[derive(Clone)]
+pub enum Cached {
+    Tile(Arc<Features>),
+    /// The keys of a picture's tiles, so that a picture seen before is not even decoded.
+    Picture(Arc<[Hash]>),
+}
+
+impl Cached {
+    fn bytes(&self) -> usize {
+        ENTRY_BYTES
+            + match self {
+                Self::Tile(features) => features.bytes(),
+                Self::Picture(keys) => size_of_val(&**keys),
+            }
+    }
+}
+
+/// Drops what was used longest ago.
+#[derive(Default)]
+pub struct FeatureCache {
+    capacity: usize,
+    bytes: usize,
+    entries: HashMap<Hash, (u64, Cached)>,
+    by_use: BTreeMap<u64, Hash>,
+    clock: u64,
+}
+
+impl FeatureCache {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, ..Self::default() }
+    }
+
+    fn remove(&mut self, key: Hash) -> Option<Cached> {
+        let (used, value) = self.entries.remove(&key)?;
+        self.by_use.remove(&used);
+        self.bytes -= value.bytes();
+        Some(value)
+    }
+
+    pub fn insert(&mut self, key: Hash, value: Cached) {
+        self.remove(key);
+        if value.bytes() > self.capacity {
+            return;
+        }
+        (self.clock, self.bytes) = (self.clock + 1, self.bytes + value.bytes());
+        self.entries.insert(key, (self.clock, value));
+        self.by_use.insert(self.clock, key);
+        while let Some((_, &oldest)) = self.by_use.first_key_value().filter(|_| self.bytes > self.capacity) {
+            self.remove(oldest);
+        }
+    }
+
+    fn get(&mut self, key: Hash) -> Option<Cached> {
+        let value = self.remove(key)?;
+        self.insert(key, value.clone());
+        Some(value)
+    }
+
+    pub fn tile(&mut self, key: Hash) -> Option<Arc<Features>> {
+        if let Cached::Tile(features) = self.get(key)? { Some(features) } else { None }
+    }
+
+    pub fn picture(&mut self, key: Hash) -> Option<Vec<Arc<Features>>> {
+        let Cached::Picture(tiles) = self.get(key)? else { return None };
+        tiles.iter().map(|&tile| self.tile(tile)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_tile_goes_and_takes_its_picture_with_it() {
+        let key = |name: &str| blake3::hash(name.as_bytes());
+        let tile = || Cached::Tile(Arc::new(Features { depths: vec![vec![0.0; 1000]] }));
+        let mut cache = FeatureCache::new(9000);
+        cache.insert(key("a"), tile());
+        cache.insert(key("b"), tile());
+        cache.insert(key("picture"), Cached::Picture([key("b"), key("a")].into()));
+        assert_eq!(cache.picture(key("picture")).map(|tiles| tiles.len()), Some(2));
+        cache.insert(key("c"), tile());
+        assert!(cache.tile(key("b")).is_none() && cache.picture(key("picture")).is_none());
+        assert!(cache.tile(key("a")).is_some() && cache.bytes <= 9000);
+    }
+}

@@ -1,0 +1,140 @@
+//! Runs messages through the chat template, in the form that the template takes.
+
+use serde_json::{Map, Value, json};
+use tapetum_models::ModelSpec;
+use tapetum_models::template::ChatTemplate;
+use tapetum_models::tokenizer::Shield;
+
+use super::builder::Draft;
+use crate::{Attached, Chat, Content, Error, Message, Part};
+
+/// Follows the text that is to be continued, to find its end in what the template writes. Its space shows whether
+/// the template trims.
+const CONTINUE_MARK: &str = "TAPETUM_CONTINUES_HERE ";
+
+pub fn pictures(parts: &[Part]) -> impl Iterator<Item = Attached> {
+    parts.iter().filter_map(|part| if let Part::Picture(picture) = part { Some(picture.clone()) } else { None })
+}
+
+fn texts(parts: &[Part]) -> impl Iterator<Item = &str> {
+    parts.iter().filter_map(|part| if let Part::Text(text) = part { Some(text.as_str()) } else { None })
+}
+
+/// Empty content is one empty text: templates index the first part.
+fn parts(message: &Message) -> Vec<Part> {
+    match &message.content {
+        Content::Text(text) => vec![Part::Text(text.clone())],
+        Content::Parts(parts) if parts.is_empty() => vec![Part::Text(String::new())],
+        Content::Parts(parts) => parts.clone(),
+    }
+}
+
+fn cover_json(shield: &Shield, value: &Value) -> Value {
+    match value {
+        Value::String(text) => shield.cover(text).into(),
+        Value::Array(items) => items.iter().map(|item| cover_json(shield, item)).collect(),
+        Value::Object(entries) => cover_entries(shield, entries).into(),
+        other => other.clone(),
+    }
+}
+
+fn cover_entries(shield: &Shield, entries: &Map<String, Value>) -> Map<String, Value> {
+    entries.iter().map(|(key, value)| (shield.cover(key), cover_json(shield, value))).collect()
+}
+
+struct Writer<'a> {
+    template: &'a ChatTemplate,
+    shield: &'a Shield,
+    placeholder: &'a str,
+    /// The user has typed the placeholder once for each picture.
+    typed_placeholders: bool,
+}
+
+impl Writer<'_> {
+    fn message(&self, message: &Message, parts: &[Part]) -> Value {
+        let forms = self.template.forms(&message.role);
+        let is_plain =
+            matches!(message.content, Content::Text(_)) || message.role == "tool" && pictures(parts).count() == 0;
+        let as_string = if is_plain { forms.string || !forms.list } else { forms.string && !forms.list };
+        let part = |part: &Part| match part {
+            Part::Text(text) => json!({"type": "text", "text": self.shield.cover(text)}),
+            Part::Picture(_) => json!({"type": "image"}),
+        };
+        let content = if as_string { self.string(parts).into() } else { parts.iter().map(part).collect() };
+        let mut entries =
+            Map::from_iter([("role".into(), self.shield.cover(&message.role).into()), ("content".into(), content)]);
+        entries.extend(cover_entries(self.shield, &message.fields));
+        entries.into()
+    }
+
+    /// As vLLM has it: the placeholders go first, unless they were typed, and each part takes a line.
+    fn string(&self, parts: &[Part]) -> String {
+        let lines: Vec<String> = if self.typed_placeholders {
+            let cover_around =
+                |text: &str| text.split(self.placeholder).map(|text| self.shield.cover(text)).collect::<Vec<_>>();
+            texts(parts).map(|text| cover_around(text).join(self.placeholder)).collect()
+        } else {
+            let placeholders = pictures(parts).map(|_| self.placeholder.to_owned());
+            placeholders.chain(texts(parts).map(|text| self.shield.cover(text))).collect()
+        };
+        lines.join("\n")
+    }
+}
+
+pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<Draft, Error> {
+    let template = chat.template.as_deref().or(spec.template.as_ref()).ok_or_else(|| {
+        Error::Template(format!(
+            "{} has no chat template; send a raw prompt, or give --chat-template",
+            spec.checkpoint.name()
+        ))
+    })?;
+    let mut contents: Vec<Vec<Part>> = chat.messages.iter().map(parts).collect();
+    if chat.continue_final_message {
+        let last_text = contents.last_mut().into_iter().flatten().rfind(|part| matches!(part, Part::Text(_)));
+        let Some(Part::Text(text)) = last_text else {
+            return Err(Error::Invalid("continue_final_message is set, but the last message has no text".to_owned()));
+        };
+        *text += CONTINUE_MARK;
+    }
+    let pictures: Vec<Attached> = contents.iter().flat_map(|parts| pictures(parts)).collect();
+    let all_texts = || contents.iter().flat_map(|parts| texts(parts));
+
+    let markers = spec.vision().map(|vision| vision.markers());
+    let placeholder = markers.map_or("", |markers| &markers.placeholder);
+    let other_text =
+        json!([chat.variables, chat.messages.iter().map(|m| json!([m.role, m.fields])).collect::<Value>()]).to_string();
+    let guarded = spec
+        .tokenizer
+        .special_names()
+        .chain([placeholder])
+        .chain(markers.map(|markers| spec.tokenizer.name(markers.slot)));
+    let shield = Shield::new(guarded, all_texts().chain([other_text.as_str()]))
+        .ok_or_else(|| Error::Invalid("the messages use every private-use character; remove some".to_owned()))?;
+
+    let typed_placeholders = !template.forms("user").list
+        && !pictures.is_empty()
+        && all_texts().map(|text| text.matches(placeholder).count()).sum::<usize>() == pictures.len();
+    let writer = Writer { template, shield: &shield, placeholder, typed_placeholders };
+    let mut variables = cover_entries(&shield, &chat.variables);
+    variables.insert(
+        "messages".into(),
+        chat.messages.iter().zip(&contents).map(|(m, parts)| writer.message(m, parts)).collect(),
+    );
+    variables.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
+    let refused = |reason: String| {
+        Error::Template(format!("the chat template refused these messages: {}", shield.uncover(&reason)))
+    };
+    let mut text = template.render(variables).map_err(refused)?;
+
+    if chat.continue_final_message {
+        let end =
+            text.rfind(CONTINUE_MARK.trim_end()).ok_or_else(|| refused("it does not show the last one".to_owned()))?;
+        text.truncate(if text[end..].starts_with(CONTINUE_MARK) { end } else { text[..end].trim_end().len() });
+    }
+    Ok(Draft {
+        text,
+        pictures,
+        shield: Some(shield),
+        add_special_tokens: chat.add_special_tokens || spec.vision().is_some(),
+    })
+}

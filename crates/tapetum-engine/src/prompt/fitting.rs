@@ -1,0 +1,40 @@
+//! Choosing a layout within a budget of tokens.
+
+use tapetum_models::LayoutOptions;
+
+/// No family's reference goes beyond this many pixels a side.
+const LARGEST_SIDE: usize = 1 << 16;
+/// What `detail: "low"` means in OpenAI's API.
+pub const LOW_DETAIL_SIDE: usize = 512;
+
+/// The options of the largest layout that costs at most `budget`, or of the smallest if none does.
+pub fn within<E>(
+    options: &LayoutOptions,
+    budget: usize,
+    cost: impl Fn(&LayoutOptions) -> Result<usize, E>,
+) -> Result<LayoutOptions, E> {
+    if cost(options)? <= budget {
+        return Ok(options.clone());
+    }
+    let capped = |side| LayoutOptions { side_limit: Some(side), ..options.clone() };
+    let (mut fits, mut too_large) = (1, options.side_limit.unwrap_or(LARGEST_SIDE));
+    while too_large - fits > 1 {
+        let middle = fits.midpoint(too_large);
+        *(if cost(&capped(middle))? <= budget { &mut fits } else { &mut too_large }) = middle;
+    }
+    Ok(capped(fits))
+}
+
+/// The largest budget for each picture under which all of them together cost at most `room`. Those that cost less
+/// than their share leave the rest to the others.
+pub fn fair_budget(mut costs: Vec<usize>, mut room: usize) -> usize {
+    costs.sort_unstable();
+    for (index, cost) in costs.iter().enumerate() {
+        let share = room / (costs.len() - index);
+        if *cost > share {
+            return share;
+        }
+        room -= cost;
+    }
+    costs.last().copied().unwrap_or(0)
+}

@@ -1,0 +1,110 @@
+//! From messages or raw text to tokens, with one layout a picture. No pixel is decoded here.
+
+mod builder;
+mod chat;
+mod fitting;
+mod too_long;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tapetum_media::{Picture, Size};
+use tapetum_models::Layout;
+
+pub use self::builder::{PictureOptions, PromptBuilder, PromptLimits};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PictureCost {
+    pub size: Size,
+    pub tiles: usize,
+    /// Its slots and the tokens around them.
+    pub tokens: usize,
+}
+
+/// Consecutive tokens that stand for consecutive rows of a tile's features.
+#[derive(Clone, Debug)]
+pub(crate) struct SlotRun {
+    pub tokens: Range<usize>,
+    pub tile: usize,
+    pub first_row: usize,
+}
+
+pub(crate) struct PlacedPicture {
+    pub picture: Picture,
+    pub layout: Arc<Layout>,
+    pub cost: PictureCost,
+    pub runs: Vec<SlotRun>,
+    /// From its first slot to its last.
+    pub span: Range<usize>,
+}
+
+#[derive(Default)]
+pub struct Prompt {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) pictures: Vec<PlacedPicture>,
+    /// Whether the slots of a picture all see each other.
+    pub(crate) two_way: bool,
+    /// Before pictures are expanded.
+    text: String,
+    /// A budget for each picture under which the prompt fits, if it is too long as it is.
+    budget_to_fit: Option<usize>,
+    shrunk_to: Option<usize>,
+}
+
+impl Prompt {
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// What the template wrote, with a placeholder for each picture.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The budget that each picture was shrunk to, so that the prompt would fit.
+    pub fn shrunk_to(&self) -> Option<usize> {
+        self.shrunk_to
+    }
+
+    pub fn picture_costs(&self) -> impl Iterator<Item = PictureCost> {
+        self.pictures.iter().map(|picture| picture.cost)
+    }
+
+    /// The slots of the two-way picture that holds this token.
+    pub(crate) fn two_way_span(&self, index: usize) -> Option<Range<usize>> {
+        let picture = self.pictures.get(self.pictures.partition_point(|picture| picture.span.end <= index))?;
+        (self.two_way && picture.span.contains(&index)).then(|| picture.span.clone())
+    }
+
+    /// Rotary positions on three axes. A picture laid out on a grid uses up only as many positions as its longer
+    /// side, so from there on they fall behind the index.
+    pub(crate) fn position(&self, index: usize) -> [u32; 3] {
+        let mut behind = 0;
+        for PlacedPicture { span, layout, .. } in self.pictures.iter().take_while(|picture| picture.span.start <= index)
+        {
+            let Some(grid) = layout.position_grid else { continue };
+            if span.contains(&index) {
+                let (corner, slot) = (span.start - behind, index - span.start);
+                return [corner, corner + slot / grid.width, corner + slot % grid.width].map(|axis| axis as u32);
+            }
+            behind += span.len() - grid.width.max(grid.height);
+        }
+        [(index - behind) as u32; 3]
+    }
+
+    /// Keeps the last `length` tokens. A picture that the cut would go through is dropped whole.
+    pub fn keep_last(&mut self, length: usize) {
+        let mut cut = self.tokens.len().saturating_sub(length);
+        for dropped in
+            self.pictures.extract_if(.., |picture| picture.span.start < self.tokens.len().saturating_sub(length))
+        {
+            cut = cut.max(dropped.span.end);
+        }
+        self.tokens.drain(..cut);
+        for PlacedPicture { runs, span, .. } in &mut self.pictures {
+            for range in runs.iter_mut().map(|run| &mut run.tokens).chain([span]) {
+                *range = range.start - cut..range.end - cut;
+            }
+        }
+    }
+}

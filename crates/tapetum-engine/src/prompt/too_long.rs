@@ -1,0 +1,55 @@
+//! Says where a prompt's tokens went, and what would make it fit.
+
+use super::{Prompt, PromptBuilder};
+use crate::Error;
+
+/// More pictures than this are summed, to keep the message readable.
+const LISTED_PICTURES: usize = 16;
+/// No word is this long.
+const BASE64_RUN: usize = 500;
+
+fn base64_hint(text: &str) -> &'static str {
+    let mut runs = text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/=-_\r\n".contains(c));
+    let is_base64 =
+        |run: &str| run.len() >= BASE64_RUN && run.contains(char::is_numeric) && run.contains(char::is_uppercase);
+    if !runs.any(is_base64) {
+        return "";
+    }
+    " The text holds what looks like a picture in base64, which is counted as text. Send it as an image_url part in \
+     chat, or as ![](data:image/png;base64,<data>) in a raw prompt."
+}
+
+pub fn explain(prompt: &Prompt, builder: &PromptBuilder) -> Error {
+    let (total, costs): (usize, Vec<_>) = (prompt.tokens.len(), prompt.picture_costs().collect());
+    let (listed, rest) = costs.split_at(costs.len().min(LISTED_PICTURES));
+    let describe = |(index, cost): (usize, &super::PictureCost)| {
+        format!("picture {} ({}) costs {}", index + 1, cost.size, cost.tokens)
+    };
+    let mut parts: Vec<String> = listed.iter().enumerate().map(describe).collect();
+    if !rest.is_empty() {
+        parts.push(format!("{} more pictures cost {}", rest.len(), rest.iter().map(|cost| cost.tokens).sum::<usize>()));
+    }
+    parts.push(format!("the text costs {}", total.saturating_sub(costs.iter().map(|cost| cost.tokens).sum())));
+
+    let (limit, flag) = match builder.limits().tokens {
+        Some(limit) if limit < builder.context() => (format!("a prompt may have {limit}"), "--max-input-tokens"),
+        _ => (format!("the context holds {}, the answer included", builder.context()), "--max-model-len"),
+    };
+    let shorten = match prompt.budget_to_fit {
+        Some(budget) => format!("Set max_image_tokens to {budget}, start with --fit-images, send less"),
+        None if costs.is_empty() => "Shorten the text".to_owned(),
+        None => "Send fewer pictures or less text".to_owned(),
+    };
+    let most = builder.spec().decoder().context;
+    let raise = if total < most { format!(", or raise {flag} (this model allows {most})") } else { String::new() };
+    let (parts, hint) = (parts.join(", "), base64_hint(&prompt.text));
+    Error::TooLong(format!("the prompt has {total} tokens, but {limit}: {parts}. {shorten}{raise}.{hint}"))
+}
+
+/// For text that is not worth tokenizing.
+pub fn explain_text(text: &str, limit: usize) -> Error {
+    let (bytes, hint) = (text.len(), base64_hint(text));
+    Error::TooLong(format!(
+        "the prompt has {bytes} bytes of text, over the limit of {limit} (--max-prompt-bytes). Shorten it.{hint}"
+    ))
+}

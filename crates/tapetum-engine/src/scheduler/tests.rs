@@ -1,0 +1,208 @@
+//! The scheduler drives a toy model whose "keys and values" are a running hash of the tokens. A wrong, stale or
+//! overwritten page changes every later token.
+
+use std::ops::Range;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::{Budget, Chunk, PAGE_TOKENS, PageKey, Scheduler, Work};
+
+#[derive(Clone, Debug)]
+struct Toy {
+    tokens: Vec<u64>,
+    final_length: usize,
+    /// A two-way picture, which is encoded after `delay` steps.
+    picture: Range<usize>,
+    delay: usize,
+    shares_pages: bool,
+    draft: usize,
+    forks: usize,
+    lifetime: usize,
+}
+
+impl Work for Toy {
+    fn length(&self) -> usize {
+        self.tokens.len()
+    }
+
+    fn draft_length(&self) -> usize {
+        self.draft.min(self.final_length - self.tokens.len() - 1)
+    }
+
+    fn page_key(&self, page: usize) -> Option<PageKey> {
+        self.shares_pages.then(|| blake3::hash(bytemuck::cast_slice(&self.tokens[..(page + 1) * PAGE_TOKENS])))
+    }
+
+    fn may_skip(&self) -> bool {
+        true
+    }
+
+    fn ready_until(&self, first: usize) -> usize {
+        if self.delay > 0 && first < self.picture.end { self.picture.start.max(first) } else { self.tokens.len() }
+    }
+
+    fn indivisible(&self, token: usize) -> Option<Range<usize>> {
+        self.picture.contains(&token).then(|| self.picture.clone())
+    }
+}
+
+fn mix(state: u64, token: u64) -> u64 {
+    (state ^ token).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) + 1
+}
+
+fn next_token(tokens: &[u64]) -> u64 {
+    tokens.iter().fold(0, |state, &token| mix(state, token)) % 5
+}
+
+fn toy(prompt: usize, answer: usize) -> Toy {
+    let tokens = vec![1; prompt];
+    Toy {
+        tokens,
+        final_length: prompt + answer,
+        picture: 0..0,
+        delay: 0,
+        shares_pages: true,
+        draft: 0,
+        forks: 0,
+        lifetime: usize::MAX,
+    }
+}
+
+fn budget(pages: usize, step_tokens: usize) -> Budget {
+    Budget { pages, sequences: 6, step_tokens, step_cost: 400, token_cost: 10, context_cost: 0, free_rows: 8 }
+}
+
+struct Simulation {
+    scheduler: Scheduler<Toy>,
+    cache: Vec<u64>,
+    finished: usize,
+}
+
+impl Simulation {
+    fn new(budget: Budget) -> Self {
+        Self { scheduler: Scheduler::new(budget), cache: vec![0; budget.pages * PAGE_TOKENS], finished: 0 }
+    }
+
+    fn step(&mut self) -> Vec<Chunk> {
+        self.scheduler.allocate();
+        let mut chunks = self.scheduler.plan();
+        let plan = chunks.clone();
+        chunks.sort_by_key(|chunk| std::cmp::Reverse(chunk.entry));
+        for chunk in chunks {
+            self.run(chunk);
+        }
+        for entry in 0..self.scheduler.entries().len() {
+            let work = self.scheduler.work_mut(entry);
+            (work.delay, work.lifetime) = (work.delay.saturating_sub(1), work.lifetime - 1);
+            self.finished += usize::from(work.tokens.len() == work.final_length);
+        }
+        self.scheduler.remove_if(|work| work.tokens.len() == work.final_length || work.lifetime == 0);
+        plan
+    }
+
+    fn run(&mut self, Chunk { entry, tokens }: Chunk) {
+        let pages = self.scheduler.entries()[entry].pages.clone();
+        let slot = |index: usize| pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS;
+        let work = self.scheduler.work_mut(entry);
+        let is_draft = tokens.end > work.length();
+        assert!(is_draft || tokens.end <= work.ready_until(tokens.start));
+        assert!(!work.picture.contains(&tokens.end) || tokens.end == work.picture.start, "a picture was cut");
+
+        let (mut computed, mut rejected) = (tokens.start, false);
+        for index in tokens.clone() {
+            let before = index.checked_sub(1).map_or(0, |previous| self.cache[slot(previous)]);
+            // Every draft token is 0, so some are right.
+            let token = if is_draft && index > tokens.start { 0 } else { work.tokens[index] };
+            self.cache[slot(index)] = mix(before, token);
+            rejected |= work.tokens.get(index) != Some(&token) || work.length() == work.final_length;
+            if !rejected {
+                computed = index + 1;
+                if computed == work.length() {
+                    let mut state = 0;
+                    for (index, &token) in work.tokens.iter().enumerate() {
+                        state = mix(state, token);
+                        assert_eq!(self.cache[slot(index)], state, "token {index} has another sequence's state");
+                    }
+                    work.tokens.push(next_token(&work.tokens));
+                }
+            }
+        }
+        let forks = if computed + 1 == work.length() { std::mem::take(&mut work.forks) } else { 0 };
+        let parent = work.clone();
+        self.scheduler.commit(entry, computed);
+        for fork in 0..forks {
+            let mut child = parent.clone();
+            child.tokens[computed] = 7 + fork as u64;
+            if let Some((from, to)) = self.scheduler.fork(entry, child) {
+                self.cache.copy_within(
+                    from as usize * PAGE_TOKENS..(from as usize + 1) * PAGE_TOKENS,
+                    to as usize * PAGE_TOKENS,
+                );
+            }
+        }
+    }
+}
+
+prop_compose! {
+    fn toys()(
+        (prompt, answer, variant_at) in (1..150_usize, 1..100_usize, 0..150_usize),
+        (picture_at, picture_length, delay) in (0..150_usize, 0..50_usize, 0..9_usize),
+        (shares_pages, draft, forks) in (prop::bool::weighted(0.8), 0..5_usize, 0..3_usize),
+        lifetime in prop_oneof![3 => Just(usize::MAX), 1 => 1..60_usize],
+    ) -> Toy {
+        let picture = picture_at.min(prompt)..(picture_at + picture_length).min(prompt);
+        let mut toy = Toy { picture, delay, shares_pages, draft, forks, lifetime, ..toy(prompt, answer) };
+        toy.tokens.iter_mut().skip(variant_at).for_each(|token| *token = 2);
+        toy
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_answer_is_right_nobody_starves_and_no_page_leaks(
+        arrivals in prop::collection::vec((0..20_usize, toys()), 1..12),
+        (pages, step_tokens) in (8..24_usize, 1..80_usize),
+    ) {
+        let mut simulation = Simulation::new(budget(pages, step_tokens));
+        let staying: usize = arrivals.iter().filter(|(_, toy)| toy.lifetime == usize::MAX).map(|(_, toy)| 1 + toy.forks).sum();
+        for (pause, toy) in arrivals {
+            simulation.scheduler.add(toy);
+            for _ in 0..pause {
+                let rows: usize = simulation.step().iter().map(|chunk| chunk.tokens.len()).sum();
+                prop_assert!(rows < step_tokens + 50, "only one picture may go over the ceiling");
+            }
+        }
+        for _ in 0..100_000 {
+            if simulation.scheduler.entries().is_empty() {
+                break;
+            }
+            simulation.step();
+        }
+        prop_assert!(simulation.scheduler.entries().is_empty());
+        prop_assert!(simulation.finished >= staying);
+        prop_assert_eq!(simulation.scheduler.used_pages(), 0);
+    }
+}
+
+#[test]
+fn a_repeated_prompt_computes_only_its_last_page() {
+    let mut simulation = Simulation::new(budget(16, 512));
+    for expected in [0..96, 64..96] {
+        simulation.scheduler.add(toy(96, 1));
+        assert_eq!(simulation.step(), [Chunk { entry: 0, tokens: expected }]);
+    }
+}
+
+#[test]
+fn a_short_prompt_and_a_stream_do_not_wait_for_a_long_prompt() {
+    let mut simulation = Simulation::new(budget(64, 512));
+    simulation.scheduler.add(toy(3, 9));
+    simulation.step();
+    simulation.scheduler.add(toy(1000, 1));
+    simulation.scheduler.add(toy(10, 1));
+    let chunks = [(0, 3..4), (2, 0..10), (1, 0..30)].map(|(entry, tokens)| Chunk { entry, tokens });
+    assert_eq!(simulation.step(), chunks);
+}
