@@ -1,0 +1,152 @@
+//! The flags of TGI, vLLM and LocalAI, and what each means here.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Meaning {
+    /// One of our flags, by this name.
+    Ours(&'static str),
+    /// A switch that changes nothing here, and why.
+    IdleSwitch(&'static str),
+    /// A flag with a value that changes nothing here, and why.
+    Idle(&'static str),
+    /// Would change results. Only these values, which ask for what we do anyway, are accepted.
+    Only(&'static [&'static str]),
+    /// A host, where anything but an IP address or `localhost` means every interface.
+    Hostname,
+    /// `host:port`, or `:port` for every interface.
+    Address,
+}
+
+use Meaning::{Address, Hostname, Idle, IdleSwitch, Only, Ours};
+
+const ALWAYS: &str = "that is always on";
+const GPU: &str = "the model runs on the CPU";
+const NATIVE: &str = "models run natively, and no code in a checkpoint is ever run";
+const ONE_PROCESS: &str = "the server is one process";
+const SCHEDULING: &str = "the scheduler needs no tuning";
+const SPECULATION: &str = "drafts come from the prompt (see --no-speculation)";
+const TELEMETRY: &str = "nothing is sent anywhere";
+const QUIET: &str = "requests' contents are never logged";
+
+/// Each is also a variable, in capitals, when the dialect is TGI.
+pub const TGI: &[(&str, Meaning)] = &[
+    ("model-id", Ours("model")),
+    ("revision", Ours("revision")),
+    ("hostname", Hostname),
+    ("port", Ours("port")),
+    ("max-total-tokens", Ours("max-model-len")),
+    ("max-input-length", Ours("max-input-tokens")),
+    ("max-input-tokens", Ours("max-input-tokens")),
+    ("max-batch-prefill-tokens", Ours("max-num-batched-tokens")),
+    ("max-batch-size", Ours("max-num-seqs")),
+    ("max-batch-total-tokens", Ours("max-batch-total-tokens")),
+    ("max-concurrent-requests", Ours("max-concurrent-requests")),
+    ("max-best-of", Ours("max-best-of")),
+    ("max-stop-sequences", Ours("max-stop-sequences")),
+    ("max-top-n-tokens", Ours("max-logprobs")),
+    ("max-client-batch-size", Ours("max-client-batch-size")),
+    ("payload-limit", Ours("max-body-bytes")),
+    ("disable-grammar-support", Ours("disable-grammar-support")),
+    ("api-key", Ours("api-key")),
+    ("cors-allow-origin", Ours("allowed-origins")),
+    ("huggingface-hub-cache", Ours("download-dir")),
+    ("weights-cache-override", Ours("download-dir")),
+    ("json-output", Ours("json-output")),
+    ("dtype", Ours("dtype")),
+    ("quantize", Only(&[])),
+    ("kv-cache-dtype", Only(&["auto"])),
+    ("tokenizer-config-path", Only(&[])),
+    ("sharded", Only(&["false"])),
+    ("num-shard", Only(&["1"])),
+    ("rope-scaling", Only(&[])),
+    ("rope-factor", Only(&[])),
+    ("lora-adapters", Only(&[])),
+    ("watermark-gamma", Only(&[])),
+    ("watermark-delta", Only(&[])),
+    ("ngrok", Only(&["false"])),
+    ("ngrok-authtoken", Only(&[])),
+    ("ngrok-edge", Only(&[])),
+    ("cuda-memory-fraction", Idle(GPU)),
+    ("cuda-graphs", Idle(GPU)),
+    ("disable-custom-kernels", IdleSwitch(GPU)),
+    ("trust-remote-code", IdleSwitch(NATIVE)),
+    ("enable-prefill-logprobs", IdleSwitch(ALWAYS)),
+    ("speculate", Idle(SPECULATION)),
+    ("validation-workers", Idle(SCHEDULING)),
+    ("waiting-served-ratio", Idle(SCHEDULING)),
+    ("max-waiting-tokens", Idle(SCHEDULING)),
+    ("shard-uds-path", Idle(ONE_PROCESS)),
+    ("master-addr", Idle(ONE_PROCESS)),
+    ("master-port", Idle(ONE_PROCESS)),
+    ("prometheus-port", Idle("/metrics is on the server's own port")),
+    ("graceful-termination-timeout", Idle("running requests finish, until a second signal")),
+    ("otlp-endpoint", Idle(TELEMETRY)),
+    ("otlp-service-name", Idle(TELEMETRY)),
+    ("usage-stats", Idle(TELEMETRY)),
+];
+
+/// Those that are not ours under the same name.
+pub const OTHERS: &[(&str, Meaning)] = &[
+    ("env", IdleSwitch("the log names the device")),
+    // vLLM
+    ("uvicorn-log-level", Ours("log-level")),
+    ("quantization", Only(&["none"])),
+    ("tensor-parallel-size", Only(&["1"])),
+    ("pipeline-parallel-size", Only(&["1"])),
+    ("data-parallel-size", Only(&["1"])),
+    ("device", Only(&["auto", "cpu"])),
+    ("task", Only(&["auto", "generate"])),
+    ("load-format", Only(&["auto", "safetensors", "mistral"])),
+    ("config-format", Only(&["auto", "hf", "mistral"])),
+    ("chat-template-content-format", Only(&["auto"])),
+    ("reasoning-parser", Only(&[])),
+    ("hf-overrides", Only(&["{}"])),
+    ("override-generation-config", Only(&["{}"])),
+    ("enable-lora", Only(&["false"])),
+    ("lora-modules", Only(&[])),
+    ("ssl-keyfile", Only(&[])),
+    ("ssl-certfile", Only(&[])),
+    ("ssl-ca-certs", Only(&[])),
+    ("ssl-cert-reqs", Only(&["0"])),
+    ("gpu-memory-utilization", Idle(GPU)),
+    ("enforce-eager", IdleSwitch(GPU)),
+    ("max-seq-len-to-capture", Idle(GPU)),
+    ("disable-custom-all-reduce", IdleSwitch(GPU)),
+    ("swap-space", Idle(GPU)),
+    ("cpu-offload-gb", Idle(GPU)),
+    ("block-size", Idle(SCHEDULING)),
+    ("num-scheduler-steps", Idle(SCHEDULING)),
+    ("distributed-executor-backend", Idle(ONE_PROCESS)),
+    ("worker-use-ray", IdleSwitch(ONE_PROCESS)),
+    ("tokenizer-pool-size", Idle(ONE_PROCESS)),
+    ("disable-frontend-multiprocessing", IdleSwitch(ONE_PROCESS)),
+    ("speculative-config", Idle(SPECULATION)),
+    ("guided-decoding-backend", Idle("there is one grammar engine")),
+    ("enable-chunked-prefill", IdleSwitch(ALWAYS)),
+    ("enable-prefix-caching", IdleSwitch("that is the default")),
+    ("enable-auto-tool-choice", IdleSwitch(ALWAYS)),
+    ("enable-prompt-tokens-details", IdleSwitch(ALWAYS)),
+    ("trust-request-mm-kwargs", IdleSwitch("size settings are always accepted, within the limits")),
+    ("disable-log-requests", IdleSwitch(QUIET)),
+    ("enable-log-requests", IdleSwitch(QUIET)),
+    ("disable-uvicorn-access-log", IdleSwitch(QUIET)),
+    // LocalAI
+    ("address", Address),
+    ("models-config-file", Ours("config-file")),
+    ("context-size", Ours("max-model-len")),
+    ("api-keys", Ours("api-key")),
+    ("cors-allow-origins", Ours("allowed-origins")),
+    ("cors", IdleSwitch(ALWAYS)),
+    ("f16", IdleSwitch("weights keep their 16 bits")),
+    ("debug", IdleSwitch("see --log-level")),
+];
+
+pub const SHORT: &[(&str, &str)] = &[
+    ("-tp", "tensor-parallel-size"),
+    ("-pp", "pipeline-parallel-size"),
+    ("-dp", "data-parallel-size"),
+    ("-q", "quantization"),
+    ("-p", "port"),
+];
+
+/// Read, with or without `LOCALAI_` in front, when no single model is given.
+pub const LOCALAI_VARIABLES: &[&str] = &["models-path", "config-file", "address", "threads", "context-size"];

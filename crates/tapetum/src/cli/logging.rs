@@ -1,0 +1,18 @@
+//! Logs go to stderr, so that stdout holds only answers.
+
+use std::io::IsTerminal;
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+
+/// `RUST_LOG` overrides `level`. `notices` were gathered before there was a log.
+pub fn start(level: LevelFilter, json: bool, notices: &[String]) {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(format!("error,tapetum={level}")));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    if json {
+        logs.json().flatten_event(true).init()
+    } else {
+        logs.with_ansi(std::io::stderr().is_terminal()).init()
+    }
+    notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+}

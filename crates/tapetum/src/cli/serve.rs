@@ -1,0 +1,192 @@
+//! `tapetum serve`: from flags to the server's settings.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use tapetum_media::FetchPolicy;
+use tracing::level_filters::LevelFilter;
+
+use super::flags::{EngineFlags, FileFlags, PictureFlags, open_cpu};
+use super::values;
+use crate::server::{self, Dialect, Limits, ModelConfig, Models, Settings, ToolFormat, localai};
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// A hub name or a folder
+    #[arg(value_name = "MODEL")]
+    positional_model: Option<String>,
+    /// The same, as a flag
+    #[arg(long, conflicts_with = "positional_model")]
+    model: Option<String>,
+    /// The names that requests may use [default: MODEL]
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    served_model_name: Vec<String>,
+    /// A folder of LocalAI model files; each model is loaded on first use
+    #[arg(long, value_name = "FOLDER")]
+    models_path: Option<PathBuf>,
+    /// One LocalAI model file
+    #[arg(long, value_name = "FILE")]
+    config_file: Option<PathBuf>,
+    /// A YAML file of flags, which the command line overrides
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    server: ServerFlags,
+    #[command(flatten)]
+    limits: LimitFlags,
+    #[command(flatten)]
+    pictures: PictureFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    files: FileFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Server")]
+struct ServerFlags {
+    /// The address to listen on; 0.0.0.0 is every interface
+    #[arg(long, default_value = "127.0.0.1", env = "TAPETUM_HOST")]
+    host: String,
+    /// [default: 8000; 3000 for TGI; 8080 for LocalAI]
+    #[arg(long)]
+    port: Option<u16>,
+    /// Whose defaults and errors the shared routes follow
+    #[arg(long, value_enum, default_value = "vllm")]
+    dialect: Dialect,
+    /// Keys that requests must send as a bearer token
+    #[arg(long, value_name = "KEY", num_args = 1..)]
+    api_key: Vec<String>,
+    /// Origins whose pages may call the server; * is any
+    #[arg(long, value_name = "ORIGIN", num_args = 1.., default_value = "*")]
+    allowed_origins: Vec<String>,
+    /// The only hosts that picture URLs may name, private ones included [default: any public host]
+    #[arg(long, value_name = "HOST", num_args = 1..)]
+    allowed_media_domains: Vec<String>,
+    /// The folder that file:// pictures may come from
+    #[arg(long, value_name = "FOLDER")]
+    allowed_local_media_path: Option<PathBuf>,
+    /// Let a request bring its own chat template
+    #[arg(long)]
+    trust_request_chat_template: bool,
+    /// Refuse structured output
+    #[arg(long)]
+    disable_grammar_support: bool,
+    /// How the model writes tool calls [default: found from the checkpoint]
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    tool_call_parser: Option<ToolFormat>,
+    /// Seeds the requests that bring no seed
+    #[arg(long)]
+    seed: Option<u64>,
+    /// error, warning, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = values::log_level)]
+    log_level: LevelFilter,
+    /// Log JSON, one object a line
+    #[arg(long)]
+    json_output: bool,
+    /// Do not log a line for each answer
+    #[arg(long)]
+    disable_log_stats: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits")]
+struct LimitFlags {
+    /// Requests past this many are refused at once [default: 1024; 128 for TGI]
+    #[arg(long, value_name = "COUNT", value_parser = values::count)]
+    max_concurrent_requests: Option<usize>,
+    /// The same limit, counted on top of --max-num-seqs
+    #[arg(long, value_name = "COUNT", conflicts_with = "max_concurrent_requests")]
+    max_num_queued_reqs: Option<u32>,
+    /// A request's body, and also all the pictures that it has fetched
+    #[arg(long, value_name = "BYTES", default_value = "64M", value_parser = values::count)]
+    max_body_bytes: usize,
+    /// The time to send a body
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = values::seconds)]
+    body_timeout: Duration,
+    /// The time to fetch one picture
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = values::seconds, env = "VLLM_IMAGE_FETCH_TIMEOUT")]
+    image_fetch_timeout: Duration,
+    /// How deeply a body, and so a schema, may nest
+    #[arg(long, value_name = "LEVELS", default_value_t = 64, value_parser = clap::value_parser!(u8).range(8..=127))]
+    max_json_depth: u8,
+    /// `n`, `best_of` and beams
+    #[arg(long, value_name = "COUNT", default_value = "128", value_parser = values::count)]
+    max_best_of: usize,
+    /// Prompts in one completions request
+    #[arg(long, value_name = "COUNT", default_value = "256", value_parser = values::count)]
+    max_client_batch_size: usize,
+    /// Stop texts in a request
+    #[arg(long, value_name = "COUNT", default_value_t = 32)]
+    max_stop_sequences: u16,
+    /// Likeliest tokens to report at each position
+    #[arg(long, value_name = "COUNT", default_value_t = 20)]
+    max_logprobs: u32,
+}
+
+pub fn serve(arguments: ServeArgs, notices: &[String]) -> Result<()> {
+    let ServeArgs { server: flags, limits, .. } = &arguments;
+    super::logging::start(flags.log_level, flags.json_output, notices);
+    let options = arguments.engine.options(&arguments.pictures);
+
+    let mut configs = Vec::new();
+    let single = arguments.positional_model.as_ref().or(arguments.model.as_ref());
+    if let Some(source) = single {
+        let names = if arguments.served_model_name.is_empty() {
+            vec![source.clone()]
+        } else {
+            arguments.served_model_name.clone()
+        };
+        configs.push(ModelConfig { names, source: source.clone(), ..ModelConfig::default() });
+    }
+    configs.extend(localai::read_configs(arguments.models_path.as_deref(), arguments.config_file.as_deref())?);
+    ensure!(!configs.is_empty(), "no model is given; try: tapetum serve HuggingFaceTB/SmolVLM-256M-Instruct");
+    let cpu = open_cpu(arguments.engine.threads.or(configs.iter().filter_map(|config| config.threads).max()))?;
+
+    if let Some(folder) = &flags.allowed_local_media_path {
+        folder.read_dir().with_context(|| format!("could not open --allowed-local-media-path {}", folder.display()))?;
+    }
+    let is_tgi = flags.dialect == Dialect::Tgi;
+    let queued = limits.max_num_queued_reqs.map(|queued| queued as usize + arguments.engine.max_num_seqs);
+    let settings = Settings {
+        host: flags.host.clone(),
+        port: flags.port.unwrap_or(if is_tgi {
+            3000
+        } else if single.is_none() {
+            8080
+        } else {
+            8000
+        }),
+        dialect: flags.dialect,
+        keys: flags.api_key.iter().filter(|key| !key.is_empty()).cloned().collect(),
+        origins: values::list(&flags.allowed_origins),
+        fetch: FetchPolicy {
+            timeout: limits.image_fetch_timeout,
+            max_bytes: limits.max_body_bytes,
+            hosts: values::list(&flags.allowed_media_domains),
+            folder: flags.allowed_local_media_path.clone(),
+            trusted: false,
+        },
+        pictures: arguments.pictures.options(),
+        trusts_templates: flags.trust_request_chat_template,
+        grammars: !flags.disable_grammar_support,
+        tool_format: flags.tool_call_parser,
+        seed: flags.seed,
+        logs_answers: !flags.disable_log_stats,
+        loads_at_start: single.is_some(),
+        limits: Limits {
+            concurrent_requests: limits.max_concurrent_requests.or(queued).unwrap_or(if is_tgi { 128 } else { 1024 }),
+            body_bytes: limits.max_body_bytes,
+            body_timeout: limits.body_timeout,
+            json_depth: limits.max_json_depth.into(),
+            choices: limits.max_best_of,
+            prompts: limits.max_client_batch_size,
+            stop_texts: limits.max_stop_sequences.into(),
+            top_logprobs: limits.max_logprobs as usize,
+        },
+    };
+    let files = arguments.files.clone();
+    server::serve(settings, Models::new(configs, cpu, options, Box::new(move |source| files.read_spec(source)))?)
+}

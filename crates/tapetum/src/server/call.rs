@@ -1,0 +1,176 @@
+//! What every request goes through before its dialect sees it: admission, the body and its limits.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header;
+use futures_util::StreamExt;
+use serde_json::Value;
+use tapetum_media::Fetcher;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::error::{ApiError, ApiResult, Kind};
+use super::metrics::Metrics;
+use super::{Field, Limits, Models, Settings};
+
+/// Each takes some tens of bytes once parsed, so this bounds the memory of a body that is all punctuation.
+const MAX_JSON_VALUES: usize = 2_000_000;
+
+pub struct App {
+    pub settings: Settings,
+    pub models: Models,
+    pub fetcher: Fetcher,
+    pub metrics: Metrics,
+    pub started: u64,
+    places: Arc<Semaphore>,
+    seeds: Mutex<fastrand::Rng>,
+    ready: AtomicBool,
+}
+
+/// In seconds since 1970.
+pub fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+impl App {
+    pub fn new(settings: Settings, models: Models) -> anyhow::Result<Self> {
+        Ok(Self {
+            fetcher: Fetcher::new(settings.fetch.clone()),
+            metrics: Metrics::install()?,
+            started: now(),
+            places: Arc::new(Semaphore::new(settings.limits.concurrent_requests)),
+            seeds: Mutex::new(settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
+            ready: AtomicBool::new(false),
+            settings,
+            models,
+        })
+    }
+
+    pub fn mark_ready(&self) {
+        self.ready.store(true, Relaxed);
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.ready.load(Relaxed) && self.models.loaded().iter().all(|model| model.engine.is_alive())
+    }
+
+    pub fn check_health(&self) -> ApiResult<()> {
+        let problem = if self.ready.load(Relaxed) { "the engine has stopped" } else { "the model is still loading" };
+        if self.is_healthy() { Ok(()) } else { Err(ApiError::new(Kind::Unavailable, problem)) }
+    }
+
+    /// For a request that brings none.
+    pub fn next_seed(&self) -> u64 {
+        self.seeds.lock().unwrap_or_else(PoisonError::into_inner).u64(..)
+    }
+}
+
+/// An admitted request.
+pub struct Call {
+    pub app: Arc<App>,
+    body: Value,
+    /// Its place among the concurrent requests.
+    pub place: Arc<OwnedSemaphorePermit>,
+    pub arrived: Instant,
+}
+
+impl Call {
+    /// Reads the body, and runs `prepare` on a thread where it may block: to tokenize, fetch pictures or load a model.
+    pub async fn prepare<T: Send + 'static>(
+        app: Arc<App>,
+        request: Request,
+        prepare: fn(&Call) -> ApiResult<T>,
+    ) -> ApiResult<T> {
+        let (limits, arrived) = (&app.settings.limits, Instant::now());
+        let admitted = app.check_health().and_then(|()| {
+            let message = || {
+                format!("the server is overloaded: it has {} requests already; try again", limits.concurrent_requests)
+            };
+            Arc::clone(&app.places).try_acquire_owned().map_err(|_| ApiError::new(Kind::Overloaded, message()))
+        });
+        let declared =
+            request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+        let admitted = admitted
+            .and_then(|place| if declared > Some(limits.body_bytes) { Err(too_large(limits)) } else { Ok(place) });
+        let place = match admitted {
+            Ok(place) => Arc::new(place),
+            Err(error) => return Err(discard(request.into_body(), limits, error)),
+        };
+        let bytes = tokio::time::timeout(limits.body_timeout, read_body(request.into_body(), limits)).await.map_err(
+            |_| {
+                ApiError::new(
+                    Kind::TooSlow,
+                    format!("the body took more than {:?} to arrive (--body-timeout)", limits.body_timeout),
+                )
+            },
+        )??;
+        let prepared = tokio::task::spawn_blocking(move || {
+            let body = parse(bytes, &app.settings.limits)?;
+            prepare(&Call { app, body, place, arrived })
+        });
+        prepared.await.map_err(|_| ApiError::new(Kind::Internal, "preparing the request failed"))?
+    }
+
+    pub fn body(&self) -> Field<'_> {
+        Field::root(&self.body)
+    }
+}
+
+fn too_large(limits: &Limits) -> ApiError {
+    ApiError::new(
+        Kind::TooLarge,
+        format!("the body is over the limit of {} bytes (--max-body-bytes)", limits.body_bytes),
+    )
+}
+
+/// Many clients read no reply until they have sent their whole body, so it is read and dropped meanwhile.
+pub fn discard(body: Body, limits: &Limits, error: ApiError) -> ApiError {
+    let mut chunks = body.into_data_stream();
+    tokio::spawn(tokio::time::timeout(
+        limits.body_timeout,
+        async move { while let Some(Ok(_)) = chunks.next().await {} },
+    ));
+    error
+}
+
+async fn read_body(body: Body, limits: &Limits) -> ApiResult<Vec<u8>> {
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|_| ApiError::invalid("the body was cut short"))?;
+        if bytes.len() + chunk.len() > limits.body_bytes {
+            return Err(discard(Body::from_stream(chunks), limits, too_large(limits)));
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}
+
+fn parse(bytes: Vec<u8>, limits: &Limits) -> ApiResult<Value> {
+    if bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > MAX_JSON_VALUES {
+        return Err(ApiError::new(
+            Kind::TooLarge,
+            format!("the body has more than {MAX_JSON_VALUES} commas and brackets"),
+        ));
+    }
+    let text = str::from_utf8(&bytes).map_err(|error| ApiError::invalid(format!("the body is not UTF-8: {error}")))?;
+    let body: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| ApiError::invalid(format!("the body is not valid JSON in UTF-8: {error}")))?;
+    if depth(&body) > limits.json_depth {
+        return Err(ApiError::invalid(format!(
+            "the body nests more than {} levels deep (--max-json-depth)",
+            limits.json_depth
+        )));
+    }
+    if body.is_object() { Ok(body) } else { Err(Field::root(&body).wrong("an object")) }
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(entries) => 1 + entries.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}

@@ -1,0 +1,168 @@
+//! Reads a request's JSON. Every error names the field, its value and what is allowed.
+
+use std::ops::RangeInclusive;
+
+use serde_json::{Map, Value};
+
+use super::error::{ApiError, ApiResult};
+
+/// A longer value may be a picture or a secret, and is not repeated.
+const SHOWN_BYTES: usize = 60;
+
+/// A field that is absent reads like one that is null: clients send both for "not set".
+#[derive(Clone)]
+pub struct Field<'a> {
+    path: String,
+    pub value: &'a Value,
+}
+
+impl<'a> Field<'a> {
+    pub fn root(value: &'a Value) -> Self {
+        Self { path: String::new(), value }
+    }
+
+    pub fn get(&self, key: &str) -> Self {
+        let path = if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) };
+        Self { path, value: self.value.get(key).unwrap_or(&Value::Null) }
+    }
+
+    /// The first of several spellings that is set.
+    pub fn first(&self, keys: &[&str]) -> Self {
+        keys.iter().map(|key| self.get(key)).find(Field::is_set).unwrap_or_else(|| self.get(keys[0]))
+    }
+
+    pub fn is_set(&self) -> bool {
+        !self.value.is_null()
+    }
+
+    /// `problem` continues a sentence that begins with the field's name.
+    pub fn error(&self, problem: impl std::fmt::Display) -> ApiError {
+        let name = if self.path.is_empty() { "the body".to_owned() } else { format!("`{}`", self.path) };
+        ApiError {
+            param: Some(self.path.clone()).filter(|path| !path.is_empty()),
+            ..ApiError::invalid(format!("{name} {problem}"))
+        }
+    }
+
+    pub fn wrong(&self, allowed: impl std::fmt::Display) -> ApiError {
+        let shown = match self.value {
+            Value::Null => "missing".to_owned(),
+            Value::String(text) if text.len() > SHOWN_BYTES => format!("a string of {} bytes", text.len()),
+            Value::Array(items) => format!("a list of {}", items.len()),
+            Value::Object(_) => "an object".to_owned(),
+            short => short.to_string(),
+        };
+        self.error(format!("is {shown}, but must be {allowed}"))
+    }
+
+    fn read<T>(&self, allowed: impl Fn() -> String, read: impl FnOnce(&'a Value) -> Option<T>) -> ApiResult<Option<T>> {
+        self.is_set().then(|| read(self.value).ok_or_else(|| self.wrong(allowed()))).transpose()
+    }
+
+    pub fn boolean(&self) -> ApiResult<Option<bool>> {
+        self.read(|| "true or false".to_owned(), Value::as_bool)
+    }
+
+    /// False unless set.
+    pub fn flag(&self) -> ApiResult<bool> {
+        Ok(self.boolean()?.unwrap_or(false))
+    }
+
+    pub fn text(&self) -> ApiResult<Option<&'a str>> {
+        self.read(|| "a string".to_owned(), Value::as_str)
+    }
+
+    pub fn required_text(&self) -> ApiResult<&'a str> {
+        self.text()?.ok_or_else(|| self.wrong("a string"))
+    }
+
+    pub fn one_of(&self, allowed: &[&'static str]) -> ApiResult<Option<&'static str>> {
+        self.read(
+            || format!("one of: {}", allowed.join(", ")),
+            |value| allowed.iter().copied().find(|name| value == name),
+        )
+    }
+
+    pub fn number(&self, range: RangeInclusive<f64>) -> ApiResult<Option<f32>> {
+        let allowed = || format!("a number from {} to {}", range.start(), range.end());
+        self.read(allowed, |value| value.as_f64().filter(|number| range.contains(number)).map(|number| number as f32))
+    }
+
+    pub fn positive(&self, most: f64) -> ApiResult<Option<f32>> {
+        let fits = |number: &f64| *number > 0.0 && *number <= most;
+        self.read(
+            || format!("a number above 0 and at most {most}"),
+            |value| Some((value.as_f64().filter(fits)? as f32).max(f32::MIN_POSITIVE)),
+        )
+    }
+
+    /// Some clients write a whole number as `100.0`.
+    pub fn integer(&self, range: RangeInclusive<i64>) -> ApiResult<Option<i64>> {
+        let allowed = || match *range.end() {
+            i64::MAX => format!("a whole number from {} up", range.start()),
+            end => format!("a whole number from {} to {end}", range.start()),
+        };
+        let whole = |value: &Value| {
+            value.as_i64().or(value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64))
+        };
+        self.read(allowed, |value| whole(value).filter(|number| range.contains(number)))
+    }
+
+    pub fn count(&self, range: RangeInclusive<usize>) -> ApiResult<Option<usize>> {
+        let [first, last] = [*range.start(), *range.end()].map(|end| end.try_into().unwrap_or(i64::MAX));
+        Ok(self.integer(first..=last)?.map(|count| count as usize))
+    }
+
+    /// Signed, as in OpenAI's API, or unsigned, as in TGI's.
+    pub fn seed(&self) -> ApiResult<Option<u64>> {
+        self.read(
+            || "a whole number of 64 bits".to_owned(),
+            |value| value.as_u64().or(value.as_i64().map(i64::cast_unsigned)),
+        )
+    }
+
+    pub fn object(&self) -> ApiResult<Option<&'a Map<String, Value>>> {
+        self.read(|| "an object".to_owned(), Value::as_object)
+    }
+
+    /// Itself, once it is known to be an object or not set.
+    pub fn section(self) -> ApiResult<Self> {
+        self.object().map(|_| self)
+    }
+
+    /// None unless set.
+    pub fn items(&self) -> ApiResult<Vec<Self>> {
+        let items = self.read(|| "a list".to_owned(), Value::as_array)?.into_iter().flatten();
+        Ok(items.enumerate().map(|(index, value)| Self { path: format!("{}[{index}]", self.path), value }).collect())
+    }
+
+    /// A string, or a list of at most `most`.
+    pub fn texts(&self, most: usize) -> ApiResult<Vec<String>> {
+        match self.value {
+            Value::String(text) if most > 0 => Ok(vec![text.clone()]),
+            Value::Array(items) if items.len() <= most => {
+                self.items()?.iter().map(|item| item.required_text().map(str::to_owned)).collect()
+            }
+            Value::Null => Ok(Vec::new()),
+            _ => Err(self.wrong(format!("a string or a list of at most {most}"))),
+        }
+    }
+
+    pub fn tokens(&self) -> ApiResult<Option<Vec<u32>>> {
+        let token = |item: &Self| {
+            item.count(0..=u32::MAX as usize)?.map(|token| token as u32).ok_or_else(|| item.wrong("a token id"))
+        };
+        self.is_set().then(|| self.items()?.iter().map(token).collect()).transpose()
+    }
+
+    /// For fields that would change the answer and are not implemented. Off and empty values pass.
+    pub fn refuse(&self, keys: &[&str]) -> ApiResult<()> {
+        let is_off = |value: &Value| {
+            value.is_null() || value == false || value == "" || value.as_array().is_some_and(Vec::is_empty)
+        };
+        match keys.iter().map(|key| self.get(key)).find(|field| !is_off(field.value)) {
+            Some(field) => Err(field.error("is not implemented; leave it out")),
+            None => Ok(()),
+        }
+    }
+}

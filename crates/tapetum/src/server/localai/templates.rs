@@ -1,0 +1,142 @@
+//! The Go templates of a LocalAI model file, and the order in which LocalAI applies them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use gtmpl_ng::Template;
+use serde_json::{Map, Value, json};
+use tapetum_models::ModelSpec;
+use tapetum_models::checkpoint::read_text;
+use tapetum_models::template::ChatTemplate;
+
+use super::functions::{self, to_go};
+use crate::server::Field;
+
+/// Stands for a message's text while `[img-N]` is replaced, so that one typed in the text stays text.
+const TEXT_MARK: &str = "\0text\0";
+
+struct GoTemplate(Template);
+
+impl GoTemplate {
+    /// `text` is the template itself, or the name of a `.tmpl` file in `folder`.
+    fn read(text: &str, folder: &Path) -> Result<Self> {
+        let file = folder.join(format!("{}.tmpl", text.trim_end_matches(".tmpl")));
+        let source = if file.is_file() { read_text(&file)?.replace("\r\n", "\n") } else { text.to_owned() };
+        ensure!(
+            source.contains("{{"),
+            "it is neither a Go template nor the name of one: there is no {}",
+            file.display()
+        );
+        let mut template = Template::default();
+        template.add_funcs(functions::SPRIG);
+        template.parse(source)?;
+        Ok(Self(template))
+    }
+
+    fn render(&self, data: &Value) -> Result<String, String> {
+        self.0.render(&gtmpl_ng::Context::from(to_go(data))).map_err(|error| error.to_string())
+    }
+}
+
+#[derive(Default)]
+pub struct Templates {
+    chat: Option<GoTemplate>,
+    chat_message: Option<GoTemplate>,
+    function: Option<GoTemplate>,
+    multimodal: Option<GoTemplate>,
+    completion: Option<GoTemplate>,
+    /// What goes before a message of each role.
+    roles: BTreeMap<String, String>,
+    separator: String,
+}
+
+impl Templates {
+    pub fn read(model: &Field<'_>, folder: &Path) -> Result<Self> {
+        let section = model.get("template").section().map_err(|error| anyhow!(error.message))?;
+        let text = |key: &str| section.get(key).text().map_err(|error| anyhow!(error.message));
+        let uses_checkpoints = section.get("use_tokenizer_template").flag().map_err(|error| anyhow!(error.message))?;
+        let template = |key: &str| -> Result<Option<GoTemplate>> {
+            let text = text(key)?.filter(|text| !text.is_empty() && (key == "completion" || !uses_checkpoints));
+            text.map(|text| GoTemplate::read(text, folder).with_context(|| format!("`template.{key}`"))).transpose()
+        };
+        Ok(Self {
+            chat: template("chat")?,
+            chat_message: template("chat_message")?,
+            function: template("function")?,
+            multimodal: template("multimodal")?,
+            completion: template("completion")?,
+            roles: serde_json::from_value::<Option<_>>(model.get("roles").value.clone())
+                .context("`roles`")?
+                .unwrap_or_default(),
+            separator: text("join_chat_messages_by_character")?.unwrap_or("\n").to_owned(),
+        })
+    }
+
+    pub fn completion(&self, prompt: &str) -> Result<String, String> {
+        self.completion.as_ref().map_or_else(
+            || Ok(prompt.to_owned()),
+            |template| template.render(&json!({"Input": prompt, "SystemPrompt": ""})),
+        )
+    }
+
+    /// `None` if the file has none, so that the checkpoint's applies.
+    pub fn chat_template(self: &Arc<Self>, spec: &ModelSpec) -> Option<Arc<ChatTemplate>> {
+        self.chat.as_ref().or(self.chat_message.as_ref())?;
+        let (templates, placeholder) =
+            (Arc::clone(self), spec.vision().map(|vision| vision.markers().placeholder.clone()).unwrap_or_default());
+        Some(Arc::new(ChatTemplate::from_fn(move |variables| templates.render_chat(variables, &placeholder))))
+    }
+
+    fn render_chat(&self, variables: &Map<String, Value>, placeholder: &str) -> Result<String, String> {
+        let list = |key: &str| variables.get(key).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        let (messages, system_prompt) =
+            (list("messages"), variables.get("system_prompt").cloned().unwrap_or("".into()));
+        let (mut turns, mut pictures) = (Vec::new(), 0);
+        for (index, message) in messages.iter().enumerate() {
+            let (role, content) =
+                (message["role"].as_str().unwrap_or_default(), self.content(message, &mut pictures, placeholder)?);
+            let (prefix, calls) = (self.roles.get(role).map_or("", String::as_str), &message["tool_calls"]);
+            turns.push(match &self.chat_message {
+                Some(template) => template.render(&json!({
+                    "SystemPrompt": system_prompt, "Role": prefix, "RoleName": role, "Content": content, "FunctionCall": calls,
+                    "FunctionName": message["name"].as_str().unwrap_or_default(), "MessageIndex": index,
+                    "LastMessage": index + 1 == messages.len(), "Function": !list("tools").is_empty() && index + 1 == messages.len(),
+                }))?,
+                None if calls.is_null() => format!("{prefix}{content}"),
+                None => format!("{prefix}{content}{calls}"),
+            });
+        }
+        let input = turns.join(&self.separator);
+        let Some(outer) = self.function.as_ref().filter(|_| !list("tools").is_empty()).or(self.chat.as_ref()) else {
+            return Ok(input);
+        };
+        let function = |tool: &Value| {
+            let function = &tool["function"];
+            json!({"Name": function["name"], "Description": function["description"], "Parameters": function["parameters"]})
+        };
+        outer.render(&json!({
+            "Input": input, "SystemPrompt": system_prompt, "Functions": list("tools").iter().map(function).collect::<Value>(),
+            "SuppressSystemPrompt": messages.iter().any(|message| message["role"] == "system"),
+        }))
+    }
+
+    /// A message's pictures go before its text, numbered from 0 across the conversation.
+    fn content(&self, message: &Value, pictures: &mut usize, placeholder: &str) -> Result<String, String> {
+        let parts = || message["content"].as_array().into_iter().flatten();
+        let text = parts().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("");
+        let numbers = *pictures..*pictures + parts().filter(|part| part["type"] == "image").count();
+        *pictures = numbers.end;
+        let Some(template) = self.multimodal.as_ref().filter(|_| !numbers.is_empty()) else {
+            return Ok(placeholder.repeat(numbers.len()) + &text);
+        };
+        let images: Value = numbers.clone().map(|number| json!({"ID": number})).collect();
+        let written = template.render(&json!({"Text": TEXT_MARK, "Images": images, "Audio": [], "Video": []}))?;
+        let spellings = numbers.map(|number| format!("[img-{number}]")).chain(["<__media__>".to_owned()]);
+        let generic = spellings.chain((!written.contains(placeholder)).then(|| "<image>".to_owned()));
+        Ok(generic
+            .fold(written.clone(), |text, spelling| text.replace(&spelling, placeholder))
+            .replace(TEXT_MARK, &text))
+    }
+}

@@ -1,0 +1,89 @@
+//! The HTTP server. Each dialect only translates to the engine's one request.
+
+mod call;
+mod error;
+mod field;
+mod job;
+pub mod localai;
+mod metrics;
+mod models;
+mod openai;
+mod openapi;
+mod pictures;
+mod routes;
+mod settings;
+mod tgi;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
+
+use self::call::App;
+pub use self::field::Field;
+pub use self::models::{ModelConfig, Models};
+pub use self::openai::ToolFormat;
+pub use self::pictures::read_layout_options;
+pub use self::settings::{Dialect, Limits, Settings};
+
+/// How long `/health` says 503 after an engine has died, before the process exits.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub fn serve(settings: Settings, models: Models) -> Result<()> {
+    // The model has the cores. This runtime only moves bytes, and slower work goes to its blocking threads.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let result = runtime.block_on(run(Arc::new(App::new(settings, models)?)));
+    runtime.shutdown_background();
+    result
+}
+
+async fn run(app: Arc<App>) -> Result<()> {
+    let Settings { host, port, .. } = &app.settings;
+    let listener = TcpListener::bind((host.as_str(), *port)).await;
+    let listener =
+        listener.with_context(|| format!("could not listen on {host}:{port}; choose another --host or --port"))?;
+    let address = listener.local_addr()?;
+    // A token is a small write, which must not wait for the next.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let server = axum::serve(listener, routes::router(&app)?).with_graceful_shutdown(async {
+        signal().await;
+        tracing::info!("finishing the running requests; signal again to stop at once");
+    });
+
+    let supervise = async {
+        if app.settings.loads_at_start {
+            let app = Arc::clone(&app);
+            tokio::task::spawn_blocking(move || app.models.load(0)).await??;
+        }
+        app.mark_ready();
+        let hint =
+            if address.ip().is_loopback() { ", for this machine only (--host 0.0.0.0 opens it to others)" } else { "" };
+        tracing::info!("listening on http://{address}{hint}");
+        while app.is_healthy() {
+            app.metrics.upkeep();
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        tokio::time::sleep(LAST_WORDS).await;
+        bail!("the engine has stopped")
+    };
+    let twice = async {
+        signal().await;
+        signal().await;
+    };
+    tokio::select! {
+        served = server => Ok(served?),
+        failed = supervise => failed,
+        () = twice => bail!("stopped before the running requests had finished"),
+    }
+}
+
+/// SIGTERM or Ctrl-C.
+async fn signal() {
+    #[cfg(unix)]
+    if let Ok(mut terminate) = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()) {
+        return tokio::select! { _ = terminate.recv() => {}, _ = tokio::signal::ctrl_c() => {} };
+    }
+    let _ = tokio::signal::ctrl_c().await;
+}

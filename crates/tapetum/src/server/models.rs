@@ -1,0 +1,149 @@
+//! The models that are served. Each is loaded on first use, and idle ones make room when memory is short.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use tapetum_engine::{Engine, EngineOptions, MemoryShort, available_bytes};
+use tapetum_kernels::cpu::Cpu;
+use tapetum_models::{GenerationDefaults, ModelSpec};
+
+use super::error::{ApiError, ApiResult, Kind};
+use super::localai::Templates;
+use super::{Dialect, Field};
+
+#[derive(Default)]
+pub struct ModelConfig {
+    /// The first is the one that replies give.
+    pub names: Vec<String>,
+    /// A hub name or a folder.
+    pub source: String,
+    /// Whether it comes from a LocalAI model file.
+    pub from_file: bool,
+    pub context: Option<usize>,
+    pub threads: Option<usize>,
+    /// These come before the checkpoint's own.
+    pub defaults: GenerationDefaults,
+    pub seed: Option<u64>,
+    pub stop_texts: Vec<String>,
+    pub system_prompt: Option<String>,
+    pub templates: Arc<Templates>,
+}
+
+pub struct Served {
+    pub config: Arc<ModelConfig>,
+    pub engine: Engine,
+    pub defaults: GenerationDefaults,
+    pub raw_prompt_warning: Once,
+}
+
+impl Served {
+    pub fn name(&self) -> &str {
+        &self.config.names[0]
+    }
+
+    pub fn spec(&self) -> &ModelSpec {
+        self.engine.prompts().spec()
+    }
+}
+
+type ReadSpec = dyn Fn(&str) -> Result<ModelSpec> + Send + Sync;
+
+pub struct Models {
+    configs: Vec<Arc<ModelConfig>>,
+    cpu: Cpu,
+    options: EngineOptions,
+    read_spec: Box<ReadSpec>,
+    /// What was free before any model was loaded. A loaded model may not yet have touched all that it planned for.
+    memory: usize,
+    /// The most recently used come last.
+    loaded: Mutex<Vec<Arc<Served>>>,
+    /// One model is loaded at a time, while the others go on serving.
+    loading: Mutex<()>,
+}
+
+impl Models {
+    pub fn new(configs: Vec<ModelConfig>, cpu: Cpu, options: EngineOptions, read_spec: Box<ReadSpec>) -> Result<Self> {
+        let mut seen = HashSet::new();
+        for name in configs.iter().flat_map(|config| &config.names) {
+            ensure!(seen.insert(name), "two models are named {name:?}");
+        }
+        let (configs, memory) =
+            (configs.into_iter().map(Arc::new).collect(), options.memory.unwrap_or_else(available_bytes));
+        Ok(Self { configs, cpu, options, read_spec, memory, loaded: Mutex::default(), loading: Mutex::default() })
+    }
+
+    pub fn configs(&self) -> &[Arc<ModelConfig>] {
+        &self.configs
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Arc<Served>>> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn loaded(&self) -> Vec<Arc<Served>> {
+        self.lock().clone()
+    }
+
+    /// The model that a request's `model` field means. May block while it loads.
+    pub fn get(&self, field: &Field<'_>, dialect: Dialect) -> ApiResult<Arc<Served>> {
+        let name = field.text()?.filter(|name| !name.is_empty());
+        let named =
+            self.configs.iter().position(|config| config.names.iter().any(|known| Some(known.as_str()) == name));
+        let is_any = dialect == Dialect::Tgi || matches!(name, None | Some("tgi" | "dummy"));
+        let index =
+            named.or((is_any && (self.configs.len() == 1 || name.is_none())).then_some(0)).ok_or_else(|| {
+                let names: Vec<&str> =
+                    self.configs.iter().flat_map(|config| &config.names).map(String::as_str).collect();
+                ApiError {
+                    kind: Kind::NotFound,
+                    ..field.wrong(format!("a model that is served: {}", names.join(", ")))
+                }
+            })?;
+        self.load(index).map_err(|error| {
+            let message = format!("{} could not be loaded: {error:#}", self.configs[index].names[0]);
+            tracing::error!("{message}");
+            ApiError::new(Kind::Unavailable, message)
+        })
+    }
+
+    fn find(&self, config: &Arc<ModelConfig>) -> Option<Arc<Served>> {
+        let mut loaded = self.lock();
+        let index = loaded.iter().position(|served| Arc::ptr_eq(&served.config, config))?;
+        loaded[index..].rotate_left(1);
+        loaded.last().cloned()
+    }
+
+    pub fn load(&self, index: usize) -> Result<Arc<Served>> {
+        let config = &self.configs[index];
+        if let Some(served) = self.find(config) {
+            return Ok(served);
+        }
+        let _turn = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(served) = self.find(config) {
+            return Ok(served);
+        }
+        let (started, spec) = (Instant::now(), Arc::new((self.read_spec)(&config.source)?));
+        let engine = loop {
+            let taken: usize = self.lock().iter().map(|served| served.engine.planned_bytes()).sum();
+            let (context, memory) = (config.context.or(self.options.context), Some(self.memory.saturating_sub(taken)));
+            match Engine::load(Arc::clone(&spec), &self.cpu, &EngineOptions { context, memory, ..self.options.clone() })
+            {
+                Err(error) if error.is::<MemoryShort>() && self.unload_idlest() => {}
+                result => break result?,
+            }
+        };
+        tracing::info!("loaded {} in {:.2?}", config.names[0], started.elapsed());
+        let defaults = config.defaults.clone().or(&spec.defaults);
+        let served = Arc::new(Served { config: Arc::clone(config), engine, defaults, raw_prompt_warning: Once::new() });
+        self.lock().push(Arc::clone(&served));
+        Ok(served)
+    }
+
+    /// A model is idle when no request holds it.
+    fn unload_idlest(&self) -> bool {
+        let idlest = self.lock().extract_if(.., |served| Arc::strong_count(served) == 1).next();
+        idlest.inspect(|served| tracing::info!("unloading {}, which is idle, to make room", served.name())).is_some()
+    }
+}

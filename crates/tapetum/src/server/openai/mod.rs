@@ -1,0 +1,76 @@
+//! The OpenAI API, with vLLM's extensions.
+
+pub mod chat;
+pub mod completions;
+mod format;
+mod generation;
+mod logprobs;
+mod messages;
+mod reply;
+pub mod responses;
+mod tool_calls;
+mod tools;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde_json::{Value, json};
+
+pub use self::format::read_tgi_grammar;
+pub use self::generation::read_stop_texts;
+pub use self::messages::chat_prompt;
+pub use self::tools::ToolFormat;
+use super::call::{App, Call};
+use super::error::ApiResult;
+use super::{job, pictures};
+
+pub async fn models(State(app): State<Arc<App>>) -> Json<Value> {
+    let loaded = app.models.loaded();
+    let entries = app.models.configs().iter().flat_map(|config| {
+        let served = loaded.iter().find(|served| Arc::ptr_eq(&served.config, config));
+        let (created, context) =
+            (app.started, served.map(|served| served.engine.prompts().context()).or(config.context));
+        config.names.iter().map(move |name| {
+            json!({
+                "id": name, "object": "model", "created": created, "owned_by": "tapetum", "root": config.source,
+                "parent": null, "max_model_len": context, "permission": [],
+            })
+        })
+    });
+    Json(json!({"object": "list", "data": entries.collect::<Value>()}))
+}
+
+pub fn tokenize(call: &Call) -> ApiResult<Value> {
+    let body = call.body();
+    let model = call.app.models.get(&body.get("model"), call.app.settings.dialect)?;
+    let prompt = if body.get("messages").is_set() {
+        chat_prompt(call, &model)?
+    } else {
+        let text =
+            body.get("prompt").text()?.ok_or_else(|| body.error("must have `prompt`, `messages` or `inputs`"))?;
+        let add_special_tokens = body.get("add_special_tokens").boolean()?.unwrap_or(true);
+        job::raw_prompt(
+            call,
+            &model,
+            pictures::split_markdown(text),
+            add_special_tokens,
+            &pictures::read_options(call, &body)?,
+        )?
+    };
+    let names = || prompt.tokens().iter().map(|&token| model.spec().tokenizer.name(token)).collect::<Value>();
+    Ok(json!({
+        "count": prompt.tokens().len(),
+        "max_model_len": model.engine.prompts().context(),
+        "tokens": prompt.tokens(),
+        "token_strs": body.get("return_token_strs").flag()?.then(names),
+    }))
+}
+
+pub fn detokenize(call: &Call) -> ApiResult<Value> {
+    let (body, field) = (call.body(), call.body().get("tokens"));
+    let model = call.app.models.get(&body.get("model"), call.app.settings.dialect)?;
+    let tokens = field.tokens()?.ok_or_else(|| field.wrong("a list of token ids"))?;
+    model.engine.prompts().check_tokens("`tokens`", &tokens)?;
+    Ok(json!({"prompt": model.spec().tokenizer.decode(&tokens)}))
+}

@@ -1,0 +1,105 @@
+//! What the replies of chat and completions share.
+
+use axum::http::HeaderMap;
+use axum::response::{Response, sse};
+use futures_util::{Stream, StreamExt};
+use serde_json::{Value, json};
+use tapetum_engine::{Finish, Token};
+
+use super::logprobs::Logprobs;
+use crate::server::Dialect;
+use crate::server::call::{Call, now};
+use crate::server::error::ApiResult;
+use crate::server::job::{Job, data, event_stream};
+use crate::server::models::Served;
+
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", fastrand::u128(..))
+}
+
+#[derive(Clone)]
+pub struct Reply {
+    id: String,
+    created: u64,
+    model: String,
+    dialect: Dialect,
+    pub token_ids: bool,
+    tokens_as_ids: bool,
+    pub usage_at_end: bool,
+    pub usage_in_each: bool,
+}
+
+impl Reply {
+    pub fn read(call: &Call, model: &Served, id_prefix: &str) -> ApiResult<Self> {
+        let (body, options) = (call.body(), call.body().get("stream_options").section()?);
+        let asked = body.get("model").text()?.filter(|name| model.config.names.iter().any(|known| known == name));
+        Ok(Self {
+            id: new_id(id_prefix),
+            created: now(),
+            model: asked.unwrap_or(model.name()).to_owned(),
+            dialect: call.app.settings.dialect,
+            token_ids: body.get("return_token_ids").flag()?,
+            tokens_as_ids: body.get("return_tokens_as_token_ids").flag()?,
+            usage_at_end: options.get("include_usage").flag()?,
+            usage_in_each: options.get("continuous_usage_stats").flag()?,
+        })
+    }
+
+    pub fn logprobs<'a>(&self, model: &'a Served) -> Logprobs<'a> {
+        Logprobs { tokenizer: &model.spec().tokenizer, as_ids: self.tokens_as_ids }
+    }
+
+    pub fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
+        json!({
+            "id": self.id, "object": object, "created": self.created, "model": self.model,
+            "system_fingerprint": concat!("tapetum-", env!("CARGO_PKG_VERSION")), "choices": choices,
+        })
+    }
+
+    /// Adds the fields that describe `tokens`, which are a whole choice or its latest part.
+    pub fn choice(&self, mut choice: Value, index: usize, tokens: &[Token]) -> Value {
+        let (reason, detail) = match tokens.last().and_then(|token| token.finish.as_ref()) {
+            None => (None, Value::Null),
+            Some(Finish::Length) => (Some("length"), Value::Null),
+            Some(Finish::End) => (Some("stop"), Value::Null),
+            Some(Finish::StopToken(token)) => (Some("stop"), json!(token)),
+            Some(Finish::StopText(text)) => (Some("stop"), json!(text)),
+        };
+        (choice["index"], choice["finish_reason"], choice["stop_reason"]) = (index.into(), reason.into(), detail);
+        if self.token_ids {
+            choice["token_ids"] = tokens.iter().map(|token| token.id).collect();
+        }
+        choice
+    }
+
+    /// An error after the stream has begun becomes an event, and `[DONE]` comes last in any case.
+    pub fn stream(
+        &self,
+        headers: HeaderMap,
+        chunks: impl Stream<Item = ApiResult<Value>> + Send + 'static,
+    ) -> Response {
+        let dialect = self.dialect;
+        let event = move |chunk: ApiResult<Value>| match (chunk, dialect) {
+            (Ok(chunk), _) => data(&chunk),
+            (Err(error), Dialect::Vllm) => data(&error.body(dialect)),
+            (Err(error), Dialect::Tgi) => {
+                data(&json!({"error": {"message": error.message, "http_status_code": error.class(dialect).0}}))
+            }
+        };
+        event_stream(
+            headers,
+            chunks.map(event).chain(futures_util::stream::iter([sse::Event::default().data("[DONE]")])),
+        )
+    }
+}
+
+pub fn usage<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Value {
+    let sum = |[prompt, cached, generated]: [usize; 3], job: &Job| {
+        [prompt + job.prompt.tokens().len(), cached + job.start.cached_tokens, generated + job.generated]
+    };
+    let [prompt, cached, generated] = jobs.into_iter().fold([0; 3], sum);
+    json!({
+        "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    })
+}

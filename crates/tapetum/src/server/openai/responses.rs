@@ -1,0 +1,213 @@
+//! `/v1/responses`, without stored state.
+
+use std::slice;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use tapetum_engine::{Finish, Token};
+
+use super::format;
+use super::generation::Generation;
+use super::messages::{self, Turn, call_json};
+use super::reply::new_id;
+use super::tool_calls::{CallReader, ToolCall};
+use super::tools::{self, Tools};
+use crate::server::call::{Call, now};
+use crate::server::error::ApiResult;
+use crate::server::job::{self, Job, data, event_stream};
+use crate::server::{Dialect, Field};
+
+pub struct Prepared {
+    job: Job,
+    stream: bool,
+    reader: CallReader,
+    /// The response object, as it stands before any output.
+    opening: Value,
+    message_id: String,
+    text: String,
+    calls: Vec<ToolCall>,
+    cut_off: bool,
+}
+
+fn read_turns<'a>(body: &Field<'a>, dialect: Dialect) -> ApiResult<Vec<Turn<'a>>> {
+    let mut turns: Vec<Turn<'_>> =
+        body.get("instructions").text()?.map(|text| Turn::text("system", text)).into_iter().collect();
+    let input = body.get("input");
+    if input.value.is_string() {
+        turns.push(Turn::with_content("user", &input, dialect)?);
+        return Ok(turns);
+    }
+    let items = input
+        .items()
+        .ok()
+        .filter(|items| !items.is_empty())
+        .ok_or_else(|| input.wrong("a string or a list of at least one item"))?;
+    for item in items {
+        match item.get("type").one_of(&["message", "function_call", "function_call_output"])? {
+            Some("function_call") => {
+                if turns.last().is_none_or(|turn| turn.role != "assistant") {
+                    turns.push(Turn::text("assistant", ""));
+                }
+                let (last, call) = (turns.len() - 1, call_json(item.get("call_id").text()?, &item)?);
+                if let Value::Array(calls) = turns[last].fields.entry("tool_calls").or_insert(json!([])) {
+                    calls.push(call);
+                }
+            }
+            Some("function_call_output") => {
+                let mut turn = Turn::with_content("tool", &item.get("output"), dialect)?;
+                turn.fields.insert("tool_call_id".to_owned(), item.get("call_id").required_text()?.into());
+                turns.push(turn);
+            }
+            _ => turns.push(Turn::read(&item, dialect)?),
+        }
+    }
+    Ok(turns)
+}
+
+pub fn prepare(call: &Call) -> ApiResult<Prepared> {
+    let (body, dialect) = (call.body(), call.app.settings.dialect);
+    let model = call.app.models.get(&body.get("model"), dialect)?;
+    body.refuse(&["previous_response_id", "conversation", "background", "prompt", "n", "best_of"])?;
+    let (turns, tools) = (read_turns(&body, dialect)?, Tools::read(&body)?);
+    let mut generation = Generation::read(call, &model, model.defaults.max_new_tokens, 1)?;
+    let (constraint, reader) = tools.plan(tools::format_of(call, &model), format::read_constraint(&body)?)?;
+    generation.grammar = job::compile(call, &model, constraint)?;
+    let request = generation.request(messages::build_prompt(call, &model, turns, &tools)?);
+
+    let mut opening = json!({
+        "id": new_id("resp_"), "object": "response", "created_at": now(), "model": model.name(), "status": "in_progress",
+        "output": [], "error": null, "incomplete_details": null, "usage": null, "store": false, "tools": [],
+        "tool_choice": "auto", "parallel_tool_calls": true, "text": {"format": {"type": "text"}},
+    });
+    for key in [
+        "instructions",
+        "max_output_tokens",
+        "metadata",
+        "temperature",
+        "top_p",
+        "tools",
+        "tool_choice",
+        "parallel_tool_calls",
+        "text",
+    ] {
+        if body.get(key).is_set() {
+            opening[key] = body.get(key).value.clone();
+        }
+    }
+    let job = Job::submit(call, &model, request)?;
+    job.note_shrinking(&mut opening);
+    Ok(Prepared {
+        job,
+        stream: generation.stream,
+        reader,
+        opening,
+        message_id: new_id("msg_"),
+        text: String::new(),
+        calls: Vec::new(),
+        cut_off: false,
+    })
+}
+
+fn text_part(text: &str) -> Value {
+    json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})
+}
+
+impl Prepared {
+    /// Returns the new text.
+    fn absorb(&mut self, tokens: &[Token]) -> String {
+        let said = self.reader.read(tokens, &self.job.model.spec().tokenizer);
+        self.cut_off = tokens.last().is_some_and(|token| token.finish == Some(Finish::Length));
+        self.calls.extend(said.calls);
+        self.text += &said.text;
+        said.text
+    }
+
+    fn message(&self, status: &str, content: &[Value]) -> Value {
+        json!({"type": "message", "id": self.message_id, "role": "assistant", "status": status, "content": content})
+    }
+
+    fn finished(&self) -> Value {
+        let (mut response, status) = (self.opening.clone(), if self.cut_off { "incomplete" } else { "completed" });
+        let message =
+            (self.calls.is_empty() || !self.text.is_empty()).then(|| self.message(status, &[text_part(&self.text)]));
+        let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"type": "function_call", "id": format!("fc_{id}"), "call_id": id, "name": name, "arguments": arguments, "status": status});
+        let (input, output) = (self.job.prompt.tokens().len(), self.job.generated);
+        response["status"] = status.into();
+        response["incomplete_details"] = json!(self.cut_off.then(|| json!({"reason": "max_output_tokens"})));
+        response["output"] = message.into_iter().chain(self.calls.iter().map(call)).collect();
+        response["usage"] = json!({
+            "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
+            "input_tokens_details": {"cached_tokens": self.job.start.cached_tokens}, "output_tokens_details": {"reasoning_tokens": 0},
+        });
+        response
+    }
+
+    /// An event about the message's one text.
+    fn text_event(&self, kind: &str, key: &str, value: Value) -> Value {
+        json!({"type": kind, "item_id": self.message_id, "output_index": 0, "content_index": 0, "logprobs": [], key: value})
+    }
+
+    fn open_message(&self) -> [Value; 2] {
+        let item =
+            json!({"type": "response.output_item.added", "output_index": 0, "item": self.message("in_progress", &[])});
+        [item, self.text_event("response.content_part.added", "part", text_part(""))]
+    }
+
+    fn closing_events(&self) -> Vec<Value> {
+        let (response, mut events) = (self.finished(), Vec::new());
+        for (index, item) in response["output"].as_array().into_iter().flatten().enumerate() {
+            if item["type"] == "message" {
+                events.extend(self.open_message().into_iter().filter(|_| self.text.is_empty()));
+                events.push(self.text_event("response.output_text.done", "text", self.text.as_str().into()));
+                events.push(self.text_event("response.content_part.done", "part", text_part(&self.text)));
+            } else {
+                let mut begun = item.clone();
+                (begun["arguments"], begun["status"]) = ("".into(), "in_progress".into());
+                events.push(json!({"type": "response.output_item.added", "output_index": index, "item": begun}));
+                for (kind, key) in [("delta", "delta"), ("done", "arguments")] {
+                    let kind = format!("response.function_call_arguments.{kind}");
+                    events.push(json!({"type": kind, "output_index": index, "item_id": item["id"], "name": item["name"], key: item["arguments"]}));
+                }
+            }
+            events.push(json!({"type": "response.output_item.done", "output_index": index, "item": item}));
+        }
+        events.push(json!({"type": if self.cut_off { "response.incomplete" } else { "response.completed" }, "response": response}));
+        events
+    }
+}
+
+pub async fn respond(mut response: Prepared) -> ApiResult<Response> {
+    response.job.begin().await?;
+    let headers = response.job.headers();
+    if !response.stream {
+        let choices = response.job.collect().await?;
+        response.absorb(&choices[0].tokens);
+        return Ok((headers, Json(response.finished())).into_response());
+    }
+    let events = async_stream::try_stream! {
+        for kind in ["response.created", "response.in_progress"] {
+            yield json!({"type": kind, "response": response.opening});
+        }
+        while let Some(token) = response.job.next().await? {
+            let text = response.absorb(slice::from_ref(&token));
+            if !text.is_empty() {
+                for event in response.open_message().into_iter().filter(|_| text.len() == response.text.len()) {
+                    yield event;
+                }
+                yield response.text_event("response.output_text.delta", "delta", text.into());
+            }
+        }
+        for event in response.closing_events() {
+            yield event;
+        }
+    };
+    let numbered = |(number, event): (usize, ApiResult<Value>)| {
+        let mut event = event.unwrap_or_else(
+            |error| json!({"type": "error", "code": null, "message": error.message, "param": error.param}),
+        );
+        event["sequence_number"] = number.into();
+        data(&event).event(event["type"].as_str().unwrap_or_default())
+    };
+    Ok(event_stream(headers, futures_util::StreamExt::map(futures_util::StreamExt::enumerate(events), numbered)))
+}

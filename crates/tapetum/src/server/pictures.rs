@@ -1,0 +1,147 @@
+//! Pictures in requests: where they stand in the text, loading them, and their size settings.
+
+use std::sync::atomic::AtomicUsize;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tapetum_engine::{Attached, Part, PictureOptions};
+use tapetum_media::Picture;
+use tapetum_models::LayoutOptions;
+
+use super::Field;
+use super::call::Call;
+use super::error::{ApiError, ApiResult, Kind};
+use super::models::Served;
+
+const FETCHES_AT_ONCE: usize = 16;
+
+/// A part of a prompt whose picture is not loaded yet.
+#[derive(Clone, Copy)]
+pub enum Piece<'a> {
+    Text(&'a str),
+    Picture { source: &'a str, low_detail: bool },
+}
+
+impl<'a> Piece<'a> {
+    pub fn picture(source: &'a str) -> Self {
+        Self::Picture { source, low_detail: false }
+    }
+}
+
+/// Splits text at TGI's `![](source)`.
+pub fn split_markdown(mut text: &str) -> Vec<Piece<'_>> {
+    let mut pieces = Vec::new();
+    while let Some((before, (source, after))) =
+        text.split_once("![](").and_then(|(before, rest)| Some((before, rest.split_once(')')?)))
+    {
+        pieces.extend([Piece::Text(before), Piece::picture(source)]);
+        text = after;
+    }
+    pieces.push(Piece::Text(text));
+    pieces.retain(|piece| !matches!(piece, Piece::Text("")));
+    pieces
+}
+
+/// Splits a raw prompt at `![](source)` and, if pictures are attached, at the placeholders that stand for them: the
+/// family's own or `<image>` for the next one, and `[img-N]` for the Nth from 0.
+pub fn split_raw<'a>(text: &'a str, attached: &[&'a str], model: &Served) -> ApiResult<Vec<Piece<'a>>> {
+    let own = model.spec().vision().map_or("<image>", |vision| &vision.markers().placeholder);
+    let placeholder = |rest: &str| -> Option<(usize, Option<usize>)> {
+        let digits =
+            rest.strip_prefix("[img-").and_then(|rest| rest.get(..rest.bytes().take(8).position(|byte| byte == b']')?));
+        let numbered = digits.and_then(|digits| Some((digits.len() + "[img-]".len(), Some(digits.parse().ok()?))));
+        numbered
+            .or_else(|| [own, "<image>"].iter().find(|name| rest.starts_with(**name)).map(|name| (name.len(), None)))
+    };
+    let (mut pieces, mut order) = (Vec::new(), Vec::new());
+    for piece in split_markdown(text) {
+        let (Piece::Text(mut text), false) = (piece, attached.is_empty()) else {
+            pieces.push(piece);
+            continue;
+        };
+        while let Some((start, (length, number))) =
+            text.char_indices().find_map(|(start, _)| Some((start, placeholder(&text[start..])?)))
+        {
+            let index = number.unwrap_or(order.len());
+            order.push(index);
+            pieces.extend([Piece::Text(&text[..start]), Piece::picture(attached.get(index).unwrap_or(&""))]);
+            text = &text[start + length..];
+        }
+        pieces.push(Piece::Text(text));
+    }
+    order.sort_unstable();
+    if !order.iter().copied().eq(0..attached.len()) {
+        let (found, count) = (order.len(), attached.len());
+        let message = format!(
+            "the prompt has {found} picture placeholder(s) for {count} picture(s), and needs one for each; this model's placeholder is {own}"
+        );
+        return Err(ApiError::invalid(message));
+    }
+    Ok(pieces)
+}
+
+/// Loads the pictures of one prompt, side by side. `groups` are its messages, or its one raw text.
+pub fn load(call: &Call, model: &Served, groups: &[Vec<Piece<'_>>]) -> ApiResult<Vec<Vec<Part>>> {
+    let sources: Vec<&str> = groups
+        .iter()
+        .flatten()
+        .filter_map(|piece| if let Piece::Picture { source, .. } = piece { Some(*source) } else { None })
+        .collect();
+    model.engine.prompts().check_picture_count(sources.len())?;
+    let (fetched, max_pixels) = (AtomicUsize::new(0), model.engine.prompts().limits().picture_pixels);
+    let load = async |(index, source): (usize, &str)| {
+        let picture = call.app.fetcher.read(source, &fetched).await.and_then(|bytes| Picture::new(bytes, max_pixels));
+        picture.map_err(|error| {
+            let kind =
+                if matches!(error, tapetum_media::Error::Unfetchable(_)) { Kind::Unfetchable } else { Kind::Invalid };
+            ApiError { kind, ..tapetum_engine::Error::picture(index, error).into() }
+        })
+    };
+    let all =
+        stream::iter(sources.into_iter().enumerate()).map(load).buffered(FETCHES_AT_ONCE).try_collect::<Vec<Picture>>();
+    let mut pictures = tokio::runtime::Handle::current().block_on(all)?.into_iter();
+    let mut part = |piece: &Piece<'_>| match *piece {
+        Piece::Text(text) => Some(Part::Text(text.to_owned())),
+        Piece::Picture { low_detail, .. } => {
+            pictures.next().map(|picture| Part::Picture(Attached { picture, low_detail }))
+        }
+    };
+    Ok(groups.iter().map(|pieces| pieces.iter().filter_map(&mut part).collect()).collect())
+}
+
+/// `mm_processor_kwargs`, on top of `base`.
+pub fn read_layout_options(kwargs: &Field<'_>, base: LayoutOptions) -> ApiResult<LayoutOptions> {
+    const KNOWN: [&str; 4] = ["size", "min_pixels", "max_pixels", "do_image_splitting"];
+    let size = kwargs.get("size");
+    for (field, known) in [(kwargs, &KNOWN[..]), (&size, &["longest_edge", "shortest_edge"])] {
+        if let Some((key, _)) = field
+            .object()?
+            .into_iter()
+            .flatten()
+            .find(|(key, value)| !known.contains(&key.as_str()) && !value.is_null())
+        {
+            let key: String = key.chars().take(60).collect();
+            return Err(field
+                .get(&key)
+                .error(format!("is not implemented for any family here; there are: {}", known.join(", "))));
+        }
+    }
+    let number = |field: Field<'_>| field.count(1..=1 << 30);
+    Ok(LayoutOptions {
+        longest_edge: number(size.get("longest_edge"))?.or(base.longest_edge),
+        shortest_edge: number(size.get("shortest_edge"))?.or(base.shortest_edge),
+        min_pixels: number(kwargs.get("min_pixels"))?.or(base.min_pixels),
+        max_pixels: number(kwargs.get("max_pixels"))?.or(base.max_pixels),
+        do_image_splitting: kwargs.get("do_image_splitting").boolean()?.or(base.do_image_splitting),
+        ..base
+    })
+}
+
+/// A request's own settings, on top of the server's.
+pub fn read_options(call: &Call, fields: &Field<'_>) -> ApiResult<PictureOptions> {
+    let base = &call.app.settings.pictures;
+    Ok(PictureOptions {
+        layout: read_layout_options(&fields.get("mm_processor_kwargs"), base.layout.clone())?,
+        max_tokens: fields.get("max_image_tokens").count(1..=usize::MAX)?.or(base.max_tokens),
+        fit: base.fit,
+    })
+}

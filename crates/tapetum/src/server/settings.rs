@@ -1,0 +1,43 @@
+//! How the server was launched.
+
+use std::time::Duration;
+
+use tapetum_engine::PictureOptions;
+use tapetum_media::FetchPolicy;
+
+use super::ToolFormat;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Dialect {
+    Vllm,
+    Tgi,
+}
+
+pub struct Limits {
+    pub concurrent_requests: usize,
+    pub body_bytes: usize,
+    pub body_timeout: Duration,
+    pub json_depth: usize,
+    pub choices: usize,
+    pub prompts: usize,
+    pub stop_texts: usize,
+    pub top_logprobs: usize,
+}
+
+pub struct Settings {
+    pub host: String,
+    pub port: u16,
+    pub dialect: Dialect,
+    pub keys: Vec<String>,
+    pub origins: Vec<String>,
+    pub fetch: FetchPolicy,
+    pub pictures: PictureOptions,
+    pub trusts_templates: bool,
+    pub grammars: bool,
+    pub tool_format: Option<ToolFormat>,
+    pub seed: Option<u64>,
+    pub logs_answers: bool,
+    /// Whether the first model is loaded before the server is ready.
+    pub loads_at_start: bool,
+    pub limits: Limits,
+}

@@ -1,0 +1,88 @@
+//! The API of Text Generation Inference.
+
+mod generate;
+mod parameters;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use tapetum_engine::Prompt;
+
+pub use self::generate::{respond, respond_at_root};
+pub use self::parameters::{prepare, prepare_stream, prepare_whole};
+use super::call::{App, Call};
+use super::error::{ApiError, ApiResult, Kind};
+use super::models::Served;
+use super::{Dialect, Field, job, openai, pictures};
+
+pub async fn info(State(app): State<Arc<App>>) -> Response {
+    let loader = Arc::clone(&app);
+    let first = tokio::task::spawn_blocking(move || {
+        loader.check_health().and_then(|()| loader.models.get(&Field::root(&Value::Null), Dialect::Tgi))
+    });
+    let model =
+        match first.await.unwrap_or_else(|_| Err(ApiError::new(Kind::Unavailable, "the model could not be loaded"))) {
+            Ok(model) => model,
+            Err(error) => return error.response(Dialect::Tgi),
+        };
+    let (prompts, limits) = (model.engine.prompts(), &app.settings.limits);
+    Json(json!({
+        "model_id": model.name(),
+        "model_sha": model.spec().checkpoint.commit(),
+        "model_pipeline_tag": if model.spec().vision().is_some() { "image-text-to-text" } else { "text-generation" },
+        "max_concurrent_requests": limits.concurrent_requests,
+        "max_best_of": limits.choices,
+        "max_stop_sequences": limits.stop_texts,
+        "max_input_tokens": prompts.longest_prompt(),
+        "max_total_tokens": prompts.context(),
+        "validation_workers": 1,
+        "max_client_batch_size": limits.prompts,
+        "router": "tapetum",
+        "version": env!("CARGO_PKG_VERSION"),
+        "sha": null,
+        "docker_label": null,
+    }))
+    .into_response()
+}
+
+/// Offsets count bytes of the prompt's text. A token that is not in that text, such as a BOS or a picture's, has an
+/// empty range.
+fn describe_tokens(model: &Served, prompt: &Prompt) -> Value {
+    let (tokenizer, text) = (&model.spec().tokenizer, prompt.text().as_bytes());
+    let placeholder = model.spec().vision().map_or("", |vision| &vision.markers().placeholder).as_bytes();
+    let mut position = 0;
+    let describe = |&token: &u32| {
+        let (start, bytes) = (position, tokenizer.bytes(token));
+        // SentencePiece adds a space that the text does not have.
+        let spellings = [bytes, bytes.strip_prefix(b" ").unwrap_or(bytes)];
+        let after_picture = if text[start..].starts_with(placeholder) { start + placeholder.len() } else { start };
+        let found = [after_picture, start]
+            .into_iter()
+            .find_map(|at| Some(at..at + spellings.iter().find(|bytes| text[at..].starts_with(bytes))?.len()));
+        let range = found.unwrap_or(start..start);
+        position = range.end;
+        let shown = if range.is_empty() { bytes } else { &text[range.clone()] };
+        json!({"id": token, "text": String::from_utf8_lossy(shown), "start": range.start, "stop": range.end})
+    };
+    prompt.tokens().iter().map(describe).collect()
+}
+
+pub fn tokenize(call: &Call) -> ApiResult<Value> {
+    let (body, model) = (call.body(), call.app.models.get(&call.body().get("model"), Dialect::Tgi)?);
+    let (pieces, options) = (
+        pictures::split_markdown(body.get("inputs").required_text()?),
+        pictures::read_options(call, &body.get("parameters"))?,
+    );
+    let prompt =
+        job::raw_prompt(call, &model, pieces, body.get("add_special_tokens").boolean()?.unwrap_or(true), &options)?;
+    Ok(describe_tokens(&model, &prompt))
+}
+
+pub fn chat_tokenize(call: &Call) -> ApiResult<Value> {
+    let model = call.app.models.get(&call.body().get("model"), Dialect::Tgi)?;
+    let prompt = openai::chat_prompt(call, &model)?;
+    Ok(json!({"tokenize_response": describe_tokens(&model, &prompt), "templated_text": prompt.text()}))
+}
