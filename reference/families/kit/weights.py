@@ -1,0 +1,40 @@
+"""Random weights under which every detail of a model moves its logits."""
+
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+Tensors = dict[str, Any]
+
+# Factors on a tensor's spread, by a pattern in its name. Attention is sharp enough that positions and masks matter,
+# and logits spread by about 2.
+GAINS = {r"[qk]_proj\.weight|qkv\.weight": 1.4, r"lm_head": 2.0}
+
+
+def random_weights(model: Any, seed: int, gains: Mapping[str, float]) -> Tensors:
+    """f32 values for a newly made model, by its own names. A tied tensor appears once."""
+    weights = {}
+    for name, parameter in model.named_parameters():
+        random = np.random.RandomState([seed, zlib.crc32(name.encode())])
+        noise = torch.from_numpy(random.uniform(-math.sqrt(3), math.sqrt(3), parameter.shape)).float()  # Variance 1.
+        gain = math.prod(value for pattern, value in (GAINS | dict(gains)).items() if re.search(pattern, name))
+        module = model.get_submodule(name.rpartition(".")[0])
+        if "Norm" in type(module).__name__:
+            weights[name] = parameter.detach() + 0.3 * gain * noise  # Around neutral, which is 0 for Gemma.
+        elif parameter.ndim == 1 or isinstance(module, torch.nn.Embedding):
+            weights[name] = 0.3 * gain * noise
+        else:
+            weights[name] = gain / math.sqrt(parameter[0].numel()) * noise
+    return weights
+
+
+def renamed(weights: Tensors, renames: Mapping[str, str]) -> Tensors:
+    """Applies each regular expression of `renames` to every name, in order."""
+    for pattern, replacement in renames.items():
+        weights = {re.sub(pattern, replacement, name): tensor for name, tensor in weights.items()}
+    return weights
