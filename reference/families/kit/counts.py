@@ -8,6 +8,7 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,12 +17,12 @@ import numpy as np
 from PIL import Image
 from transformers import image_processing_backends
 
-from reference import oracle
 from reference.cases import Json
+from reference.families.kit.checkpoint import load_processor
 from reference.families.kit.conversations import Size
 from reference.families.kit.files import compact, read_json, write_files
 
-# Gives a picture's tokens, and raises ValueError for one that the reference refuses.
+# Gives a picture's tokens, and raises ValueError or ZeroDivisionError for one that the reference refuses.
 Counter = Callable[[Image.Image], int]
 
 SIZE_COUNT = 500
@@ -29,14 +30,12 @@ LONGEST_SIDE = 4000
 NAMED_SIZES = [(257, 27), (161, 184), (184, 161), (342, 304), (304, 342), (1024, 768), (4000, 3000), (1, 1)]
 
 
-def placeholder_counter(placeholder: str) -> Callable[[Path], Counter]:
-    """Counts by handing a checkpoint's processor `placeholder` and the picture."""
+def placeholder_counter(placeholder: str, **options: Any) -> Callable[[Path], Counter]:
+    """Counts by handing a checkpoint's processor `placeholder`, the picture and `options`."""
 
     def load(checkpoint: Path) -> Counter:
-        processor = oracle.load_processor(checkpoint)
-        return lambda picture: len(
-            processor(text=placeholder, images=[picture], add_special_tokens=False)["input_ids"][0]
-        )
+        process = partial(load_processor(checkpoint), text=placeholder, add_special_tokens=False, **options)
+        return lambda picture: len(process(images=[picture])["input_ids"][0])
 
     return load
 
@@ -52,7 +51,7 @@ def record_counts(checkpoint: Path, overrides: Mapping[str, Json], load_counter:
         for size in _sizes():
             try:
                 rows.append([*size, count(Image.new("RGB", size))])
-            except ValueError:
+            except (ValueError, ZeroDivisionError):
                 refused.append(size)
                 if len(refused) == SIZE_COUNT:
                     raise

@@ -14,15 +14,19 @@ Tensors = dict[str, Any]
 # Factors on a tensor's spread, by a pattern in its name. Attention is sharp enough that positions and masks matter,
 # and logits spread by about 2.
 GAINS = {r"[qk]_proj\.weight|qkv\.weight": 1.4, r"lm_head": 2.0}
+# With tied embeddings, a token's own logit would tower over the rest. A last norm of mixed signs prevents that.
+TIED_GAINS = {r"embed_tokens": 0.5, r"model\.norm\.": 7.0}
 
 
 def random_weights(model: Any, seed: int, gains: Mapping[str, float]) -> Tensors:
     """f32 values for a newly made model, by its own names. A tied tensor appears once."""
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    factors = [*GAINS.items(), *(TIED_GAINS.items() if tied else ()), *gains.items()]
     weights = {}
     for name, parameter in model.named_parameters():
         random = np.random.RandomState([seed, zlib.crc32(name.encode())])
         noise = torch.from_numpy(random.uniform(-math.sqrt(3), math.sqrt(3), parameter.shape)).float()  # Variance 1.
-        gain = math.prod(value for pattern, value in (GAINS | dict(gains)).items() if re.search(pattern, name))
+        gain = math.prod(value for pattern, value in factors if re.search(pattern, name))
         module = model.get_submodule(name.rpartition(".")[0])
         if "Norm" in type(module).__name__:
             weights[name] = parameter.detach() + 0.3 * gain * noise  # Around neutral, which is 0 for Gemma.
