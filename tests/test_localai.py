@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 from openai import OpenAI
@@ -250,6 +251,17 @@ def test_models_load_on_first_use_and_pictures_touch_no_file(tmp_path):
             ok(server.chat(WITH_PICTURE, model=name))
         assert [server.log.count(f"loaded {name}") for name in ["greedy", "merged", "gpt"]] == [1, 1, 0]
     assert scratch.stat().st_mtime_ns == untouched
+
+
+def test_an_idle_model_makes_room(tmp_path):
+    # A cache is only reserved, so planning for most of the memory does not use it.
+    advice = failure(run("run", TINY, "Hello", "--max-batch-total-tokens", "900g"))
+    most = int(re.search(r"--max-batch-total-tokens (\d+)", advice)[1])
+    folder = write(tmp_path, {"list.yaml": LIST})
+    with launch("--models-path", folder, "--max-batch-total-tokens", most * 6 // 10) as server:
+        first, _, again = (tokens(server, name) for name in ["greedy", "merged", "greedy"])
+        assert first == again
+        assert re.findall(r"unloading (\w+)", server.log) == ["greedy", "merged"]
 
 
 @pytest.mark.parametrize("prefix", ["", "LOCALAI_"])
