@@ -104,6 +104,12 @@ def test_schemas_that_differ_only_in_order_are_not_confused(tiny):
         assert {"".join(json.loads(answer)) for answer in answers} == {keys}
 
 
+def test_properties_without_a_type_mean_an_object(tiny):
+    """A number would be valid too, but is not what the author of such a schema waits for."""
+    schema = {key: value for key, value in ANIMAL.items() if key != "type"}
+    assert len(valid(sample(tiny, guided_json=schema), ANIMAL)) == 12
+
+
 def test_whitespace_cannot_run_on(tiny):
     spaces = tiny.http.post("/tokenize", json={"prompt": "\t.\n. "}).json()["tokens"][::2]
     schema = record(a={"type": "array", "items": DIGIT, "maxItems": 2}, b=record(c=DIGIT))
