@@ -183,8 +183,7 @@ def test_a_keyword_that_cannot_be_enforced_is_named(tiny, keyword, schema):
     ids=["response_format", "structured_outputs"],
 )
 def test_json_object(server, fields):
-    names = server.http.post("/tokenize", json={"prompt": '\n"\n}', "return_token_strs": True}).json()
-    closers = [token for token, name in zip(names["tokens"], names["token_strs"], strict=True) if name in '"}']
+    closers = [server.http.post("/tokenize", json={"prompt": f"a{mark}"}).json()["tokens"][-1] for mark in '"}']
     answers = sample(server, logit_bias=dict.fromkeys(map(str, closers), 10), **fields)
     assert len(valid(answers, {"type": "object"})) == 12
 
