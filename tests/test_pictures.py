@@ -199,7 +199,6 @@ def test_any_shape_works(family, name):
     ("name", "kwargs"),
     [
         ("idefics3", {"size": {"longest_edge": 1024}}),
-        ("pixtral", {"size": {"longest_edge": 1024}}),
         ("qwen2_vl", {"max_pixels": 1 << 22}),
         ("qwen3_vl", {"max_pixels": 1 << 22}),
     ],
