@@ -32,6 +32,7 @@ GUARDED = [
     *(("POST", path) for path in ["/v1/responses", "/tokenize", "/detokenize"]),
     *(("POST", path) for path in ["/", "/generate", "/generate_stream", "/chat_tokenize"]),
 ]
+BODIES = {"GET": None, "POST": {}}
 LONG = {"messages": HELLO, "max_tokens": 500, "ignore_eos": True}
 
 
@@ -49,7 +50,7 @@ def guarded():
 @pytest.mark.parametrize(("method", "path"), GUARDED)
 def test_the_key_guards_a_route(guarded, method, path):
     def status(headers):
-        return guarded.http.request(method, path, json={}, headers=headers).status_code
+        return guarded.http.request(method, path, json=BODIES[method], headers=headers).status_code
 
     assert status({}) == status(bearer(KEY[:-1])) == status({"Authorization": KEY}) == 401
     assert status(bearer(KEY)) == status(bearer(SECOND_KEY)) in (200, 400, 422)
@@ -175,7 +176,7 @@ def test_openapi_lists_every_route_and_only_real_ones(tiny):
     listed = {(method.upper(), path) for path, methods in document["paths"].items() for method in methods}
     assert {*GUARDED, *(("GET", path) for path in OPEN)} - listed == set()
     for method, path in listed:
-        assert tiny.http.request(method, path, json={}).status_code in (200, 400, 422), (method, path)
+        assert tiny.http.request(method, path, json=BODIES[method]).status_code in (200, 400, 422), (method, path)
 
 
 def refuses_connections(server):
