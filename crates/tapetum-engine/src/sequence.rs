@@ -122,9 +122,11 @@ impl Sequence {
     fn key_full_pages(&mut self) {
         while self.shared.shares_pages && (self.page_keys.len() + 1) * PAGE_TOKENS <= self.tokens.len() {
             let page = self.page_keys.len() * PAGE_TOKENS..(self.page_keys.len() + 1) * PAGE_TOKENS;
-            let spans =
-                self.request().prompt.pictures.iter().map(|picture| &picture.span).zip(&self.shared.picture_keys);
-            let pictures: Vec<_> = spans.filter(|(span, _)| !overlap(span, &page).is_empty()).collect();
+            let spans = self.request().prompt.pictures.iter().map(PlacedPicture::reach).zip(&self.shared.picture_keys);
+            let pictures: Vec<_> = spans
+                .filter(|(span, _)| !overlap(span, &page).is_empty())
+                .map(|(span, key)| (span.start, key))
+                .collect();
             let before = *self.page_keys.last().unwrap_or(&self.shared.salt);
             self.page_keys.push(pictures::key(before, (&self.tokens[page], pictures)));
         }
@@ -135,7 +137,7 @@ impl Sequence {
         let shared = Rc::clone(&self.shared);
         let (prompt, mut tiles) = (&shared.submission.request.prompt, 0);
         for (index, (placed, ticket)) in prompt.pictures.iter().zip(&mut self.tickets).enumerate() {
-            let Some(queue) = queue.as_mut().filter(|_| computed.is_some_and(|computed| computed < placed.span.end))
+            let Some(queue) = queue.as_mut().filter(|_| computed.is_some_and(|computed| computed < placed.reach().end))
             else {
                 (*ticket, tiles) = (None, tiles + placed.cost.tiles);
                 continue;
@@ -297,7 +299,8 @@ impl Work for Sequence {
 
     fn ready_until(&self, first: usize) -> usize {
         let pending = |(placed, ticket): &(&PlacedPicture, &Option<Arc<Ticket>>)| {
-            first < placed.span.end && !ticket.as_ref().is_some_and(|ticket| matches!(ticket.result.get(), Some(Ok(_))))
+            first < placed.reach().end
+                && !ticket.as_ref().is_some_and(|ticket| matches!(ticket.result.get(), Some(Ok(_))))
         };
         let waiting_for = self.request().prompt.pictures.iter().zip(&self.tickets).find(pending);
         waiting_for.map_or(self.tokens.len(), |(placed, _)| placed.span.start.max(first))

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use crate::{DType, Error, KvCache, KvShape, Matrix, Norm, Tensor, Weights};
 
+/// Among the rows to gather, stands for a row of zeros.
+pub const ZERO_ROW: u32 = u32::MAX;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     /// With the error function.
@@ -130,6 +133,10 @@ pub trait Backend: Send + Sync {
 
     /// Normalises each head in `columns` on its own, in place. The norm's width is the head size.
     fn norm_heads(&self, matrix: &mut Matrix, columns: Range<usize>, norm: &Norm);
+
+    /// Normalises each of `groups` runs of columns over all the rows, which are one picture's pixels. This alone of
+    /// the operations mixes rows.
+    fn norm_groups(&self, input: &Matrix, groups: usize, norm: &Norm, activation: Option<Activation>, out: &mut Matrix);
 
     /// Rotary embedding of the first `heads` heads, in place. Value `i` of a head pairs with value `i + size / 2`.
     /// A row of `angles` has a head's size: the cosines, then the sines.

@@ -9,7 +9,7 @@ mod handles;
 pub mod reference;
 mod tensor;
 
-pub use backend::{Activation, Backend, Columns, Finish, Heads, PagedBatch, PagedRun, Placement, Segment};
+pub use backend::{Activation, Backend, Columns, Finish, Heads, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW};
 pub use handles::{KvCache, KvShape, Matrix, Norm, NormKind, PAGE_TOKENS, Weights};
 pub use tensor::{DType, Tensor};
 

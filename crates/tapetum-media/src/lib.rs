@@ -2,6 +2,7 @@
 //!
 //! Internal to tapetum: nothing here is a stable API.
 
+mod cubic;
 mod decode;
 mod fetch;
 mod inline;

@@ -47,6 +47,19 @@ impl Reframe {
         Self { scaled: to, filter, left: 0, top: 0, window: to, fill: [0; 3] }
     }
 
+    /// In the middle of a larger window. An odd pixel of padding goes to the right or below.
+    pub fn centred(scaled: Size, filter: Filter, window: Size, fill: [u8; 3]) -> Self {
+        let before = |inner: usize, outer: usize| -(((outer - inner) / 2) as isize);
+        Self {
+            scaled,
+            filter,
+            left: before(scaled.width, window.width),
+            top: before(scaled.height, window.height),
+            window,
+            fill,
+        }
+    }
+
     pub fn crop(whole: Size, left: usize, top: usize, window: Size) -> Self {
         Self { left: left as isize, top: top as isize, window, ..Self::resize(whole, Filter::Nearest) }
     }

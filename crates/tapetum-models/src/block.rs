@@ -62,16 +62,33 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn load(loader: &Loader<'_>, config: MlpConfig, inputs: usize, outputs: usize) -> Result<Self> {
-        let MlpConfig { names, width, activation, bias } = config;
-        let up = match names.gate {
-            None => loader.linear(names.up, width, inputs, bias)?,
+        let up = Self::load_up(loader, config, inputs)?;
+        Ok(Self {
+            up,
+            down: loader.linear(config.names.down, outputs, config.width, config.bias)?,
+            activation: config.activation,
+        })
+    }
+
+    /// Each output is multiplied by its scale.
+    pub fn load_scaled(loader: &Loader<'_>, config: MlpConfig, inputs: usize, scales: &[f32]) -> Result<Self> {
+        let up = Self::load_up(loader, config, inputs)?;
+        Ok(Self {
+            up,
+            down: loader.scaled_linear(config.names.down, scales, config.width)?,
+            activation: config.activation,
+        })
+    }
+
+    fn load_up(loader: &Loader<'_>, MlpConfig { names, width, bias, .. }: MlpConfig, inputs: usize) -> Result<Weights> {
+        match names.gate {
+            None => loader.linear(names.up, width, inputs, bias),
             Some(gate) => {
                 let weight = |name| loader.at(name).tensor("weight", &[width, inputs]);
                 let biases = loader.biases(&[(gate, width), (names.up, width)], bias)?;
-                loader.pack_gated(&weight(gate)?, &weight(names.up)?, biases.as_deref())?
+                loader.pack_gated(&weight(gate)?, &weight(names.up)?, biases.as_deref())
             }
-        };
-        Ok(Self { up, down: loader.linear(names.down, outputs, width, bias)?, activation })
+        }
     }
 
     pub fn expand(&self, backend: &dyn Backend, input: &Matrix, wide: &mut Matrix) {

@@ -33,9 +33,26 @@ pub enum Piece {
 }
 
 /// One input of the vision encoder. Tiles are encoded independently, so equal tiles have equal features.
-#[derive(Hash)]
-pub struct Tile {
-    pub pixels: Rgb,
+pub enum Tile {
+    Levels(Rgb),
+    /// Interleaved, on the same scale.
+    Unrounded(Size, Vec<f32>),
+}
+
+impl Tile {
+    pub fn size(&self) -> Size {
+        match self {
+            Self::Levels(pixels) => pixels.size(),
+            Self::Unrounded(size, _) => *size,
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Levels(pixels) => pixels.values(),
+            Self::Unrounded(_, values) => bytemuck::cast_slice(values),
+        }
+    }
 }
 
 /// The picture as sent is canvas 0, and each step makes a further canvas from an earlier one.
@@ -45,6 +62,8 @@ pub struct Layout {
     steps: Vec<(usize, Reframe)>,
     /// The canvas of each tile.
     tiles: Vec<usize>,
+    /// In place of those, the size of one tile that is made with [`Rgb::stretch_unrounded`].
+    unrounded: Option<Size>,
     pub pieces: Vec<Piece>,
     /// Where the slots take positions in two dimensions: their columns and rows.
     pub position_grid: Option<Size>,
@@ -54,7 +73,14 @@ impl Layout {
     pub(crate) const ORIGINAL: usize = 0;
 
     pub(crate) fn new(original: Size) -> Self {
-        Self { original, steps: Vec::new(), tiles: Vec::new(), pieces: Vec::new(), position_grid: None }
+        Self {
+            original,
+            steps: Vec::new(),
+            tiles: Vec::new(),
+            unrounded: None,
+            pieces: Vec::new(),
+            position_grid: None,
+        }
     }
 
     /// Returns the new canvas.
@@ -77,6 +103,11 @@ impl Layout {
         self.tiles.len() - 1
     }
 
+    pub(crate) fn unrounded_tile(&mut self, size: Size) -> usize {
+        self.unrounded = Some(size);
+        0
+    }
+
     pub(crate) fn text(&mut self, text: impl Into<String>) {
         self.pieces.push(Piece::Text(text.into()));
     }
@@ -86,7 +117,12 @@ impl Layout {
     }
 
     pub fn tile_count(&self) -> usize {
-        self.tiles.len()
+        self.tiles.len() + usize::from(self.unrounded.is_some())
+    }
+
+    /// In pixels.
+    pub fn largest_tile(&self) -> usize {
+        self.tiles.iter().map(|&canvas| self.size(canvas)).chain(self.unrounded).map(Size::pixels).max().unwrap_or(0)
     }
 
     pub fn slot_count(&self) -> usize {
@@ -99,11 +135,14 @@ impl Layout {
     }
 
     pub fn cut(&self, picture: Rgb) -> Vec<Tile> {
+        if let Some(size) = self.unrounded {
+            return vec![Tile::Unrounded(size, picture.stretch_unrounded(size))];
+        }
         let mut canvases = vec![picture];
         for (from, step) in &self.steps {
             canvases.push(canvases[*from].reframe(step));
         }
         let tiles = canvases.into_iter().enumerate().filter(|(canvas, _)| self.tiles.contains(canvas));
-        tiles.map(|(_, pixels)| Tile { pixels }).collect()
+        tiles.map(|(_, pixels)| Tile::Levels(pixels)).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Everything about a model but its weights: enough to build and count prompts.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use crate::checkpoint::{Checkpoint, Settings};
@@ -75,12 +75,20 @@ pub struct ModelSpec {
 impl ModelSpec {
     /// Reads only the small files, the settings first, so that a model we cannot run is refused at once.
     pub fn read(checkpoint: Checkpoint, overrides: &SpecOverrides) -> Result<Self> {
-        let config = checkpoint.optional_settings("config.json")?;
-        let config =
-            config.with_context(|| format!("found no config.json in {}; check the model's name", checkpoint.name()))?;
-        let family = families::read(&checkpoint, &config)?;
+        let (family, config) = families::read(&checkpoint)?;
+        let files = overrides.tokenizer.as_ref().unwrap_or(&checkpoint);
+        let is_tekken =
+            overrides.tekken || files.file("tokenizer.json")?.is_none() && files.file("tekken.json")?.is_some();
         let tokenizer =
-            Tokenizer::load(overrides.tokenizer.as_ref().unwrap_or(&checkpoint), family.obeys_tokenizer_class)?;
+            if is_tekken { Tokenizer::tekken(files)? } else { Tokenizer::json(files, family.obeys_tokenizer_class)? };
+        if let Some(slot) = family.vision.as_ref().map(|vision| vision.markers().slot) {
+            let is_whole = tokenizer.added_token(tokenizer.name(slot)) == Some(slot);
+            ensure!(
+                is_whole,
+                "the picture token of {} is {slot}, which is not one of its tokenizer's added tokens",
+                checkpoint.name()
+            );
+        }
 
         let generation = checkpoint.settings("generation_config.json")?;
         let text = config.section("text_config");
@@ -96,11 +104,13 @@ impl ModelSpec {
 
         let defaults = GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
         let mut source = overrides.chat_template.clone();
-        for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten() {
+        for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten().filter(|_| !is_tekken) {
             source = source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
         }
         let mut spec = Self { checkpoint, family, tokenizer, template: None, defaults, end_tokens };
-        spec.template = source.map(|source| spec.compile_template(&source)).transpose()?;
+        let compiled =
+            source.as_deref().or(spec.family.template).map(|source| spec.compile_template(source)).transpose()?;
+        spec.template = compiled.or_else(|| is_tekken.then(ChatTemplate::mistral));
         Ok(spec)
     }
 

@@ -193,5 +193,5 @@ impl Job {
 
 fn cut(picture: &Picture, layout: &Layout, salt: Hash) -> Tiles {
     let tiles = layout.cut(picture.decode().map_err(|error| error.to_string())?);
-    Ok(tiles.into_iter().map(|tile| (key(salt, &tile), tile)).collect())
+    Ok(tiles.into_iter().map(|tile| (key(salt, (tile.size(), tile.bytes())), tile)).collect())
 }

@@ -154,6 +154,13 @@ impl PromptBuilder {
                 format!("costs at least {} tokens, but max_image_tokens is {budget}", cost.tokens),
             ));
         }
+        if layout.largest_tile() > vision.max_tile_pixels() {
+            let most = vision.max_tile_pixels();
+            return Err(Error::picture(
+                index,
+                format!("would be scaled past this model's {most} pixels; lower mm_processor_kwargs"),
+            ));
+        }
         if layout.largest_canvas() as u64 > limit {
             return Err(Error::picture(
                 index,
@@ -271,7 +278,7 @@ impl PromptBuilder {
         };
         let mut texts = tokens.split(|&token| token == markers.slot);
         let mut placed = texts.next().unwrap_or_default().to_vec();
-        for picture in pictures {
+        for picture in pictures.iter_mut() {
             for piece in &picture.layout.pieces {
                 let Piece::Slots { tile, rows } = piece else { continue };
                 picture.runs.push(SlotRun {
@@ -282,6 +289,16 @@ impl PromptBuilder {
                 picture.span = picture.runs[0].tokens.start..placed.len() + rows.len();
                 placed.resize(picture.span.end, markers.slot);
                 placed.extend(texts.next().ok_or_else(mismatch)?);
+            }
+        }
+        if let Attachment::Cross { until } = markers.attachment {
+            for run in pictures.iter_mut().flat_map(|picture| &mut picture.runs) {
+                let ending = placed
+                    .iter()
+                    .zip(0..)
+                    .skip(run.tokens.end)
+                    .find(|(token, _)| [markers.slot, until].contains(token));
+                run.tokens.end = ending.map_or(usize::MAX, |(&token, index)| index + usize::from(token == until));
             }
         }
         if texts.next().is_some() { Err(mismatch()) } else { Ok(placed) }

@@ -21,7 +21,7 @@ pub struct PictureCost {
     pub tokens: usize,
 }
 
-/// Consecutive tokens that stand for consecutive rows of a tile's features.
+/// Consecutive tokens that stand for consecutive rows of a tile's features or, with cross-attention, attend to it.
 #[derive(Clone, Debug)]
 pub(crate) struct SlotRun {
     pub tokens: Range<usize>,
@@ -36,6 +36,13 @@ pub(crate) struct PlacedPicture {
     pub runs: Vec<SlotRun>,
     /// From its first slot to its last.
     pub span: Range<usize>,
+}
+
+impl PlacedPicture {
+    /// The tokens that need its features: its slots or, with cross-attention, all that attend to it.
+    pub fn reach(&self) -> Range<usize> {
+        self.span.start..self.runs.last().map_or(0, |run| run.tokens.end)
+    }
 }
 
 #[derive(Default)]

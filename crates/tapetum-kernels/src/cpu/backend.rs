@@ -15,8 +15,8 @@ use super::simd::Simd;
 use super::weights::{self, Column, Packed};
 use crate::handles::Storage;
 use crate::{
-    Backend, Columns, DType, Error, Finish, Heads, KvCache, KvShape, Matrix, Norm, PAGE_TOKENS, PagedBatch, Placement,
-    Segment, Tensor, Weights,
+    Activation, Backend, Columns, DType, Error, Finish, Heads, KvCache, KvShape, Matrix, Norm, PAGE_TOKENS, PagedBatch,
+    Placement, Segment, Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -150,6 +150,23 @@ impl<S: Simd> Backend for CpuBackend<S> {
         });
     }
 
+    fn norm_groups(
+        &self,
+        input: &Matrix,
+        groups: usize,
+        norm: &Norm,
+        activation: Option<Activation>,
+        out: &mut Matrix,
+    ) {
+        let width = input.width();
+        assert!(width == norm.scale.width() && width.is_multiple_of(groups));
+        let (factors, offsets) = rows::group_transform(values(input), groups, norm);
+        out.reshape(input.rows(), width);
+        for_each_row(&self.pool, values_mut(out), width, |index, row| {
+            rows::transform(self.simd, &values(input)[index * width..], &factors, &offsets, activation, row);
+        });
+    }
+
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix) {
         let (width, size) = (matrix.width(), angles.width());
         assert_eq!(matrix.rows(), angles.rows());
@@ -191,8 +208,9 @@ impl<S: Simd> Backend for CpuBackend<S> {
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {
         let width = input.width();
         out.reshape(rows.len(), width);
-        for_each_row(&self.pool, values_mut(out), width, |index, row| {
-            row.copy_from_slice(&values(input)[rows[index] as usize * width..][..width]);
+        for_each_row(&self.pool, values_mut(out), width, |index, row| match rows[index] {
+            ZERO_ROW => row.fill(0.0),
+            source => row.copy_from_slice(&values(input)[source as usize * width..][..width]),
         });
     }
 

@@ -1,9 +1,10 @@
 //! Operations on one row at a time: norms and rotary embedding.
 
+use super::math::activate;
 use super::memory::{Disjoint, values};
 use super::pool::Pool;
 use super::simd::Simd;
-use crate::{Norm, NormKind};
+use crate::{Activation, Norm, NormKind};
 
 /// Less work than this is not worth handing to another thread.
 const TASK_VALUES: usize = 16 * 1024;
@@ -48,6 +49,53 @@ pub fn normalize<S: Simd>(simd: S, row: &mut [f32], norm: &Norm, head: usize) {
             }
             if let Some(shift) = shift {
                 add(shift, row);
+            }
+        },
+    );
+}
+
+/// For each column, the factor and the offset that normalise it within its group of columns, over all rows.
+pub fn group_transform(input: &[f32], groups: usize, norm: &Norm) -> (Vec<f32>, Vec<f32>) {
+    let (scale, count) = (values(&norm.scale), (input.len() / groups) as f64);
+    let (mut sums, mut squares) = (vec![0.0; scale.len()], vec![0.0; scale.len()]);
+    for row in input.chunks(scale.len()) {
+        for ((sum, square), &x) in sums.iter_mut().zip(&mut squares).zip(row) {
+            (*sum, *square) = (*sum + f64::from(x), *square + f64::from(x) * f64::from(x));
+        }
+    }
+    let size = scale.len() / groups;
+    let column = |column: usize| {
+        let [mean, mean_square] =
+            [&sums, &squares].map(|totals| totals[column / size * size..][..size].iter().sum::<f64>() / count);
+        let factor = f64::from(scale[column]) / ((mean_square - mean * mean).max(0.0) + f64::from(norm.epsilon)).sqrt();
+        let shift = norm.shift.as_ref().map_or(0.0, |shift| values(shift)[column]);
+        (factor as f32, (f64::from(shift) - mean * factor) as f32)
+    };
+    (0..scale.len()).map(column).unzip()
+}
+
+/// `activation(input * factors + offsets)`
+pub fn transform<S: Simd>(
+    simd: S,
+    input: &[f32],
+    factors: &[f32],
+    offsets: &[f32],
+    activation: Option<Activation>,
+    out: &mut [f32],
+) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            for first in (0..out.len()).step_by(S::LANES) {
+                let x = simd.mul_add(
+                    simd.read(&input[first..], 0.0),
+                    simd.read(&factors[first..], 0.0),
+                    simd.read(&offsets[first..], 0.0),
+                );
+                simd.write(
+                    &mut out[first..],
+                    if let Some(activation) = activation { activate(simd, activation, x) } else { x },
+                );
             }
         },
     );

@@ -130,6 +130,16 @@ impl Loader<'_> {
         self.pack(&[&weight], self.biases(&[(name, outputs)], bias)?.as_deref())
     }
 
+    /// A layer with no bias, each of whose outputs is multiplied by its scale.
+    pub fn scaled_linear(&self, name: &str, scales: &[f32], inputs: usize) -> Result<Weights> {
+        let mut values = self.at(name).values("weight", &[scales.len(), inputs])?;
+        values
+            .chunks_mut(inputs)
+            .zip(scales)
+            .for_each(|(row, scale)| row.iter_mut().for_each(|weight| *weight *= scale));
+        self.pack(&[&Tensor::from_f32(DType::F32, &values, inputs)], None)
+    }
+
     pub fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights> {
         self.packed(parts, |backend| backend.pack(parts, bias))
     }

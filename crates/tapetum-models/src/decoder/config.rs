@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tapetum_kernels::{Heads, KvShape};
 
-use super::Rope;
+use super::{CrossConfig, Rope};
 use crate::block::{BlockConfig, BlockNames, HeadNorms, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::Settings;
 
@@ -25,6 +25,11 @@ pub struct DecoderConfig {
     pub(crate) embedding_scale: f32,
     /// The output head is the embedding table.
     pub(crate) tied: bool,
+    pub(crate) cross: Option<CrossConfig>,
+    /// Tokens that are never generated.
+    pub(crate) suppressed: Vec<u32>,
+    /// The last this many rows of the vocabulary are stored apart from the others.
+    pub(crate) added_vocabulary: usize,
     /// Rows of the embedding table, which may be more than the tokenizer has tokens.
     pub vocabulary: usize,
     pub context: usize,
@@ -89,6 +94,9 @@ impl DecoderConfig {
             sights: vec![Sight { rope, window: None }],
             layers: vec![0; text.count("num_hidden_layers")?],
             embedding_scale: 1.0,
+            cross: None,
+            suppressed: Vec::new(),
+            added_vocabulary: 0,
             tied: text.or("tie_word_embeddings", false)?,
             vocabulary: text.count("vocab_size")?,
             context,

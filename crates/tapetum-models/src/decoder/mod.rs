@@ -3,6 +3,7 @@
 //! Its tensors are `embed_tokens`, `layers`, `norm` and `lm_head`; a family maps its checkpoints' prefixes to those.
 
 mod config;
+mod cross;
 mod rope;
 
 use std::ops::Range;
@@ -12,7 +13,9 @@ use anyhow::Result;
 use tapetum_kernels::{Backend, Finish, KvCache, Matrix, Norm, PagedBatch, PagedRun, Placement, Weights};
 
 pub use self::config::{DecoderConfig, Sight};
-pub use self::rope::Rope;
+use self::cross::CrossLayers;
+pub use self::cross::{CrossConfig, CrossKeys};
+pub use self::rope::{Rope, geometric};
 use crate::Features;
 use crate::block::{Block, Workspace};
 use crate::checkpoint::Loader;
@@ -20,7 +23,7 @@ use crate::checkpoint::Loader;
 /// Rows of logits that are computed at once. It bounds the workspace when a whole prompt is scored.
 pub const MAX_LOGIT_ROWS: usize = 48;
 
-/// Rows of a batch that stand for a tile's features, from its row `first` on.
+/// Rows of a batch that stand for a tile's features from its row `first` on or, with cross-attention, attend to them.
 pub struct FeatureRows<'a> {
     pub rows: Range<usize>,
     pub features: &'a Features,
@@ -44,6 +47,7 @@ pub struct Decoder {
     config: DecoderConfig,
     embedding: Weights,
     blocks: Vec<Block>,
+    cross: Option<CrossLayers>,
     norm: Norm,
     head: Option<Weights>,
     space: Workspace,
@@ -62,15 +66,23 @@ impl Decoder {
         rows: usize,
     ) -> Result<Self> {
         let (width, rows) = (config.block.width, rows.max(MAX_LOGIT_ROWS));
-        let table = |name| loader.linear(name, config.vocabulary, width, false);
+        let table = |name: &str, added_name: &str| {
+            let (scope, added) = (loader.at(name), config.added_vocabulary);
+            let base = scope.tensor("weight", &[config.vocabulary - added, width])?;
+            let more = (added > 0).then(|| scope.at(added_name).tensor("weight", &[added, width])).transpose()?;
+            loader.pack(&[&base].into_iter().chain(&more).collect::<Vec<_>>(), None)
+        };
         let block = |index| Block::load(&loader.at("layers").at(index), &config.block);
         Ok(Self {
             backend,
-            embedding: table("embed_tokens")?,
+            embedding: table("embed_tokens", "additional_embedding")?,
             blocks: (0..config.layers.len()).map(block).collect::<Result<_>>()?,
+            cross: config.cross.map(|cross| CrossLayers::load(loader, config, cross)).transpose()?,
             norm: loader.norm("norm", &[width], config.block.norm)?,
             // Where a tied checkpoint ships a head all the same, `transformers` uses it.
-            head: (!config.tied || loader.has("lm_head.weight")).then(|| table("lm_head")).transpose()?,
+            head: (!config.tied || loader.has("lm_head.weight"))
+                .then(|| table("lm_head", "additional_fc"))
+                .transpose()?,
             space: Workspace::reserve(loader, &config.block, rows, 0)?,
             angles: config
                 .sights
@@ -103,6 +115,9 @@ impl Decoder {
         }
         for layer in 0..self.blocks.len() {
             let (sight, heads) = (self.config.layers[layer], self.config.block.heads);
+            if let Some(cross) = &mut self.cross {
+                cross.apply(&*backend, layer, &batch.features, &mut self.space);
+            }
             let paged = PagedBatch { runs: &batch.runs, visible: &masks[sight] };
             self.blocks[layer].apply(&*backend, &mut self.space, Some(&self.angles[sight]), |fused, out| {
                 backend.attend_paged(fused, heads, paged, cache, layer, out);
@@ -114,7 +129,7 @@ impl Decoder {
     fn place_features(&mut self, batch: &Batch<'_>, depth: usize, placement: Placement) {
         let (width, mut targets) = (self.config.block.width, Vec::new());
         self.staging.clear();
-        for FeatureRows { rows, features, first } in &batch.features {
+        for FeatureRows { rows, features, first } in batch.features.iter().filter(|_| self.cross.is_none()) {
             if let Some(values) = features.depths.get(depth) {
                 self.staging.extend(&values[first * width..][..rows.len() * width]);
                 targets.extend(rows.clone().map(|row| row as u32));
@@ -133,6 +148,9 @@ impl Decoder {
         self.backend.norm(wide, &self.norm, narrow);
         self.backend.linear(narrow, self.head.as_ref().unwrap_or(&self.embedding), Finish::Store, &mut self.logits);
         self.backend.download(&self.logits, &mut self.staging);
+        for row in self.staging.chunks_mut(self.config.vocabulary) {
+            self.config.suppressed.iter().for_each(|&token| row[token as usize] = f32::NEG_INFINITY);
+        }
         &mut self.staging
     }
 }

@@ -30,8 +30,17 @@ impl Rope {
         config.section(if config.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" })
     }
 
-    pub fn theta(config: &Settings, default: f32) -> Result<f32> {
-        Self::parameters(config).or("rope_theta", config.or("rope_theta", default)?)
+    /// The base of a vision tower's embedding, which gives half of a head's pairs to each of two axes.
+    pub fn axial_theta(vision: &Settings, head_size: usize) -> Result<f32> {
+        ensure!(
+            head_size.is_multiple_of(4),
+            "rotary embedding on two axes needs a head size divisible by 4, not {head_size}"
+        );
+        let parameters = Self::parameters(vision);
+        if !["axial", "default"].contains(&parameters.or("rope_type", "axial".to_owned())?.as_str()) {
+            return Err(parameters.unsupported("rope_type"));
+        }
+        parameters.or("rope_theta", vision.or("rope_theta", 1e4)?)
     }
 
     /// On one axis. `theta` applies unless `parameters` has its own.

@@ -13,7 +13,7 @@ use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
 
 /// The reference never scales a picture beyond this, whatever its settings say.
 const MAX_EDGE: usize = 4096;
-const WRAPPER: &str = "<fake_token_around_image>";
+pub const WRAPPER: &str = "<fake_token_around_image>";
 
 struct Idefics3 {
     markers: Markers,

@@ -1,8 +1,16 @@
 //! The model families, and what one has to provide.
 
+mod chameleon;
+mod gemma3;
+mod idefics;
+mod idefics2;
 mod idefics3;
+mod llava;
+mod pixtral;
+mod qwen_vl;
+mod text;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use tapetum_media::Size;
 
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
@@ -11,9 +19,32 @@ use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
 type Reader = fn(&Checkpoint, &Settings) -> Result<Family>;
 
 /// By `model_type`.
-const REGISTRY: &[(&str, Reader)] = &[("idefics3", idefics3::read), ("smolvlm", idefics3::read)];
+const REGISTRY: &[(&str, Reader)] = &[
+    ("chameleon", chameleon::read),
+    ("gemma3", gemma3::read),
+    ("idefics", idefics::read),
+    ("idefics2", idefics2::read),
+    ("idefics3", idefics3::read),
+    ("llama", text::read),
+    ("llava", llava::read),
+    ("llava_next", llava::read),
+    ("mistral", text::read),
+    ("qwen2", text::read),
+    ("qwen2_5_vl", qwen_vl::read),
+    ("qwen2_vl", qwen_vl::read),
+    ("qwen3", text::read),
+    ("qwen3_vl", qwen_vl::read),
+    ("smolvlm", idefics3::read),
+];
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+/// The family, and the settings file that named it.
+pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
+    let Some(config) = checkpoint.optional_settings("config.json")? else {
+        let params = checkpoint.optional_settings("params.json")?;
+        let params =
+            params.with_context(|| format!("found no config.json in {}; check the model's name", checkpoint.name()))?;
+        return Ok((pixtral::read_params(checkpoint, &params)?, params));
+    };
     let model_type: String = config.or("model_type", "unnamed".to_owned())?;
     let Some((_, read)) = REGISTRY.iter().find(|(name, _)| *name == model_type) else {
         let architecture = config.or::<Vec<String>>("architectures", Vec::new())?.pop().unwrap_or(model_type.clone());
@@ -24,8 +55,15 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
             supported.join(", ")
         );
     };
-    config.forbid("quantization_config")?;
-    read(checkpoint, config)
+    if config.has("quantization_config") {
+        let method: String =
+            config.section("quantization_config").or("quant_method", "an unnamed method".to_owned())?;
+        bail!(
+            "{} is quantized with {method} (quantization_config), which tapetum does not implement",
+            checkpoint.name()
+        );
+    }
+    Ok((read(checkpoint, &config)?, config))
 }
 
 pub struct Family {
@@ -36,20 +74,27 @@ pub struct Family {
     pub stop_tokens: &'static [&'static str],
     /// Special tokens that are part of an answer, such as those around a bounding box.
     pub content_tokens: &'static [&'static str],
+    /// A chat template, for checkpoints that have none.
+    pub template: Option<&'static str>,
     /// Whether `transformers` rebuilds the tokenizer's pipeline from `tokenizer_class` for this family.
     pub obeys_tokenizer_class: bool,
 }
 
 impl Family {
-    pub fn new(decoder: DecoderConfig, names: TensorNames, vision: impl Vision + 'static) -> Self {
+    pub fn text(decoder: DecoderConfig, names: TensorNames) -> Self {
         Self {
             decoder,
             names,
-            vision: Some(Box::new(vision)),
+            vision: None,
             stop_tokens: &[],
             content_tokens: &[],
+            template: None,
             obeys_tokenizer_class: true,
         }
+    }
+
+    pub fn new(decoder: DecoderConfig, names: TensorNames, vision: impl Vision + 'static) -> Self {
+        Self { vision: Some(Box::new(vision)), ..Self::text(decoder, names) }
     }
 }
 
@@ -60,6 +105,8 @@ pub enum Attachment {
     Causal,
     /// The slots of a picture all see each other, so they are computed in one step.
     TwoWay { most_slots: usize },
+    /// The slot is an ordinary token. From it on, tokens attend to the picture, up to the next one or to `until`.
+    Cross { until: u32 },
 }
 
 #[derive(Clone, Debug)]
@@ -87,6 +134,11 @@ pub trait Vision: Send + Sync {
     /// A last pass over the text of a whole prompt, once every layout's pieces are in it.
     fn tidy(&self, prompt: String) -> String {
         prompt
+    }
+
+    /// The workspace holds no larger tile, though a request's own size settings may ask for one.
+    fn max_tile_pixels(&self) -> usize {
+        usize::MAX
     }
 
     /// No picture will have more than `context` slots.

@@ -1,6 +1,7 @@
 //! Chat templates.
 
 mod jinja;
+mod mistral;
 mod python_json;
 
 use anyhow::{Context, Result};
@@ -66,6 +67,10 @@ impl ChatTemplate {
     pub fn from_fn(render: impl Fn(&Map<String, Value>) -> Result<String, String> + Send + Sync + 'static) -> Self {
         let forms = [ContentForms { string: false, list: true }; 3];
         Self { render: Box::new(render), source: None, constants: Map::new(), forms }
+    }
+
+    pub(crate) fn mistral() -> Self {
+        Self::from_fn(mistral::render)
     }
 
     /// Tries one form of content on the last of `roles` that is not a user's, with a user turn in a form that works.

@@ -10,6 +10,11 @@ struct Style {
     key_separator: String,
 }
 
+/// With Python's default separators.
+pub fn dumps(json: &Json) -> String {
+    Style { indent: None, item_separator: ", ".to_owned(), key_separator: ": ".to_owned() }.write(json, 0)
+}
+
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let mut json =
         serde_json::to_value(value).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;

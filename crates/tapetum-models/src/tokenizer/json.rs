@@ -12,7 +12,8 @@ use tokenizers::{AddedToken, Encoding, Model, OffsetType, PreTokenizer};
 use super::{Splitter, Token, Tokenizer};
 use crate::checkpoint::{Checkpoint, Settings};
 
-const ROLES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "pad_token", "image_token", "boi_token", "eoi_token"];
+const ROLES: [&str; 8] =
+    ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "image_token", "boi_token", "eoi_token"];
 
 pub fn read(checkpoint: &Checkpoint, text: &str, obeys_class: bool) -> Result<Tokenizer> {
     let invalid = |error| anyhow!("tokenizer.json is not valid: {error}");

@@ -2,12 +2,14 @@
 
 mod json;
 mod shield;
+mod tekken;
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 
 pub use self::shield::Shield;
+pub(crate) use self::tekken::BOUNDARY;
 use crate::checkpoint::Checkpoint;
 
 /// Turns text into tokens, for one kind of file.
@@ -38,7 +40,13 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn load(checkpoint: &Checkpoint, obeys_class: bool) -> Result<Self> {
+    pub(crate) fn tekken(checkpoint: &Checkpoint) -> Result<Self> {
+        tekken::read(
+            &checkpoint.text("tekken.json")?.with_context(|| format!("{} has no tekken.json", checkpoint.name()))?,
+        )
+    }
+
+    pub(crate) fn json(checkpoint: &Checkpoint, obeys_class: bool) -> Result<Self> {
         let text = checkpoint.text("tokenizer.json")?;
         json::read(
             checkpoint,

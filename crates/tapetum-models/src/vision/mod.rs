@@ -1,24 +1,30 @@
 //! From a tile's pixels to the features that the decoder reads.
 
 mod connectors;
+mod framing;
 mod patches;
 mod pixels;
 mod positions;
+mod quantizer;
+mod resampler;
 mod tower;
 
 use tapetum_kernels::{Backend, Matrix};
 
 pub use self::connectors::{Connector, Projection, Projector, ProjectorConfig};
+pub use self::framing::Framing;
 pub use self::patches::{PatchGrid, PatchOrder};
 pub use self::pixels::PixelSettings;
 pub use self::positions::PositionKind;
+pub use self::quantizer::{Quantizer, QuantizerConfig};
+pub use self::resampler::{Resampler, ResamplerConfig};
 pub use self::tower::{Tower, TowerConfig};
 use crate::Tile;
 
 /// One tile's features.
 pub struct Features {
     /// Each is `[rows, decoder width]`. The first replaces the embeddings of the slots; any others are added to
-    /// them after the decoder's first layers, one each.
+    /// them after the decoder's first layers, one each. With cross-attention they are each layer's keys and values.
     pub depths: Vec<Vec<f32>>,
 }
 

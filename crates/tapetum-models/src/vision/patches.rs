@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use tapetum_media::{Rgb, Size};
+use tapetum_media::Size;
 
 use super::PixelSettings;
+use crate::Tile;
 
 #[derive(Clone, Copy, Debug)]
 pub struct PatchOrder {
@@ -63,15 +64,22 @@ impl PatchGrid {
 
     /// Appends one row a patch, laid out as a convolution's kernel is: channel, frame, row, column. A model that
     /// also reads video takes a still picture as several equal `frames`.
-    pub fn extract(&self, pixels: &Rgb, settings: &PixelSettings, patch: usize, frames: usize, out: &mut Vec<f32>) {
+    pub fn extract(&self, tile: &Tile, settings: &PixelSettings, patch: usize, frames: usize, out: &mut Vec<f32>) {
         let tables: [[f32; 256]; 3] =
             std::array::from_fn(|channel| std::array::from_fn(|level| settings.normalize(channel, level as f64)));
         for &[row, column] in &self.patches {
             let (top, left) = (row as usize * patch, column as usize * patch);
             for (channel, _) in cells(0..3, 0..frames) {
                 for y in top..top + patch {
-                    let line = &pixels.row(y).as_chunks::<3>().0[left..left + patch];
-                    out.extend(line.iter().map(|pixel| tables[channel][usize::from(pixel[channel])]));
+                    let line = (y * tile.size().width + left..).take(patch).map(|pixel| pixel * 3 + channel);
+                    match tile {
+                        Tile::Levels(pixels) => {
+                            out.extend(line.map(|index| tables[channel][usize::from(pixels.values()[index])]))
+                        }
+                        Tile::Unrounded(_, levels) => {
+                            out.extend(line.map(|index| settings.normalize(channel, levels[index].into())))
+                        }
+                    }
                 }
             }
         }

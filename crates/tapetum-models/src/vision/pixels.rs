@@ -27,6 +27,15 @@ impl PixelSettings {
         Self { filter, rescale: 1.0 / 255.0, mean: [0.5; 3], deviation: [0.5; 3] }
     }
 
+    /// The statistics of CLIP's training pictures.
+    pub const fn clip(filter: Filter) -> Self {
+        Self {
+            mean: [0.481_454_66, 0.457_827_5, 0.408_210_73],
+            deviation: [0.268_629_54, 0.261_302_6, 0.275_777_1],
+            ..Self::symmetric(filter)
+        }
+    }
+
     /// Reads what the checkpoint gives, with `self` as the defaults.
     pub fn read(self, image: &Settings) -> Result<Self> {
         image.require("do_resize", true)?;

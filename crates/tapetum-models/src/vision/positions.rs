@@ -6,6 +6,10 @@ use super::PatchGrid;
 
 #[derive(Clone, Copy, Debug)]
 pub enum PositionKind {
+    /// The grid is the table's.
+    Exact,
+    /// The table is stretched so that its corners meet the grid's.
+    Bilinear,
     /// Each axis is divided into as many buckets as the table has entries along a side.
     Buckets,
 }
@@ -38,6 +42,14 @@ impl PositionTable {
     /// For each of `count` patches along an axis, the table's entries that it blends, with their weights.
     fn axis(&self, count: usize) -> Vec<Vec<(usize, f32)>> {
         let taps = |index: usize| match self.kind {
+            PositionKind::Exact => vec![(index, 1.0)],
+            PositionKind::Bilinear => {
+                let source = (index * (self.side - 1)) as f32 / (count - 1).max(1) as f32;
+                vec![
+                    (source as usize, 1.0 - source.fract()),
+                    ((source as usize + 1).min(self.side - 1), source.fract()),
+                ]
+            }
             PositionKind::Buckets => vec![(bucket(index, count, self.side), 1.0)],
         };
         (0..count).map(taps).collect()
@@ -48,5 +60,13 @@ impl PositionTable {
 /// cases in which that gives one less.
 fn bucket(index: usize, count: usize, side: usize) -> usize {
     let fraction = (index as f32 * (count as f32).recip()).min(1.0 - 1e-6);
-    (1..side).take_while(|&edge| (edge as f64 / side as f64) as f32 <= fraction).count()
+    boundaries(side).take_while(|&boundary| boundary <= fraction).count()
+}
+
+/// The multiples of `1 / side`, with the roundings of `torch.arange` on a CPU: it fills runs of 8, each counted
+/// from its rounded first value. At the published grids of 26, 32 and 70 that changes nothing.
+fn boundaries(side: usize) -> impl Iterator<Item = f32> {
+    let step = (side as f64).recip();
+    let first_of_run = move |index: usize| (step + step * (index / 8 * 8) as f64) as f32;
+    (0..side - 1).map(move |index| (f64::from(first_of_run(index)) + step * (index % 8) as f64) as f32)
 }

@@ -1,8 +1,10 @@
 //! The one vision transformer. A slice of its work is one layer.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tapetum_kernels::{Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Weights};
+
+use tapetum_media::Size;
 
 use super::positions::PositionTable;
 use super::{Connector, Encoder, Features, PatchGrid, PatchOrder, PixelSettings, PositionKind};
@@ -89,6 +91,29 @@ impl TowerConfig {
             last_norm: Some("post_layernorm"),
             ..Self::new(pixels, ("embeddings.patch_embedding", patch), blocks, block.with_attention_bias(true))
         })
+    }
+
+    /// CLIP's tower, which is SigLIP's with a class token and a first norm. `defaults` holds those that differ from CLIP's.
+    pub fn clip(vision: &Settings, defaults: Value, pixels: PixelSettings) -> Result<Self> {
+        let clip = json!({"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5});
+        Ok(Self {
+            patch_bias: false,
+            class_token: Some("embeddings.class_embedding"),
+            first_norm: Some("pre_layrnorm"),
+            ..Self::siglip(&vision.clone().with_defaults(defaults), clip, pixels, PositionKind::Exact)?
+        })
+    }
+
+    /// The patches in a tile of `size`, which must be those of the position table.
+    pub fn fixed_patches(&self, size: Size) -> Result<usize> {
+        let side = self.positions.map_or(0, |(_, side, _)| side);
+        let fits = side > 0 && (size.width / self.patch, size.height / self.patch) == (side, side);
+        ensure!(
+            fits,
+            "the image processor makes pictures of {size}, but the vision tower takes {side}x{side} patches of {}",
+            self.patch
+        );
+        Ok(side * side)
     }
 
     fn patch_values(&self) -> usize {
@@ -179,12 +204,12 @@ impl Tower {
 impl Encoder for Tower {
     fn start(&mut self, backend: &dyn Backend, tile: &Tile) {
         let (config, Workspace { hidden, narrow, wide }) = (&self.config, &mut self.space);
-        (self.grid, self.next_layer) = (PatchGrid::new(tile.pixels.size(), config.patch, config.order), 0);
+        (self.grid, self.next_layer) = (PatchGrid::new(tile.size(), config.patch, config.order), 0);
 
         // The class token has a patch of zeros, to which the projection adds nothing.
         self.staging.clear();
         self.staging.resize(if self.class_row.is_empty() { 0 } else { config.patch_values() }, 0.0);
-        self.grid.extract(&tile.pixels, &config.pixels, config.patch, config.frames.unwrap_or(1), &mut self.staging);
+        self.grid.extract(tile, &config.pixels, config.patch, config.frames.unwrap_or(1), &mut self.staging);
         backend.upload(&self.staging, config.patch_values(), wide);
 
         let embedded = if self.first_norm.is_some() { &mut *narrow } else { &mut *hidden };

@@ -1,5 +1,5 @@
 use super::{noise, subjects};
-use crate::{DType, Norm, NormKind, Placement, reference};
+use crate::{Activation, DType, Norm, NormKind, Placement, ZERO_ROW, reference};
 
 #[test]
 fn norms_match_the_reference() {
@@ -41,6 +41,35 @@ fn head_norms_touch_only_their_columns() {
 }
 
 #[test]
+fn group_norms_match_the_reference() {
+    let (rows, groups, size) = (37, 3, 7);
+    let width = groups * size;
+    let (x, scale, shift) =
+        (noise(1, rows * width, DType::F32), noise(2, width, DType::F32), noise(3, width, DType::F32));
+    let mut expected = x.clone();
+    for group in 0..groups {
+        let members: Vec<usize> = (0..x.len()).filter(|index| index % width / size == group).collect();
+        let pick = |values: &[f32]| members.iter().map(|index| values[index % values.len()]).collect::<Vec<_>>();
+        for (&index, normed) in
+            members.iter().zip(reference::norm(&pick(&x), NormKind::Layer, 1e-2, &pick(&scale), Some(&pick(&shift))))
+        {
+            expected[index] = reference::activate(Activation::Silu, normed);
+        }
+    }
+    for subject in subjects(DType::F32, 2) {
+        let norm = Norm {
+            kind: NormKind::Layer,
+            epsilon: 1e-2,
+            scale: subject.matrix(&scale, width),
+            shift: Some(subject.matrix(&shift, width)),
+        };
+        let mut out = subject.output(x.len());
+        subject.backend.norm_groups(&subject.matrix(&x, width), groups, &norm, Some(Activation::Silu), &mut out);
+        subject.assert_close(&subject.read(&out), &expected, 2e-6, groups);
+    }
+}
+
+#[test]
 fn rotation_matches_the_reference() {
     for subject in subjects(DType::F32, 2) {
         for size in [2, 20, 72, 128] {
@@ -60,6 +89,8 @@ fn rows_are_gathered_scattered_and_added() {
     for subject in subjects(DType::F32, 2) {
         let (backend, mut all) = (&subject.backend, subject.matrix(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 2));
         let mut two = subject.output(4);
+        backend.gather_rows(&all, &[1, ZERO_ROW], &mut two);
+        assert_eq!(subject.read(&two), [3.0, 4.0, 0.0, 0.0]);
         backend.gather_rows(&all, &[2, 0], &mut two);
         assert_eq!(subject.read(&two), [5.0, 6.0, 1.0, 2.0]);
         backend.scatter_rows(&two, &[1, 2], Placement::Add, &mut all);

@@ -1,0 +1,142 @@
+//! Gated cross-attention layers, through which text reads a picture that is not among its tokens.
+//!
+//! A picture's keys and values never change, so they are computed once, as its features: one depth for each layer.
+
+use anyhow::{Context, Result};
+use tapetum_kernels::{Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Weights};
+
+use super::{DecoderConfig, FeatureRows};
+use crate::Features;
+use crate::block::{Mlp, Workspace};
+use crate::checkpoint::Loader;
+
+#[derive(Clone, Copy, Debug)]
+pub struct CrossConfig {
+    /// One goes before every this many of the decoder's layers, from the first on.
+    pub interval: usize,
+    pub head_norms: bool,
+    pub gate_per_column: bool,
+    /// Rows that a picture has.
+    pub keys: usize,
+}
+
+/// Pictures that are attended to in one call, which bounds the workspace.
+const PICTURES_AT_ONCE: usize = 8;
+
+fn scopes<'a>(loader: &Loader<'a>, config: &DecoderConfig, cross: CrossConfig) -> Vec<Loader<'a>> {
+    (0..config.layers.len().div_ceil(cross.interval))
+        .map(|index| loader.at("gated_cross_attn_layers").at(index))
+        .collect()
+}
+
+fn head_norm(scope: &Loader<'_>, name: &str, config: &DecoderConfig, cross: CrossConfig) -> Result<Option<Norm>> {
+    cross
+        .head_norms
+        .then(|| scope.at("cross_attn").norm(name, &[config.block.heads.size], config.block.norm))
+        .transpose()
+}
+
+/// The part that runs with the vision encoder.
+pub struct CrossKeys {
+    layers: Vec<(Weights, Option<Norm>)>,
+    out: Matrix,
+}
+
+impl CrossKeys {
+    pub fn load(loader: &Loader<'_>, config: &DecoderConfig, inputs: usize) -> Result<Self> {
+        let (cross, width) =
+            (config.cross.context("the decoder has no cross-attention")?, config.block.heads.key_width());
+        let layer = |scope: &Loader<'_>| {
+            let weight = |name| scope.at("cross_attn").at(name).tensor("weight", &[width, inputs]);
+            Ok((
+                scope.pack(&[&weight("k_proj")?, &weight("v_proj")?], None)?,
+                head_norm(scope, "k_layer_norm", config, cross)?,
+            ))
+        };
+        Ok(Self {
+            layers: scopes(loader, config, cross).iter().map(layer).collect::<Result<_>>()?,
+            out: loader.matrix(cross.keys * 2 * width)?,
+        })
+    }
+
+    pub fn project(&mut self, backend: &dyn Backend, latents: &Matrix) -> Features {
+        let layer = |(weights, norm): &(Weights, Option<Norm>)| {
+            backend.linear(latents, weights, Finish::Store, &mut self.out);
+            norm.iter().for_each(|norm| backend.norm_heads(&mut self.out, 0..weights.outputs() / 2, norm));
+            Features::read(backend, &self.out).depths
+        };
+        Features { depths: self.layers.iter().flat_map(layer).collect() }
+    }
+}
+
+/// The gates are folded into the weights of `out` and of the MLP's last layer.
+struct Layer {
+    norm: Norm,
+    queries: Weights,
+    query_norm: Option<Norm>,
+    out: Weights,
+    mlp_norm: Norm,
+    mlp: Mlp,
+}
+
+pub struct CrossLayers {
+    config: CrossConfig,
+    heads: Heads,
+    layers: Vec<Layer>,
+    keys_and_values: Matrix,
+}
+
+impl CrossLayers {
+    pub fn load(loader: &Loader<'_>, config: &DecoderConfig, cross: CrossConfig) -> Result<Self> {
+        let (block, width) = (config.block, config.block.width);
+        let layer = |scope: &Loader<'_>| {
+            let gate = |name| {
+                let stored = scope.values(name, &[1, 1, width][..if cross.gate_per_column { 3 } else { 1 }])?;
+                anyhow::Ok(stored.iter().map(|alpha| alpha.tanh()).cycle().take(width).collect::<Vec<f32>>())
+            };
+            Ok(Layer {
+                norm: scope.norm(block.names.attention_norm, &[width], block.norm)?,
+                queries: scope.linear("cross_attn.q_proj", block.heads.query_width(), width, false)?,
+                query_norm: head_norm(scope, "q_layer_norm", config, cross)?,
+                out: scope.scaled_linear("cross_attn.o_proj", &gate("alpha_cross_attn")?, block.heads.query_width())?,
+                mlp_norm: scope.norm(block.names.mlp_norm, &[width], block.norm)?,
+                mlp: Mlp::load_scaled(scope, block.mlp, width, &gate("alpha_dense")?)?,
+            })
+        };
+        Ok(Self {
+            config: cross,
+            heads: block.heads,
+            layers: scopes(loader, config, cross).iter().map(layer).collect::<Result<_>>()?,
+            keys_and_values: loader.matrix(PICTURES_AT_ONCE * cross.keys * 2 * block.heads.key_width())?,
+        })
+    }
+
+    /// Runs the one that goes before the decoder's layer `before`, if any does. Rows with no picture get only its MLP.
+    pub fn apply(&mut self, backend: &dyn Backend, before: usize, pictures: &[FeatureRows<'_>], space: &mut Workspace) {
+        let (CrossConfig { interval, keys, .. }, Workspace { hidden, narrow, wide }) = (self.config, space);
+        if !before.is_multiple_of(interval) {
+            return;
+        }
+        let (layer, key_width) = (&self.layers[before / interval], self.heads.key_width());
+        if !pictures.is_empty() {
+            backend.norm(hidden, &layer.norm, narrow);
+            backend.linear(narrow, &layer.queries, Finish::Store, wide);
+            layer.query_norm.iter().for_each(|norm| backend.norm_heads(wide, 0..self.heads.query_width(), norm));
+        }
+        for group in pictures.chunks(PICTURES_AT_ONCE) {
+            let values: Vec<&[f32]> =
+                group.iter().map(|picture| &picture.features.depths[before / interval][..]).collect();
+            backend.upload(&values.concat(), 2 * key_width, &mut self.keys_and_values);
+            let segment = |(index, picture): (usize, &FeatureRows<'_>)| Segment {
+                queries: picture.rows.clone(),
+                keys: index * keys..(index + 1) * keys,
+            };
+            let inputs = [(&*wide, 0), (&self.keys_and_values, 0), (&self.keys_and_values, key_width)]
+                .map(|(matrix, first)| Columns { matrix, first });
+            backend.attend(inputs, self.heads, &group.iter().enumerate().map(segment).collect::<Vec<_>>(), narrow);
+            backend.linear(narrow, &layer.out, Finish::Add, hidden);
+        }
+        backend.norm(hidden, &layer.mlp_norm, narrow);
+        layer.mlp.apply(backend, narrow, wide, Finish::Add, hidden);
+    }
+}

@@ -1,0 +1,124 @@
+//! IDEFICS 1: a picture takes three tokens, and the text after it reads it through gated cross-attention.
+
+use anyhow::Result;
+use serde_json::json;
+use tapetum_kernels::{Activation, Backend, Heads, Matrix};
+use tapetum_media::{Filter, Size};
+
+use super::idefics3::WRAPPER;
+use super::{Attachment, Family, Markers, Vision};
+use crate::block::{MlpConfig, MlpNames, NormConfig};
+use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::decoder::{CrossConfig, CrossKeys};
+use crate::vision::{Connector, Framing, PixelSettings, Resampler, ResamplerConfig, Tower, TowerConfig};
+use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
+
+/// The checkpoints have no chat template. This is the format that the instruction-tuned ones were trained on.
+const TEMPLATE: &str = "{{ bos_token }}{% for message in messages %}{{ message.role | capitalize }}: \
+    {% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}\
+    {{ '<end_of_utterance>\n' }}{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}";
+
+struct Idefics {
+    markers: Markers,
+    tower: TowerConfig,
+    framing: Framing,
+    patches: usize,
+    resampler: Option<ResamplerConfig>,
+    decoder: DecoderConfig,
+}
+
+pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+    let (image, vision) = (checkpoint.image_settings()?, config.section("vision_config"));
+    let defaults = json!({
+        "hidden_size": vision.count_or("embed_dim", 768)?, "intermediate_size": 5120, "patch_size": 14, "num_hidden_layers": 32,
+        "num_attention_heads": 16, "hidden_act": "gelu",
+    });
+    let tower = TowerConfig {
+        last_norm: None,
+        ..TowerConfig::clip(&vision, defaults, PixelSettings::clip(Filter::Bicubic).read(&image)?)?
+    };
+    let side = image.count_or("image_size", image.section("size").count_or("height", 224)?)?;
+    let (framing, width) = (Framing::stretch(Size::square(side), tower.pixels.filter), tower.block.width);
+    let patches = tower.fixed_patches(framing.size())?;
+
+    let perceiver = config.section("perceiver_config");
+    let heads = perceiver.count_or("resampler_n_heads", 16)?;
+    let resampler = ResamplerConfig {
+        layers: ("blocks", perceiver.count_or("resampler_depth", 6)?),
+        latents: perceiver.count_or("resampler_n_latents", 64)?,
+        width,
+        heads: Heads::new(heads, heads, perceiver.count_or("resampler_head_dim", 96)?),
+        norm: NormConfig::layer(1e-5),
+        norms: ["0.context_layer_norm", "0.latents_layer_norm", "1.ln"],
+        projections: ["0.q_proj", "0.k_proj", "0.v_proj", "0.output_proj"],
+        head_norms: perceiver.or("qk_layer_norms_perceiver", false)?.then_some(["0.q_layer_norm", "0.k_layer_norm"]),
+        mlp: MlpConfig {
+            names: MlpNames::plain("1.fc", "1.c_proj"),
+            width: 4 * width,
+            activation: Activation::Relu,
+            bias: false,
+        },
+        last_norm: "layer_norm",
+    };
+    let resampler = config.or("use_resampler", false)?.then_some(resampler);
+
+    let mut decoder = DecoderConfig::llama(config, json!({}))?;
+    // The wrapper, `<image>` and the end of a turn follow the base vocabulary, in that order.
+    let slot = decoder.vocabulary as u32 + 1;
+    decoder.added_vocabulary = config.or("additional_vocab_size", 0)?;
+    decoder.vocabulary += decoder.added_vocabulary;
+    decoder.cross = Some(CrossConfig {
+        interval: config.count_or("cross_layer_interval", 1)?,
+        head_norms: config.or("qk_layer_norms", false)?,
+        gate_per_column: config.or("alpha_type", "float".to_owned())? == "vector",
+        keys: resampler.map_or(patches + 1, |resampler| resampler.latents),
+    });
+    let markers = Markers {
+        attachment: Attachment::Cross { until: config.or("eos_token_id", 2)? },
+        ..Markers::causal("<image>", slot)
+    };
+    let names = TensorNames::new(&[("model.", "")]).ignoring(["vision_model.post_layernorm."]);
+    Ok(Family {
+        stop_tokens: &["<end_of_utterance>"],
+        template: Some(TEMPLATE),
+        ..Family::new(decoder.clone(), names, Idefics { markers, tower, framing, patches, resampler, decoder })
+    })
+}
+
+impl Vision for Idefics {
+    fn markers(&self) -> &Markers {
+        &self.markers
+    }
+
+    fn layout(&self, size: Size, _: usize, _: &LayoutOptions) -> Layout {
+        let mut layout = Layout::new(size);
+        let tile = layout.tile(Layout::ORIGINAL, self.framing.step(size));
+        layout.text(WRAPPER);
+        layout.slots(tile, 0..1);
+        layout.text(WRAPPER);
+        layout
+    }
+
+    /// The processor strips the spaces around each text between pictures, and adjacent pictures share a wrapper.
+    fn tidy(&self, prompt: String) -> String {
+        let texts: Vec<&str> = prompt.split(WRAPPER).map(|text| text.trim_matches(' ')).collect();
+        texts.join(WRAPPER).replace(&WRAPPER.repeat(2), WRAPPER)
+    }
+
+    fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
+        let resampler =
+            self.resampler.map(|config| Resampler::load(&loader.at("perceiver_resampler"), config, self.patches + 1));
+        let connector =
+            ResampleToKeys(resampler.transpose()?, CrossKeys::load(loader, &self.decoder, self.tower.block.width)?);
+        Tower::load(&loader.at("vision_model"), &self.tower, self.patches, connector)
+    }
+}
+
+struct ResampleToKeys(Option<Resampler>, CrossKeys);
+
+impl Connector for ResampleToKeys {
+    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
+        let latents = self.0.as_mut().map_or(&*states, |resampler| resampler.resample(backend, states));
+        self.1.project(backend, latents)
+    }
+}
