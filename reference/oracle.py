@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
 from reference.cases import ASKED_TOP, RECORDED_TOP, Json
@@ -19,9 +19,13 @@ Inputs = dict[str, Any]
 DECIMALS = 6  # Of a stored log-probability: about the spacing of f32 values at -10.
 
 
-def load_processor(checkpoint: str | Path, **settings: Any) -> Any:
-    """The checkpoint's processor, resizing with Pillow. `settings` override the published ones."""
-    return AutoProcessor.from_pretrained(checkpoint, backend="pil", **settings)
+def load_processor(checkpoint: str | Path) -> Any:
+    """Resizes with Pillow. That cannot be asked of a whole Qwen processor, whose video part has no such backend."""
+    processor = AutoProcessor.from_pretrained(checkpoint)
+    processor.image_processor = AutoImageProcessor.from_pretrained(checkpoint, backend="pil")
+    if processor.image_processor.backend != "pil":
+        raise ValueError(f"the image processor of {checkpoint} has no Pillow backend")
+    return processor
 
 
 def load_model(checkpoint: str | Path, dtype: str = "float32") -> Any:

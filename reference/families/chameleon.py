@@ -12,12 +12,12 @@ from tokenizers import pre_tokenizers
 
 from reference.cases import Json
 from reference.families.kit.answers import record_cases
-from reference.families.kit.checkpoint import load_model, load_processor, publish
+from reference.families.kit.checkpoint import load_model, publish
 from reference.families.kit.conversations import with_pictures
 from reference.families.kit.counts import placeholder_counter, record_counts
 from reference.families.kit.settings import DECODER, LANCZOS, PIXEL_STEPS, without
 from reference.families.kit.vocabulary import byte_level
-from reference.oracle import Inputs
+from reference.oracle import Inputs, load_processor
 from reference.pictures import picture
 
 SIDE = 14  # Halved once, to 7 by 7 codes.

@@ -15,12 +15,12 @@ from PIL import Image
 
 from reference.cases import Json
 from reference.families.kit.answers import record_cases
-from reference.families.kit.checkpoint import load_processor, publish
+from reference.families.kit.checkpoint import publish
 from reference.families.kit.conversations import with_pictures
 from reference.families.kit.counts import Counter, record_counts
 from reference.families.kit.settings import CLIP_COLOURS, DECODER, TOWER, without
 from reference.families.kit.vocabulary import sentencepiece_style
-from reference.oracle import Inputs
+from reference.oracle import Inputs, load_processor
 from reference.pictures import picture
 
 SIDE = 20  # 5 by 5 patches.

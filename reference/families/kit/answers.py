@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from reference import oracle
 from reference.cases import Json, step_gaps
-from reference.families.kit.checkpoint import load_model, load_processor
+from reference.families.kit.checkpoint import load_model
 from reference.families.kit.conversations import Conversations
 from reference.families.kit.files import compact
 
@@ -26,7 +26,7 @@ def record_cases(
     checkpoint: Path, conversations: Conversations, prepare: Prepare | None = None, model: Any = None
 ) -> None:
     """Writes cases.json beside `checkpoint`. `prepare` and `model` default to those of the checkpoint."""
-    prepare = prepare or partial(oracle.prepare, load_processor(checkpoint))
+    prepare = prepare or partial(oracle.prepare, oracle.load_processor(checkpoint))
     model = model or load_model(checkpoint)
     model.generation_config = GenerationConfig()  # No stop tokens, penalties or sampling.
     with mock.patch.object(oracle, "DECIMALS", DECIMALS):

@@ -62,15 +62,6 @@ def load_model(checkpoint: Path, dtype: str = "float32") -> Any:
     return model.eval()
 
 
-def load_processor(checkpoint: Path) -> Any:
-    """Resizes with Pillow. That cannot be asked of a whole Qwen processor, whose video part has no such backend."""
-    processor = transformers.AutoProcessor.from_pretrained(checkpoint)
-    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(checkpoint, backend="pil")
-    if processor.image_processor.backend != "pil":
-        raise ValueError(f"the image processor of {checkpoint} has no Pillow backend")
-    return processor
-
-
 def _model_class(checkpoint: Path) -> Any:
     [architecture] = read_json(checkpoint / "config.json")["architectures"]
     return getattr(transformers, architecture)

@@ -18,9 +18,9 @@ from PIL import Image
 from transformers import image_processing_backends
 
 from reference.cases import Json
-from reference.families.kit.checkpoint import load_processor
 from reference.families.kit.conversations import Size
 from reference.families.kit.files import compact, read_json, write_files
+from reference.oracle import load_processor
 
 # Gives a picture's tokens, and raises ValueError or ZeroDivisionError for one that the reference refuses.
 Counter = Callable[[Image.Image], int]
