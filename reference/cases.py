@@ -38,7 +38,7 @@ def request_messages(messages: list[Json]) -> list[Json]:
         url = data_url(picture(item["seed"], item["width"], item["height"]))
         return {"type": "image_url", "image_url": {"url": url}}
 
-    return [m if isinstance(m["content"], str) else m | {"content": [part(p) for p in m["content"]]} for m in messages]
+    return [m | {"content": [part(p) for p in m["content"]]} if isinstance(m["content"], list) else m for m in messages]
 
 
 @dataclass

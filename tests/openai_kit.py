@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import warnings
 
 import numpy as np
@@ -10,6 +11,7 @@ import openai
 from reference.cases import request_messages
 from reference.pictures import data_url, picture
 from reference.server import ROOT
+from reference.token_cases import TINY_PIXTRAL, tekken_for_tiny_pixtral
 
 # Recorded from `transformers` on the tiny checkpoint, by `reference.sampling`.
 RECORD = json.loads((ROOT / "tests/fixtures/search.json").read_text())
@@ -77,6 +79,17 @@ def widen_vocabulary(source, target, size):
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     target.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def real_vocabulary_pixtral(folder):
+    """Writes the tiny Pixtral with the real one's vocabulary, and gives its tekken.json."""
+    tekken, weights = tekken_for_tiny_pixtral(), "consolidated.safetensors"
+    size = tekken["config"]["default_vocab_size"]
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    shutil.copy(TINY_PIXTRAL / "params.json", folder)
+    edit_json(folder / "params.json", lambda params: params.update(vocab_size=size))
+    widen_vocabulary(TINY_PIXTRAL / weights, folder / weights, size)
+    return tekken
 
 
 def edit_json(file, change):

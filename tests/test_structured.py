@@ -2,10 +2,8 @@
 
 import base64
 import enum
-import importlib.metadata
 import json
 import re
-import shutil
 from typing import Annotated, Literal
 
 import jsonschema
@@ -14,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from reference.server import serve
 from tests.conftest import FAMILIES, TINY
-from tests.openai_kit import END, PICTURED, TEXT, chat, client, complete, edit_json, refusal, widen_vocabulary
+from tests.openai_kit import END, PICTURED, TEXT, chat, client, complete, real_vocabulary_pixtral, refusal
 
 WORD = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -280,16 +278,8 @@ def test_grammar_support_can_be_turned_off():
 
 
 def test_guided_json_with_a_picture_on_pixtral_s_real_vocabulary(tmp_path):
-    source = FAMILIES / "pixtral_mistral/checkpoint"
-    package = importlib.metadata.distribution("mistral-common")
-    tekken = json.loads(package.locate_file("mistral_common/data/tekken_240911.json").read_bytes())
+    tekken = real_vocabulary_pixtral(tmp_path)
     size, specials = tekken["config"]["default_vocab_size"], tekken["config"]["default_num_special_tokens"]
-    small = json.loads((source / "tekken.json").read_bytes())
-    (tmp_path / "tekken.json").write_text(json.dumps(tekken | {"image": small["multimodal"]}))
-    shutil.copy(source / "params.json", tmp_path)
-    edit_json(tmp_path / "params.json", lambda params: params.update(vocab_size=size))
-    widen_vocabulary(source / "consolidated.safetensors", tmp_path / "consolidated.safetensors", size)
-
     schema = record(caption={"type": "string", "maxLength": 40}, animal=ANIMAL)
     with serve(tmp_path, "--tokenizer_mode", "mistral") as server:
         reply = chat(server, PICTURED, guided_json=schema, n=4, temperature=1, seed=0, max_tokens=300)
