@@ -1,0 +1,277 @@
+"""The small files of published checkpoints, which are not ours to keep in the repository.
+
+    TAPETUM_CHECKPOINTS=<folder> pytest tests/published
+
+The folder holds one `<org>--<model>` folder for each checkpoint, with no weights or vocabularies.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import pytest
+from PIL import Image
+
+from reference.cases import image, request_messages, text
+from reference.server import BINARY, free_port, serve
+from reference.templates import render
+from reference.token_cases import CLOCK, WEATHER, call, real_tekken, result, says
+from tests.conftest import FAMILIES
+from tests.openai_kit import edit_json
+
+INDEX = "model.safetensors.index.json"
+
+
+@dataclass
+class Published:
+    family: str  # The tiny checkpoint of the same kind.
+    sibling: str | None = None  # Has the files that this one lacks.
+    has_index: bool = False
+    templates: tuple[str, ...] = ()  # The files that hold one.
+
+
+BOTH = ("chat_template.json", "tokenizer_config.json")
+RUNNABLE = {
+    "Qwen--Qwen2-VL-2B-Instruct": Published("qwen2_vl", templates=BOTH),
+    "Qwen--Qwen2-VL-7B-Instruct": Published("qwen2_vl", has_index=True, templates=BOTH),
+    "MBZUAI--AIN": Published("qwen2_vl", "Qwen--Qwen2-VL-7B-Instruct", has_index=True),
+    "Qwen--Qwen2.5-VL-7B-Instruct": Published("qwen2_5_vl", has_index=True, templates=BOTH),
+    "Qwen--Qwen3-VL-4B-Instruct": Published("qwen3_vl", templates=BOTH),
+    "Qwen--Qwen3-VL-8B-Instruct": Published("qwen3_vl", "Qwen--Qwen3-VL-4B-Instruct", True, ("chat_template.jinja",)),
+    "llava-hf--llava-1.5-7b-hf": Published("llava", has_index=True, templates=("chat_template.json",)),
+    "llava-hf--llava-v1.6-mistral-7b-hf": Published("llava_next", "llava-hf--llava-1.5-7b-hf", templates=BOTH),
+    "mistral-community--pixtral-12b": Published("pixtral"),
+    "mistralai--Pixtral-12B-2409": Published("pixtral_mistral"),
+    "google--gemma-3-4b-it": Published("gemma3", templates=("chat_template.json",)),
+    "google--medgemma-27b-it": Published("gemma3", "google--gemma-3-4b-it", has_index=True),
+}
+INDEXED = [name for name, published in RUNNABLE.items() if published.has_index]
+TEMPLATES = [(name, file) for name, published in RUNNABLE.items() for file in published.templates]
+# What the refusal must name.
+REFUSED = {
+    "Qwen--Qwen2-VL-2B-Instruct-AWQ": "awq",
+    "OpenGVLab--InternVL2-1B": "InternVLChatModel",
+    "OpenGVLab--InternVL2-2B": "InternVLChatModel",
+    "OpenGVLab--InternVL2-4B": "InternVLChatModel",
+    "OpenGVLab--InternVL2-8B": "InternVLChatModel",
+    "Qwen--Qwen-VL-Chat": "QWenLMHeadModel",
+    "Qwen--Qwen-VL-Chat-Int4": "QWenLMHeadModel",
+    "internlm--internlm-xcomposer2-4khd-7b": "InternLM2ForCausalLM",
+    "microsoft--Phi-3-vision-128k-instruct": "Phi3VForCausalLM",
+    "microsoft--Phi-3.5-vision-instruct": "Phi3VForCausalLM",
+    "nvidia--NVLM-D-72B": "NVLM_D",
+    "openbmb--MiniCPM-V-2_6": "MiniCPMV",
+}
+
+# For the families whose tokenizer_config.json is not among the files.
+SPECIAL_TOKENS = {
+    "gemma3": {
+        **{0: "<pad>", 1: "<eos>", 2: "<bos>", 3: "<unk>", 105: "<start_of_turn>", 106: "<end_of_turn>"},
+        **{255999: "<start_of_image>", 256000: "<end_of_image>", 262144: "<image_soft_token>"},
+    },
+    "pixtral": {
+        0: "<unk>",
+        1: "<s>",
+        2: "</s>",
+        3: "[INST]",
+        4: "[/INST]",
+        10: "[IMG]",
+        12: "[IMG_BREAK]",
+        13: "[IMG_END]",
+    },
+}
+
+
+@pytest.fixture(scope="session")
+def root():
+    folder = os.environ.get("TAPETUM_CHECKPOINTS", "")
+    if not folder or not Path(folder).is_dir():
+        pytest.fail("set TAPETUM_CHECKPOINTS to the folder of published checkpoints' files", pytrace=False)
+    return Path(folder).resolve()
+
+
+def read_json(file):
+    return json.loads(file.read_text(encoding="utf-8"))
+
+
+def synthetic_tokenizer(special):
+    """Byte-level, with `special` at their ids. Two newlines are one token, as they are around Gemma's pictures."""
+    alphabet = [chr(code) for code in [*range(33, 127), *range(161, 173), *range(174, 324)]]
+    newline = chr(256 + ord("\n"))
+    ordinary = {name: token for token, name in enumerate([*alphabet, newline * 2], start=1000)}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    vocabulary = ordinary | {name: token for token, name in special.items()}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": token, "content": name, **flags} for token, name in special.items()],
+        "pre_tokenizer": as_bytes,
+        "decoder": as_bytes,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [[newline, newline]]},
+    }
+
+
+def as_llava_next(config):
+    """LLaVA 1.5's settings, with Mistral 7B as the decoder."""
+    config.update(model_type="llava_next", architectures=["LlavaNextForConditionalGeneration"])
+    config["text_config"].update(model_type="mistral", max_position_embeddings=32768, sliding_window=None)
+
+
+def completed(root, name, folder):
+    """A copy with all but the weights."""
+    published = RUNNABLE[name]
+    folder.mkdir()
+    for source in filter(None, [published.sibling, name]):
+        for file in (root / source).iterdir():
+            if source == name or file.name != INDEX or published.has_index:
+                shutil.copyfile(file, folder / file.name)
+    assert (folder / INDEX).exists() == published.has_index
+    if published.family == "llava_next":
+        edit_json(folder / "config.json", as_llava_next)
+    if published.family == "pixtral_mistral":
+        (folder / "tekken.json").write_text(json.dumps(real_tekken()))
+        return folder
+    special = SPECIAL_TOKENS.get(published.family) or {
+        int(token): entry["content"]
+        for token, entry in read_json(folder / "tokenizer_config.json")["added_tokens_decoder"].items()
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(synthetic_tokenizer(special)))
+    return folder
+
+
+def serve_error(folder):
+    command = [BINARY, "serve", folder, "--port", str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode > 0 and "panicked" not in done.stderr, done.stderr
+    return done.stderr
+
+
+def test_every_folder_and_template_is_covered(root):
+    assert {folder.name for folder in root.iterdir() if folder.is_dir()} == {*RUNNABLE, *REFUSED}
+    files = [file for name in RUNNABLE for file in (root / name).iterdir()]
+    holders = [file for file in files if file.suffix == ".jinja" or "chat_template" in read_json(file)]
+    assert {(file.parent.name, file.name) for file in holders} == set(TEMPLATES)
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_count_gives_the_processor_s_cost_without_weights(root, name, tmp_path):
+    sizes = read_json(FAMILIES / RUNNABLE[name].family / "counts.json")["sizes"][:20]
+    expected = {f"{width}x{height}.png": tokens for width, height, tokens in sizes}
+    for file, (width, height, _) in zip(expected, sizes, strict=True):
+        Image.new("1", (width, height)).save(tmp_path / file)
+    command = [BINARY, "count", completed(root, name, tmp_path / "model"), *expected]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    counted = re.findall(r"^(\S+\.png): .* (\d+) tokens?$", done.stdout, re.MULTILINE)
+    assert {file: int(tokens) for file, tokens in counted} == expected
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_the_index_is_accepted_and_only_the_shards_are_missed(root, name, tmp_path):
+    folder = completed(root, name, tmp_path / "model")
+    assert f"has no {min(read_json(folder / INDEX)['weight_map'].values())}" in serve_error(folder)
+
+
+# The end of a tensor's name, which is the same in every spelling of its prefix.
+@pytest.mark.parametrize(
+    "pattern",
+    [r"layers\.17\.mlp\.down_proj\.weight$", r"(blocks|encoder\.layers)\.17\.(attn\.proj|self_attn\.out_proj)\.bias$"],
+    ids=["decoder", "tower"],
+)
+@pytest.mark.parametrize("change", ["added", "removed"])
+@pytest.mark.parametrize("name", INDEXED)
+def test_a_tensor_too_many_or_too_few_in_the_index_is_named(root, name, change, pattern, tmp_path):
+    folder = completed(root, name, tmp_path / "model")
+    shards = read_json(folder / INDEX)["weight_map"]
+    [found] = filter(None, (re.search(pattern, tensor) for tensor in shards))
+    if change == "added":
+        named = f"{found.string}_scale"
+        shards[named] = shards[found.string]
+    else:
+        named = found[0]
+        del shards[found.string]
+    edit_json(folder / INDEX, lambda index: index.update(weight_map=shards))
+    error = serve_error(folder)
+    assert named in error and ".safetensors" not in error
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_run_is_refused_by_its_architecture_or_method(root, name):
+    error = serve_error(root / name).replace(name, "")
+    assert REFUSED[name] in error
+    assert REFUSED[name] == "awq" or all(family in error for family in ("qwen2_vl", "llava", "gemma3"))
+
+
+AWKWARD = "  Qu'est-ce que c'est ? ☕ <b>\"1 & 2\"</b> {{ x }}\r\n\n"
+STRINGS = {
+    "one question": [says("user", "Hi")],
+    "awkward text": [says("user", AWKWARD)],
+    "system message": [says("system", "Be brief. "), says("user", "Hi")],
+    "several turns": [says("user", "Hi"), says("assistant", " Hello.\n"), says("user", AWKWARD)],
+    "two user turns": [says("user", "Hi"), says("user", "Anyone?")],
+}
+LISTS = {
+    "text parts": [says("user", [text("One. "), text(AWKWARD)])],
+    "picture first": [says("user", [image(1, 20, 20), text("What is it?")])],
+    "picture alone": [says("user", [image(1, 20, 20)])],
+    "pictures between text": [says("user", [text("This "), image(1, 20, 20), text("or"), image(2, 30, 9), text("?")])],
+    "system parts": [says("system", [text("Be brief.")]), says("user", [text("What is it?"), image(1, 20, 20)])],
+    "pictures in several turns": [
+        says("user", [image(1, 20, 20), text("What is it?")]),
+        says("assistant", [text("A box.")]),
+        says("user", "Sure?"),
+        says("assistant", "Yes."),
+        says("user", [text("And this?"), image(2, 9, 30)]),
+    ],
+}
+WITH_TOOLS = {
+    "tools": [says("user", "Is it raining?")],
+    "tools and a system message": [says("system", "Be brief."), says("user", "Is it raining?")],
+    "calls and results": [
+        says("user", "Is it raining?"),
+        says("assistant", "", tool_calls=[call(1, "weather", city="Zürich <1>", days=1.5), call(2, "clock")]),
+        result(1, '{"rain": true}'),
+        result(2, "noon"),
+        says("assistant", "Once more.", tool_calls=[call(3, "clock")]),
+        result(3, "one"),
+    ],
+}
+
+
+def for_jinja(message, lists_only):
+    """As `transformers` documents a message: a call's arguments are an object."""
+    message = json.loads(json.dumps(message))
+    if lists_only and isinstance(message["content"], str):
+        message["content"] = [text(message["content"])]
+    for tool_call in message.get("tool_calls", []):
+        tool_call["function"]["arguments"] = json.loads(tool_call["function"]["arguments"])
+    return message
+
+
+@pytest.mark.parametrize(("name", "file"), TEMPLATES)
+def test_the_chat_template_renders_as_in_jinja2(root, name, file, tmp_path):
+    path = root / name / file
+    template = path.read_bytes().decode() if path.suffix == ".jinja" else read_json(path)["chat_template"]
+    (tmp_path / "template.jinja").write_bytes(template.encode())
+    tiny = FAMILIES / RUNNABLE[name].family / "checkpoint"
+    roles = {key: value for key, value in read_json(tiny / "tokenizer_config.json").items() if key.endswith("_token")}
+    # LLaVA's templates drop the text of a string, so the server has to give them a list.
+    lists_only = "selectattr" in template
+    conversations = STRINGS | (LISTS if "image" in template else {}) | (WITH_TOOLS if "tools" in template else {})
+
+    with serve(tiny, "--chat-template", tmp_path / "template.jinja") as server:
+        for title, messages in conversations.items():
+            tools = {"tools": [WEATHER, CLOCK]} if title in WITH_TOOLS else {}
+            reply = server.http.post("/chat_tokenize", json={"messages": request_messages(messages), **tools})
+            try:
+                expected = render(template, [for_jinja(message, lists_only) for message in messages], **roles, **tools)
+            except jinja2.TemplateError as refusal:
+                assert reply.is_client_error and str(refusal) in reply.text, title
+            else:
+                assert reply.status_code == 200, (title, reply.text)
+                assert reply.json()["templated_text"] == expected, title
