@@ -10,7 +10,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// The bytes of a data URL or of bare base64, which may be wrapped, unpadded or URL-safe. The declared media type
+/// The bytes of a data URL or of bare base64, which may be wrapped, unpadded, URL-safe or percent-encoded. The declared media type
 /// is often wrong, and is not read.
 pub fn decode_inline(text: &str) -> Result<Vec<u8>, Error> {
     let text = text.trim();
@@ -23,6 +23,9 @@ pub fn decode_inline(text: &str) -> Result<Vec<u8>, Error> {
         b'_' => b'/',
         other => other,
     };
-    let digits: Vec<u8> = payload.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(standard).collect();
+    let digits: Vec<u8> = percent_encoding::percent_decode_str(payload)
+        .filter(|byte| !byte.is_ascii_whitespace())
+        .map(standard)
+        .collect();
     BASE64.decode(digits).map_err(|_| Error::NotBase64)
 }

@@ -16,7 +16,7 @@ pub use picture::{MAX_SIDE, Picture};
 pub use resize::Filter;
 pub use rgb::{Reframe, Rgb, Size};
 
-const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
+const FORMATS: &str = "JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF";
 
 /// Each message continues a sentence that begins with the picture's name, and none repeats its data.
 #[derive(Clone, Debug, thiserror::Error)]

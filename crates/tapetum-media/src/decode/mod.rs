@@ -1,0 +1,130 @@
+//! From a file's bytes to the pixels that a viewer shows: upright, 8-bit RGB, with transparency on white.
+
+mod avif;
+mod heif;
+mod tiff;
+
+use std::io::Cursor;
+use std::panic::{UnwindSafe, catch_unwind};
+
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
+
+use self::tiff::Tiff;
+use crate::{Error, Rgb, Size};
+
+fn damaged(error: impl ToString) -> Error {
+    Error::Damaged(error.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(200).collect())
+}
+
+/// Names what people send in place of a picture that we read.
+fn unread_format(bytes: &[u8]) -> Error {
+    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(512)]).to_ascii_lowercase();
+    Error::Unsupported(match bytes {
+        [] => return Error::Empty,
+        [_, _, _, _, b'f', b't', b'y', b'p', brand @ ..] => match brand {
+            [b'h', b'e', ..] | [b'm', b'i' | b's', b'f', b'1', ..] => "HEIC",
+            _ => "a video",
+        },
+        [0x1a, 0x45, 0xdf, 0xa3, ..] | [b'R', b'I', b'F', b'F', _, _, _, _, b'A', b'V', b'I', ..] => "a video",
+        [0xff, 0x0a, ..] | [0, 0, 0, 0x0c, b'J', b'X', b'L', ..] => "JPEG XL",
+        [b'%', b'P', b'D', b'F', ..] => "a PDF",
+        _ if start.contains("<html") || start.contains("<!doctype html") => "a web page",
+        _ if start.contains("<svg") => "SVG",
+        _ => return Error::Unknown,
+    })
+}
+
+struct Header {
+    /// Before the orientation is applied.
+    stored: Size,
+    orientation: Orientation,
+}
+
+enum File<'a> {
+    Avif,
+    Tiff(Box<Tiff<'a>>),
+    Other(Box<dyn ImageDecoder + 'a>),
+}
+
+fn open(bytes: &[u8]) -> Result<(File<'_>, Header), Error> {
+    let brands = bytes.get(4..bytes.len().min(64)).and_then(|start| start.strip_prefix(b"ftyp")).unwrap_or_default();
+    if brands.chunks(4).any(|brand| brand == b"avif" || brand == b"avis") {
+        return Ok((File::Avif, avif::header(bytes)?));
+    }
+    if let Some(mut tiff) = Tiff::open(bytes) {
+        let header = tiff.header()?;
+        return Ok((File::Tiff(Box::new(tiff)), header));
+    }
+    let format =
+        image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or_else(|| unread_format(bytes))?;
+    if format == ImageFormat::Jpeg && !jpeg_has_its_end(bytes) {
+        return Err(damaged("the JPEG data has no end"));
+    }
+    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+    // The pixel limit is the caller's. This is room for its default at 16 bits and four channels.
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(2 << 30);
+    reader.limits(limits);
+    let mut decoder = reader.into_decoder().map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    // A viewer shows a picture whose EXIF block is broken.
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    Ok((File::Other(Box::new(decoder)), Header { stored: Size::new(width as usize, height as usize), orientation }))
+}
+
+/// The decoder paints the rest of a JPEG file that is cut short grey, and a model would describe that.
+fn jpeg_has_its_end(mut rest: &[u8]) -> bool {
+    while let Some(start) = rest.iter().position(|&byte| byte == 0xff) {
+        // Segments are stepped over, since a thumbnail in one has an end of its own.
+        let length = match rest[start + 1..] {
+            [0xd9, ..] => return true,
+            [0xc0..=0xcf | 0xda..=0xfe, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),
+            _ => 1,
+        };
+        rest = rest.get(start + length..).unwrap_or_default();
+    }
+    false
+}
+
+/// A panic in a decoder is one more way for a file to be damaged.
+fn guarded<T>(read: impl FnOnce() -> Result<T, Error> + UnwindSafe) -> Result<T, Error> {
+    catch_unwind(read).unwrap_or_else(|_| Err(damaged("its decoder failed")))
+}
+
+pub fn size(bytes: &[u8]) -> Result<Size, Error> {
+    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+    let Header { stored, orientation } = guarded(|| Ok(open(bytes)?.1))?;
+    let turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+    Ok(if turned { Size::new(stored.height, stored.width) } else { stored })
+}
+
+pub fn pixels(bytes: &[u8]) -> Result<Rgb, Error> {
+    let image = guarded(|| {
+        let (file, header) = open(bytes)?;
+        let mut image = match file {
+            File::Avif => avif::decode(bytes, header.stored)?,
+            File::Tiff(mut tiff) => tiff.decode(header.stored)?,
+            File::Other(decoder) => DynamicImage::from_decoder(decoder).map_err(damaged)?,
+        };
+        image.apply_orientation(header.orientation);
+        Ok(image)
+    })?;
+    let size = Size::new(image.width() as usize, image.height() as usize);
+    let color = image.color();
+    let values = if color.bytes_per_pixel() > color.channel_count() {
+        // Pillow keeps the high byte of deeper samples.
+        image.into_rgba16().pixels().flat_map(|pixel| on_white(pixel.0.map(|value| (value >> 8) as u8))).collect()
+    } else if color.has_alpha() {
+        image.into_rgba8().pixels().flat_map(|pixel| on_white(pixel.0)).collect()
+    } else {
+        image.into_rgb8().into_raw()
+    };
+    Ok(Rgb::new(size, values))
+}
+
+/// Rounds to nearest, which gives the values of Pillow's `alpha_composite`.
+fn on_white([red, green, blue, alpha]: [u8; 4]) -> [u8; 3] {
+    let alpha = u32::from(alpha);
+    [red, green, blue].map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8)
+}
