@@ -31,7 +31,7 @@ from reference.server import ROOT, Server, serve
 CHAT = "/v1/chat/completions"
 MIB = 1 << 20
 # Small enough to be full early in the run.
-SMALL_CACHES = ["--max-batch-total-tokens", "16384"]
+SMALL_CACHES = ["--feature-cache-bytes", "4M", "--max-batch-total-tokens", "16384"]
 # The share of the requests after which the caches count as full.
 WARM_SHARE = 0.25
 MEMORY_GROWTH = 0.05

@@ -34,6 +34,7 @@ pub struct EngineOptions {
     pub sequences: usize,
     /// The KV cache's size.
     pub cache_tokens: Option<usize>,
+    pub feature_cache_bytes: Option<usize>,
     /// Turns on both the prefix cache and the feature cache.
     pub caching: bool,
     pub speculation: bool,
@@ -49,6 +50,7 @@ impl Default for EngineOptions {
             step_tokens: 512,
             sequences: 256,
             cache_tokens: None,
+            feature_cache_bytes: None,
             caching: true,
             speculation: true,
         }
@@ -68,7 +70,7 @@ pub struct Load {
 pub struct Engine {
     prompts: PromptBuilder,
     grammars: GrammarCompiler,
-    sequences: usize,
+    options: EngineOptions,
     planned_bytes: usize,
     commands: mpsc::Sender<Command>,
     thread: Option<JoinHandle<()>>,
@@ -100,6 +102,7 @@ impl Engine {
                     context,
                     context_may_shrink: options.context.is_none(),
                     cache_tokens: options.cache_tokens,
+                    feature_cache: options.feature_cache_bytes.or((!options.caching).then_some(0)),
                 })?)
             })?;
         let context = plan.context;
@@ -111,7 +114,7 @@ impl Engine {
         let prompts = PromptBuilder::new(Arc::clone(&spec), context, options.limits.clone());
         let grammars = GrammarCompiler::new(Arc::clone(&spec));
         tracing::info!("{} is on {}, with a context of {context}", spec.checkpoint.name(), backend.describe());
-        tracing::info!("memory, at most: {plan}");
+        tracing::info!("memory, at most: {plan}; requests and two decoded pictures come on top");
 
         let (commands, inbox) = mpsc::channel();
         let waker = commands.clone();
@@ -142,7 +145,7 @@ impl Engine {
         Ok(Self {
             prompts,
             grammars,
-            sequences: options.sequences,
+            options: options.clone(),
             planned_bytes: plan.bytes(),
             commands,
             thread: Some(thread),
@@ -184,8 +187,10 @@ impl Engine {
         let room = self.prompts.context() - request.prompt.tokens.len();
         let limit = request.stopping.max_tokens.unwrap_or(room).clamp(1, room);
         // A search waits for all its beams, so it ends only if they fit together.
-        let beam_pages = (request.prompt.tokens.len() + limit).div_ceil(PAGE_TOKENS) + 1;
-        let most_beams = (self.load.pages / beam_pages).min(self.sequences);
+        // Beams that are set back find the prompt's pages again only through the prefix cache.
+        let shared = if self.options.caching { (request.prompt.tokens.len() - 1) / PAGE_TOKENS } else { 0 };
+        let own = (request.prompt.tokens.len() + limit).div_ceil(PAGE_TOKENS) + 1 - shared;
+        let most_beams = ((self.load.pages - shared) / own).min(self.options.sequences);
         if let Some(Beams { width, .. }) = request.beams.filter(|beams| beams.width > most_beams.max(1)) {
             return Err(Error::Invalid(format!(
                 "{width} beams of this length do not fit, but {most_beams} would; lower n or max_tokens, or raise \

@@ -26,6 +26,7 @@ pub struct Demand {
     pub context_may_shrink: bool,
     /// The KV cache's size, if it was given.
     pub cache_tokens: Option<usize>,
+    pub feature_cache: Option<usize>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -43,7 +44,7 @@ pub struct MemoryPlan {
 
 impl MemoryPlan {
     pub fn new(
-        Demand { available, footprint, page_bytes, context, context_may_shrink, cache_tokens }: Demand,
+        Demand { available, footprint, page_bytes, context, context_may_shrink, cache_tokens, feature_cache }: Demand,
     ) -> Result<Self, MemoryShort> {
         let free = available.saturating_sub(footprint.weights + footprint.workspace);
         let pages = cache_tokens.map_or(DEFAULT_KV_BYTES.min(free / 2) / page_bytes, |tokens| tokens / PAGE_TOKENS);
@@ -51,7 +52,13 @@ impl MemoryPlan {
             if context_may_shrink { context.min((pages * PAGE_TOKENS).max(SHORTEST_DEFAULT_CONTEXT)) } else { context };
         let pages = pages.max(context.div_ceil(PAGE_TOKENS));
         let left = free.saturating_sub(pages.saturating_mul(page_bytes));
-        let plan = Self { context, footprint, pages, page_bytes, feature_cache: FEATURE_CACHE_BYTES.min(left / 4) };
+        let plan = Self {
+            context,
+            footprint,
+            pages,
+            page_bytes,
+            feature_cache: feature_cache.map_or(FEATURE_CACHE_BYTES.min(left / 4), |bytes| bytes.min(left)),
+        };
         let advice = match free / page_bytes * PAGE_TOKENS {
             0 => "use a smaller model".to_owned(),
             tokens if tokens < context => format!("set --max-model-len {tokens} or less"),
@@ -101,6 +108,7 @@ mod tests {
             context,
             context_may_shrink: true,
             cache_tokens: None,
+            feature_cache: None,
         })
     }
 

@@ -128,6 +128,10 @@ impl ModelSpec {
         self.tokenizer.is_special(token) && !self.family.content_tokens.contains(&self.tokenizer.name(token))
     }
 
+    pub fn writes_bos(&self) -> bool {
+        self.family.writes_bos
+    }
+
     /// `None` for a model that reads only text.
     pub fn vision(&self) -> Option<&dyn Vision> {
         self.family.vision.as_deref()

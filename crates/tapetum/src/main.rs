@@ -6,6 +6,7 @@ mod server;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    tapetum_kernels::cpu::limit_allocator_arenas();
     match cli::run() {
         Ok(()) => ExitCode::SUCCESS,
         // The reader of our output has gone, as `head` does.
@@ -15,7 +16,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            cli::report_fatal(&error);
             ExitCode::FAILURE
         }
     }

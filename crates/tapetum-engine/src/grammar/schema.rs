@@ -52,6 +52,10 @@ impl Closer<'_> {
         // Closing each part on its own would forbid the other parts' keys, so the whole is closed over all of them.
         let mut keys = Keys::default();
         self.gather(schema, &mut keys);
+        // Strictly, `properties` alone would allow a number too, which nobody who lists them means.
+        if schema.contains_key("properties") {
+            schema.entry("type").or_insert("object".into());
+        }
         if keys.listed && !keys.allows_more {
             if let Some(properties) = schema.entry("properties").or_insert(json!({})).as_object_mut() {
                 keys.names.into_iter().for_each(|name| _ = properties.entry(name).or_insert(json!({})));

@@ -12,6 +12,9 @@ use crate::{Attached, Error, Input, Part};
 /// A request is allowed this much text whatever the context, so that it can be counted or truncated.
 const MIN_TEXT_LIMIT: usize = 1 << 20;
 
+/// Past both of these, pictures are refused without counting the rest of them.
+const HOPELESS_CONTEXTS: usize = 16;
+const HOPELESS_SLOTS: usize = 1 << 17;
 /// Left for the answer when pictures are shrunk to fit, unless that is more than a quarter of the context.
 const ANSWER_ROOM: usize = 256;
 
@@ -221,10 +224,15 @@ impl PromptBuilder {
             return Err(too_long::explain_text(&draft.text, self.text_limit));
         }
         let (tokenizer, shield) = (&self.spec.tokenizer, draft.shield.as_ref());
+        let mut slots = 0;
         let place = |(index, Attached { picture, low_detail }): (usize, &Attached)| {
             let options =
                 LayoutOptions { side_limit: low_detail.then_some(fitting::LOW_DETAIL_SIDE), ..options.clone() };
             let (layout, cost) = self.lay_out(picture.size(), index, &options, budget)?;
+            slots += layout.slot_count();
+            if slots > (HOPELESS_CONTEXTS * self.context).max(HOPELESS_SLOTS) {
+                return Err(too_long::explain_pictures(index + 1, slots, self.context));
+            }
             Ok(PlacedPicture { picture: picture.clone(), layout: Arc::new(layout), cost, runs: Vec::new(), span: 0..0 })
         };
         let mut pictures: Vec<PlacedPicture> =
@@ -233,9 +241,15 @@ impl PromptBuilder {
             Some(vision) => &self.expand(vision, &draft.text, &pictures)?,
             None => &draft.text,
         };
-        let has_bos = tokenizer.role("bos_token").is_some_and(|bos| text.starts_with(bos));
-        let [before, after] = if draft.add_special_tokens && !has_bos { tokenizer.frame() } else { [&[][..]; 2] };
-        let mut tokens = [before, &self.encode(text, shield)?, after].concat();
+        let bos = tokenizer.role("bos_token");
+        let mut tokens =
+            match (draft.add_special_tokens && !bos.is_some_and(|bos| text.starts_with(bos)), tokenizer.frame()) {
+                (false, _) => self.encode(text, shield)?,
+                (true, _) if self.spec.writes_bos() => {
+                    self.encode(&format!("{}{}", bos.unwrap_or_default(), text.trim_start_matches(' ')), shield)?
+                }
+                (true, [before, after]) => [before, &self.encode(text, shield)?, after].concat(),
+            };
         if let Some(vision) = self.spec.vision() {
             tokens = self.place_slots(vision, &tokens, &mut pictures)?;
         }

@@ -53,3 +53,11 @@ pub fn explain_text(text: &str, limit: usize) -> Error {
         "the prompt has {bytes} bytes of text, over the limit of {limit} (--max-prompt-bytes). Shorten it.{hint}"
     ))
 }
+
+/// For pictures that are not worth counting to the end.
+pub fn explain_pictures(pictures: usize, slots: usize, context: usize) -> Error {
+    Error::TooLong(format!(
+        "the first {pictures} picture(s) alone cost more than {slots} tokens, but the context holds {context}. Send \
+         fewer, or set max_image_tokens."
+    ))
+}

@@ -23,6 +23,7 @@ pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let shifted = simd.add(x, magic);
     let fraction = simd.sub(x, simd.sub(shifted, magic));
     // A minimax fit on [-1/2, 1/2] with the constant term held at 1.
+    #[expect(clippy::approx_constant, reason = "the fit's linear term is near ln 2, but is not it")]
     let power = polynomial(simd, fraction, [0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0]);
     simd.mul(power, simd.shift_to_exponent(shifted))
 }

@@ -12,6 +12,19 @@ pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 const ARENA_CHUNK: usize = 32 * HUGE_PAGE;
 
+/// glibc gives threads up to eight heaps a core and each keeps its own high-water mark, so a server's memory creeps.
+pub fn limit_allocator_arenas() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        const M_ARENA_MAX: i32 = -8;
+        // SAFETY: it takes two integers, and may be called at any time.
+        unsafe extern "C" {
+            safe fn mallopt(parameter: i32, value: i32) -> i32;
+        }
+        mallopt(M_ARENA_MAX, 2);
+    }
+}
+
 /// The sole owner of a range of a mapping.
 pub struct Region {
     mapping: Arc<MmapRaw>,

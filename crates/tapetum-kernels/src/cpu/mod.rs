@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use self::backend::CpuBackend;
 pub use self::math::softmax_weights;
+pub use self::memory::limit_allocator_arenas;
 use self::pool::Pool;
 use crate::{Backend, DType, Error};
 

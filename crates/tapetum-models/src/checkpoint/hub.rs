@@ -52,6 +52,16 @@ impl Hub {
         }
     }
 
+    pub fn describe(&self) -> String {
+        let revision =
+            if self.revision == "main" { String::new() } else { format!(" at revision {:?}", self.revision) };
+        format!(
+            "{}{revision}{}",
+            self.name,
+            if self.offline { ", as it is cached (HF_HUB_OFFLINE is set)," } else { "" }
+        )
+    }
+
     fn folder(&self) -> PathBuf {
         self.cache.join(Repo::model(self.name.clone()).folder_name())
     }

@@ -64,6 +64,20 @@ impl<'a> Reading<'a> {
         Loader { reading: self, prefix: String::new() }
     }
 
+    /// A name that the checkpoint lacks, with the prefix that it gives the most similar name that it has.
+    fn their_spelling(&self, name: &str) -> String {
+        let shared = |other: &str| other.bytes().zip(name.bytes()).take_while(|(a, b)| a == b).count();
+        let Some((ours, theirs)) = self.spellings.iter().max_by_key(|(ours, _)| shared(ours)) else {
+            return name.to_owned();
+        };
+        let kept: usize =
+            ours.chars().rev().zip(theirs.chars().rev()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+        match name.strip_prefix(&ours[..ours.len() - kept]).filter(|_| shared(ours) > name.find('.').unwrap_or(0)) {
+            Some(rest) => format!("{}{rest}", &theirs[..theirs.len() - kept]),
+            None => name.to_owned(),
+        }
+    }
+
     /// A tensor that nothing asked for means that the checkpoint computes something that we do not.
     pub fn finish(&self) -> Result<Footprint> {
         let used = self.used.borrow();
@@ -99,8 +113,11 @@ impl Loader<'_> {
     /// The first axis becomes the rows and the others the width; a vector is one row.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let ours = format!("{}{name}", self.prefix);
-        let theirs =
-            *self.reading.spellings.get(&ours).with_context(|| format!("the checkpoint has no tensor {ours}"))?;
+        let theirs = *self
+            .reading
+            .spellings
+            .get(&ours)
+            .with_context(|| format!("the checkpoint has no tensor {}", self.reading.their_spelling(&ours)))?;
         self.reading.used.borrow_mut().insert(ours);
         let rows = if shape.len() > 1 { shape[0] } else { 1 };
         let width = shape.iter().product::<usize>() / rows;

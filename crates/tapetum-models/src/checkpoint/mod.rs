@@ -44,6 +44,14 @@ impl Checkpoint {
         &self.name
     }
 
+    /// The name, with whatever else decides which files can be found.
+    pub(crate) fn describe(&self) -> String {
+        match &self.source {
+            Source::Folder(_) => self.name.clone(),
+            Source::Hub(hub) => hub.describe(),
+        }
+    }
+
     /// The hub commit that the files come from.
     pub fn commit(&self) -> Option<String> {
         match &self.source {

@@ -58,7 +58,7 @@ impl Settings {
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.optional(key)?.with_context(|| format!("{} is missing", self.name(key)))
+        self.optional(key)?.with_context(|| format!("{} is missing or null", self.name(key)))
     }
 
     pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
@@ -67,9 +67,10 @@ impl Settings {
 
     /// A size or a number of things: at least 1.
     pub fn count(&self, key: &str) -> Result<usize> {
-        let count = self.get(key)?;
-        ensure!((1..=MAX_COUNT).contains(&count), "{} is {count}, but must be from 1 to {MAX_COUNT}", self.name(key));
-        Ok(count)
+        let count: f64 = self.get(key)?;
+        let valid = count.fract() == 0.0 && (1.0..=MAX_COUNT as f64).contains(&count);
+        ensure!(valid, "{} is {count}, but must be a whole number from 1 to {MAX_COUNT}", self.name(key));
+        Ok(count as usize)
     }
 
     pub fn count_or(&self, key: &str, default: usize) -> Result<usize> {

@@ -57,7 +57,7 @@ impl TensorFiles {
         for name in files {
             let inside = Path::new(&name).components().all(|part| matches!(part, Component::Normal(_)));
             ensure!(inside, "the index of {} names {name:?}, which is outside the checkpoint", checkpoint.name());
-            let path = checkpoint.file(&name)?.with_context(|| format!("{} has no {name}", checkpoint.name()))?;
+            let path = checkpoint.file(&name)?.with_context(|| format!("{} has no {name}", checkpoint.describe()))?;
             let damaged = || format!("{} is cut short or damaged; download it again", path.display());
             tensors.add_file(File::open(&path).with_context(|| path.display().to_string())?).with_context(damaged)?;
         }

@@ -81,6 +81,7 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     Ok(Family {
         stop_tokens: &["<end_of_utterance>"],
         template: Some(TEMPLATE),
+        writes_bos: true,
         ..Family::new(decoder.clone(), names, Idefics { markers, tower, framing, patches, resampler, decoder })
     })
 }

@@ -41,8 +41,8 @@ const REGISTRY: &[(&str, Reader)] = &[
 pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
     let Some(config) = checkpoint.optional_settings("config.json")? else {
         let params = checkpoint.optional_settings("params.json")?;
-        let params =
-            params.with_context(|| format!("found no config.json in {}; check the model's name", checkpoint.name()))?;
+        let params = params
+            .with_context(|| format!("found no config.json in {}; check the model's name", checkpoint.describe()))?;
         return Ok((pixtral::read_params(checkpoint, &params)?, params));
     };
     let model_type: String = config.or("model_type", "unnamed".to_owned())?;
@@ -76,6 +76,8 @@ pub struct Family {
     pub content_tokens: &'static [&'static str],
     /// A chat template, for checkpoints that have none.
     pub template: Option<&'static str>,
+    /// Whether the processor writes the BOS token into the text, so that SentencePiece adds no space after it.
+    pub writes_bos: bool,
     /// Whether `transformers` rebuilds the tokenizer's pipeline from `tokenizer_class` for this family.
     pub obeys_tokenizer_class: bool,
 }
@@ -89,6 +91,7 @@ impl Family {
             stop_tokens: &[],
             content_tokens: &[],
             template: None,
+            writes_bos: false,
             obeys_tokenizer_class: true,
         }
     }

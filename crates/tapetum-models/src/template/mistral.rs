@@ -56,7 +56,9 @@ impl<'a> Turn<'a> {
     /// The format has no place for pictures in a result, so they follow it.
     fn tool(&self) -> String {
         let text: String = self.parts.iter().flatten().map(String::as_str).collect();
-        let result = json!({"content": serde_json::from_str(&text).unwrap_or(Value::from(text)), "call_id": self.messages[0]["tool_call_id"]});
+        let content =
+            if text.is_empty() { json!({}) } else { serde_json::from_str(&text).unwrap_or(Value::from(text)) };
+        let result = json!({"content": content, "call_id": self.messages[0]["tool_call_id"]});
         format!(
             "[TOOL_RESULTS]{}{}[/TOOL_RESULTS]",
             dumps(&result),
@@ -70,9 +72,10 @@ pub fn render(variables: &Map<String, Value>) -> Result<String, String> {
     let list = |key: &str| variables.get(key).and_then(Value::as_array).into_iter().flatten();
     let new_turn = |role| Turn { role, parts: Vec::new(), messages: Vec::new() };
     let (mut system, mut turns) = (new_turn("system"), Vec::<Turn<'_>>::new());
+    let mut previous = "system";
     for message in list("messages") {
         let role = message["role"].as_str().unwrap_or_default();
-        if role != "system" && (role == "tool" || turns.last().is_none_or(|turn| turn.role != role)) {
+        if (std::mem::replace(&mut previous, role) != role || role == "tool") && role != "system" {
             turns.push(new_turn(role));
         }
         turns.last_mut().filter(|_| role != "system").unwrap_or(&mut system).add(message);

@@ -34,6 +34,15 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(text.encode_utf16().map(escape).collect())
 }
 
+/// Rust and Python switch to an exponent at the same sizes, but Python gives it a sign and two digits.
+fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}
+
 impl Style {
     fn write(&self, json: &Json, depth: usize) -> String {
         let entry = |(key, value): (&String, &Json)| {
@@ -44,6 +53,7 @@ impl Style {
                 ('[', items.iter().map(|item| self.write(item, depth + 1)).collect(), ']')
             }
             Json::Object(entries) if !entries.is_empty() => ('{', entries.iter().map(entry).collect(), '}'),
+            Json::Number(number) if number.is_f64() => return python_float(number.as_f64().unwrap_or_default()),
             other => return other.to_string(),
         };
         let line =

@@ -127,6 +127,9 @@ pub struct EngineFlags {
     /// The size of the KV cache [default: 4 GiB, or half of the free memory]
     #[arg(long, value_name = "TOKENS", value_parser = values::count)]
     max_batch_total_tokens: Option<usize>,
+    /// The size of the cache of pictures' features [default: 512M, or less if memory is short]
+    #[arg(long, value_name = "BYTES", value_parser = values::count)]
+    feature_cache_bytes: Option<usize>,
     /// Reuse neither prompts' prefixes nor pictures' features
     #[arg(long)]
     no_enable_prefix_caching: bool,
@@ -149,6 +152,7 @@ impl EngineFlags {
             step_tokens: self.max_num_batched_tokens,
             sequences: self.max_num_seqs,
             cache_tokens: self.max_batch_total_tokens,
+            feature_cache_bytes: self.feature_cache_bytes,
             caching: !self.no_enable_prefix_caching,
             speculation: !self.no_speculation,
         }

@@ -1,9 +1,17 @@
 //! Logs go to stderr, so that stdout holds only answers.
 
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
+
+static JSON: AtomicBool = AtomicBool::new(false);
+
+/// A log that is JSON stays JSON to its last line.
+pub fn report_fatal(error: &anyhow::Error) {
+    if JSON.load(Relaxed) { tracing::error!("{error:#}") } else { eprintln!("error: {error:#}") }
+}
 
 /// `RUST_LOG` overrides `level`. `notices` were gathered before there was a log.
 pub fn start(level: LevelFilter, json: bool, notices: &[String]) {
@@ -14,5 +22,6 @@ pub fn start(level: LevelFilter, json: bool, notices: &[String]) {
     } else {
         logs.with_ansi(std::io::stderr().is_terminal()).init()
     }
+    JSON.store(json, Relaxed);
     notices.iter().for_each(|notice| tracing::warn!("{notice}"));
 }

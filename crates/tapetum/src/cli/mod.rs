@@ -13,6 +13,8 @@ mod values;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+pub use self::logging::report_fatal;
+
 /// Runs vision-language models: pictures and text in, text out.
 #[derive(Parser)]
 #[command(name = "tapetum", version, args_override_self = true)]

@@ -64,7 +64,7 @@ pub struct PictureLimit(pub Option<usize>);
 pub fn picture_limit(text: &str) -> Result<PictureLimit, String> {
     let wrong = || r#"expected a number of pictures, such as 4, image=4 or {"image": 4}"#.to_owned();
     let number =
-        |value: &Value| value.get("count").unwrap_or(value).as_u64().map(|count| count as usize).ok_or_else(wrong);
+        |value: &Value| value.get("count").unwrap_or(value).to_string().trim_matches('"').parse().map_err(|_| wrong());
     let limit = match serde_json::from_str::<Value>(text) {
         Ok(Value::Object(kinds)) => kinds.get("image").map(number).transpose()?,
         Ok(other) => Some(number(&other)?),

@@ -1,6 +1,6 @@
 //! What every request goes through before its dialect sees it: admission, the body and its limits.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
@@ -75,6 +75,8 @@ pub struct Call {
     /// Its place among the concurrent requests.
     pub place: Arc<OwnedSemaphorePermit>,
     pub arrived: Instant,
+    /// The bytes of the pictures that it has fetched.
+    pub fetched: AtomicUsize,
 }
 
 impl Call {
@@ -109,7 +111,7 @@ impl Call {
         )??;
         let prepared = tokio::task::spawn_blocking(move || {
             let body = parse(bytes, &app.settings.limits)?;
-            prepare(&Call { app, body, place, arrived })
+            prepare(&Call { app, body, place, arrived, fetched: 0.into() })
         });
         prepared.await.map_err(|_| ApiError::new(Kind::Internal, "preparing the request failed"))?
     }
@@ -156,13 +158,16 @@ fn parse(bytes: Vec<u8>, limits: &Limits) -> ApiResult<Value> {
         ));
     }
     let text = str::from_utf8(&bytes).map_err(|error| ApiError::invalid(format!("the body is not UTF-8: {error}")))?;
-    let body: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| ApiError::invalid(format!("the body is not valid JSON in UTF-8: {error}")))?;
+    let too_deep =
+        || ApiError::invalid(format!("the body nests more than {} levels deep (--max-json-depth)", limits.json_depth));
+    let body: Value =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| match error.to_string() {
+            // The parser has a limit of its own, just above the highest that the flag takes.
+            reason if reason.starts_with("recursion limit") => too_deep(),
+            reason => ApiError::invalid(format!("the body is not valid JSON in UTF-8: {reason}")),
+        })?;
     if depth(&body) > limits.json_depth {
-        return Err(ApiError::invalid(format!(
-            "the body nests more than {} levels deep (--max-json-depth)",
-            limits.json_depth
-        )));
+        return Err(too_deep());
     }
     if body.is_object() { Ok(body) } else { Err(Field::root(&body).wrong("an object")) }
 }

@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use super::Dialect;
+use super::job::{data, event_stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -31,13 +32,15 @@ pub struct ApiError {
     pub param: Option<String>,
     /// The dialect to answer in, where the body decides it and not the route.
     pub dialect: Option<Dialect>,
+    /// TGI answers a stream with status 200, and its error as an event.
+    pub as_event: bool,
 }
 
 pub type ApiResult<T> = Result<T, ApiError>;
 
 impl ApiError {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None, dialect: None }
+        Self { kind, message: message.into(), param: None, dialect: None, as_event: false }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -78,6 +81,9 @@ impl ApiError {
     pub fn response(&self, dialect: Dialect) -> Response {
         let status = StatusCode::from_u16(self.class(dialect).0).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         match (self.kind, dialect) {
+            _ if self.as_event => {
+                event_stream(Default::default(), futures_util::stream::iter([data(&self.body(dialect))]))
+            }
             (Kind::Unauthorized, Dialect::Tgi) => status.into_response(),
             _ => (status, Json(self.body(dialect))).into_response(),
         }

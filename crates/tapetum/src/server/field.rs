@@ -115,10 +115,9 @@ impl<'a> Field<'a> {
 
     /// Signed, as in OpenAI's API, or unsigned, as in TGI's.
     pub fn seed(&self) -> ApiResult<Option<u64>> {
-        self.read(
-            || "a whole number of 64 bits".to_owned(),
-            |value| value.as_u64().or(value.as_i64().map(i64::cast_unsigned)),
-        )
+        self.value
+            .as_u64()
+            .map_or_else(|| Ok(self.integer(i64::MIN..=i64::MAX)?.map(i64::cast_unsigned)), |seed| Ok(Some(seed)))
     }
 
     pub fn object(&self) -> ApiResult<Option<&'a Map<String, Value>>> {

@@ -13,8 +13,9 @@ use tapetum_engine::{
     Request, Start, Token,
 };
 
+use super::Field;
 use super::call::{App, Call};
-use super::error::{ApiError, ApiResult};
+use super::error::ApiResult;
 use super::metrics::{self, Outcome};
 use super::models::Served;
 use super::pictures::{self, Piece};
@@ -137,13 +138,15 @@ pub fn data(json: &Value) -> sse::Event {
     sse::Event::default().data(json.to_string())
 }
 
-pub fn compile(call: &Call, model: &Served, constraint: Option<Constraint>) -> ApiResult<Option<Grammar>> {
-    match constraint {
-        Some(_) if !call.app.settings.grammars => {
-            Err(ApiError::invalid("structured output is turned off (--disable-grammar-support)"))
-        }
-        constraint => Ok(constraint.map(|constraint| model.engine.grammars().compile(&constraint)).transpose()?),
+/// An output format, and the field that asked for it.
+pub type Format<'a> = (Field<'a>, Constraint);
+
+pub fn compile(call: &Call, model: &Served, format: Option<Format<'_>>) -> ApiResult<Option<Grammar>> {
+    let Some((field, constraint)) = format else { return Ok(None) };
+    if !call.app.settings.grammars {
+        return Err(field.error("needs structured output, which is turned off (--disable-grammar-support)"));
     }
+    model.engine.grammars().compile(&constraint).map(Some).map_err(|error| field.error(format!("is refused: {error}")))
 }
 
 pub fn raw_prompt(

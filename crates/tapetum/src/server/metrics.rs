@@ -108,7 +108,7 @@ pub fn finished(outcome: &Outcome<'_>) {
     histogram!("tgi_request_duration").record(total);
     histogram!("tgi_request_queue_duration").record(queued);
     histogram!("tgi_request_inference_duration").record(inference);
-    histogram!("tgi_request_mean_time_per_token_duration").record(inference.div_f64(generated as f64));
+    histogram!("tgi_request_mean_time_per_token_duration").record(inference.div_f64(generated.max(1) as f64));
     histogram!("tgi_request_input_length").record(prompt_tokens as f64);
     histogram!("tgi_request_generated_tokens").record(generated as f64);
 }

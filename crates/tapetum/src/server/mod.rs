@@ -18,7 +18,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use axum::serve::ListenerExt;
+use axum::serve::Listener;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 
 use self::call::App;
@@ -45,12 +48,7 @@ async fn run(app: Arc<App>) -> Result<()> {
     let listener =
         listener.with_context(|| format!("could not listen on {host}:{port}; choose another --host or --port"))?;
     let address = listener.local_addr()?;
-    // A token is a small write, which must not wait for the next.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let server = axum::serve(listener, routes::router(&app)?).with_graceful_shutdown(async {
-        signal().await;
-        tracing::info!("finishing the running requests; signal again to stop at once");
-    });
+    let server = accept(listener, routes::router(&app)?, app.settings.limits.body_timeout);
 
     let supervise = async {
         if app.settings.loads_at_start {
@@ -73,10 +71,29 @@ async fn run(app: Arc<App>) -> Result<()> {
         signal().await;
     };
     tokio::select! {
-        served = server => Ok(served?),
+        () = server => Ok(()),
         failed = supervise => failed,
         () = twice => bail!("stopped before the running requests had finished"),
     }
+}
+
+/// Serves connections until a signal comes, and then until their requests have finished.
+async fn accept(mut listener: TcpListener, router: axum::Router, header_timeout: Duration) {
+    let (connections, mut http) = (GracefulShutdown::new(), hyper::server::conn::http1::Builder::new());
+    http.timer(TokioTimer::new()).header_read_timeout(header_timeout);
+    let mut stop = std::pin::pin!(signal());
+    loop {
+        let (stream, _) =
+            tokio::select! { accepted = Listener::accept(&mut listener) => accepted, () = &mut stop => break };
+        // A token is a small write, which must not wait for the next.
+        let _ = stream.set_nodelay(true);
+        tokio::spawn(
+            connections.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()))),
+        );
+    }
+    drop(listener);
+    tracing::info!("finishing the running requests; signal again to stop at once");
+    connections.shutdown().await;
 }
 
 /// SIGTERM or Ctrl-C.

@@ -15,7 +15,7 @@ use super::{Dialect, Field};
 
 #[derive(Default)]
 pub struct ModelConfig {
-    /// The first is the one that replies give.
+    /// Logs and metrics give the first.
     pub names: Vec<String>,
     /// A hub name or a folder.
     pub source: String,

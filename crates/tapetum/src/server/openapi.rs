@@ -68,7 +68,7 @@ fn generation_fields() -> Vec<Value> {
             "repetition_penalty": {"type": "number", "exclusiveMinimum": 0}, "length_penalty": number("number", -10.0, Some(10.0)),
             "stop": {"anyOf": [string, list(&string)]}, "logit_bias": {"type": "object", "additionalProperties": of("number")},
             "stream_options": object(&[], &[each("include_usage continuous_usage_stats", &of("boolean"))]),
-            "guided_json": constraints["json"], "structured_outputs": object(&[], &[constraints.clone()]),
+            "guided_json": constraints["json"], "structured_outputs": object(&[], std::slice::from_ref(&constraints)),
             "response_format": object(&["type"], &[format]),
         }),
         picture_fields(),
@@ -151,8 +151,10 @@ pub fn document() -> Value {
     ];
 
     let posts = [
-        ("/v1/chat/completions", "Answer a conversation (also without /v1)", chat),
-        ("/v1/completions", "Continue raw prompts (also without /v1)", completions),
+        ("/v1/chat/completions", "Answer a conversation", chat.clone()),
+        ("/chat/completions", "The same as with /v1", chat),
+        ("/v1/completions", "Continue raw prompts", completions.clone()),
+        ("/completions", "The same as with /v1", completions),
         ("/v1/responses", "Answer an input, without stored state", responses),
         (
             "/tokenize",
@@ -167,8 +169,11 @@ pub fn document() -> Value {
     ];
     let gets = [
         ("/v1/models", "The models that are served"),
+        ("/models", "The same as with /v1"),
         ("/info", "TGI: the model and the limits"),
-        ("/health", "200 once the model is loaded, else 503 (also /ping, /readyz and /)"),
+        ("/health", "200 once the model is loaded, else 503; GET / does the same"),
+        ("/ping", "The same as /health"),
+        ("/readyz", "The same as /health"),
         ("/healthz", "200 while the process runs"),
         ("/version", "The server's version"),
         ("/metrics", "Prometheus metrics"),

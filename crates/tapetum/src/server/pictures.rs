@@ -1,7 +1,5 @@
 //! Pictures in requests: where they stand in the text, loading them, and their size settings.
 
-use std::sync::atomic::AtomicUsize;
-
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tapetum_engine::{Attached, Part, PictureOptions};
 use tapetum_media::Picture;
@@ -87,9 +85,10 @@ pub fn load(call: &Call, model: &Served, groups: &[Vec<Piece<'_>>]) -> ApiResult
         .filter_map(|piece| if let Piece::Picture { source, .. } = piece { Some(*source) } else { None })
         .collect();
     model.engine.prompts().check_picture_count(sources.len())?;
-    let (fetched, max_pixels) = (AtomicUsize::new(0), model.engine.prompts().limits().picture_pixels);
+    let max_pixels = model.engine.prompts().limits().picture_pixels;
     let load = async |(index, source): (usize, &str)| {
-        let picture = call.app.fetcher.read(source, &fetched).await.and_then(|bytes| Picture::new(bytes, max_pixels));
+        let picture =
+            call.app.fetcher.read(source, &call.fetched).await.and_then(|bytes| Picture::new(bytes, max_pixels));
         picture.map_err(|error| {
             let kind =
                 if matches!(error, tapetum_media::Error::Unfetchable(_)) { Kind::Unfetchable } else { Kind::Invalid };

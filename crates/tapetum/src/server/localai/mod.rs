@@ -3,10 +3,11 @@
 mod functions;
 mod templates;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use tapetum_models::GenerationDefaults;
@@ -19,19 +20,11 @@ use super::{Field, ModelConfig};
 /// Keys that change nothing here.
 const IDLE_KEYS: [&str; 9] =
     ["backend", "f16", "gpu_layers", "cuda", "debug", "embeddings", "mmap", "mmproj", "trust_remote_code"];
-const READ_KEYS: [&str; 11] = [
-    "name",
-    "aliases",
-    "parameters",
-    "context_size",
-    "threads",
-    "roles",
-    "system_prompt",
-    "stopwords",
-    "template",
-    "description",
-    "usage",
-];
+const READ_KEYS: &str = "name aliases description usage context_size threads roles system_prompt stopwords \
+    parameters parameters.model parameters.context_size parameters.temperature parameters.top_p parameters.top_k \
+    parameters.min_p parameters.repeat_penalty parameters.max_tokens parameters.seed \
+    template template.chat template.chat_message template.function template.multimodal template.completion \
+    template.use_tokenizer_template template.join_chat_messages_by_character";
 
 /// Every model in a folder's YAML files, and in one more file.
 pub fn read_configs(folder: Option<&Path>, file: Option<&Path>) -> Result<Vec<ModelConfig>> {
@@ -51,10 +44,23 @@ pub fn read_configs(folder: Option<&Path>, file: Option<&Path>) -> Result<Vec<Mo
     {
         paths.push(file.to_owned());
     }
-    let mut configs = Vec::new();
+    let (mut configs, mut files_by_name) = (Vec::new(), HashMap::new());
     for path in paths {
         let folder = folder.or(path.parent()).unwrap_or(Path::new("."));
-        configs.extend(read_file(&path, folder).with_context(|| path.display().to_string())?);
+        for config in read_file(&path, folder).with_context(|| path.display().to_string())? {
+            for name in &config.names {
+                if let Some(first) = files_by_name.insert(name.clone(), path.clone()) {
+                    bail!("two models are named {name:?}, in {} and in {}", first.display(), path.display());
+                }
+            }
+            configs.push(config);
+        }
+    }
+    if let Some(empty) = file.or(folder).filter(|_| configs.is_empty()) {
+        bail!(
+            "there is no model in {}; a model file ends in .yaml or .yml, and has `name` and `parameters`",
+            empty.display()
+        );
     }
     Ok(configs)
 }
@@ -74,12 +80,15 @@ fn read_file(path: &Path, folder: &Path) -> Result<Vec<ModelConfig>> {
         ensure!(model.is_object(), "a model must be a mapping with `name` and `parameters`");
         let fields = Field::root(model);
         let config = read_model(&fields, folder).map_err(|error| anyhow!(error.message))?;
-        let keys = model
-            .as_object()
-            .into_iter()
-            .flat_map(|model| model.keys())
-            .filter(|key| !READ_KEYS.contains(&key.as_str()));
-        let (idle, unknown): (Vec<&String>, Vec<&String>) = keys.partition(|key| IDLE_KEYS.contains(&key.as_str()));
+        let keys = |section: &Value| {
+            section.as_object().into_iter().flat_map(|section| section.keys().cloned()).collect::<Vec<_>>()
+        };
+        let nested = ["parameters", "template"]
+            .iter()
+            .flat_map(|name| keys(&model[name]).into_iter().map(move |key| format!("{name}.{key}")));
+        let unread =
+            keys(model).into_iter().chain(nested).filter(|key| !READ_KEYS.split_whitespace().any(|read| read == key));
+        let (idle, unknown): (Vec<String>, Vec<String>) = unread.partition(|key| IDLE_KEYS.contains(&key.as_str()));
         for (keys, what) in [(idle, "have no effect here"), (unknown, "are not known, and are ignored")] {
             if !keys.is_empty() {
                 tracing::warn!("in {:?}, the keys {keys:?} {what}", config.names[0]);

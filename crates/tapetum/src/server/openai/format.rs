@@ -5,6 +5,7 @@ use tapetum_engine::Constraint;
 
 use crate::server::Field;
 use crate::server::error::ApiResult;
+use crate::server::job::Format;
 
 fn any_object() -> Constraint {
     Constraint::JsonSchema(json!({"type": "object"}))
@@ -52,7 +53,7 @@ fn response_format(field: &Field<'_>) -> ApiResult<Option<Constraint>> {
     }
 }
 
-pub fn read_constraint(body: &Field<'_>) -> ApiResult<Option<Constraint>> {
+pub fn read_constraint<'a>(body: &Field<'a>) -> ApiResult<Option<Format<'a>>> {
     let nested = body.get("structured_outputs").section()?;
     body.refuse(&["guided_whitespace_pattern", "structural_tag"])?;
     nested.refuse(&["whitespace_pattern", "structural_tag"])?;
@@ -86,7 +87,7 @@ pub fn read_constraint(body: &Field<'_>) -> ApiResult<Option<Constraint>> {
         if found.is_some() && constraint.is_some() {
             return Err(field.error("is a second output format, and a request may have only one"));
         }
-        found = found.or(constraint);
+        found = found.or(constraint.map(|constraint| (field.clone(), constraint)));
     }
     Ok(found)
 }

@@ -121,11 +121,14 @@ impl Generation {
             return Err(body.get("prompt_logprobs").error("cannot be streamed; leave out one of the two"));
         }
         let longest = model.engine.prompts().longest_prompt();
-        let truncate = body.get("truncate_prompt_tokens").integer(-1..=i64::MAX)?;
+        let truncate = match body.get("truncate_prompt_tokens") {
+            field if field.value == -1 => Some(longest),
+            field => field.count(1..=usize::MAX).map_err(|_| field.wrong("-1, or a whole number from 1 up"))?,
+        };
         Ok(Self {
             sampling: read_sampling(call, model)?,
             best_of: if beams.is_some() { n } else { best_of },
-            truncate: truncate.map(|length| usize::try_from(length).unwrap_or(longest).min(longest)),
+            truncate: truncate.map(|length| length.min(longest)),
             cache_salt: body.get("cache_salt").text()?.unwrap_or_default().to_owned(),
             grammar: None,
             stopping,

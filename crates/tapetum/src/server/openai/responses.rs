@@ -71,7 +71,7 @@ pub fn prepare(call: &Call) -> ApiResult<Prepared> {
     body.refuse(&["previous_response_id", "conversation", "background", "prompt", "n", "best_of"])?;
     let (turns, tools) = (read_turns(&body, dialect)?, Tools::read(&body)?);
     let mut generation = Generation::read(call, &model, model.defaults.max_new_tokens, 1)?;
-    let (constraint, reader) = tools.plan(tools::format_of(call, &model), format::read_constraint(&body)?)?;
+    let (constraint, reader) = tools.plan(&body, tools::format_of(call, &model), format::read_constraint(&body)?)?;
     generation.grammar = job::compile(call, &model, constraint)?;
     let request = generation.request(messages::build_prompt(call, &model, turns, &tools)?);
 
@@ -138,7 +138,7 @@ impl Prepared {
         response["output"] = message.into_iter().chain(self.calls.iter().map(call)).collect();
         response["usage"] = json!({
             "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
-            "input_tokens_details": {"cached_tokens": self.job.start.cached_tokens}, "output_tokens_details": {"reasoning_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.job.start.cached_tokens, "cache_write_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0},
         });
         response
     }

@@ -8,6 +8,7 @@ use super::tool_calls::{CallReader, Expect};
 use crate::server::Field;
 use crate::server::call::Call;
 use crate::server::error::{ApiError, ApiResult, Kind};
+use crate::server::job::Format;
 use crate::server::models::Served;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -79,22 +80,32 @@ impl Tools {
             Some("auto") => ToolChoice::Auto,
             Some("required") if !functions.is_empty() => ToolChoice::Required,
             _ => {
-                let names = [field.get("function").get("name").value, field.get("name").value, field.value];
-                let index = functions.iter().position(|function| names.contains(&&function["name"]));
-                ToolChoice::Named(index.ok_or_else(|| {
-                    tool_error(field.wrong("none, auto, or with `tools`: required, or a function that is among them"))
-                })?)
+                let name = [field.get("function").get("name"), field.get("name")]
+                    .into_iter()
+                    .find(Field::is_set)
+                    .unwrap_or(field);
+                let offered: Vec<&str> = functions.iter().filter_map(|function| function["name"].as_str()).collect();
+                let listed: String = offered.join(", ").chars().take(300).collect();
+                let allowed = format!("none, auto or, with `tools`, required or the name of one of them ({listed})");
+                ToolChoice::Named(
+                    offered
+                        .iter()
+                        .position(|offered| name.value == offered)
+                        .ok_or_else(|| tool_error(name.wrong(allowed)))?,
+                )
             }
         };
         Ok(Self { functions, choice, parallel: body.get("parallel_tool_calls").boolean()?.unwrap_or(true) })
     }
 
     /// The grammar that the answer must follow, and the reader of the answer.
-    pub fn plan(
+    pub fn plan<'a>(
         &self,
+        body: &Field<'a>,
         format: Option<ToolFormat>,
-        asked: Option<Constraint>,
-    ) -> ApiResult<(Option<Constraint>, CallReader)> {
+        asked: Option<Format<'a>>,
+    ) -> ApiResult<(Option<Format<'a>>, CallReader)> {
+        let forced = |schema| Some((body.get("tools"), Constraint::JsonSchema(schema)));
         let (constraint, expect) = match self.choice {
             ToolChoice::None => (asked, Expect::Text),
             ToolChoice::Auto if asked.is_some() => (asked, Expect::Text),
@@ -109,9 +120,9 @@ impl Tools {
             }
             ToolChoice::Named(index) => {
                 let name = self.functions[index]["name"].as_str().unwrap_or_default().to_owned();
-                (Some(Constraint::JsonSchema(parameters(&self.functions[index]))), Expect::Arguments(name))
+                (forced(parameters(&self.functions[index])), Expect::Arguments(name))
             }
-            ToolChoice::Required => (Some(Constraint::JsonSchema(self.calls_schema())), Expect::List),
+            ToolChoice::Required => (forced(self.calls_schema()), Expect::List),
         };
         Ok((constraint, CallReader::new(expect, self.parallel)))
     }

@@ -35,7 +35,7 @@ impl Prepared {
     /// `text` is what the token added to the answer, if it is a generated one. Clients leave special tokens out.
     fn token(&self, id: u32, logprob: Option<f32>, text: Option<&str>) -> Value {
         let spec = self.job.model.spec();
-        let special = spec.hides(id) && text.is_none_or(str::is_empty);
+        let special = spec.hides(id);
         let text =
             text.filter(|_| !special).map_or_else(|| String::from_utf8_lossy(spec.tokenizer.bytes(id)), Into::into);
         json!({"id": id, "text": text, "logprob": logprob, "special": special})

@@ -10,7 +10,7 @@ use crate::server::openai::{read_stop_texts, read_tgi_grammar};
 use crate::server::{Dialect, Field, pictures};
 
 pub fn prepare(call: &Call) -> ApiResult<Prepared> {
-    read(call, call.body().get("stream").flag()?)
+    if call.body().get("stream").flag()? { prepare_stream(call) } else { prepare_whole(call) }
 }
 
 pub fn prepare_whole(call: &Call) -> ApiResult<Prepared> {
@@ -18,7 +18,7 @@ pub fn prepare_whole(call: &Call) -> ApiResult<Prepared> {
 }
 
 pub fn prepare_stream(call: &Call) -> ApiResult<Prepared> {
-    read(call, true)
+    read(call, true).map_err(|error| ApiError { as_event: true, ..error })
 }
 
 /// Greedy, unless the request has no parameters at all, sets `do_sample`, or sets anything that only sampling uses.
@@ -69,8 +69,10 @@ fn read(call: &Call, stream: bool) -> ApiResult<Prepared> {
     );
     let answer = (details || stream || choices > 1).then_some(top.unwrap_or(0));
     let scoring = Scoring { answer, prompt: prefill.flag()?.then_some(0), processed: true };
-    let constraint =
-        Some(parameters.get("grammar")).filter(Field::is_set).map(|grammar| read_tgi_grammar(&grammar)).transpose()?;
+    let constraint = Some(parameters.get("grammar"))
+        .filter(Field::is_set)
+        .map(|field| read_tgi_grammar(&field).map(|constraint| (field, constraint)))
+        .transpose()?;
     let grammar = job::compile(call, &model, constraint)?;
 
     let prompts = model.engine.prompts();
