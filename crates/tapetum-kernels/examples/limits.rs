@@ -13,15 +13,14 @@ fn noise(count: usize) -> Vec<f32> {
     (0..count).map(|_| random.f32() - 0.5).collect()
 }
 
-fn median_seconds(mut work: impl FnMut()) -> f64 {
+/// The best of several tries, as for the limits themselves.
+fn shortest_seconds(mut work: impl FnMut()) -> f64 {
     let time = |_| {
         let start = Instant::now();
         work();
         start.elapsed().as_secs_f64()
     };
-    let mut times: Vec<f64> = (0..7).map(time).collect();
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
+    (0..16).map(time).fold(f64::MAX, f64::min)
 }
 
 /// Multiplies `rows` rows through `layers` copies of `shapes`, so that weights come from memory as they do in a
@@ -42,7 +41,7 @@ fn products(
         let copies: Vec<Weights> = (0..layers).map(|_| backend.pack(&[&tensor], None)).collect::<Result<_, _>>()?;
         operations.push((input, copies, finish, out));
     }
-    let seconds = median_seconds(|| {
+    let seconds = shortest_seconds(|| {
         for layer in 0..layers {
             for (input, copies, finish, out) in &mut operations {
                 backend.linear(input, &copies[layer], *finish, out);
@@ -58,7 +57,7 @@ fn tower_attention(backend: &dyn Backend) -> Result<f64, Error> {
     backend.upload(&noise(3 * PATCHES * TOWER_WIDTH), 3 * TOWER_WIDTH, &mut fused);
     let inputs = [0, 1, 2].map(|part| Columns { matrix: &fused, first: part * TOWER_WIDTH });
     let tile = [Segment { queries: 0..PATCHES, keys: 0..PATCHES }];
-    let seconds = median_seconds(|| backend.attend(inputs, Heads::new(12, 12, 64), &tile, &mut out));
+    let seconds = shortest_seconds(|| backend.attend(inputs, Heads::new(12, 12, 64), &tile, &mut out));
     Ok((4 * PATCHES * PATCHES * TOWER_WIDTH) as f64 / seconds / 1e9)
 }
 

@@ -14,8 +14,18 @@ pub const MAX_TERMS: usize = 4096;
 /// Between rows of the left-hand side. A constant saves the inner loop an address register a row, and an odd number
 /// of cache lines spreads the rows over the cache's sets.
 pub const LEFT_STRIDE: usize = MAX_TERMS + 13 * 16;
-/// How far ahead of its use the right-hand side is requested.
-const PREFETCH_BYTES: usize = 1024;
+
+/// What a tile asks the caches for, in bytes: from where in its strip, and how far to move on for each line it reads.
+#[derive(Clone, Copy)]
+struct Prefetch {
+    offset: usize,
+    advance: usize,
+}
+
+impl Prefetch {
+    /// For a strip that is read once: a little way ahead in the same strip.
+    const STREAM: Self = Self { offset: 1024, advance: CACHE_LINE };
+}
 
 /// `sums[rows, strips * strip_width] (+)= left[rows, steps] * right`
 pub struct Product<'a, F: Format> {
@@ -52,9 +62,9 @@ impl<F: Format> Product<'_, F> {
                     // SAFETY: the assertions above cover every row and strip.
                     strip += unsafe {
                         match self.rows {
-                            1 if left >= 4 => self.tile::<S, 1, 4>(simd, 0, strip),
-                            1 if left >= 2 => self.tile::<S, 1, 2>(simd, 0, strip),
-                            2 if left >= 2 => self.tile::<S, 2, 2>(simd, 0, strip),
+                            1 if left >= 4 => self.tile::<S, 1, 4>(simd, 0, strip, Prefetch::STREAM),
+                            1 if left >= 2 => self.tile::<S, 1, 2>(simd, 0, strip, Prefetch::STREAM),
+                            2 if left >= 2 => self.tile::<S, 2, 2>(simd, 0, strip, Prefetch::STREAM),
                             _ if wide && left >= 2 => self.all_rows::<S, 2>(simd, strip),
                             _ => self.all_rows::<S, 1>(simd, strip),
                         }
@@ -66,7 +76,14 @@ impl<F: Format> Product<'_, F> {
 
     #[inline(always)]
     unsafe fn all_rows<S: Simd, const STRIPS: usize>(&mut self, simd: S, strip: usize) -> usize {
-        let mut row = 0;
+        // While the tiles go down these strips, each requests its share of the next ones.
+        let tiles = self.rows.div_ceil(TILE_ROWS);
+        let next = Prefetch {
+            offset: STRIPS * self.strip_stride * size_of::<F::Value>(),
+            advance: CACHE_LINE.div_ceil(tiles),
+        };
+        let lines = self.steps * F::TERMS * strip_width::<S>() * size_of::<F::Value>() / CACHE_LINE;
+        let (mut row, mut prefetch) = (0, if tiles == 1 { Prefetch::STREAM } else { next });
         while row < self.rows {
             // Two tiles of four beat one of six and one of two, which would wait on its own sums.
             let rows = match self.rows - row {
@@ -75,15 +92,16 @@ impl<F: Format> Product<'_, F> {
             };
             unsafe {
                 match rows {
-                    6 => self.tile::<S, 6, STRIPS>(simd, row, strip),
-                    5 => self.tile::<S, 5, STRIPS>(simd, row, strip),
-                    4 => self.tile::<S, 4, STRIPS>(simd, row, strip),
-                    3 => self.tile::<S, 3, STRIPS>(simd, row, strip),
-                    2 => self.tile::<S, 2, STRIPS>(simd, row, strip),
-                    _ => self.tile::<S, 1, STRIPS>(simd, row, strip),
+                    6 => self.tile::<S, 6, STRIPS>(simd, row, strip, prefetch),
+                    5 => self.tile::<S, 5, STRIPS>(simd, row, strip, prefetch),
+                    4 => self.tile::<S, 4, STRIPS>(simd, row, strip, prefetch),
+                    3 => self.tile::<S, 3, STRIPS>(simd, row, strip, prefetch),
+                    2 => self.tile::<S, 2, STRIPS>(simd, row, strip, prefetch),
+                    _ => self.tile::<S, 1, STRIPS>(simd, row, strip, prefetch),
                 };
             }
             row += rows;
+            prefetch.offset += lines * prefetch.advance;
         }
         STRIPS
     }
@@ -99,6 +117,7 @@ impl<F: Format> Product<'_, F> {
         simd: S,
         row: usize,
         strip: usize,
+        prefetch: Prefetch,
     ) -> usize {
         unsafe {
             let left = self.left.as_ptr().add(row * LEFT_STRIDE);
@@ -115,18 +134,20 @@ impl<F: Format> Product<'_, F> {
                 }
             }
             let step_values = F::TERMS * strip_width::<S>();
-            let (mut left, mut right) = (left, right);
+            let (mut left, mut right, mut ahead) = (left, right, right.cast::<u8>().wrapping_add(prefetch.offset));
+            let (step_bytes, strip_bytes) =
+                (step_values * size_of::<F::Value>(), self.strip_stride * size_of::<F::Value>());
             macro_rules! step {
                 ($index:expr) => {{
+                    for _ in $index * step_bytes / CACHE_LINE..($index + 1) * step_bytes / CACHE_LINE {
+                        for s in 0..STRIPS {
+                            simd.prefetch(ahead.wrapping_add(s * strip_bytes));
+                        }
+                        ahead = ahead.wrapping_add(prefetch.advance);
+                    }
                     let mut columns = [[simd.splat(0.0); 2]; STRIPS];
                     for s in 0..STRIPS {
                         let at = right.add(s * self.strip_stride + $index * step_values);
-                        let step_bytes = step_values * size_of::<F::Value>();
-                        for line in
-                            (0..step_bytes).step_by(CACHE_LINE).filter(|_| $index * step_bytes % CACHE_LINE == 0)
-                        {
-                            simd.prefetch(at.cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
-                        }
                         columns[s] = F::load_step(simd, at);
                     }
                     for r in 0..ROWS {
