@@ -80,7 +80,11 @@ def png_header(width, height):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)) + chunk(b"IDAT", b"")
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+        + chunk(b"IDAT", b"")
+    )
 
 
 @pytest.mark.parametrize("variant", [variant for variant in VARIANTS if (FAMILIES / variant / "counts.json").exists()])
@@ -92,7 +96,9 @@ def test_counts_at_the_real_settings_are_those_of_the_processor(variant, tmp_pat
     for width, height, _ in counts["sizes"]:
         (tmp_path / f"{width}x{height}").write_bytes(png_header(width, height))
     names = [f"{width}x{height}" for width, height, _ in counts["sizes"]]
-    lines = subprocess.run([BINARY, "count", folder, *names], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    lines = subprocess.run(
+        [BINARY, "count", folder, *names], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
     counted = [int(line.split(", ")[-1].split()[0]) for line in lines.splitlines()[:-1]]
     assert len(counts["sizes"]) >= 500
     assert list(zip(names, counted, strict=True)) == [(f"{w}x{h}", tokens) for w, h, tokens in counts["sizes"]]
@@ -121,7 +127,7 @@ def test_known_faults_of_other_servers_would_be_caught(fault, tmp_path):
     if fault == "doubled final norm":
         square_final_norm(folder)
     with serve(folder, "--dtype", "float32") as server:
-        assert gap(server, next(case for case in cases_of("qwen2_vl") if case["name"] == "one picture")) > 100 * MAX_GAP
+        assert gap(server, next(case for case in cases_of("qwen2_vl") if case["name"] == "second turn")) > 100 * MAX_GAP
 
 
 def force(server, token, **fields):
@@ -152,3 +158,30 @@ def test_a_picture_sent_to_a_text_model_is_a_clear_400():
     with serve(FAMILIES / "llama/checkpoint") as server:
         reply = server.http.post("/v1/chat/completions", json={"messages": messages})
     assert reply.status_code == 400 and "reads only text" in reply.text
+
+
+def tool_conversation():
+    calls = [{"id": f"call{n}", "type": "function", "function": {"name": "look", "arguments": "{}"}} for n in (1, 2)]
+    return {
+        "tools": [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}],
+        "messages": [
+            {"role": "user", "content": "Look twice."},
+            {"role": "assistant", "content": None, "tool_calls": calls},
+            {"role": "tool", "tool_call_id": "call1", "content": "first"},
+            {"role": "tool", "tool_call_id": "call2", "content": "second"},
+            {"role": "user", "content": "Well?"},
+        ],
+    }
+
+
+def test_tool_results_join_one_user_turn_where_roles_must_alternate():
+    with serve(FAMILIES / "gemma3/checkpoint") as server:
+        prompt = server.http.post("/chat_tokenize", json=tool_conversation()).json()["templated_text"]
+    _, _, last_turn = prompt.split("<start_of_turn>user")
+    assert all(word in last_turn for word in ["first", "second", "Well?"])
+
+
+def test_qwen2_vl_may_choose_its_own_tools():
+    with serve(FAMILIES / "qwen2_vl/checkpoint") as server:
+        assert "<tool_call>" in server.http.post("/chat_tokenize", json=tool_conversation()).json()["templated_text"]
+        assert server.http.post("/v1/chat/completions", json=tool_conversation() | {"max_tokens": 2}).status_code == 200

@@ -76,6 +76,12 @@ def test_the_key_from_a_variable(flag, variable):
         assert [server.http.get("/v1/models", headers=bearer(key)).status_code for key in [KEY, "-"]] == [200, 401]
 
 
+def test_localai_s_keys_from_a_variable(tmp_path):
+    (tmp_path / "tiny.yaml").write_text(f"name: tiny\nparameters:\n  model: {TINY}\n")
+    with launch("--models-path", tmp_path, env={"LOCALAI_API_KEY": f"other,{KEY}"}) as server:
+        assert [server.http.get("/v1/models", headers=bearer(key)).status_code for key in [KEY, "-"]] == [200, 401]
+
+
 @pytest.mark.parametrize("key", ["EMPTY", "-"])
 def test_without_a_key_any_bearer_passes(tiny, key):
     assert tiny.http.get("/v1/models", headers=bearer(key)).status_code == 200

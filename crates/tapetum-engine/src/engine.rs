@@ -18,6 +18,10 @@ use crate::{Beams, Error, Generation, GrammarCompiler, PromptBuilder, PromptLimi
 
 /// While streams run, a step spends about this many tokens' worth of work on prompts.
 const BUSY_STEP_TOKENS: usize = 96;
+/// A beam search keeps more candidates for each of them.
+const MAX_STOP_TOKENS: usize = 64;
+/// Grammars are followed by recursion. A stack takes memory only as far as it is used.
+const STACK_BYTES: usize = 64 << 20;
 /// A CPU reads the weights in about the time that it multiplies this many rows.
 const FREE_ROWS: usize = 6;
 
@@ -141,7 +145,10 @@ impl Engine {
             backend,
             decoder,
         };
-        let thread = std::thread::Builder::new().name("engine".to_owned()).spawn(move || worker::run(parts, &inbox))?;
+        let thread = std::thread::Builder::new()
+            .name("engine".to_owned())
+            .stack_size(STACK_BYTES)
+            .spawn(move || worker::run(parts, &inbox))?;
         Ok(Self {
             prompts,
             grammars,
@@ -182,6 +189,12 @@ impl Engine {
         self.prompts.check_tokens("allowed_token_ids", sampling.allowed_tokens.as_deref().unwrap_or_default())?;
         self.prompts.check_tokens("bad_words", &sampling.banned_sequences.concat())?;
         self.prompts.check_tokens("stop_token_ids", &stopping.tokens)?;
+        if stopping.tokens.len() > MAX_STOP_TOKENS {
+            return Err(Error::Invalid(format!(
+                "stop_token_ids has {} ids, over the limit of {MAX_STOP_TOKENS}",
+                stopping.tokens.len()
+            )));
+        }
         stopping.texts.retain(|stop| !stop.is_empty());
 
         let room = self.prompts.context() - request.prompt.tokens.len();

@@ -125,7 +125,7 @@ impl Sequence {
             let spans = self.request().prompt.pictures.iter().map(PlacedPicture::reach).zip(&self.shared.picture_keys);
             let pictures: Vec<_> = spans
                 .filter(|(span, _)| !overlap(span, &page).is_empty())
-                .map(|(span, key)| (span.start, key))
+                .map(|(span, key)| (span.start..span.end.min(page.end), key))
                 .collect();
             let before = *self.page_keys.last().unwrap_or(&self.shared.salt);
             self.page_keys.push(pictures::key(before, (&self.tokens[page], pictures)));

@@ -37,7 +37,7 @@ impl Picture {
     }
 
     pub fn decode(&self) -> Result<Rgb, Error> {
-        let pixels = decode::pixels(&self.bytes)?;
+        let pixels = decode::pixels(&self.bytes, self.size)?;
         if pixels.size() != self.size {
             return Err(Error::Damaged(format!("its header says {}, but it holds {}", self.size, pixels.size())));
         }

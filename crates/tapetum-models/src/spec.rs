@@ -128,6 +128,10 @@ impl ModelSpec {
         self.tokenizer.is_special(token) && !self.family.content_tokens.contains(&self.tokenizer.name(token))
     }
 
+    pub fn calls_in_tags(&self) -> bool {
+        self.family.calls_in_tags
+    }
+
     pub fn writes_bos(&self) -> bool {
         self.family.writes_bos
     }

@@ -6,12 +6,13 @@ const COMBINERS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 /// Keywords that hold one schema, a list of them, or an object of them.
 const NESTED: [&str; 4] = ["items", "prefixItems", "additionalItems", "additionalProperties"];
 const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
-/// References followed while merging, in a whole schema. It stops cycles and blow-ups.
-const MAX_INLINED: usize = 256;
+/// Bounds on the references that are followed while merging: their bytes in all, and how many deep.
+const MAX_INLINED_BYTES: usize = 1 << 20;
+const MAX_INLINED_DEPTH: usize = 4;
 
 pub fn prepare(original: &Value) -> Value {
     let mut schema = if original == &Value::Bool(true) { json!({}) } else { original.clone() };
-    Closer { root: original, inlined: 0 }.close(&mut schema);
+    Closer { root: original, inlined_bytes: 0, inlined_depth: 0 }.close(&mut schema);
     if let Some(schema) = schema.as_object_mut() {
         let layout = json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
         schema.insert("x-guidance".to_owned(), layout);
@@ -29,7 +30,8 @@ fn branches(schema: &mut Map<String, Value>) -> impl Iterator<Item = &mut Value>
 
 struct Closer<'a> {
     root: &'a Value,
-    inlined: usize,
+    inlined_bytes: usize,
+    inlined_depth: usize,
 }
 
 /// What the schemas that describe one object say about its keys.
@@ -67,8 +69,10 @@ impl Closer<'_> {
     fn gather(&mut self, schema: &mut Map<String, Value>, keys: &mut Keys) {
         let target =
             schema.get("$ref").and_then(Value::as_str).and_then(|path| self.root.pointer(path.strip_prefix('#')?));
-        if let Some(target) = target.filter(|_| self.inlined < MAX_INLINED) {
-            self.inlined += 1;
+        let depth = self.inlined_depth;
+        let may_inline = self.inlined_bytes < MAX_INLINED_BYTES && depth < MAX_INLINED_DEPTH;
+        if let Some(target) = target.filter(|_| may_inline) {
+            (self.inlined_bytes, self.inlined_depth) = (self.inlined_bytes + target.to_string().len(), depth + 1);
             schema.shift_remove("$ref");
             if let Some(parts) = schema.entry("allOf").or_insert(json!([])).as_array_mut() {
                 parts.insert(0, target.clone());
@@ -82,6 +86,7 @@ impl Closer<'_> {
         keys.names.extend(required.filter_map(Value::as_str).map(str::to_owned));
         self.close_members(schema);
         branches(schema).filter_map(Value::as_object_mut).for_each(|branch| self.gather(branch, keys));
+        self.inlined_depth = depth;
     }
 
     fn close_members(&mut self, schema: &mut Map<String, Value>) {

@@ -12,9 +12,6 @@ use crate::{Attached, Error, Input, Part};
 /// A request is allowed this much text whatever the context, so that it can be counted or truncated.
 const MIN_TEXT_LIMIT: usize = 1 << 20;
 
-/// Past both of these, pictures are refused without counting the rest of them.
-const HOPELESS_CONTEXTS: usize = 16;
-const HOPELESS_SLOTS: usize = 1 << 17;
 /// Left for the answer when pictures are shrunk to fit, unless that is more than a quarter of the context.
 const ANSWER_ROOM: usize = 256;
 
@@ -210,9 +207,16 @@ impl PromptBuilder {
         text.extend(layout.pieces.iter().map(|piece| if let Piece::Text(text) = piece { text } else { slot }));
     }
 
+    /// Pictures with more slots than this are refused without counting the tokens around them, or the other pictures.
+    fn hopeless_slots(&self) -> usize {
+        (16 * self.context).max(1 << 17)
+    }
+
     fn cost(&self, vision: &dyn Vision, size: Size, layout: &Layout) -> Result<PictureCost, Error> {
         let mut text = String::new();
-        self.write_pieces(vision, layout, &mut text);
+        if layout.slot_count() <= self.hopeless_slots() {
+            self.write_pieces(vision, layout, &mut text);
+        }
         let tokens = self.encode(&vision.tidy(text), None)?;
         let around = tokens.iter().filter(|&&token| token != vision.markers().slot).count();
         Ok(PictureCost { size, tiles: layout.tile_count(), tokens: around + layout.slot_count() })
@@ -230,7 +234,7 @@ impl PromptBuilder {
                 LayoutOptions { side_limit: low_detail.then_some(fitting::LOW_DETAIL_SIDE), ..options.clone() };
             let (layout, cost) = self.lay_out(picture.size(), index, &options, budget)?;
             slots += layout.slot_count();
-            if slots > (HOPELESS_CONTEXTS * self.context).max(HOPELESS_SLOTS) {
+            if slots > self.hopeless_slots() {
                 return Err(too_long::explain_pictures(index + 1, slots, self.context));
             }
             Ok(PlacedPicture { picture: picture.clone(), layout: Arc::new(layout), cost, runs: Vec::new(), span: 0..0 })

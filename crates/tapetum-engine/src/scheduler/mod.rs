@@ -245,7 +245,7 @@ impl<W: Work> Scheduler<W> {
         let entry = &mut self.entries[entry];
         for page in entry.computed / PAGE_TOKENS..computed / PAGE_TOKENS {
             if let Some(key) = entry.work.page_key(page) {
-                self.pool.publish(entry.pages[page], key);
+                entry.pages[page] = self.pool.publish(entry.pages[page], key);
             }
         }
         entry.computed = computed;

@@ -58,11 +58,14 @@ impl PagePool {
         page.users += 1;
     }
 
-    /// Makes a full page findable, unless another already holds the same.
-    pub fn publish(&mut self, page: u32, key: PageKey) {
-        if *self.by_key.entry(key).or_insert(page) == page {
-            self.pages[page as usize].key = Some(key);
-        }
+    /// Makes a full page findable. If another already holds the same, that one is returned to use in its place, so
+    /// that a sequence which is set back can always find the pages that its siblings hold.
+    pub fn publish(&mut self, page: u32, key: PageKey) -> u32 {
+        let published = *self.by_key.entry(key).or_insert(page);
+        self.pages[published as usize].key = Some(key);
+        self.share(published);
+        self.release(&[page]);
+        published
     }
 
     /// The last go first, since a page is no use without those before it.

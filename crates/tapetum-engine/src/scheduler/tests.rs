@@ -197,6 +197,15 @@ fn a_repeated_prompt_computes_only_its_last_page() {
 }
 
 #[test]
+fn equal_prompts_computed_side_by_side_end_up_sharing_their_pages() {
+    let mut simulation = Simulation::new(Budget { step_cost: 4000, ..budget(16, 512) });
+    simulation.scheduler.add(toy(70, 5));
+    simulation.scheduler.add(toy(70, 5));
+    assert_eq!(simulation.step().len(), 2);
+    assert_eq!(simulation.scheduler.used_pages(), 4);
+}
+
+#[test]
 fn a_short_prompt_and_a_stream_do_not_wait_for_a_long_prompt() {
     let mut simulation = Simulation::new(budget(64, 512));
     simulation.scheduler.add(toy(3, 9));

@@ -13,6 +13,9 @@ use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 use self::tiff::Tiff;
 use crate::{Error, Rgb, Size};
 
+/// A colour profile is compressed, and could otherwise inflate to gigabytes.
+const METADATA_BYTES: usize = 32 << 20;
+
 fn damaged(error: impl ToString) -> Error {
     Error::Damaged(error.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(200).collect())
 }
@@ -47,7 +50,8 @@ enum File<'a> {
     Other(Box<dyn ImageDecoder + 'a>),
 }
 
-fn open(bytes: &[u8]) -> Result<(File<'_>, Header), Error> {
+/// `room` bounds what a decoder may allocate, in bytes.
+fn open(bytes: &[u8], room: usize) -> Result<(File<'_>, Header), Error> {
     let brands = bytes.get(4..bytes.len().min(64)).and_then(|start| start.strip_prefix(b"ftyp")).unwrap_or_default();
     if brands.chunks(4).any(|brand| brand == b"avif" || brand == b"avis") {
         return Ok((File::Avif, avif::header(bytes)?));
@@ -62,9 +66,8 @@ fn open(bytes: &[u8]) -> Result<(File<'_>, Header), Error> {
         return Err(damaged("the JPEG data has no end"));
     }
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
-    // The pixel limit is the caller's. This is room for its default at 16 bits and four channels.
     let mut limits = Limits::default();
-    limits.max_alloc = Some(2 << 30);
+    limits.max_alloc = Some(room as u64);
     reader.limits(limits);
     let mut decoder = reader.into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
@@ -94,14 +97,15 @@ fn guarded<T>(read: impl FnOnce() -> Result<T, Error> + UnwindSafe) -> Result<T,
 
 pub fn size(bytes: &[u8]) -> Result<Size, Error> {
     use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-    let Header { stored, orientation } = guarded(|| Ok(open(bytes)?.1))?;
+    let Header { stored, orientation } = guarded(|| Ok(open(bytes, METADATA_BYTES + bytes.len())?.1))?;
     let turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
     Ok(if turned { Size::new(stored.height, stored.width) } else { stored })
 }
 
-pub fn pixels(bytes: &[u8]) -> Result<Rgb, Error> {
+pub fn pixels(bytes: &[u8], size: Size) -> Result<Rgb, Error> {
     let image = guarded(|| {
-        let (file, header) = open(bytes)?;
+        // Four channels of 32 bits, and as much again for the decoder's own copy.
+        let (file, header) = open(bytes, METADATA_BYTES + bytes.len() + 32 * size.pixels())?;
         let mut image = match file {
             File::Avif => avif::decode(bytes, header.stored)?,
             File::Tiff(mut tiff) => tiff.decode(header.stored)?,

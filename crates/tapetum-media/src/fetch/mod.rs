@@ -19,7 +19,7 @@ const MAX_REDIRECTS: usize = 5;
 pub struct FetchPolicy {
     /// For one picture, with its redirects and its whole body.
     pub timeout: Duration,
-    /// For all the pictures that one request fetches.
+    /// For all the pictures of one request.
     pub max_bytes: usize,
     /// If any are named, only these may be asked, whatever their addresses. Otherwise any public host may.
     pub hosts: Vec<String>,
@@ -79,7 +79,9 @@ impl Fetcher {
             None if source.len() < 4096 && source.contains('.') => Err(Error::Forbidden(
                 "it looks like a file name; send an http(s) URL, a data URL or a file:// URL".to_owned(),
             )),
-            Some("data") | None => decode_inline(source),
+            Some("data") | None => {
+                decode_inline(source).and_then(|bytes| self.count(bytes.len(), fetched).map(|()| bytes))
+            }
             Some(_) => Err(Error::Forbidden("its URL is not http, https, data or file".to_owned())),
         }
     }

@@ -76,6 +76,8 @@ pub struct Family {
     pub content_tokens: &'static [&'static str],
     /// A chat template, for checkpoints that have none.
     pub template: Option<&'static str>,
+    /// Whether the models write calls in `<tool_call>` tags, even where their files do not show it.
+    pub calls_in_tags: bool,
     /// Whether the processor writes the BOS token into the text, so that SentencePiece adds no space after it.
     pub writes_bos: bool,
     /// Whether `transformers` rebuilds the tokenizer's pipeline from `tokenizer_class` for this family.
@@ -91,6 +93,7 @@ impl Family {
             stop_tokens: &[],
             content_tokens: &[],
             template: None,
+            calls_in_tags: false,
             writes_bos: false,
             obeys_tokenizer_class: true,
         }

@@ -76,6 +76,7 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     Ok(Family {
         stop_tokens: &["<|im_end|>", "<|endoftext|>"],
         content_tokens: &GROUNDING_TOKENS,
+        calls_in_tags: true,
         ..Family::new(decoder, TensorNames::new(&[("model.", ""), ("language_model.", "")]), vision)
     })
 }

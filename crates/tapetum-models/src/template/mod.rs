@@ -21,8 +21,9 @@ type Render = dyn Fn(&Map<String, Value>) -> Result<String, String> + Send + Syn
 
 pub struct ChatTemplate {
     render: Box<Render>,
-    /// `None` for a template in another language.
-    source: Option<String>,
+    source: String,
+    /// Whether it shows the tools that are offered, and the calls to them.
+    pub knows_tools: bool,
     /// Such as `bos_token`.
     constants: Map<String, Value>,
     /// For system, user and assistant messages.
@@ -53,8 +54,8 @@ impl ChatTemplate {
         let jinja = Jinja::compile(source).context("the chat template is not valid")?;
         let mut template = Self {
             constants,
-            source: Some(source.to_owned()),
-            ..Self::from_fn(move |variables| jinja.render(variables))
+            source: source.to_owned(),
+            ..Self::from_fn(source.contains("tool_calls"), move |variables| jinja.render(variables))
         };
         template.forms = [&["system", "user"][..], &["user"], &["user", "assistant"]].map(|roles| {
             let shows = |list| template.shows(roles, list);
@@ -64,13 +65,16 @@ impl ChatTemplate {
     }
 
     /// A template in another language. `render` is given every message's content as a list of parts.
-    pub fn from_fn(render: impl Fn(&Map<String, Value>) -> Result<String, String> + Send + Sync + 'static) -> Self {
+    pub fn from_fn(
+        knows_tools: bool,
+        render: impl Fn(&Map<String, Value>) -> Result<String, String> + Send + Sync + 'static,
+    ) -> Self {
         let forms = [ContentForms { string: false, list: true }; 3];
-        Self { render: Box::new(render), source: None, constants: Map::new(), forms }
+        Self { render: Box::new(render), source: String::new(), knows_tools, constants: Map::new(), forms }
     }
 
     pub(crate) fn mistral() -> Self {
-        Self::from_fn(mistral::render)
+        Self::from_fn(true, mistral::render)
     }
 
     /// Tries one form of content on the last of `roles` that is not a user's, with a user turn in a form that works.
@@ -89,9 +93,9 @@ impl ChatTemplate {
         })
     }
 
-    /// Whether the template has this text in it. One in another language is taken to know tool calls, and no more.
+    /// Whether a Jinja template has this text in it.
     pub fn mentions(&self, text: &str) -> bool {
-        self.source.as_deref().unwrap_or("tool_calls").contains(text)
+        self.source.contains(text)
     }
 
     pub fn forms(&self, role: &str) -> ContentForms {

@@ -9,7 +9,7 @@ use clap::Args;
 use tapetum_engine::{PictureCost, PromptBuilder};
 use tracing::level_filters::LevelFilter;
 
-use super::files::read_picture;
+use super::files::{display_name, read_picture};
 use super::flags::{FileFlags, PictureFlags};
 
 #[derive(Args)]
@@ -37,8 +37,7 @@ pub fn count(arguments: &CountArgs, notices: &[String]) -> Result<()> {
         match read_picture(path, prompts.limits().picture_pixels) {
             Ok(picture) => {
                 let PictureCost { size, tiles, tokens } = prompts.picture_cost(picture.size(), &options)?;
-                let name: String =
-                    path.to_string_lossy().chars().map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect();
+                let name = display_name(path);
                 writeln!(out, "{name}: {size}, {}, {}", plural(tiles, "tile"), plural(tokens, "token"))?;
                 total += tokens;
             }

@@ -13,7 +13,7 @@ use tapetum_engine::{
 };
 use tracing::level_filters::LevelFilter;
 
-use super::files::read_picture;
+use super::files::{display_name, read_picture};
 use super::flags::{EngineFlags, FileFlags, PictureFlags, open_cpu};
 use super::values;
 
@@ -118,7 +118,7 @@ impl Session {
         let in_home = name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
         self.pending
             .push(attach(&in_home.unwrap_or_else(|| name.into()), self.engine.prompts().limits().picture_pixels)?);
-        eprintln!("Added {name:?}.");
+        eprintln!("Added {:?}.", display_name(Path::new(name)));
         Ok(())
     }
 

@@ -86,18 +86,25 @@ pub fn translate(mut arguments: Vec<OsString>, variables: Variables<'_>) -> Resu
             LOCALAI_VARIABLES
                 .iter()
                 .flat_map(|name| [(*name, ""), (*name, "LOCALAI_")])
-                .chain([("api-keys", "LOCALAI_")]),
+                .chain([("api-key", "LOCALAI_"), ("api-keys", "LOCALAI_")]),
         );
     }
     let from_variable = |(name, prefix): (&str, &str)| {
         let typed = format!("{prefix}{}", name.to_uppercase().replace('-', "_"));
         let value = variables(&typed)?;
-        let values = if name == "api-keys" { value.split(',').map(str::to_owned).collect() } else { vec![value] };
+        let values = if name.starts_with("api-key") && prefix == "LOCALAI_" {
+            value.split(',').map(str::to_owned).collect()
+        } else {
+            vec![value]
+        };
         Some(Flag { name: name.to_owned(), typed, values })
     };
     let flags: Vec<Flag> = names.into_iter().filter_map(from_variable).chain(flags).collect();
 
     let (mut ours, mut notices) = (Vec::new(), Vec::new());
+    if variables("API_KEY").is_some() && !flags.iter().any(|flag| flag.name.starts_with("api-key")) {
+        notices.push("API_KEY is read only under --dialect tgi, so no key is asked for; give --api-key".to_owned());
+    }
     for flag in flags {
         translator.apply(flag, &mut ours, &mut notices)?;
     }
@@ -214,6 +221,9 @@ impl Translator<'_> {
             || values.is_empty()
             || truth(&value).with_context(|| format!("{typed} is {value:?}, but must be true or false"))?;
         values.retain(|_| arity > 0);
+        if name == "api-keys" {
+            values = values.iter().flat_map(|keys| keys.split(',')).map(str::to_owned).collect();
+        }
         match meaning(&name) {
             None if name.starts_with("no-") && meaning(&name[3..]).is_some() && name != "no-enable-prefix-caching" => {
                 notices.push(format!("{typed} has no effect here"));

@@ -172,7 +172,7 @@ fn parse(bytes: Vec<u8>, limits: &Limits) -> ApiResult<Value> {
     if body.is_object() { Ok(body) } else { Err(Field::root(&body).wrong("an object")) }
 }
 
-fn depth(value: &Value) -> usize {
+pub fn depth(value: &Value) -> usize {
     match value {
         Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
         Value::Object(entries) => 1 + entries.values().map(depth).max().unwrap_or(0),

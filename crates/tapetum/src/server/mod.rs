@@ -31,12 +31,18 @@ pub use self::openai::ToolFormat;
 pub use self::pictures::read_layout_options;
 pub use self::settings::{Dialect, Limits, Settings};
 
+/// Schemas and templates are compiled by recursion. A stack takes memory only as far as it is used.
+const STACK_BYTES: usize = 64 << 20;
 /// How long `/health` says 503 after an engine has died, before the process exits.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub fn serve(settings: Settings, models: Models) -> Result<()> {
     // The model has the cores. This runtime only moves bytes, and slower work goes to its blocking threads.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(run(Arc::new(App::new(settings, models)?)));
     runtime.shutdown_background();
     result

@@ -25,6 +25,9 @@ pub struct ModelConfig {
     pub threads: Option<usize>,
     /// These come before the checkpoint's own.
     pub defaults: GenerationDefaults,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub typical_p: Option<f32>,
     pub seed: Option<u64>,
     pub stop_texts: Vec<String>,
     pub system_prompt: Option<String>,

@@ -11,6 +11,8 @@ use super::error::{ApiError, ApiResult, Kind};
 use super::models::Served;
 
 const FETCHES_AT_ONCE: usize = 16;
+/// A text with this many pictures is refused for their number anyway, so the rest of it is not split.
+const MAX_SPLITS: usize = 100_000;
 
 /// A part of a prompt whose picture is not loaded yet.
 #[derive(Clone, Copy)]
@@ -33,6 +35,9 @@ pub fn split_markdown(mut text: &str) -> Vec<Piece<'_>> {
     {
         pieces.extend([Piece::Text(before), Piece::picture(source)]);
         text = after;
+        if pieces.len() > 2 * MAX_SPLITS {
+            break;
+        }
     }
     pieces.push(Piece::Text(text));
     pieces.retain(|piece| !matches!(piece, Piece::Text("")));

@@ -23,6 +23,7 @@ impl<S: Simd> Paged<'_, S> {
         assert!(layer < shape.layers && (shape.heads, shape.head_size) == (heads.key_value, heads.size));
         assert!(fused.width() == heads.fused_width() && batch.visible.len() == fused.rows());
         assert!(batch.runs.is_sorted_by(|a, b| a.rows.end == b.rows.start));
+        assert!(batch.runs.iter().all(|run| run.rows.start <= run.rows.end));
         out.reshape(fused.rows(), heads.query_width());
         let out = Disjoint::new(values_mut(out));
 

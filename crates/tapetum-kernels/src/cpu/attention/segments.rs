@@ -28,6 +28,7 @@ impl<S: Simd> Segments<'_, S> {
     pub fn run<F: Format>(&self, pool: &Pool, room: &mut Vec<CacheLine>, out: &mut Matrix) {
         let Self { simd, inputs: [queries, keys, values], heads, segments } = *self;
         assert!(segments.is_sorted_by(|a, b| a.queries.end <= b.queries.start));
+        assert!(segments.iter().all(|segment| segment.queries.start <= segment.queries.end));
         out.reshape(queries.matrix.rows(), heads.query_width());
         if segments.iter().map(|segment| segment.queries.len()).sum::<usize>() < out.rows() {
             values_mut(out).fill(0.0);

@@ -23,6 +23,7 @@ const IDLE_KEYS: [&str; 9] =
 const READ_KEYS: &str = "name aliases description usage context_size threads roles system_prompt stopwords \
     parameters parameters.model parameters.context_size parameters.temperature parameters.top_p parameters.top_k \
     parameters.min_p parameters.repeat_penalty parameters.max_tokens parameters.seed \
+    parameters.presence_penalty parameters.frequency_penalty parameters.typical_p \
     template template.chat template.chat_message template.function template.multimodal template.completion \
     template.use_tokenizer_template template.join_chat_messages_by_character";
 
@@ -108,7 +109,9 @@ fn read_model(model: &Field<'_>, folder: &Path) -> ApiResult<ModelConfig> {
         "cutstrings",
         "trimspace",
         "trimsuffix",
+        "rope_scaling",
     ])?;
+    model.get("parameters").refuse(&["grammar", "ignore_eos", "logit_bias"])?;
     let (parameters, name) = (model.get("parameters").section()?, model.get("name"));
     let source = parameters.get("model").required_text()?;
     if source.to_lowercase().ends_with(".gguf") {
@@ -145,6 +148,9 @@ fn read_model(model: &Field<'_>, folder: &Path) -> ApiResult<ModelConfig> {
             repetition_penalty: parameters.get("repeat_penalty").number(0.0..=1e6)?.filter(|&penalty| penalty > 0.0),
             max_new_tokens: count(parameters.get("max_tokens"))?,
         },
+        presence_penalty: parameters.get("presence_penalty").number(-2.0..=2.0)?,
+        frequency_penalty: parameters.get("frequency_penalty").number(-2.0..=2.0)?,
+        typical_p: parameters.get("typical_p").number(0.0..=1.0)?.filter(|&share| share > 0.0),
         seed: parameters.get("seed").seed()?.filter(|&seed| seed != u64::MAX),
         stop_texts: model.get("stopwords").texts(1000)?,
         system_prompt: model.get("system_prompt").text()?.map(str::to_owned),

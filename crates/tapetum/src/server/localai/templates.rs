@@ -17,7 +17,10 @@ use crate::server::Field;
 /// Stands for a message's text while `[img-N]` is replaced, so that one typed in the text stays text.
 const TEXT_MARK: &str = "\0text\0";
 
-struct GoTemplate(Template);
+struct GoTemplate {
+    template: Template,
+    shows_functions: bool,
+}
 
 impl GoTemplate {
     /// `text` is the template itself, or the name of a `.tmpl` file in `folder`.
@@ -31,12 +34,12 @@ impl GoTemplate {
         );
         let mut template = Template::default();
         template.add_funcs(functions::SPRIG);
-        template.parse(source)?;
-        Ok(Self(template))
+        template.parse(&source)?;
+        Ok(Self { template, shows_functions: source.contains(".Functions") })
     }
 
     fn render(&self, data: &Value) -> Result<String, String> {
-        self.0.render(&gtmpl_ng::Context::from(to_go(data))).map_err(|error| error.to_string())
+        self.template.render(&gtmpl_ng::Context::from(to_go(data))).map_err(|error| error.to_string())
     }
 }
 
@@ -86,7 +89,10 @@ impl Templates {
         self.chat.as_ref().or(self.chat_message.as_ref())?;
         let (templates, placeholder) =
             (Arc::clone(self), spec.vision().map(|vision| vision.markers().placeholder.clone()).unwrap_or_default());
-        Some(Arc::new(ChatTemplate::from_fn(move |variables| templates.render_chat(variables, &placeholder))))
+        let knows_tools = self.function.is_some() || self.chat.as_ref().is_some_and(|chat| chat.shows_functions);
+        Some(Arc::new(ChatTemplate::from_fn(knows_tools, move |variables| {
+            templates.render_chat(variables, &placeholder)
+        })))
     }
 
     fn render_chat(&self, variables: &Map<String, Value>, placeholder: &str) -> Result<String, String> {

@@ -19,6 +19,9 @@ use crate::server::models::Served;
 use crate::server::{Dialect, Field, pictures};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
+/// Limits on what the prompts and choices of one request multiply to.
+const MAX_ANSWERS: usize = 2048;
+const MAX_PROMPT_SCORES: usize = 1_000_000;
 
 pub struct Prepared {
     jobs: Vec<Job>,
@@ -73,7 +76,20 @@ pub fn prepare(call: &Call) -> ApiResult<Prepared> {
     if prompts.len() > settings.limits.prompts {
         return Err(field.wrong(format!("at most {} prompts (--max-client-batch-size)", settings.limits.prompts)));
     }
-    let submit = |prompt| Job::submit(call, &model, generation.request(read_prompt(call, &model, prompt)?));
+    if prompts.len() * generation.best_of > MAX_ANSWERS.max(settings.limits.prompts).max(settings.limits.choices) {
+        return Err(field.error(format!("and `n` ask for more than {MAX_ANSWERS} answers together")));
+    }
+    let mut scores = 0;
+    let submit = |prompt| {
+        let request = generation.request(read_prompt(call, &model, prompt)?);
+        scores += generation.scoring.prompt.map_or(0, |top| request.prompt.tokens().len() * generation.n * (top + 1));
+        if scores > MAX_PROMPT_SCORES {
+            return Err(
+                field.error(format!("would be given more than {MAX_PROMPT_SCORES} log-probabilities; ask for fewer"))
+            );
+        }
+        Job::submit(call, &model, request)
+    };
     Ok(Prepared {
         jobs: prompts.iter().map(submit).collect::<ApiResult<_>>()?,
         reply: Reply::read(call, &model, "cmpl-")?,

@@ -4,8 +4,11 @@ use serde_json::{Value, json};
 use tapetum_engine::Constraint;
 
 use crate::server::Field;
+use crate::server::call::depth;
 use crate::server::error::ApiResult;
 use crate::server::job::Format;
+
+const MAX_SCHEMA_DEPTH: usize = 64;
 
 fn any_object() -> Constraint {
     Constraint::JsonSchema(json!({"type": "object"}))
@@ -19,6 +22,10 @@ fn schema(field: &Field<'_>) -> ApiResult<Constraint> {
         }
         other => other.clone(),
     };
+    // A schema in a string has not been through the body's own check.
+    if depth(&schema) > MAX_SCHEMA_DEPTH {
+        return Err(field.error(format!("nests more than {MAX_SCHEMA_DEPTH} levels deep")));
+    }
     if schema.is_object() || schema == true {
         Ok(Constraint::JsonSchema(schema))
     } else {

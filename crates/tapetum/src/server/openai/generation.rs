@@ -8,6 +8,7 @@ use crate::server::error::ApiResult;
 use crate::server::models::Served;
 
 const MAX_BAD_WORDS: usize = 1024;
+const MAX_SALT_BYTES: usize = 1024;
 /// Holding back text that may begin a stop text takes time in proportion to this.
 const MAX_STOP_BYTES: usize = 4096;
 
@@ -19,7 +20,7 @@ pub struct Generation {
     /// Choices in the reply.
     pub n: usize,
     /// Choices that are generated.
-    best_of: usize,
+    pub best_of: usize,
     beams: Option<Beams>,
     truncate: Option<usize>,
     cache_salt: String,
@@ -64,8 +65,16 @@ fn read_sampling(call: &Call, model: &Served) -> ApiResult<Sampling> {
             .first(&["repetition_penalty", "repeat_penalty"])
             .positive(1e6)?
             .unwrap_or(defaults.repetition_penalty),
-        presence_penalty: body.get("presence_penalty").number(-2.0..=2.0)?.unwrap_or(0.0),
-        frequency_penalty: body.get("frequency_penalty").number(-2.0..=2.0)?.unwrap_or(0.0),
+        presence_penalty: body
+            .get("presence_penalty")
+            .number(-2.0..=2.0)?
+            .or(model.config.presence_penalty)
+            .unwrap_or(0.0),
+        frequency_penalty: body
+            .get("frequency_penalty")
+            .number(-2.0..=2.0)?
+            .or(model.config.frequency_penalty)
+            .unwrap_or(0.0),
         allowed_tokens: match allowed.tokens()? {
             Some(tokens) if tokens.is_empty() => return Err(allowed.wrong("a list of at least one token id")),
             tokens => tokens,
@@ -75,7 +84,7 @@ fn read_sampling(call: &Call, model: &Served) -> ApiResult<Sampling> {
         top_k: body.get("top_k").integer(-1..=i64::MAX)?.map_or(defaults.top_k, |count| count.max(0) as usize),
         top_p: body.get("top_p").positive(1.0)?.unwrap_or(defaults.top_p),
         min_p: body.get("min_p").number(0.0..=1.0)?.unwrap_or(defaults.min_p),
-        typical_p: body.get("typical_p").positive(1.0)?.unwrap_or(1.0),
+        typical_p: body.get("typical_p").positive(1.0)?.or(model.config.typical_p).unwrap_or(1.0),
         seed: body.get("seed").seed()?.or(model.config.seed).unwrap_or_else(|| call.app.next_seed()),
     })
 }
@@ -129,7 +138,12 @@ impl Generation {
             sampling: read_sampling(call, model)?,
             best_of: if beams.is_some() { n } else { best_of },
             truncate: truncate.map(|length| length.min(longest)),
-            cache_salt: body.get("cache_salt").text()?.unwrap_or_default().to_owned(),
+            cache_salt: match body.get("cache_salt").text()?.unwrap_or_default() {
+                salt if salt.len() > MAX_SALT_BYTES => {
+                    return Err(body.get("cache_salt").wrong(format!("at most {MAX_SALT_BYTES} bytes")));
+                }
+                salt => salt.to_owned(),
+            },
             grammar: None,
             stopping,
             scoring,

@@ -153,6 +153,9 @@ pub fn build_prompt<'a>(call: &Call, model: &'a Served, mut turns: Vec<Turn<'a>>
     // LocalAI's templates leave the BOS token to the tokenizer.
     chat.add_special_tokens =
         body.get("add_special_tokens").flag()? || chat.template.is_some() && !own_template.is_set();
+    if chat.template.is_some() && !own_template.is_set() {
+        chat.variables.shift_remove("system_prompt");
+    }
     if let Some(text) = model.config.system_prompt.as_deref() {
         chat.variables.insert("system_prompt".to_owned(), text.into());
         if chat.template.is_none() && turns.iter().all(|turn| turn.role != "system") {

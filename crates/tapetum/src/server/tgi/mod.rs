@@ -18,6 +18,9 @@ use super::error::{ApiError, ApiResult, Kind};
 use super::models::Served;
 use super::{Dialect, Field, job, openai, pictures};
 
+/// Each takes some hundred bytes in a reply.
+const MAX_DESCRIBED_TOKENS: usize = 1 << 18;
+
 pub async fn info(State(app): State<Arc<App>>) -> Response {
     let loader = Arc::clone(&app);
     let first = tokio::task::spawn_blocking(move || {
@@ -50,7 +53,13 @@ pub async fn info(State(app): State<Arc<App>>) -> Response {
 
 /// Offsets count bytes of the prompt's text. A token that is not in that text, such as a BOS or a picture's, has an
 /// empty range.
-fn describe_tokens(model: &Served, prompt: &Prompt) -> Value {
+fn describe_tokens(model: &Served, prompt: &Prompt) -> ApiResult<Value> {
+    if prompt.tokens().len() > MAX_DESCRIBED_TOKENS {
+        let count = prompt.tokens().len();
+        return Err(ApiError::invalid(format!(
+            "the prompt has {count} tokens, and at most {MAX_DESCRIBED_TOKENS} are described"
+        )));
+    }
     let (tokenizer, text) = (&model.spec().tokenizer, prompt.text().as_bytes());
     let placeholder = model.spec().vision().map_or("", |vision| &vision.markers().placeholder).as_bytes();
     let mut position = 0;
@@ -67,7 +76,7 @@ fn describe_tokens(model: &Served, prompt: &Prompt) -> Value {
         let shown = if range.is_empty() { bytes } else { &text[range.clone()] };
         json!({"id": token, "text": String::from_utf8_lossy(shown), "start": range.start, "stop": range.end})
     };
-    prompt.tokens().iter().map(describe).collect()
+    Ok(prompt.tokens().iter().map(describe).collect())
 }
 
 pub fn tokenize(call: &Call) -> ApiResult<Value> {
@@ -78,11 +87,11 @@ pub fn tokenize(call: &Call) -> ApiResult<Value> {
     );
     let prompt =
         job::raw_prompt(call, &model, pieces, body.get("add_special_tokens").boolean()?.unwrap_or(true), &options)?;
-    Ok(describe_tokens(&model, &prompt))
+    describe_tokens(&model, &prompt)
 }
 
 pub fn chat_tokenize(call: &Call) -> ApiResult<Value> {
     let model = call.app.models.get(&call.body().get("model"), Dialect::Tgi)?;
     let prompt = openai::chat_prompt(call, &model)?;
-    Ok(json!({"tokenize_response": describe_tokens(&model, &prompt), "templated_text": prompt.text()}))
+    Ok(json!({"tokenize_response": describe_tokens(&model, &prompt)?, "templated_text": prompt.text()}))
 }
