@@ -209,7 +209,7 @@ impl PromptBuilder {
 
     /// Pictures with more slots than this are refused without counting the tokens around them, or the other pictures.
     fn hopeless_slots(&self) -> usize {
-        (16 * self.context).max(1 << 17)
+        (16 * self.context).max(1 << 15)
     }
 
     fn cost(&self, vision: &dyn Vision, size: Size, layout: &Layout) -> Result<PictureCost, Error> {
