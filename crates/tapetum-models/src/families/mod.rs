@@ -1,6 +1,7 @@
 //! The model families, and what one has to provide.
 
 mod chameleon;
+mod deepseek_vl;
 mod gemma3;
 mod idefics;
 mod idefics2;
@@ -21,6 +22,7 @@ type Reader = fn(&Checkpoint, &Settings) -> Result<Family>;
 /// By `model_type`.
 const REGISTRY: &[(&str, Reader)] = &[
     ("chameleon", chameleon::read),
+    ("deepseek_vl", deepseek_vl::read),
     ("gemma3", gemma3::read),
     ("idefics", idefics::read),
     ("idefics2", idefics2::read),
