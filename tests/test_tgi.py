@@ -353,6 +353,7 @@ def test_a_prompt_without_turn_markers_runs_and_warns_once():
 
 
 PLACEHOLDERS = {
+    "deepseek_vl": "<image_placeholder>",
     "gemma3": "<start_of_image>",
     "pixtral": "[IMG]",
     "qwen": "<|vision_start|><|image_pad|><|vision_end|>",
