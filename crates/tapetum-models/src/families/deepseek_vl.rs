@@ -59,7 +59,7 @@ impl Vision for DeepseekVl {
         let [width, height] = [size.width, size.height]
             .map(|length| ((length as f64 * scale).round_ties_even() as usize).max(self.least_side));
         let (pixels, mut layout) = (&self.tower.pixels, Layout::new(size));
-        let fill = pixels.mean.map(|mean| (f64::from(mean) * 255.0) as u8);
+        let fill = pixels.mean_colour();
         let padded = Reframe::centred(Size::new(width, height), pixels.filter, Size::square(self.side), fill);
         let tile = layout.tile(Layout::ORIGINAL, padded);
         layout.slots(tile, 0..self.patches);

@@ -198,7 +198,7 @@ impl Vision for Llava {
         }
         let (mut layout, mut canvas) = (Layout::new(size), Layout::ORIGINAL);
         if self.pads {
-            let fill = self.tower.pixels.mean.map(|mean| (f64::from(mean) * 255.0) as u8);
+            let fill = self.tower.pixels.mean_colour();
             canvas = layout
                 .step(canvas, Reframe::centred(size, Filter::Nearest, Size::square(size.width.max(size.height)), fill));
         }

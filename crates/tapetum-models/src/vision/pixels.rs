@@ -27,6 +27,11 @@ impl PixelSettings {
         Self { filter, rescale: 1.0 / 255.0, mean: [0.5; 3], deviation: [0.5; 3] }
     }
 
+    /// The mean as 8-bit levels, truncated as the processors that pad with it do.
+    pub fn mean_colour(&self) -> [u8; 3] {
+        self.mean.map(|mean| (f64::from(mean) * 255.0) as u8)
+    }
+
     /// The statistics of CLIP's training pictures.
     pub const fn clip(filter: Filter) -> Self {
         Self {
