@@ -38,17 +38,22 @@ def is_healthy(http: httpx.Client) -> bool:
 
 
 @contextlib.contextmanager
-def serve(*arguments: str | Path, env: dict[str, str] | None = None) -> Iterator[Server]:
+def serve(*arguments: str | Path, env: dict[str, str] | None = None, log_file: Path | None = None) -> Iterator[Server]:
+    """The server appends its log to `log_file`, which several servers may share."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [BINARY, "serve", *map(str, arguments), "--port", str(port)]
-    with tempfile.TemporaryFile() as log, httpx.Client(base_url=url, timeout=900, trust_env=False) as http:
+    with (
+        log_file.open("a+b", buffering=0) if log_file else tempfile.TemporaryFile() as log,
+        httpx.Client(base_url=url, timeout=900, trust_env=False) as http,
+    ):
+        log_start = log.tell()
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
         try:
             deadline = time.monotonic() + START_LIMIT_SECONDS
             while not is_healthy(http):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
+                    log.seek(log_start)
                     raise RuntimeError(f"{command} did not start:\n{log.read().decode(errors='replace')}")
                 time.sleep(0.01)
             yield Server(url, http, process)
