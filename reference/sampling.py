@@ -2,7 +2,7 @@
 
 It writes two files:
 
-    crates/tapetum-engine/tests/data/sampling.json   rows of logits, and their probabilities after the processors
+    crates/tapetum-kernels/tests/data/sampling.json  rows of logits, and their probabilities after the processors
     tests/fixtures/search.json                       `generate` and prompt scores on the tiny Idefics3 checkpoint
 """
 
@@ -18,7 +18,7 @@ from reference import oracle
 from reference.cases import Json, image, text
 from reference.server import ROOT
 
-SAMPLING = ROOT / "crates/tapetum-engine/tests/data/sampling.json"
+SAMPLING = ROOT / "crates/tapetum-kernels/tests/data/sampling.json"
 SEARCH = ROOT / "tests/fixtures/search.json"
 CHECKPOINT = ROOT / "tests/fixtures/families/idefics3/checkpoint"
 

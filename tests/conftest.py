@@ -44,3 +44,8 @@ def smol(smol_folder):
 def card(tmp_path_factory):
     """The variables under which the binary finds one card, which is the host shim."""
     return cuda_shim.build(tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture
+def shim_events(tmp_path):
+    return cuda_shim.Events(tmp_path)

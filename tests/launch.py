@@ -45,14 +45,14 @@ def environment(variables):
     return kept | {"HOME": tempfile.gettempdir(), "HF_HUB_OFFLINE": "1"} | {k: str(v) for k, v in variables.items()}
 
 
-def run(*arguments, env=None, stdin="", program=BINARY):
+def run(*arguments, env=None, stdin="", program=BINARY, seconds=LIMIT_SECONDS):
     return subprocess.run(
         [program, *map(str, arguments)],
         env=environment(env or {}),
         input=stdin,
         capture_output=True,
         encoding="utf-8",
-        timeout=LIMIT_SECONDS,
+        timeout=seconds,
     )
 
 

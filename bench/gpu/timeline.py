@@ -50,7 +50,7 @@ class Summary:
 
 
 def summarize(activities: Iterable[Activity], start: int, end: int) -> Summary:
-    """Kernels overlap under programmatic dependent launch, so each is charged only for how far it moves the end."""
+    """Activities may overlap, so each is charged only for how far it moves the end."""
     inside = [activity for activity in activities if activity.end > start and activity.start < end]
     usage: dict[tuple[str, str], Usage] = defaultdict(Usage)
     gaps = []

@@ -15,3 +15,22 @@ def build(folder):
     for name in LIBRARIES:
         (folder / name).symlink_to(folder / "shim.so")
     return {"LD_LIBRARY_PATH": str(folder), "XDG_CACHE_HOME": str(folder)}
+
+
+class Events:
+    """What the shim has been asked to do. Each event has a kind and a number, such as a copy's bytes."""
+
+    def __init__(self, folder):
+        self.file = folder / "shim.log"
+        self.variables = {"SHIM_LOG": str(self.file)}
+        self.skipped = 0
+
+    def all(self):
+        lines = self.file.read_text().splitlines()[self.skipped :]
+        return [(kind, int(number)) for kind, number in map(str.split, lines)]
+
+    def forget(self):
+        self.skipped += len(self.all())
+
+    def __getitem__(self, wanted):
+        return [number for kind, number in self.all() if kind == wanted]

@@ -1,34 +1,19 @@
-// libcublasLt: the plain product of column-major matrices.
+// libcublasLt: the product of column-major matrices, with a bias.
+#include <unistd.h>
+
 #include <cstdint>
 #include <cstring>
 #include <map>
 
+#include "layout.h"
 #include "shim.h"
 
-constexpr int CUDA_R_32F = 0, CUDA_R_16F = 2, CUDA_R_16BF = 14, CUBLAS_COMPUTE_32F = 68;
+constexpr int CUBLAS_COMPUTE_32F = 68;
 constexpr int CUBLASLT_MATMUL_DESC_TRANSA = 3, CUBLAS_OP_T = 1, CUBLAS_STATUS_NOT_SUPPORTED = 15;
+constexpr int CUBLASLT_MATMUL_DESC_EPILOGUE = 7, CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8, CUBLASLT_EPILOGUE_BIAS = 4;
 constexpr int CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES = 5;
 
 using Attributes = std::map<int, std::uint64_t>;
-
-struct Layout {
-    int type;
-    std::uint64_t rows, columns;
-    std::int64_t stride;
-
-    std::size_t bytes() const { return ((columns - 1) * stride + rows) * (type == CUDA_R_32F ? 4 : 2); }
-
-    std::vector<float> widen(const void* matrix) const {
-        std::vector<float> values(rows * columns);
-        for (std::size_t index = 0; index < values.size(); index++) {
-            std::size_t at = index / rows * stride + index % rows;
-            unsigned bits = type == CUDA_R_32F ? ((const unsigned*)matrix)[at] : ((const unsigned short*)matrix)[at] << 16;
-            std::memcpy(&values[index], &bits, 4);
-            if (type == CUDA_R_16F) values[index] = ((const _Float16*)matrix)[at];
-        }
-        return values;
-    }
-};
 
 // Here it holds what the caller has promised: the four alignments, and the workspace.
 struct Algorithm {
@@ -55,7 +40,8 @@ API cublasLtMatmulDescCreate(Attributes** product, int compute_type, int scale_t
 }
 
 API cublasLtMatmulDescSetAttribute(Attributes* product, int attribute, const void* value, std::size_t bytes) {
-    REQUIRE(attribute == CUBLASLT_MATMUL_DESC_TRANSA && bytes == sizeof(std::int32_t));
+    bool is_word = attribute == CUBLASLT_MATMUL_DESC_TRANSA || attribute == CUBLASLT_MATMUL_DESC_EPILOGUE;
+    REQUIRE(is_word ? bytes == sizeof(std::int32_t) : attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER && bytes == sizeof(void*));
     return set(product, attribute, value, bytes);
 }
 
@@ -69,9 +55,11 @@ API cublasLtMatmulPreferenceSetAttribute(Attributes* preference, int attribute, 
     return set(preference, attribute, value, bytes);
 }
 
+// SHIM_NO_ALGORITHMS makes it offer none: with 1 by an empty list, and with 2 by its status.
 API cublasLtMatmulAlgoGetHeuristic(int*, Attributes*, Layout* a, Layout* b, Layout* c, Layout* d, Attributes* preference,
                                    int, Algorithm* result, int* found) {
-    REQUIRE(a->type == b->type && c->type == CUDA_R_32F && d == c);
+    REQUIRE(a->type == b->type && (c->type == CUDA_R_32F || (c->type == CUDA_R_16BF && a->type == c->type)) && d == c);
+    if (int way = setting("NO_ALGORITHMS", 0)) return *found = 0, way == 1 ? 0 : CUBLAS_STATUS_NOT_SUPPORTED;
     if (a->type == CUDA_R_16BF && setting("CAPABILITY", 90) < 80) return CUBLAS_STATUS_NOT_SUPPORTED;
     for (int matrix = 0; matrix < 4; matrix++) {
         result->data[matrix] = preference->try_emplace(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + matrix, 256).first->second;
@@ -82,7 +70,7 @@ API cublasLtMatmulAlgoGetHeuristic(int*, Attributes*, Layout* a, Layout* b, Layo
 
 // SHIM_WRONG_PRODUCTS makes it a library that has gone wrong, and SHIM_WRONG_GRAPHS one that does so only in a graph.
 API cublasLtMatmul(int*, Attributes* product, const float* alpha, const void* a, Layout* a_layout, const void* b,
-                   Layout* b_layout, const float* beta, const float* c, Layout* c_layout, float* d, Layout* d_layout,
+                   Layout* b_layout, const float* beta, const void* c, Layout* c_layout, void* d, Layout* d_layout,
                    Algorithm* algorithm, void* workspace, std::size_t workspace_bytes, Stream* stream) {
     Layout left = *a_layout, right = *b_layout, out = *d_layout;
     REQUIRE(product->at(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T && c == d && c_layout == d_layout);
@@ -92,14 +80,21 @@ API cublasLtMatmul(int*, Attributes* product, const float* alpha, const void* a,
     const void* matrices[] = {a, b, c, d};
     for (int matrix = 0; matrix < 4; matrix++) REQUIRE((std::size_t)matrices[matrix] % algorithm->data[matrix] == 0);
     int error = setting("WRONG_PRODUCTS", 0) + (stream->capture ? setting("WRONG_GRAPHS", 0) : 0);
+    // The bias has a value for each row, in the type of the output.
+    const void* bias = (*product)[CUBLASLT_MATMUL_DESC_EPILOGUE] == CUBLASLT_EPILOGUE_BIAS ? (void*)product->at(CUBLASLT_MATMUL_DESC_BIAS_POINTER) : nullptr;
+    Layout bias_layout = {out.type, out.rows, 1, out.stride};
+    REQUIRE(!bias || is_on_card(bias, bias_layout.bytes()));
+    note(*beta != 0 ? "product:added" : out.type == CUDA_R_32F ? "product:f32" : "product:bf16", out.rows);
+    // It still takes a while, so that requests overlap as they do on a card.
+    if (only_counts) return stream->add([] { usleep(1000); }), 0;
     stream->add([=, alpha = *alpha * (1 + error), beta = *beta] {
-        std::vector<float> x = left.widen(a), y = right.widen(b);
+        std::vector<float> x = left.widen(a), y = right.widen(b), before = out.widen(c);
+        std::vector<float> biases = bias ? bias_layout.widen(bias) : std::vector<float>(out.rows);
         for (std::size_t column = 0; column < out.columns; column++) {
             for (std::size_t row = 0; row < out.rows; row++) {
                 double sum = 0;
                 for (std::size_t k = 0; k < left.rows; k++) sum += (double)x[row * left.rows + k] * y[column * left.rows + k];
-                float& target = d[column * out.stride + row];
-                target = alpha * sum + (beta == 0 ? 0 : beta * target);
+                out.write(d, row, column, alpha * sum + (beta == 0 ? 0 : beta * before[column * out.rows + row]) + biases[row]);
             }
         }
     });

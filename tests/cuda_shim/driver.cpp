@@ -22,6 +22,8 @@ struct Allocation {
 
 static std::mutex books;
 static std::map<char*, Allocation> allocations;
+// The host's pinned memory, with its sizes.
+static std::map<char*, std::size_t> pinned;
 static thread_local int current = -1;
 static thread_local bool capturing = false;
 
@@ -30,9 +32,9 @@ int setting(const char* name, int fallback) {
     return value ? std::atoi(value) : fallback;
 }
 
-void note(const char* event, std::size_t number) {
+void note(const std::string& event, std::size_t number) {
     static FILE* log = std::getenv("SHIM_LOG") ? std::fopen(std::getenv("SHIM_LOG"), "a") : nullptr;
-    if (log) std::fprintf(log, "%s %zu\n", event, number), std::fflush(log);
+    if (log) std::fprintf(log, "%s %zu\n", event.c_str(), number), std::fflush(log);
 }
 
 bool is_on_card(const void* start, std::size_t bytes) {
@@ -43,9 +45,30 @@ bool is_on_card(const void* start, std::size_t bytes) {
     return allocation.card == current && (char*)start + bytes <= first + allocation.bytes;
 }
 
+static bool is_pinned(const void* start, std::size_t bytes) {
+    std::lock_guard lock(books);
+    auto after = pinned.upper_bound((char*)start);
+    return after-- != pinned.begin() && (char*)start + bytes <= after->first + after->second;
+}
+
+static bool is_last_card() { return current == setting("CARDS", 1) - 1; }
+
 void Stream::add(Work work) {
-    REQUIRE(card == current);
-    capture ? capture->push_back(work) : work();
+    REQUIRE(card == current && !awaits_nccl);
+    if (capture) return capture->push_back(work);
+    waiting.push_back(work);
+    added++;
+}
+
+void Stream::run_until(std::size_t count) {
+    for (; added - waiting.size() < count; waiting.pop_front()) waiting.front()();
+}
+
+int Stream::query(std::size_t count) {
+    REQUIRE(!capture && card == current);
+    if (has_faulted) return is_last_card() ? CUDA_ERROR_LAUNCH_FAILED : is_aborted ? 0 : CUDA_ERROR_NOT_READY;
+    if (count > asked) return asked = count, CUDA_ERROR_NOT_READY;
+    return run_until(count), 0;
 }
 
 static std::size_t total_bytes() { return (std::size_t)setting("MEMORY_MIB", 1024) << 20; }
@@ -54,7 +77,6 @@ static std::size_t taken_by(std::size_t bytes) {
     static std::size_t unit = setting("ALLOCATION_UNIT", 1);
     return round_up(bytes, unit);
 }
-static bool is_last_card() { return current == setting("CARDS", 1) - 1; }
 
 API cuInit(unsigned) { return setting("CARDS", 1) ? setting("INIT_STATUS", 0) : CUDA_ERROR_NO_DEVICE; }
 API cuGetErrorString(int, const char** text) { return *text = "the shim's error", 0; }
@@ -89,6 +111,7 @@ API cuMemAlloc_v2(char** address, std::size_t bytes) {
     REQUIRE(bytes > 0 && !capturing);
     std::size_t free, total, aligned = round_up(bytes, 256), mapped = round_up(bytes, PAGE);
     if (cuMemGetInfo_v2(&free, &total), taken_by(bytes) > free) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (bytes >> 20 >= (std::size_t)setting("ONLY_COUNTS_FROM_MIB", 1 << 30)) only_counts = true;
     char* first = (char*)mmap(nullptr, mapped + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     mprotect(first + mapped, PAGE, PROT_NONE);
     *address = (char*)std::memset(first + mapped - aligned, 0xff, std::min(aligned, POISONED_BYTES));
@@ -105,15 +128,28 @@ API cuMemFree_v2(char* address) {
     return munmap(address - (std::size_t)address % PAGE, mapped + PAGE);
 }
 
+API cuMemHostAlloc(char** start, std::size_t bytes, unsigned) {
+    REQUIRE(current >= 0 && !capturing);
+    *start = (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    std::lock_guard lock(books);
+    return pinned[*start] = bytes, 0;
+}
+
+API cuMemFreeHost(char* start) {
+    std::lock_guard lock(books);
+    return munmap(start, pinned.extract(start).mapped());
+}
+
 API cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t bytes, Stream* stream) {
-    REQUIRE(is_on_card(to, bytes) && !stream->capture);
-    return stream->add([=] { std::memcpy(to, from, bytes); }), 0;
+    REQUIRE(is_on_card(to, bytes) && is_pinned(from, bytes) && !stream->capture);
+    note("upload", bytes);
+    return stream->add([=] { only_counts || std::memcpy(to, from, bytes); }), 0;
 }
 
 API cuMemcpyDtoHAsync_v2(void* to, const void* from, std::size_t bytes, Stream* stream) {
-    REQUIRE(is_on_card(from, bytes) && !stream->capture);
+    REQUIRE(is_on_card(from, bytes) && is_pinned(to, bytes) && !stream->capture);
     note("download", bytes);
-    return stream->add([=] { std::memcpy(to, from, bytes); }), 0;
+    return stream->add([=] { only_counts ? std::memset(to, 0, bytes) : std::memcpy(to, from, bytes); }), 0;
 }
 
 API cuMemcpyDtoDAsync_v2(void* to, const void* from, std::size_t bytes, Stream* stream) {
@@ -128,16 +164,23 @@ API cuMemsetD8Async(void* to, unsigned char value, std::size_t bytes, Stream* st
 
 API cuStreamCreate(Stream** stream, unsigned) { return REQUIRE(current >= 0), *stream = new Stream{current}, 0; }
 API cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
-
-API cuStreamQuery(Stream* stream) {
-    REQUIRE(!stream->capture && stream->card == current);
-    return !has_faulted ? 0 : is_last_card() ? CUDA_ERROR_LAUNCH_FAILED : is_aborted ? 0 : CUDA_ERROR_NOT_READY;
-}
+API cuStreamQuery(Stream* stream) { return stream->query(stream->added); }
 
 API cuStreamSynchronize(Stream* stream) {
-    while (cuStreamQuery(stream) == CUDA_ERROR_NOT_READY) usleep(1000);
+    while (cuStreamQuery(stream) == CUDA_ERROR_NOT_READY) usleep(100);
     return cuStreamQuery(stream);
 }
+
+struct Event {
+    Stream* stream = nullptr;
+    // The pieces of work that come before it.
+    std::size_t count = 0;
+};
+
+API cuEventCreate(Event** event, unsigned) { return REQUIRE(current >= 0), *event = new Event, 0; }
+API cuEventDestroy_v2(Event* event) { return delete event, 0; }
+API cuEventRecord(Event* event, Stream* stream) { return REQUIRE(!stream->capture), *event = {stream, stream->added}, 0; }
+API cuEventQuery(Event* event) { return event->stream ? event->stream->query(event->count) : 0; }
 
 // An image is its length and then a shared library. Each load is a copy of its own, with its own shared memory.
 API cuModuleLoadData(void** module, const char* image) {
@@ -165,6 +208,8 @@ API cuLaunchKernel(Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned 
     if (is_last_card() && (has_faulted || ++launches > setting("LAST_CARD_FAILS_AFTER", 1 << 30))) return CUDA_ERROR_LAUNCH_FAILED;
     std::vector<unsigned long long> words(kernel->argument_count);
     for (std::size_t at = 0; at < words.size(); at++) std::memcpy(&words[at], arguments[at], kernel->argument_bytes[at]);
+    note(std::string("launch:") + kernel->name, x);
+    if (only_counts) return stream->add([] {}), 0;
     return stream->add([=] { kernel->run({x, y, z}, threads, words.data()); }), 0;
 }
 
@@ -184,6 +229,7 @@ API cuStreamEndCapture(Stream* stream, Graph** graph) {
 }
 
 API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { return *executable = new Graph(*graph), 0; }
+API cuGraphUpload(Graph*, Stream* stream) { return REQUIRE(!stream->capture), 0; }
 API cuGraphDestroy(Graph* graph) { return delete graph, 0; }
 API cuGraphExecDestroy(Graph* graph) { return delete graph, 0; }
 

@@ -7,6 +7,7 @@ struct dim3 {
 };
 
 struct Kernel {
+    const char* name;
     std::size_t argument_count, argument_bytes[24];
     // Each argument is in the low bytes of its word.
     void (*run)(dim3 grid, unsigned threads, const unsigned long long* arguments);

@@ -24,6 +24,10 @@ static std::string contents(const std::string& path) {
 extern "C" const char* nvrtcGetErrorString(int) { return "NVRTC_ERROR_COMPILATION"; }
 API nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, 0; }
 
+static const std::vector<int> CAPABILITIES = {75, 80, 86, 89, 90};
+API nvrtcGetNumSupportedArchs(int* count) { return *count = CAPABILITIES.size(), 0; }
+API nvrtcGetSupportedArchs(int* out) { return std::copy(CAPABILITIES.begin(), CAPABILITIES.end(), out), 0; }
+
 API nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** headers, const char** names) {
     *program = new Program{source};
     for (int index = 0; index < count; index++) (*program)->headers[names[index]] = headers[index];
@@ -42,7 +46,7 @@ API nvrtcCompileProgram(Program* program, int count, const char** options) {
             if (line.rfind("KERNEL(", 0) != 0) continue;
             std::size_t first = line.find(") ") + 2;
             std::string kernel = line.substr(first, line.find('(', first) - first);
-            entries += "extern \"C\" { Kernel " + kernel + "_kernel = fibres::describe<" + kernel + ">(" + kernel + "); }\n";
+            entries += "extern \"C\" { Kernel " + kernel + "_kernel = fibres::describe<" + kernel + ">(\"" + kernel + "\", " + kernel + "); }\n";
         }
     }
     std::ofstream(folder + "/main.cpp") << "#include \"threads.h\"\n" << program->source << entries;
@@ -50,7 +54,7 @@ API nvrtcCompileProgram(Program* program, int count, const char** options) {
     std::string command = "cd '" + folder + "' && c++ -O1 -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -U_FORTIFY_SOURCE "
                           "-fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,-Bsymbolic -I'" SHIM_FOLDER "'";
     for (int index = 0; index < count; index++) {
-        if (!std::strncmp(options[index], "-arch=sm_", 9)) command += std::string(" -D__CUDA_ARCH__=") + (options[index] + 9) + "0";
+        if (!std::strncmp(options[index], "-arch=sm_", 9)) command += " -D__CUDA_ARCH__=" + std::to_string(10 * std::atoi(options[index] + 9));
         if (!std::strncmp(options[index], "-D", 2) || !std::strncmp(options[index], "-std", 4)) command += std::string(" ") + options[index];
     }
     int status = std::system((command + " main.cpp -o module.so 2>log").c_str());

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "kernel.h"
 
@@ -21,6 +22,9 @@
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(8) float2 { float x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+using std::max;
 using std::min;
 
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -106,7 +110,7 @@ template <typename To, typename From> static To reinterpret(From from) {
 }
 
 template <auto kernel, typename... Arguments, std::size_t... index>
-static Kernel describe(void (*)(Arguments...), std::index_sequence<index...>) {
+static Kernel describe(const char* name, void (*)(Arguments...), std::index_sequence<index...>) {
     static const unsigned long long* words;
     auto run = [](dim3 grid, unsigned threads, const unsigned long long* arguments) {
         words = arguments, gridDim = grid, blockDim = {threads, 1, 1};
@@ -116,11 +120,11 @@ static Kernel describe(void (*)(Arguments...), std::index_sequence<index...>) {
             for (blockIdx.y = grid.y; blockIdx.y--;)
                 for (blockIdx.x = grid.x; blockIdx.x--;) run_block();
     };
-    return {sizeof...(Arguments), {sizeof(Arguments)...}, run};
+    return {name, sizeof...(Arguments), {sizeof(Arguments)...}, run};
 }
 
-template <auto kernel, typename... Arguments> static Kernel describe(void (*pointer)(Arguments...)) {
-    return describe<kernel>(pointer, std::index_sequence_for<Arguments...>{});
+template <auto kernel, typename... Arguments> static Kernel describe(const char* name, void (*pointer)(Arguments...)) {
+    return describe<kernel>(name, pointer, std::index_sequence_for<Arguments...>{});
 }
 
 } // namespace fibres
@@ -130,4 +134,6 @@ static void __syncwarp() { fibres::stop(fibres::IN_WARP); }
 template <typename T> static T __shfl_xor_sync(unsigned, T value, int mask) { return fibres::exchange(value)[threadIdx.x % 32 ^ mask]; }
 static unsigned atomicAdd(unsigned* place, unsigned step) { return std::exchange(*place, *place + step); }
 static float __uint_as_float(unsigned bits) { return fibres::reinterpret<float>(bits); }
+static unsigned __float_as_uint(float value) { return fibres::reinterpret<unsigned>(value); }
+static void sincospif(float half_turns, float* sine, float* cosine) { *sine = std::sin(M_PI * half_turns), *cosine = std::cos(M_PI * half_turns); }
 static float __fdividef(float a, float b) { return a / b; }

@@ -1,6 +1,7 @@
 //! Beam search, with the rules of `generate` in `transformers`. Each beam is a sequence, and forks share pages.
 
-use crate::sampling;
+use tapetum_kernels::sampling;
+
 use crate::sequence::Sequence;
 use crate::{Beams, Error, Event, Score, Token};
 
@@ -16,9 +17,11 @@ pub struct Beam {
 
 impl Beam {
     /// Enough candidates are kept that `width` of them go on, even if every end token is among them.
-    pub fn consider(sequence: &mut Sequence, width: usize, end_tokens: usize, logits: &mut [f32]) -> Result<(), Error> {
+    pub fn consider(sequence: &mut Sequence, logits: &mut [f32]) -> Result<(), Error> {
         sampling::log_softmax(logits);
-        sequence.adjust(logits)?;
+        sequence.edits()?.apply(logits);
+        let width = sequence.request().beams.map_or(1, |beams| beams.width);
+        let end_tokens = sequence.shared.spec.end_tokens.len() + sequence.request().stopping.tokens.len();
         let count = ((1 + end_tokens).max(2) * width).max(sequence.request().scoring.answer.unwrap_or(0));
         sequence.beam.candidates = Some(sampling::top(logits, count));
         Ok(())

@@ -6,8 +6,8 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use tapetum_kernels::self_test::{self, Depth};
-use tapetum_kernels::{DType, Device, PAGE_TOKENS};
-use tapetum_models::{Attachment, Capacity, Model, ModelSpec, Weights};
+use tapetum_kernels::{DType, Device, KEPT_DRAWS, PAGE_TOKENS, Pending};
+use tapetum_models::{Attachment, Capacity, Model, ModelSpec, Needs, Weights};
 
 use crate::memory::{self, Demand, MemoryPlan};
 use crate::pictures::{self, PictureQueue};
@@ -30,10 +30,12 @@ struct Pace {
     step_tokens: usize,
     /// The device reads the weights in about the time that it multiplies this many rows.
     free_rows: usize,
+    /// A step spends about this many tokens' worth of work on pictures.
+    vision_tokens: usize,
 }
 
-const CPU_PACE: Pace = Pace { busy_tokens: 96, step_tokens: 512, free_rows: 6 };
-const GPU_PACE: Pace = Pace { busy_tokens: 1024, step_tokens: 2048, free_rows: 64 };
+const CPU_PACE: Pace = Pace { busy_tokens: 96, step_tokens: 512, free_rows: 6, vision_tokens: 48 };
+const GPU_PACE: Pace = Pace { busy_tokens: 2048, step_tokens: 2048, free_rows: 64, vision_tokens: 2048 };
 
 #[derive(Clone, Debug)]
 pub struct EngineOptions {
@@ -116,19 +118,25 @@ impl Engine {
         let pace = if device.is_gpu() { GPU_PACE } else { CPU_PACE };
         // The cost budget keeps a step below this, so a higher ceiling would only reserve memory.
         let step_tokens = options.step_tokens.unwrap_or(pace.step_tokens).min(options.sequences + 8 * pace.busy_tokens);
-        let capacity = Capacity { step_tokens: step_tokens + indivisible, context };
+        let capacity = Capacity { step_tokens: step_tokens + indivisible, context, sequences: options.sequences };
         let weights = Weights::open(&spec, options.quantization.as_deref())?;
         let ranks = device.backends(options.dtype.unwrap_or(device.preferred_dtype(weights.stored_dtype())))?;
-        for (operation, outcome) in self_test::run(&ranks, Depth::Quick) {
+        let Needs { mut footprints, heads } = weights.rehearse(&ranks, capacity)?;
+        for (operation, outcome) in self_test::run(&ranks, Depth::Quick, &heads) {
             outcome.map_err(|problem| anyhow::anyhow!("the self-test of {operation} failed: {problem}"))?;
         }
-        let left_on_cards =
-            || ranks.iter().map(|rank| rank.own_memory(options.gpu_memory_share)).collect::<Result<Vec<_>, _>>();
-        let (on_cards, mut footprints) = (left_on_cards()?, weights.rehearse(&ranks, capacity)?);
+        let left_on_cards = || {
+            let cards = ranks.iter().filter_map(|rank| rank.accelerator());
+            cards.map(|card| card.free_memory(options.gpu_memory_share)).collect::<Result<Vec<_>, _>>()
+        };
+        let on_cards = left_on_cards()?;
+        // With several cards, each reads features that any other may have made, so those go through the host.
+        let is_one_card = on_cards.len() == 1;
         let pixel_bytes = if spec.vision().is_some() { pictures::most_bytes(options.limits.picture_pixels) } else { 0 };
         let mut demand = Demand {
             available: options.memory.unwrap_or(usize::MAX).min(memory::available_bytes()),
-            on_card: on_cards.iter().copied().min().flatten(),
+            on_card: on_cards.iter().copied().min(),
+            keeps_features_on_card: is_one_card && spec.vision().is_some(),
             footprints: &[],
             requests: options.request_bytes.saturating_add(pixel_bytes),
             context,
@@ -141,18 +149,21 @@ impl Engine {
         if MemoryPlan::new(Demand { footprints: &footprints, ..demand }).is_err() {
             // Only the refusal's advice is worth a second rehearsal.
             let shortest = weights.rehearse(&ranks, Capacity { context: 2, ..capacity })?;
-            demand.workspace_follows_context = shortest[0].workspace < footprints[0].workspace;
+            demand.workspace_follows_context = shortest.footprints[0].workspace < footprints[0].workspace;
             MemoryPlan::new(Demand { footprints: &footprints, ..demand })?;
         }
         let Model { mut decoder, encoders } = weights.load(&ranks, capacity)?;
         drop(weights);
         // A card rounds allocations up, and act-order's groups are padded, so a rehearsal may count too little.
         for ((footprint, before), after) in footprints.iter_mut().zip(on_cards).zip(left_on_cards()?) {
-            let taken = before.zip(after).map_or(0, |(before, after)| before.saturating_sub(after));
+            let taken = before.saturating_sub(after);
             footprint.weights = footprint.weights.max(taken.saturating_sub(footprint.workspace));
         }
         let plan = MemoryPlan::new(Demand { footprints: &footprints, ..demand })?;
+        let store = decoder.reserve_features(plan.feature_store)?;
         decoder.reserve_cache(plan.pages)?;
+        // The server is ready only once the graphs are.
+        decoder.progress().into_iter().for_each(Pending::wait);
         let context = plan.context;
         if options.context.is_none() && context < most {
             tracing::warn!(
@@ -174,8 +185,10 @@ impl Engine {
         let feature_cache = if options.caching { plan.feature_cache } else { 0 };
         let (token_cost, context_cost) = decoder.token_cost();
         let load = Arc::new(Load { pages: plan.pages, ..Load::default() });
+        let speculation = options.speculation.unwrap_or(!device.is_gpu());
         let parts = Parts {
-            pictures: (!encoders.is_empty()).then(|| PictureQueue::new(encoders, feature_cache, wake)),
+            pictures: (!encoders.is_empty())
+                .then(|| PictureQueue::new(encoders, store, feature_cache, options.limits.picture_pixels, wake)),
             budget: Budget {
                 pages: plan.pages,
                 sequences: options.sequences,
@@ -186,8 +199,10 @@ impl Engine {
                 free_rows: pace.free_rows,
             },
             prefix_caching: options.caching,
-            speculation: options.speculation.unwrap_or(!device.is_gpu()),
-            looks_ahead: device.is_gpu(),
+            speculation,
+            vision_cost: pace.vision_tokens * token_cost,
+            is_asynchronous: device.is_gpu(),
+            runs_ahead: is_one_card && !speculation && options.sequences <= KEPT_DRAWS,
             load: Arc::clone(&load),
             spec,
             decoder,

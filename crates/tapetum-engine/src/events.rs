@@ -2,16 +2,7 @@
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::Error;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Score {
-    pub logprob: f32,
-    /// 1 for the likeliest token.
-    pub rank: usize,
-    /// The likeliest first.
-    pub top: Vec<(u32, f32)>,
-}
+use crate::{Error, Score};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {

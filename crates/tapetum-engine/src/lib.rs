@@ -8,6 +8,7 @@ mod events;
 mod grammar;
 mod key;
 mod memory;
+mod outputs;
 mod pictures;
 mod prompt;
 mod request;
@@ -19,11 +20,12 @@ mod text;
 mod worker;
 
 pub use engine::{Engine, EngineOptions, Load};
-pub use events::{Choice, Event, Finish, Generation, Score, Start, Token};
+pub use events::{Choice, Event, Finish, Generation, Start, Token};
 pub use grammar::{Constraint, Grammar, GrammarCompiler};
 pub use memory::{MemoryShort, available_bytes};
 pub use prompt::{PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits};
 pub use request::{Attached, Beams, Chat, Content, Input, Message, Part, Request, Sampling, Scoring, Stopping};
+pub use tapetum_kernels::Score;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {

@@ -8,6 +8,8 @@ const DEFAULT_KV_BYTES: usize = 4096 * MIB;
 /// The context is never lowered below this unless the user says so.
 const SHORTEST_DEFAULT_CONTEXT: usize = 8192;
 const FEATURE_CACHE_BYTES: usize = 512 * MIB;
+/// On a card, the room beyond the cache for features that wait for their prompts.
+const WAITING_FEATURE_BYTES: usize = 256 * MIB;
 
 /// What this process may still take, in its container if it has one.
 pub fn available_bytes() -> usize {
@@ -24,6 +26,7 @@ pub struct Demand<'a> {
     pub available: usize,
     /// What each card has for the model, if it runs on cards.
     pub on_card: Option<usize>,
+    pub keeps_features_on_card: bool,
     /// One for each rank.
     pub footprints: &'a [Footprint],
     /// What requests and their decoded pictures may take of the host's memory.
@@ -50,6 +53,8 @@ pub struct MemoryPlan {
     on_card: bool,
     pub pages: usize,
     pub feature_cache: usize,
+    /// Of the card's memory, for the features in that cache and those in use.
+    pub feature_store: usize,
     requests: usize,
 }
 
@@ -65,8 +70,14 @@ impl MemoryPlan {
         let free = room.saturating_sub(weights + workspace);
         // The worst of requests is rare, and must not starve the caches of a small machine.
         let after_requests = |free: usize| free - requests.min(free / 2);
+        // Features that find no room on the card wait on the host, so they get only a part of it, and give way to a context.
+        let mut feature_store = 0;
+        if demand.keeps_features_on_card {
+            let wanted = demand.feature_cache.unwrap_or(FEATURE_CACHE_BYTES).saturating_add(WAITING_FEATURE_BYTES);
+            feature_store = wanted.min(free / 8);
+        }
         let default_pages = match on_card {
-            Some(_) => (free / page).min(sequences.saturating_mul(context.div_ceil(PAGE_TOKENS))),
+            Some(_) => ((free - feature_store) / page).min(sequences.saturating_mul(context.div_ceil(PAGE_TOKENS))),
             None => DEFAULT_KV_BYTES.min(after_requests(free) / 2) / page,
         };
         let pages = cache_tokens.map_or(default_pages, |tokens| tokens / PAGE_TOKENS);
@@ -79,14 +90,19 @@ impl MemoryPlan {
         let left = free.checked_sub(pages.saturating_mul(page));
         let left_on_host = if on_card.is_some() { available } else { left.unwrap_or(0) };
         let for_features = after_requests(left_on_host);
+        let mut feature_cache =
+            demand.feature_cache.map_or(FEATURE_CACHE_BYTES.min(for_features / 4), |bytes| bytes.min(left_on_host));
+        let feature_store = feature_store.min(left.unwrap_or(0));
+        if feature_store > 0 {
+            feature_cache = feature_cache.min(feature_store - WAITING_FEATURE_BYTES.min(feature_store / 2));
+        }
         let plan = Self {
             context,
             footprint: Footprint { weights, workspace, page, ..Footprint::default() },
             on_card: on_card.is_some(),
             pages,
-            feature_cache: demand
-                .feature_cache
-                .map_or(FEATURE_CACHE_BYTES.min(for_features / 4), |bytes| bytes.min(left_on_host)),
+            feature_cache,
+            feature_store,
             requests,
         };
         if left.is_some() {
@@ -124,7 +140,12 @@ impl std::fmt::Display for MemoryPlan {
         let Footprint { weights, workspace, page, .. } = self.footprint;
         let sizes = [weights, workspace, self.pages.saturating_mul(page), self.feature_cache, self.requests];
         let [weights, workspace, cache, features, requests] = sizes.map(|bytes| bytes.div_ceil(MIB));
-        let (tokens, then) = (self.pages * PAGE_TOKENS, if self.on_card { " on each card; on the host," } else { "," });
+        let tokens = self.pages * PAGE_TOKENS;
+        let then = match (self.on_card, self.feature_store.div_ceil(MIB)) {
+            (false, _) => ",".to_owned(),
+            (true, 0) => " on each card; on the host,".to_owned(),
+            (true, store) => format!(", features {store} MiB on the card; on the host,"),
+        };
         write!(
             f,
             "weights {weights} MiB, workspace {workspace} MiB, KV cache {cache} MiB ({tokens} tokens){then} feature cache \
@@ -143,6 +164,7 @@ mod tests {
         Demand {
             available: available_mib * MIB,
             on_card: None,
+            keeps_features_on_card: false,
             footprints: &[RANK],
             requests: 0,
             context,
@@ -170,6 +192,18 @@ mod tests {
         };
         assert_eq!(on_cards(16_000).unwrap().pages, 15_000);
         assert!(on_cards(1100).err().unwrap().to_string().contains("--gpu-memory-utilization"));
+    }
+
+    #[test]
+    fn features_on_a_card_give_way_to_a_context() {
+        let on_card = |mib: usize| {
+            let demand = Demand { on_card: Some(mib * MIB), keeps_features_on_card: true, ..demand(64_000, 8192) };
+            let plan = MemoryPlan::new(demand).unwrap();
+            [plan.pages, plan.feature_store / MIB, plan.feature_cache / MIB]
+        };
+        assert_eq!(on_card(16_000), [15_000 - 768, 768, 512]);
+        assert_eq!(on_card(1800), [700, 100, 50]);
+        assert_eq!(on_card(1266), [256, 10, 5]);
     }
 
     #[test]

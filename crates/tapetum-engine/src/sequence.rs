@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use blake3::Hash;
-use tapetum_kernels::{PAGE_TOKENS, PagedRun, Shortlist};
+use tapetum_kernels::{Draw, Edits, PAGE_TOKENS, PagedRun};
 use tapetum_models::{Batch, FeatureRows, ModelSpec};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -16,7 +16,7 @@ use crate::beams::{Beam, Search};
 use crate::key::key;
 use crate::pictures::{Order, PictureQueue, Ticket};
 use crate::prompt::PlacedPicture;
-use crate::sampling::{self, Penalties, Sampler};
+use crate::sampling::{self, TokenCounts};
 use crate::scheduler::{PageKey, Work};
 use crate::speculation::Drafter;
 use crate::text::TextStream;
@@ -54,6 +54,16 @@ impl Shared {
     }
 }
 
+/// A sequence's row in a step that was started before the token of that row had reached the host.
+#[derive(Clone, Copy)]
+pub struct RowAhead {
+    pub row: usize,
+    /// Of the token, in its sequence.
+    pub index: usize,
+    /// The page that the token's keys and values went to.
+    pub page: u32,
+}
+
 #[derive(Clone)]
 pub struct Sequence {
     pub shared: Rc<Shared>,
@@ -66,12 +76,13 @@ pub struct Sequence {
     /// For each picture, held only while its slots are still to be computed.
     tickets: Vec<Option<Arc<Ticket>>>,
     progress: (usize, usize),
-    prompt_scores: Vec<Score>,
-    penalties: Penalties,
+    pub prompt_scores: Vec<Score>,
+    counts: TokenCounts,
     text: TextStream,
     grammar: Option<Grammar>,
     pub drafter: Drafter,
     pub beam: Beam,
+    pub ahead: Option<RowAhead>,
     pub finished: bool,
 }
 
@@ -88,11 +99,12 @@ impl Sequence {
             tickets: vec![None; picture_keys.len()],
             progress: (0, 0),
             prompt_scores: Vec::new(),
-            penalties: Penalties::new(&request.sampling, &tokens),
+            counts: TokenCounts::new(&request.sampling, &tokens),
             text: TextStream::default(),
             grammar: request.grammar.clone(),
             drafter: Drafter::new(),
             beam: Beam::default(),
+            ahead: None,
             finished: false,
             tokens,
             shared: Rc::new(Shared {
@@ -108,6 +120,11 @@ impl Sequence {
         };
         sequence.key_full_pages();
         sequence
+    }
+
+    /// Another choice of the same request, from the same point on.
+    pub fn with_choice(&self, choice: usize) -> Self {
+        Self { choice, ..self.clone() }
     }
 
     pub fn request(&self) -> &Request {
@@ -202,12 +219,6 @@ impl Sequence {
         if self.may_skip() { self.tokens.len() - 1 } else { self.prompt_scores.len() }
     }
 
-    /// Takes the logits of the prompt's next unscored token.
-    pub fn score_prompt(&mut self, logits: &[f32]) {
-        let (next, top) = (self.tokens[self.prompt_scores.len() + 1], self.request().scoring.prompt.unwrap_or(0));
-        self.prompt_scores.push(sampling::score(logits, next, top));
-    }
-
     /// Does nothing the second time, which comes if a first beam is set back.
     pub fn announce_start(&mut self, cached_tokens: usize) {
         if self.beam.candidates.is_some() {
@@ -222,52 +233,58 @@ impl Sequence {
         }));
     }
 
-    /// Applies everything that comes before the temperature.
-    pub fn adjust(&mut self, logits: &mut [f32]) -> Result<(), Error> {
+    /// Everything that comes before the temperature, for the next token.
+    pub fn edits(&mut self) -> Result<Edits, Error> {
         let Request { sampling, stopping, .. } = self.request();
-        self.penalties.apply(sampling, self.answer(), logits);
+        let mut ruled_out = Vec::new();
         if self.answer().len() < stopping.min_tokens {
-            let ends = self.shared.spec.end_tokens.iter().filter(|_| !stopping.ignore_end_tokens);
-            ends.chain(&stopping.tokens).for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+            ruled_out.extend(&stopping.tokens);
+            if !stopping.ignore_end_tokens {
+                ruled_out.extend(&self.shared.spec.end_tokens);
+            }
         }
-        self.grammar.as_mut().map_or(Ok(()), |grammar| grammar.restrict(logits))
+        let vocabulary = self.shared.spec.decoder().vocabulary;
+        let mut edits = sampling.edits(&self.counts, self.answer(), ruled_out.into_iter(), vocabulary);
+        if let Some(grammar) = &mut self.grammar {
+            grammar.restrict(&mut edits.allowed, vocabulary.div_ceil(32))?;
+        }
+        Ok(edits)
     }
 
-    pub fn draw(&mut self, logits: &mut [f32], sampler: &mut Sampler) -> Result<Token, Error> {
-        let shared = Rc::clone(&self.shared);
-        let Request { sampling, scoring, .. } = &shared.submission.request;
-        if !sampling::largest(logits).is_finite() {
-            return Err(Error::Internal("the model's logits are not finite; try --dtype float32".to_owned()));
-        }
-        let raw = scoring.answer.filter(|_| !scoring.processed).map(|_| logits.to_vec());
-        self.adjust(logits)?;
-        let drawn = sampler.draw(logits, sampling, sampling::uniform(sampling.seed, self.choice, self.answer().len()));
-        let id = drawn
-            .ok_or_else(|| Error::Invalid("the request's constraints leave no token that may come next".to_owned()))?;
-        let score = scoring.answer.map(|top| match &raw {
-            Some(raw) => sampling::score(raw, id, top),
-            None => sampler.drawn_score(logits, sampling, id, top),
-        });
-        self.append(id, score)
+    /// The random number of a choice's next token.
+    pub fn uniform(&self, choice: usize) -> f64 {
+        sampling::uniform(self.request().sampling.seed, choice, self.answer().len())
     }
 
-    /// `None` if a token that is not on the list could be drawn, or is to be reported.
-    pub fn draw_from_shortlist(&mut self, list: &Shortlist, sampler: &mut Sampler) -> Option<Result<Token, Error>> {
-        let (Request { sampling, scoring, stopping, .. }, length) = (self.request(), self.answer().len());
-        let scores_fit = scoring.answer.is_none_or(|top| top <= list.tokens.len() && !scoring.processed);
-        if self.grammar.is_some() || length < stopping.min_tokens || !scores_fit {
-            return None;
-        }
-        let uniform = sampling::uniform(sampling.seed, self.choice, length);
-        let place = sampler.draw_from_shortlist(list, sampling, &self.penalties, uniform)?;
-        let score = scoring.answer.map(|top| sampling::shortlist_score(list, place, top));
-        Some(self.append(list.tokens[place], score))
+    /// How its next token is drawn from a row of logits.
+    pub fn next_draw(&mut self, row: u32) -> Result<Draw, Error> {
+        let edits = self.edits()?;
+        let Request { sampling, scoring, .. } = self.request();
+        Ok(Draw {
+            row,
+            given: None,
+            edits,
+            filters: sampling.filters(),
+            uniform: self.uniform(self.choice),
+            top: scoring.answer,
+            scores_processed: scoring.processed,
+        })
+    }
+
+    /// Whether the answer ends with its next token at the latest.
+    pub fn is_at_last_token(&self) -> bool {
+        self.answer().len() + 1 >= self.shared.submission.limit
+    }
+
+    /// Whether all that has been computed stays valid when it gains a token.
+    pub fn keeps_stretch(&self) -> bool {
+        self.stretch_at(self.tokens.len() + 1) == self.stretch
     }
 
     /// Adds a token to the answer, and applies the stop rules.
     pub fn append(&mut self, id: u32, score: Option<Score>) -> Result<Token, Error> {
         self.tokens.push(id);
-        self.penalties.record(id);
+        self.counts.record(id);
         self.key_full_pages();
         let complete = self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.accept(id))?;
 

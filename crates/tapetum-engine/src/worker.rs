@@ -1,19 +1,21 @@
 //! The engine's thread. Each step plans, runs the model, draws tokens, and does a slice of vision work.
+//!
+//! An accelerator must not wait while the host reads a step's tokens. So it is first given more to do: the slice of
+//! vision work or, if the same streams will go on, their next step, whose tokens it takes from its own draws.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 
-use tapetum_kernels::Shortlist;
-use tapetum_models::{Batch, Decoder, Logits, MAX_LOGIT_ROWS, ModelSpec};
+use tapetum_kernels::{PAGE_TOKENS, Pending};
+use tapetum_models::{Batch, Decoder, ModelSpec};
 
-use crate::beams::Beam;
+use crate::outputs::{Outcome, Purpose, WantedRow};
 use crate::pictures::PictureQueue;
-use crate::sampling::Sampler;
 use crate::scheduler::{Budget, Chunk, Scheduler};
-use crate::sequence::{Sequence, Submission};
-use crate::{Error, Event, Load};
+use crate::sequence::{RowAhead, Sequence, Submission};
+use crate::{Error, Load};
 
 pub enum Command {
     Submit(Box<Submission>),
@@ -30,19 +32,24 @@ pub struct Parts {
     pub budget: Budget,
     pub prefix_caching: bool,
     pub speculation: bool,
-    /// Whether the device works on its own, so that the next step can be prepared meanwhile.
-    pub looks_ahead: bool,
+    /// The multiply-adds that a step may spend on pictures.
+    pub vision_cost: usize,
+    /// Whether the device works on its own, while the host does something else.
+    pub is_asynchronous: bool,
+    /// Whether a step may start before the last one's tokens have reached the host.
+    pub runs_ahead: bool,
     pub load: Arc<Load>,
 }
 
 struct Worker {
     parts: Parts,
     scheduler: Scheduler<Sequence>,
-    sampler: Sampler,
+    /// The end of the step before this one, on each accelerator.
+    last_step: Vec<Pending<()>>,
 }
 
 pub fn run(parts: Parts, commands: &mpsc::Receiver<Command>) {
-    let mut worker = Worker { scheduler: Scheduler::new(parts.budget), parts, sampler: Sampler::default() };
+    let mut worker = Worker { scheduler: Scheduler::new(parts.budget), parts, last_step: Vec::new() };
     let mut busy = false;
     loop {
         let awaited = (!busy).then(|| commands.recv().unwrap_or(Command::Stop));
@@ -69,19 +76,27 @@ fn batch(scheduler: &Scheduler<Sequence>, chunks: impl Iterator<Item = Chunk>) -
     batch
 }
 
-/// One row of a step's logits.
-struct Row<'a, 'b> {
-    shortlist: Option<Shortlist>,
-    all: &'a mut Logits<'b>,
-    row: usize,
+/// A step whose layers have been run, or queued on an accelerator.
+struct Step {
+    chunks: Vec<Chunk>,
+    /// For each chunk, its first row in the batch.
+    first_rows: Vec<usize>,
+    outcomes: Vec<Outcome>,
+    /// Once the step's slice of vision work has been done, whether there was any.
+    encoded: Option<bool>,
 }
 
-/// What became of a chunk's logits.
-struct Outcome {
-    /// Tokens that the sequence gained.
-    gained: usize,
-    /// The other choices of its request, each with a first token of its own.
-    siblings: Vec<Sequence>,
+impl Step {
+    fn new(chunks: Vec<Chunk>, first_rows: Vec<usize>) -> Self {
+        Self { outcomes: chunks.iter().map(|_| Outcome::default()).collect(), chunks, first_rows, encoded: None }
+    }
+}
+
+/// Runs work that belongs to one sequence, so that its error or panic fails only that sequence's request.
+fn guarded<T>(sequence: &mut Sequence, work: impl FnOnce(&mut Sequence) -> Result<T, Error>) -> Option<T> {
+    let result = catch_unwind(AssertUnwindSafe(|| work(sequence)));
+    let result = result.unwrap_or_else(|_| Err(Error::Internal("drawing a token failed".to_owned())));
+    result.map_err(|error| sequence.shared.fail(error)).ok()
 }
 
 impl Worker {
@@ -98,63 +113,136 @@ impl Worker {
         load.waiting.store(self.scheduler.entries().len() - self.scheduler.running(), Relaxed);
         load.used_pages.store(self.scheduler.used_pages(), Relaxed);
 
-        let chunks = self.scheduler.plan();
-        let computed = !chunks.is_empty();
-        if computed {
-            self.forward(&chunks);
-            let outcomes = self.read_logits(&chunks);
-            self.commit(chunks.into_iter().zip(outcomes).collect());
-            self.advance_beams();
+        let mut step = self.adopt_step_ahead().unwrap_or_else(|| self.start_step());
+        let computed = !step.chunks.is_empty();
+        self.read_logits(&mut step);
+        self.commit(step.chunks.into_iter().zip(step.outcomes).collect());
+        self.advance_beams();
+        let encoded = step.encoded.unwrap_or_else(|| self.encode());
+        if computed || encoded {
+            // Steps that read nothing back would otherwise pile up in front of any new request.
+            let step_before = std::mem::replace(&mut self.last_step, self.parts.decoder.progress());
+            step_before.into_iter().for_each(Pending::wait);
         }
-        let encoded = self.parts.pictures.as_mut().is_some_and(|queue| queue.advance(self.parts.budget.step_cost / 2));
         computed || encoded || self.scheduler.entries().iter().any(|entry| entry.work.is_over())
     }
 
-    fn forward(&mut self, chunks: &[Chunk]) {
-        self.parts.decoder.forward(&batch(&self.scheduler, chunks.iter().cloned()));
-        if self.parts.looks_ahead {
-            self.look_ahead(chunks);
-        }
+    /// False if there is no vision work to do now.
+    fn encode(&mut self) -> bool {
+        self.parts.pictures.as_mut().is_some_and(|queue| queue.advance(self.parts.vision_cost))
     }
 
-    /// After a step of streams alone, the same streams most likely go on by one token. If not, the work is dropped.
-    fn look_ahead(&mut self, chunks: &[Chunk]) {
-        let goes_on = |Chunk { entry, tokens }: &Chunk| {
-            tokens.len() == 1
-                && tokens.end == self.scheduler.entries()[*entry].work.tokens.len()
-                && self.scheduler.grow(*entry, tokens.end + 1)
-        };
-        if chunks.iter().all(goes_on) {
-            let following =
-                |Chunk { entry, tokens }: &Chunk| Chunk { entry: *entry, tokens: tokens.end..tokens.end + 1 };
-            self.parts.decoder.prepare(&batch(&self.scheduler, chunks.iter().map(following)));
+    fn start_step(&mut self) -> Step {
+        let chunks = self.scheduler.plan();
+        let batch = batch(&self.scheduler, chunks.iter().cloned());
+        let first_rows = batch.runs.iter().map(|run| run.rows.start).collect();
+        if !chunks.is_empty() {
+            self.parts.decoder.forward(batch);
         }
+        Step::new(chunks, first_rows)
     }
 
-    fn read_logits(&mut self, chunks: &[Chunk]) -> Vec<Outcome> {
-        // The chunk, the token's index in its sequence, and its row in the batch.
-        let (mut wanted, mut first_row) = (Vec::new(), 0);
-        for (chunk, Chunk { entry, tokens }) in chunks.iter().enumerate() {
-            let first = self.scheduler.entries()[*entry].work.first_wanted_logits().max(tokens.start);
-            wanted.extend((first..tokens.end).map(|index| (chunk, index, (first_row + index - tokens.start) as u32)));
-            first_row += tokens.len();
-        }
-        let mut outcomes: Vec<Outcome> = chunks.iter().map(|_| Outcome { gained: 0, siblings: Vec::new() }).collect();
-        for group in wanted.chunks(MAX_LOGIT_ROWS) {
-            let mut all = self.parts.decoder.logits(&group.iter().map(|&(_, _, row)| row).collect::<Vec<_>>());
-            let mut shortlists = all.shortlists().into_iter();
-            for (row, &(chunk, index, _)) in group.iter().enumerate() {
-                let logits = Row { shortlist: shortlists.next().flatten(), all: &mut all, row };
-                let cached = self.scheduler.entries()[chunks[chunk].entry].skipped;
-                let (sequence, outcome) = (self.scheduler.work_mut(chunks[chunk].entry), &mut outcomes[chunk]);
-                let take = || outcome.take(sequence, index, logits, cached, &mut self.sampler);
-                let panicked = || Err(Error::Internal("drawing a token failed".to_owned()));
-                if let Err(error) = catch_unwind(AssertUnwindSafe(take)).unwrap_or_else(|_| panicked()) {
-                    sequence.shared.fail(error);
-                }
+    /// The step that [`Worker::run_ahead`] has started, without the rows of sequences that have ended or lost their pages
+    /// since. `None` if no row is left.
+    fn adopt_step_ahead(&mut self) -> Option<Step> {
+        let mut chunks = Vec::new();
+        let mut first_rows = Vec::new();
+        for entry in 0..self.scheduler.entries().len() {
+            let Some(RowAhead { row, index, page }) = self.scheduler.work_mut(entry).ahead.take() else { continue };
+            let state = &self.scheduler.entries()[entry];
+            if entry < self.scheduler.running() && state.computed == index && state.pages[index / PAGE_TOKENS] == page {
+                chunks.push(Chunk { entry, tokens: index..index + 1 });
+                first_rows.push(row);
             }
         }
-        outcomes
+        (!chunks.is_empty()).then(|| Step::new(chunks, first_rows))
+    }
+
+    /// Starts the next step, if every running sequence is having one token drawn. `asked` are the rows of those draws.
+    fn run_ahead(&mut self, step: &Step, asked: &[(WantedRow, Purpose, usize)]) {
+        let all_go_on = asked.iter().all(|&(_, purpose, _)| purpose == Purpose::Continue(1));
+        if !self.parts.runs_ahead || !all_go_on || asked.len() != self.scheduler.running() {
+            return;
+        }
+        let mut chunks = Vec::new();
+        let mut draws = Vec::new();
+        for (draw, (wanted, ..)) in (0..).zip(asked) {
+            let entry = step.chunks[wanted.chunk].entry;
+            let sequence = &self.scheduler.entries()[entry].work;
+            let index = sequence.tokens.len();
+            if sequence.is_at_last_token() {
+                continue;
+            }
+            if !sequence.keeps_stretch() || !self.scheduler.grow(entry, index + 1) {
+                return;
+            }
+            chunks.push(Chunk { entry, tokens: index..index + 1 });
+            draws.push(draw);
+        }
+        if chunks.is_empty() {
+            return;
+        }
+        let rows = batch(&self.scheduler, chunks.iter().cloned());
+        self.parts.decoder.forward(Batch { tokens: draws, follows_draws: true, ..rows });
+        for (row, Chunk { entry, tokens }) in chunks.into_iter().enumerate() {
+            let page = self.scheduler.entries()[entry].pages[tokens.start / PAGE_TOKENS];
+            self.scheduler.work_mut(entry).ahead = Some(RowAhead { row, index: tokens.start, page });
+        }
+    }
+
+    fn read_logits(&mut self, step: &mut Step) {
+        let mut wanted = Vec::new();
+        for (chunk, (Chunk { entry, tokens }, first_row)) in step.chunks.iter().zip(&step.first_rows).enumerate() {
+            let first = self.scheduler.entries()[*entry].work.first_wanted_logits().max(tokens.start);
+            let row = |index| WantedRow { chunk, index, row: (first_row + index - tokens.start) as u32 };
+            wanted.extend((first..tokens.end).map(row));
+        }
+        let mut left = wanted.len();
+        for group in wanted.chunks(self.parts.decoder.logit_rows()) {
+            let rows = self.parts.decoder.logits(&group.iter().map(|wanted| wanted.row).collect::<Vec<_>>());
+            let mut open: Vec<_> = group.iter().zip(rows).map(|(&wanted, row)| WantedRow { row, ..wanted }).collect();
+            // A draft's row waits for a later round, since its draw depends on the token before it.
+            loop {
+                let length = |chunk: usize| self.scheduler.entries()[step.chunks[chunk].entry].work.tokens.len();
+                let round: Vec<_> = open.extract_if(.., |wanted| wanted.index < length(wanted.chunk)).collect();
+                if round.is_empty() {
+                    break;
+                }
+                left -= round.len();
+                self.draw_round(step, &round, left == 0);
+            }
+        }
+    }
+
+    /// Makes the draws of some rows together, with one wait for the device.
+    fn draw_round(&mut self, step: &mut Step, round: &[WantedRow], is_last: bool) {
+        // Each row with its purpose and its number of draws.
+        let mut asked = Vec::new();
+        let mut draws = Vec::new();
+        for &wanted in round {
+            let sequence = self.scheduler.work_mut(step.chunks[wanted.chunk].entry);
+            let ask = |sequence: &mut Sequence| step.outcomes[wanted.chunk].ask(sequence, wanted);
+            if let Some((purpose, own)) = guarded(sequence, ask).flatten() {
+                asked.push((wanted, purpose, own.len()));
+                draws.extend(own);
+            }
+        }
+        let pending = self.parts.decoder.draw(&draws);
+        if is_last && self.parts.is_asynchronous {
+            self.run_ahead(step, &asked);
+            step.encoded = Some(self.encode());
+        }
+        let mut results = pending.wait().into_iter();
+        for (wanted, purpose, count) in asked {
+            let entry = step.chunks[wanted.chunk].entry;
+            let cached = self.scheduler.entries()[entry].skipped;
+            let own = results.by_ref().take(count).collect();
+            let outcome = &mut step.outcomes[wanted.chunk];
+            let take = |sequence: &mut Sequence| {
+                outcome.take(sequence, (wanted, purpose), own, cached, &mut self.parts.decoder)
+            };
+            guarded(self.scheduler.work_mut(entry), take);
+        }
     }
 
     fn commit(&mut self, mut results: Vec<(Chunk, Outcome)>) {
@@ -204,55 +292,5 @@ impl Worker {
             }
             end = first;
         }
-    }
-}
-
-impl Outcome {
-    /// Uses the logits that follow the sequence's token `index`.
-    fn take(
-        &mut self,
-        sequence: &mut Sequence,
-        index: usize,
-        Row { shortlist, all, row }: Row<'_, '_>,
-        cached: usize,
-        sampler: &mut Sampler,
-    ) -> Result<(), Error> {
-        if index + 1 < sequence.tokens.len() {
-            sequence.score_prompt(all.row(row));
-            return Ok(());
-        }
-        let guessed_right =
-            self.gained == 0 || sequence.drafter.tokens.get(self.gained - 1) == sequence.tokens.get(index);
-        if sequence.is_over() || index + 1 > sequence.tokens.len() || !guessed_right {
-            return Ok(());
-        }
-        let is_first = sequence.answer().is_empty();
-        if is_first {
-            sequence.announce_start(cached);
-        }
-        if let Some(beams) = sequence.request().beams {
-            let end_tokens = sequence.shared.spec.end_tokens.len() + sequence.request().stopping.tokens.len();
-            return Beam::consider(sequence, beams.width, end_tokens, all.row(row));
-        }
-        let siblings: Vec<Sequence> =
-            (1..sequence.request().choices).filter(|_| is_first).map(|_| sequence.clone()).collect();
-        let shortlist = shortlist.filter(|_| siblings.is_empty());
-        if let Some(token) = shortlist.and_then(|shortlist| sequence.draw_from_shortlist(&shortlist, sampler)) {
-            sequence.shared.send(Event::Token(token?));
-            self.gained += 1;
-            return Ok(());
-        }
-        let logits = all.row(row);
-        let unchanged = if siblings.is_empty() { Vec::new() } else { logits.to_vec() };
-        let token = sequence.draw(logits, sampler)?;
-        sequence.shared.send(Event::Token(token));
-        self.gained += 1;
-        for (choice, mut sibling) in (1..).zip(siblings) {
-            sibling.choice = choice;
-            logits.copy_from_slice(&unchanged);
-            sequence.shared.send(Event::Token(sibling.draw(logits, sampler)?));
-            self.siblings.push(sibling);
-        }
-        Ok(())
     }
 }

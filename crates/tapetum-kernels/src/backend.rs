@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{DType, Error, KvCache, KvShape, Matrix, Norm, Recording, Tensor, Weights};
+use crate::{
+    Accelerator, DType, Draw, DrawResult, Error, KvCache, KvShape, Matrix, Norm, PatchFormat, PatchSource, Pending,
+    Position, Rotary, Tap, Tensor, Weights,
+};
 
 /// Among the rows to gather, stands for a row of zeros.
 pub const ZERO_ROW: u32 = u32::MAX;
@@ -71,6 +74,21 @@ impl Heads {
     }
 }
 
+/// Each row's queries, keys and values side by side, as one product has left them.
+pub struct Fused<'a> {
+    pub matrix: &'a mut Matrix,
+    pub heads: Heads,
+    /// If given, attention first rotates the queries and the keys in place, as [`Backend::rotate`] does.
+    pub angles: Option<&'a Matrix>,
+}
+
+impl Fused<'_> {
+    pub(crate) fn columns(&self) -> [Columns<'_>; 3] {
+        let first_key = self.heads.query_width();
+        [0, first_key, first_key + self.heads.key_width()].map(|first| Columns { matrix: self.matrix, first })
+    }
+}
+
 /// Query rows that each see all of some key rows: a tile, a window, or a resampler's latents.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -117,13 +135,24 @@ pub trait Backend: std::any::Any + Send + Sync {
     /// The type of the KV cache, and the widest that weights are kept in.
     fn dtype(&self) -> DType;
 
-    /// The bytes that a model may still take, if the device has memory of its own, of which it may use `share`.
-    fn own_memory(&self, _share: f64) -> Result<Option<usize>, Error> {
-        Ok(None)
+    /// What only a device with its own memory can do. `None` for the CPU.
+    fn accelerator(&self) -> Option<&dyn Accelerator> {
+        None
     }
 
-    /// Reserves room for `capacity` values.
+    /// Reserves room for `capacity` values in f32.
     fn matrix(&self, capacity: usize) -> Result<Matrix, Error>;
+
+    /// The type of [`Backend::activations`].
+    fn activation_dtype(&self) -> DType {
+        DType::F32
+    }
+
+    /// Reserves room for values that only pass between two operations, and so may be rounded as a product's inputs are.
+    /// Every operation takes either kind of matrix.
+    fn activations(&self, capacity: usize) -> Result<Matrix, Error> {
+        self.matrix(capacity)
+    }
 
     /// About what a tensor will take once it is packed.
     fn packed_bytes(&self, tensor: &Tensor) -> usize;
@@ -143,6 +172,12 @@ pub trait Backend: std::any::Any + Send + Sync {
     /// Replaces the contents of `out`.
     fn download(&self, matrix: &Matrix, out: &mut Vec<f32>);
 
+    /// One row for each patch of each source, in order.
+    fn cut_patches(&self, sources: &[PatchSource<'_>], format: &PatchFormat, out: &mut Matrix);
+
+    /// Row `i` of `out` becomes the weighted sum of the rows of `table` that the `i`th run of `count` taps names.
+    fn blend_rows(&self, table: &Matrix, taps: &[Tap], count: usize, out: &mut Matrix);
+
     /// Rows of an embedding table, times `scale`.
     fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix);
 
@@ -160,6 +195,9 @@ pub trait Backend: std::any::Any + Send + Sync {
     /// the operations mixes rows.
     fn norm_groups(&self, input: &Matrix, groups: usize, norm: &Norm, activation: Option<Activation>, out: &mut Matrix);
 
+    /// One row for each position, in the form that [`Backend::rotate`] takes.
+    fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix);
+
     /// Rotary embedding of the first `heads` heads, in place. Value `i` of a head pairs with value `i + size / 2`.
     /// A row of `angles` has a head's size: the cosines, then the sines.
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix);
@@ -167,11 +205,13 @@ pub trait Backend: std::any::Any + Send + Sync {
     /// Attention within segments, whose query ranges are in order and do not overlap. Rows in none come out zero.
     fn attend(&self, inputs: [Columns<'_>; 3], heads: Heads, segments: &[Segment], out: &mut Matrix);
 
-    /// Writes the keys and values of `fused` (queries, keys, values) to the cache, then attends over the cache.
+    /// The same, for rows that attend to each other.
+    fn attend_fused(&self, fused: Fused<'_>, segments: &[Segment], out: &mut Matrix);
+
+    /// Writes the rows' keys and values to the cache, then attends over the cache.
     fn attend_paged(
         &self,
-        fused: &Matrix,
-        heads: Heads,
+        fused: Fused<'_>,
         batch: PagedBatch<'_>,
         cache: &mut KvCache,
         layer: usize,
@@ -192,25 +232,6 @@ pub trait Backend: std::any::Any + Send + Sync {
     /// Replaces each part with the sum of all. There is one from each rank of this backend's device, in order.
     fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]);
 
-    /// Picks the likeliest tokens of each row, in the form that [`Shortlist::read`](crate::Shortlist::read) takes.
-    /// False if that would save nothing, because the logits are on the host already.
-    fn shortlist(&self, _logits: &Matrix, _out: &mut Matrix) -> bool {
-        false
-    }
-
-    /// From here to [`Backend::end_recording`], operations are kept instead of run. False if this backend runs
-    /// everything at once. Uploads are among what can be kept, and downloads are not.
-    fn begin_recording(&self) -> bool {
-        false
-    }
-
-    fn end_recording(&self) -> Recording {
-        unreachable!("this backend does not record")
-    }
-
-    /// Recordings that differ only in what they upload, and in the places of their tokens, share one captured graph.
-    /// All ranks must replay together.
-    fn replay(&self, _recording: Recording) {
-        unreachable!("this backend does not record")
-    }
+    /// One result for each draw. The logits are in f32, and stay as they are.
+    fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>>;
 }

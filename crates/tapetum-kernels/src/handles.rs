@@ -18,16 +18,12 @@ impl Storage {
         self.0.downcast_ref().expect("a buffer was passed to a backend that did not make it")
     }
 
-    pub fn into_inner<T: Any>(self) -> T {
-        *self.0.downcast().expect("a buffer was passed to a backend that did not make it")
-    }
-
     pub fn get_mut<T: Any>(&mut self) -> &mut T {
         self.0.downcast_mut().expect("a buffer was passed to a backend that did not make it")
     }
 }
 
-/// Row-major f32 activations. An operation sets its output's shape, within the capacity reserved at load.
+/// Row-major activations. An operation sets its output's shape, within the capacity reserved at load.
 pub struct Matrix {
     rows: usize,
     width: usize,
@@ -133,5 +129,20 @@ pub struct KvCache {
     pub(crate) storage: Storage,
 }
 
-/// Operations that have been prepared, and not yet run.
-pub struct Recording(pub(crate) Storage);
+/// A result that a device may still be working on.
+pub struct Pending<T>(Box<dyn FnOnce() -> T + Send>);
+
+impl<T: Send + 'static> Pending<T> {
+    pub(crate) fn new(wait: impl FnOnce() -> T + Send + 'static) -> Self {
+        Self(Box::new(wait))
+    }
+
+    pub(crate) fn ready(value: T) -> Self {
+        Self::new(|| value)
+    }
+
+    /// Operations that were asked for after this one run on meanwhile.
+    pub fn wait(self) -> T {
+        self.0()
+    }
+}

@@ -2,24 +2,31 @@
 //!
 //! Internal to tapetum: nothing here is a stable API.
 
+mod accelerator;
 mod backend;
 #[allow(unsafe_code)]
 pub mod cpu;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod device;
+mod draw;
 mod handles;
+mod inputs;
 mod quantized;
 pub mod reference;
+pub mod sampling;
 pub mod self_test;
-mod shortlist;
 mod tensor;
 
-pub use backend::{Activation, Backend, Columns, Finish, Heads, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW};
+pub use accelerator::{Accelerator, KEPT_DRAWS};
+pub use backend::{
+    Activation, Backend, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
+};
 pub use device::{Choice, Device};
-pub use handles::{KvCache, KvShape, Matrix, Norm, NormKind, PAGE_TOKENS, Recording, Weights};
+pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};
+pub use handles::{KvCache, KvShape, Matrix, Norm, NormKind, PAGE_TOKENS, Pending, Weights};
+pub use inputs::{BLANK_PATCH, Frequency, PatchFormat, PatchSource, Pixels, Position, Rotary, Tap};
 pub use quantized::{Code, Quantized, Scale};
-pub use shortlist::Shortlist;
 pub use tensor::{DType, Precision, Tensor};
 
 #[derive(Debug, thiserror::Error)]

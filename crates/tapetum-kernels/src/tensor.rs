@@ -161,14 +161,18 @@ impl Tensor {
     }
 
     /// `None` unless the tensor holds floats of type `wanted`.
-    pub(crate) fn row_bytes(&self, row: usize, wanted: DType) -> Option<&[u8]> {
-        let length = self.width * wanted.bytes();
+    pub(crate) fn bytes(&self, wanted: DType) -> Option<&[u8]> {
         let Values::Floats(dtype, bytes) = &self.values else { return None };
         let bytes: &[u8] = match bytes {
             Bytes::Owned(words) => bytemuck::cast_slice(words),
             Bytes::Mapped(mapping) => mapping,
         };
-        (*dtype == wanted).then(|| &bytes[row * length..][..length])
+        (*dtype == wanted).then(|| &bytes[..self.rows * self.width * wanted.bytes()])
+    }
+
+    pub(crate) fn row_bytes(&self, row: usize, wanted: DType) -> Option<&[u8]> {
+        let length = self.width * wanted.bytes();
+        Some(&self.bytes(wanted)?[row * length..][..length])
     }
 
     /// Widens `out.len()` values of a row, from column `first` on.

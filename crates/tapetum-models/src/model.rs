@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
-use tapetum_kernels::{Backend, DType};
+use tapetum_kernels::{Backend, DType, Heads};
 
 use crate::checkpoint::{Quantization, Reading, TensorFiles};
 use crate::{Decoder, Encoder, ModelSpec};
@@ -14,6 +14,7 @@ use crate::{Decoder, Encoder, ModelSpec};
 pub struct Capacity {
     pub step_tokens: usize,
     pub context: usize,
+    pub sequences: usize,
 }
 
 /// Of one rank, in bytes.
@@ -25,6 +26,14 @@ pub struct Footprint {
     pub page: usize,
     /// The quantized layers alone, as they are packed and as they would be in 16 bits.
     pub quantized: [usize; 2],
+}
+
+/// What a model will need, as far as that is known before any weight is read.
+pub struct Needs {
+    /// One for each rank.
+    pub footprints: Vec<Footprint>,
+    /// Those of each attention in the model.
+    pub heads: Vec<Heads>,
 }
 
 pub struct Model {
@@ -47,7 +56,8 @@ impl<'a> Weights<'a> {
         let (stem, other_stems) = (spec.family.names.stem, &spec.scheme.file_names);
         if let Some(files) = TensorFiles::indexed(&spec.checkpoint, stem, other_stems)? {
             let backend = Cpu::new(InstructionSet::Portable, 1)?.backend(DType::Bf16);
-            Self { spec, files, quantization }.rehearse(&[backend], Capacity { step_tokens: 1, context: 1 })?;
+            Self { spec, files, quantization }
+                .rehearse(&[backend], Capacity { step_tokens: 1, context: 1, sequences: 1 })?;
         }
         Ok(Self { spec, files: TensorFiles::open(&spec.checkpoint, stem, other_stems)?, quantization })
     }
@@ -56,13 +66,13 @@ impl<'a> Weights<'a> {
         self.files.main_dtype()
     }
 
-    /// Checks every name and shape without reading a weight, and gives what each rank will take.
-    pub fn rehearse(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Vec<Footprint>> {
+    /// Checks every name and shape without reading a weight.
+    pub fn rehearse(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Needs> {
         Ok(self.read(ranks, capacity, true)?.1)
     }
 
     pub fn load(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Model> {
-        let (model, footprints) = self.read(ranks, capacity, false)?;
+        let (model, Needs { footprints, .. }) = self.read(ranks, capacity, false)?;
         let [packed, plain] = [0, 1].map(|form| footprints.iter().map(|rank| rank.quantized[form]).sum::<usize>());
         if packed > 0 {
             tracing::info!("quantized layers take {packed} bytes, against {plain} in 16 bits");
@@ -70,21 +80,21 @@ impl<'a> Weights<'a> {
         Ok(model)
     }
 
-    fn read(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity, rehearsal: bool) -> Result<(Model, Vec<Footprint>)> {
+    fn read(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity, rehearsal: bool) -> Result<(Model, Needs)> {
         let reading = |backend| Reading::new(backend, &self.files, self.spec, self.quantization, rehearsal);
         let readings: Vec<Reading<'_>> = ranks.iter().map(reading).collect();
         let loaders: Vec<_> = readings.iter().map(Reading::loader).collect();
-        let decoder = Decoder::load(&loaders, self.spec.decoder(), capacity.step_tokens)?;
+        let decoder = Decoder::load(&loaders, self.spec.decoder(), capacity)?;
         let encoder = |loader: &crate::checkpoint::Loader<'_>| {
             Some(self.spec.vision()?.load(loader, capacity.context).map(|encoder| (loader.backend(), encoder)))
         };
         let encoders = loaders.iter().filter_map(encoder).collect::<Result<_>>()?;
         readings[0].check_all_used()?;
-        let footprints = readings
-            .iter()
-            .zip(decoder.page_bytes())
-            .map(|(reading, page)| Footprint { page, ..reading.footprint() })
-            .collect();
-        Ok((Model { decoder, encoders }, footprints))
+        let footprint = |(reading, page): (&Reading<'_>, usize)| {
+            let loaded = reading.footprint();
+            Footprint { page, workspace: loaded.workspace + decoder.spare_pages() * page, ..loaded }
+        };
+        let footprints = readings.iter().zip(decoder.page_bytes()).map(footprint).collect();
+        Ok((Model { decoder, encoders }, Needs { footprints, heads: readings[0].heads() }))
     }
 }

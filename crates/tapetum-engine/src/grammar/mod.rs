@@ -63,16 +63,14 @@ fn invalid(what: &str, error: impl ToString) -> Error {
 pub struct Grammar(Matcher);
 
 impl Grammar {
-    pub(crate) fn restrict(&mut self, logits: &mut [f32]) -> Result<(), Error> {
+    /// Narrows a mask of allowed tokens, of `words` words, to those that may come next.
+    pub(crate) fn restrict(&mut self, allowed: &mut Option<Vec<u32>>, words: usize) -> Result<(), Error> {
         let mask = self
             .0
             .compute_mask_or_eos()
             .map_err(|error| invalid("the output format is too complex to follow", error))?;
-        for (logits, word) in logits.chunks_mut(32).zip(mask.as_slice()).filter(|(_, word)| **word != u32::MAX) {
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-            }
-        }
+        let allowed = allowed.get_or_insert_with(|| vec![u32::MAX; words]);
+        allowed.iter_mut().zip(mask.as_slice()).for_each(|(word, own)| *word &= own);
         Ok(())
     }
 

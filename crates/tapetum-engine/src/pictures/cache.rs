@@ -79,12 +79,14 @@ impl FeatureCache {
 
 #[cfg(test)]
 mod tests {
+    use tapetum_models::FeatureMatrix;
+
     use super::*;
 
     #[test]
     fn the_least_recently_used_tile_goes_and_takes_its_picture_with_it() {
         let key = |name: &str| blake3::hash(name.as_bytes());
-        let tile = || Cached::Tile(Arc::new(Features { depths: vec![vec![0.0; 1000]] }));
+        let tile = || Cached::Tile(Arc::new(Features { depths: vec![FeatureMatrix::Host(vec![0.0; 1000])] }));
         let mut cache = FeatureCache::new(9000);
         cache.insert(key("a"), tile());
         cache.insert(key("b"), tile());

@@ -1,7 +1,8 @@
-//! Turns pictures into features: decoded and resized on a few threads, then encoded slice by slice between steps.
+//! Turns pictures into features: decoded and resized on the host's cores, then encoded slice by slice between steps.
 
 mod cache;
 
+use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
@@ -9,17 +10,20 @@ use std::sync::{Arc, OnceLock, Weak, mpsc};
 use blake3::Hash;
 use tapetum_kernels::Backend;
 use tapetum_media::Picture;
-use tapetum_models::{Encoder, Features, Layout, Tile};
+use tapetum_models::{Encoder, FeatureStore, Features, Layout, Tile};
 
 use self::cache::{Cached, FeatureCache};
 use crate::key::key;
 
-/// Pictures that hold pixels at one time: the one being encoded, and the next. This bounds decoded pixels.
-const PICTURES_AT_ONCE: usize = 2;
+/// Of the largest pictures, this many hold pixels at one time: the one being encoded, and the next. Smaller ones share
+/// the memory that is set aside for those.
+const LARGEST_AT_ONCE: usize = 2;
+/// The most bytes that a pixel takes in any decoder: four channels of 32 bits, and the decoder's own copy of them.
+const MOST_BYTES_A_PIXEL: usize = 32;
 
 /// The memory that decoded pictures may take, if each one's header declares at most this many pixels.
 pub fn most_bytes(pixels: u64) -> usize {
-    (Picture::most_bytes(pixels) as usize).saturating_mul(PICTURES_AT_ONCE)
+    (Picture::most_bytes(pixels) as usize).saturating_mul(LARGEST_AT_ONCE)
 }
 
 /// A claim on a picture's features. The work is dropped when nobody holds one.
@@ -57,14 +61,18 @@ struct Job {
 struct Lane {
     backend: Arc<dyn Backend>,
     encoder: Box<dyn Encoder>,
-    /// The tile that it is in the middle of.
-    tile: Option<Hash>,
+    /// The tiles of the pass that it is in the middle of.
+    pass: Vec<Hash>,
 }
 
 pub struct PictureQueue {
     lanes: Vec<Lane>,
+    store: FeatureStore,
     cache: FeatureCache,
     jobs: Vec<Job>,
+    /// The bytes that the pictures which hold pixels may take together, and how many of them there may be.
+    pixel_bytes: usize,
+    pictures_at_once: usize,
     /// Called from another thread when pixels are ready.
     wake: Arc<dyn Fn() + Send + Sync>,
 }
@@ -72,11 +80,23 @@ pub struct PictureQueue {
 impl PictureQueue {
     pub fn new(
         encoders: Vec<(Arc<dyn Backend>, Box<dyn Encoder>)>,
+        store: FeatureStore,
         cache_bytes: usize,
+        max_pixels: u64,
         wake: Arc<dyn Fn() + Send + Sync>,
     ) -> Self {
-        let lanes = encoders.into_iter().map(|(backend, encoder)| Lane { backend, encoder, tile: None }).collect();
-        Self { lanes, cache: FeatureCache::new(cache_bytes), jobs: Vec::new(), wake }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // An accelerator leaves the cores free, and its passes need tiles that are waiting. The CPU takes one at a time.
+        let is_accelerated = encoders.iter().any(|(backend, _)| backend.accelerator().is_some());
+        Self {
+            lanes: encoders.into_iter().map(|(backend, encoder)| Lane { backend, encoder, pass: Vec::new() }).collect(),
+            store,
+            cache: FeatureCache::new(cache_bytes),
+            jobs: Vec::new(),
+            pixel_bytes: most_bytes(max_pixels),
+            pictures_at_once: if is_accelerated { cores + LARGEST_AT_ONCE } else { LARGEST_AT_ONCE },
+            wake,
+        }
     }
 
     pub fn request(&mut self, order: Order) -> Arc<Ticket> {
@@ -98,7 +118,11 @@ impl PictureQueue {
         // A decode cannot be interrupted, so it keeps its place in the count until it ends.
         self.jobs.retain(|job| matches!(job.stage, Stage::Decoding(_)) || job.is_wanted());
         let mut changed = false;
-        for job in self.jobs.iter_mut().take(PICTURES_AT_ONCE) {
+        let mut room = self.pixel_bytes;
+        for job in self.jobs.iter_mut().take(self.pictures_at_once) {
+            let bytes = job.order.layout.largest_canvas().saturating_mul(MOST_BYTES_A_PIXEL);
+            let Some(left) = room.checked_sub(bytes.min(self.pixel_bytes / LARGEST_AT_ONCE)) else { break };
+            room = left;
             if job.prepare(&self.wake) {
                 job.fill(|key| self.cache.tile(key));
                 changed = true;
@@ -132,30 +156,39 @@ impl PictureQueue {
         finished
     }
 
-    /// Gives each rank one of the first tiles that are still wanted, and does a slice of each. Returns the largest cost.
-    fn encode_slice(&mut self) -> Option<usize> {
-        let mut next: Vec<(Hash, &Tile)> = Vec::new();
-        for (key, tile) in self.jobs.iter().filter(|job| job.is_wanted()).flat_map(Job::pending_tiles) {
-            if next.len() < self.lanes.len() && next.iter().all(|(other, _)| *other != key) {
-                next.push((key, tile));
+    /// Starts a pass on each rank that has none, over the first tiles that are wanted and in no other pass.
+    fn start_passes(&mut self) {
+        let mut seen = HashSet::new();
+        let wanted = self.jobs.iter().filter(|job| job.is_wanted()).flat_map(Job::pending_tiles);
+        let mut waiting: Vec<(Hash, &Tile)> = wanted.filter(|(key, _)| seen.insert(*key)).collect();
+        for lane in &mut self.lanes {
+            if !lane.pass.iter().any(|key| seen.contains(key)) {
+                lane.pass.clear();
             }
+            waiting.retain(|(key, _)| !lane.pass.contains(key));
         }
-        for lane in &mut self.lanes {
-            lane.tile = next.iter().position(|(key, _)| Some(*key) == lane.tile).map(|place| next.remove(place).0);
+        let mut idle: Vec<&mut Lane> = self.lanes.iter_mut().filter(|lane| lane.pass.is_empty()).rev().collect();
+        while !waiting.is_empty()
+            && let Some(lane) = idle.pop()
+        {
+            // Each idle rank is offered an even share.
+            let offered = &waiting[..waiting.len().div_ceil(idle.len() + 1)];
+            let taken = lane.encoder.start(&*lane.backend, &offered.iter().map(|(_, tile)| *tile).collect::<Vec<_>>());
+            lane.pass = waiting.drain(..taken).map(|(key, _)| key).collect();
         }
-        for (lane, (key, tile)) in self.lanes.iter_mut().filter(|lane| lane.tile.is_none()).zip(next) {
-            lane.encoder.start(&*lane.backend, tile);
-            lane.tile = Some(key);
-        }
+    }
+
+    /// Does a slice of each rank's pass, and returns the largest cost. `None` if there is no pass.
+    fn encode_slice(&mut self) -> Option<usize> {
+        self.start_passes();
         let mut most = None;
-        for lane in &mut self.lanes {
-            let Some(key) = lane.tile else { continue };
-            let (cost, features) = lane.encoder.advance(&*lane.backend);
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.pass.is_empty()) {
+            let (cost, features) = lane.encoder.advance(&*lane.backend, &self.store);
             most = most.max(Some(cost));
-            if let Some(features) = features.map(Arc::new) {
+            let Some(features) = features else { continue };
+            for (key, features) in lane.pass.drain(..).zip(features.into_iter().map(Arc::new)) {
                 self.jobs.iter_mut().for_each(|job| job.fill(|tile| (tile == key).then(|| Arc::clone(&features))));
                 self.cache.insert(key, Cached::Tile(features));
-                lane.tile = None;
             }
         }
         most

@@ -16,9 +16,11 @@ use super::simd::Simd;
 use super::weights::{self, Column, Encoding, Packed};
 use crate::handles::Storage;
 use crate::quantized::Blocks;
+use crate::sampling::Sampler;
 use crate::{
-    Activation, Backend, Columns, DType, Error, Finish, Heads, KvCache, KvShape, Matrix, Norm, PAGE_TOKENS, PagedBatch,
-    Placement, Precision, Segment, Tensor, Weights, ZERO_ROW,
+    Activation, Backend, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads, KvCache, KvShape, Matrix, Norm,
+    PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary, Segment, Tap,
+    Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -28,17 +30,32 @@ pub struct CpuBackend<S> {
     pool: Arc<Pool>,
     arena: Arena,
     packed_keys: Mutex<Vec<CacheLine>>,
+    sampler: Mutex<Sampler>,
 }
 
 impl<S: Simd> CpuBackend<S> {
     pub fn new(simd: S, name: &'static str, dtype: DType, pool: Arc<Pool>) -> Self {
-        Self { simd, name, dtype, pool, arena: Arena::default(), packed_keys: Mutex::default() }
+        Self {
+            simd,
+            name,
+            dtype,
+            pool,
+            arena: Arena::default(),
+            packed_keys: Mutex::default(),
+            sampler: Mutex::default(),
+        }
     }
 
     /// Whether the inputs of products are rounded to bf16.
     #[inline(always)]
     fn uses_pairs(&self) -> bool {
         S::DOT_PAIRS && self.dtype == DType::Bf16
+    }
+
+    fn rotate_fused(&self, fused: &mut Fused<'_>) {
+        if let Some(angles) = fused.angles {
+            self.rotate(fused.matrix, fused.heads.query + fused.heads.key_value, angles);
+        }
     }
 
     fn pack_columns(&self, parts: &[&Tensor], columns: &[Column<'_>], gated: bool) -> Result<Weights, Error> {
@@ -127,6 +144,28 @@ impl<S: Simd> Backend for CpuBackend<S> {
         values(matrix).clone_into(out);
     }
 
+    fn cut_patches(&self, sources: &[PatchSource<'_>], format: &PatchFormat, out: &mut Matrix) {
+        let patches: Vec<_> =
+            sources.iter().flat_map(|source| source.patches.iter().map(move |&patch| (source, patch))).collect();
+        out.reshape(patches.len(), format.width());
+        for_each_row(&self.pool, values_mut(out), format.width(), |index, row| {
+            let (source, patch) = patches[index];
+            format.cut(source, patch, row);
+        });
+    }
+
+    fn blend_rows(&self, table: &Matrix, taps: &[Tap], count: usize, out: &mut Matrix) {
+        let width = table.width();
+        out.reshape(taps.len() / count, width);
+        for_each_row(&self.pool, values_mut(out), width, |index, row| {
+            row.fill(0.0);
+            for tap in &taps[index * count..][..count] {
+                let entry = &values(table)[tap.row as usize * width..][..width];
+                row.iter_mut().zip(entry).for_each(|(sum, value)| *sum += value * tap.weight);
+            }
+        });
+    }
+
     fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix) {
         assert!(!table.gated && rows.iter().all(|&row| (row as usize) < table.outputs));
         let packed: &Packed = table.storage.get();
@@ -199,6 +238,11 @@ impl<S: Simd> Backend for CpuBackend<S> {
         });
     }
 
+    fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix) {
+        out.reshape(positions.len(), 2 * rotary.pairs);
+        for_each_row(&self.pool, values_mut(out), 2 * rotary.pairs, |index, row| rotary.angles(positions[index], row));
+    }
+
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix) {
         let (width, size) = (matrix.width(), angles.width());
         assert_eq!(matrix.rows(), angles.rows());
@@ -217,17 +261,22 @@ impl<S: Simd> Backend for CpuBackend<S> {
         }
     }
 
+    fn attend_fused(&self, mut fused: Fused<'_>, segments: &[Segment], out: &mut Matrix) {
+        self.rotate_fused(&mut fused);
+        self.attend(fused.columns(), fused.heads, segments, out);
+    }
+
     fn attend_paged(
         &self,
-        fused: &Matrix,
-        heads: Heads,
+        mut fused: Fused<'_>,
         batch: PagedBatch<'_>,
         cache: &mut KvCache,
         layer: usize,
         out: &mut Matrix,
     ) {
+        self.rotate_fused(&mut fused);
         // Never in pairs: a pair of tokens would tie a row's bits to whether its neighbour is written yet.
-        let attention = Paged { simd: self.simd, fused, heads, batch, layer };
+        let attention = Paged { simd: self.simd, fused: fused.matrix, heads: fused.heads, batch, layer };
         with_format!(self.dtype, false, |F| attention.run::<F>(&self.pool, cache, out));
     }
 
@@ -268,5 +317,11 @@ impl<S: Simd> Backend for CpuBackend<S> {
         let ((_, total), others) = parts.split_first_mut().expect("there is a rank");
         others.iter().for_each(|(_, part)| self.add(part, total));
         others.iter_mut().for_each(|(_, part)| values_mut(part).copy_from_slice(values(total)));
+    }
+
+    fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
+        let mut sampler = self.sampler.lock().unwrap_or_else(PoisonError::into_inner);
+        let row_of = |draw: &Draw| &values(logits)[draw.row as usize * logits.width()..][..logits.width()];
+        Pending::ready(draws.iter().map(|draw| sampler.draw(row_of(draw), draw)).collect())
     }
 }

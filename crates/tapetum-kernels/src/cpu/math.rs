@@ -59,7 +59,7 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Vector) -> S::Ve
     }
 }
 
-/// Appends `exp((logit - largest) / temperature)` for each logit. For sampling, which runs on the host.
+/// Appends `exp((logit - largest) / temperature)` for each logit.
 pub fn softmax_weights(logits: &[f32], largest: f32, temperature: f32, out: &mut Vec<f32>) {
     let (simd, first) = (Portable::<8, false>, out.len());
     out.resize(first + logits.len(), 0.0);

@@ -20,7 +20,7 @@ mod weights;
 use std::sync::Arc;
 
 use self::backend::CpuBackend;
-pub use self::math::softmax_weights;
+pub(crate) use self::math::softmax_weights;
 pub use self::memory::limit_allocator_arenas;
 use self::pool::Pool;
 use crate::{Backend, DType, Error};

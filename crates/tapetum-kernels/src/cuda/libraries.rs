@@ -3,6 +3,7 @@
 //! The signatures and constants are those of `cuda.h`, `nvrtc.h`, `cublasLt.h` and `nccl.h`, which CUDA 12 and 13 share.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::Path;
 
 use libloading::Library;
 
@@ -35,22 +36,24 @@ macro_rules! library {
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
         impl $library {
-            /// Opens the first of the files that the loader finds.
-            pub fn open(files: &[String]) -> Result<Self, libloading::Error> {
+            /// A bare name is left to the loader's own search.
+            pub fn open(file: &Path) -> Result<Self, libloading::Error> {
                 // SAFETY: these libraries' initialisers are harmless, and the signatures are those of their headers.
                 unsafe {
-                    let library = files[1..].iter().fold(Library::new(&files[0]), |found, file| {
-                        found.or_else(|first| Library::new(file).map_err(|_| first))
-                    })?;
+                    let library = Library::new(file)?;
                     Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* library })
                 }
             }
 
-            $(pub unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Error> {
-                match unsafe { (self.$name)($($argument),*) } {
+            pub fn outcome(&self, call: &'static str, status: c_int) -> Result<(), Error> {
+                match status {
                     0 => Ok(()),
-                    status => Err(Error::Cuda { call: stringify!($name), status, text: $explain(&self.library, status) }),
+                    _ => Err(Error::Cuda { call, status, text: $explain(&self.library, status) }),
                 }
+            }
+
+            $(pub unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Error> {
+                self.outcome(stringify!($name), unsafe { (self.$name)($($argument),*) })
             })*
         }
     };
@@ -93,6 +96,8 @@ library!(Driver, explain_driver, {
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemAlloc_v2(address: *mut Address, bytes: usize);
     cuMemFree_v2(address: Address);
+    cuMemHostAlloc(start: *mut *mut c_void, bytes: usize, flags: c_uint);
+    cuMemFreeHost(start: *mut c_void);
     cuMemcpyHtoDAsync_v2(to: Address, from: *const c_void, bytes: usize, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: Address, bytes: usize, stream: Handle);
     cuMemcpyDtoDAsync_v2(to: Address, from: Address, bytes: usize, stream: Handle);
@@ -101,16 +106,21 @@ library!(Driver, explain_driver, {
     cuStreamQuery(stream: Handle);
     cuStreamSynchronize(stream: Handle);
     cuStreamDestroy_v2(stream: Handle);
+    cuEventCreate(event: *mut Handle, flags: c_uint);
+    cuEventRecord(event: Handle, stream: Handle);
+    cuEventQuery(event: Handle);
+    cuEventDestroy_v2(event: Handle);
     cuModuleLoadData(module: *mut Handle, image: *const c_void);
     cuModuleUnload(module: Handle);
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
     cuLaunchKernel(
-        function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
-        block_z: c_uint, shared_bytes: c_uint, stream: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
+        function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint, block_z: c_uint,
+        shared_bytes: c_uint, stream: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
     );
     cuStreamBeginCapture_v2(stream: Handle, mode: c_int);
     cuStreamEndCapture(stream: Handle, graph: *mut Handle);
     cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
+    cuGraphUpload(executable: Handle, stream: Handle);
     cuGraphLaunch(executable: Handle, stream: Handle);
     cuGraphDestroy(graph: Handle);
     cuGraphExecDestroy(executable: Handle);
@@ -118,6 +128,8 @@ library!(Driver, explain_driver, {
 
 library!(Nvrtc, explained_by("nvrtcGetErrorString"), {
     nvrtcVersion(major: *mut c_int, minor: *mut c_int);
+    nvrtcGetNumSupportedArchs(count: *mut c_int);
+    nvrtcGetSupportedArchs(capabilities: *mut c_int);
     nvrtcCreateProgram(
         program: *mut Handle, source: *const c_char, name: *const c_char, count: c_int, headers: *const *const c_char,
         names: *const *const c_char
@@ -129,6 +141,24 @@ library!(Nvrtc, explained_by("nvrtcGetErrorString"), {
     nvrtcGetCUBIN(program: Handle, cubin: *mut c_char);
     nvrtcDestroyProgram(program: *mut Handle);
 });
+
+impl Nvrtc {
+    pub fn version(&self) -> Result<(c_int, c_int), Error> {
+        let mut minor = 0;
+        // SAFETY: both are written once.
+        let major = returned(0, |major| unsafe { self.nvrtcVersion(major, &mut minor) })?;
+        Ok((major, minor))
+    }
+
+    /// The compute capabilities that it compiles for.
+    pub fn capabilities(&self) -> Result<Vec<u32>, Error> {
+        // SAFETY: the list has the length that NVRTC has just given.
+        unsafe {
+            let mut known = vec![0_u32; returned(0, |count| self.nvrtcGetNumSupportedArchs(count))? as usize];
+            self.nvrtcGetSupportedArchs(known.as_mut_ptr().cast()).map(|()| known)
+        }
+    }
+}
 
 /// `cublasLtMatmulHeuristicResult_t`
 #[derive(Default)]
@@ -164,9 +194,29 @@ library!(Blas, explained_by("cublasLtGetStatusString"), {
     );
 });
 
+/// `ncclUniqueId`
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
+/// `ncclConfig_t` as NCCL 2.14 has it. Later versions give the fields that it lacks their defaults.
+#[repr(C)]
+pub struct NcclConfig {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+}
+
+impl NcclConfig {
+    pub const NON_BLOCKING: Self = Self { size: size_of::<Self>(), magic: 0xcafe_beef, version: 21_400, blocking: 0 };
+}
+
 library!(Nccl, explained_by("ncclGetErrorString"), {
     ncclGetVersion(version: *mut c_int);
-    ncclCommInitAll(communicators: *mut Handle, count: c_int, devices: *const c_int);
+    ncclGetUniqueId(id: *mut UniqueId);
+    ncclCommInitRankConfig(communicator: *mut Handle, ranks: c_int, id: UniqueId, rank: c_int, config: *mut NcclConfig);
+    ncclCommGetAsyncError(communicator: Handle, status: *mut c_int);
     ncclAllReduce(from: Address, to: Address, count: usize, data_type: c_int, operation: c_int, communicator: Handle, stream: Handle);
     ncclCommAbort(communicator: Handle);
 });

@@ -1,149 +1,171 @@
-//! Linear layers and embedding tables: rounding the inputs, the product, and what finishes it.
+//! Linear layers: rounding the inputs, the product, and what finishes it.
+//!
+//! In bf16, inputs and outputs are usually of that type already, and the bias is part of the product. In f16, whose
+//! range is too small for some models, they are f32, and each row of inputs is scaled to fit while it is rounded.
 
-use super::backend::{Operation, activation_number, address};
-use super::blas::Product;
+use super::builder::Builder;
 use super::libraries::Address;
-use super::program::{Command, launch};
-use super::weights::{Codes, Packed};
-use crate::{Activation, Finish, Matrix, Weights};
+use super::memory::values;
+use super::program::{Command, Product, Values, words};
+use super::rows::{activation_number, row_threads};
+use super::weights::Packed;
+use crate::{Activation, DType, Finish, Matrix, Weights};
 
-/// Up to here, quantized weights are multiplied as they stream by. Above, slabs of them are unpacked for cuBLASLt.
+/// Up to here, our own kernels multiply the weights as they stream by. Above, cuBLASLt does.
 const STREAMING_ROWS: usize = 16;
+const STREAMING_THREADS: usize = 256;
+const FINISHING_THREADS: usize = 128;
 
-impl Packed {
-    fn order(&self) -> Address {
-        self.codes.as_ref().and_then(|codes| codes.order.as_ref()).map_or(0, |order| order.address)
+/// What becomes of a product's sums. It is `ENDING` in `kernels/linear.cuh`.
+#[derive(Clone, Copy)]
+struct Ending {
+    factors: Address,
+    bias: Values,
+    outputs: usize,
+    gated: bool,
+    activation: Option<Activation>,
+    add: bool,
+    out: Values,
+}
+
+impl Ending {
+    fn arguments(&self) -> Vec<u64> {
+        let Self { factors, bias, outputs, gated, activation, add, out } = *self;
+        words![factors, bias, outputs, gated, activation_number(activation), add, out]
+    }
+
+    /// The sums in a row.
+    fn width(&self) -> usize {
+        if self.gated { 2 * self.outputs } else { self.outputs }
+    }
+
+    /// Whether the sums must wait outside `out` until they are finished.
+    fn needs_scratch(&self) -> bool {
+        self.gated || self.add && self.factors != 0
     }
 }
 
-/// Launches a kernel whose first arguments describe quantized weights.
-macro_rules! launch_quantized {
-    ($program:expr, $kernel:expr, $grid:expr, $threads:expr, $packed:expr, $codes:expr, ($($argument:expr),*)) => {{
-        let Codes { code, block_shift, scales, .. } = $codes;
-        launch!($program, $kernel, $grid, $threads, (
-            $packed.values.address, scales.address, *code as usize, *block_shift, $packed.terms, $($argument),*
-        ))
-    }};
-}
-
-impl Operation<'_> {
-    pub fn lookup(&mut self, table: &Weights, rows: &[u32], scale: f32, out: Address) {
-        let (packed, grid, width) = (table.storage.get::<Packed>(), [rows.len(), 1, 1], table.inputs);
-        let rows = self.program.notes.add(rows);
-        match &packed.codes {
-            None => launch!(
-                self.program,
-                "look_up",
-                grid,
-                256,
-                (packed.values.address, packed.terms, rows, width, scale, out)
-            ),
-            Some(codes) => {
-                launch_quantized!(
-                    self.program,
-                    "look_up_quantized",
-                    grid,
-                    256,
-                    packed,
-                    codes,
-                    (packed.order(), rows, width, scale, out)
-                );
-            }
-        }
-    }
-
+impl Builder {
     /// Rows go in as many parts as the scratch buffers need.
     pub fn linear(&mut self, input: &Matrix, weights: &Weights, finish: Finish, out: &Matrix) {
-        let (packed, &Weights { inputs, outputs, gated, .. }) = (weights.storage.get::<Packed>(), weights);
-        let (rounded, sums) = (&self.scratch.rounded, &self.scratch.sums);
-        let most = (rounded.bytes / (packed.terms * self.dtype.bytes())).min(if gated {
-            sums.bytes / (8 * outputs)
-        } else {
-            usize::MAX
-        });
-        let part = input.rows().div_ceil(input.rows().div_ceil(most).max(1)).max(1);
-        let is_whole = part == input.rows();
-        let is_rounded = is_whole && self.has_rounded(input) && packed.terms == inputs && packed.order() == 0;
-        let activation = if let Finish::Activate(activation) = finish { Some(activation) } else { None };
-        let bias = packed.bias.as_ref().map_or(0, |bias| bias.address);
+        let packed: &Packed = weights.storage.get();
+        let source = values(input);
+        let ending = Ending {
+            factors: if self.dtype == DType::F16 { self.scratch.factors.address } else { 0 },
+            bias: packed.bias(false),
+            outputs: weights.outputs,
+            gated: weights.gated,
+            activation: if let Finish::Activate(activation) = finish { Some(activation) } else { None },
+            add: finish == Finish::Add,
+            out: values(out),
+        };
+        let is_rounded = source.dtype() == self.dtype && packed.terms == weights.inputs && packed.order() == 0;
 
-        for first in (0..input.rows()).step_by(part) {
-            let rows = part.min(input.rows() - first);
-            let (source, target) =
-                (address(input) + (4 * first * inputs) as u64, address(out) + (4 * first * outputs) as u64);
+        let mut most_rows = input.rows().max(1);
+        if !is_rounded {
+            most_rows = most_rows.min(self.scratch.rounded.bytes / (packed.terms * self.dtype.bytes()));
+        }
+        if ending.factors != 0 {
+            most_rows = most_rows.min(self.scratch.factors.bytes / 4);
+        }
+        if ending.needs_scratch() {
+            most_rows = most_rows.min(self.scratch.sums.bytes / (ending.width() * ending.out.dtype().bytes()));
+        }
+        let parts = input.rows().div_ceil(most_rows).max(1);
+        let part_rows = input.rows().div_ceil(parts).max(1);
+
+        for first in (0..input.rows()).step_by(part_rows) {
+            let rows = part_rows.min(input.rows() - first);
+            let source = source.skip(first * weights.inputs);
+            let inputs = if is_rounded { source.address } else { self.scratch.rounded.address };
             if !is_rounded {
-                launch!(
-                    self.program,
-                    "round_inputs",
-                    [rows, 1, 1],
-                    256,
-                    (source, inputs, packed.order(), packed.terms, rounded.address)
-                );
+                let arguments = words![source, weights.inputs, packed.order(), packed.terms, inputs, ending.factors];
+                self.launch("round_inputs", [rows, 1, 1], row_threads(packed.terms), arguments);
             }
-            let (sums, width) = if gated { (sums.address, 2 * outputs) } else { (target, outputs) };
-            self.multiply(
-                packed,
-                Product {
-                    dtype: self.dtype,
-                    inputs: rounded.address,
-                    weights: packed.values.address,
-                    out: sums,
-                    rows,
-                    terms: packed.terms,
-                    outputs: width,
-                    out_stride: width,
-                    add: finish == Finish::Add,
-                },
-            );
-            if bias != 0 || activation.is_some() {
-                let copy = if is_whole && activation.is_some() { self.offer_rounded(out) } else { 0 };
-                self.finish(rows, [sums, bias, target, copy], outputs, gated, activation);
+            let ending = Ending { out: ending.out.skip(first * weights.outputs), ..ending };
+            if rows <= STREAMING_ROWS && packed.codes.is_none() && self.dtype != DType::F32 {
+                self.multiply_streaming(packed, inputs, rows, ending);
+            } else {
+                self.multiply_and_finish(packed, inputs, rows, ending);
             }
         }
     }
 
-    pub fn finish(
-        &mut self,
-        rows: usize,
-        [sums, bias, out, copy]: [Address; 4],
-        outputs: usize,
-        gated: bool,
-        activation: Option<Activation>,
-    ) {
-        let grid = [rows, outputs.div_ceil(1024), 1];
-        launch!(
-            self.program,
-            "finish_product",
-            grid,
-            256,
-            (sums, bias, outputs, gated, activation_number(activation), out, copy)
-        );
+    /// `activation(left half) * right half`
+    pub fn gate(&mut self, input: &Matrix, activation: Activation, out: &Matrix) {
+        let ending = Ending {
+            factors: 0,
+            bias: Values::NULL,
+            outputs: out.width(),
+            gated: true,
+            activation: Some(activation),
+            add: false,
+            out: values(out),
+        };
+        self.finish_product(values(input), out.rows(), ending);
     }
 
-    fn multiply(&mut self, packed: &Packed, product: Product) {
-        let Some(codes) = &packed.codes else { return self.program.commands.push(Command::Product(product)) };
-        let Product { inputs, out, rows, outputs, add, .. } = product;
+    fn multiply_streaming(&mut self, packed: &Packed, inputs: Address, rows: usize, ending: Ending) {
+        let kernel = if rows <= 8 { "multiply_8_rows" } else { "multiply_16_rows" };
+        let arguments = [words![packed.values.address, inputs, rows, packed.terms], ending.arguments()].concat();
+        self.launch(kernel, [ending.width().div_ceil(16), 1, 1], STREAMING_THREADS, arguments);
+    }
+
+    /// The product does as much of the ending as it can, and one more kernel does any rest.
+    fn multiply_and_finish(&mut self, packed: &Packed, inputs: Address, rows: usize, mut ending: Ending) {
+        let sums = if ending.needs_scratch() {
+            Values { address: self.scratch.sums.address, ..ending.out }
+        } else {
+            ending.out
+        };
+        let mut product = Product {
+            dtype: self.dtype,
+            inputs,
+            weights: packed.values.address,
+            bias: Values::NULL,
+            out: sums,
+            rows,
+            terms: packed.terms,
+            outputs: ending.width(),
+            out_stride: ending.width(),
+            add: false,
+        };
+        // The factors come before the bias and the addition.
+        if ending.factors == 0 {
+            product.bias = packed.bias(sums.is_narrow);
+            product.add = std::mem::take(&mut ending.add);
+            ending.bias = Values::NULL;
+        }
+        match packed.quantized_arguments() {
+            None => self.push(Command::Product(product)),
+            Some(codes) => self.multiply_quantized(&codes, product),
+        }
+        if ending.factors != 0 || ending.activation.is_some() {
+            self.finish_product(sums, rows, ending);
+        }
+    }
+
+    fn finish_product(&mut self, sums: Values, rows: usize, ending: Ending) {
+        let grid = [rows, ending.outputs.div_ceil(8 * FINISHING_THREADS), 1];
+        self.launch("finish_product", grid, FINISHING_THREADS, [words![sums], ending.arguments()].concat());
+    }
+
+    /// With many rows, slabs of the weights are unpacked for cuBLASLt. `codes` are the arguments that describe them.
+    fn multiply_quantized(&mut self, codes: &[u64], product: Product) {
+        let Product { inputs, bias, out, rows, terms, outputs, add, .. } = product;
         if rows <= STREAMING_ROWS {
-            let grid = [outputs.div_ceil(4), rows.div_ceil(4), 1];
-            return launch_quantized!(
-                self.program,
-                "multiply_quantized",
-                grid,
-                128,
-                packed,
-                codes,
-                (inputs, rows, outputs, add, out)
-            );
+            let arguments = [codes.to_vec(), words![inputs, rows, outputs, bias, add, out]].concat();
+            return self.launch("multiply_quantized", [outputs.div_ceil(4), rows.div_ceil(4), 1], 128, arguments);
         }
-        let slab = &self.scratch.slab;
+        let slab = self.scratch.slab.address;
         // A multiple of 8 keeps each part of the output aligned.
-        let fitting = slab.bytes / (packed.terms * self.dtype.bytes());
+        let fitting = self.scratch.slab.bytes / (terms * self.dtype.bytes());
         let slab_rows = if fitting < 8 { fitting } else { fitting / 8 * 8 };
         for first in (0..outputs).step_by(slab_rows) {
             let outputs = slab_rows.min(outputs - first);
-            launch_quantized!(self.program, "unpack_slab", [outputs, 1, 1], 256, packed, codes, (first, slab.address));
-            let part = Product { weights: slab.address, out: out + 4 * first as u64, outputs, ..product };
-            self.program.commands.push(Command::Product(part));
+            self.launch("unpack_slab", [outputs, 1, 1], 256, [codes.to_vec(), words![first, slab]].concat());
+            let part = Product { weights: slab, bias: bias.skip(first), out: out.skip(first), outputs, ..product };
+            self.push(Command::Product(part));
         }
     }
 }

@@ -3,50 +3,49 @@
 mod attention;
 mod backend;
 mod blas;
+mod builder;
+mod card;
 mod compile;
+mod draw;
+mod executor;
 mod group;
+mod inputs;
+mod launcher;
 mod libraries;
 mod linear;
+mod lists;
+mod locate;
+mod memory;
 mod program;
 mod queue;
+mod rows;
+mod stream;
 mod weights;
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
+use std::path::Path;
 use std::sync::Arc;
 
-use self::backend::{CudaBackend, Scratch};
-pub use self::compile::Compiled;
+use self::backend::CudaBackend;
+use self::builder::Scratch;
+use self::card::AMPERE;
+pub use self::card::Card;
+use self::compile::Compiler;
+use self::executor::{Failure, Membership, Setup};
 use self::group::Group;
 use self::libraries::{Blas, Driver, Nccl, Nvrtc, returned};
-use self::queue::{Failure, Queue, Setup};
+use self::locate::Unusable;
+use self::program::Module;
+use self::queue::Queue;
 use crate::{Backend, DType, Error};
 
-const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
-const ATTRIBUTE_CAPABILITY_MAJOR: c_int = 75;
-const ATTRIBUTE_CAPABILITY_MINOR: c_int = 76;
-/// What `cuInit` says where a toolkit or a driver is installed, but there is no card.
+/// What `cuInit` says where only a toolkit's stand-in for the driver is found, and where there is no card.
 const ERROR_STUB_LIBRARY: c_int = 34;
 const ERROR_NO_DEVICE: c_int = 100;
 const LEAST_CAPABILITY: u32 = 75;
-/// The first generation with bf16, and with copies that pass by the registers.
-const AMPERE: u32 = 80;
+/// The kernel's driver makes this, and a container has it only if it is given a card.
+const DEVICE_FILE: &str = "/dev/nvidiactl";
 const NEWER_DRIVER: &str = "install one for CUDA 12 or 13, or give --device cpu";
-
-#[derive(Clone)]
-pub struct Card {
-    device: c_int,
-    pub name: String,
-    /// 75 for 7.5.
-    pub capability: u32,
-    processors: usize,
-    pub memory: usize,
-}
-
-impl std::fmt::Display for Card {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "cuda:{} ({}, sm_{}, {} MiB)", self.device, self.name, self.capability, self.memory >> 20)
-    }
-}
 
 /// The driver, and the cards that it sees: at least one.
 pub struct Cards {
@@ -64,77 +63,54 @@ pub enum Search {
 
 /// An error means that there may be a card, but its driver does not work.
 pub fn search() -> Result<Search, Error> {
-    let driver = match Driver::open(&["libcuda.so.1".to_owned()]) {
+    let refuse = |problem: String| Err(Error::Device(problem));
+    let driver = match locate::open_driver() {
         Ok(driver) => driver,
-        Err(error @ libloading::Error::DlSym { .. }) => {
-            return Err(Error::Device(format!("NVIDIA's driver is too old ({error}); {NEWER_DRIVER}")));
+        Err(Unusable::Absent) => return without_cards("NVIDIA's driver (libcuda.so.1) is not installed"),
+        Err(Unusable::TooOld(text)) => return refuse(format!("NVIDIA's driver is too old ({text}); {NEWER_DRIVER}")),
+        Err(Unusable::Broken(text)) => {
+            return refuse(format!("NVIDIA's driver does not load ({text}); --device cpu does without it"));
         }
-        Err(_) => return Ok(Search::Nothing("NVIDIA's driver (libcuda.so.1) is not installed".to_owned())),
     };
-    // SAFETY: each pointer is to a local of the size that the call takes.
-    unsafe {
-        let count = match driver.cuInit(0) {
-            Err(Error::Cuda { status: ERROR_NO_DEVICE | ERROR_STUB_LIBRARY, .. }) => 0,
-            Err(error) => {
-                return Err(Error::Device(format!(
-                    "NVIDIA's driver does not start ({error}); --device cpu does without it"
-                )));
-            }
-            Ok(()) => returned(0, |count| driver.cuDeviceGetCount(count))?,
-        };
-        let card = |ordinal| {
-            let (device, mut name) = (returned(0, |device| driver.cuDeviceGet(device, ordinal))?, [0; 256]);
-            let attribute = |attribute| returned(0, |value| driver.cuDeviceGetAttribute(value, attribute, device));
-            driver.cuDeviceGetName(name.as_mut_ptr(), 255, device)?;
-            Ok(Card {
-                device,
-                name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
-                capability: (10 * attribute(ATTRIBUTE_CAPABILITY_MAJOR)? + attribute(ATTRIBUTE_CAPABILITY_MINOR)?)
-                    as u32,
-                processors: attribute(ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-                memory: returned(0, |bytes| driver.cuDeviceTotalMem_v2(bytes, device))?,
-            })
-        };
-        let all: Vec<Card> = (0..count).map(card).collect::<Result<_, Error>>()?;
-        if all.is_empty() {
-            return Ok(Search::Nothing("NVIDIA's driver sees no card".to_owned()));
+    // SAFETY: each call writes at most one integer.
+    let count = match unsafe { driver.cuInit(0) } {
+        Ok(()) => returned(0, |count| unsafe { driver.cuDeviceGetCount(count) })?,
+        Err(Error::Cuda { status: ERROR_NO_DEVICE, .. }) => 0,
+        Err(Error::Cuda { status: ERROR_STUB_LIBRARY, .. }) => {
+            return without_cards("the libcuda.so.1 that the loader finds is a toolkit's stub, not the driver");
         }
-        let version = returned(0, |version| driver.cuDriverGetVersion(version))?;
-        Ok(Search::Found(Cards { driver: Arc::new(driver), version, all }))
+        Err(error) => return refuse(format!("NVIDIA's driver does not start ({error}); --device cpu does without it")),
+    };
+    if count == 0 {
+        return without_cards("NVIDIA's driver sees no card");
     }
+    let all = (0..count).map(|ordinal| Card::read(&driver, ordinal)).collect::<Result<_, Error>>()?;
+    let version = returned(0, |version| unsafe { driver.cuDriverGetVersion(version) })?;
+    Ok(Search::Found(Cards { driver: Arc::new(driver), version, all }))
 }
 
-/// Opens `stem.so.N`, for the newest CUDA that is no newer than `major`, or says what to install.
-fn open_library<T>(
-    open: fn(&[String]) -> Result<T, libloading::Error>,
-    (stem, wheel, package): (&str, &str, &str),
-    major: c_int,
-) -> Result<T, Error> {
-    let is_nccl = stem == "libnccl";
-    let versions = if is_nccl { 2..=2 } else { 12..=major };
-    open(&versions.rev().map(|version| format!("{stem}.so.{version}")).collect::<Vec<_>>()).map_err(|error| {
-        let suffix = if is_nccl || major == 12 { format!("-cu{major}") } else { String::new() };
-        Error::Device(format!(
-            "the GPU needs {stem} ({error}); install NVIDIA's {package} package, or `pip install {wheel}{suffix}` and \
-             add its lib folder to LD_LIBRARY_PATH, or give --device cpu"
-        ))
-    })
+fn without_cards(reason: &str) -> Result<Search, Error> {
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    explain_absence(reason, Path::new(DEVICE_FILE).exists(), visible.as_deref())
 }
 
-fn open_nvrtc(major: c_int) -> Result<Nvrtc, Error> {
-    open_library(Nvrtc::open, ("libnvrtc", "nvidia-cuda-nvrtc", "cuda-nvrtc"), major)
+/// Finding no card is an error on a machine that has one, unless the user has hidden them all.
+fn explain_absence(reason: &str, has_device_file: bool, visible_devices: Option<&str>) -> Result<Search, Error> {
+    let are_hidden = visible_devices.is_some_and(|list| list.is_empty() || list.starts_with('-'));
+    if are_hidden || !has_device_file {
+        return Ok(Search::Nothing(reason.to_owned()));
+    }
+    Err(Error::Device(format!(
+        "this machine has an NVIDIA device ({DEVICE_FILE}), but {reason}; check the driver, and that LD_LIBRARY_PATH and \
+         CUDA_VISIBLE_DEVICES hide nothing, or give --device cpu"
+    )))
 }
 
-/// Needs NVRTC, but neither a driver nor a card.
-pub fn compile(capability: u32, dtype: DType) -> Result<Compiled, Error> {
-    open_nvrtc(13)?.compile(capability, dtype)
-}
-
-struct Libraries {
-    driver: Arc<Driver>,
-    nvrtc: Nvrtc,
-    blas: Blas,
-    nccl: Option<Nccl>,
+/// The assembler's report on every kernel. It needs NVRTC, but neither a driver nor a card.
+pub fn compile_all(capability: u32, dtype: DType) -> Result<String, Error> {
+    let compiler = Compiler::new(Arc::new(locate::open_nvrtc(13, &[capability])?), capability, dtype);
+    let flash = attention::FLASH_HEADS.into_iter().filter_map(|size| attention::flash_module(capability, dtype, size));
+    flash.chain([Module::General]).map(|module| Ok(compiler.compile(module)?.log)).collect()
 }
 
 impl Cards {
@@ -143,30 +119,29 @@ impl Cards {
         (self.version / 1000).clamp(12, 13)
     }
 
-    fn open_blas(&self) -> Result<Blas, Error> {
-        open_library(Blas::open, ("libcublasLt", "nvidia-cublas", "libcublas"), self.major())
-    }
-
-    fn open_nccl(&self) -> Result<Nccl, Error> {
-        open_library(Nccl::open, ("libnccl", "nvidia-nccl", "libnccl2"), self.major())
-    }
-
     /// Each library's name, and its version or what is wrong with it.
     pub fn libraries(&self) -> [(&'static str, Result<String, Error>); 4] {
         // SAFETY: each call writes one integer.
-        let blas = self.open_blas().and_then(|blas| {
+        let blas = locate::open_blas(self.major()).and_then(|blas| {
             let [major, minor] =
                 [0, 1].map(|part| returned(0, |value| unsafe { blas.cublasLtGetProperty(part, value) }));
             Ok(format!("{}.{}", major?, minor?))
         });
-        let nccl = self.open_nccl().and_then(|nccl| returned(0, |version| unsafe { nccl.ncclGetVersion(version) }));
-        let nvrtc = open_nvrtc(self.major()).and_then(|nvrtc| nvrtc.version());
+        let nccl = locate::open_nccl(self.major())
+            .and_then(|nccl| returned(0, |version| unsafe { nccl.ncclGetVersion(version) }));
+        let nvrtc = self.open_nvrtc(&self.all).and_then(|nvrtc| nvrtc.version());
         [
             ("driver", Ok(format!("CUDA {}.{}", self.version / 1000, self.version % 1000 / 10))),
             ("NVRTC", nvrtc.map(|(major, minor)| format!("{major}.{minor}"))),
             ("cuBLASLt", blas),
             ("NCCL", nccl.map(|version| format!("{}.{}", version / 10_000, version % 10_000 / 100))),
         ]
+    }
+
+    fn open_nvrtc(&self, cards: &[Card]) -> Result<Nvrtc, Error> {
+        let capabilities =
+            cards.iter().map(|card| card.capability).filter(|&capability| capability >= LEAST_CAPABILITY);
+        locate::open_nvrtc(self.major(), &capabilities.collect::<Vec<_>>())
     }
 
     /// Takes `ranks` cards, or all, from number `first` on.
@@ -185,21 +160,24 @@ impl Cards {
         if self.version < 12_000 {
             return refuse(format!("NVIDIA's driver is for CUDA {}; {NEWER_DRIVER}", self.version / 1000));
         }
-        let (nvrtc, blas) = (open_nvrtc(self.major())?, self.open_blas()?);
-        let libraries = Libraries {
+        Ok(Cuda {
             driver: Arc::clone(&self.driver),
-            nvrtc,
-            blas,
-            nccl: (ranks > 1).then(|| self.open_nccl()).transpose()?,
-        };
-        Ok(Cuda { libraries: Arc::new(libraries), cards: cards.to_vec() })
+            nvrtc: Arc::new(self.open_nvrtc(cards)?),
+            blas: Arc::new(locate::open_blas(self.major())?),
+            nccl: (ranks > 1).then(|| locate::open_nccl(self.major()).map(Arc::new)).transpose()?,
+            cards: cards.to_vec(),
+        })
     }
 }
 
 /// The cards that a model runs on.
 #[derive(Clone)]
 pub struct Cuda {
-    libraries: Arc<Libraries>,
+    driver: Arc<Driver>,
+    nvrtc: Arc<Nvrtc>,
+    blas: Arc<Blas>,
+    /// Only for several cards.
+    nccl: Option<Arc<Nccl>>,
     cards: Vec<Card>,
 }
 
@@ -217,20 +195,35 @@ impl Cuda {
         if dtype == DType::Bf16 && !self.has_bf16() {
             return Err(Error::Device("bfloat16 needs compute capability 8.0; give --dtype float16".to_owned()));
         }
-        let devices: Vec<c_int> = self.cards.iter().map(|card| card.device).collect();
-        let group = self.libraries.nccl.as_ref().map(|nccl| Group::new(nccl, &devices).map(Arc::new)).transpose()?;
+        let group = self.nccl.clone().map(|nccl| Group::new(nccl, self.cards.len()).map(Arc::new)).transpose()?;
         let failure = Failure::default();
         let backend = |(rank, card): (usize, &Card)| {
-            let setup = Setup {
+            let compiler = Arc::new(Compiler::new(Arc::clone(&self.nvrtc), card.capability, dtype));
+            let queue = Queue::start(Setup {
+                driver: Arc::clone(&self.driver),
+                blas: Arc::clone(&self.blas),
+                compiler: Arc::clone(&compiler),
                 device: card.device,
-                cubin: self.libraries.nvrtc.cached_cubin(card.capability, dtype)?,
                 workspace_bytes: Scratch::blas_bytes(card),
-                group: group.clone().map(|group| (group, rank)),
-                failure: failure.clone(),
-            };
-            let queue = Queue::start(Arc::clone(&self.libraries), setup)?;
-            Ok(Arc::new(CudaBackend::new(queue, card.clone(), dtype)?) as Arc<dyn Backend>)
+                membership: Membership { failure: failure.clone(), group: group.clone().map(|group| (group, rank)) },
+            })?;
+            Ok(Arc::new(CudaBackend::new(queue, compiler, card.clone(), dtype, group.is_none())?) as Arc<dyn Backend>)
         };
         self.cards.iter().enumerate().map(backend).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_machine_with_a_device_runs_on_the_cpu_only_if_its_cards_are_hidden() {
+        let is_refused = |has_device_file, visible| explain_absence("no driver", has_device_file, visible).is_err();
+        assert!(is_refused(true, None));
+        assert!(is_refused(true, Some("0")));
+        assert!(!is_refused(true, Some("")));
+        assert!(!is_refused(true, Some("-1")));
+        assert!(!is_refused(false, None));
     }
 }

@@ -1,33 +1,100 @@
 //! Work for a card, as plain data. Equal lists of commands can share a captured graph.
 
-use std::ops::Range;
+use crate::DType;
 
-use super::blas::Product;
 use super::libraries::Address;
+
+/// Activations on a card.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Values {
+    pub address: Address,
+    /// Whether they are bf16, and not f32.
+    pub is_narrow: bool,
+}
+
+impl Values {
+    pub const NULL: Self = Self::wide(0);
+
+    pub const fn wide(address: Address) -> Self {
+        Self { address, is_narrow: false }
+    }
+
+    pub fn dtype(self) -> DType {
+        if self.is_narrow { DType::Bf16 } else { DType::F32 }
+    }
+
+    /// The values after the first `count`. Null stays null.
+    pub fn skip(self, count: usize) -> Self {
+        let skipped = if self.address == 0 { 0 } else { count * self.dtype().bytes() };
+        Self { address: self.address + skipped as u64, ..self }
+    }
+}
+
+/// Kernels that are compiled together. A model needs only a few.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Module {
+    General,
+    /// Attention on the tensor cores, for heads that are padded to this size.
+    Flash(usize),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub module: Module,
+    pub name: &'static str,
+}
+
+impl From<&'static str> for Kernel {
+    fn from(name: &'static str) -> Self {
+        Self { module: Module::General, name }
+    }
+}
+
+#[derive(PartialEq)]
+pub struct Launch {
+    pub kernel: Kernel,
+    pub grid: [usize; 3],
+    pub threads: usize,
+    /// Each is in the low bytes of its word.
+    pub arguments: Vec<u64>,
+}
+
+/// `out[rows, outputs] (+)= inputs[rows, terms] * transpose(weights[outputs, terms]) + bias`, all row-major.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Product {
+    /// Of the inputs and the weights.
+    pub dtype: DType,
+    pub inputs: Address,
+    pub weights: Address,
+    /// Null, or of the same type as `out`.
+    pub bias: Values,
+    pub out: Values,
+    pub rows: usize,
+    pub terms: usize,
+    pub outputs: usize,
+    pub out_stride: usize,
+    pub add: bool,
+}
 
 #[derive(PartialEq)]
 pub enum Command {
-    /// Each argument is in the low bytes of its word.
-    Launch {
-        kernel: &'static str,
-        grid: [usize; 3],
-        threads: usize,
-        arguments: Vec<u64>,
-    },
+    Launch(Launch),
     Product(Product),
-    AllReduce {
-        values: Address,
-        count: usize,
-    },
-    Copy {
-        from: Address,
-        to: Address,
-        bytes: usize,
-    },
-    Zero {
-        to: Address,
-        bytes: usize,
-    },
+    AllReduce { values: Values, count: usize },
+    Copy { from: Address, to: Address, bytes: usize },
+    Zero { to: Address, bytes: usize },
+}
+
+/// Bytes on their way to a card.
+pub struct Upload {
+    pub to: Address,
+    pub bytes: Vec<u8>,
+}
+
+pub struct Program {
+    /// They come before the commands.
+    pub uploads: Vec<Upload>,
+    pub commands: Vec<Command>,
 }
 
 pub trait Argument {
@@ -50,52 +117,11 @@ arguments! {
     usize: |count| count as u64;
     bool: |flag| flag.into();
     f32: |value| value.to_bits().into();
+    Values: |values| values.address | u64::from(values.is_narrow && values.address != 0);
 }
 
-/// `launch!(program, kernel, grid, threads, (arguments))`. An empty grid launches nothing.
-macro_rules! launch {
-    ($program:expr, $kernel:expr, $grid:expr, $threads:expr, ($($argument:expr),*)) => {{
-        let (grid, arguments): ([usize; 3], _) = ($grid, vec![$($crate::cuda::program::Argument::word($argument)),*]);
-        if !grid.contains(&0) {
-            let command = $crate::cuda::program::Command::Launch { kernel: $kernel, grid, threads: $threads, arguments };
-            $program.commands.push(command);
-        }
-    }};
+/// The words of a kernel's arguments.
+macro_rules! words {
+    ($($argument:expr),* $(,)?) => { vec![$($crate::cuda::program::Argument::word($argument)),*] };
 }
-pub(crate) use launch;
-
-/// Small inputs of kernels, such as lists of rows. They go to the card in one copy, before the commands run.
-pub struct Notes {
-    pub address: Address,
-    room: usize,
-    pub words: Vec<u32>,
-    entries: Vec<Range<usize>>,
-}
-
-impl Notes {
-    pub fn new(address: Address, bytes: usize) -> Self {
-        Self { address, room: bytes / 4, words: Vec::new(), entries: Vec::new() }
-    }
-
-    /// Where `words` will be. What every layer repeats is kept once.
-    pub fn add(&mut self, words: &[u32]) -> Address {
-        let known = self.entries.iter().find(|&entry| self.words[entry.clone()] == *words).map(|entry| entry.start);
-        let first = known.unwrap_or_else(|| {
-            let first = self.words.len().next_multiple_of(4);
-            assert!(first + words.len() <= self.room, "a step's lists do not fit the card's buffer for them");
-            self.words.resize(first, 0);
-            self.words.extend(words);
-            self.entries.push(first..self.words.len());
-            first
-        });
-        self.address + 4 * first as u64
-    }
-}
-
-pub struct Program {
-    pub commands: Vec<Command>,
-    /// Lists whose lengths follow from the number of rows, so that each keeps its address from step to step.
-    pub notes: Notes,
-    /// Page tables, which grow.
-    pub tables: Notes,
-}
+pub(crate) use words;

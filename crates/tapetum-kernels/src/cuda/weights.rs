@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use super::queue::{Buffer, Queue};
+use half::{bf16, f16};
+
+use super::memory::Buffer;
+use super::program::{Values, words};
+use super::queue::Queue;
 use crate::handles::Storage;
 use crate::quantized::Blocks;
 use crate::{Code, DType, Error, Tensor, Weights};
@@ -24,7 +28,28 @@ pub struct Packed {
     /// In a row, with the padding.
     pub terms: usize,
     pub codes: Option<Codes>,
-    pub bias: Option<Buffer>,
+    /// In f32, and for a bf16 backend also in that type, since cuBLASLt takes a bias in the type of its output.
+    biases: [Option<Buffer>; 2],
+}
+
+impl Packed {
+    /// Null if the layer has none.
+    pub fn bias(&self, is_narrow: bool) -> Values {
+        self.biases[usize::from(is_narrow)]
+            .as_ref()
+            .map_or(Values::NULL, |bias| Values { address: bias.address, is_narrow })
+    }
+
+    /// `QUANTIZED` in `kernels/quantized.cuh`. `None` for floats.
+    pub fn quantized_arguments(&self) -> Option<Vec<u64>> {
+        let Codes { code, block_shift, scales, .. } = self.codes.as_ref()?;
+        Some(words![self.values.address, scales.address, *code as usize, *block_shift, self.terms])
+    }
+
+    /// The address of the column of each term, or null if they are the columns as they stand.
+    pub fn order(&self) -> u64 {
+        self.codes.as_ref().and_then(|codes| codes.order.as_ref()).map_or(0, |order| order.address)
+    }
 }
 
 /// A gated layer has all its gates, then all the outputs that they multiply.
@@ -35,57 +60,69 @@ pub fn pack(
     bias: Option<&[f32]>,
     gated: bool,
 ) -> Result<Weights, Error> {
-    let (inputs, rows) = (parts[0].width(), parts.iter().map(|part| part.rows()).sum::<usize>());
+    let inputs = parts[0].width();
+    let rows: usize = parts.iter().map(|part| part.rows()).sum();
     assert!(parts.iter().all(|part| part.width() == inputs) && bias.is_none_or(|bias| bias.len() >= rows));
-    let sources = parts.iter().flat_map(|&part| (0..part.rows()).map(move |row| (part, row)));
-    let (values, terms, codes) = match Blocks::plan(parts) {
-        None => (pack_floats(dtype, sources, inputs, rows), inputs.next_multiple_of(RUN), None),
-        Some(blocks) => {
-            let (mut values, mut scales) = (Vec::new(), Vec::new());
-            for (codes, row_scales) in sources.filter_map(|(part, row)| Some(part.quantized()?.row(row))) {
-                match (blocks.code, blocks.arrange(codes)) {
-                    (Code::Int4, codes) => values.extend(codes.chunks_exact(2).map(|pair| pair[0] | pair[1] << 4)),
-                    (_, codes) => values.extend_from_slice(&codes),
-                }
-                scales.extend(
-                    blocks
-                        .groups
-                        .iter()
-                        .map(|&group| row_scales[group as usize])
-                        .map(|scale| [scale.factor, scale.zero]),
-                );
-            }
-            let (terms, block_shift) = (blocks.terms(), (blocks.size / RUN).ilog2() as usize);
-            let order = blocks.order.map(|order| queue.constant(order)).transpose()?;
-            (values, terms, Some(Codes { code: blocks.code, block_shift, scales: queue.constant(scales)?, order }))
-        }
+    let mut packed = match Blocks::plan(parts) {
+        None => pack_floats(queue, dtype, parts, rows)?,
+        Some(blocks) => pack_codes(queue, parts, blocks)?,
     };
-    let bytes = values.len() + codes.as_ref().map_or(0, |codes| codes.scales.bytes);
-    let bias = bias.map(|bias| queue.constant(bias.to_vec())).transpose()?;
-    let storage = Storage::new(Packed { values: queue.constant(values)?, terms, codes, bias });
-    Ok(Weights { inputs, outputs: if gated { rows / 2 } else { rows }, gated, bytes, storage })
-}
-
-fn pack_floats<'a>(
-    dtype: DType,
-    sources: impl Iterator<Item = (&'a Tensor, usize)>,
-    inputs: usize,
-    rows: usize,
-) -> Vec<u8> {
-    let (stride, mut wide) = (inputs.next_multiple_of(RUN) * dtype.bytes(), vec![0.0; inputs]);
-    let mut values = vec![0; rows * stride];
-    for ((tensor, row), out) in sources.zip(values.chunks_mut(stride)) {
-        let out = &mut out[..inputs * dtype.bytes()];
-        match tensor.row_bytes(row, dtype) {
-            Some(bytes) => out.copy_from_slice(bytes),
-            None => {
-                tensor.read_row(row, 0, &mut wide);
-                if dtype == DType::F16 {
-                    wide.iter_mut().for_each(|value| *value = value.clamp(-65504.0, 65504.0));
-                }
-                out.copy_from_slice(Tensor::from_f32(dtype, &wide, inputs).bytes_mut());
-            }
+    if let Some(bias) = bias {
+        packed.biases[0] = Some(Buffer::holding(queue, bias.to_vec())?);
+        if dtype == DType::Bf16 {
+            packed.biases[1] = Some(Buffer::holding(queue, bias.iter().copied().map(bf16::from_f32).collect())?);
         }
     }
-    values
+    let bytes = packed.values.bytes + packed.codes.as_ref().map_or(0, |codes| codes.scales.bytes);
+    Ok(Weights { inputs, outputs: if gated { rows / 2 } else { rows }, gated, bytes, storage: Storage::new(packed) })
+}
+
+fn pack_codes(queue: &Arc<Queue>, parts: &[&Tensor], blocks: Blocks) -> Result<Packed, Error> {
+    let mut values = Vec::new();
+    let mut scales = Vec::new();
+    let rows = parts.iter().flat_map(|part| (0..part.rows()).filter_map(|row| Some(part.quantized()?.row(row))));
+    for (codes, row_scales) in rows {
+        match (blocks.code, blocks.arrange(codes)) {
+            (Code::Int4, codes) => values.extend(codes.chunks_exact(2).map(|pair| pair[0] | pair[1] << 4)),
+            (_, codes) => values.extend_from_slice(&codes),
+        }
+        let of_blocks = blocks.groups.iter().map(|&group| row_scales[group as usize]);
+        scales.extend(of_blocks.map(|scale| [scale.factor, scale.zero]));
+    }
+    let terms = blocks.terms();
+    let codes = Codes {
+        code: blocks.code,
+        block_shift: (blocks.size / RUN).ilog2() as usize,
+        scales: Buffer::holding(queue, scales)?,
+        order: blocks.order.map(|order| Buffer::holding(queue, order)).transpose()?,
+    };
+    Ok(Packed { values: Buffer::holding(queue, values)?, terms, codes: Some(codes), biases: [None, None] })
+}
+
+fn pack_floats(queue: &Arc<Queue>, dtype: DType, parts: &[&Tensor], rows: usize) -> Result<Packed, Error> {
+    let terms = parts[0].width().next_multiple_of(RUN);
+    let values = Buffer::new(queue, rows * terms * dtype.bytes())?;
+    let mut to = values.address;
+    for &part in parts {
+        // A mapped tensor is cloned without a copy, and so goes from its file straight to pinned memory.
+        let is_ready = part.width() == terms && part.bytes(dtype).is_some();
+        let tensor = if is_ready { part.clone() } else { convert(part, dtype, terms)? };
+        queue.call(move |executor| executor.write(to, tensor.bytes(dtype).expect("it has that type")))?;
+        to += (part.rows() * terms * dtype.bytes()) as u64;
+    }
+    Ok(Packed { values, terms, codes: None, biases: [None, None] })
+}
+
+/// Rounds to `dtype`, and pads each row to `terms`.
+fn convert(tensor: &Tensor, dtype: DType, terms: usize) -> Result<Tensor, Error> {
+    let mut converted = Tensor::zeros(dtype, tensor.rows(), terms);
+    let mut wide = vec![0.0; terms];
+    for (row, out) in converted.bytes_mut().chunks_mut(terms * dtype.bytes()).enumerate() {
+        tensor.read_row(row, 0, &mut wide[..tensor.width()]);
+        if dtype == DType::F16 && wide.iter().any(|value| value.abs() > f16::MAX.to_f32()) {
+            return Err(Error::Device("a weight is too large for float16; give --dtype float32".to_owned()));
+        }
+        out.copy_from_slice(Tensor::from_f32(dtype, &wide, terms).bytes_mut());
+    }
+    Ok(converted)
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::{Depth, Kit, Outcome, Trial};
 use crate::{
-    Columns, DType, Finish, Heads, KvCache, KvShape, Matrix, PAGE_TOKENS, PagedBatch, PagedRun, Segment, Tensor,
-    reference,
+    Accelerator, DType, Finish, Fused, Heads, KvCache, KvShape, Matrix, PAGE_TOKENS, PagedBatch, PagedRun, Segment,
+    Tensor, reference,
 };
 
 /// Query heads, key heads, head size. Each of the first seven has a kernel of its own on a card.
@@ -21,12 +21,24 @@ const HEADS: [(usize, usize, usize); 12] = [
     (9, 3, 13),
     (7, 1, 80),
     (70, 1, 8),
-    (12, 12, 64),
+    (3, 3, 64),
 ];
 
-/// A sharp softmax, in which the running maximum matters.
-fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
-    Heads { scale: 6.0 / (size as f32).sqrt(), ..Heads::new(query, key_value, size) }
+const MOST_KEY_BYTES: usize = 300_000;
+
+/// The heads to test: the model's own sizes, with at most two query heads since kernels do not differ by their number.
+pub fn cases(depth: Depth, of_model: &[Heads]) -> Vec<Heads> {
+    let mut shapes: Vec<_> =
+        of_model.iter().map(|heads| ((heads.query / heads.key_value).min(2), 1, heads.size)).collect();
+    if depth == Depth::Thorough {
+        shapes.extend(HEADS);
+    }
+    // A sharp softmax, in which the running maximum matters.
+    let sharp =
+        |(query, key_value, size)| Heads { scale: 6.0 / (size as f32).sqrt(), ..Heads::new(query, key_value, size) };
+    shapes.sort_unstable();
+    shapes.dedup();
+    shapes.into_iter().map(sharp).collect()
 }
 
 /// The softmax's weights may be rounded to the backend's type.
@@ -61,19 +73,75 @@ fn expected(
     rows.flat_map(attend).collect()
 }
 
+/// Random rows of queries, keys and values, and how attention is to rotate them.
+struct Rows {
+    heads: Heads,
+    fused: Vec<f32>,
+    /// Quarter turns, which round nothing. Empty for an odd head size.
+    angles: Vec<f32>,
+    /// `fused` after the rotation.
+    rotated: Vec<f32>,
+}
+
+impl Rows {
+    fn new(trial: &Trial<'_>, seed: u64, heads: Heads, count: usize) -> Self {
+        let fused = trial.noise(seed, count * heads.fused_width());
+        let mut rows = Self { heads, rotated: fused.clone(), fused, angles: Vec::new() };
+        if !heads.size.is_multiple_of(2) {
+            return rows;
+        }
+        let mut random = fastrand::Rng::with_seed(seed);
+        for row in rows.rotated.chunks_mut(heads.fused_width()) {
+            let turns: Vec<usize> = (0..heads.size / 2).map(|_| random.usize(..4)).collect();
+            let cosines = turns.iter().map(|&turn| [1.0, 0.0, -1.0, 0.0][turn]);
+            let angles: Vec<f32> = cosines.chain(turns.iter().map(|&turn| [0.0, 1.0, 0.0, -1.0][turn])).collect();
+            for head in row.chunks_mut(heads.size).take(heads.query + heads.key_value) {
+                head.copy_from_slice(&reference::rotate(head, &angles));
+            }
+            rows.angles.extend(angles);
+        }
+        rows
+    }
+
+    fn fused_of(&self, rows: Range<usize>) -> &[f32] {
+        &self.fused[rows.start * self.heads.fused_width()..rows.end * self.heads.fused_width()]
+    }
+
+    fn angles_of(&self, rows: Range<usize>) -> &[f32] {
+        self.angles.get(rows.start * self.heads.size..rows.end * self.heads.size).unwrap_or_default()
+    }
+}
+
+/// On a card, the number of a segment's query rows chooses its kernel. Each kernel here gets keys enough to go round
+/// its loop, and so to rescale its sums, several times.
 pub fn segments(trial: &Trial<'_>) -> Outcome {
     let segment = |queries, keys| Segment { queries, keys };
-    let segments = [segment(0..1, 0..1), segment(2..5, 1..21), segment(5..75, 5..75), segment(190..200, 3..200)];
-    let segments = trial.cases(2, &segments);
-    for &case in trial.cases(7, &HEADS) {
-        let (heads, rows) = (heads(case), segments[segments.len() - 1].keys.end);
-        let fused = trial.noise(1, rows * heads.fused_width());
-        let (matrix, mut out) = (trial.matrix(&fused, heads.fused_width()), trial.output(rows * heads.query_width()));
-        let firsts = [0, heads.query_width(), heads.query_width() + heads.key_width()];
-        trial.backend.attend(firsts.map(|first| Columns { matrix: &matrix, first }), heads, segments, &mut out);
-        let keys_of =
-            |row| segments.iter().find(|segment| segment.queries.contains(&row)).map(|segment| segment.keys.clone());
-        trial.compare(&out, &expected(&fused, heads, 0..rows, keys_of), tolerance(trial), case)?;
+    for &heads in trial.heads {
+        let rows_for = |slots: usize| slots.div_ceil(heads.query / heads.key_value);
+        // Wider keys go in smaller blocks, so fewer of them do as well.
+        let keys = (MOST_KEY_BYTES / (heads.size * trial.backend.dtype().bytes())).min(1100);
+        let short = [segment(0..1, 0..1), segment(2..5, 1..keys), segment(5..5 + rows_for(70), 5..150)];
+        let long = [segment(0..rows_for(130), 35..keys.min(690))];
+        for segments in [&short[..], &long] {
+            let count = segments.iter().map(|segment| segment.keys.end).fold(0, usize::max);
+            let rows = Rows::new(trial, 1, heads, count);
+            let mut matrix = trial.matrix(&rows.fused, heads.fused_width());
+            let angles = (!rows.angles.is_empty()).then(|| trial.matrix(&rows.angles, heads.size));
+            let mut out = trial.output(count * heads.query_width());
+            trial.backend.attend_fused(
+                Fused { matrix: &mut matrix, heads, angles: angles.as_ref() },
+                segments,
+                &mut out,
+            );
+            let keys_of =
+                |row| segments.iter().find(|segment| segment.queries.contains(&row)).map(|found| found.keys.clone());
+            trial.compare(
+                &out,
+                &expected(&rows.rotated, heads, 0..count, keys_of),
+                tolerance(trial),
+                (heads, segments),
+            )?;
+        }
     }
     Ok(())
 }
@@ -85,9 +153,10 @@ struct Pair<'a> {
     trial: &'a Trial<'a>,
     heads: Heads,
     mask: Mask,
-    fused: [Vec<f32>; 2],
+    sequences: [Rows; 2],
     cache: KvCache,
     input: Matrix,
+    angles: Matrix,
     out: Matrix,
 }
 
@@ -101,26 +170,21 @@ impl<'a> Pair<'a> {
             (backend.kv_cache(shape, 10).map_err(|error| error.to_string())?, trial.output(rows * heads.query_width()));
         let runs = [PagedRun { rows: 0..PAGE_TOKENS, start: 0, pages: &[0] }];
         let batch = PagedBatch { runs: &runs, visible: &vec![0..1; PAGE_TOKENS] };
-        backend.attend_paged(
-            &trial.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width),
-            heads,
-            batch,
-            &mut cache,
-            1,
-            &mut out,
-        );
+        let mut poison = trial.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width);
+        backend.attend_paged(Fused { matrix: &mut poison, heads, angles: None }, batch, &mut cache, 1, &mut out);
         (1..10).for_each(|page| backend.copy_page(&mut cache, 0, page));
-        let fused = [1, 2].map(|seed| trial.noise(seed, tokens * width));
-        Ok(Self { trial, heads, mask, fused, cache, input: trial.output(rows * width), out })
+        let sequences = [1, 2].map(|seed| Rows::new(trial, seed, heads, tokens));
+        let input = trial.output(rows * width);
+        Ok(Self { trial, heads, mask, sequences, cache, input, angles: trial.output(rows * heads.size), out })
     }
 
     fn step(&mut self, tokens: Range<usize>) {
-        let (backend, width, count) = (self.trial.backend, self.heads.fused_width(), tokens.len());
-        backend.upload(
-            &self.fused.each_ref().map(|fused| &fused[tokens.start * width..tokens.end * width]).concat(),
-            width,
-            &mut self.input,
-        );
+        let backend = self.trial.backend;
+        let count = tokens.len();
+        let fused = self.sequences.each_ref().map(|rows| rows.fused_of(tokens.clone())).concat();
+        backend.upload(&fused, self.heads.fused_width(), &mut self.input);
+        let angles = self.sequences.each_ref().map(|rows| rows.angles_of(tokens.clone())).concat();
+        backend.upload(&angles, self.heads.size, &mut self.angles);
         let runs = [0, 1].map(|at| PagedRun {
             rows: at * count..(at + 1) * count,
             start: tokens.start,
@@ -128,8 +192,7 @@ impl<'a> Pair<'a> {
         });
         let visible: Vec<_> = tokens.clone().chain(tokens).map(self.mask).collect();
         backend.attend_paged(
-            &self.input,
-            self.heads,
+            Fused { matrix: &mut self.input, heads: self.heads, angles: (!angles.is_empty()).then_some(&self.angles) },
             PagedBatch { runs: &runs, visible: &visible },
             &mut self.cache,
             1,
@@ -139,9 +202,9 @@ impl<'a> Pair<'a> {
 
     fn check(&self, tokens: Range<usize>) -> Outcome {
         let expected = self
-            .fused
+            .sequences
             .each_ref()
-            .map(|fused| expected(fused, self.heads, tokens.clone(), |row| Some((self.mask)(row))));
+            .map(|rows| expected(&rows.rotated, self.heads, tokens.clone(), |row| Some((self.mask)(row))));
         self.trial.compare(&self.out, &expected.concat(), tolerance(self.trial), (self.heads, tokens))
     }
 }
@@ -152,9 +215,9 @@ pub fn paged(trial: &Trial<'_>) -> Outcome {
         |token| token.saturating_sub(20)..token + 1,
         |token| 0..if (75..130).contains(&token) { 130 } else { token + 1 },
     ];
-    let steps = if trial.depth == Depth::Quick { &[0..34, 34..35][..] } else { &[0..70, 70..139, 139..140, 140..143] };
-    for (&case, mask) in trial.cases(1, &HEADS).iter().zip(masks.into_iter().cycle()) {
-        let mut pair = Pair::new(trial, heads(case), steps[steps.len() - 1].end, mask)?;
+    let steps = if trial.depth == Depth::Quick { &[0..70, 70..71][..] } else { &[0..70, 70..139, 139..140, 140..143] };
+    for (&heads, mask) in trial.heads.iter().zip(masks.into_iter().cycle()) {
+        let mut pair = Pair::new(trial, heads, steps[steps.len() - 1].end, mask)?;
         for tokens in steps {
             pair.step(tokens.clone());
             pair.check(tokens.clone())?;
@@ -163,21 +226,34 @@ pub fn paged(trial: &Trial<'_>) -> Outcome {
     Ok(())
 }
 
-/// Decode steps that end in a product. On a card the second is captured, and its graph runs on across a page's end.
+/// Decode steps that end in a product. On a card they replay one graph, which runs on across a page's end.
 pub fn replay(trial: &Trial<'_>) -> Outcome {
-    let (backend, mut pair) = (trial.backend, Pair::new(trial, heads((2, 1, 8)), 34, |token| 0..token + 1)?);
-    let identity = Tensor::from_f32(DType::F32, &(0..256).map(|at| f32::from(at % 17 == 0)).collect::<Vec<_>>(), 16);
-    let (weights, mut product) =
-        (backend.pack(&[&identity], None).map_err(|error| error.to_string())?, trial.output(32));
+    let backend = trial.backend;
+    let heads = *trial.heads.first().ok_or("there are no heads to test")?;
+    let mut pair = Pair::new(trial, heads, 34, |token| 0..token + 1)?;
+    let width = heads.query_width();
+    let identity: Vec<f32> = (0..width * width).map(|at| f32::from(at % (width + 1) == 0)).collect();
+    let weights =
+        backend.pack(&[&Tensor::from_f32(DType::F32, &identity, width)], None).map_err(|error| error.to_string())?;
+    // So many rows go to the library, whose kernels a graph must hold too.
+    let copies = [0, 1].repeat(9);
+    let mut repeated = trial.output(copies.len() * width);
+    let mut product = trial.output(copies.len() * width);
     pair.step(0..29);
-    (29..34).try_for_each(|token| {
-        let records = backend.begin_recording();
+
+    let mut step = |pair: &mut Pair<'_>, token: usize, end: fn(&dyn Accelerator)| {
+        let graphs = backend.accelerator().filter(|accelerator| accelerator.has_graphs());
+        graphs.inspect(|accelerator| accelerator.begin_recording());
         pair.step(token..token + 1);
-        backend.linear(&pair.out, &weights, Finish::Store, &mut product);
-        if records {
-            backend.replay(backend.end_recording());
-        }
-        pair.check(token..token + 1)?;
-        trial.compare(&product, &trial.read(&pair.out), trial.rounding() + 2e-6, ("the product", token))
+        backend.gather_rows(&pair.out, &copies, &mut repeated);
+        backend.linear(&repeated, &weights, Finish::Store, &mut product);
+        graphs.map(end);
+        trial.compare(&product, &trial.read(&repeated), trial.rounding() + 2e-6, ("the product", token))
+    };
+    // A capture computes nothing that could be compared.
+    let _ = step(&mut pair, 29, |accelerator| accelerator.capture());
+    (29..34).try_for_each(|token| {
+        step(&mut pair, token, |accelerator| accelerator.replay())?;
+        pair.check(token..token + 1)
     })
 }

@@ -1,6 +1,6 @@
 //! Inputs and outputs for checks of a backend.
 
-use crate::{Backend, DType, Matrix, Tensor};
+use crate::{Backend, DType, Error, Matrix, Tensor};
 
 /// Values in (-1, 1) that `dtype` holds exactly.
 pub fn noise(seed: u64, count: usize, dtype: DType) -> Vec<f32> {
@@ -12,8 +12,12 @@ pub fn noise(seed: u64, count: usize, dtype: DType) -> Vec<f32> {
 pub trait Kit {
     fn backend(&self) -> &dyn Backend;
 
+    fn reserve(&self, capacity: usize) -> Result<Matrix, Error> {
+        self.backend().matrix(capacity)
+    }
+
     fn matrix(&self, values: &[f32], width: usize) -> Matrix {
-        let mut matrix = self.backend().matrix(values.len()).unwrap_or_else(|error| panic!("{error}"));
+        let mut matrix = self.reserve(values.len()).unwrap_or_else(|error| panic!("{error}"));
         self.backend().upload(values, width, &mut matrix);
         matrix
     }

@@ -4,8 +4,18 @@ use super::{Kit, Outcome, Trial, noise};
 use crate::{Activation, Code, DType, Finish, Norm, NormKind, Quantized, Scale, Tensor, reference};
 
 /// Rows, inputs, outputs. The later ones are too large for a small card's scratch buffers, and go in parts.
-const SHAPES: [(usize, usize, usize); 8] =
-    [(2, 40, 9), (19, 24, 17), (1, 1, 1), (1, 77, 1031), (7, 130, 33), (16, 4100, 5), (45, 3001, 50), (150, 8, 700)];
+const SHAPES: [(usize, usize, usize); 10] = [
+    (2, 40, 9),
+    (19, 24, 17),
+    (11, 1096, 16),
+    (1, 1, 1),
+    (64, 256, 128),
+    (1, 77, 1031),
+    (7, 130, 33),
+    (16, 4100, 5),
+    (45, 3001, 50),
+    (150, 8, 700),
+];
 
 /// A sum of `terms` products in f32 drifts by about `sqrt(terms)` roundings of a value of size `sqrt(terms)`.
 fn drift(terms: usize) -> f32 {
@@ -26,6 +36,8 @@ fn products(
     let weights = backend.pack(&[gate, up], Some(&bias)).map_err(|error| error.to_string())?;
     let mut out = trial.output(sums.len());
     backend.linear(&input, &weights, Finish::Store, &mut out);
+    // Where the sums are stored in 16 bits, the bias may be too.
+    let tolerance = tolerance + trial.storing();
     trial.compare(&out, &sums, tolerance, &case)?;
     backend.linear(&input, &weights, Finish::Add, &mut out);
     trial.compare(&out, &sums.iter().map(|sum| 2.0 * sum).collect::<Vec<_>>(), 2.0 * tolerance, ("added", &case))?;
@@ -40,15 +52,16 @@ fn products(
     let gated: Vec<f32> = gated.collect();
     trial.compare(&out, &gated, 2.0 * tolerance * largest, ("gated", &case))?;
     backend.gate(&trial.matrix(&sums, 2 * outputs), Activation::Silu, &mut out);
-    trial.compare(&out, &gated, 2e-6 * largest, ("gated apart", &case))
+    trial.compare(&out, &gated, (2e-6 + trial.storing()) * largest, ("gated apart", &case))
 }
 
 pub fn dense(trial: &Trial<'_>) -> Outcome {
-    for &shape @ (rows, inputs, outputs) in trial.cases(1, &SHAPES) {
+    for &shape @ (rows, inputs, outputs) in trial.cases(3, &SHAPES) {
         let layers = [4, 5].map(|seed| Tensor::from_f32(DType::F32, &trial.noise(seed, outputs * inputs), inputs));
         products(trial, &trial.noise(1, rows * inputs), layers.each_ref(), drift(inputs), shape)?;
     }
-    // Here a product's inputs are rounded by the operation that makes them.
+    beyond_float16(trial)?;
+    // Here a product's inputs are not exact in any 16-bit type.
     let (x, identity) = (trial.noise(1, 48), (0..256).map(|at| f32::from(at % 17 == 0)).collect::<Vec<_>>());
     let weights =
         trial.backend.pack(&[&Tensor::from_f32(DType::F32, &identity, 16)], None).map_err(|error| error.to_string())?;
@@ -60,6 +73,25 @@ pub fn dense(trial: &Trial<'_>) -> Outcome {
     let expected =
         x.chunks(16).flat_map(|row| reference::norm(row, NormKind::Rms, 1e-2, &[1.0; 16], None)).map(|x| x.max(0.0));
     trial.compare(&first, &expected.collect::<Vec<_>>(), trial.rounding() + 2e-6, "after a norm")
+}
+
+/// Models that were trained in bf16 have inputs and sums that f16 cannot hold. Every other row here does.
+fn beyond_float16(trial: &Trial<'_>) -> Outcome {
+    const LARGE: f32 = (1 << 20) as f32;
+    let inputs = 24;
+    let layer = Tensor::from_f32(DType::F32, &trial.noise(4, 9 * inputs), inputs);
+    let weights = trial.backend.pack(&[&layer], None).map_err(|error| error.to_string())?;
+    for rows in [2, 19] {
+        let mut x = trial.noise(1, rows * inputs);
+        let expected = reference::linear(&x, &layer.to_f32(), None, inputs);
+        x.chunks_mut(inputs).step_by(2).flatten().for_each(|value| *value *= LARGE);
+        let mut out = trial.output(expected.len());
+        trial.backend.linear(&trial.matrix(&x, inputs), &weights, Finish::Store, &mut out);
+        let mut sums = trial.read(&out);
+        sums.chunks_mut(layer.rows()).step_by(2).flatten().for_each(|sum| *sum /= LARGE);
+        trial.compare(&trial.matrix(&sums, 1), &expected, drift(inputs), ("large inputs", rows))?;
+    }
+    Ok(())
 }
 
 pub fn activations(trial: &Trial<'_>) -> Outcome {

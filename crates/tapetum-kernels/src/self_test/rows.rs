@@ -1,10 +1,10 @@
 //! Operations on whole rows.
 
-use super::{Kit, Outcome, Trial, noise};
-use crate::{Activation, DType, Norm, NormKind, Placement, Shortlist, ZERO_ROW, reference};
+use super::{Kit, Outcome, Trial};
+use crate::{Activation, Norm, NormKind, Placement, ZERO_ROW, reference};
 
 pub fn moving(trial: &Trial<'_>) -> Outcome {
-    for &width in trial.cases(1, &[3, 1, 700]) {
+    for &width in trial.cases(2, &[3, 24, 1, 700, 4104]) {
         let (backend, x) = (trial.backend, trial.noise(1, 3 * width));
         let row = |factors: [f32; 3]| {
             (0..width).map(|at| (0..3).map(|row| factors[row] * x[row * width + at]).sum()).collect::<Vec<f32>>()
@@ -14,13 +14,19 @@ pub fn moving(trial: &Trial<'_>) -> Outcome {
         backend.scatter_rows(&two, &[0, 2], Placement::Add, &mut all);
         backend.scatter_rows(&two, &[1, 2], Placement::Replace, &mut all);
         backend.add(&trial.matrix(&x, width), &mut all);
-        trial.compare(&all, &[[2.0, 0.0, 1.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]].map(row).concat(), 1e-6, width)?;
+        let expected = [[2.0, 0.0, 1.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]].map(row).concat();
+        // The first row has been stored twice.
+        trial.compare(&all, &expected, 1e-6 + trial.storing(), width)?;
+        if let Some(accelerator) = backend.accelerator() {
+            accelerator.copy_rows(&trial.matrix(&x, width), &[2, 1], &[1, 0], Placement::Replace, &mut two);
+            trial.compare(&two, &x[width..], 0.0, ("copied", width))?;
+        }
     }
     Ok(())
 }
 
 pub fn norms(trial: &Trial<'_>) -> Outcome {
-    for &(rows, size) in trial.cases(1, &[(2, 13), (1, 1), (5, 577), (2, 8195)]) {
+    for &(rows, size) in trial.cases(2, &[(2, 13), (1, 264), (1, 1), (5, 577), (2, 8195)]) {
         for case @ (kind, weight_rows) in [(NormKind::Rms, 1), (NormKind::Layer, 1), (NormKind::Layer, 3)] {
             let (scale, shift) = (trial.noise(2, weight_rows * size), trial.noise(3, weight_rows * size));
             let is_shifted = kind == NormKind::Layer;
@@ -35,7 +41,7 @@ pub fn norms(trial: &Trial<'_>) -> Outcome {
                 reference::norm(values, kind, 1e-2, &scale[first..], is_shifted.then(|| &shift[first..]))
             };
             let width = 3 * size + 7;
-            let mut x: Vec<f32> = trial.noise(1, rows * width).iter().map(|x| 3.0 * x + 2.0).collect();
+            let mut x = trial.stored(trial.noise(1, rows * width).iter().map(|x| 3.0 * x + 2.0).collect());
             let (whole, mut out) = (&x[..rows * size], trial.output(rows * size));
             trial.backend.norm(&trial.matrix(whole, size), &norm, &mut out);
             trial.compare(
@@ -101,36 +107,12 @@ pub fn rotation(trial: &Trial<'_>) -> Outcome {
     Ok(())
 }
 
-pub fn shortlist(trial: &Trial<'_>) -> Outcome {
-    for &vocabulary in trial.cases(1, &[700, 5, 49_281]) {
-        // In the second row every token ties.
-        let mut logits: Vec<f32> = noise(1, vocabulary, DType::F32).iter().map(|x| 9.0 * x).collect();
-        let mut out = trial.output(2 * Shortlist::WIDTH);
-        if !trial
-            .backend
-            .shortlist(&trial.matrix(&[logits.clone(), vec![1.0; vocabulary]].concat(), vocabulary), &mut out)
-        {
-            return Ok(());
-        }
-        let rows = trial.read(&out);
-        let list = Shortlist::read(&rows).ok_or("a row of distinct logits has no list")?;
-        let (tokens, kept): (Vec<u32>, Vec<f32>) =
-            (0..).zip(logits.iter().copied()).filter(|(_, logit)| *logit >= list.floor).unzip();
-        logits.sort_by(|a, b| b.total_cmp(a));
-        let log_total = logits.iter().map(|logit| f64::from(logit - logits[0]).exp()).sum::<f64>().ln() as f32;
-        let is_right = (list.tokens, list.logits, list.largest) == (tokens, kept, logits[0])
-            && list.floor <= logits[Shortlist::LEAST.min(vocabulary) - 1]
-            && (list.log_total - log_total).abs() < 1e-5
-            && Shortlist::read(&rows[Shortlist::WIDTH..]).is_some() == (vocabulary <= Shortlist::ROOM);
-        is_right.then_some(()).ok_or(format!("the list for {vocabulary} tokens is wrong"))?;
-    }
-    Ok(())
-}
-
 pub fn all_reduce(ranks: &[Trial<'_>]) -> Outcome {
     let values: Vec<Vec<f32>> = ranks.iter().zip(0..).map(|(rank, seed)| rank.noise(seed, 3 * 67)).collect();
     let mut matrices: Vec<_> = ranks.iter().zip(&values).map(|(rank, values)| rank.matrix(values, 67)).collect();
     ranks[0].backend.all_reduce(&mut ranks.iter().map(|rank| rank.backend).zip(&mut matrices).collect::<Vec<_>>());
     let sums: Vec<f32> = (0..3 * 67).map(|at| values.iter().map(|values| values[at]).sum()).collect();
-    ranks.iter().zip(&matrices).try_for_each(|(rank, matrix)| rank.compare(matrix, &sums, 1e-6, ranks.len()))
+    ranks.iter().zip(&matrices).try_for_each(|(rank, matrix)| {
+        rank.compare(matrix, &sums, 1e-6 + ranks.len() as f32 * rank.storing(), ranks.len())
+    })
 }

@@ -8,7 +8,7 @@ mod share;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use tapetum_kernels::{Backend, Finish, Heads, Matrix, Norm};
+use tapetum_kernels::{Backend, Finish, Fused, Heads, Matrix, Norm};
 
 pub use self::config::{BlockConfig, BlockNames, HeadNorms, MlpConfig, MlpNames, NormConfig, NormReach, QkvNames};
 use self::layer::{Layer, LayerPlan, Source, Updates};
@@ -19,7 +19,7 @@ use crate::checkpoint::Loader;
 
 /// The matrices that a stack of blocks works in.
 pub struct Workspace {
-    /// The residual stream.
+    /// The residual stream, which is always in f32.
     pub hidden: Matrix,
     /// A norm's or an attention's output.
     pub narrow: Matrix,
@@ -35,9 +35,9 @@ impl Workspace {
             config.picture_rank.map_or([0; 2], |rank| [rank, config.mlp.width]).map(|width| 2 * rows * width);
         Ok(Self {
             hidden: loader.matrix(rows * config.width)?,
-            narrow: loader.matrix(rows * config.width.max(config.heads.query_width()))?,
+            narrow: loader.activations(rows * config.width.max(config.heads.query_width()))?,
             wide: loader
-                .matrix(rows * widest.max(config.width).max(config.mlp.width).max(config.heads.fused_width()))?,
+                .activations(rows * widest.max(config.width).max(config.mlp.width).max(config.heads.fused_width()))?,
             updates: Updates {
                 rows: Vec::new(),
                 low: [loader.matrix(low)?, loader.matrix(low)?],
@@ -106,7 +106,7 @@ impl Block {
             ensure!(padding.iter().all(|&weight| weight == 0.0), "the vision tower's padding heads are not empty");
         }
         Ok(Self {
-            heads: share.of(heads),
+            heads: loader.attending_with(share.of(heads)),
             finish: if rank.is_first() { Finish::Add } else { Finish::Store },
             attention_norm: norm(names.attention_norm)?,
             qkv: LayerPlan { picture_rank, ..LayerPlan::new(&qkv, width, config.qkv_bias) }.load(loader)?,
@@ -129,7 +129,7 @@ impl Block {
         backend: &dyn Backend,
         space: &mut Workspace,
         angles: Option<&Matrix>,
-        attend: impl FnOnce(&mut Matrix, &mut Matrix),
+        attend: impl FnOnce(Fused<'_>, &mut Matrix),
     ) {
         self.attention(backend, space, angles, attend);
         self.join(backend, Branch::Attention, space);
@@ -137,13 +137,13 @@ impl Block {
         self.join(backend, Branch::Mlp, space);
     }
 
-    /// `attend` takes the fused queries, keys and values, and writes the heads' outputs.
+    /// `attend` takes the queries, keys and values, with the angles that are still to be applied, and writes the heads' outputs.
     pub fn attention(
         &self,
         backend: &dyn Backend,
         space: &mut Workspace,
         angles: Option<&Matrix>,
-        attend: impl FnOnce(&mut Matrix, &mut Matrix),
+        attend: impl FnOnce(Fused<'_>, &mut Matrix),
     ) {
         let Workspace { hidden, narrow, wide, updates } = space;
         backend.norm(hidden, &self.attention_norm, narrow);
@@ -153,10 +153,7 @@ impl Block {
             backend.norm_heads(wide, 0..first_key, queries);
             backend.norm_heads(wide, first_key..first_key + self.heads.key_width(), keys);
         }
-        if let Some(angles) = angles {
-            backend.rotate(wide, self.heads.query + self.heads.key_value, angles);
-        }
-        attend(wide, narrow);
+        attend(Fused { matrix: wide, heads: self.heads, angles }, narrow);
         let (finish, target) = if self.output_norms.is_some() { (Finish::Store, wide) } else { (self.finish, hidden) };
         self.out.apply(backend, narrow, finish, updates, target);
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tapetum_kernels::{Backend, Code, DType, Matrix, Norm, Precision, Tensor, Weights};
+use tapetum_kernels::{Backend, Code, DType, Heads, Matrix, Norm, Precision, Tensor, Weights};
 
 use super::tensors::Stored;
 use super::{Quantization, Scheme, TensorFiles, quantized};
@@ -60,6 +60,7 @@ pub struct Reading<'a> {
     spellings: BTreeMap<String, &'a str>,
     used: RefCell<BTreeSet<String>>,
     footprint: Cell<Footprint>,
+    heads: RefCell<Vec<Heads>>,
 }
 
 impl<'a> Reading<'a> {
@@ -82,6 +83,7 @@ impl<'a> Reading<'a> {
             spellings,
             used: RefCell::default(),
             footprint: Cell::default(),
+            heads: RefCell::default(),
         }
     }
 
@@ -105,6 +107,11 @@ impl<'a> Reading<'a> {
 
     pub fn footprint(&self) -> Footprint {
         self.footprint.get()
+    }
+
+    /// Those of each attention in the model.
+    pub fn heads(&self) -> Vec<Heads> {
+        self.heads.borrow().clone()
     }
 
     /// A tensor that nothing asked for means that the checkpoint computes something that we do not.
@@ -274,10 +281,27 @@ impl Loader<'_> {
         Ok(weights)
     }
 
-    /// Room for activations.
+    /// Notes that the model attends with these heads, so that their kernels are compiled and tested at start-up.
+    pub fn attending_with(&self, heads: Heads) -> Heads {
+        self.reading.heads.borrow_mut().push(heads);
+        heads
+    }
+
+    fn count_workspace(&self, bytes: usize) {
+        self.reading.footprint.update(|so_far| Footprint { workspace: so_far.workspace + bytes, ..so_far });
+    }
+
+    /// Room for values in f32.
     pub fn matrix(&self, capacity: usize) -> Result<Matrix> {
-        self.reading.footprint.update(|so_far| Footprint { workspace: so_far.workspace + 4 * capacity, ..so_far });
+        self.count_workspace(4 * capacity);
         Ok(if self.reading.rehearsal { Matrix::hollow() } else { self.reading.backend.matrix(capacity)? })
+    }
+
+    /// Room for values that may be rounded to 16 bits. See [`Backend::activations`].
+    pub fn activations(&self, capacity: usize) -> Result<Matrix> {
+        let backend = self.reading.backend;
+        self.count_workspace(backend.activation_dtype().bytes() * capacity);
+        Ok(if self.reading.rehearsal { Matrix::hollow() } else { backend.activations(capacity)? })
     }
 
     pub fn constant(&self, values: &[f32], width: usize) -> Result<Matrix> {

@@ -3,13 +3,15 @@
 //! A picture's keys and values never change, so they are computed once, as its features: one depth for each layer.
 
 use anyhow::{Context, Result};
-use tapetum_kernels::{Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Weights};
+use tapetum_kernels::{Backend, Columns, Finish, Heads, Matrix, Norm, Placement, Segment, Weights};
 
 use super::shard::load_layers;
 use super::{DecoderConfig, FeatureRows};
 use crate::Features;
 use crate::block::{Mlp, Workspace};
 use crate::checkpoint::Loader;
+use crate::features::Delivery;
+use crate::vision::TileContext;
 
 #[derive(Clone, Copy, Debug)]
 pub struct CrossConfig {
@@ -61,11 +63,12 @@ impl CrossKeys {
         })
     }
 
-    pub fn project(&mut self, backend: &dyn Backend, latents: &Matrix) -> Features {
+    pub fn project(&mut self, tile: &TileContext<'_>, latents: &Matrix) -> Features {
+        let backend = tile.backend;
         let layer = |(weights, norm): &(Weights, Option<Norm>)| {
             backend.linear(latents, weights, Finish::Store, &mut self.out);
             norm.iter().for_each(|norm| backend.norm_heads(&mut self.out, 0..weights.outputs() / 2, norm));
-            Features::read(backend, &self.out).depths
+            tile.keep(&self.out).depths
         };
         Features { depths: self.layers.iter().flat_map(layer).collect() }
     }
@@ -86,6 +89,8 @@ pub struct CrossLayers {
     heads: Heads,
     layers: Vec<Layer>,
     keys_and_values: Matrix,
+    /// Those of them that come from the host.
+    incoming: Matrix,
 }
 
 impl CrossLayers {
@@ -112,8 +117,8 @@ impl CrossLayers {
         };
         let layers = load_layers(loaders, LAYERS, layer_count(config, cross), |scope, _| layer(scope))?;
         let of_rank = |(loader, layers): (&Loader<'_>, _)| {
-            let keys_and_values = loader.matrix(PICTURES_AT_ONCE * cross.keys * 2 * block.heads.key_width())?;
-            Ok(Self { config: cross, heads: block.heads, layers, keys_and_values })
+            let room = || loader.activations(PICTURES_AT_ONCE * cross.keys * 2 * block.heads.key_width());
+            Ok(Self { config: cross, heads: block.heads, layers, keys_and_values: room()?, incoming: room()? })
         };
         loaders.iter().zip(layers).map(of_rank).collect()
     }
@@ -131,9 +136,13 @@ impl CrossLayers {
             layer.query_norm.iter().for_each(|norm| backend.norm_heads(wide, 0..self.heads.query_width(), norm));
         }
         for group in pictures.chunks(PICTURES_AT_ONCE) {
-            let values: Vec<&[f32]> =
-                group.iter().map(|picture| &picture.features.depths[before / interval][..]).collect();
-            backend.upload(&values.concat(), 2 * key_width, &mut self.keys_and_values);
+            let mut delivery = Delivery::default();
+            for (index, picture) in group.iter().enumerate() {
+                let depth = &picture.features.depths[before / interval];
+                delivery.add(depth, 0, index * keys..(index + 1) * keys, 2 * key_width);
+            }
+            self.keys_and_values.reshape(group.len() * keys, 2 * key_width);
+            delivery.deliver(backend, Placement::Replace, &mut self.incoming, &mut self.keys_and_values);
             let segment = |(index, picture): (usize, &FeatureRows<'_>)| Segment {
                 queries: picture.rows.clone(),
                 keys: index * keys..(index + 1) * keys,

@@ -3,6 +3,7 @@
 //!
 //! Its tensors are `embed_tokens`, `layers`, `norm` and `lm_head`; a family maps its checkpoints' prefixes to those.
 
+mod batch;
 mod config;
 mod cross;
 mod head;
@@ -10,80 +11,57 @@ mod rope;
 mod shard;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
-use tapetum_kernels::{PagedRun, Recording};
+use tapetum_kernels::{Accelerator, Backend, Draw, DrawResult, Pending};
 
+pub use self::batch::{Batch, FeatureRows};
 pub use self::config::{DecoderConfig, Sight};
 pub use self::cross::{CrossConfig, CrossKeys};
 use self::head::Head;
-pub use self::head::Logits;
 pub use self::rope::{Rope, geometric};
 use self::shard::Shard;
-use crate::Features;
 use crate::block::{Block, Branch};
 use crate::checkpoint::Loader;
+use crate::{Capacity, FeatureStore};
 
-/// Rows of logits that are computed at once. It bounds the workspace when a whole prompt is scored.
-pub const MAX_LOGIT_ROWS: usize = 48;
-/// Beyond this many streams, launching kernels one by one costs next to nothing.
-const MAX_RECORDED_ROWS: usize = 256;
-
-/// Rows of a batch that stand for a tile's features from its row `first` on or, with cross-attention, attend to them.
-pub struct FeatureRows<'a> {
-    pub rows: Range<usize>,
-    pub features: &'a Features,
-    pub first: usize,
-}
-
-/// `tokens`, `positions`, `stretches` and `visible` have one entry a row.
-#[derive(Default)]
-pub struct Batch<'a> {
-    pub tokens: Vec<u32>,
-    /// Time, height and width. Text has the same value on all three.
-    pub positions: Vec<[u32; 3]>,
-    /// See [`DecoderConfig::stretch`].
-    pub stretches: Vec<usize>,
-    /// The row's own index in its sequence, up to the end of what it may see: the next index, or a picture's end.
-    pub visible: Vec<Range<usize>>,
-    pub runs: Vec<PagedRun<'a>>,
-    pub features: Vec<FeatureRows<'a>>,
-}
-
-/// All that the layers read of a step in which each sequence has one row.
-type Places = Vec<([u32; 3], usize, Range<usize>, Vec<u32>)>;
-
-impl Batch<'_> {
-    fn is_recordable(&self) -> bool {
-        self.features.is_empty() && self.runs.len() == self.positions.len() && self.runs.len() <= MAX_RECORDED_ROWS
-    }
-
-    fn places(&self) -> Places {
-        let place = |(row, run): (usize, &PagedRun<'_>)| {
-            (self.positions[row], self.stretches[row], self.visible[row].clone(), run.pages.to_vec())
-        };
-        self.runs.iter().enumerate().map(place).collect()
-    }
-}
+/// Rows of logits that are computed at once, unless a graph has more. It bounds the workspace when a prompt is scored.
+const LOGIT_ROWS: usize = 48;
+/// A decode step is padded to the next of these numbers of rows, each of which has a graph. Such a step waits on
+/// reading the weights, so the padding costs little. Beyond them, launching kernels one by one costs next to nothing.
+const GRAPH_ROWS: [usize; 13] = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256];
 
 pub struct Decoder {
     config: DecoderConfig,
     shards: Vec<Shard>,
     head: Head,
-    /// The layers' work for the step that is expected next, for each rank.
-    prepared: Option<(Places, Vec<Recording>)>,
-    /// On its way to a backend.
-    staging: Vec<f32>,
+    logit_rows: usize,
+    /// The start of [`GRAPH_ROWS`] that is needed, and none of it on a device without graphs.
+    graph_rows: &'static [usize],
+    /// The page after the scheduler's last, for the rows that pad a step.
+    spare_page: u32,
+    /// Whether the last step has computed the logits of all its rows.
+    has_all_logits: bool,
 }
 
 impl Decoder {
     /// There is a loader for each rank.
-    pub(crate) fn load(loaders: &[Loader<'_>], config: &DecoderConfig, rows: usize) -> Result<Self> {
+    pub(crate) fn load(loaders: &[Loader<'_>], config: &DecoderConfig, capacity: Capacity) -> Result<Self> {
+        let mut graph_rows: &[usize] = &[];
+        if loaders[0].backend().accelerator().is_some_and(Accelerator::has_graphs) {
+            let most = capacity.sequences.min(capacity.step_tokens);
+            let smaller = GRAPH_ROWS.partition_point(|&rows| rows < most);
+            graph_rows = &GRAPH_ROWS[..GRAPH_ROWS.len().min(smaller + 1)];
+        }
+        let logit_rows = LOGIT_ROWS.max(graph_rows.last().copied().unwrap_or(0));
         Ok(Self {
-            shards: Shard::load(loaders, config, rows.max(MAX_LOGIT_ROWS))?,
-            head: Head::load(&loaders[0], config)?,
-            prepared: None,
-            staging: Vec::new(),
+            shards: Shard::load(loaders, config, capacity.step_tokens.max(logit_rows))?,
+            head: Head::load(&loaders[0], config, logit_rows)?,
+            logit_rows,
+            graph_rows,
+            spare_page: 0,
+            has_all_logits: false,
             config: config.clone(),
         })
     }
@@ -93,11 +71,34 @@ impl Decoder {
         self.shards.iter().map(|shard| shard.backend.kv_page_bytes(shard.kv_shape()))
     }
 
+    /// The pages that it takes beyond those of the scheduler.
+    pub(crate) fn spare_pages(&self) -> usize {
+        usize::from(!self.graph_rows.is_empty())
+    }
+
+    /// Also captures the graphs, which hold the cache's address.
     pub fn reserve_cache(&mut self, pages: usize) -> Result<()> {
+        let with_spare = pages + self.spare_pages();
         for shard in &mut self.shards {
-            shard.cache = Some(shard.backend.kv_cache(shard.kv_shape(), pages)?);
+            shard.cache = Some(shard.backend.kv_cache(shard.kv_shape(), with_spare)?);
+        }
+        self.spare_page = pages as u32;
+        for &rows in self.graph_rows {
+            self.record(Batch::default(), rows, |accelerator| accelerator.capture());
         }
         Ok(())
+    }
+
+    /// `bytes` are taken on the first rank, so they must be 0 unless it is an accelerator and the only rank.
+    pub fn reserve_features(&self, bytes: usize) -> Result<FeatureStore> {
+        let block = &self.config.block;
+        let width = if self.config.cross.is_some() { 2 * block.heads.key_width() } else { block.width };
+        FeatureStore::reserve(self.backend(), width, bytes)
+    }
+
+    /// Of the rank that has the head.
+    fn backend(&self) -> &dyn Backend {
+        &*self.shards[0].backend
     }
 
     pub fn copy_page(&mut self, from: u32, to: u32) {
@@ -112,32 +113,44 @@ impl Decoder {
         (blocks.map(Block::cost).sum(), 2 * self.config.layers.len() * self.config.block.heads.query_width())
     }
 
-    /// Fills the cache for the batch's tokens, and keeps their final states for [`Decoder::logits`].
-    pub fn forward(&mut self, batch: &Batch<'_>) {
-        for Shard { backend, embedding, space, .. } in &mut self.shards {
-            backend.lookup(embedding, &batch.tokens, self.config.embedding_scale, &mut space.hidden);
-        }
-        let prepared = self.prepared.take().filter(|(places, _)| batch.is_recordable() && *places == batch.places());
-        match prepared.map(|(_, recordings)| recordings).or_else(|| self.record(batch)) {
-            Some(recordings) => {
-                self.shards.iter().zip(recordings).for_each(|(shard, recording)| shard.backend.replay(recording))
+    /// Fills the cache for the batch's tokens, and keeps what [`Decoder::logits`] needs.
+    pub fn forward(&mut self, batch: Batch<'_>) {
+        match self.graph_rows.iter().find(|&&rows| rows >= batch.rows()) {
+            Some(&rows) if batch.is_decode() => self.record(batch, rows, |accelerator| accelerator.replay()),
+            _ => {
+                self.embed(&batch);
+                self.run_layers(&batch);
+                self.has_all_logits = false;
             }
-            None => self.run_layers(batch),
         }
     }
 
-    /// Gets the next step ready while a device runs this one. `next` has as many rows, and needs no tokens.
-    pub fn prepare(&mut self, next: &Batch<'_>) {
-        assert_eq!(next.positions.len(), self.shards[0].space.hidden.rows());
-        self.prepared = self.record(next).map(|recordings| (next.places(), recordings));
+    fn embed(&mut self, batch: &Batch<'_>) {
+        let scale = self.config.embedding_scale;
+        for Shard { backend, embedding, space, .. } in &mut self.shards {
+            match backend.accelerator() {
+                Some(accelerator) if batch.follows_draws => {
+                    accelerator.lookup_drawn(embedding, &batch.tokens, scale, &mut space.hidden);
+                }
+                _ => backend.lookup(embedding, &batch.tokens, scale, &mut space.hidden),
+            }
+        }
     }
 
-    fn record(&mut self, batch: &Batch<'_>) -> Option<Vec<Recording>> {
-        if !batch.is_recordable() || !self.shards.iter().all(|shard| shard.backend.begin_recording()) {
-            return None;
-        }
-        self.run_layers(batch);
-        Some(self.shards.iter().map(|shard| shard.backend.end_recording()).collect())
+    /// Records the layers and the head for a decode step that is padded to `rows`. `end` ends the recording.
+    fn record(&mut self, batch: Batch<'_>, rows: usize, end: fn(&dyn Accelerator)) {
+        let spare_page = [self.spare_page];
+        let mut batch = batch;
+        batch.pad(rows, &spare_page);
+        // The tokens come from the host or from the latest draws, so this is no part of the graph.
+        self.embed(&batch);
+        let backend = Arc::clone(&self.shards[0].backend);
+        let accelerator = backend.accelerator().expect("only an accelerator has graphs");
+        accelerator.begin_recording();
+        self.run_layers(&batch);
+        self.head.project(&mut self.shards[0], None);
+        end(accelerator);
+        self.has_all_logits = true;
     }
 
     fn run_layers(&mut self, batch: &Batch<'_>) {
@@ -147,8 +160,8 @@ impl Decoder {
         };
         let masks: Vec<Vec<Range<usize>>> = self.config.sights.iter().map(mask).collect();
         for shard in &mut self.shards {
-            shard.place_features(batch, 0, &mut self.staging);
-            shard.set_rows(&self.config, batch, &mut self.staging);
+            shard.place_features(batch, 0);
+            shard.set_rows(&self.config, batch);
         }
         for layer in 0..self.config.layers.len() {
             let sight = self.config.layers[layer];
@@ -158,7 +171,7 @@ impl Decoder {
                 .iter_mut()
                 .for_each(|shard| shard.blocks[layer].feed_forward(&*shard.backend, &mut shard.space));
             self.join(layer, Branch::Mlp);
-            self.shards.iter_mut().for_each(|shard| shard.place_features(batch, layer + 1, &mut self.staging));
+            self.shards.iter_mut().for_each(|shard| shard.place_features(batch, layer + 1));
         }
     }
 
@@ -174,8 +187,36 @@ impl Decoder {
         self.shards.iter_mut().for_each(|shard| shard.blocks[layer].join(&*shard.backend, branch, &mut shard.space));
     }
 
-    /// For at most [`MAX_LOGIT_ROWS`] rows of the last batch.
-    pub fn logits(&mut self, rows: &[u32]) -> Logits<'_> {
-        self.head.project(&mut self.shards[0], rows)
+    /// The most rows that [`Decoder::logits`] takes.
+    pub fn logit_rows(&self) -> usize {
+        self.logit_rows
+    }
+
+    /// Computes the logits of some rows of the last batch, and gives the row of the logits that each has.
+    pub fn logits(&mut self, rows: &[u32]) -> Vec<u32> {
+        if self.has_all_logits {
+            return rows.to_vec();
+        }
+        self.head.project(&mut self.shards[0], Some(rows));
+        (0..rows.len() as u32).collect()
+    }
+
+    /// From the latest logits.
+    pub fn draw(&self, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
+        self.backend().draw(&self.head.logits, draws)
+    }
+
+    /// Copies a whole row of the latest logits to the host.
+    pub fn read_logits(&mut self, row: u32) -> Vec<f32> {
+        let backend = &self.shards[0].backend;
+        let mut values = Vec::new();
+        backend.gather_rows(&self.head.logits, &[row], &mut self.head.outgoing);
+        backend.download(&self.head.outgoing, &mut values);
+        values
+    }
+
+    /// For each rank that works on its own, a mark that is reached once it has done all that has been asked so far.
+    pub fn progress(&self) -> Vec<Pending<()>> {
+        self.shards.iter().filter_map(|shard| shard.backend.accelerator()).map(Accelerator::progress).collect()
     }
 }

@@ -1,10 +1,9 @@
 //! Rotary position embedding: each frequency turns with one axis of a position.
-//!
-//! Angles are products in f32, as in `transformers`, whose rounding the models were trained with.
 
 use std::f32::consts::TAU;
 
 use anyhow::{Result, ensure};
+use tapetum_kernels::{Frequency, Rotary};
 
 use crate::checkpoint::Settings;
 
@@ -129,18 +128,10 @@ impl Rope {
         2 * self.frequencies.len()
     }
 
-    /// Replaces `out` with one row for each position and stretch: the cosines, then the sines.
-    pub fn angles<'a, const AXES: usize>(
-        &self,
-        rows: impl Iterator<Item = (&'a [u32; AXES], usize)>,
-        out: &mut Vec<f32>,
-    ) {
-        out.clear();
-        for (position, stretch) in rows {
-            let frequencies = stretch.checked_sub(1).map_or(&self.frequencies, |index| &self.stretched[index].1);
-            let angles = frequencies.iter().map(|&(frequency, axis)| position[axis] as f32 * frequency);
-            out.extend(angles.clone().map(|angle| angle.cos() * self.amplitude));
-            out.extend(angles.map(|angle| angle.sin() * self.amplitude));
-        }
+    /// In the form that a backend takes. A position's set of frequencies is its stretch.
+    pub fn rotary(&self) -> Rotary {
+        let sets = [&self.frequencies].into_iter().chain(self.stretched.iter().map(|(_, frequencies)| frequencies));
+        let frequencies = sets.flatten().map(|&(radians, axis)| Frequency { radians, axis: axis as u32 }).collect();
+        Rotary { pairs: self.frequencies.len(), frequencies, amplitude: self.amplitude }
     }
 }

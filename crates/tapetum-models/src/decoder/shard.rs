@@ -4,12 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tapetum_kernels::{Backend, KvCache, KvShape, Matrix, PagedBatch, Placement, Weights, ZERO_ROW};
+use tapetum_kernels::{
+    Backend, Heads, KvCache, KvShape, Matrix, PagedBatch, Placement, Position, Rotary, Weights, ZERO_ROW,
+};
 
 use super::cross::CrossLayers;
 use super::{Batch, DecoderConfig, FeatureRows};
 use crate::block::{Block, Rank, Workspace};
 use crate::checkpoint::Loader;
+use crate::features::Delivery;
 
 pub struct Shard {
     pub backend: Arc<dyn Backend>,
@@ -19,7 +22,7 @@ pub struct Shard {
     cross: Option<CrossLayers>,
     pub space: Workspace,
     /// One for each of the configuration's sights.
-    angles: Vec<Matrix>,
+    angles: Vec<(Rotary, Matrix)>,
     /// A rotation by no angle, which only lengthens the queries.
     query_scales: Option<Matrix>,
     pub cache: Option<KvCache>,
@@ -77,7 +80,11 @@ impl Shard {
                 blocks,
                 cross: cross.next(),
                 space: Workspace::reserve(loader, &config.block, rows, 0)?,
-                angles: config.sights.iter().map(|_| angles()).collect::<Result<_>>()?,
+                angles: config
+                    .sights
+                    .iter()
+                    .map(|sight| Ok((sight.rope.rotary(), angles()?)))
+                    .collect::<Result<_>>()?,
                 query_scales: config.log_scaled_after.map(|_| angles()).transpose()?,
                 cache: None,
             })
@@ -91,11 +98,12 @@ impl Shard {
     }
 
     /// Gives the rank what the layers need to know of each row, but for its token.
-    pub fn set_rows(&mut self, config: &DecoderConfig, batch: &Batch<'_>, staging: &mut Vec<f32>) {
+    pub fn set_rows(&mut self, config: &DecoderConfig, batch: &Batch<'_>) {
         let size = config.block.heads.size;
-        for (sight, angles) in config.sights.iter().zip(&mut self.angles) {
-            sight.rope.angles(batch.positions.iter().zip(batch.stretches.iter().copied()), staging);
-            self.backend.upload(staging, size, angles);
+        let position = |(&axes, &stretch): (&[u32; 3], &usize)| Position { axes, set: stretch as u32 };
+        let positions: Vec<Position> = batch.positions.iter().zip(&batch.stretches).map(position).collect();
+        for (rotary, angles) in &mut self.angles {
+            self.backend.angles(rotary, &positions, angles);
         }
         if let (Some(trained), Some(scales)) = (config.log_scaled_after, &mut self.query_scales) {
             let scale = |position: u32| f64::from(position + 1).log(trained as f64).max(1.0) as f32;
@@ -119,26 +127,29 @@ impl Shard {
             cross.apply(backend, layer, &batch.features, &mut self.space);
         }
         let cache = self.cache.as_mut().expect("the cache is reserved before the first step");
-        block.attention(backend, &mut self.space, Some(&self.angles[sight]), |fused, out| {
-            self.query_scales.iter().for_each(|scales| backend.rotate(fused, block.heads.query, scales));
-            backend.attend_paged(fused, block.heads, PagedBatch { runs: &batch.runs, visible }, cache, layer, out);
+        block.attention(backend, &mut self.space, Some(&self.angles[sight].1), |mut fused, out| {
+            if let Some(scales) = &self.query_scales {
+                // The reference lengthens the queries after their rotation.
+                let Heads { query, key_value, .. } = fused.heads;
+                fused.angles.take().inspect(|angles| backend.rotate(fused.matrix, query + key_value, angles));
+                backend.rotate(fused.matrix, query, scales);
+            }
+            backend.attend_paged(fused, PagedBatch { runs: &batch.runs, visible }, cache, layer, out);
         });
     }
 
     /// Features of depth 0 replace their rows' embeddings, and deeper ones are added.
-    pub fn place_features(&mut self, batch: &Batch<'_>, depth: usize, staging: &mut Vec<f32>) {
-        let (width, mut targets) = (self.space.hidden.width(), Vec::new());
-        staging.clear();
-        for FeatureRows { rows, features, first } in batch.features.iter().filter(|_| self.cross.is_none()) {
-            if let Some(values) = features.depths.get(depth) {
-                staging.extend(&values[first * width..][..rows.len() * width]);
-                targets.extend(rows.clone().map(|row| row as u32));
+    pub fn place_features(&mut self, batch: &Batch<'_>, depth: usize) {
+        if self.cross.is_some() {
+            return;
+        }
+        let mut delivery = Delivery::default();
+        for FeatureRows { rows, features, first } in &batch.features {
+            if let Some(matrix) = features.depths.get(depth) {
+                delivery.add(matrix, *first, rows.clone(), self.space.hidden.width());
             }
         }
-        if !targets.is_empty() {
-            let placement = if depth == 0 { Placement::Replace } else { Placement::Add };
-            self.backend.upload(staging, width, &mut self.space.narrow);
-            self.backend.scatter_rows(&self.space.narrow, &targets, placement, &mut self.space.hidden);
-        }
+        let placement = if depth == 0 { Placement::Replace } else { Placement::Add };
+        delivery.deliver(&*self.backend, placement, &mut self.space.narrow, &mut self.space.hidden);
     }
 }

@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tapetum_kernels::{Backend, Finish, Matrix, Norm, Weights};
+use tapetum_kernels::{Finish, Matrix, Norm, Weights};
 use tapetum_media::{Filter, Size};
 
 use super::{Attachment, Family, Markers, Vision, llava};
 use crate::block::NormConfig;
 use crate::checkpoint::{Checkpoint, Loader, Settings};
 use crate::decoder::{Rope, Sight};
-use crate::vision::{Connector, Framing, PatchOrder, PixelSettings, PositionKind, Tower, TowerConfig};
+use crate::vision::{Connector, Framing, PatchOrder, PixelSettings, PositionKind, TileContext, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
 struct Gemma3 {
@@ -124,7 +124,8 @@ struct Pooling {
 }
 
 impl Connector for Pooling {
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        let backend = tile.backend;
         let members = |member: usize| (member as u32..states.rows() as u32).step_by(self.pooled).collect::<Vec<_>>();
         backend.gather_rows(states, &members(0), &mut self.sums);
         for member in 1..self.pooled {
@@ -133,6 +134,6 @@ impl Connector for Pooling {
         }
         backend.norm(&self.sums, &self.norm, &mut self.spare);
         backend.linear(&self.spare, &self.projection, Finish::Store, &mut self.sums);
-        Features::read(backend, &self.sums)
+        tile.keep(&self.sums)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tapetum_kernels::{Activation, Backend, Heads, Matrix};
+use tapetum_kernels::{Activation, Heads, Matrix};
 use tapetum_media::{Filter, Size};
 
 use super::idefics3::WRAPPER;
@@ -10,7 +10,7 @@ use super::{Attachment, Family, Markers, Vision};
 use crate::block::{MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::{CrossConfig, CrossKeys};
-use crate::vision::{Connector, Framing, PixelSettings, Resampler, ResamplerConfig, Tower, TowerConfig};
+use crate::vision::{Connector, Framing, PixelSettings, Resampler, ResamplerConfig, TileContext, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
 /// The checkpoints have no chat template. This is the format that the instruction-tuned ones were trained on.
@@ -118,8 +118,8 @@ impl Vision for Idefics {
 struct ResampleToKeys(Option<Resampler>, CrossKeys);
 
 impl Connector for ResampleToKeys {
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
-        let latents = self.0.as_mut().map_or(&*states, |resampler| resampler.resample(backend, states));
-        self.1.project(backend, latents)
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        let latents = self.0.as_mut().map_or(&*states, |resampler| resampler.resample(tile.backend, states));
+        self.1.project(tile, latents)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tapetum_kernels::{Backend, Heads, Matrix};
+use tapetum_kernels::{Heads, Matrix};
 use tapetum_media::{Filter, Reframe, Size};
 
 use super::idefics3::{WRAPPER, with_long_side};
@@ -10,8 +10,8 @@ use super::{Family, Markers, Vision};
 use crate::block::{MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::vision::{
-    Connector, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Resampler, ResamplerConfig, Tower,
-    TowerConfig,
+    Connector, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Resampler, ResamplerConfig,
+    TileContext, Tower, TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
@@ -137,7 +137,7 @@ impl Vision for Idefics2 {
 struct ProjectAndResample(Projector, Resampler);
 
 impl Connector for ProjectAndResample {
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
-        Features::read(backend, self.1.resample(backend, self.0.project(backend, states)))
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        tile.keep(self.1.resample(tile.backend, self.0.project(tile.backend, states)))
     }
 }

@@ -5,14 +5,15 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tapetum_kernels::{Backend, Matrix};
+use tapetum_kernels::Matrix;
 use tapetum_media::{Filter, Reframe, Size};
 
 use super::{Family, Markers, Vision};
 use crate::block::{MlpConfig, MlpNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::vision::{
-    Connector, Framing, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Tower, TowerConfig,
+    Connector, Framing, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, TileContext, Tower,
+    TowerConfig, join_rows,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
@@ -204,21 +205,33 @@ impl Vision for Llava {
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
-        let row_break =
-            self.grids.as_ref().map(|_| loader.values("image_newline", &[self.projector.outputs])).transpose()?;
-        let connector =
-            WithRowBreak(Projector::load(loader, self.projector, self.rows.end)?, row_break.unwrap_or_default());
-        Tower::load(&loader.at("vision_tower"), &self.tower, self.rows.end, connector)
+        let projector = Projector::load(loader, self.projector, self.rows.end)?;
+        let tower = loader.at("vision_tower");
+        if self.grids.is_none() {
+            return Tower::load(&tower, &self.tower, self.rows.end, projector);
+        }
+        let width = self.projector.outputs;
+        let connector = WithRowBreak {
+            projector,
+            row_break: loader.constant(&loader.values("image_newline", &[width])?, width)?,
+            joined: loader.matrix((self.rows.end + 1) * width)?,
+        };
+        Tower::load(&tower, &self.tower, self.rows.end, connector)
     }
 }
 
-struct WithRowBreak(Projector, Vec<f32>);
+/// The break after a row of the grid follows a tile's rows.
+struct WithRowBreak {
+    projector: Projector,
+    row_break: Matrix,
+    joined: Matrix,
+}
 
 impl Connector for WithRowBreak {
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
-        let mut features = self.0.connect(backend, states);
-        features.depths[0].reserve_exact(self.1.len());
-        features.depths[0].extend(&self.1);
-        features
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        let projected = self.projector.project(tile.backend, states);
+        join_rows(tile.backend, 0, projected, &mut self.joined);
+        join_rows(tile.backend, projected.rows(), &self.row_break, &mut self.joined);
+        tile.keep(&self.joined)
     }
 }

@@ -2,13 +2,16 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tapetum_kernels::{Activation, Backend, Matrix};
+use tapetum_kernels::{Activation, Matrix};
 use tapetum_media::{Filter, Reframe, Size};
 
 use super::{Family, Markers, Vision};
 use crate::block::{MlpConfig, MlpNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
-use crate::vision::{Connector, PatchOrder, PixelSettings, Projection, Projector, ProjectorConfig, Tower, TowerConfig};
+use crate::vision::{
+    Connector, PatchOrder, PixelSettings, Projection, Projector, ProjectorConfig, TileContext, Tower, TowerConfig,
+    join_rows,
+};
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
 struct Phi3 {
@@ -110,20 +113,27 @@ impl Vision for Phi3 {
         let (inputs, tokens) = (self.projector.inputs, self.tokens * self.tokens);
         let separators =
             [loader.values("sub_GN", &[1, 1, 1, inputs])?, loader.values("glb_GN", &[1, 1, inputs])?].concat();
-        let connector = WithSeparators(
-            Projector::load(loader, self.projector, tokens.max(2))?,
-            loader.constant(&separators, inputs)?,
-        );
+        let connector = WithSeparators {
+            projector: Projector::load(loader, self.projector, tokens.max(2))?,
+            separators: loader.constant(&separators, inputs)?,
+            joined: loader.matrix((tokens + 2) * self.projector.outputs)?,
+        };
         Tower::load(&loader.at("img_processor.vision_model"), &self.tower, 4 * tokens, connector)
     }
 }
 
 /// The break after a row and the divider before the overview go through the projector too, and follow a tile's rows.
-struct WithSeparators(Projector, Matrix);
+struct WithSeparators {
+    projector: Projector,
+    separators: Matrix,
+    joined: Matrix,
+}
 
 impl Connector for WithSeparators {
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
-        let parts = [states, &mut self.1].map(|rows| self.0.connect(backend, rows).depths.concat());
-        Features { depths: vec![parts.concat()] }
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        let backend = tile.backend;
+        join_rows(backend, 0, self.projector.project(backend, states), &mut self.joined);
+        join_rows(backend, self.joined.rows(), self.projector.project(backend, &mut self.separators), &mut self.joined);
+        tile.keep(&self.joined)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tapetum_kernels::{Activation, Backend, Heads, Matrix};
+use tapetum_kernels::{Activation, Heads, Matrix};
 use tapetum_media::{Filter, Reframe, Size};
 
 use super::{Family, Markers, Vision};
@@ -11,7 +11,7 @@ use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::{Rope, geometric};
 use crate::vision::{
     Connector, PatchOrder, PixelSettings, PositionKind, Projection, ProjectorConfig, ProjectorLayers, ProjectorSpace,
-    Tower, TowerConfig,
+    TileContext, Tower, TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
@@ -228,7 +228,6 @@ impl Vision for Qwen2Vl {
             last: ProjectorLayers::load(&loader.at("merger"), self.merger)?,
             deep: self.deep_layers.iter().enumerate().map(deep).collect::<Result<_>>()?,
             space: ProjectorSpace::reserve(&loader, self.merger, tokens)?,
-            gathered: Vec::new(),
         };
         Tower::load(&loader, &self.tower, tokens * self.tower.order.merge.pow(2), mergers)
     }
@@ -238,22 +237,21 @@ struct Mergers {
     last: ProjectorLayers,
     deep: Vec<(usize, ProjectorLayers)>,
     space: ProjectorSpace,
-    gathered: Vec<Vec<f32>>,
 }
 
 impl Connector for Mergers {
-    fn after_layer(&mut self, backend: &dyn Backend, layer: usize, states: &mut Matrix) {
-        if layer == 0 {
-            self.gathered.clear();
-        }
-        if let Some((_, merger)) = self.deep.iter().find(|(tapped, _)| *tapped == layer) {
-            self.gathered.extend(Features::read(backend, merger.apply(backend, states, &mut self.space)).depths);
-        }
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        tile.keep(self.last.apply(tile.backend, states, &mut self.space))
     }
 
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
-        let mut features = Features::read(backend, self.last.apply(backend, states, &mut self.space));
-        features.depths.append(&mut self.gathered);
-        features
+    fn reads_layer(&self, layer: usize) -> bool {
+        self.deep.iter().any(|(tapped, _)| *tapped == layer)
+    }
+
+    fn connect_layer(&mut self, tile: &TileContext<'_>, layer: usize, states: &mut Matrix) -> Features {
+        let Some((_, merger)) = self.deep.iter().find(|(tapped, _)| *tapped == layer) else {
+            return Features::default();
+        };
+        tile.keep(merger.apply(tile.backend, states, &mut self.space))
     }
 }

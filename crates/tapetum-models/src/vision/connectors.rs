@@ -1,21 +1,47 @@
 //! What lies between a vision tower and the decoder.
 
 use anyhow::Result;
-use tapetum_kernels::{Backend, Finish, Matrix, Norm, Weights};
+use tapetum_kernels::{Backend, Finish, Matrix, Norm, Placement, Weights};
 
-use super::{Features, PatchGrid};
+use super::PatchGrid;
 use crate::block::{Mlp, MlpConfig, NormConfig};
 use crate::checkpoint::Loader;
+use crate::{FeatureStore, Features};
 
+/// The tile whose states a connector is given, and where its features go.
+pub struct TileContext<'a> {
+    pub backend: &'a dyn Backend,
+    pub grid: &'a PatchGrid,
+    pub store: &'a FeatureStore,
+}
+
+impl TileContext<'_> {
+    /// Features of one depth.
+    pub fn keep(&self, rows: &Matrix) -> Features {
+        Features { depths: vec![self.store.keep(self.backend, rows)] }
+    }
+}
+
+/// It sees one tile at a time, with one row of states for each patch.
 pub trait Connector: Send {
-    /// Sees the grid of each tile, before its first layer.
-    fn start(&mut self, _grid: &PatchGrid) {}
+    /// From the tower's final states.
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features;
 
-    /// Sees the tower's states after each layer, and leaves them as they are.
-    fn after_layer(&mut self, _backend: &dyn Backend, _layer: usize, _states: &mut Matrix) {}
+    /// Whether [`Connector::connect_layer`] gives anything for this layer.
+    fn reads_layer(&self, _layer: usize) -> bool {
+        false
+    }
 
-    /// From the tower's final states, one row a patch.
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features;
+    /// Further depths, from the states after a layer, which it leaves as they are.
+    fn connect_layer(&mut self, _tile: &TileContext<'_>, _layer: usize, _states: &mut Matrix) -> Features {
+        Features::default()
+    }
+}
+
+/// Puts `rows` after the first `kept` rows of `out`, such as a separator after a tile's features.
+pub fn join_rows(backend: &dyn Backend, kept: usize, rows: &Matrix, out: &mut Matrix) {
+    out.reshape(kept + rows.rows(), rows.width());
+    backend.scatter_rows(rows, &(kept as u32..out.rows() as u32).collect::<Vec<_>>(), Placement::Replace, out);
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,8 +73,8 @@ impl ProjectorSpace {
     pub fn reserve(loader: &Loader<'_>, config: ProjectorConfig, max_tokens: usize) -> Result<Self> {
         let inside = if let Projection::Mlp(mlp) = config.projection { mlp.width } else { 0 };
         Ok(Self {
-            normed: loader.matrix(max_tokens * config.norm.map_or(0, |_| config.inputs))?,
-            wide: loader.matrix(max_tokens * inside)?,
+            normed: loader.activations(max_tokens * config.norm.map_or(0, |_| config.inputs))?,
+            wide: loader.activations(max_tokens * inside)?,
             out: loader.matrix(max_tokens * config.outputs)?,
         })
     }
@@ -113,7 +139,7 @@ impl Projector {
 }
 
 impl Connector for Projector {
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
-        Features::read(backend, self.project(backend, states))
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        tile.keep(self.project(tile.backend, states))
     }
 }

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use tapetum_kernels::{PatchSource, Pixels};
 use tapetum_media::Size;
 
 use super::PixelSettings;
@@ -61,27 +62,27 @@ impl PatchGrid {
         }
         grid
     }
+}
 
-    /// Appends one row a patch, laid out as a convolution's kernel is: channel, frame, row, column. A model that
-    /// also reads video takes a still picture as several equal `frames`.
-    pub fn extract(&self, tile: &Tile, settings: &PixelSettings, patch: usize, frames: usize, out: &mut Vec<f32>) {
-        let tables: [[f32; 256]; 3] =
-            std::array::from_fn(|channel| std::array::from_fn(|level| settings.normalize(channel, level as f64)));
-        for &[row, column] in &self.patches {
-            let (top, left) = (row as usize * patch, column as usize * patch);
-            for (channel, _) in cells(0..3, 0..frames) {
-                for y in top..top + patch {
-                    let line = (y * tile.size().width + left..).take(patch).map(|pixel| pixel * 3 + channel);
-                    match tile {
-                        Tile::Levels(pixels) => {
-                            out.extend(line.map(|index| tables[channel][usize::from(pixels.values()[index])]))
-                        }
-                        Tile::Unrounded(_, levels) => {
-                            out.extend(line.map(|index| settings.normalize(channel, levels[index].into())))
-                        }
-                    }
-                }
-            }
-        }
+/// A tile's pixels, in the form that a backend cuts into patches.
+pub struct TilePixels<'a> {
+    tile: &'a Tile,
+    /// Only for a tile whose levels are not whole numbers.
+    normalized: Vec<f32>,
+}
+
+impl<'a> TilePixels<'a> {
+    pub fn new(tile: &'a Tile, settings: &PixelSettings) -> Self {
+        let unrounded = if let Tile::Unrounded(_, levels) = tile { &levels[..] } else { &[] };
+        let normalized = unrounded.iter().enumerate().map(|(at, &level)| settings.normalize(at % 3, level.into()));
+        Self { tile, normalized: normalized.collect() }
+    }
+
+    pub fn source<'s>(&'s self, patches: &'s [[u32; 2]]) -> PatchSource<'s> {
+        let pixels = match self.tile {
+            Tile::Levels(pixels) => Pixels::Levels(pixels.values()),
+            Tile::Unrounded(..) => Pixels::Values(&self.normalized),
+        };
+        PatchSource { pixels, width: self.tile.size().width, patches }
     }
 }

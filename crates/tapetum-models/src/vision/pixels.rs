@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use serde::Deserialize;
+use tapetum_kernels::PatchFormat;
 use tapetum_media::Filter;
 
 use crate::checkpoint::Settings;
@@ -63,6 +64,12 @@ impl PixelSettings {
             mean: channels("image_mean", self.mean, 0.0)?,
             deviation: channels("image_std", self.deviation, 1.0)?,
         })
+    }
+
+    /// For patches of `side` pixels and `frames` equal frames.
+    pub fn patch_format(&self, side: usize, frames: usize) -> PatchFormat {
+        let levels = std::array::from_fn(|channel| std::array::from_fn(|level| self.normalize(channel, level as f64)));
+        PatchFormat { side, frames, levels }
     }
 
     /// With the roundings of `transformers`: rescaled in f64, then normalised in f32.

@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use tapetum_kernels::{Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Weights};
 
 use super::positions::PositionTable;
-use super::{Connector, Features, PatchGrid, PositionKind};
+use super::{Connector, PatchGrid, PositionKind, TileContext};
+use crate::Features;
 use crate::block::NormConfig;
 use crate::checkpoint::Loader;
 
@@ -22,7 +23,6 @@ pub struct PoolingConfig {
 pub struct Pooling {
     heads: Heads,
     learned: Matrix,
-    query_positions: Option<Matrix>,
     table: Option<PositionTable>,
     widen: Option<Weights>,
     /// Of the queries, of the patches, and of the result.
@@ -31,7 +31,6 @@ pub struct Pooling {
     layers: [Weights; 5],
     for_queries: [Matrix; 2],
     for_patches: [Matrix; 3],
-    key_positions: Vec<f32>,
 }
 
 impl Pooling {
@@ -47,7 +46,10 @@ impl Pooling {
             !config.has_position_table || side * side == queries,
             "the resampler's {queries} queries are no square"
         );
-        let table = config.has_position_table.then(|| loader.tensor("pos_embed", &[queries, width])).transpose()?;
+        let table = config
+            .has_position_table
+            .then(|| loader.constant(&loader.values("pos_embed", &[queries, width])?, width))
+            .transpose()?;
         let (fused, bias) = (
             loader.tensor("attn.in_proj_weight", &[3 * width, width])?,
             loader.values("attn.in_proj_bias", &[3 * width])?,
@@ -59,9 +61,8 @@ impl Pooling {
         let (projection, for_rows) =
             (last.transposed("proj", width, width)?, |rows: usize| loader.matrix(rows * width));
         Ok(Self {
-            heads: Heads::new(heads, heads, width / heads),
+            heads: loader.attending_with(Heads::new(heads, heads, width / heads)),
             learned: loader.constant(&loader.values("query", &[queries, width])?, width)?,
-            query_positions: table.as_ref().map(|table| loader.constant(&table.to_f32(), width)).transpose()?,
             table: table.map(|rows| PositionTable { kind: PositionKind::Bicubic, side, rows }),
             widen: (inputs != width).then(|| loader.linear("kv_proj", width, inputs, false)).transpose()?,
             norms: [
@@ -72,7 +73,6 @@ impl Pooling {
             layers: [part(0)?, part(1)?, part(2)?, loader.linear("attn.out_proj", width, width, true)?, projection],
             for_queries: [for_rows(queries)?, for_rows(queries)?],
             for_patches: [for_rows(max_patches)?, for_rows(max_patches)?, for_rows(max_patches)?],
-            key_positions: Vec::new(),
         })
     }
 }
@@ -84,29 +84,40 @@ fn waves(length: usize, count: usize) -> Vec<Vec<f32>> {
     (0..length).map(|index| angles(index).map(f32::sin).chain(angles(index).map(f32::cos)).collect()).collect()
 }
 
-impl Connector for Pooling {
-    fn start(&mut self, grid: &PatchGrid) {
-        self.key_positions.clear();
-        if let Some(table) = &self.table {
-            return table.embed(grid, &mut self.key_positions);
-        }
-        let waves = waves(grid.rows.max(grid.columns), self.heads.query_width() / 4);
-        self.key_positions.extend(
-            grid.patches.iter().flat_map(|&[row, column]| [column, row]).flat_map(|index| &waves[index as usize]),
-        );
+/// Writes one row for each patch. `spare` has as much room as `out`.
+fn place_keys(
+    backend: &dyn Backend,
+    table: Option<&PositionTable>,
+    grid: &PatchGrid,
+    width: usize,
+    spare: &mut Matrix,
+    out: &mut Matrix,
+) {
+    if let Some(table) = table {
+        let mut taps = Vec::new();
+        table.add_taps(grid, &mut taps);
+        return backend.blend_rows(&table.rows, &taps, table.taps_per_patch(), out);
     }
+    // A patch has the waves of its column and then those of its row, which are two rows of half the width.
+    backend.upload(&waves(grid.rows.max(grid.columns), width / 4).concat(), width / 2, spare);
+    let halves: Vec<u32> = grid.patches.iter().flat_map(|&[row, column]| [column, row]).collect();
+    backend.gather_rows(spare, &halves, out);
+    out.reshape(grid.patches.len(), width);
+}
 
-    fn connect(&mut self, backend: &dyn Backend, states: &mut Matrix) -> Features {
+impl Connector for Pooling {
+    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
+        let backend = tile.backend;
         let Self { norms, layers, for_queries: [first, second], for_patches: [normed, keys, values], .. } = self;
         self.widen.iter().for_each(|widen| backend.linear(states, widen, Finish::Store, keys));
         backend.norm(if self.widen.is_some() { keys } else { states }, &norms[1], normed);
+        place_keys(backend, self.table.as_ref(), tile.grid, normed.width(), values, keys);
         backend.linear(normed, &layers[2], Finish::Store, values);
-        backend.upload(&self.key_positions, normed.width(), keys);
         backend.add(keys, normed);
         backend.linear(normed, &layers[1], Finish::Store, keys);
 
         backend.norm(&self.learned, &norms[0], first);
-        self.query_positions.iter().for_each(|positions| backend.add(positions, first));
+        self.table.iter().for_each(|table| backend.add(&table.rows, first));
         backend.linear(first, &layers[0], Finish::Store, second);
         let segment = Segment { queries: 0..second.rows(), keys: 0..keys.rows() };
         backend.attend(
@@ -118,6 +129,6 @@ impl Connector for Pooling {
         backend.linear(first, &layers[3], Finish::Store, second);
         backend.norm(second, &norms[2], first);
         backend.linear(first, &layers[4], Finish::Store, second);
-        Features::read(backend, second)
+        tile.keep(second)
     }
 }

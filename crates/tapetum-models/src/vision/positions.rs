@@ -1,6 +1,6 @@
 //! Learned position embeddings, for a grid of patches that may differ from the table's.
 
-use tapetum_kernels::Tensor;
+use tapetum_kernels::{Matrix, Tap};
 
 use super::PatchGrid;
 
@@ -21,23 +21,27 @@ pub enum PositionKind {
 pub struct PositionTable {
     pub kind: PositionKind,
     pub side: usize,
-    /// `[side * side, width]`
-    pub rows: Tensor,
+    /// `side * side` rows, in reading order. Its owner may keep further rows after them.
+    pub rows: Matrix,
 }
 
 impl PositionTable {
-    /// Appends one row for each patch.
-    pub fn embed(&self, grid: &PatchGrid, out: &mut Vec<f32>) {
-        let width = self.rows.width();
+    /// How many rows of the table one patch blends.
+    pub fn taps_per_patch(&self) -> usize {
+        match self.kind {
+            PositionKind::Exact | PositionKind::Buckets | PositionKind::SteppedBuckets => 1,
+            PositionKind::Bilinear => 4,
+            PositionKind::Bicubic => 16,
+        }
+    }
+
+    /// Appends those of each patch.
+    pub fn add_taps(&self, grid: &PatchGrid, out: &mut Vec<Tap>) {
         let [down, across] = [grid.rows, grid.columns].map(|count| self.axis(count));
-        let mut entry = vec![0.0; width];
         for &[row, column] in &grid.patches {
-            let first = out.len();
-            out.resize(first + width, 0.0);
             for (y, y_weight) in &down[row as usize] {
                 for (x, x_weight) in &across[column as usize] {
-                    self.rows.read_row(y * self.side + x, 0, &mut entry);
-                    out[first..].iter_mut().zip(&entry).for_each(|(out, value)| *out += value * (y_weight * x_weight));
+                    out.push(Tap { row: (y * self.side + x) as u32, weight: y_weight * x_weight });
                 }
             }
         }

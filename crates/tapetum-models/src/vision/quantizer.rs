@@ -6,10 +6,11 @@ use anyhow::{Result, ensure};
 use tapetum_kernels::{Activation, Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Tensor, Weights, ZERO_ROW};
 use tapetum_media::Size;
 
-use super::{Encoder, Features, PatchGrid, PatchOrder, PixelSettings};
-use crate::Tile;
+use super::patches::TilePixels;
+use super::{Encoder, PatchGrid, PatchOrder, PixelSettings};
 use crate::block::NormConfig;
 use crate::checkpoint::{Loader, Settings};
+use crate::{FeatureStore, Features, Tile};
 
 const GROUPS: usize = 32;
 
@@ -145,6 +146,7 @@ impl Stage {
     fn attention(loader: &Loader<'_>, channels: usize) -> Result<Self> {
         let weight = |name| loader.at(name).tensor("weight", &[channels, channels, 1, 1]);
         let biases = loader.biases(&[("q", channels), ("k", channels), ("v", channels)], true)?;
+        loader.attending_with(Heads::new(1, 1, channels));
         Ok(Self::Attention {
             norm: group_norm(loader, "norm", channels)?,
             fused: loader.pack(&[&weight("q")?, &weight("k")?, &weight("v")?], biases.as_deref())?,
@@ -223,7 +225,7 @@ impl Quantizer {
         }))
     }
 
-    fn finish(&mut self, backend: &dyn Backend) -> Features {
+    fn finish(&mut self, backend: &dyn Backend, store: &FeatureStore) -> Features {
         let ([hidden, out, ..], mut closeness) = (&mut self.matrices, Vec::new());
         backend.linear(hidden, &self.codebook, Finish::Store, out);
         backend.download(out, &mut closeness);
@@ -235,20 +237,27 @@ impl Quantizer {
             1.0,
             out,
         );
-        Features::read(backend, out)
+        Features { depths: vec![store.keep(backend, out)] }
     }
 }
 
 impl Encoder for Quantizer {
-    fn start(&mut self, backend: &dyn Backend, tile: &Tile) {
-        let mut values = Vec::new();
-        PatchGrid::new(tile.size(), 1, PatchOrder::merged(1)).extract(tile, &self.config.pixels, 1, 1, &mut values);
-        backend.upload(&values, 3, &mut self.matrices[0]);
-        (self.size, self.next_stage) = (tile.size(), 0);
+    /// Its group norms mix all the rows of a matrix, so tiles share no pass.
+    fn start(&mut self, backend: &dyn Backend, tiles: &[&Tile]) -> usize {
+        self.size = tiles[0].size();
+        self.next_stage = 0;
+        let grid = PatchGrid::new(self.size, 1, PatchOrder::merged(1));
+        let pixels = TilePixels::new(tiles[0], &self.config.pixels);
+        backend.cut_patches(
+            &[pixels.source(&grid.patches)],
+            &self.config.pixels.patch_format(1, 1),
+            &mut self.matrices[0],
+        );
+        1
     }
 
-    fn advance(&mut self, backend: &dyn Backend) -> (usize, Option<Features>) {
-        let Some(stage) = self.stages.get(self.next_stage) else { return (0, Some(self.finish(backend))) };
+    fn advance(&mut self, backend: &dyn Backend, store: &FeatureStore) -> (usize, Option<Vec<Features>>) {
+        let Some(stage) = self.stages.get(self.next_stage) else { return (0, Some(vec![self.finish(backend, store)])) };
         let ([hidden, normed, next, shifted], size, silu) = (&mut self.matrices, self.size, Some(Activation::Silu));
         self.next_stage += 1;
         let cost = match stage {

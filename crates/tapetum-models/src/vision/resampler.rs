@@ -70,7 +70,7 @@ impl Resampler {
         };
         let rows = max_patches + latents;
         Ok(Self {
-            heads,
+            heads: loader.attending_with(heads),
             initial: loader.constant(&loader.values("latents", &[latents, width])?, width)?,
             layers: (0..config.layers.1).map(layer).collect::<Result<_>>()?,
             last_norm: loader.norm(config.last_norm, &[width], config.norm)?,

@@ -1,156 +1,80 @@
-//! The one vision transformer. A slice of its work is one layer.
+//! The one vision transformer. A pass has the patches of one or more tiles, and a slice of its work is one layer.
 
-use anyhow::{Result, ensure};
-use serde_json::{Value, json};
-use tapetum_kernels::{Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Weights};
+use std::ops::Range;
 
-use tapetum_media::Size;
+use anyhow::Result;
+use tapetum_kernels::{
+    BLANK_PATCH, Backend, Finish, Matrix, Norm, PatchFormat, Position, Rotary, Segment, Tap, Weights,
+};
 
+use super::patches::TilePixels;
 use super::positions::PositionTable;
-use super::{Connector, Encoder, Features, PatchGrid, PatchOrder, PixelSettings, PositionKind};
-use crate::Tile;
-use crate::block::{Block, BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames, Rank, Workspace};
-use crate::checkpoint::{Loader, Settings};
+use super::{Connector, Encoder, PatchGrid, TileContext, TowerConfig};
+use crate::block::{Block, Rank, Workspace};
+use crate::checkpoint::Loader;
 use crate::decoder::Rope;
+use crate::{FeatureStore, Features, Tile};
 
-#[derive(Clone, Debug)]
-pub struct TowerConfig {
-    pub pixels: PixelSettings,
-    /// A patch's side, in pixels.
-    pub patch: usize,
-    /// The depth of a three-dimensional patch kernel.
-    pub frames: Option<usize>,
-    pub order: PatchOrder,
-    pub patch_name: &'static str,
-    pub patch_bias: bool,
-    /// The table's tensor, its entries along a side, and how they are spread over a tile.
-    pub positions: Option<(&'static str, usize, PositionKind)>,
-    /// The tensor of a token that goes before the patches. It has the first row of the position table.
-    pub class_token: Option<&'static str>,
-    /// Whether those two tensors are stored as batches of one.
-    pub batched_embeddings: bool,
-    /// Whether the connector is given only the patches' rows.
-    pub drops_class_row: bool,
-    /// Axis 0 is a patch's row and axis 1 its column.
-    pub rope: Option<Rope>,
-    pub first_norm: Option<&'static str>,
-    pub blocks_name: &'static str,
-    pub block: BlockConfig,
-    /// For each layer that is run, whether it attends within windows.
-    pub windowed: Vec<bool>,
-    pub last_norm: Option<&'static str>,
+/// On an accelerator, tiles share a pass up to this many rows, which is enough to keep its products efficient. The CPU's
+/// are efficient with one tile, and more would only delay the first.
+const SHARED_PASS_ROWS: usize = 8192;
+
+/// One of the tiles of a pass.
+struct Member {
+    grid: PatchGrid,
+    /// With the class token's, which comes first.
+    rows: Range<usize>,
+    /// Those that earlier layers have given.
+    features: Features,
 }
 
-impl TowerConfig {
-    /// Blocks and a patch projection, with none of the options.
-    pub fn new(
-        pixels: PixelSettings,
-        patch: (&'static str, usize),
-        blocks: (&'static str, usize),
-        block: BlockConfig,
-    ) -> Self {
-        Self {
-            pixels,
-            patch: patch.1,
-            frames: None,
-            order: PatchOrder::merged(1),
-            patch_name: patch.0,
-            patch_bias: false,
-            positions: None,
-            class_token: None,
-            batched_embeddings: false,
-            drops_class_row: false,
-            rope: None,
-            first_norm: None,
-            blocks_name: blocks.0,
-            block,
-            windowed: vec![false; blocks.1],
-            last_norm: None,
-        }
+/// The `rows` of `states` alone, which are copied to `spare` unless they are all.
+fn select<'m>(
+    backend: &dyn Backend,
+    rows: Range<usize>,
+    states: &'m mut Matrix,
+    spare: &'m mut Matrix,
+) -> &'m mut Matrix {
+    if rows.len() == states.rows() {
+        return states;
     }
-
-    /// SigLIP's tower, as `transformers` names it. `defaults` holds those that differ from SigLIP's.
-    pub fn siglip(vision: &Settings, defaults: Value, pixels: PixelSettings, kind: PositionKind) -> Result<Self> {
-        let vision = vision.clone().with_defaults(defaults).with_defaults(json!({
-            "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
-            "image_size": 224, "patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
-        }));
-        let (width, heads) = (vision.count("hidden_size")?, vision.count("num_attention_heads")?);
-        let names = BlockNames {
-            attention_norm: "layer_norm1",
-            qkv: QkvNames::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
-            out: "self_attn.out_proj",
-            mlp_norm: "layer_norm2",
-        };
-        let mlp = MlpConfig {
-            names: MlpNames::plain("mlp.fc1", "mlp.fc2"),
-            width: vision.count("intermediate_size")?,
-            activation: vision.activation("hidden_act")?,
-            bias: true,
-        };
-        let norm = NormConfig::layer(vision.get("layer_norm_eps")?);
-        let block = BlockConfig::new(names, width, Heads::new(heads, heads, width / heads), norm, mlp)?;
-        let (patch, blocks) = (vision.count("patch_size")?, ("encoder.layers", vision.count("num_hidden_layers")?));
-        Ok(Self {
-            patch_bias: true,
-            positions: Some(("embeddings.position_embedding.weight", vision.count("image_size")? / patch, kind)),
-            last_norm: Some("post_layernorm"),
-            ..Self::new(pixels, ("embeddings.patch_embedding", patch), blocks, block.with_attention_bias(true))
-        })
-    }
-
-    /// CLIP's tower, which is SigLIP's with a class token and a first norm. `defaults` holds those that differ from CLIP's.
-    pub fn clip(vision: &Settings, defaults: Value, pixels: PixelSettings) -> Result<Self> {
-        let clip = json!({"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5});
-        Ok(Self {
-            patch_bias: false,
-            class_token: Some("embeddings.class_embedding"),
-            first_norm: Some("pre_layrnorm"),
-            ..Self::siglip(&vision.clone().with_defaults(defaults), clip, pixels, PositionKind::Exact)?
-        })
-    }
-
-    /// CLIP's large tower at 336 pixels, which publishers' own code fixes. Its last states go on as they are.
-    pub fn clip_large(vision: &Settings, pixels: PixelSettings) -> Result<Self> {
-        let large = json!({
-            "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16,
-            "patch_size": 14, "image_size": 336,
-        });
-        Ok(Self { last_norm: None, drops_class_row: true, ..Self::clip(vision, large, pixels)? })
-    }
-
-    /// The patches in a tile of `size`, which must be those of the position table.
-    pub fn fixed_patches(&self, size: Size) -> Result<usize> {
-        let side = self.positions.map_or(0, |(_, side, _)| side);
-        let fits = side > 0 && (size.width / self.patch, size.height / self.patch) == (side, side);
-        ensure!(
-            fits,
-            "the image processor makes pictures of {size}, but the vision tower takes {side}x{side} patches of {}",
-            self.patch
-        );
-        Ok(side * side)
-    }
-
-    fn patch_values(&self) -> usize {
-        3 * self.frames.unwrap_or(1) * self.patch * self.patch
-    }
+    backend.gather_rows(states, &rows.map(|row| row as u32).collect::<Vec<_>>(), spare);
+    spare
 }
 
 pub struct Tower {
     config: TowerConfig,
+    format: PatchFormat,
     projection: Weights,
+    /// A class token has one more row, after the others: the token with its position, less the bias that the projection
+    /// will add to it.
     positions: Option<PositionTable>,
-    /// The class token with its position, less the bias that the projection will add to it. Empty if there is none.
-    class_row: Vec<f32>,
+    rotary: Option<Rotary>,
     first_norm: Option<Norm>,
     blocks: Vec<Block>,
     last_norm: Option<Norm>,
     connector: Box<dyn Connector>,
     space: Workspace,
     angles: Matrix,
-    staging: Vec<f32>,
-    grid: PatchGrid,
+    /// Further tiles join a pass while it has at most this many rows.
+    shared_rows: usize,
+    members: Vec<Member>,
     next_layer: usize,
+}
+
+fn load_positions(loader: &Loader<'_>, config: &TowerConfig, bias: Option<&[f32]>) -> Result<Option<PositionTable>> {
+    let Some((name, side, kind)) = config.positions else { return Ok(None) };
+    let width = config.block.width;
+    let class_rows = usize::from(config.class_token.is_some());
+    let skipped_axes = usize::from(!config.batched_embeddings);
+    let mut values = loader.values(name, &[1, class_rows + side * side, width][skipped_axes..])?;
+    if let Some(name) = config.class_token {
+        let mut class_row = loader.values(name, &[1, 1, width][2 * skipped_axes..])?;
+        class_row.iter_mut().zip(bias.into_iter().flatten()).for_each(|(value, bias)| *value -= bias);
+        class_row.iter_mut().zip(values.drain(..width)).for_each(|(value, position)| *value += position);
+        values.extend(class_row);
+    }
+    Ok(Some(PositionTable { kind, side, rows: loader.constant(&values, width)? }))
 }
 
 impl Tower {
@@ -161,116 +85,145 @@ impl Tower {
         max_patches: usize,
         connector: impl Connector + 'static,
     ) -> Result<Box<dyn Encoder>> {
-        let (width, class_rows) = (config.block.width, usize::from(config.class_token.is_some()));
+        let width = config.block.width;
         let shape: Vec<usize> = [width, 3].into_iter().chain(config.frames).chain([config.patch; 2]).collect();
         let kernel = loader.at(config.patch_name).tensor("weight", &shape)?;
         let bias = loader.biases(&[(config.patch_name, width)], config.patch_bias)?;
-
-        let class_shape = &[1, 1, width][if config.batched_embeddings { 0 } else { 2 }..];
-        let mut class_row =
-            config.class_token.map(|name| loader.values(name, class_shape)).transpose()?.unwrap_or_default();
-        class_row.iter_mut().zip(bias.iter().flatten()).for_each(|(value, bias)| *value -= bias);
-        let mut positions = None;
-        if let Some((name, side, kind)) = config.positions {
-            let table = loader
-                .tensor(name, &[1, class_rows + side * side, width][usize::from(!config.batched_embeddings)..])?;
-            class_row.iter_mut().zip(table.select_rows([0]).to_f32()).for_each(|(value, position)| *value += position);
-            positions = Some(PositionTable { kind, side, rows: table.select_rows(class_rows..table.rows()) });
-        }
+        let format = config.pixels.patch_format(config.patch, config.frames.unwrap_or(1));
+        let shared_rows = if loader.backend().accelerator().is_some() { SHARED_PASS_ROWS } else { 0 };
+        let rows = shared_rows.max(usize::from(config.class_token.is_some()) + max_patches);
 
         let norm = |name: Option<&str>| name.map(|name| loader.norm(name, &[width], config.block.norm)).transpose();
         let blocks = loader.at(config.blocks_name).quantizing(loader.options().tower).with_byte_inputs();
         let block = |index| Block::load(&blocks.at(index), &config.block, Rank::ALONE);
         Ok(Box::new(Self {
+            positions: load_positions(loader, config, bias.as_deref())?,
             projection: loader.pack(&[&kernel], bias.as_deref())?,
-            positions,
-            class_row,
+            rotary: config.rope.as_ref().map(Rope::rotary),
             first_norm: norm(config.first_norm)?,
             blocks: (0..config.windowed.len()).map(block).collect::<Result<_>>()?,
             last_norm: norm(config.last_norm)?,
             connector: Box::new(connector),
-            space: Workspace::reserve(loader, &config.block, class_rows + max_patches, config.patch_values())?,
-            angles: loader.matrix(max_patches * config.rope.as_ref().map_or(0, Rope::head_size))?,
-            staging: Vec::new(),
-            grid: PatchGrid::default(),
+            space: Workspace::reserve(loader, &config.block, rows, format.width())?,
+            angles: loader.matrix(rows * config.rope.as_ref().map_or(0, Rope::head_size))?,
+            format,
+            shared_rows,
+            members: Vec::new(),
             next_layer: 0,
             config: config.clone(),
         }))
     }
 
-    fn finish(&mut self, backend: &dyn Backend) -> Features {
-        let Workspace { hidden, narrow, wide, .. } = &mut self.space;
-        let mut states = match &self.last_norm {
-            Some(norm) => {
-                backend.norm(hidden, norm, narrow);
-                narrow
+    fn class_rows(&self) -> usize {
+        usize::from(self.config.class_token.is_some())
+    }
+
+    fn choose_members(&mut self, tiles: &[&Tile]) {
+        self.members.clear();
+        let mut first_row = 0;
+        for tile in tiles {
+            let grid = PatchGrid::new(tile.size(), self.config.patch, self.config.order);
+            let rows = first_row..first_row + self.class_rows() + grid.patches.len();
+            if first_row > 0 && rows.end > self.shared_rows {
+                break;
             }
-            None => hidden,
+            first_row = rows.end;
+            self.members.push(Member { grid, rows, features: Features::default() });
+        }
+    }
+
+    /// Leaves each row's patch in `space.wide`. A class token's is blank, so the projection adds only its bias to it.
+    fn cut_patches(&mut self, backend: &dyn Backend, tiles: &[&Tile]) {
+        let class_patch = &[BLANK_PATCH][..self.class_rows()];
+        let patches: Vec<_> = self.members.iter().map(|member| [class_patch, &member.grid.patches].concat()).collect();
+        let pixels: Vec<_> =
+            tiles[..patches.len()].iter().map(|tile| TilePixels::new(tile, &self.config.pixels)).collect();
+        let sources: Vec<_> = pixels.iter().zip(&patches).map(|(pixels, patches)| pixels.source(patches)).collect();
+        backend.cut_patches(&sources, &self.format, &mut self.space.wide);
+    }
+
+    /// Leaves each row's position embedding in the residual stream. False if the tower has none.
+    fn embed_positions(&mut self, backend: &dyn Backend) -> bool {
+        let Some(table) = &self.positions else { return false };
+        let count = table.taps_per_patch();
+        let class_tap = |index: usize| Tap { row: table.side.pow(2) as u32, weight: f32::from(index == 0) };
+        let mut taps = Vec::new();
+        for member in &self.members {
+            taps.extend((0..count * self.class_rows()).map(class_tap));
+            table.add_taps(&member.grid, &mut taps);
+        }
+        backend.blend_rows(&table.rows, &taps, count, &mut self.space.hidden);
+        true
+    }
+
+    fn segments(&self, is_windowed: bool) -> Vec<Segment> {
+        let mut spans = Vec::new();
+        for Member { grid, rows, .. } in &self.members {
+            if is_windowed {
+                spans.extend(grid.windows.iter().map(|window| rows.start + window.start..rows.start + window.end));
+            } else {
+                spans.push(rows.clone());
+            }
+        }
+        spans.into_iter().map(|span| Segment { queries: span.clone(), keys: span }).collect()
+    }
+
+    fn finish(&mut self, backend: &dyn Backend, store: &FeatureStore) -> Vec<Features> {
+        let Workspace { hidden, wide, .. } = &mut self.space;
+        if let Some(norm) = &self.last_norm {
+            backend.norm_heads(hidden, 0..hidden.width(), norm);
+        }
+        let dropped_rows = usize::from(self.config.drops_class_row);
+        let finish = |Member { grid, rows, features: mut deeper }| {
+            let states = select(backend, rows.start + dropped_rows..rows.end, hidden, wide);
+            let mut features = self.connector.connect(&TileContext { backend, grid: &grid, store }, states);
+            features.depths.append(&mut deeper.depths);
+            if !grid.tokens.is_sorted() {
+                features.depths.iter_mut().for_each(|depth| depth.reorder(&grid.tokens));
+            }
+            features
         };
-        if self.config.drops_class_row {
-            backend.gather_rows(states, &(1..states.rows() as u32).collect::<Vec<_>>(), wide);
-            states = wide;
-        }
-        let mut features = self.connector.connect(backend, states);
-        if !self.grid.tokens.is_sorted() {
-            for values in &mut features.depths {
-                let (width, by_window) = (values.len() / self.grid.tokens.len(), values.clone());
-                for (row, token) in by_window.chunks(width).zip(&self.grid.tokens) {
-                    values[token * width..][..width].copy_from_slice(row);
-                }
-            }
-        }
-        features
+        self.members.drain(..).map(finish).collect()
     }
 }
 
 impl Encoder for Tower {
-    fn start(&mut self, backend: &dyn Backend, tile: &Tile) {
-        let (config, Workspace { hidden, narrow, wide, .. }) = (&self.config, &mut self.space);
-        (self.grid, self.next_layer) = (PatchGrid::new(tile.size(), config.patch, config.order), 0);
-        self.connector.start(&self.grid);
-
-        // The class token has a patch of zeros, to which the projection adds only its bias.
-        self.staging.clear();
-        self.staging.resize(if self.class_row.is_empty() { 0 } else { config.patch_values() }, 0.0);
-        self.grid.extract(tile, &config.pixels, config.patch, config.frames.unwrap_or(1), &mut self.staging);
-        backend.upload(&self.staging, config.patch_values(), wide);
-
-        let embedded = if self.first_norm.is_some() { &mut *narrow } else { &mut *hidden };
-        if let Some(positions) = &self.positions {
-            self.staging.clone_from(&self.class_row);
-            positions.embed(&self.grid, &mut self.staging);
-            backend.upload(&self.staging, config.block.width, embedded);
-        }
-        backend.linear(
-            wide,
-            &self.projection,
-            if self.positions.is_some() { Finish::Add } else { Finish::Store },
-            embedded,
-        );
+    fn start(&mut self, backend: &dyn Backend, tiles: &[&Tile]) -> usize {
+        self.next_layer = 0;
+        self.choose_members(tiles);
+        self.cut_patches(backend, tiles);
+        let finish = if self.embed_positions(backend) { Finish::Add } else { Finish::Store };
+        let Workspace { hidden, wide, .. } = &mut self.space;
+        backend.linear(wide, &self.projection, finish, hidden);
         if let Some(norm) = &self.first_norm {
-            backend.norm(narrow, norm, hidden);
+            backend.norm_heads(hidden, 0..hidden.width(), norm);
         }
-        if let Some(rope) = &config.rope {
-            rope.angles(self.grid.patches.iter().map(|patch| (patch, 0)), &mut self.staging);
-            backend.upload(&self.staging, rope.head_size(), &mut self.angles);
+        if let Some(rotary) = &self.rotary {
+            let patches = self.members.iter().flat_map(|member| &member.grid.patches);
+            let positions: Vec<Position> =
+                patches.map(|&[row, column]| Position { axes: [row, column, 0], set: 0 }).collect();
+            backend.angles(rotary, &positions, &mut self.angles);
         }
+        self.members.len()
     }
 
-    fn advance(&mut self, backend: &dyn Backend) -> (usize, Option<Features>) {
-        let (layer, rows, heads) = (self.next_layer, self.space.hidden.rows(), self.config.block.heads);
-        let Some(block) = self.blocks.get(layer) else { return (0, Some(self.finish(backend))) };
-        let whole = 0..rows;
-        let spans = if self.config.windowed[layer] { &self.grid.windows[..] } else { std::slice::from_ref(&whole) };
-        let segments: Vec<Segment> =
-            spans.iter().map(|span| Segment { queries: span.clone(), keys: span.clone() }).collect();
-        block.apply(backend, &mut self.space, self.config.rope.as_ref().map(|_| &self.angles), |matrix, out| {
-            let firsts = [0, heads.query_width(), heads.query_width() + heads.key_width()];
-            backend.attend(firsts.map(|first| Columns { matrix: &*matrix, first }), heads, &segments, out);
-        });
-        self.connector.after_layer(backend, layer, &mut self.space.hidden);
+    fn advance(&mut self, backend: &dyn Backend, store: &FeatureStore) -> (usize, Option<Vec<Features>>) {
+        let layer = self.next_layer;
+        let Some(block) = self.blocks.get(layer) else { return (0, Some(self.finish(backend, store))) };
+        let segments = self.segments(self.config.windowed[layer]);
+        let angles = self.rotary.as_ref().map(|_| &self.angles);
+        block.apply(backend, &mut self.space, angles, |fused, out| backend.attend_fused(fused, &segments, out));
+
+        let Workspace { hidden, wide, .. } = &mut self.space;
+        if self.connector.reads_layer(layer) {
+            for Member { grid, rows, features } in &mut self.members {
+                let states = select(backend, rows.clone(), hidden, wide);
+                let tile = TileContext { backend, grid, store };
+                features.depths.append(&mut self.connector.connect_layer(&tile, layer, states).depths);
+            }
+        }
         self.next_layer += 1;
-        let pairs: usize = spans.iter().map(|span| span.len() * span.len()).sum();
-        (rows * block.cost() + 2 * pairs * heads.query_width(), None)
+        let pairs: usize = segments.iter().map(|segment| segment.queries.len() * segment.keys.len()).sum();
+        (hidden.rows() * block.cost() + 2 * pairs * block.heads.query_width(), None)
     }
 }

@@ -47,7 +47,7 @@ pub fn doctor(arguments: &DoctorArgs) -> Result<()> {
     for dtype in arguments.dtype.0.map_or_else(|| device.dtypes(), |dtype| vec![dtype]) {
         let ranks = device.backends(dtype)?;
         writeln!(out, "self-test on {}:", ranks[0].describe())?;
-        for (operation, outcome) in self_test::run(&ranks, Depth::Thorough) {
+        for (operation, outcome) in self_test::run(&ranks, Depth::Thorough, &[]) {
             writeln!(
                 out,
                 "  {operation}: {}",

@@ -3,7 +3,7 @@ use std::ops::Range;
 use proptest::prelude::*;
 
 use super::{DTYPES, Kit, Subject, bits, every_subject, noise, seeded, subjects};
-use crate::{Columns, DType, Heads, KvShape, PAGE_TOKENS, PagedBatch, PagedRun, Segment, reference};
+use crate::{Columns, DType, Fused, Heads, KvShape, PAGE_TOKENS, PagedBatch, PagedRun, Segment, reference};
 
 /// Query heads, key heads, head size.
 const HEADS: [(usize, usize, usize); 6] = [(1, 1, 1), (2, 2, 13), (9, 3, 64), (2, 1, 72), (7, 1, 104), (1, 1, 256)];
@@ -50,9 +50,9 @@ fn attend_paged(
     let mut out = subject.output((sequences.len() * chunk).max(PAGE_TOKENS) * heads.query_width());
 
     let runs = [PagedRun { rows: 0..PAGE_TOKENS, start: 0, pages: &[0] }];
-    let poison = subject.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width);
+    let mut poison = subject.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width);
     let batch = PagedBatch { runs: &runs, visible: &vec![0..1; PAGE_TOKENS] };
-    backend.attend_paged(&poison, heads, batch, &mut cache, 1, &mut out);
+    backend.attend_paged(Fused { matrix: &mut poison, heads, angles: None }, batch, &mut cache, 1, &mut out);
     (1..PAGES).for_each(|page| backend.copy_page(&mut cache, 0, page));
 
     let tables: Vec<Vec<u32>> = (0..sequences.len()).map(|s| (0..PAGES).rev().skip(s).step_by(3).collect()).collect();
@@ -66,7 +66,13 @@ fn attend_paged(
             sights.extend((start..start + count).map(&visible));
         }
         let batch = PagedBatch { runs: &runs, visible: &sights };
-        backend.attend_paged(&subject.matrix(&fused, width), heads, batch, &mut cache, 1, &mut out);
+        backend.attend_paged(
+            Fused { matrix: &mut subject.matrix(&fused, width), heads, angles: None },
+            batch,
+            &mut cache,
+            1,
+            &mut out,
+        );
         let values = subject.read(&out);
         for (result, run) in results.iter_mut().zip(&runs) {
             result.extend(&values[run.rows.start * heads.query_width()..run.rows.end * heads.query_width()]);

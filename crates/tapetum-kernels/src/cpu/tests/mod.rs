@@ -65,7 +65,7 @@ fn bits(values: &[f32]) -> Vec<u32> {
 #[test]
 fn every_operation_matches_the_reference() {
     for Subject { backend, .. } in every_subject() {
-        for (name, outcome) in self_test::run(&[backend], Depth::Thorough) {
+        for (name, outcome) in self_test::run(&[backend], Depth::Thorough, &[]) {
             assert_eq!(outcome, Ok(()), "{name}");
         }
     }

@@ -1,66 +1,89 @@
-// Attention over pages of keys and values. A vision tower's keys are first packed into pages too.
-//
-// For each key head, a page holds PAGE keys and then PAGE values, each padded with zeros to `padded`. The query heads
-// that share a key head are neighbouring *slots*, so that its keys are read once for all of them.
+// What comes before attention, and attention without the tensor cores.
 
-constexpr int PAGE = 32;
-
-// Block x works on one tile, for key head y.
-struct Tile {
-    // Slot s is query head `s % group` of row `first_row + s / group`.
-    int first_row, first_slot, slots;
-    // Where the sequence's pages start in `tables`, and the tokens that any of the slots sees.
-    int table, first_token, end_token;
-};
-
-// Without `tables` the pages are in order, and without `visible` every slot sees all of its tile's tokens.
-#define ATTENTION                                                                                                      \
-    const float *queries, int query_stride, const stored *pages, offset page_stride, const Tile *tiles,                \
-        const unsigned *tables, const uint2 *visible, int group, int size, int padded, float scale, float *out,        \
-        int out_stride, stored *copy, float *partial
-#define ATTENTION_ARGUMENTS                                                                                            \
-    queries, query_stride, pages, page_stride, tiles, tables, visible, group, size, padded, scale, out, out_stride,    \
-        copy, partial
-
-DEVICE offset key_offset(unsigned page, offset page_stride, int head, int token, int padded) {
-    return page * page_stride + (head * 2 * PAGE + token % PAGE) * padded;
+// Rotary embedding of the first `heads` heads of some rows, in place.
+DEVICE void rotate_rows(Values matrix, int stride, int first_row, int rows, int heads, int size, Values angles) {
+    const int half = size / 2;
+    const int pieces = (half + 7) / 8;
+    FOR_EACH_IN_BLOCK(index, rows * heads * pieces) {
+        int row = first_row + index / pieces / heads;
+        int column = index % pieces * 8;
+        int count = half - column;
+        offset at = (offset)row * stride + index / pieces % heads * size + column;
+        Piece low = matrix.get_piece(at, count);
+        Piece high = matrix.get_piece(at + half, count);
+        Piece cosines = angles.get_piece((offset)row * size + column, count);
+        Piece sines = angles.get_piece((offset)row * size + half + column, count);
+        UNROLL for (int pair = 0; pair < 8; pair++) {
+            float turned = low[pair] * cosines[pair] - high[pair] * sines[pair];
+            high[pair] = high[pair] * cosines[pair] + low[pair] * sines[pair];
+            low[pair] = turned;
+        }
+        matrix.set_piece(at, count, low);
+        matrix.set_piece(at + half, count, high);
+    }
 }
 
-// Row x goes to place `places[x]` of the pages, or to place x.
-KERNEL(256) store_keys(const float* keys, int key_stride, const float* values, int value_stride, const unsigned* places,
-                       int heads, int size, int padded, stored* pages, offset page_stride) {
-    unsigned place = places ? places[blockIdx.x] : blockIdx.x;
-    FOR_EACH_IN_BLOCK(index, heads * padded) {
-        int head = index / padded, column = index % padded, source = head * size + column;
-        stored* key = pages + key_offset(place / PAGE, page_stride, head, place % PAGE, padded) + column;
-        key[0] = narrow(column < size ? keys[(offset)blockIdx.x * key_stride + source] : 0.0f);
-        key[PAGE * padded] = narrow(column < size ? values[(offset)blockIdx.x * value_stride + source] : 0.0f);
+// Block x is a row.
+KERNEL(512) rotate(Values matrix, int stride, int heads, int size, Values angles) {
+    rotate_rows(matrix, stride, blockIdx.x, 1, heads, size, angles);
+}
+
+// Rotates the first `rotated_heads` heads of `fused`, whose rows also hold the keys, and then writes the keys and the
+// values to their pages. Row r goes to place `places[r]`, or to place r. A block has `1 << row_shift` rows.
+KERNEL(512) store_keys(Values fused, int rotated_heads, Values angles, Values keys, int key_stride, Values values,
+                       int value_stride, int rows, int row_shift, const unsigned* places, int heads, int size, int padded,
+                       stored* pages, offset page_stride) {
+    const int first_row = blockIdx.x << row_shift;
+    // Neighbouring threads take neighbouring rows, whose pieces are neighbours in a page.
+    const int row = first_row + (threadIdx.x & ((1 << row_shift) - 1));
+    const unsigned place = places && row < rows ? places[row] : row;
+    rotate_rows(fused, key_stride, first_row, min(1 << row_shift, rows - first_row), rotated_heads, size, angles);
+    __syncthreads();
+    if (row >= rows) return;
+    const int pieces = padded / 8;
+    for (int index = threadIdx.x >> row_shift; index < heads * pieces; index += blockDim.x >> row_shift) {
+        int head = index / pieces;
+        int column = index % pieces * 8;
+        Piece key = keys.get_piece((offset)row * key_stride + head * size + column, size - column);
+        Piece value = values.get_piece((offset)row * value_stride + head * size + column, size - column);
+        stored* to = pages + keys_of_head(place / PAGE, page_stride, head, padded) + place_in_page(place % PAGE, column, padded);
+        store_piece(to, key);
+        store_piece(to + PAGE * padded, value);
     }
 }
 
 constexpr int LARGEST_HEAD = 512;
 
-// For f32, and for heads that the tensor cores' kernel does not take. A warp has a slot, and a lane has a key.
-KERNEL(128, 4) attend_plain(ATTENTION) {
+// For f32, and for heads that the tensor cores' kernels do not take. A warp has a slot, and a lane has a key.
+KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
     __shared__ float query[4][LARGEST_HEAD], weights[4][32];
     __shared__ offset places[4][32];
-    Tile tile = tiles[blockIdx.x];
-    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    for (int slot = tile.first_slot + warp; slot < tile.first_slot + tile.slots; slot += 4) {
-        int row = tile.first_row + slot / group, first_column = (blockIdx.y * group + slot % group) * size;
-        int first = visible ? visible[row].x : tile.first_token, end = visible ? visible[row].y : tile.end_token;
-        for (int column = lane; column < size; column += 32) {
-            query[warp][column] = queries[(offset)row * query_stride + first_column + column];
+    const Tile tile = tiles[blockIdx.x];
+    const int warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32;
+    for (int own = warp; own < tile.slots; own += 4) {
+        const int row = tile.row(own, group);
+        const int first_column = tile.head(own, group) * size;
+        const int first = visible ? visible[row].x : tile.first_token;
+        const int end = visible ? visible[row].y : tile.end_token;
+        for (int column = lane; column < padded; column += 32) {
+            query[warp][column] = column < size ? queries.get((offset)row * query_stride + first_column + column) : 0.0f;
         }
         __syncwarp();
-        float largest = MINUS_INFINITY, total = 0.0f, sums[LARGEST_HEAD / 32] = {};
+        float largest = MINUS_INFINITY;
+        float total = 0.0f;
+        float sums[LARGEST_HEAD / 32] = {};
         for (int start = first; start < end; start += 32) {
             int token = min(start + lane, end - 1);
-            offset key = key_offset(tables ? tables[tile.table + token / PAGE] : token / PAGE, page_stride, blockIdx.y, token, padded);
+            offset key = keys_of_head(tile.page(tables, token), page_stride, blockIdx.y, padded) + place_in_page(token % PAGE, 0, padded);
             float score = 0.0f;
-            for (int column = 0; column < size; column++) score += query[warp][column] * widen(pages[key + column]);
+            for (int column = 0; column < size; column += 8) {
+                Piece piece = load_piece(pages + key + place_in_page(0, column, padded));
+                UNROLL for (int index = 0; index < 8; index++) score += query[warp][column + index] * piece[index];
+            }
             score = start + lane < end ? score * scale : MINUS_INFINITY;
-            float next = fmaxf(largest, warp_max(score)), fade = power_of_two(largest - next);
+            float next = fmaxf(largest, warp_join<Largest>(score));
+            float fade = power_of_two(largest - next);
             largest = next;
             weights[warp][lane] = power_of_two(score - largest);
             places[warp][lane] = key + PAGE * padded;
@@ -68,17 +91,16 @@ KERNEL(128, 4) attend_plain(ATTENTION) {
             __syncwarp();
             UNROLL for (int part = 0; part < LARGEST_HEAD / 32; part++) {
                 if (part * 32 + lane >= size) continue;
+                const stored* column = pages + place_in_page(0, part * 32 + lane, padded);
                 float sum = 0.0f;
-                for (int other = 0; other < min(32, end - start); other++) {
-                    sum += weights[warp][other] * widen(pages[places[warp][other] + part * 32 + lane]);
-                }
+                for (int other = 0; other < min(32, end - start); other++) sum += weights[warp][other] * widen(column[places[warp][other]]);
                 sums[part] = sums[part] * fade + sum;
             }
             __syncwarp();
         }
-        total = warp_sum(total);
+        total = warp_join<Sum>(total);
         UNROLL for (int part = 0; part < LARGEST_HEAD / 32; part++) {
-            if (part * 32 + lane < size) put(out, copy, (offset)row * out_stride + first_column + part * 32 + lane, sums[part] / total);
+            if (part * 32 + lane < size) out.set((offset)row * out_stride + first_column + part * 32 + lane, sums[part] / total);
         }
     }
 }

@@ -10,10 +10,14 @@
 #define UNROLL _Pragma("unroll")
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 #define FOR_EACH_IN_BLOCK(index, count) for (int index = threadIdx.x; index < (count); index += blockDim.x)
+// The first column of each piece of eight that this thread takes.
+#define FOR_EACH_PIECE(column, width) for (int column = 8 * threadIdx.x; column < (width); column += 8 * blockDim.x)
 
 #include "ptx.cuh"
 
 typedef long long offset;
+
+constexpr float LOG2_E = 1.442695041f;
 
 #if STORED == F32
 typedef float stored;
@@ -25,48 +29,109 @@ DEVICE float widen(stored bits) { return __uint_as_float((unsigned)bits << 16); 
 DEVICE unsigned narrow_pair(float low, float high) { return round_bf16_pair(low, high); }
 DEVICE stored narrow(float value) { return (stored)narrow_pair(value, 0.0f); }
 #else
+// A value that is too large becomes infinite, so that it fails its request and never changes an answer unseen.
 typedef unsigned short stored;
 DEVICE float widen(stored bits) { return widen_f16(bits); }
 DEVICE stored narrow(float value) { return round_f16(value); }
 DEVICE unsigned narrow_pair(float low, float high) { return narrow(low) | (unsigned)narrow(high) << 16; }
 #endif
 
-// Moved in 16-byte loads and stores.
-struct alignas(16) Eight {
-    stored values[8];
+// Eight neighbouring values, which move in 16-byte loads and stores.
+struct Piece {
+    float values[8];
+
+    DEVICE float& operator[](int index) { return values[index]; }
+    DEVICE float operator[](int index) const { return values[index]; }
 };
 
-// Writes an activation and, if there is a place for it, the rounded copy that the next product will read.
-DEVICE void put(float* out, stored* copy, offset at, float value) {
-    out[at] = value;
-    if (copy) copy[at] = narrow(value);
+DEVICE Piece load_piece(const float* from) {
+    float4 low = ((const float4*)from)[0];
+    float4 high = ((const float4*)from)[1];
+    return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
+
+DEVICE void store_piece(float* to, const Piece& piece) {
+    ((float4*)to)[0] = {piece[0], piece[1], piece[2], piece[3]};
+    ((float4*)to)[1] = {piece[4], piece[5], piece[6], piece[7]};
+}
+
+#if STORED != F32
+DEVICE Piece load_piece(const stored* from) {
+    uint4 bits = *(const uint4*)from;
+    return {widen(bits.x), widen(bits.x >> 16), widen(bits.y), widen(bits.y >> 16),
+            widen(bits.z), widen(bits.z >> 16), widen(bits.w), widen(bits.w >> 16)};
+}
+
+DEVICE void store_piece(stored* to, const Piece& piece) {
+    *(uint4*)to = {narrow_pair(piece[0], piece[1]), narrow_pair(piece[2], piece[3]), narrow_pair(piece[4], piece[5]),
+                   narrow_pair(piece[6], piece[7])};
+}
+#endif
+
+// Activations on the card. The lowest bit of the word says that they are bf16, and not f32; the rest is their address.
+struct Values {
+    unsigned long long word;
+
+    DEVICE bool is_narrow() const { return STORED == BF16 && (word & 1); }
+    DEVICE stored* as_narrow() const { return (stored*)global_pointer(word - 1); }
+    DEVICE float* as_wide() const { return (float*)global_pointer(word); }
+
+    DEVICE float get(offset at) const { return is_narrow() ? widen(as_narrow()[at]) : as_wide()[at]; }
+
+    DEVICE void set(offset at, float value) const {
+        if (is_narrow()) as_narrow()[at] = narrow(value);
+        else as_wide()[at] = value;
+    }
+
+    DEVICE bool is_aligned(offset at) const { return ((is_narrow() ? word - 1 + 2 * at : word + 4 * at) & 15) == 0; }
+
+    // Values past the first `count` read as zero.
+    DEVICE Piece get_piece(offset at, int count) const {
+        if (count >= 8 && is_aligned(at)) return is_narrow() ? load_piece(as_narrow() + at) : load_piece(as_wide() + at);
+        Piece piece;
+        UNROLL for (int index = 0; index < 8; index++) piece[index] = index < count ? get(at + index) : 0.0f;
+        return piece;
+    }
+
+    // Writes at most `count` values.
+    DEVICE void set_piece(offset at, int count, const Piece& piece) const {
+        if (count >= 8 && is_aligned(at)) return is_narrow() ? store_piece(as_narrow() + at, piece) : store_piece(as_wide() + at, piece);
+        UNROLL for (int index = 0; index < 8; index++) {
+            if (index < count) set(at + index, piece[index]);
+        }
+    }
+};
+
+struct Sum {
+    template <typename T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+
+struct Largest {
+    DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+    DEVICE unsigned long long operator()(unsigned long long a, unsigned long long b) const { return a > b ? a : b; }
+};
 
 // Over each run of `lanes` lanes.
-template <typename T> DEVICE T warp_sum(T value, int lanes = 32) {
-    UNROLL for (int step = 1; step < lanes; step *= 2) value += __shfl_xor_sync(0xffffffffu, value, step);
+template <typename Join, typename T> DEVICE T warp_join(T value, int lanes = 32) {
+    UNROLL for (int step = 1; step < lanes; step *= 2) value = Join()(value, __shfl_xor_sync(0xffffffffu, value, step));
     return value;
 }
 
-DEVICE float warp_max(float value, int lanes = 32) {
-    UNROLL for (int step = 1; step < lanes; step *= 2) value = fmaxf(value, __shfl_xor_sync(0xffffffffu, value, step));
-    return value;
-}
-
-template <typename T> DEVICE T block_sum(T value) {
+// Every thread gets the result.
+template <typename Join, typename T> DEVICE T block_join(T value) {
     __shared__ T of_warp[32];
-    value = warp_sum(value);
+    value = warp_join<Join>(value);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    T total = 0;
-    for (unsigned warp = 0; warp < blockDim.x / 32; warp++) total += of_warp[warp];
+    value = of_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / 32; warp++) value = Join()(value, of_warp[warp]);
     __syncthreads();
-    return total;
+    return value;
 }
 
 enum Activation { NO_ACTIVATION, GELU, GELU_TANH, QUICK_GELU, SILU, RELU };
 
-DEVICE float times_sigmoid(float x, float of) { return __fdividef(x, 1.0f + power_of_two(-1.442695041f * of)); }
+DEVICE float times_sigmoid(float x, float of) { return __fdividef(x, 1.0f + power_of_two(-LOG2_E * of)); }
 
 DEVICE float activate(int activation, float x) {
     switch (activation) {
@@ -78,4 +143,17 @@ DEVICE float activate(int activation, float x) {
     case RELU: return x < 0.0f ? 0.0f : x;
     default: return x;
     }
+}
+
+template <int ACTIVATION> DEVICE void activate_each(Piece& piece) {
+    UNROLL for (int index = 0; index < 8; index++) piece[index] = activate(ACTIVATION, piece[index]);
+}
+
+// Chooses the function once for all eight values.
+DEVICE void activate(int activation, Piece& piece) {
+    if (activation == SILU) activate_each<SILU>(piece);
+    else if (activation == QUICK_GELU) activate_each<QUICK_GELU>(piece);
+    else if (activation == GELU_TANH) activate_each<GELU_TANH>(piece);
+    else if (activation == GELU) activate_each<GELU>(piece);
+    else if (activation == RELU) activate_each<RELU>(piece);
 }

@@ -1,146 +1,173 @@
-// Flash attention on the tensor cores. Each of four warps has 16 slots, and they share blocks of KEYS tokens.
-//
-// With few tiles, as in decode, block z takes a share of the tokens and leaves `size + 2` partial values for each
-// head: the sums, the largest score and the total weight.
+// Flash attention on the tensor cores, for heads that are padded to HEAD columns: the running softmax of one warp, and
+// the kernel in which four warps share blocks of keys.
 
-#if STORED != F32
-
-template <int HEAD, int KEYS> struct KeyBlock {
-    // An odd number of 16-byte pieces between rows, so that `load_tiles` meets no bank twice.
-    Eight rows[KEYS][HEAD / 8 + 1];
-
-    // Places outside the tile's tokens may hold anything, NaN too, so they are read as zeros.
-    DEVICE void fetch(const stored* pages, offset page_stride, const unsigned* tables, const Tile& tile, int start) {
-        _Pragma("unroll 2") for (int piece = threadIdx.x; piece < KEYS * HEAD / 8; piece += 128) {
-            int row = piece / (HEAD / 8), column = piece % (HEAD / 8), token = min(start + row, tile.end_token - 1);
-            unsigned page = tables ? tables[tile.table + token / PAGE] : token / PAGE;
-            const stored* source = pages + key_offset(page, page_stride, blockIdx.y, token, HEAD) + 8 * column;
-            copy_ahead(&rows[row][column], source, start + row < tile.end_token);
-        }
-    }
-};
-
-template <int HEAD, int KEYS> DEVICE void attend_flash(ATTENTION) {
-    __shared__ KeyBlock<HEAD, KEYS> keys, values;
-    const Tile tile = tiles[blockIdx.x];
-    const int lane = threadIdx.x % 32, pair = lane % 4 * 2, first_own = threadIdx.x / 32 * 16;
-    const bool working = first_own < tile.slots;
-    const int share = ((tile.end_token - tile.first_token + KEYS - 1) / KEYS + gridDim.z - 1) / gridDim.z * KEYS;
-    const int begin = tile.first_token + blockIdx.z * share, end = min(begin + share, tile.end_token);
-    if (begin < end) keys.fetch(pages, page_stride, tables, tile, begin);
-
-    // A lane has two slots, eight apart. One past the tile's end repeats its last, and is not written.
+// A warp's 16 slots. A lane has two of them, eight apart, in the fragments of ptx.cuh.
+struct Slots {
     unsigned query[HEAD / 16][4];
     int sees_from[2], sees_until[2];
-    UNROLL for (int half = 0; half < 2; half++) {
-        int slot = tile.first_slot + min(first_own + lane / 4 + 8 * half, tile.slots - 1), row = tile.first_row + slot / group;
-        const float* source = queries + (offset)row * query_stride + (blockIdx.y * group + slot % group) * size;
-        UNROLL for (int part = 0; part < HEAD / 8; part++) {
-            int column = 8 * part + pair;
-            query[part / 2][part % 2 * 2 + half] =
-                narrow_pair(column < size ? source[column] : 0.0f, column + 1 < size ? source[column + 1] : 0.0f);
+    float sums[HEAD / 8][4];
+    // The largest scaled score so far, and this lane's part of the total weight.
+    float largest[2], total[2];
+
+    static DEVICE int own(int first_own, int half) { return first_own + threadIdx.x % 32 / 4 + 8 * half; }
+    static DEVICE int column(int part) { return 8 * part + threadIdx.x % 4 * 2; }
+
+    // Whether a head's pairs of columns can be moved as words.
+    static DEVICE bool has_pairs(Values matrix, int stride, int size) { return (matrix.word & 3) == 1 && STORED == BF16 && (stride | size) % 2 == 0; }
+
+    // A slot past the tile's end repeats its last one, and is never written.
+    DEVICE Slots(const Tile& tile, int first_own, Values queries, int stride, const uint2* visible, int group, int size) : sums{}, total{} {
+        UNROLL for (int half = 0; half < 2; half++) {
+            int slot = min(own(first_own, half), tile.slots - 1);
+            int row = tile.row(slot, group);
+            offset first = (offset)row * stride + tile.head(slot, group) * size;
+            if (has_pairs(queries, stride, size)) {
+                UNROLL for (int part = 0; part < HEAD / 8; part++) {
+                    query[part / 2][part % 2 * 2 + half] = column(part) < size ? *(const unsigned*)(queries.as_narrow() + first + column(part)) : 0;
+                }
+            } else {
+                UNROLL for (int part = 0; part < HEAD / 8; part++) {
+                    float low = column(part) < size ? queries.get(first + column(part)) : 0.0f;
+                    float high = column(part) + 1 < size ? queries.get(first + column(part) + 1) : 0.0f;
+                    query[part / 2][part % 2 * 2 + half] = narrow_pair(low, high);
+                }
+            }
+            sees_from[half] = visible ? visible[row].x : tile.first_token;
+            sees_until[half] = visible ? visible[row].y : tile.end_token;
+            // It starts finite, so that a block in which a slot sees nothing gives weights of zero, not NaN.
+            largest[half] = -1e30f;
         }
-        sees_from[half] = visible ? visible[row].x : tile.first_token;
-        sees_until[half] = visible ? visible[row].y : tile.end_token;
     }
 
-    // The largest score starts finite, so that a block in which a slot sees nothing gives weights of zero, not NaN.
-    float sums[HEAD / 8][4] = {}, largest[2] = {-1e30f, -1e30f}, total[2] = {};
-    for (int start = begin; start < end; start += KEYS) {
-        await_copies();
-        __syncthreads();
-        values.fetch(pages + PAGE * HEAD, page_stride, tables, tile, start);
-        unsigned weights[KEYS / 16][4];
-        if (working) {
-            float scores[KEYS / 8][4] = {};
-            UNROLL for (int depth = 0; depth < HEAD / 16; depth++) {
-                UNROLL for (int run = 0; run < KEYS / 16; run++) {
-                    unsigned b[4];
-                    load_tiles(b, &keys.rows[16 * run + lane / 16 * 8 + lane % 8][2 * depth + lane / 8 % 2]);
-                    multiply_tiles(scores[2 * run], query[depth], b[0], b[1]);
-                    multiply_tiles(scores[2 * run + 1], query[depth], b[2], b[3]);
-                }
-            }
-            UNROLL for (int half = 0; half < 2; half++) {
-                if (start < sees_from[half] || start + KEYS > sees_until[half]) {
-                    UNROLL for (int index = 0; index < KEYS / 4; index++) {
-                        int token = start + index / 2 * 8 + pair + index % 2;
-                        if (token < sees_from[half] || token >= sees_until[half]) scores[index / 2][2 * half + index % 2] = MINUS_INFINITY;
-                    }
-                }
-                float next = MINUS_INFINITY;
-                UNROLL for (int run = 0; run < KEYS / 8; run++) next = fmaxf(next, fmaxf(scores[run][2 * half], scores[run][2 * half + 1]));
-                next = fmaxf(largest[half], warp_max(next, 4) * scale);
-                float fade = power_of_two(largest[half] - next);
-                largest[half] = next;
-                total[half] *= fade;
-                UNROLL for (int index = 0; index < HEAD / 4; index++) sums[index / 2][2 * half + index % 2] *= fade;
-                UNROLL for (int run = 0; run < KEYS / 8; run++) {
-                    float low = power_of_two(scores[run][2 * half] * scale - next);
-                    float high = power_of_two(scores[run][2 * half + 1] * scale - next);
-                    total[half] += low + high;
-                    weights[run / 2][run % 2 * 2 + half] = narrow_pair(low, high);
-                }
+    // Turns the scores of the tokens from `start` on into weights, and gives the factors by which the sums must fade.
+    template <int TILES> DEVICE void weigh(float (&scores)[TILES][4], int start, float scale, float (&fades)[2]) {
+        if (start < max(sees_from[0], sees_from[1]) || start + 8 * TILES > min(sees_until[0], sees_until[1])) {
+            UNROLL for (int index = 0; index < 4 * TILES; index++) {
+                int token = start + column(index / 4) + index % 2;
+                int half = index / 2 % 2;
+                if (token < sees_from[half] || token >= sees_until[half]) scores[index / 4][index % 4] = MINUS_INFINITY;
             }
         }
-        await_copies();
-        __syncthreads();
-        if (start + KEYS < end) keys.fetch(pages, page_stride, tables, tile, start + KEYS);
-        if (!working) continue;
-        UNROLL for (int run = 0; run < KEYS / 16; run++) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            float even = scores[0][2 * half];
+            float odd = scores[0][2 * half + 1];
+            UNROLL for (int tile = 1; tile < TILES; tile++) {
+                even = fmaxf(even, scores[tile][2 * half]);
+                odd = fmaxf(odd, scores[tile][2 * half + 1]);
+            }
+            float next = fmaxf(largest[half], warp_join<Largest>(fmaxf(even, odd), 4) * scale);
+            fades[half] = power_of_two(largest[half] - next);
+            largest[half] = next;
+        }
+        UNROLL for (int half = 0; half < 2; half++) {
+            total[half] *= fades[half];
+            UNROLL for (int index = 0; index < 2 * TILES; index++) {
+                float& score = scores[index / 2][2 * half + index % 2];
+                score = power_of_two(score * scale - largest[half]);
+                total[half] += score;
+            }
+        }
+    }
+
+    // Fades the sums, and rounds the weights to the first operand of their product with the values.
+    template <int TILES> DEVICE void prepare_product(const float (&weights)[TILES][4], const float (&fades)[2], unsigned (&rounded)[TILES / 2][4]) {
+        UNROLL for (int index = 0; index < HEAD / 2; index++) sums[index / 4][index % 4] *= fades[index / 2 % 2];
+        UNROLL for (int pair = 0; pair < 2 * TILES; pair++) {
+            rounded[pair / 4][pair % 4] = narrow_pair(weights[pair / 2][pair % 2 * 2], weights[pair / 2][pair % 2 * 2 + 1]);
+        }
+    }
+
+    // `keys` holds `16 * RUNS` tokens in shared memory, in the order of a page.
+    template <int RUNS> DEVICE void take_keys(const stored* keys, int start, float scale, unsigned (&weights)[RUNS][4]) {
+        const int lane = threadIdx.x % 32;
+        keys += place_in_page(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8, HEAD);
+        float scores[2 * RUNS][4] = {};
+        UNROLL for (int depth = 0; depth < HEAD / 16; depth++) {
+            UNROLL for (int run = 0; run < RUNS; run++) {
+                unsigned b[4];
+                load_tiles(b, keys + place_in_page(16 * run, 16 * depth, HEAD));
+                multiply_tiles(scores[2 * run], query[depth], b[0], b[1]);
+                multiply_tiles(scores[2 * run + 1], query[depth], b[2], b[3]);
+            }
+        }
+        float fades[2];
+        weigh(scores, start, scale, fades);
+        prepare_product(scores, fades, weights);
+    }
+
+    template <int RUNS> DEVICE void take_values(const stored* values, const unsigned (&weights)[RUNS][4]) {
+        const int lane = threadIdx.x % 32;
+        values += place_in_page(lane % 16, lane / 16 * 8, HEAD);
+        UNROLL for (int run = 0; run < RUNS; run++) {
             UNROLL for (int part = 0; part < HEAD / 16; part++) {
                 unsigned b[4];
-                load_tiles_transposed(b, &values.rows[16 * run + lane % 16][2 * part + lane / 16]);
+                load_tiles_transposed(b, values + place_in_page(16 * run, 16 * part, HEAD));
                 multiply_tiles(sums[2 * part], weights[run], b[0], b[1]);
                 multiply_tiles(sums[2 * part + 1], weights[run], b[2], b[3]);
             }
         }
     }
 
-    UNROLL for (int half = 0; half < 2; half++) {
-        float weight = warp_sum(total[half], 4), inverse = 1.0f / weight;
-        int own = first_own + lane / 4 + 8 * half, slot = tile.first_slot + own;
-        if (own >= tile.slots) continue;
-        offset row = tile.first_row + slot / group, head = blockIdx.y * group + slot % group;
-        offset part = ((row * gridDim.y * group + head) * gridDim.z + blockIdx.z) * (size + 2);
-        if (partial && pair == 0) {
-            partial[part + size] = largest[half];
-            partial[part + size + 1] = weight;
+    DEVICE void write(const Tile& tile, int first_own, int group, int size, Values out, int stride) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            float inverse = 1.0f / warp_join<Sum>(total[half], 4);
+            int slot = own(first_own, half);
+            int count = slot < tile.slots ? size : 0;
+            offset first = (offset)tile.row(slot, group) * stride + tile.head(slot, group) * size;
+            if (has_pairs(out, stride, size)) {
+                UNROLL for (int part = 0; part < HEAD / 8; part++) {
+                    unsigned pair = narrow_pair(sums[part][2 * half] * inverse, sums[part][2 * half + 1] * inverse);
+                    if (column(part) < count) *(unsigned*)(out.as_narrow() + first + column(part)) = pair;
+                }
+            } else {
+                UNROLL for (int index = 0; index < HEAD / 4; index++) {
+                    int at = column(index / 2) + index % 2;
+                    if (at < count) out.set(first + at, sums[index / 2][2 * half + index % 2] * inverse);
+                }
+            }
         }
-        UNROLL for (int index = 0; index < HEAD / 4; index++) {
-            int column = index / 2 * 8 + pair + index % 2;
-            float sum = sums[index / 2][2 * half + index % 2];
-            if (column < size && partial) partial[part + column] = sum;
-            if (column < size && !partial) put(out, copy, row * out_stride + head * size + column, sum * inverse);
-        }
+    }
+};
+
+// Starts to copy the keys or the values of TOKENS tokens from `start` on, which lie in one page. THREADS threads take
+// part. Places outside the tile's tokens may hold anything, NaN too, so they are read as zeros.
+template <int TOKENS, int THREADS> DEVICE void fetch_tokens(stored* to, const stored* page, const Tile& tile, int start) {
+    page += start % PAGE * HEAD;
+    UNROLL for (int first = 0; first < TOKENS * HEAD / 8; first += THREADS) {
+        int piece = first + threadIdx.x % THREADS;
+        if (piece < TOKENS * HEAD / 8) copy_ahead(to + 8 * piece, page + 8 * piece, tile.has(start + piece / HEAD * 8 + piece % 8));
     }
 }
 
-KERNEL(128) attend_flash_64(ATTENTION) { attend_flash<64, 64>(ATTENTION_ARGUMENTS); }
-KERNEL(128) attend_flash_80(ATTENTION) { attend_flash<80, 64>(ATTENTION_ARGUMENTS); }
-KERNEL(128) attend_flash_96(ATTENTION) { attend_flash<96, 64>(ATTENTION_ARGUMENTS); }
-KERNEL(128) attend_flash_112(ATTENTION) { attend_flash<112, 64>(ATTENTION_ARGUMENTS); }
-KERNEL(128) attend_flash_128(ATTENTION) { attend_flash<128, 64>(ATTENTION_ARGUMENTS); }
-// Its queries and sums alone take 192 registers, which leaves a T4 none to copy through.
-#if __CUDA_ARCH__ >= 800
-KERNEL(128) attend_flash_256(ATTENTION) { attend_flash<256, 16>(ATTENTION_ARGUMENTS); }
-#endif
-
-// Block x is a head of a row.
-KERNEL(128) join_shares(const float* partial, int shares, int size, float* out, stored* copy) {
-    partial += (offset)blockIdx.x * shares * (size + 2);
-    float largest = MINUS_INFINITY;
-    for (int share = 0; share < shares; share++) largest = fmaxf(largest, partial[share * (size + 2) + size]);
-    FOR_EACH_IN_BLOCK(column, size) {
-        float sum = 0.0f, total = 0.0f;
-        _Pragma("unroll 8") for (int share = 0; share < shares; share++) {
-            const float* part = partial + share * (size + 2);
-            float fade = power_of_two(part[size] - largest);
-            sum += part[column] * fade;
-            total += part[size + 1] * fade;
+// A tile has up to 64 slots.
+KERNEL(128) attend_flash(ATTENTION) {
+    // The widest heads leave few registers for scores.
+    constexpr int KEYS = HEAD > 128 ? 16 : 64;
+    constexpr int AT_ONCE = KEYS < PAGE ? KEYS : PAGE;
+    alignas(16) __shared__ stored keys[KEYS * HEAD], values[KEYS * HEAD];
+    const Tile tile = tiles[blockIdx.x];
+    const int first_own = threadIdx.x / 32 * 16;
+    const bool has_slots = first_own < tile.slots;
+    auto fetch = [&](stored* to, const stored* from, int start) {
+        UNROLL for (int token = 0; token < KEYS; token += AT_ONCE) {
+            const stored* page = from + keys_of_head(tile.page(tables, start + token), page_stride, blockIdx.y, HEAD);
+            fetch_tokens<AT_ONCE, 128>(to + token * HEAD, page, tile, start + token);
         }
-        put(out, copy, (offset)blockIdx.x * size + column, sum / total);
+        commit_copies();
+    };
+    const int begin = tile.first_token / AT_ONCE * AT_ONCE;
+    fetch(keys, pages, begin);
+    Slots slots(tile, first_own, queries, query_stride, visible, group, size);
+    for (int start = begin; start < tile.end_token; start += KEYS) {
+        await_copies<0>();
+        __syncthreads();
+        fetch(values, pages + PAGE * HEAD, start);
+        unsigned weights[KEYS / 16][4];
+        if (has_slots) slots.take_keys(keys, start, scale, weights);
+        await_copies<0>();
+        __syncthreads();
+        if (start + KEYS < tile.end_token) fetch(keys, pages, start + KEYS);
+        if (has_slots) slots.take_values(values, weights);
     }
+    slots.write(tile, first_own, group, size, out, out_stride);
 }
-
-#endif

@@ -1,4 +1,4 @@
-// Every instruction that is written in PTX. The host shim of the tests replaces this header and no other.
+// The instructions that are written in PTX. The host shim of the tests replaces this header, and no other.
 //
 // In a warp's fragments, lane `4 g + t` holds these, two neighbours to a register with the first in the low half:
 //   A (16 x 16): [g][2t], [g + 8][2t], [g][2t + 8], [g + 8][2t + 8]
@@ -17,11 +17,9 @@ DEVICE float widen_f16(unsigned short bits) {
     return value;
 }
 
-// Saturates, since one infinite key or value would turn a whole answer into NaN. The instruction that does so
-// itself is newer than CUDA 12.0.
 DEVICE unsigned short round_f16(float value) {
     unsigned short bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value));
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
 
@@ -54,6 +52,9 @@ DEVICE void multiply_tiles(float (&c)[4], const unsigned (&a)[4], unsigned b0, u
 #endif
 }
 
+// Tells the compiler which memory an address is in, which it cannot see in an integer.
+DEVICE void* global_pointer(unsigned long long address) { return __cvta_global_to_generic(address); }
+
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
 // Four 8 x 8 matrices. Lane `8 j + r` names row r of matrix j, and register j gets that matrix's [g][2t] and its neighbour.
@@ -84,9 +85,25 @@ DEVICE void copy_ahead(void* to, const void* from, bool wanted) {
 #endif
 }
 
-// For this thread's copies only: a barrier must follow.
-DEVICE void await_copies() {
+// Closes a group of this thread's copies.
+DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
+}
+
+// Waits for all but the latest `PENDING` groups. That covers this thread's copies only, so a barrier must follow.
+template <int PENDING> DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Loads 16 bytes of weights, which are read once and so are kept out of the first-level cache.
+DEVICE uint4 load_streaming(const void* from) {
+    uint4 bits;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                 : "l"(__cvta_generic_to_global(from)));
+    return bits;
 }

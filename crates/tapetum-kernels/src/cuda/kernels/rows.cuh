@@ -1,66 +1,104 @@
-// Operations on whole rows: moving, normalising, rotating. Block x is the row.
+// Operations on whole rows: moving, looking up and normalising. Block x is the row.
 
 constexpr unsigned ZERO_ROW = 0xffffffffu;
 
 // Either list of rows may be null, which stands for 0, 1, 2 and so on.
-KERNEL(256) move_rows(const float* in, const unsigned* sources, const unsigned* targets, int width, int add, float* out) {
+KERNEL(512) move_rows(Values in, const unsigned* sources, const unsigned* targets, int width, int add, Values out) {
     unsigned source = sources ? sources[blockIdx.x] : blockIdx.x;
-    out += (offset)(targets ? targets[blockIdx.x] : blockIdx.x) * width;
-    FOR_EACH_IN_BLOCK(column, width) {
-        float value = source == ZERO_ROW ? 0.0f : in[(offset)source * width + column];
-        out[column] = add ? out[column] + value : value;
+    offset target = (offset)(targets ? targets[blockIdx.x] : blockIdx.x) * width;
+    FOR_EACH_PIECE(column, width) {
+        Piece piece = in.get_piece((offset)source * width + column, source == ZERO_ROW ? 0 : width - column);
+        Piece before = out.get_piece(target + column, add ? width - column : 0);
+        UNROLL for (int index = 0; index < 8; index++) piece[index] += before[index];
+        out.set_piece(target + column, width - column, piece);
     }
 }
 
-KERNEL(256) look_up(const stored* table, int stride, const unsigned* rows, int width, float scale, float* out) {
-    table += (offset)rows[blockIdx.x] * stride;
-    FOR_EACH_IN_BLOCK(column, width) out[(offset)blockIdx.x * width + column] = widen(table[column]) * scale;
+struct Tap {
+    unsigned row;
+    float weight;
+};
+
+// Each row of `out` is the weighted sum of `count` rows of the table.
+KERNEL(512) blend_rows(Values table, const Tap* taps, int count, int width, Values out) {
+    taps += (offset)blockIdx.x * count;
+    FOR_EACH_PIECE(column, width) {
+        Piece sum = {};
+        for (int tap = 0; tap < count; tap++) {
+            Piece piece = table.get_piece((offset)taps[tap].row * width + column, width - column);
+            UNROLL for (int index = 0; index < 8; index++) sum[index] += piece[index] * taps[tap].weight;
+        }
+        out.set_piece((offset)blockIdx.x * width + column, width - column, sum);
+    }
 }
 
-// Block y is a head of `size` values, or 0 for a whole row. `in` may be `out`.
-KERNEL(512) normalize(const float* in, int stride, int size, int centred, float epsilon, const float* scale,
-                      const float* shift, int weight_rows, float* out, stored* copy) {
-    offset first = (offset)blockIdx.x * stride + blockIdx.y * size;
-    float mean = 0.0f, squares = 0.0f;
+// This block's token. With `drawn`, `rows` holds places among the tokens that `draw_tokens` has left there.
+DEVICE unsigned token_to_look_up(const unsigned* rows, const unsigned* drawn) { return drawn ? drawn[rows[blockIdx.x]] : rows[blockIdx.x]; }
+
+KERNEL(512) look_up(const stored* table, int stride, const unsigned* rows, const unsigned* drawn, int width, float scale, Values out) {
+    table += (offset)token_to_look_up(rows, drawn) * stride;
+    FOR_EACH_PIECE(column, width) {
+        Piece piece = load_piece(table + column);
+        UNROLL for (int index = 0; index < 8; index++) piece[index] *= scale;
+        out.set_piece((offset)blockIdx.x * width + column, width - column, piece);
+    }
+}
+
+// Block y is a head of `size` values, or 0 for a whole row. `in` may be `out`. A thread keeps its first piece in
+// registers, which in most models is all that it has.
+KERNEL(1024) normalize(Values in, int stride, int size, int centred, float epsilon, Values scale, Values shift,
+                       int weight_rows, Values out) {
+    const offset first = (offset)blockIdx.x * stride + blockIdx.y * size;
+    const int weights = blockIdx.y % weight_rows * size;
+    const int own_column = 8 * threadIdx.x;
+    const Piece own = in.get_piece(first + own_column, size - own_column);
+    auto piece_at = [&](int column) { return column == own_column ? own : in.get_piece(first + column, size - column); };
+
+    float mean = 0.0f;
     if (centred) {
-        FOR_EACH_IN_BLOCK(column, size) mean += in[first + column];
-        mean = block_sum(mean) / size;
+        FOR_EACH_PIECE(column, size) {
+            Piece piece = piece_at(column);
+            UNROLL for (int index = 0; index < 8; index++) mean += piece[index];
+        }
+        mean = block_join<Sum>(mean) / size;
     }
-    FOR_EACH_IN_BLOCK(column, size) squares += (in[first + column] - mean) * (in[first + column] - mean);
-    float factor = 1.0f / sqrtf(block_sum(squares) / size + epsilon);
-    int weights = blockIdx.y % weight_rows * size;
-    FOR_EACH_IN_BLOCK(column, size) {
-        float value = (in[first + column] - mean) * factor * scale[weights + column];
-        put(out, copy, first + column, shift ? value + shift[weights + column] : value);
+    float squares = 0.0f;
+    FOR_EACH_PIECE(column, size) {
+        Piece piece = piece_at(column);
+        UNROLL for (int index = 0; index < 8; index++) {
+            if (column + index < size) squares += (piece[index] - mean) * (piece[index] - mean);
+        }
+    }
+    const float factor = 1.0f / sqrtf(block_join<Sum>(squares) / size + epsilon);
+    FOR_EACH_PIECE(column, size) {
+        Piece piece = piece_at(column);
+        Piece scales = scale.get_piece(weights + column, size - column);
+        Piece shifts = {};
+        if (shift.word) shifts = shift.get_piece(weights + column, size - column);
+        UNROLL for (int index = 0; index < 8; index++) piece[index] = (piece[index] - mean) * factor * scales[index] + shifts[index];
+        out.set_piece(first + column, size - column, piece);
     }
 }
 
 // Here block x is a group of `size` columns, over all the rows.
-KERNEL(512) normalize_groups(const float* in, int rows, int width, int size, float epsilon, const float* scale,
-                             const float* shift, int activation, float* out) {
-    int count = rows * size, first = blockIdx.x * size;
-    double sum = 0.0, squares = 0.0;
+KERNEL(512) normalize_groups(Values in, int rows, int width, int size, float epsilon, Values scale, Values shift,
+                             int activation, Values out) {
+    const int count = rows * size;
+    const int first = blockIdx.x * size;
+    double sum = 0.0;
+    double squares = 0.0;
     FOR_EACH_IN_BLOCK(index, count) {
-        double x = in[(offset)(index / size) * width + first + index % size];
+        double x = in.get((offset)(index / size) * width + first + index % size);
         sum += x;
         squares += x * x;
     }
-    double mean = block_sum(sum) / count, variance = block_sum(squares) / count - mean * mean;
-    float factor = 1.0f / sqrtf(fmaxf((float)variance, 0.0f) + epsilon);
+    const double mean = block_join<Sum>(sum) / count;
+    const double variance = block_join<Sum>(squares) / count - mean * mean;
+    const float factor = 1.0f / sqrtf(fmaxf((float)variance, 0.0f) + epsilon);
     FOR_EACH_IN_BLOCK(index, count) {
         int column = first + index % size;
         offset at = (offset)(index / size) * width + column;
-        out[at] = activate(activation, (in[at] - (float)mean) * factor * scale[column] + (shift ? shift[column] : 0.0f));
-    }
-}
-
-KERNEL(512) rotate(float* matrix, int width, int heads, int size, const float* angles) {
-    int half = size / 2;
-    angles += (offset)blockIdx.x * size;
-    FOR_EACH_IN_BLOCK(pair, heads * half) {
-        float* value = matrix + (offset)blockIdx.x * width + pair / half * size + pair % half;
-        float low = value[0], high = value[half], cosine = angles[pair % half], sine = angles[half + pair % half];
-        value[0] = low * cosine - high * sine;
-        value[half] = high * cosine + low * sine;
+        float normal = (in.get(at) - (float)mean) * factor * scale.get(column) + (shift.word ? shift.get(column) : 0.0f);
+        out.set(at, activate(activation, normal));
     }
 }

@@ -2,22 +2,22 @@
 
 use super::scores::top;
 use super::sum;
-use crate::Sampling;
+use crate::Filters;
 
 /// `weights` are the logits' after the temperature, and the largest is 1.
-pub fn apply(logits: &[f32], sampling: &Sampling, weights: &mut [f32]) {
-    if (1..logits.len()).contains(&sampling.top_k) {
-        let floor = top(logits, sampling.top_k).last().map_or(f32::MIN, |&(_, logit)| logit);
+pub fn apply(logits: &[f32], filters: &Filters, weights: &mut [f32]) {
+    if (1..logits.len()).contains(&filters.top_k) {
+        let floor = top(logits, filters.top_k).last().map_or(f32::MIN, |&(_, logit)| logit);
         weights.iter_mut().zip(logits).for_each(|(weight, &logit)| *weight = if logit < floor { 0.0 } else { *weight });
     }
-    if sampling.top_p < 1.0 {
-        drop_below(weights, nucleus_floor(weights, sampling.top_p));
+    if filters.top_p < 1.0 {
+        drop_below(weights, nucleus_floor(weights, filters.top_p));
     }
-    if sampling.min_p > 0.0 {
-        drop_below(weights, sampling.min_p);
+    if filters.min_p > 0.0 {
+        drop_below(weights, filters.min_p);
     }
-    if sampling.typical_p < 1.0 {
-        keep_typical(weights, sampling.typical_p);
+    if filters.typical_p < 1.0 {
+        keep_typical(weights, filters.typical_p);
     }
 }
 

@@ -1,9 +1,7 @@
 //! Log-probabilities and the likeliest tokens of a row of logits.
 
-use tapetum_kernels::Shortlist;
-use tapetum_kernels::cpu::softmax_weights;
-
 use crate::Score;
+use crate::cpu::softmax_weights;
 
 /// NaN is passed over.
 pub fn largest(values: &[f32]) -> f32 {
@@ -45,17 +43,8 @@ pub fn log_softmax(logits: &mut [f32]) {
 }
 
 pub fn score(logits: &[f32], token: u32, count: usize) -> Score {
-    score_with(logits, normalizer(logits), token as usize, count)
-}
-
-pub fn shortlist_score(list: &Shortlist, place: usize, count: usize) -> Score {
-    let mut score = score_with(&list.logits, (list.largest, list.log_total), place, count);
-    score.top.iter_mut().for_each(|(place, _)| *place = list.tokens[*place as usize]);
-    score
-}
-
-fn score_with(logits: &[f32], (largest, log_total): (f32, f32), index: usize, count: usize) -> Score {
-    let own = logits[index];
+    let (largest, log_total) = normalizer(logits);
+    let own = logits[token as usize];
     let logprob = |logit: f32| logit - largest - log_total;
     Score {
         logprob: logprob(own),

@@ -1,0 +1,146 @@
+//! Collects the commands of one operation, or of a recording of many, with the lists that they read.
+
+use std::sync::Arc;
+
+use super::card::Card;
+use super::libraries::Address;
+use super::lists::Lists;
+use super::memory::Buffer;
+use super::program::{Command, Kernel, Launch, Program, Upload};
+use super::queue::Queue;
+use crate::{DType, Error, KEPT_DRAWS};
+
+/// Buffers that operations use for their own ends. One that needs more room works in parts.
+pub struct Scratch {
+    /// The inputs of a product, in the weights' type.
+    pub rounded: Buffer,
+    /// For each of their rows, what it was divided by to fit f16.
+    pub factors: Buffer,
+    /// Sums that are not finished, a tower's packed keys, shares of attention, pixels, or edited logits.
+    pub sums: Buffer,
+    /// Some rows of a quantized layer, unpacked.
+    pub slab: Buffer,
+    /// The tokens of the latest draws.
+    pub drawn: Buffer,
+}
+
+impl Scratch {
+    /// What the sizes are multiples of: 7.5 MiB on a T4.
+    pub fn unit(card: &Card) -> usize {
+        (card.memory / 2048).min(24 << 20) / 256 * 256
+    }
+
+    pub fn blas_bytes(card: &Card) -> usize {
+        (4 * Self::unit(card)).min(32 << 20)
+    }
+}
+
+/// Turns operations into commands. The modules beside this one each add their own operations.
+pub struct Builder {
+    pub card: Card,
+    pub dtype: DType,
+    pub scratch: Scratch,
+    commands: Vec<Command>,
+    uploads: Vec<Upload>,
+    /// Outside a recording. They stay on the card from one operation to the next, so a repeat costs no upload.
+    lists: Lists,
+    /// A recording's lists whose lengths follow from its number of rows, so that each keeps its address from step to step.
+    recorded_lists: Lists,
+    /// A recording's page tables, which grow.
+    recorded_tables: Lists,
+    is_recording: bool,
+}
+
+impl Builder {
+    pub fn new(queue: &Arc<Queue>, card: Card, dtype: DType) -> Result<Self, Error> {
+        let unit = Scratch::unit(&card);
+        Ok(Self {
+            card,
+            dtype,
+            scratch: Scratch {
+                rounded: Buffer::new(queue, 8 * unit)?,
+                factors: Buffer::new(queue, unit / 16)?,
+                sums: Buffer::new(queue, 16 * unit)?,
+                slab: Buffer::new(queue, 2 * unit)?,
+                drawn: Buffer::new(queue, 4 * KEPT_DRAWS)?,
+            },
+            commands: Vec::new(),
+            uploads: Vec::new(),
+            lists: Lists::new(Buffer::new(queue, 2 * unit)?),
+            recorded_lists: Lists::new(Buffer::new(queue, unit)?),
+            recorded_tables: Lists::new(Buffer::new(queue, unit)?),
+            is_recording: false,
+        })
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.is_recording
+    }
+
+    pub fn begin_recording(&mut self) {
+        self.recorded_lists.clear();
+        self.recorded_tables.clear();
+        self.is_recording = true;
+    }
+
+    /// Gives all that has been collected, and ends any recording.
+    pub fn finish(&mut self) -> Program {
+        let mut uploads = std::mem::take(&mut self.uploads);
+        let lists = [&mut self.lists, &mut self.recorded_lists, &mut self.recorded_tables];
+        uploads.extend(lists.into_iter().filter_map(Lists::take_upload));
+        if self.lists.is_half_full() {
+            self.lists.clear();
+        }
+        self.is_recording = false;
+        Program { uploads, commands: std::mem::take(&mut self.commands) }
+    }
+
+    /// The words that one operation's lists may take together, outside a recording.
+    pub fn list_room(&self) -> usize {
+        self.lists.capacity() / 2 - 64
+    }
+
+    /// Where the kernels will find `items`.
+    pub fn list<T: bytemuck::Pod>(&mut self, items: &[T]) -> Address {
+        let words = bytemuck::cast_slice(items);
+        if self.is_recording { self.recorded_lists.add(words) } else { self.lists.share(0, words) }
+    }
+
+    /// The same, for a list that later layers repeat. In a recording, it is shared only with those of the same label:
+    /// two that were equal by chance would change the commands, which then no graph would have.
+    pub fn repeated_list<T: bytemuck::Pod>(&mut self, label: usize, items: &[T]) -> Address {
+        if self.is_recording { self.recorded_lists.share(label, bytemuck::cast_slice(items)) } else { self.list(items) }
+    }
+
+    pub fn page_tables(&mut self, pages: &[u32]) -> Address {
+        if self.is_recording { self.recorded_tables.share(0, pages) } else { self.list(pages) }
+    }
+
+    /// Outside a recording, it comes before all the commands of the operation.
+    pub fn upload(&mut self, to: Address, mut bytes: Vec<u8>) {
+        if !self.is_recording {
+            return self.uploads.push(Upload { to, bytes });
+        }
+        let length = bytes.len();
+        bytes.resize(length.next_multiple_of(4), 0);
+        let words: Vec<u32> = bytes.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect();
+        let from = self.list(&words);
+        self.push(Command::Copy { from, to, bytes: length });
+    }
+
+    pub fn push(&mut self, command: Command) {
+        self.commands.push(command);
+    }
+
+    /// An empty grid launches nothing.
+    pub fn launch(&mut self, kernel: impl Into<Kernel>, grid: [usize; 3], threads: usize, arguments: Vec<u64>) {
+        if !grid.contains(&0) {
+            self.push(Command::Launch(Launch { kernel: kernel.into(), grid, threads, arguments }));
+        }
+    }
+}
+
+/// Whole warps with a thread for each of `tasks`, up to `most`.
+pub fn threads_for(tasks: usize, most: usize) -> usize {
+    tasks.next_multiple_of(32).clamp(32, most)
+}

@@ -1,0 +1,48 @@
+//! Memory on a card.
+
+use std::sync::Arc;
+
+use super::libraries::Address;
+use super::program::Values;
+use super::queue::Queue;
+use crate::{Error, Matrix};
+
+/// Aligned to 256 bytes.
+pub struct Buffer {
+    queue: Arc<Queue>,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl Buffer {
+    pub fn new(queue: &Arc<Queue>, bytes: usize) -> Result<Self, Error> {
+        let address = queue.call(move |executor| executor.allocate(bytes))?;
+        Ok(Self { queue: Arc::clone(queue), address, bytes })
+    }
+
+    /// A buffer that holds `values`. It waits, so that loading never has more than a layer on the host.
+    pub fn holding<T: bytemuck::Pod + Send>(queue: &Arc<Queue>, values: Vec<T>) -> Result<Self, Error> {
+        let buffer = Self::new(queue, size_of_val(values.as_slice()))?;
+        let address = buffer.address;
+        queue.call(move |executor| executor.write(address, bytemuck::cast_slice(&values)))?;
+        Ok(buffer)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let Self { address, bytes, .. } = *self;
+        self.queue.send(move |executor| executor.free(address, bytes));
+    }
+}
+
+/// What a [`Matrix`] holds on this backend.
+pub struct MatrixBuffer {
+    pub buffer: Buffer,
+    pub is_narrow: bool,
+}
+
+pub fn values(matrix: &Matrix) -> Values {
+    let MatrixBuffer { buffer, is_narrow } = matrix.storage.get();
+    Values { address: buffer.address, is_narrow: *is_narrow }
+}
