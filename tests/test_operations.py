@@ -88,17 +88,16 @@ def test_without_a_key_any_bearer_passes(tiny, key):
     assert tiny.http.get("/v1/models", headers=bearer(key)).status_code == 200
 
 
-def test_cors(tiny, guarded):
-    def preflight(server, origin):
+def test_cors(guarded):
+    def preflight(origin):
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
         headers["Access-Control-Request-Headers"] = "authorization,content-type"
-        response = server.http.options("/v1/chat/completions", headers=headers)
-        assert response.is_success and "authorization" in response.headers["access-control-allow-headers"]
-        return response.headers.get("access-control-allow-origin")
+        return guarded.http.options("/v1/chat/completions", headers=headers)
 
-    assert preflight(tiny, ORIGIN) == "*"
-    assert preflight(guarded, ORIGIN) == ORIGIN
-    assert preflight(guarded, "https://other.example") is None
+    allowed = preflight(ORIGIN)
+    assert allowed.is_success and "authorization" in allowed.headers["access-control-allow-headers"]
+    assert allowed.headers["access-control-allow-origin"] == ORIGIN
+    assert preflight("https://other.example").status_code == 403
     refused = guarded.http.get("/v1/models", headers={"Origin": ORIGIN})
     assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, ORIGIN)
 

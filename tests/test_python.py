@@ -311,6 +311,15 @@ def test_a_bad_prompt_among_many_is_named_and_the_engine_goes_on(llm):
     assert len(llm.generate("a")) == 1
 
 
+def test_an_error_keeps_the_answers_that_were_finished():
+    llm = LLM(TINY, max_num_seqs=2)
+    with pytest.raises(TypeError) as caught:
+        llm.generate([*({"prompt_token_ids": [1, 10 + index]} for index in range(100)), 7], GREEDY)
+    # At most 34 are in the engine at once.
+    assert len(caught.value.outputs) >= 100 - 34
+    assert all(result.prompt_token_ids == [1, 10 + index] for index, result in caught.value.outputs.items())
+
+
 @pytest.mark.parametrize(
     "prompt, error",
     [

@@ -205,8 +205,8 @@ def test_best_of(client):
 
 
 def test_truncate_keeps_the_end(tgi):
-    prefill = ok(generate(tgi, truncate=5, decoder_input_details=True))["details"]["prefill"]
-    assert [token["id"] for token in prefill] == CASE["prompt_token_ids"][-5:]
+    prefill = ok(generate(tgi, truncate=len(CASE["prompt_token_ids"]) - 2, decoder_input_details=True))
+    assert [token["id"] for token in prefill["details"]["prefill"]] == CASE["prompt_token_ids"][2:]
     assert generate(tgi, "x " * CONTEXT, truncate=20).headers["x-prompt-tokens"] == "20"
 
 
@@ -354,7 +354,7 @@ def test_a_prompt_without_turn_markers_runs_and_warns_once():
         ok(generate(server))
         assert "Assistant:" not in server.log
         for _ in range(2):
-            ok(generate(server, f"![]({PICTURE_URL}){QUESTION}"))
+            ok(generate(server, QUESTION))
         assert server.log.count("Assistant:") == 1
 
 

@@ -143,12 +143,17 @@ class LLM:
                 yield index, request
 
         results: dict[int, RequestOutput] = {}
-        with (
-            tqdm(total=total, desc="Processed prompts", unit="prompt", smoothing=0, disable=not use_tqdm) as bar,
-            contextlib.closing(self._runner.run(requests())) as outcomes,
-        ):
-            for index, outcome in outcomes:
-                with _naming(index, total):
-                    results[index] = outcome.result()
-                bar.update()
+        try:
+            with (
+                tqdm(total=total, desc="Processed prompts", unit="prompt", smoothing=0, disable=not use_tqdm) as bar,
+                contextlib.closing(self._runner.run(requests())) as outcomes,
+            ):
+                for index, outcome in outcomes:
+                    with _naming(index, total):
+                        results[index] = outcome.result()
+                    bar.update()
+        except BaseException as error:
+            # Hours of finished answers must not be lost to one bad prompt, or to Ctrl-C.
+            vars(error)["outputs"] = results
+            raise
         return [results[index] for index in range(len(results))]

@@ -285,6 +285,14 @@ WITH_TOOLS = {
 }
 
 
+def as_one_user_turn(messages):
+    """What two messages come to for a template that has no system role, or whose roles must alternate."""
+    first, second = (message["content"] for message in messages)
+    if isinstance(first, str):
+        return [says("user", f"{first}\n\n{second}")]
+    return [says("user", [text(f"{first[0]['text']}\n\n{second[0]['text']}"), *second[1:]])]
+
+
 def for_jinja(message, lists_only):
     """As `transformers` documents a message: a call's arguments are an object."""
     message = json.loads(json.dumps(message))
@@ -306,14 +314,18 @@ def test_the_chat_template_renders_as_in_jinja2(root, name, file, tmp_path):
     lists_only = "selectattr" in template
     conversations = STRINGS | (LISTS if "image" in template else {}) | (WITH_TOOLS if "tools" in template else {})
 
+    def in_jinja(messages, tools):
+        return render(template, [for_jinja(message, lists_only) for message in messages], **roles, **tools)
+
     with serve(tiny, "--chat-template", tmp_path / "template.jinja") as server:
         for title, messages in conversations.items():
             tools = {"tools": [WEATHER, CLOCK]} if title in WITH_TOOLS else {}
             reply = server.http.post("/chat_tokenize", json={"messages": request_messages(messages), **tools})
+            assert reply.status_code == 200, (title, reply.text)
             try:
-                expected = render(template, [for_jinja(message, lists_only) for message in messages], **roles, **tools)
-            except jinja2.TemplateError as refusal:
-                assert reply.is_client_error and str(refusal) in reply.text, title
-            else:
-                assert reply.status_code == 200, (title, reply.text)
-                assert reply.json()["templated_text"] == expected, title
+                expected = in_jinja(messages, tools)
+            except jinja2.TemplateError:
+                expected = None
+            if expected is None or "Be brief" in json.dumps(messages) and "Be brief" not in expected:
+                expected = in_jinja(as_one_user_turn(messages), tools)
+            assert reply.json()["templated_text"] == expected, title

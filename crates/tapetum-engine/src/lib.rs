@@ -23,8 +23,10 @@ pub use engine::{Engine, EngineOptions, Load};
 pub use events::{Choice, Event, Finish, Generation, Start, Token};
 pub use grammar::{Constraint, Grammar, GrammarCompiler};
 pub use memory::{MemoryShort, available_bytes};
-pub use prompt::{PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits};
-pub use request::{Attached, Beams, Chat, Content, Input, Message, Part, Request, Sampling, Scoring, Stopping};
+pub use prompt::{End, PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits};
+pub use request::{
+    Attached, Beams, Chat, Content, Input, Message, OwnSize, Part, Request, Sampling, Scoring, Stopping,
+};
 pub use tapetum_kernels::Score;
 
 #[derive(Clone, Debug, thiserror::Error)]

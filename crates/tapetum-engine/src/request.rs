@@ -12,7 +12,21 @@ use crate::{Grammar, Prompt};
 #[derive(Clone, Debug)]
 pub struct Attached {
     pub picture: Picture,
+    pub size: OwnSize,
+}
+
+impl From<Picture> for Attached {
+    fn from(picture: Picture) -> Self {
+        Self { picture, size: OwnSize::default() }
+    }
+}
+
+/// What a request says about the size of one picture.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OwnSize {
     pub low_detail: bool,
+    pub min_pixels: Option<usize>,
+    pub max_pixels: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -135,7 +149,7 @@ pub struct Stopping {
     /// Whether what stopped the answer stays in its text.
     pub keep_stop_text: bool,
     pub keep_stop_token: bool,
-    /// Unset, special tokens are left out but for those that carry content, such as a bounding box's.
+    /// Unset, special tokens are left out but for those that the model writes as content, such as markup.
     pub skip_special_tokens: Option<bool>,
 }
 

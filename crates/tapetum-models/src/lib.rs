@@ -7,6 +7,7 @@ pub mod checkpoint;
 mod decoder;
 mod families;
 mod features;
+mod hidden_tokens;
 mod layout;
 mod model;
 mod spec;

@@ -1,5 +1,8 @@
 //! Everything about a model but its weights: enough to build and count prompts.
 
+use std::collections::HashSet;
+use std::sync::OnceLock;
+
 use anyhow::{Result, anyhow};
 use serde::Deserialize;
 
@@ -7,7 +10,7 @@ use crate::checkpoint::{Checkpoint, Scheme, Settings};
 use crate::families::{self, Family, Slot};
 use crate::template::ChatTemplate;
 use crate::tokenizer::{BOUNDARY, Tokenizer};
-use crate::{DecoderConfig, Vision};
+use crate::{DecoderConfig, Vision, hidden_tokens};
 
 /// From `generation_config.json`. They apply where a request sets nothing.
 #[derive(Clone, Debug, Default)]
@@ -73,6 +76,7 @@ pub struct ModelSpec {
     pub slot: u32,
     /// The tokens that end an answer.
     pub end_tokens: Vec<u32>,
+    hidden_tokens: OnceLock<HashSet<u32>>,
 }
 
 impl ModelSpec {
@@ -117,7 +121,17 @@ impl ModelSpec {
         for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten().filter(|_| !is_tekken) {
             source = source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
         }
-        let mut spec = Self { checkpoint, family, scheme, tokenizer, template: None, defaults, slot, end_tokens };
+        let mut spec = Self {
+            checkpoint,
+            family,
+            scheme,
+            tokenizer,
+            template: None,
+            defaults,
+            slot,
+            end_tokens,
+            hidden_tokens: OnceLock::new(),
+        };
         let compiled =
             source.as_deref().or(spec.family.template).map(|source| spec.compile_template(source)).transpose()?;
         spec.template = compiled.or_else(|| is_tekken.then(ChatTemplate::mistral));
@@ -135,7 +149,8 @@ impl ModelSpec {
 
     /// Whether an answer's text leaves this token out, unless the request says otherwise.
     pub fn hides(&self, token: u32) -> bool {
-        self.tokenizer.is_special(token) && !self.family.content_tokens.contains(&self.tokenizer.name(token))
+        self.tokenizer.is_special(token)
+            && self.hidden_tokens.get_or_init(|| hidden_tokens::find(self)).contains(&token)
     }
 
     pub fn calls_in_tags(&self) -> bool {

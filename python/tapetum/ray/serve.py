@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import ipaddress
 import os
 import re
 import uuid
@@ -37,6 +38,14 @@ def _routing_key(body: bytes) -> str:
     return hashlib.sha256(source.rpartition(b";base64,")[2]).hexdigest()
 
 
+def _forwarded_headers(request: Request, checks_every_host: bool) -> _Headers:
+    """The engine checks `Host` as a server on loopback does, so it is renamed if the request came another way."""
+    address, _ = request.scope["server"]
+    if checks_every_host or ipaddress.ip_address(address).is_loopback:
+        return request.headers.items()
+    return [("x-forwarded-host" if name == "host" else name, value) for name, value in request.headers.items()]
+
+
 class _Replica:
     """One engine."""
 
@@ -66,7 +75,8 @@ class _Replica:
 class _Ingress:
     """Sends each request to the replica that has its picture."""
 
-    def __init__(self, replicas: Any, max_body_bytes: int, body_timeout: float) -> None:
+    def __init__(self, replicas: Any, max_body_bytes: int, body_timeout: float, checks_every_host: bool) -> None:
+        self._checks_every_host = checks_every_host
         self._replicas, self._max_body_bytes, self._body_timeout = replicas, max_body_bytes, body_timeout
 
     async def _read(self, request: Request) -> bytes:
@@ -85,7 +95,8 @@ class _Ingress:
             return JSONResponse({"error": error}, 408, {"connection": "close"})
         path = request.scope["path"].removeprefix(request.scope["root_path"])
         replica = self._replicas.options(stream=True, session_id=_routing_key(content))
-        reply = replica.answer.remote(request.method, quote(path or "/"), content, request.headers.items())
+        sent = _forwarded_headers(request, self._checks_every_host)
+        reply = replica.answer.remote(request.method, quote(path or "/"), content, sent)
         status, headers = await anext(reply)
         response = StreamingResponse(reply, status)
         response.raw_headers = [(name.encode(), value.encode()) for name, value in headers]
@@ -126,4 +137,5 @@ def build_app(
         max_ongoing_requests=window,
         max_queued_requests=window * num_replicas,
     )
-    return ingress.bind(replicas.bind(to_flags(keywords), window), max_body_bytes, float(body_timeout))
+    engines = replicas.bind(to_flags(keywords), window)
+    return ingress.bind(engines, max_body_bytes, float(body_timeout), bool(flags.get("allowed_hosts")))

@@ -260,9 +260,8 @@ impl PromptBuilder {
         }
         let (tokenizer, shield) = (&self.spec.tokenizer, draft.shield.as_ref());
         let (mut pictures, mut slots) = (Vec::new(), 0);
-        for (index, Attached { picture, low_detail }) in draft.pictures.iter().enumerate() {
-            let options =
-                LayoutOptions { side_limit: low_detail.then_some(fitting::LOW_DETAIL_SIDE), ..options.clone() };
+        for (index, Attached { picture, size }) in draft.pictures.iter().enumerate() {
+            let options = fitting::with_own_size(options, *size, picture.size());
             let (layout, cost) = self.lay_out(picture.size(), index, &options, budget)?;
             slots += layout.slot_count();
             if slots > self.hopeless_slots() {

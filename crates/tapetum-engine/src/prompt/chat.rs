@@ -1,16 +1,22 @@
 //! Runs messages through the chat template, in the form that the template takes.
 
+use std::borrow::Cow;
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
-use tapetum_models::template::ChatTemplate;
+use tapetum_models::template::{ChatTemplate, ContentForms};
 use tapetum_models::tokenizer::Shield;
 use tapetum_models::{Markers, ModelSpec};
 
 use super::builder::Draft;
+use super::repair::REPAIRS;
 use crate::{Attached, Chat, Content, Error, Message, Part};
 
 /// Follows the text that is to be continued, to find its end in what the template writes. Its space shows whether
 /// the template trims.
 const CONTINUE_MARK: &str = "TAPETUM_CONTINUES_HERE ";
+/// With a number and a full stop, this stands for each text while we see what a template shows. No filter changes digits.
+const PROBE: &str = "3141592653";
 
 pub fn pictures(parts: &[Part]) -> impl Iterator<Item = Attached> {
     parts.iter().filter_map(|part| if let Part::Picture(picture) = part { Some(picture.clone()) } else { None })
@@ -42,15 +48,80 @@ fn cover_entries(shield: &Shield, entries: &Map<String, Value>) -> Map<String, V
     entries.iter().map(|(key, value)| (shield.cover(key), cover_json(shield, value))).collect()
 }
 
+#[derive(Clone, Copy)]
 struct Writer<'a> {
     template: &'a ChatTemplate,
     shield: &'a Shield,
     markers: Option<&'a Markers>,
+    chat: &'a Chat,
     /// The user has typed the placeholder once for each picture.
     typed_placeholders: bool,
 }
 
 impl Writer<'_> {
+    fn refusal(&self, reason: &str) -> Error {
+        Error::Template(format!("the chat template refused these messages: {}", self.shield.uncover(reason)))
+    }
+
+    /// `contents` has the parts of each message.
+    fn write(&self, messages: &[Message], contents: &[Vec<Part>]) -> Result<String, Error> {
+        let mut written = Vec::new();
+        let mut first_picture = 0;
+        for (message, parts) in messages.iter().zip(contents) {
+            written.push(self.message(message, parts, first_picture));
+            first_picture += pictures(parts).count();
+        }
+        let mut variables = cover_entries(self.shield, &self.chat.variables);
+        variables.insert("messages".into(), written.into());
+        variables.insert("add_generation_prompt".into(), self.chat.add_generation_prompt.into());
+        self.template.render(variables).map_err(|reason| self.refusal(&reason))
+    }
+
+    /// Fails unless the template shows every text and every picture.
+    ///
+    /// It is given probes for the texts, since it may rightly change the real ones, as by dropping earlier reasoning.
+    fn check_complete(&self, messages: &[Message]) -> Result<(), Error> {
+        let mut contents: Vec<Vec<Part>> = messages.iter().map(parts).collect();
+        let mut roles_of_probes = Vec::new();
+        for (message, parts) in messages.iter().zip(&mut contents) {
+            for part in parts.iter_mut().filter(|part| matches!(part, Part::Text(text) if !text.trim().is_empty())) {
+                *part = Part::Text(format!("{PROBE}{}.", roles_of_probes.len()));
+                roles_of_probes.push(&message.role);
+            }
+        }
+        let text = Writer { typed_placeholders: false, ..*self }.write(messages, &contents)?;
+        let numbers = text.split(PROBE).skip(1).filter_map(|rest| rest.split_once('.')?.0.parse().ok());
+        let shown: HashSet<usize> = numbers.collect();
+        if let Some((_, role)) = roles_of_probes.iter().enumerate().find(|(number, _)| !shown.contains(number)) {
+            return Err(Error::Template(format!("the chat template leaves out the text of a {role} message")));
+        }
+        let sent = contents.iter().flat_map(|parts| pictures(parts)).count();
+        match self.markers.map(|markers| markers.split(&text).1.len()) {
+            Some(shown) if shown < sent => Err(Error::Template(format!(
+                "the chat template shows only {shown} of the {sent} picture(s); send them in user messages"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// The conversation as it is if the template shows all of it, or else rearranged until it does.
+    fn arrange(&self) -> Result<Cow<'_, [Message]>, Error> {
+        let unchanged = Ok(Cow::Borrowed(&self.chat.messages[..]));
+        // One that never shows a user's text is not a chat format: its author builds the prompt from other variables.
+        if self.template.forms("user") == (ContentForms { string: false, list: false }) {
+            return unchanged;
+        }
+        let Err(mut problem) = self.check_complete(&self.chat.messages) else { return unchanged };
+        let mut messages = self.chat.messages.clone();
+        for repair in REPAIRS {
+            if repair(&mut messages) {
+                let Err(left) = self.check_complete(&messages) else { return Ok(Cow::Owned(messages)) };
+                problem = left;
+            }
+        }
+        Err(problem)
+    }
+
     fn message(&self, message: &Message, parts: &[Part], first_picture: usize) -> Value {
         let forms = self.template.forms(&message.role);
         let is_plain =
@@ -123,15 +194,13 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<Draft, Error> {
             spec.checkpoint.name()
         ))
     })?;
-    let mut contents: Vec<Vec<Part>> = chat.messages.iter().map(parts).collect();
-    if chat.continue_final_message {
-        let last_text = contents.last_mut().into_iter().flatten().rfind(|part| matches!(part, Part::Text(_)));
-        let Some(Part::Text(text)) = last_text else {
-            return Err(Error::Invalid("continue_final_message is set, but the last message has no text".to_owned()));
-        };
-        *text += CONTINUE_MARK;
+    if chat.variables.get("documents").is_some_and(|documents| *documents != json!([]))
+        && !template.mentions("documents")
+    {
+        return Err(Error::Template("the chat template leaves out `documents`; put them in a message".to_owned()));
     }
-    let pictures: Vec<Attached> = contents.iter().flat_map(|parts| pictures(parts)).collect();
+    let contents: Vec<Vec<Part>> = chat.messages.iter().map(parts).collect();
+    let picture_count = contents.iter().flat_map(|parts| pictures(parts)).count();
     let all_texts = || contents.iter().flat_map(|parts| texts(parts));
 
     let markers = spec.vision().map(|vision| vision.markers());
@@ -145,29 +214,25 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<Draft, Error> {
         .ok_or_else(|| Error::Invalid("the messages use every private-use character; remove some".to_owned()))?;
 
     let typed_placeholders = !template.forms("user").list
-        && !pictures.is_empty()
+        && picture_count > 0
         && all_texts().map(|text| markers.map_or(0, |markers| markers.split(text).1.len())).sum::<usize>()
-            == pictures.len();
-    let writer = Writer { template, shield: &shield, markers, typed_placeholders };
-    let mut variables = cover_entries(&shield, &chat.variables);
-    let firsts =
-        contents.iter().scan(0, |count, parts| Some(std::mem::replace(count, *count + self::pictures(parts).count())));
-    let messages = chat
-        .messages
-        .iter()
-        .zip(&contents)
-        .zip(firsts)
-        .map(|((message, parts), first)| writer.message(message, parts, first));
-    variables.insert("messages".into(), messages.collect());
-    variables.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
-    let refused = |reason: String| {
-        Error::Template(format!("the chat template refused these messages: {}", shield.uncover(&reason)))
-    };
-    let mut text = template.render(variables).map_err(refused)?;
+            == picture_count;
+    let writer = Writer { template, shield: &shield, markers, chat, typed_placeholders };
 
+    let messages = writer.arrange()?;
+    let mut contents: Vec<Vec<Part>> = messages.iter().map(parts).collect();
+    if chat.continue_final_message {
+        let last_text = contents.last_mut().into_iter().flatten().rfind(|part| matches!(part, Part::Text(_)));
+        let Some(Part::Text(text)) = last_text else {
+            return Err(Error::Invalid("continue_final_message is set, but the last message has no text".to_owned()));
+        };
+        *text += CONTINUE_MARK;
+    }
+    let pictures: Vec<Attached> = contents.iter().flat_map(|parts| pictures(parts)).collect();
+    let mut text = writer.write(&messages, &contents)?;
     if chat.continue_final_message {
         let end =
-            text.rfind(CONTINUE_MARK.trim_end()).ok_or_else(|| refused("it does not show the last one".to_owned()))?;
+            text.rfind(CONTINUE_MARK.trim_end()).ok_or_else(|| writer.refusal("it does not show the last one"))?;
         text.truncate(if text[end..].starts_with(CONTINUE_MARK) { end } else { text[..end].trim_end().len() });
     }
     Ok(Draft {

@@ -1,11 +1,29 @@
 //! Choosing a layout within a budget of tokens.
 
+use tapetum_media::Size;
 use tapetum_models::LayoutOptions;
+
+use crate::OwnSize;
 
 /// No family's reference goes beyond this many pixels a side.
 const LARGEST_SIDE: usize = 1 << 16;
 /// What `detail: "low"` means in OpenAI's API.
-pub const LOW_DETAIL_SIDE: usize = 512;
+const LOW_DETAIL_SIDE: usize = 512;
+
+/// The options for one picture. Families that know no `max_pixels` get the longer side that it comes to.
+pub fn with_own_size(options: &LayoutOptions, own: OwnSize, picture: Size) -> LayoutOptions {
+    let longer_side = |pixels: usize| {
+        let scale = (pixels as f64 / picture.pixels() as f64).sqrt();
+        (picture.width.max(picture.height) as f64 * scale).ceil() as usize
+    };
+    let side_limits = [own.low_detail.then_some(LOW_DETAIL_SIDE), own.max_pixels.map(longer_side)];
+    LayoutOptions {
+        min_pixels: own.min_pixels.or(options.min_pixels),
+        max_pixels: own.max_pixels.or(options.max_pixels),
+        side_limit: side_limits.into_iter().flatten().min(),
+        ..options.clone()
+    }
+}
 
 /// The options of the largest layout that costs at most `budget`, or of the smallest if none does.
 pub fn within<E>(

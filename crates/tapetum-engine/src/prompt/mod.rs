@@ -3,6 +3,7 @@
 mod builder;
 mod chat;
 mod fitting;
+mod repair;
 mod too_long;
 
 use std::ops::Range;
@@ -12,6 +13,14 @@ use tapetum_media::{Picture, Size};
 use tapetum_models::Layout;
 
 pub use self::builder::{PictureOptions, PromptBuilder, PromptLimits};
+use crate::Error;
+
+/// One end of a prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    First,
+    Last,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PictureCost {
@@ -107,19 +116,26 @@ impl Prompt {
         [(index - behind) as u32; 3]
     }
 
-    /// Keeps the last `length` tokens. A picture that the cut would go through is dropped whole.
-    pub fn keep_last(&mut self, length: usize) {
-        let mut cut = self.tokens.len().saturating_sub(length);
-        for dropped in
-            self.pictures.extract_if(.., |picture| picture.span.start < self.tokens.len().saturating_sub(length))
-        {
-            cut = cut.max(dropped.span.end);
+    /// Keeps `length` tokens at one end. Only text may be cut, so it fails if a picture would be.
+    pub fn truncate(&mut self, length: usize, keep: End) -> Result<(), Error> {
+        let total = self.tokens.len();
+        let kept = if keep == End::First { 0..length.min(total) } else { total.saturating_sub(length)..total };
+        let is_cut = |picture: &PlacedPicture| picture.span.start < kept.start || picture.span.end > kept.end;
+        if let Some(index) = self.pictures.iter().position(is_cut) {
+            let needed = match keep {
+                End::First => self.pictures[self.pictures.len() - 1].span.end,
+                End::Last => total - self.pictures[0].span.start,
+            };
+            let advice = format!("keep at least {needed}, send fewer pictures, or set max_image_tokens");
+            return Err(Error::picture(index, format!("would be cut by keeping {length} of {total} tokens; {advice}")));
         }
-        self.tokens.drain(..cut);
+        self.tokens.truncate(kept.end);
+        self.tokens.drain(..kept.start);
         for PlacedPicture { runs, span, .. } in &mut self.pictures {
             for range in runs.iter_mut().map(|run| &mut run.tokens).chain([span]) {
-                *range = range.start - cut..range.end - cut;
+                *range = range.start - kept.start..range.end - kept.start;
             }
         }
+        Ok(())
     }
 }

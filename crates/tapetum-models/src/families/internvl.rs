@@ -75,7 +75,6 @@ pub fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
     };
     Ok(Family {
         stop_tokens: &["<|im_end|>", "<|end|>", "<|endoftext|>"],
-        content_tokens: &["<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"],
         own_template: Some(template(&config, if is_nvlm { NVLM_SYSTEM } else { INTERNVL_SYSTEM })?),
         ..Family::new(decoder, TensorNames::new(&prefixes).ignoring(unused), vision)
     })

@@ -58,7 +58,6 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     };
     Ok(Family {
         stop_tokens: &["<|im_end|>", "<|endoftext|>"],
-        content_tokens: &["<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>", "<point>", "</point>"],
         ..Family::new(decoder, TensorNames::new(&[("llm.", ""), ("model.", "")]), vision)
     })
 }

@@ -82,8 +82,6 @@ pub struct Family {
     pub vision: Option<Box<dyn Vision>>,
     /// Tokens that end a turn, whether or not the checkpoint lists them as ends.
     pub stop_tokens: &'static [&'static str],
-    /// Special tokens that are part of an answer, such as those around a bounding box.
-    pub content_tokens: &'static [&'static str],
     /// A chat template, for checkpoints that have none.
     pub template: Option<&'static str>,
     /// One that comes before the checkpoint's, which is that of the text model.
@@ -103,7 +101,6 @@ impl Family {
             names,
             vision: None,
             stop_tokens: &[],
-            content_tokens: &[],
             template: None,
             own_template: None,
             calls_in_tags: false,

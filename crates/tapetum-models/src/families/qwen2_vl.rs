@@ -17,8 +17,6 @@ use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
 /// The published checkpoints' most tokens a picture. There is always room for this, whatever a fine-tune has set.
 const PUBLISHED_MAX_TOKENS: usize = 16_384;
-const GROUNDING_TOKENS: [&str; 6] =
-    ["<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Version {
@@ -76,7 +74,6 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     };
     Ok(Family {
         stop_tokens: &["<|im_end|>", "<|endoftext|>"],
-        content_tokens: &GROUNDING_TOKENS,
         calls_in_tags: true,
         ..Family::new(decoder, TensorNames::new(&[("model.", ""), ("language_model.", "")]), vision)
     })

@@ -93,6 +93,19 @@ impl ChatTemplate {
         })
     }
 
+    /// What it writes around a conversation whose texts are all `x`, with a system message if it takes one.
+    pub(crate) fn example(&self) -> Option<String> {
+        let message = |role: &&str| {
+            let content = if self.forms(role).string { json!("x") } else { json!([{"type": "text", "text": "x"}]) };
+            json!({"role": role, "content": content})
+        };
+        let roles = ["system", "user", "assistant", "user"];
+        [&roles[..], &roles[1..]].into_iter().find_map(|roles| {
+            let messages = ("messages".to_owned(), roles.iter().map(message).collect());
+            self.render(Map::from_iter([messages, ("add_generation_prompt".to_owned(), true.into())])).ok()
+        })
+    }
+
     /// Whether a Jinja template has this text in it.
     pub fn mentions(&self, text: &str) -> bool {
         self.source.contains(text)

@@ -133,7 +133,7 @@ pub const OTHERS: &[(&str, Meaning)] = &[
     ("context-size", Ours("max-model-len")),
     ("api-keys", Ours("api-key")),
     ("cors-allow-origins", Ours("allowed-origins")),
-    ("cors", IdleSwitch(ALWAYS)),
+    ("cors", IdleSwitch("only the origins that --allowed-origins names may call")),
     ("f16", IdleSwitch("weights keep their 16 bits")),
     ("debug", IdleSwitch("see --log-level")),
 ];

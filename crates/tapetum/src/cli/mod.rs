@@ -6,6 +6,7 @@ mod count;
 mod doctor;
 mod files;
 mod flags;
+mod localai_access;
 mod logging;
 mod run;
 mod serve;

@@ -44,7 +44,7 @@ pub struct RunArgs {
 }
 
 fn attach(path: &Path, max_pixels: u64) -> Result<Part> {
-    Ok(Part::Picture(Attached { picture: read_picture(path, max_pixels)?, low_detail: false }))
+    Ok(Part::Picture(Attached::from(read_picture(path, max_pixels)?)))
 }
 
 pub fn run(arguments: RunArgs) -> Result<()> {

@@ -11,7 +11,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::flags::{EngineFlags, FileFlags, PictureFlags};
 use super::values;
-use crate::server::{self, Dialect, Limits, ModelConfig, Models, Settings, ToolFormat, localai};
+use crate::server::{self, Access, Dialect, Limits, ModelConfig, Models, Settings, ToolFormat, localai};
 
 #[derive(Args)]
 pub struct ServeArgs {
@@ -60,9 +60,18 @@ struct ServerFlags {
     /// Keys that requests must send as a bearer token
     #[arg(long, value_name = "KEY", num_args = 1..)]
     api_key: Vec<String>,
-    /// Origins whose pages may call the server; * is any
-    #[arg(long, value_name = "ORIGIN", num_args = 1.., default_value = "*")]
+    /// Origins whose pages may call the server; * is any [default: only its own]
+    #[arg(long, value_name = "ORIGIN", num_args = 1..)]
     allowed_origins: Vec<String>,
+    /// Names that the server answers to, beside localhost and addresses [default: any, with a key or off loopback]
+    #[arg(long, value_name = "HOST", num_args = 1..)]
+    allowed_hosts: Vec<String>,
+    /// Do not serve the playground
+    #[arg(long)]
+    disable_webui: bool,
+    /// Do not serve /metrics
+    #[arg(long)]
+    disable_metrics_endpoint: bool,
     /// The only hosts that picture URLs may name, private ones included [default: any public host]
     #[arg(long, value_name = "HOST", num_args = 1..)]
     allowed_media_domains: Vec<String>,
@@ -158,13 +167,8 @@ impl ServeArgs {
                 trusted: true,
                 ..given
             };
-            settings = Settings {
-                dialect: Dialect::Vllm,
-                keys: Vec::new(),
-                trusts_templates: true,
-                paces_fetches: true,
-                ..settings
-            };
+            settings.access.keys.clear();
+            settings = Settings { dialect: Dialect::Vllm, trusts_templates: true, paces_fetches: true, ..settings };
         }
         let device = self.engine.device.open(configs.iter().filter_map(|config| config.threads).max())?;
         let (options, files) =
@@ -212,8 +216,13 @@ impl ServeArgs {
                 8000
             }),
             dialect: flags.dialect,
-            keys: flags.api_key.iter().filter(|key| !key.is_empty()).cloned().collect(),
-            origins: values::list(&flags.allowed_origins),
+            access: Access::new(
+                flags.api_key.clone(),
+                &values::list(&flags.allowed_origins),
+                &values::list(&flags.allowed_hosts),
+            )?,
+            serves_playground: !flags.disable_webui,
+            serves_metrics: !flags.disable_metrics_endpoint,
             fetch: FetchPolicy {
                 timeout: limits.image_fetch_timeout,
                 max_bytes: limits.max_body_bytes,

@@ -11,6 +11,7 @@ use tapetum_models::checkpoint::read_text;
 
 use super::Cli;
 use super::aliases::{LOCALAI_VARIABLES, Meaning, OTHERS, SHORT, TGI};
+use super::localai_access::{LocalAiAccess, Setting};
 
 pub struct Translated {
     pub arguments: Vec<OsString>,
@@ -20,7 +21,7 @@ pub struct Translated {
 /// Two flags for one setting. The later source wins, and only the command line may not have both.
 const RIVALS: [[&str; 2]; 2] = [["speculation", "no-speculation"], ["max-concurrent-requests", "max-num-queued-reqs"]];
 
-type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// A flag, with `-` for `_`, and the values that belong to it.
 struct Flag {
@@ -34,7 +35,7 @@ fn meaning(name: &str) -> Option<Meaning> {
     TGI.iter().chain(OTHERS).find(|(alias, _)| *alias == name).map(|(_, meaning)| *meaning)
 }
 
-fn truth(word: &str) -> Option<bool> {
+pub fn truth(word: &str) -> Option<bool> {
     match word.to_lowercase().as_str() {
         "true" | "1" | "yes" | "on" => Some(true),
         "false" | "0" | "no" | "off" => Some(false),
@@ -87,35 +88,42 @@ pub fn translate(mut arguments: Vec<OsString>, variables: Variables<'_>) -> Resu
     if is_tgi {
         names.extend(TGI.iter().filter(|(name, _)| *name != "model-id" || !has_model).map(|(name, _)| (*name, "")));
     } else if !has_model && last("model-id").is_none() {
-        names.extend(
-            LOCALAI_VARIABLES
-                .iter()
-                .flat_map(|name| [(*name, ""), (*name, "LOCALAI_")])
-                .chain([("api-key", "LOCALAI_"), ("api-keys", "LOCALAI_")]),
-        );
+        names.extend(LOCALAI_VARIABLES.iter().flat_map(|name| [(*name, ""), (*name, "LOCALAI_")]));
     }
+    names.push(("api-keys", "LOCALAI_"));
     let from_variable = |(name, prefix): (&str, &str)| {
         let typed = format!("{prefix}{}", name.to_uppercase().replace('-', "_"));
-        let value = variables(&typed)?;
-        let values = if name.starts_with("api-key") && prefix == "LOCALAI_" {
-            value.split(',').map(str::to_owned).collect()
-        } else {
-            vec![value]
-        };
-        Some(Flag { name: name.to_owned(), typed, values })
+        Some(Flag { name: name.to_owned(), values: vec![variables(&typed)?], typed })
     };
-    let flags: Vec<Flag> = names.into_iter().filter_map(from_variable).chain(flags).collect();
+    let is_localai = !is_tgi && (has_model_files || !has_model && last("model-id").is_none());
+    let localai = if subcommand == "serve" { LocalAiAccess::read(variables, is_localai)? } else { Default::default() };
+    let from_localai = |Setting { flag, variable, value }| {
+        // Its keys have commas between them, as those of its flag do.
+        let name = if flag == "api-key" { "api-keys" } else { flag };
+        Flag { name: name.to_owned(), typed: variable, values: vec![value] }
+    };
+    let takes_no_defaults = is_tgi && subcommand == "serve" && last("generation-config").is_none();
+    let from_variables =
+        localai.settings.into_iter().map(from_localai).chain(names.into_iter().filter_map(from_variable));
+    let flags: Vec<Flag> = from_variables.chain(flags).collect();
 
     let (mut ours, mut notices) = (Vec::new(), Vec::new());
     if variables("API_KEY").is_some() && !flags.iter().any(|flag| flag.name.starts_with("api-key")) {
-        notices.push("API_KEY is read only under --dialect tgi, so no key is asked for; give --api-key".to_owned());
+        notices.push(
+            "API_KEY is read only where TGI or LocalAI is launched, so no key is asked for; give --api-key".to_owned(),
+        );
     }
     for flag in flags {
         translator.apply(flag, &mut ours, &mut notices)?;
     }
+    for (name, values) in [("api-key", localai.keys), ("allowed-origins", localai.origins)] {
+        ours.extend((!values.is_empty()).then(|| Flag { name: name.to_owned(), typed: String::new(), values }));
+    }
     let start = ["tapetum", subcommand]
         .into_iter()
         .chain(is_tgi.then_some("--dialect=tgi"))
+        // TGI takes no sampling defaults from generation_config.json.
+        .chain(takes_no_defaults.then_some("--generation-config=vllm"))
         .map(str::to_owned)
         .chain(positional);
     let flags = ours.into_iter().flat_map(|Flag { name, values, .. }| match &values[..] {
@@ -247,6 +255,10 @@ impl Translator<'_> {
         values.retain(|_| arity > 0);
         if name == "api-keys" {
             values = values.iter().flat_map(|keys| keys.split(',')).map(str::to_owned).collect();
+            // A comma may end the list, but a list with no key at all is refused later.
+            if values.iter().any(|key| !key.trim().is_empty()) {
+                values.retain(|key| !key.trim().is_empty());
+            }
         }
         if ["quantize", "quantization"].contains(&name.as_str())
             && let Err(problem) = super::values::quantization(&value)

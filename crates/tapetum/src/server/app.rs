@@ -14,6 +14,7 @@ use super::{Models, Settings};
 pub struct App {
     pub settings: Settings,
     pub models: Models,
+    pub is_on_loopback: bool,
     pub fetcher: Fetcher,
     pub backlog: Option<Backlog>,
     pub metrics: Metrics,
@@ -30,7 +31,7 @@ pub fn now() -> u64 {
 }
 
 impl App {
-    pub fn new(settings: Settings, models: Models) -> anyhow::Result<Self> {
+    pub fn new(settings: Settings, models: Models, is_on_loopback: bool) -> anyhow::Result<Self> {
         Ok(Self {
             fetcher: Fetcher::new(settings.fetch.clone()),
             backlog: settings.paces_fetches.then(Backlog::new),
@@ -42,6 +43,7 @@ impl App {
             ready: AtomicBool::new(false),
             settings,
             models,
+            is_on_loopback,
         })
     }
 

@@ -11,6 +11,7 @@ use serde_json::Value;
 use tapetum_media::Claim;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
+use super::access::KeyNumber;
 use super::app::App;
 use super::error::{ApiError, ApiResult, Kind};
 use super::{Field, Limits};
@@ -35,6 +36,7 @@ pub struct Call {
     pub app: Arc<App>,
     body: Value,
     pub attachments: Attachments,
+    pub key: KeyNumber,
     pub lease: Arc<Lease>,
     pub arrived: Instant,
     /// Open for as long as the client waits.
@@ -60,6 +62,7 @@ impl Call {
         let admitted = admitted
             .and_then(|place| if declared > Some(limits.body_bytes) { Err(too_large(limits)) } else { Ok(place) });
         let (attachments, held) = (request.extensions_mut().remove().unwrap_or_default(), app.waiting_bytes.claim());
+        let key = request.extensions().get().copied().unwrap_or_default();
         let lease = match admitted {
             Ok(place) => Arc::new(Lease { _place: place, fetched: app.waiting_bytes.claim() }),
             Err(error) => return Err(discard(request.into_body(), limits, error)),
@@ -75,7 +78,7 @@ impl Call {
         let (client, _waiting) = watch::channel(());
         let prepared = tokio::task::spawn_blocking(move || {
             let (_held, body) = (held, parse(bytes, &app.settings.limits)?);
-            prepare(&Call { app, body, attachments, lease, arrived, client })
+            prepare(&Call { app, body, attachments, key, lease, arrived, client })
         });
         prepared.await.map_err(|_| ApiError::new(Kind::Internal, "preparing the request failed"))?
     }

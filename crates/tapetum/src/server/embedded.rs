@@ -40,12 +40,13 @@ pub struct Reply {
 
 impl Embedded {
     pub fn new(settings: Settings, models: Models) -> Result<Self> {
-        let app = Arc::new(App::new(settings, models)?);
+        // A caller that listens on other interfaces leaves `Host` out.
+        let app = Arc::new(App::new(settings, models, true)?);
         if app.settings.loads_at_start {
             app.models.load(0)?;
         }
         app.mark_ready();
-        let (router, runtime) = (routes::router(&app)?, super::runtime()?);
+        let (router, runtime) = (routes::router(&app), super::runtime()?);
         runtime.spawn(async move {
             loop {
                 tokio::time::sleep(super::UPKEEP_INTERVAL).await;

@@ -154,14 +154,26 @@ impl<'a> Field<'a> {
         self.is_set().then(|| self.items()?.iter().map(token).collect()).transpose()
     }
 
-    /// For fields that would change the answer and are not implemented. Off and empty values pass.
-    pub fn refuse(&self, keys: &[&str]) -> ApiResult<()> {
-        let is_off = |value: &Value| {
-            value.is_null() || value == false || value == "" || value.as_array().is_some_and(Vec::is_empty)
-        };
-        match keys.iter().map(|key| self.get(key)).find(|field| !is_off(field.value)) {
-            Some(field) => Err(field.error("is not implemented; leave it out")),
-            None => Ok(()),
+    /// Whether it is null, false or empty, and so asks for nothing.
+    pub fn is_off(&self) -> bool {
+        match self.value {
+            Value::Null | Value::Bool(false) => true,
+            Value::String(text) => text.is_empty(),
+            Value::Array(items) => items.is_empty(),
+            Value::Object(entries) => entries.is_empty(),
+            Value::Bool(true) | Value::Number(_) => false,
         }
+    }
+
+    pub fn unimplemented(&self) -> ApiError {
+        self.error("is not implemented; leave it out")
+    }
+
+    /// For fields that would change the answer and are not implemented.
+    pub fn refuse(&self, keys: &[&str]) -> ApiResult<()> {
+        keys.iter()
+            .map(|key| self.get(key))
+            .find(|field| !field.is_off())
+            .map_or(Ok(()), |field| Err(field.unimplemented()))
     }
 }

@@ -31,6 +31,7 @@ pub struct Job {
 impl Job {
     pub fn submit(call: &Call, model: &Arc<Served>, mut request: Request) -> ApiResult<Self> {
         request.lease = Some(Arc::clone(&call.lease) as _);
+        request.cache_salt = format!("{} {}", call.key.0, request.cache_salt);
         request.stopping.texts.extend(model.config.stop_texts.iter().cloned());
         let (prompt, choices) = (Arc::clone(&request.prompt), vec![(None, None); request.choices]);
         Ok(Self {

@@ -1,5 +1,6 @@
 //! The HTTP server. Each dialect only translates to the engine's one request.
 
+mod access;
 mod app;
 mod backlog;
 mod call;
@@ -15,10 +16,11 @@ mod openai;
 mod openapi;
 mod pictures;
 mod playground;
-mod raw;
 mod routes;
 mod settings;
 mod tgi;
+mod turn_format;
+mod unsupported;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -30,6 +32,7 @@ use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 
+pub use self::access::Access;
 use self::app::App;
 pub use self::embedded::{Embedded, Part, Reply};
 pub use self::field::Field;
@@ -53,18 +56,19 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 
 pub fn serve(settings: Settings, models: Models) -> Result<()> {
     let runtime = runtime()?;
-    let result = runtime.block_on(run(Arc::new(App::new(settings, models)?)));
+    let result = runtime.block_on(run(settings, models));
     runtime.shutdown_background();
     result
 }
 
-async fn run(app: Arc<App>) -> Result<()> {
-    let Settings { host, port, .. } = &app.settings;
+async fn run(settings: Settings, models: Models) -> Result<()> {
+    let Settings { host, port, .. } = &settings;
     let listener = TcpListener::bind((host.as_str(), *port)).await;
     let listener =
         listener.with_context(|| format!("could not listen on {host}:{port}; choose another --host or --port"))?;
     let address = listener.local_addr()?;
-    let server = accept(listener, routes::router(&app)?, &app);
+    let app = Arc::new(App::new(settings, models, address.ip().is_loopback())?);
+    let server = accept(listener, routes::router(&app), &app);
 
     let supervise = async {
         if app.settings.loads_at_start {

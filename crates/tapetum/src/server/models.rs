@@ -1,16 +1,17 @@
 //! The models that are served. Each is loaded on first use, and idle ones make room when memory is short.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use tapetum_engine::{Engine, EngineOptions, MemoryShort, available_bytes};
+use tapetum_engine::{Chat, Content, Engine, EngineOptions, MemoryShort, Message, available_bytes};
 use tapetum_kernels::Device;
 use tapetum_models::{GenerationDefaults, ModelSpec};
 
 use super::error::{ApiError, ApiResult, Kind};
 use super::localai::Templates;
+use super::turn_format::TurnFormat;
 use super::{Dialect, Field};
 
 #[derive(Default)]
@@ -39,6 +40,7 @@ pub struct Served {
     pub engine: Engine,
     pub defaults: GenerationDefaults,
     pub raw_prompt_warning: Once,
+    turn_format: OnceLock<Option<TurnFormat>>,
 }
 
 impl Served {
@@ -53,6 +55,26 @@ impl Served {
 
     pub fn spec(&self) -> &ModelSpec {
         self.engine.prompts().spec()
+    }
+
+    /// `None` if it has no chat template.
+    pub fn turn_format(&self) -> Option<&TurnFormat> {
+        self.turn_format.get_or_init(|| TurnFormat::of(self)).as_ref()
+    }
+
+    /// With the template and the system prompt of its model file, if it has one.
+    pub fn chat(&self, messages: Vec<Message>) -> Chat {
+        let mut chat = Chat::new(messages);
+        chat.template = self.config.templates.chat_template(self.spec());
+        // LocalAI's templates leave the BOS token to the tokenizer.
+        chat.add_special_tokens = chat.template.is_some();
+        if let Some(text) = &self.config.system_prompt {
+            chat.variables.insert("system_prompt".to_owned(), text.as_str().into());
+            if chat.template.is_none() && chat.messages.iter().all(|message| message.role != "system") {
+                chat.messages.insert(0, Message::new("system", Content::Text(text.clone())));
+            }
+        }
+        chat
     }
 }
 
@@ -156,7 +178,13 @@ impl Models {
         };
         tracing::info!("loaded {} in {:.2?}", config.names[0], started.elapsed());
         let defaults = config.defaults.clone().or(&spec.defaults);
-        let served = Arc::new(Served { config: Arc::clone(config), engine, defaults, raw_prompt_warning: Once::new() });
+        let served = Arc::new(Served {
+            config: Arc::clone(config),
+            engine,
+            defaults,
+            raw_prompt_warning: Once::new(),
+            turn_format: OnceLock::new(),
+        });
         self.lock().push(Arc::clone(&served));
         Ok(served)
     }

@@ -68,6 +68,7 @@ fn generation_fields() -> Vec<Value> {
         each("use_beam_search return_token_ids return_tokens_as_token_ids return_details", &of("boolean")),
         json!({
             "temperature": number("number", 0.0, Some(2.0)), "min_p": number("number", 0.0, Some(1.0)), "seed": of("integer"),
+            "truncation_side": {"enum": ["left", "right"]},
             "repetition_penalty": {"type": "number", "exclusiveMinimum": 0}, "length_penalty": number("number", -10.0, Some(10.0)),
             "stop": {"anyOf": [string, list(&string)]}, "logit_bias": {"type": "object", "additionalProperties": of("number")},
             "stream_options": object(&[], &[each("include_usage continuous_usage_stats", &of("boolean"))]),
@@ -81,7 +82,7 @@ fn generation_fields() -> Vec<Value> {
 fn messages(image: &Value) -> Value {
     let text = object(&["type", "text"], &[json!({"type": {"enum": ["text", "input_text"]}, "text": of("string")})]);
     let content = json!({"anyOf": [of("string"), list(&json!({"anyOf": [text, image]}))]});
-    let fields = json!({"role": {"enum": ["system", "developer", "user", "assistant", "tool"]}, "content": content, "tool_calls": list(&of("object"))});
+    let fields = json!({"role": {"enum": ["system", "developer", "user", "assistant", "tool"]}, "content": content, "images": list(&of("string")), "tool_calls": list(&of("object"))});
     json!({"type": "array", "minItems": 1, "items": object(&["role"], &[fields, each("name tool_call_id", &of("string"))])})
 }
 
@@ -99,7 +100,13 @@ fn detail() -> Value {
 
 fn chat_fields() -> Vec<Value> {
     let url = object(&["url"], &[json!({"url": of("string"), "detail": detail()})]);
-    let image = object(&["type", "image_url"], &[json!({"type": {"const": "image_url"}, "image_url": url})]);
+    let image = object(
+        &["type", "image_url"],
+        &[
+            json!({"type": {"const": "image_url"}, "image_url": url}),
+            each("min_pixels max_pixels", &number("integer", 1.0, None)),
+        ],
+    );
     let tool = object(
         &["function"],
         &[json!({"type": {"const": "function"}, "function": object(&["name"], &[function_fields()])})],
@@ -114,7 +121,7 @@ fn chat_fields() -> Vec<Value> {
 fn tgi_request(more: Value) -> Value {
     let grammar = json!({"type": {"enum": ["json", "json_object", "json_schema", "regex"]}, "value": {"type": ["object", "string"]}});
     let parameters = [
-        each("do_sample details decoder_input_details return_full_text", &of("boolean")),
+        each("do_sample details decoder_input_details return_full_text raw", &of("boolean")),
         each("max_new_tokens top_k truncate best_of", &number("integer", 1.0, None)),
         each("seed top_n_tokens", &number("integer", 0.0, None)),
         each("top_p typical_p", &share()),
@@ -143,6 +150,7 @@ pub fn document() -> Value {
     let response_fields = json!({
         "model": of("string"), "input": {"anyOf": [of("string"), messages(&input_image)]}, "instructions": of("string"),
         "max_output_tokens": number("integer", 1.0, None), "temperature": number("number", 0.0, Some(2.0)), "top_p": share(),
+        "include": list(&of("string")), "top_logprobs": number("integer", 0.0, None), "truncation": {"enum": ["auto", "disabled"]},
         "stream": of("boolean"), "text": object(&[], &[json!({"format": of("object")})]),
     });
     let responses =

@@ -3,14 +3,14 @@
 use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
-use tapetum_engine::{Attached, Part, PictureOptions};
+use tapetum_engine::{Attached, Input, OwnSize, Part, PictureOptions, Prompt};
 use tapetum_media::Picture;
 use tapetum_models::LayoutOptions;
 
 use super::call::Call;
 use super::error::{ApiError, ApiResult, Kind};
 use super::models::Served;
-use super::{Dialect, Field};
+use super::{Dialect, Field, unsupported};
 
 const FETCHES_AT_ONCE: usize = 16;
 const MAX_TILES: usize = 256;
@@ -21,12 +21,12 @@ const MAX_SPLITS: usize = 100_000;
 #[derive(Clone, Copy)]
 pub enum Piece<'a> {
     Text(&'a str),
-    Picture { source: &'a str, low_detail: bool },
+    Picture { source: &'a str, size: OwnSize },
 }
 
 impl<'a> Piece<'a> {
     pub fn picture(source: &'a str) -> Self {
-        Self::Picture { source, low_detail: false }
+        Self::Picture { source, size: OwnSize::default() }
     }
 }
 
@@ -147,11 +147,21 @@ pub fn load(call: &Call, model: &Served, groups: &[Vec<Piece<'_>>]) -> ApiResult
     let mut pictures = call.while_awaited(all)?.into_iter();
     let mut part = |piece: &Piece<'_>| match *piece {
         Piece::Text(text) => Some(Part::Text(text.to_owned())),
-        Piece::Picture { low_detail, .. } => {
-            pictures.next().map(|picture| Part::Picture(Attached { picture, low_detail }))
-        }
+        Piece::Picture { size, .. } => pictures.next().map(|picture| Part::Picture(Attached { picture, size })),
     };
     Ok(groups.iter().map(|pieces| pieces.iter().filter_map(&mut part).collect()).collect())
+}
+
+/// A prompt that runs as written, with no chat template.
+pub fn raw_prompt(
+    call: &Call,
+    model: &Served,
+    pieces: Vec<Piece<'_>>,
+    add_special_tokens: bool,
+    options: &PictureOptions,
+) -> ApiResult<Prompt> {
+    let parts = load(call, model, &[pieces])?.concat();
+    Ok(model.engine.prompts().build(&Input::Raw { parts, add_special_tokens }, options)?)
 }
 
 /// `mm_processor_kwargs`, on top of `base`.
@@ -189,6 +199,7 @@ pub fn read_layout_options(kwargs: &Field<'_>, base: LayoutOptions) -> ApiResult
 /// A request's own settings, on top of the server's.
 pub fn read_options(call: &Call, fields: &Field<'_>) -> ApiResult<PictureOptions> {
     let base = &call.app.settings.pictures;
+    unsupported::check_media_io(&fields.get("media_io_kwargs"))?;
     Ok(PictureOptions {
         layout: read_layout_options(&fields.get("mm_processor_kwargs"), base.layout.clone())?,
         max_tokens: fields.get("max_image_tokens").count(1..=usize::MAX)?.or(base.max_tokens),

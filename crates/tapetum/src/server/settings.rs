@@ -5,7 +5,7 @@ use std::time::Duration;
 use tapetum_engine::PictureOptions;
 use tapetum_media::FetchPolicy;
 
-use super::ToolFormat;
+use super::{Access, ToolFormat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Dialect {
@@ -30,8 +30,9 @@ pub struct Settings {
     pub host: String,
     pub port: u16,
     pub dialect: Dialect,
-    pub keys: Vec<String>,
-    pub origins: Vec<String>,
+    pub access: Access,
+    pub serves_playground: bool,
+    pub serves_metrics: bool,
     pub fetch: FetchPolicy,
     /// Whether a request waits to fetch its pictures while many others wait for the model.
     pub paces_fetches: bool,

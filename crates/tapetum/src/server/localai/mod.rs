@@ -107,11 +107,13 @@ fn read_model(model: &Field<'_>, folder: &Path) -> ApiResult<ModelConfig> {
         "quantization",
         "grammar",
         "cutstrings",
+        "extract_regex",
         "trimspace",
         "trimsuffix",
         "rope_scaling",
     ])?;
-    model.get("parameters").refuse(&["grammar", "ignore_eos", "logit_bias"])?;
+    model.get("parameters").refuse(&["grammar", "ignore_eos", "logit_bias", "negative_prompt"])?;
+    model.get("template").refuse(&["reply_prefix"])?;
     let (parameters, name) = (model.get("parameters").section()?, model.get("name"));
     let source = parameters.get("model").required_text()?;
     if source.to_lowercase().ends_with(".gguf") {

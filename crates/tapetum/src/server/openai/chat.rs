@@ -25,6 +25,7 @@ pub struct Prepared {
     readers: Vec<CallReader>,
     /// Goes before each answer.
     echo: String,
+    returns_prompt_text: bool,
 }
 
 pub fn prepare(call: &Call) -> ApiResult<Prepared> {
@@ -52,11 +53,12 @@ pub fn prepare(call: &Call) -> ApiResult<Prepared> {
     let echo = echoed.map(|piece| if let Piece::Text(text) = piece { *text } else { "" }).collect();
     let prompt = messages::build_prompt(call, &model, turns, &tools)?;
     Ok(Prepared {
-        job: Job::submit(call, &model, generation.request(prompt))?,
+        job: Job::submit(call, &model, generation.request(prompt)?)?,
         readers: vec![reader; generation.n],
         reply,
         generation,
         echo,
+        returns_prompt_text: body.get("return_prompt_text").flag()?,
     })
 }
 
@@ -93,6 +95,9 @@ impl Prepared {
     fn describe_prompt(&self, reply: &mut Value) {
         if self.reply.token_ids {
             reply["prompt_token_ids"] = self.job.prompt.tokens().into();
+        }
+        if self.returns_prompt_text {
+            reply["prompt_text"] = self.job.prompt.text().into();
         }
         if self.generation.scoring.prompt.is_some() {
             reply["prompt_logprobs"] =

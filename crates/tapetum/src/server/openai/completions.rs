@@ -16,7 +16,7 @@ use crate::server::call::Call;
 use crate::server::error::{ApiError, ApiResult, Kind};
 use crate::server::job::Job;
 use crate::server::models::Served;
-use crate::server::{Dialect, Field, pictures, raw};
+use crate::server::{Dialect, Field, pictures, turn_format, unsupported};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 /// Limits on what the prompts and choices of one request multiply to.
@@ -37,22 +37,25 @@ pub struct Prepared {
 
 pub fn read_prompt(call: &Call, model: &Served, prompt: &Field<'_>) -> ApiResult<Prompt> {
     let (body, options) = (call.body(), pictures::read_options(call, &call.body())?);
+    unsupported::check_media(&body, &["multi_modal_data"])?;
+    let media = body.get("multi_modal_data");
+    if media.object()?.into_iter().flatten().any(|(kind, _)| kind != "image" && !media.get(kind).is_off()) {
+        return Err(media.error("may hold only `image`; video and audio are not read"));
+    }
     let Value::String(text) = prompt.value else {
-        if body.get("multi_modal_data").get("image").is_set() {
-            return Err(body
-                .get("multi_modal_data")
-                .error("needs a prompt of text, with a placeholder for each picture"));
+        if media.get("image").is_set() {
+            return Err(media.error("needs a prompt of text, with a placeholder for each picture"));
         }
         let tokens = prompt.value.is_array().then(|| prompt.tokens()).transpose()?.flatten();
         let tokens = tokens.ok_or_else(|| prompt.wrong("a string, a list of token ids, or a list of either"))?;
         return Ok(model.engine.prompts().build(&Input::Tokens(tokens), &options)?);
     };
-    let images = body.get("multi_modal_data").section()?.get("image");
+    let images = media.get("image");
     let images = if images.value.is_string() { vec![images] } else { images.items()? };
     let attached: Vec<&str> = images.iter().map(Field::required_text).collect::<ApiResult<_>>()?;
     let text = model.config.templates.completion(text).map_err(|problem| ApiError::new(Kind::Template, problem))?;
     let add_special_tokens = body.get("add_special_tokens").boolean()?.unwrap_or(true);
-    raw::prompt(call, model, pictures::split_raw(&text, &attached, model)?, add_special_tokens, &options)
+    pictures::raw_prompt(call, model, pictures::split_raw(&text, &attached, model)?, add_special_tokens, &options)
 }
 
 pub fn prepare(call: &Call) -> ApiResult<Prepared> {
@@ -83,9 +86,9 @@ pub fn prepare(call: &Call) -> ApiResult<Prepared> {
     }
     let mut scores = 0;
     let submit = |prompt: &Field<'_>| {
-        let request = generation.request(read_prompt(call, &model, prompt)?);
+        let request = generation.request(read_prompt(call, &model, prompt)?)?;
         if prompt.value.is_string() {
-            raw::warn_if_unformatted(&model, &request.prompt);
+            turn_format::warn_if_unformatted(&model, request.prompt.text());
         }
         scores += generation.scoring.prompt.map_or(0, |top| request.prompt.tokens().len() * generation.n * (top + 1));
         if scores > MAX_PROMPT_SCORES {

@@ -1,11 +1,11 @@
 //! The fields that chat, completions and responses share: sampling, stopping and the number of choices.
 
-use tapetum_engine::{Beams, Choice, Grammar, Prompt, Request, Sampling, Scoring, Stopping};
+use tapetum_engine::{Beams, Choice, End, Grammar, Prompt, Request, Sampling, Scoring, Stopping};
 
-use crate::server::Field;
 use crate::server::call::Call;
 use crate::server::error::ApiResult;
 use crate::server::models::Served;
+use crate::server::{Field, unsupported};
 
 const MAX_BAD_WORDS: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
@@ -22,7 +22,8 @@ pub struct Generation {
     /// Choices that are generated.
     pub best_of: usize,
     beams: Option<Beams>,
-    truncate: Option<usize>,
+    /// How many of the prompt's tokens are kept, and at which end.
+    truncation: Option<(usize, End)>,
     cache_salt: String,
     pub stream: bool,
 }
@@ -89,20 +90,26 @@ fn read_sampling(call: &Call, model: &Served) -> ApiResult<Sampling> {
     })
 }
 
+fn read_truncation(body: &Field<'_>, model: &Served) -> ApiResult<Option<(usize, End)>> {
+    let longest = model.engine.prompts().longest_prompt();
+    let field = body.get("truncate_prompt_tokens");
+    let length = if field.value == -1 {
+        Some(longest)
+    } else {
+        field.count(1..=usize::MAX).map_err(|_| field.wrong("-1, or a whole number from 1 up"))?
+    };
+    // This is how responses ask for it.
+    let is_automatic = body.get("truncation").one_of(&["auto", "disabled"])? == Some("auto");
+    let cuts_right = body.get("truncation_side").one_of(&["left", "right"])? == Some("right");
+    let keep = if cuts_right { End::First } else { End::Last };
+    Ok(length.or(is_automatic.then_some(longest)).map(|length| (length.min(longest), keep)))
+}
+
 impl Generation {
     /// `max_tokens` applies if the request sets none; it may set no less than `fewest_tokens`.
     pub fn read(call: &Call, model: &Served, max_tokens: Option<usize>, fewest_tokens: usize) -> ApiResult<Self> {
         let (body, limits) = (call.body(), &call.app.settings.limits);
-        body.refuse(&[
-            "logits_processors",
-            "prompt_embeds",
-            "lora_request",
-            "suffix",
-            "audio",
-            "functions",
-            "function_call",
-            "web_search_options",
-        ])?;
+        unsupported::check_generation(&body)?;
         let max_tokens = body
             .first(&["max_completion_tokens", "max_tokens", "max_output_tokens"])
             .count(fewest_tokens..=usize::MAX)?
@@ -129,15 +136,10 @@ impl Generation {
         if stream && scoring.prompt.is_some() {
             return Err(body.get("prompt_logprobs").error("cannot be streamed; leave out one of the two"));
         }
-        let longest = model.engine.prompts().longest_prompt();
-        let truncate = match body.get("truncate_prompt_tokens") {
-            field if field.value == -1 => Some(longest),
-            field => field.count(1..=usize::MAX).map_err(|_| field.wrong("-1, or a whole number from 1 up"))?,
-        };
         Ok(Self {
             sampling: read_sampling(call, model)?,
             best_of: if beams.is_some() { n } else { best_of },
-            truncate: truncate.map(|length| length.min(longest)),
+            truncation: read_truncation(&body, model)?,
             cache_salt: match body.get("cache_salt").text()?.unwrap_or_default() {
                 salt if salt.len() > MAX_SALT_BYTES => {
                     return Err(body.get("cache_salt").wrong(format!("at most {MAX_SALT_BYTES} bytes")));
@@ -153,10 +155,12 @@ impl Generation {
         })
     }
 
-    pub fn request(&self, mut prompt: Prompt) -> Request {
-        prompt.keep_last(self.truncate.unwrap_or(usize::MAX));
+    pub fn request(&self, mut prompt: Prompt) -> ApiResult<Request> {
+        if let Some((length, keep)) = self.truncation {
+            prompt.truncate(length, keep)?;
+        }
         let answer = self.scoring.answer.or((self.best_of > self.n).then_some(0));
-        Request {
+        Ok(Request {
             stopping: self.stopping.clone(),
             scoring: Scoring { answer, ..self.scoring },
             choices: self.best_of,
@@ -164,7 +168,7 @@ impl Generation {
             grammar: self.grammar.clone(),
             beams: self.beams,
             ..Request::new(prompt, self.sampling.clone())
-        }
+        })
     }
 }
 

@@ -22,7 +22,7 @@ impl Logprobs<'_> {
         }
     }
 
-    pub fn chat(&self, tokens: &[Token]) -> Value {
+    pub fn chat(&self, tokens: &[Token]) -> Vec<Value> {
         let entry = |token: u32, logprob: f32| json!({"token": self.name(token), "logprob": logprob.max(FLOOR), "bytes": self.tokenizer.bytes(token)});
         let step = |token: &Token| {
             let score = token.score.as_ref()?;

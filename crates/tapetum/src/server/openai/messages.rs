@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use tapetum_engine::{Chat, Content, Input, Message, Prompt};
+use tapetum_engine::{Content, Input, Message, OwnSize, Prompt};
 
 use super::tools::{self, Tools};
 use crate::server::call::Call;
 use crate::server::error::{ApiError, ApiResult};
 use crate::server::models::Served;
 use crate::server::pictures::{self, Piece};
-use crate::server::{Dialect, Field};
+use crate::server::{Dialect, Field, unsupported};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+/// Where Ollama's and LocalAI's clients list a message's pictures.
+const PICTURE_LISTS: [&str; 2] = ["images", "string_images"];
+const REASONING: [&str; 2] = ["reasoning_content", "reasoning"];
+const MAX_PIXELS: usize = 1 << 30;
 
 /// A message whose pictures are not loaded yet.
 pub struct Turn<'a> {
@@ -32,13 +36,26 @@ impl<'a> Turn<'a> {
         let (role, content) = (message.clone().section()?.get("role"), message.get("content"));
         let role = role.one_of(&ROLES)?.ok_or_else(|| role.wrong(format!("one of: {}", ROLES.join(", "))))?;
         let mut turn = Self::with_content(if role == "developer" { "system" } else { role }, &content, dialect)?;
-        for key in ["name", "tool_call_id", "reasoning_content"] {
+        message.refuse(&["audio", "function_call", "tools"])?;
+        unsupported::check_media(message, &PICTURE_LISTS)?;
+        let beside = read_pictures_beside(message)?;
+        let has_pictures_beside = !beside.is_empty();
+        turn.plain &= !has_pictures_beside;
+        turn.pieces.splice(..0, beside);
+        if let Some(refusal) = message.get("refusal").text()?.filter(|_| content.is_off()) {
+            turn.pieces.push(Piece::Text(refusal));
+        }
+        for key in ["name", "tool_call_id"] {
             turn.fields.extend(message.get(key).text()?.map(|text| (key.to_owned(), text.into())));
+        }
+        // Templates read it under either name.
+        if let Some(reasoning) = message.first(&REASONING).text()? {
+            turn.fields.extend(REASONING.map(|key| (key.to_owned(), reasoning.into())));
         }
         let calls: Vec<Value> = message.get("tool_calls").items()?.iter().map(read_call).collect::<ApiResult<_>>()?;
         if !calls.is_empty() {
             turn.fields.insert("tool_calls".to_owned(), calls.into());
-        } else if !content.is_set() && role != "assistant" {
+        } else if !content.is_set() && role != "assistant" && !has_pictures_beside {
             return Err(content.wrong("a string or a list of parts"));
         }
         Ok(turn)
@@ -66,26 +83,63 @@ impl<'a> Turn<'a> {
     }
 }
 
+/// They go before the message's content.
+fn read_pictures_beside<'a>(message: &Field<'a>) -> ApiResult<Vec<Piece<'a>>> {
+    let mut pictures = Vec::new();
+    for list in PICTURE_LISTS.map(|key| message.get(key)).into_iter().filter(|list| !list.is_off()) {
+        for item in if list.value.is_array() { list.items()? } else { vec![list] } {
+            pictures.push(match item.value {
+                Value::Object(_) if item.get("image_url").is_set() => read_picture(&item)?,
+                Value::Object(_) => Piece::picture(item.first(&["data", "url"]).required_text()?),
+                _ => Piece::picture(item.required_text()?),
+            });
+        }
+    }
+    Ok(pictures)
+}
+
+/// Clients put a picture's settings beside `image_url`, or inside it.
+fn read_picture<'a>(part: &Field<'a>) -> ApiResult<Piece<'a>> {
+    let image = part.get("image_url");
+    let setting = |key: &str| Some(part.get(key)).filter(Field::is_set).unwrap_or_else(|| image.get(key));
+    unsupported::check_media(part, &["image_url"])?;
+    if !part.get("text").is_off() {
+        return Err(part
+            .get("text")
+            .error("stands in a picture's part, where it is not read; give it a part of its own"));
+    }
+    for holder in [part, &image] {
+        holder.refuse(&[
+            "resized_height",
+            "resized_width",
+            "max_dynamic_patch",
+            "min_dynamic_patch",
+            "max_long_side_pixel",
+        ])?;
+    }
+    let size = OwnSize {
+        low_detail: setting("detail").one_of(&["auto", "low", "high", "original"])? == Some("low"),
+        min_pixels: setting("min_pixels").count(1..=MAX_PIXELS)?,
+        max_pixels: setting("max_pixels").count(1..=MAX_PIXELS)?,
+    };
+    let url = if image.value.is_object() { image.get("url") } else { image.clone() };
+    Ok(Piece::Picture { source: url.required_text()?, size })
+}
+
 /// The parts of chat completions, and those of responses.
 fn read_part<'a>(part: &Field<'a>) -> ApiResult<Piece<'a>> {
     if let Value::String(text) = part.value {
         return Ok(Piece::Text(text));
     }
-    let (kind, image) = (part.clone().section()?.get("type"), part.get("image_url"));
-    match kind.text()?.unwrap_or(if image.is_set() { "image_url" } else { "text" }) {
-        "text" | "input_text" | "output_text" => Ok(Piece::Text(part.get("text").required_text()?)),
-        "refusal" => Ok(Piece::Text(part.get("refusal").required_text()?)),
-        "image_url" | "input_image" => {
-            let (url, detail) = if image.value.is_object() {
-                (image.get("url"), image.get("detail"))
-            } else {
-                (image, part.get("detail"))
-            };
-            let low_detail = detail.one_of(&["auto", "low", "high", "original"])? == Some("low");
-            Ok(Piece::Picture { source: url.required_text()?, low_detail })
-        }
-        _ => Err(kind.wrong("text or image_url; video, audio and files are not read")),
-    }
+    let kind = part.clone().section()?.get("type");
+    let text_key = match kind.text()?.unwrap_or(if part.get("image_url").is_set() { "image_url" } else { "text" }) {
+        "text" | "input_text" | "output_text" => "text",
+        "refusal" => "refusal",
+        "image_url" | "input_image" => return read_picture(part),
+        _ => return Err(kind.wrong("text or image_url; video, audio and files are not read")),
+    };
+    unsupported::check_media(part, &[])?;
+    Ok(Piece::Text(part.get(text_key).required_text()?))
 }
 
 /// Templates expect a call's arguments as an object, and clients send them as a string of JSON.
@@ -121,48 +175,48 @@ pub fn chat_prompt(call: &Call, model: &Served) -> ApiResult<Prompt> {
     build_prompt(call, model, read_turns(call)?, &Tools::read(&call.body())?)
 }
 
-pub fn build_prompt<'a>(call: &Call, model: &'a Served, mut turns: Vec<Turn<'a>>, tools: &Tools) -> ApiResult<Prompt> {
-    let (body, settings) = (call.body(), &call.app.settings);
-    let mut chat = Chat::new(Vec::new());
-    let asked_to_open = body.get("add_generation_prompt").boolean()?;
-    let tgi_continues = settings.dialect == Dialect::Tgi
-        && asked_to_open != Some(true)
-        && turns.last().is_some_and(|turn| turn.role == "assistant");
-    chat.continue_final_message = body.get("continue_final_message").boolean()?.unwrap_or(tgi_continues);
-    chat.add_generation_prompt = asked_to_open.unwrap_or(!chat.continue_final_message);
-    if chat.continue_final_message && chat.add_generation_prompt {
+/// Whether the answer goes on from the last message, where the request does not say.
+fn continues_by_default(call: &Call, turns: &[Turn<'_>]) -> bool {
+    let body = call.body();
+    let last_item = body.value["input"].as_array().and_then(|items| items.last());
+    let is_unfinished = last_item.is_some_and(|item| item["status"] == "in_progress" || item["status"] == "incomplete");
+    (call.app.settings.dialect == Dialect::Tgi || is_unfinished)
+        && body.value["add_generation_prompt"] != true
+        && turns.last().is_some_and(|turn| turn.role == "assistant")
+}
+
+fn read_variables(body: &Field<'_>) -> ApiResult<Map<String, Value>> {
+    let mut variables = body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default();
+    if body.get("documents").is_set() {
+        variables.insert("documents".to_owned(), body.get("documents").value.clone());
+    }
+    if let Some(effort) = body.get("reasoning_effort").text()?.or(body.get("reasoning").get("effort").text()?) {
+        variables.insert("reasoning_effort".to_owned(), effort.into());
+        variables.entry("enable_thinking").or_insert((effort != "none").into());
+    }
+    Ok(variables)
+}
+
+pub fn build_prompt(call: &Call, model: &Served, turns: Vec<Turn<'_>>, tools: &Tools) -> ApiResult<Prompt> {
+    let body = call.body();
+    unsupported::check_media(&body, &[])?;
+    let continues = body.get("continue_final_message").boolean()?.unwrap_or_else(|| continues_by_default(call, &turns));
+    let opens_turn = body.get("add_generation_prompt").boolean()?.unwrap_or(!continues);
+    if continues && opens_turn {
         return Err(ApiError::invalid("`continue_final_message` and `add_generation_prompt` cannot both be true"));
     }
-    chat.variables = body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default();
-    chat.variables.extend(
-        ["documents", "reasoning_effort"]
-            .iter()
-            .filter(|key| body.get(key).is_set())
-            .map(|key| (key.to_string(), body.get(key).value.clone())),
-    );
-
-    let own_template = body.get("chat_template");
-    chat.template = match own_template.text()? {
-        Some(_) if !settings.trusts_templates => {
-            return Err(own_template.error("needs the server to run with --trust-request-chat-template"));
+    let mut variables = read_variables(&body)?;
+    let add_special_tokens = body.get("add_special_tokens").flag()?;
+    let field = body.get("chat_template");
+    let own_template = match field.text()? {
+        Some(_) if !call.app.settings.trusts_templates => {
+            return Err(field.error("needs the server to run with --trust-request-chat-template"));
         }
-        Some(source) => Some(Arc::new(
-            model.spec().compile_template(source).map_err(|error| own_template.error(format!("failed: {error:#}")))?,
-        )),
-        None => model.config.templates.chat_template(model.spec()),
+        Some(source) => {
+            Some(model.spec().compile_template(source).map_err(|error| field.error(format!("failed: {error:#}")))?)
+        }
+        None => None,
     };
-    // LocalAI's templates leave the BOS token to the tokenizer.
-    chat.add_special_tokens =
-        body.get("add_special_tokens").flag()? || chat.template.is_some() && !own_template.is_set();
-    if chat.template.is_some() && !own_template.is_set() {
-        chat.variables.shift_remove("system_prompt");
-    }
-    if let Some(text) = model.config.system_prompt.as_deref() {
-        chat.variables.insert("system_prompt".to_owned(), text.into());
-        if chat.template.is_none() && turns.iter().all(|turn| turn.role != "system") {
-            turns.insert(0, Turn::text("system", text));
-        }
-    }
 
     let options = pictures::read_options(call, &body)?;
     let contents = pictures::load(call, model, &turns.iter().map(|turn| turn.pieces.clone()).collect::<Vec<_>>())?;
@@ -170,7 +224,19 @@ pub fn build_prompt<'a>(call: &Call, model: &'a Served, mut turns: Vec<Turn<'a>>
         let text = || pieces.iter().map(|piece| if let Piece::Text(text) = piece { *text } else { "" }).collect();
         Message { fields, ..Message::new(role, if plain { Content::Text(text()) } else { Content::Parts(parts) }) }
     };
-    chat.messages = turns.into_iter().zip(contents).map(message).collect();
+    let mut chat = model.chat(turns.into_iter().zip(contents).map(message).collect());
+    if let Some(template) = own_template {
+        chat.template = Some(Arc::new(template));
+        chat.add_special_tokens = false;
+    } else if chat.template.is_some() {
+        // A model file's template writes this variable as the operator's own words.
+        variables.shift_remove("system_prompt");
+    }
+    variables.append(&mut chat.variables);
+    chat.variables = variables;
+    chat.add_special_tokens |= add_special_tokens;
+    chat.continue_final_message = continues;
+    chat.add_generation_prompt = opens_turn;
     tools::show_to_model(tools, tools::format_of(call, model), &mut chat, model.spec());
     Ok(model.engine.prompts().build(&Input::Chat(chat), &options)?)
 }

@@ -9,6 +9,7 @@ use tapetum_engine::{Finish, Token};
 
 use super::format;
 use super::generation::Generation;
+use super::logprobs::Logprobs;
 use super::messages::{self, Turn, call_json};
 use super::reply::new_id;
 use super::tool_calls::{CallReader, ToolCall};
@@ -28,6 +29,8 @@ pub struct Prepared {
     opening: Value,
     message_id: String,
     text: String,
+    /// One for each token so far, if they are asked for.
+    logprobs: Vec<Value>,
     calls: Vec<ToolCall>,
     cut_off: bool,
 }
@@ -68,15 +71,39 @@ fn read_turns<'a>(body: &Field<'a>, dialect: Dialect) -> ApiResult<Vec<Turn<'a>>
     Ok(turns)
 }
 
+/// How many of the likeliest tokens to report, if `include` asks for log-probabilities.
+fn read_logprobs(call: &Call) -> ApiResult<Option<usize>> {
+    const LOGPROBS: &str = "message.output_text.logprobs";
+    // These ask for more about items that no response here has.
+    const OF_ABSENT_ITEMS: [&str; 7] = [
+        "reasoning.encrypted_content",
+        "message.input_image.image_url",
+        "code_interpreter_call.outputs",
+        "computer_call_output.output.image_url",
+        "file_search_call.results",
+        "web_search_call.results",
+        "web_search_call.action.sources",
+    ];
+    let body = call.body();
+    let known = [&[LOGPROBS][..], &OF_ABSENT_ITEMS].concat();
+    let mut is_included = false;
+    for item in body.get("include").items()? {
+        is_included |= item.one_of(&known)? == Some(LOGPROBS);
+    }
+    let top = body.get("top_logprobs").count(0..=call.app.settings.limits.top_logprobs)?.unwrap_or(0);
+    Ok((is_included || top > 0).then_some(top))
+}
+
 pub fn prepare(call: &Call) -> ApiResult<Prepared> {
     let (body, dialect) = (call.body(), call.app.settings.dialect);
     let model = call.app.models.get(&body.get("model"), dialect)?;
     body.refuse(&["previous_response_id", "conversation", "background", "prompt", "n", "best_of"])?;
     let (turns, tools) = (read_turns(&body, dialect)?, Tools::read(&body)?);
     let mut generation = Generation::read(call, &model, model.defaults.max_new_tokens, 1)?;
+    generation.scoring.answer = read_logprobs(call)?;
     let (constraint, reader) = tools.plan(&body, tools::format_of(call, &model), format::read_constraint(call)?)?;
     generation.grammar = format::compile(call, &model, constraint)?;
-    let request = generation.request(messages::build_prompt(call, &model, turns, &tools)?);
+    let request = generation.request(messages::build_prompt(call, &model, turns, &tools)?)?;
 
     let mut opening = json!({
         "id": new_id("resp_"), "object": "response", "created_at": now(), "model": model.name_for(&body), "status": "in_progress",
@@ -93,6 +120,9 @@ pub fn prepare(call: &Call) -> ApiResult<Prepared> {
         "tool_choice",
         "parallel_tool_calls",
         "text",
+        "top_logprobs",
+        "truncation",
+        "reasoning",
     ] {
         if body.get(key).is_set() {
             opening[key] = body.get(key).value.clone();
@@ -107,19 +137,21 @@ pub fn prepare(call: &Call) -> ApiResult<Prepared> {
         opening,
         message_id: new_id("msg_"),
         text: String::new(),
+        logprobs: Vec::new(),
         calls: Vec::new(),
         cut_off: false,
     })
 }
 
-fn text_part(text: &str) -> Value {
-    json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})
+fn text_part(text: &str, logprobs: &[Value]) -> Value {
+    json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs})
 }
 
 impl Prepared {
     /// Returns the new text.
     fn absorb(&mut self, tokens: &[Token]) -> String {
         let said = self.reader.read(tokens, &self.job.model.spec().tokenizer);
+        self.logprobs.extend(Logprobs { tokenizer: &self.job.model.spec().tokenizer, as_ids: false }.chat(tokens));
         self.cut_off = tokens.last().is_some_and(|token| token.finish == Some(Finish::Length));
         self.calls.extend(said.calls);
         self.text += &said.text;
@@ -132,8 +164,8 @@ impl Prepared {
 
     fn finished(&self) -> Value {
         let (mut response, status) = (self.opening.clone(), if self.cut_off { "incomplete" } else { "completed" });
-        let message =
-            (self.calls.is_empty() || !self.text.is_empty()).then(|| self.message(status, &[text_part(&self.text)]));
+        let message = (self.calls.is_empty() || !self.text.is_empty())
+            .then(|| self.message(status, &[text_part(&self.text, &self.logprobs)]));
         let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"type": "function_call", "id": format!("fc_{id}"), "call_id": id, "name": name, "arguments": arguments, "status": status});
         let (input, output) = (self.job.prompt.tokens().len(), self.job.generated);
         response["status"] = status.into();
@@ -154,7 +186,7 @@ impl Prepared {
     fn open_message(&self) -> [Value; 2] {
         let item =
             json!({"type": "response.output_item.added", "output_index": 0, "item": self.message("in_progress", &[])});
-        [item, self.text_event("response.content_part.added", "part", text_part(""))]
+        [item, self.text_event("response.content_part.added", "part", text_part("", &[]))]
     }
 
     fn closing_events(&self) -> Vec<Value> {
@@ -162,8 +194,14 @@ impl Prepared {
         for (index, item) in response["output"].as_array().into_iter().flatten().enumerate() {
             if item["type"] == "message" {
                 events.extend(self.open_message().into_iter().filter(|_| self.text.is_empty()));
-                events.push(self.text_event("response.output_text.done", "text", self.text.as_str().into()));
-                events.push(self.text_event("response.content_part.done", "part", text_part(&self.text)));
+                let mut done = self.text_event("response.output_text.done", "text", self.text.as_str().into());
+                done["logprobs"] = self.logprobs.clone().into();
+                events.push(done);
+                events.push(self.text_event(
+                    "response.content_part.done",
+                    "part",
+                    text_part(&self.text, &self.logprobs),
+                ));
             } else {
                 let mut begun = item.clone();
                 (begun["arguments"], begun["status"]) = ("".into(), "in_progress".into());
@@ -192,13 +230,17 @@ pub async fn respond(mut response: Prepared) -> ApiResult<Response> {
         for kind in ["response.created", "response.in_progress"] {
             yield json!({"type": kind, "response": response.opening});
         }
+        let mut reported = 0;
         while let Some(token) = response.job.next().await? {
             let text = response.absorb(slice::from_ref(&token));
             if !text.is_empty() {
                 for event in response.open_message().into_iter().filter(|_| text.len() == response.text.len()) {
                     yield event;
                 }
-                yield response.text_event("response.output_text.delta", "delta", text.into());
+                let mut delta = response.text_event("response.output_text.delta", "delta", text.into());
+                delta["logprobs"] = response.logprobs[reported..].into();
+                reported = response.logprobs.len();
+                yield delta;
             }
         }
         for event in response.closing_events() {

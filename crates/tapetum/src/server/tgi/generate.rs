@@ -22,6 +22,8 @@ pub struct Prepared {
     pub prefix: String,
     pub characters: usize,
     pub seed: Option<u64>,
+    /// Whether the inputs have been made a user's turn.
+    pub is_templated: bool,
     pub is_on_gpu: bool,
 }
 
@@ -80,6 +82,9 @@ impl Prepared {
         let compute_type = if self.is_on_gpu { "gpu+optimized" } else { "cpu" };
         let mut headers =
             vec![("x-compute-type", compute_type.to_owned()), ("x-compute-characters", self.characters.to_string())];
+        if self.is_templated {
+            headers.push(("x-chat-template", "applied".to_owned()));
+        }
         if finished {
             let (total, validation) = (job.arrived.elapsed(), job.submitted - job.arrived);
             let inference = total.saturating_sub(validation + job.start.queued);

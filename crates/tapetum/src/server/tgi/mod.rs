@@ -17,7 +17,7 @@ use super::app::App;
 use super::call::Call;
 use super::error::{ApiError, ApiResult, Kind};
 use super::models::Served;
-use super::{Dialect, Field, openai, pictures, raw};
+use super::{Dialect, Field, openai, pictures, unsupported};
 
 /// Each takes some hundred bytes in a reply.
 const MAX_DESCRIBED_TOKENS: usize = 1 << 18;
@@ -91,12 +91,18 @@ fn describe_tokens(model: &Served, prompt: &Prompt) -> ApiResult<Value> {
 
 pub fn tokenize(call: &Call) -> ApiResult<Value> {
     let (body, model) = (call.body(), call.app.models.get(&call.body().get("model"), Dialect::Tgi)?);
+    unsupported::check_media(&body, &[])?;
     let (pieces, options) = (
         pictures::split_markdown(body.get("inputs").required_text()?),
         pictures::read_options(call, &body.get("parameters"))?,
     );
-    let prompt =
-        raw::prompt(call, &model, pieces, body.get("add_special_tokens").boolean()?.unwrap_or(true), &options)?;
+    let prompt = pictures::raw_prompt(
+        call,
+        &model,
+        pieces,
+        body.get("add_special_tokens").boolean()?.unwrap_or(true),
+        &options,
+    )?;
     describe_tokens(&model, &prompt)
 }
 

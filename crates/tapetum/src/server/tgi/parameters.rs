@@ -1,13 +1,14 @@
 //! From `{inputs, parameters}` to an engine request.
 
-use tapetum_engine::{Request, Sampling, Scoring, Stopping};
+use tapetum_engine::{Content, End, Input, Message, Prompt, Request, Sampling, Scoring, Stopping};
 
 use super::generate::Prepared;
 use crate::server::call::Call;
 use crate::server::error::{ApiError, ApiResult};
 use crate::server::job::Job;
+use crate::server::models::Served;
 use crate::server::openai::{compile, read_stop_texts, read_tgi_grammar};
-use crate::server::{Dialect, Field, pictures, raw};
+use crate::server::{Dialect, Field, pictures, turn_format, unsupported};
 
 pub fn prepare(call: &Call) -> ApiResult<Prepared> {
     if call.body().get("stream").flag()? { prepare_stream(call) } else { prepare_whole(call) }
@@ -38,6 +39,25 @@ fn read_sampling(call: &Call, parameters: &Field<'_>) -> ApiResult<Sampling> {
         sampling.temperature = 0.0;
     }
     Ok(sampling)
+}
+
+/// Also says whether the inputs have become a user's turn.
+fn read_prompt(call: &Call, model: &Served, inputs: &str, parameters: &Field<'_>) -> ApiResult<(Prompt, bool)> {
+    unsupported::check_media(&call.body(), &[])?;
+    unsupported::check_media(parameters, &[])?;
+    let options = pictures::read_options(call, parameters)?;
+    let pieces = pictures::split_markdown(inputs);
+    let format = if parameters.get("raw").flag()? { None } else { model.turn_format() };
+    if let Some(turn) = format.and_then(|format| format.as_turn(&pieces)) {
+        let parts = pictures::load(call, model, &[turn])?.concat();
+        let chat = model.chat(vec![Message::new("user", Content::Parts(parts))]);
+        return Ok((model.engine.prompts().build(&Input::Chat(chat), &options)?, true));
+    }
+    let prompt = pictures::raw_prompt(call, model, pieces, true, &options)?;
+    if format.is_some() {
+        turn_format::warn_if_unformatted(model, prompt.text());
+    }
+    Ok((prompt, false))
 }
 
 fn read(call: &Call, stream: bool) -> ApiResult<Prepared> {
@@ -73,10 +93,8 @@ fn read(call: &Call, stream: bool) -> ApiResult<Prepared> {
 
     let prompts = model.engine.prompts();
     let truncate = parameters.get("truncate").count(1..=prompts.longest_prompt())?;
-    let mut prompt =
-        raw::prompt(call, &model, pictures::split_markdown(inputs), true, &pictures::read_options(call, &parameters)?)?;
-    raw::warn_if_unformatted(&model, &prompt);
-    prompt.keep_last(truncate.unwrap_or(usize::MAX));
+    let (mut prompt, is_templated) = read_prompt(call, &model, inputs, &parameters)?;
+    prompt.truncate(truncate.unwrap_or(usize::MAX), End::Last)?;
     prompts.check_length(&prompt).map_err(|error| {
         let rule = match prompt.tokens().len() {
             length if length >= prompts.context() => {
@@ -98,6 +116,7 @@ fn read(call: &Call, stream: bool) -> ApiResult<Prepared> {
         )?,
         stream,
         details,
+        is_templated,
         is_on_gpu: call.app.models.is_on_gpu(),
     })
 }

@@ -7,7 +7,12 @@ const messageOf = (reply) => reply?.error?.message ?? reply?.error;
 
 async function request(path, body, signal) {
   const key = savedKey();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const headers = {
+    "Content-Type": "application/json",
+    // Behind a proxy, nothing else may tell the server that this page is its own.
+    "X-Tapetum-Playground": "1",
+    ...(key && { Authorization: `Bearer ${key}` }),
+  };
   const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
   const response = await fetch(path, options).catch((cause) => {
     throw new Error("The server cannot be reached.", { cause });

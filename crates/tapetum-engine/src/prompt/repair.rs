@@ -1,0 +1,110 @@
+//! Rearranges a conversation for a template that would refuse it, or leave a part of it out.
+
+use crate::{Content, Message, Part};
+
+const PARAGRAPH: &str = "\n\n";
+
+/// Says whether it has changed anything.
+type Repair = fn(&mut Vec<Message>) -> bool;
+
+/// Each is applied on top of those before it, until the template shows everything. The gentlest come first.
+pub const REPAIRS: [Repair; 5] = [join_texts, join_turns, gather_system, give_system_to_user, move_text_before_calls];
+
+fn into_parts(content: Content) -> Vec<Part> {
+    match content {
+        Content::Text(text) => vec![Part::Text(text)],
+        Content::Parts(parts) => parts,
+    }
+}
+
+fn take_content(message: &mut Message) -> Content {
+    std::mem::replace(&mut message.content, Content::Parts(Vec::new()))
+}
+
+/// Moves the content of `next` into `message`, as a further paragraph.
+fn append(message: &mut Message, next: &mut Message) {
+    let are_plain = [&message.content, &next.content].iter().all(|content| matches!(content, Content::Text(_)));
+    let mut parts = into_parts(take_content(message));
+    for (index, part) in into_parts(take_content(next)).into_iter().enumerate() {
+        match (parts.last_mut(), part) {
+            (Some(Part::Text(earlier)), Part::Text(text)) if index == 0 => {
+                if !earlier.is_empty() && !text.is_empty() {
+                    earlier.push_str(PARAGRAPH);
+                }
+                earlier.push_str(&text);
+            }
+            (_, part) => parts.push(part),
+        }
+    }
+    message.content = match &mut parts[..] {
+        [Part::Text(text)] if are_plain => Content::Text(std::mem::take(text)),
+        _ => Content::Parts(parts),
+    };
+    message.fields.append(&mut next.fields);
+}
+
+/// For templates that show only a message's first part. Each text takes a line, as in vLLM.
+fn join_texts(messages: &mut Vec<Message>) -> bool {
+    let mut has_joined = false;
+    for message in messages {
+        let Content::Parts(parts) = &mut message.content else { continue };
+        parts.dedup_by(|next, part| {
+            let (Part::Text(text), Part::Text(next)) = (part, next) else { return false };
+            text.push('\n');
+            text.push_str(next);
+            has_joined = true;
+            true
+        });
+    }
+    has_joined
+}
+
+fn has_calls(message: &Message) -> bool {
+    message.fields.contains_key("tool_calls")
+}
+
+/// For templates whose roles must alternate. Each result of a tool answers its own call, so those stay apart.
+fn join_turns(messages: &mut Vec<Message>) -> bool {
+    let count = messages.len();
+    messages.dedup_by(|next, message| {
+        let joins = message.role == next.role && message.role != "tool" && !has_calls(message);
+        if joins {
+            append(message, next);
+        }
+        joins
+    });
+    messages.len() < count
+}
+
+/// For templates that take system text only at the start.
+fn gather_system(messages: &mut Vec<Message>) -> bool {
+    let is_late = messages.iter().skip(1).any(|message| message.role == "system");
+    messages.sort_by_key(|message| message.role != "system");
+    join_turns(messages);
+    is_late
+}
+
+/// For templates that have no system role, or no pictures in it.
+fn give_system_to_user(messages: &mut Vec<Message>) -> bool {
+    let Some(system) = messages.first_mut().filter(|first| first.role == "system") else { return false };
+    system.role = "user".to_owned();
+    join_turns(messages);
+    true
+}
+
+/// For templates that show either an assistant's text or its calls.
+fn move_text_before_calls(messages: &mut Vec<Message>) -> bool {
+    let count = messages.len();
+    for mut message in std::mem::take(messages) {
+        let is_empty = match &message.content {
+            Content::Text(text) => text.is_empty(),
+            Content::Parts(parts) => parts.is_empty(),
+        };
+        if has_calls(&message) && !is_empty {
+            let content = std::mem::replace(&mut message.content, Content::Text(String::new()));
+            messages.push(Message::new(&message.role, content));
+        }
+        messages.push(message);
+    }
+    messages.len() > count
+}
