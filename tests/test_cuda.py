@@ -160,6 +160,7 @@ SAMPLINGS = [
     {"temperature": 1, "top_k": 0, "top_p": 1},
     {"temperature": 0, "presence_penalty": -2, "logit_bias": {"7": 3}},
     {"temperature": 1, "top_k": 5, "n": 3},
+    {"temperature": 0.7, "top_k": 4, "typical_p": 0.2},
     {"temperature": 1.2, "min_p": 0.05, "min_tokens": 5, "bad_words": ["a"]},
     {"temperature": 1, "top_p": 0.8, "guided_regex": "[a-z ]{200}"},
 ]

@@ -34,6 +34,8 @@ fn draws(vocabulary: usize, repeats: usize) -> Vec<Draw> {
         Filters { temperature: 1.5, top_k: 20, top_p: 0.9, ..SAMPLED },
         Filters { temperature: 0.7, min_p: 0.05, typical_p: 0.8, ..SAMPLED },
         Filters { top_p: 0.6, ..SAMPLED },
+        // Only the token on the boundary is kept.
+        Filters { temperature: 0.7, top_k: 4, typical_p: 0.01, ..SAMPLED },
     ];
     let mut draws = vec![
         Draw::greedy(3),

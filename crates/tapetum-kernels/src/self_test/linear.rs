@@ -36,8 +36,9 @@ fn products(
     let weights = backend.pack(&[gate, up], Some(&bias)).map_err(|error| error.to_string())?;
     let mut out = trial.output(sums.len());
     backend.linear(&input, &weights, Finish::Store, &mut out);
-    // Where the sums are stored in 16 bits, the bias may be too.
-    let tolerance = tolerance + trial.storing();
+    // Where the sums are stored in 16 bits, the bias is too, and cuBLASLt may round a sum before it adds the bias. That
+    // sum is at most 1 larger than the result, so its error is at most that of two more roundings.
+    let tolerance = tolerance + 3.0 * trial.storing();
     trial.compare(&out, &sums, tolerance, &case)?;
     backend.linear(&input, &weights, Finish::Add, &mut out);
     trial.compare(&out, &sums.iter().map(|sum| 2.0 * sum).collect::<Vec<_>>(), 2.0 * tolerance, ("added", &case))?;

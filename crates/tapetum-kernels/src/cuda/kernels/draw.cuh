@@ -66,7 +66,9 @@ struct Distribution {
     float mean = 0.0f, reach = -MINUS_INFINITY;
 
     DEVICE float log_weight(float logit) const { return (logit - largest) * inverse_temperature; }
-    DEVICE float distance(float logit) const { return fabsf(log_weight(logit) - mean); }
+    // `reach` is one token's own distance, which must come out the same everywhere. Written as a product and a
+    // difference, it would be fused in some places and not in others.
+    DEVICE float distance(float logit) const { return fabsf(fmaf(logit - largest, inverse_temperature, -mean)); }
     DEVICE bool keeps(float logit) const { return logit >= floor && distance(logit) <= reach; }
     DEVICE float weight(float logit) const { return keeps(logit) ? power_of_two(log_weight(logit) * LOG2_E) : 0.0f; }
     DEVICE mass mass_of(float logit) const { return (mass)(weight(logit) * UNIT_MASS); }
@@ -97,7 +99,7 @@ template <typename MassOf> DEVICE int search(int count, MassOf mass_of, double s
         end = min(first + part, end);
         __syncthreads();
     }
-    return first;
+    return min(first, count - 1);
 }
 
 // A mass in two words, since shared memory adds 32 bits much faster than 64.
