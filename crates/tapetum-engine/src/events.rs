@@ -1,8 +1,9 @@
 //! What comes back from the engine.
 
+use tapetum_kernels::Score;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::{Error, Score};
+use crate::error::Error;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {

@@ -2,97 +2,10 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
-use tapetum_media::Picture;
 use tapetum_models::GenerationDefaults;
-use tapetum_models::template::ChatTemplate;
 
-use crate::{Grammar, Prompt};
-
-#[derive(Clone, Debug)]
-pub struct Attached {
-    pub picture: Picture,
-    pub size: OwnSize,
-}
-
-impl From<Picture> for Attached {
-    fn from(picture: Picture) -> Self {
-        Self { picture, size: OwnSize::default() }
-    }
-}
-
-/// What a request says about the size of one picture.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct OwnSize {
-    pub low_detail: bool,
-    pub min_pixels: Option<usize>,
-    pub max_pixels: Option<usize>,
-}
-
-#[derive(Clone, Debug)]
-pub enum Part {
-    Text(String),
-    Picture(Attached),
-}
-
-#[derive(Clone, Debug)]
-pub enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-}
-
-#[derive(Clone, Debug)]
-pub struct Message {
-    pub role: String,
-    pub content: Content,
-    /// Passed to the template as they are, such as `tool_calls`.
-    pub fields: Map<String, Value>,
-}
-
-impl Message {
-    pub fn new(role: &str, content: Content) -> Self {
-        Self { role: role.to_owned(), content, fields: Map::new() }
-    }
-}
-
-#[derive(Clone)]
-pub struct Chat {
-    pub messages: Vec<Message>,
-    pub add_generation_prompt: bool,
-    /// The answer goes on from the last message's text.
-    pub continue_final_message: bool,
-    /// More variables for the template, such as `tools`.
-    pub variables: Map<String, Value>,
-    /// In place of the model's.
-    pub template: Option<Arc<ChatTemplate>>,
-    /// Lets the tokenizer add a BOS token that the template left out. A vision model's processor always does.
-    pub add_special_tokens: bool,
-}
-
-impl Chat {
-    pub fn new(messages: Vec<Message>) -> Self {
-        Self {
-            messages,
-            add_generation_prompt: true,
-            continue_final_message: false,
-            variables: Map::new(),
-            template: None,
-            add_special_tokens: false,
-        }
-    }
-}
-
-#[derive(Clone)]
-pub enum Input {
-    /// Special tokens typed in a message stay text.
-    Chat(Chat),
-    /// The author has written the model's turn format, so special tokens count.
-    Raw {
-        parts: Vec<Part>,
-        add_special_tokens: bool,
-    },
-    Tokens(Vec<u32>),
-}
+use crate::grammar::Grammar;
+use crate::prompt::Prompt;
 
 /// How a token is drawn. The steps apply in the order of the fields, which is that of `transformers`.
 #[derive(Clone, Debug)]
@@ -188,7 +101,16 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: Prompt, sampling: Sampling) -> Self {
-        let (stopping, scoring, cache_salt, grammar, beams, lease) = Default::default();
-        Self { prompt: Arc::new(prompt), sampling, stopping, scoring, choices: 1, cache_salt, grammar, beams, lease }
+        Self {
+            prompt: Arc::new(prompt),
+            sampling,
+            stopping: Stopping::default(),
+            scoring: Scoring::default(),
+            choices: 1,
+            cache_salt: String::new(),
+            grammar: None,
+            beams: None,
+            lease: None,
+        }
     }
 }

@@ -1,33 +1,30 @@
-//! Prompt-lookup drafts: where the last few tokens have been seen before, guess that what followed then follows now.
+//! Speculation by prompt lookup: where the last few tokens have been seen before, it guesses that what followed then
+//! follows now.
 //!
-//! A draft only saves steps. Each token is still drawn from its own logits, so it never changes an answer.
+//! It only saves steps. Each token is still drawn from its own logits, so it never changes an answer.
 
 /// A shorter match is too often chance.
 const SHORTEST_MATCH: usize = 3;
 const LONGEST_MATCH: usize = 8;
-const LONGEST_DRAFT: usize = 7;
+const MAX_SPECULATIVE_TOKENS: usize = 7;
 /// How far back a match is sought, which bounds the time taken on each token.
 const REACH: usize = 16 * 1024;
 
-#[derive(Clone)]
-pub struct Drafter {
+#[derive(Clone, Default)]
+pub struct PromptLookup {
     pub tokens: Vec<u32>,
-    /// Grows while drafts are accepted. At zero, guesses are checked against the answer but not computed.
+    /// Grows while guesses are accepted. At zero, guesses are checked against the answer but not computed.
     length: usize,
     guess: Option<u32>,
 }
 
-impl Drafter {
-    pub fn new() -> Self {
-        Self { tokens: Vec::new(), length: 0, guess: None }
-    }
-
-    /// `history` has just gained the last `gained` tokens. The draft will have at most `room` tokens.
+impl PromptLookup {
+    /// `history` has just gained the last `gained` tokens. It will propose at most `room`.
     pub fn update(&mut self, history: &[u32], gained: usize, room: usize) {
         let all_right = self.guess.is_some()
             && self.guess == history.get(history.len() - gained).copied()
             && gained > self.tokens.len();
-        self.length = if all_right { (2 * self.length + 1).min(LONGEST_DRAFT) } else { gained - 1 };
+        self.length = if all_right { (2 * self.length + 1).min(MAX_SPECULATIVE_TOKENS) } else { gained - 1 };
         let following = continuation(&history[history.len().saturating_sub(REACH)..]);
         self.guess = following.first().copied();
         self.tokens = following.iter().cycle().take(self.length.min(room)).copied().collect();
@@ -45,15 +42,15 @@ fn continuation(history: &[u32]) -> &[u32] {
 
 #[cfg(test)]
 mod tests {
-    use super::Drafter;
+    use super::PromptLookup;
 
     #[test]
-    fn drafts_grow_while_the_answer_copies_and_end_when_it_stops() {
-        let (mut history, mut drafter): (Vec<u32>, _) = ((0..40).chain(0..3).collect(), Drafter::new());
+    fn proposals_grow_while_the_answer_copies_and_end_when_it_stops() {
+        let (mut history, mut lookup): (Vec<u32>, _) = ((0..40).chain(0..3).collect(), PromptLookup::default());
         let mut after = |tokens: &[u32]| {
             history.extend(tokens);
-            drafter.update(&history, tokens.len(), 100);
-            drafter.tokens.clone()
+            lookup.update(&history, tokens.len(), 100);
+            lookup.tokens.clone()
         };
         assert_eq!(after(&[3]), [0_u32; 0]);
         assert_eq!(after(&[4]), [5]);

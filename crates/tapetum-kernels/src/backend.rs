@@ -123,6 +123,17 @@ impl PagedBatch<'_> {
     }
 }
 
+/// What the engine must know of a device to keep it busy, and to keep its promises.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// Whether it works through a queue of its own, while the host does something else.
+    pub is_asynchronous: bool,
+    /// Whether a row's result has the same bits whatever shares its batch.
+    pub is_batch_invariant: bool,
+    /// It reads a layer's weights in about the time that it multiplies this many rows by them.
+    pub memory_bound_rows: usize,
+}
+
 /// Fused operations on `[rows, width]` matrices.
 ///
 /// Operations take effect in order, though perhaps only by the next `download`. On the CPU an output row's bits depend
@@ -134,6 +145,8 @@ pub trait Backend: std::any::Any + Send + Sync {
 
     /// The type of the KV cache, and the widest that weights are kept in.
     fn dtype(&self) -> DType;
+
+    fn capabilities(&self) -> Capabilities;
 
     /// What only a device with its own memory can do. `None` for the CPU.
     fn accelerator(&self) -> Option<&dyn Accelerator> {

@@ -137,7 +137,7 @@ impl<T: Send + 'static> Pending<T> {
         Self(Box::new(wait))
     }
 
-    pub(crate) fn ready(value: T) -> Self {
+    pub fn ready(value: T) -> Self {
         Self::new(|| value)
     }
 

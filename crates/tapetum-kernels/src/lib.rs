@@ -20,7 +20,8 @@ mod tensor;
 
 pub use accelerator::{Accelerator, KEPT_DRAWS};
 pub use backend::{
-    Activation, Backend, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
+    Activation, Backend, Capabilities, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Segment,
+    ZERO_ROW,
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};

@@ -57,7 +57,7 @@ impl<'a> Weights<'a> {
         if let Some(files) = TensorFiles::indexed(&spec.checkpoint, stem, other_stems)? {
             let backend = Cpu::new(InstructionSet::Portable, 1)?.backend(DType::Bf16);
             Self { spec, files, quantization }
-                .rehearse(&[backend], Capacity { step_tokens: 1, context: 1, sequences: 1 })?;
+                .dry_run(&[backend], Capacity { step_tokens: 1, context: 1, sequences: 1 })?;
         }
         Ok(Self { spec, files: TensorFiles::open(&spec.checkpoint, stem, other_stems)?, quantization })
     }
@@ -67,7 +67,7 @@ impl<'a> Weights<'a> {
     }
 
     /// Checks every name and shape without reading a weight.
-    pub fn rehearse(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Needs> {
+    pub fn dry_run(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Needs> {
         Ok(self.read(ranks, capacity, true)?.1)
     }
 

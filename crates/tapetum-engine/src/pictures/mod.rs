@@ -13,7 +13,7 @@ use tapetum_media::Picture;
 use tapetum_models::{Encoder, FeatureStore, Features, Layout, Tile};
 
 use self::cache::{Cached, FeatureCache};
-use crate::key::key;
+use crate::cache::key;
 
 /// Of the largest pictures, this many hold pixels at one time: the one being encoded, and the next. Smaller ones share
 /// the memory that is set aside for those.
@@ -51,7 +51,7 @@ pub struct Order {
     pub key: Hash,
 }
 
-struct Job {
+struct QueuedPicture {
     order: Order,
     ticket: Weak<Ticket>,
     stage: Stage,
@@ -65,14 +65,25 @@ struct Lane {
     pass: Vec<Hash>,
 }
 
+#[derive(Clone, Copy)]
+pub struct PictureLimits {
+    /// Of the feature cache.
+    pub cache_bytes: usize,
+    /// The most that a picture's header may declare.
+    pub max_pixels: u64,
+    /// The multiply-adds that a step may spend on pictures.
+    pub step_cost: usize,
+}
+
 pub struct PictureQueue {
     lanes: Vec<Lane>,
     store: FeatureStore,
     cache: FeatureCache,
-    jobs: Vec<Job>,
+    queue: Vec<QueuedPicture>,
     /// The bytes that the pictures which hold pixels may take together, and how many of them there may be.
     pixel_bytes: usize,
     pictures_at_once: usize,
+    step_cost: usize,
     /// Called from another thread when pixels are ready.
     wake: Arc<dyn Fn() + Send + Sync>,
 }
@@ -81,19 +92,19 @@ impl PictureQueue {
     pub fn new(
         encoders: Vec<(Arc<dyn Backend>, Box<dyn Encoder>)>,
         store: FeatureStore,
-        cache_bytes: usize,
-        max_pixels: u64,
+        limits: PictureLimits,
         wake: Arc<dyn Fn() + Send + Sync>,
     ) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // An accelerator leaves the cores free, and its passes need tiles that are waiting. The CPU takes one at a time.
-        let is_accelerated = encoders.iter().any(|(backend, _)| backend.accelerator().is_some());
+        let is_accelerated = encoders.iter().any(|(backend, _)| backend.capabilities().is_asynchronous);
         Self {
             lanes: encoders.into_iter().map(|(backend, encoder)| Lane { backend, encoder, pass: Vec::new() }).collect(),
             store,
-            cache: FeatureCache::new(cache_bytes),
-            jobs: Vec::new(),
-            pixel_bytes: most_bytes(max_pixels),
+            cache: FeatureCache::new(limits.cache_bytes),
+            queue: Vec::new(),
+            pixel_bytes: most_bytes(limits.max_pixels),
+            step_cost: limits.step_cost,
             pictures_at_once: if is_accelerated { cores + LARGEST_AT_ONCE } else { LARGEST_AT_ONCE },
             wake,
         }
@@ -101,30 +112,30 @@ impl PictureQueue {
 
     pub fn request(&mut self, order: Order) -> Arc<Ticket> {
         if let Some(ticket) =
-            self.jobs.iter().filter(|job| job.order.key == order.key).find_map(|job| job.ticket.upgrade())
+            self.queue.iter().filter(|queued| queued.order.key == order.key).find_map(|queued| queued.ticket.upgrade())
         {
             return ticket;
         }
         let ticket = Arc::new(Ticket::default());
         match self.cache.picture(order.key) {
             Some(tiles) => ticket.finish(Ok(tiles)),
-            None => self.jobs.push(Job { order, ticket: Arc::downgrade(&ticket), stage: Stage::Waiting }),
+            None => self.queue.push(QueuedPicture { order, ticket: Arc::downgrade(&ticket), stage: Stage::Waiting }),
         }
         ticket
     }
 
-    /// Works until it has spent `budget` multiply-adds, or a picture is done. False if it can only wait.
-    pub fn advance(&mut self, budget: usize) -> bool {
+    /// Works until it has spent a step's multiply-adds, or a picture is done. False if it can only wait.
+    pub fn advance(&mut self) -> bool {
         // A decode cannot be interrupted, so it keeps its place in the count until it ends.
-        self.jobs.retain(|job| matches!(job.stage, Stage::Decoding(_)) || job.is_wanted());
+        self.queue.retain(|queued| matches!(queued.stage, Stage::Decoding(_)) || queued.is_wanted());
         let mut changed = false;
         let mut room = self.pixel_bytes;
-        for job in self.jobs.iter_mut().take(self.pictures_at_once) {
-            let bytes = job.order.layout.largest_canvas().saturating_mul(MOST_BYTES_A_PIXEL);
+        for queued in self.queue.iter_mut().take(self.pictures_at_once) {
+            let bytes = queued.order.layout.largest_canvas().saturating_mul(MOST_BYTES_A_PIXEL);
             let Some(left) = room.checked_sub(bytes.min(self.pixel_bytes / LARGEST_AT_ONCE)) else { break };
             room = left;
-            if job.prepare(&self.wake) {
-                job.fill(|key| self.cache.tile(key));
+            if queued.prepare(&self.wake) {
+                queued.fill(|key| self.cache.tile(key));
                 changed = true;
             }
         }
@@ -132,7 +143,7 @@ impl PictureQueue {
         while !self.finish_pictures() {
             let Some(cost) = self.encode_slice() else { return changed };
             spent += cost;
-            if spent >= budget {
+            if spent >= self.step_cost {
                 self.finish_pictures();
                 break;
             }
@@ -143,12 +154,12 @@ impl PictureQueue {
     /// True if any picture has all its features.
     fn finish_pictures(&mut self) -> bool {
         let mut finished = false;
-        for job in &self.jobs {
-            let (Stage::Encoding(tiles), Some(ticket)) = (&job.stage, job.ticket.upgrade()) else { continue };
+        for queued in &self.queue {
+            let (Stage::Encoding(tiles), Some(ticket)) = (&queued.stage, queued.ticket.upgrade()) else { continue };
             let done: Vec<Arc<Features>> = tiles.iter().filter_map(|(_, tile)| tile.as_ref().ok().cloned()).collect();
             ticket.tiles_done.store(done.len(), Relaxed);
-            if done.len() == tiles.len() && job.is_wanted() {
-                self.cache.insert(job.order.key, Cached::Picture(tiles.iter().map(|(key, _)| *key).collect()));
+            if done.len() == tiles.len() && queued.is_wanted() {
+                self.cache.insert(queued.order.key, Cached::Picture(tiles.iter().map(|(key, _)| *key).collect()));
                 ticket.finish(Ok(done));
                 finished = true;
             }
@@ -159,7 +170,7 @@ impl PictureQueue {
     /// Starts a pass on each rank that has none, over the first tiles that are wanted and in no other pass.
     fn start_passes(&mut self) {
         let mut seen = HashSet::new();
-        let wanted = self.jobs.iter().filter(|job| job.is_wanted()).flat_map(Job::pending_tiles);
+        let wanted = self.queue.iter().filter(|queued| queued.is_wanted()).flat_map(QueuedPicture::pending_tiles);
         let mut waiting: Vec<(Hash, &Tile)> = wanted.filter(|(key, _)| seen.insert(*key)).collect();
         for lane in &mut self.lanes {
             if !lane.pass.iter().any(|key| seen.contains(key)) {
@@ -187,7 +198,9 @@ impl PictureQueue {
             most = most.max(Some(cost));
             let Some(features) = features else { continue };
             for (key, features) in lane.pass.drain(..).zip(features.into_iter().map(Arc::new)) {
-                self.jobs.iter_mut().for_each(|job| job.fill(|tile| (tile == key).then(|| Arc::clone(&features))));
+                self.queue
+                    .iter_mut()
+                    .for_each(|queued| queued.fill(|tile| (tile == key).then(|| Arc::clone(&features))));
                 self.cache.insert(key, Cached::Tile(features));
             }
         }
@@ -202,7 +215,7 @@ impl Ticket {
     }
 }
 
-impl Job {
+impl QueuedPicture {
     fn is_wanted(&self) -> bool {
         self.ticket.upgrade().is_some_and(|ticket| ticket.result.get().is_none())
     }

@@ -6,9 +6,12 @@ use tapetum_media::{Picture, Size};
 use tapetum_models::tokenizer::{BOUNDARY, Shield};
 use tapetum_models::{Attachment, Layout, LayoutOptions, ModelSpec, Piece, Vision};
 
+use super::chat::{self, Draft};
+use super::fitting;
+use super::tokenized::{PictureCost, PlacedPicture, Prompt, SlotRun};
 use super::too_long::{self, Hopeless};
-use super::{PictureCost, PlacedPicture, Prompt, SlotRun, chat, fitting};
-use crate::{Attached, Error, Input, Part};
+use crate::error::Error;
+use crate::input::{Attached, Input, Part};
 
 /// A request is allowed this much text whatever the context, so that it can be counted or truncated.
 const MIN_TEXT_LIMIT: usize = 1 << 20;
@@ -39,14 +42,6 @@ pub struct PictureOptions {
     pub max_tokens: Option<usize>,
     /// Whether pictures are shrunk when the prompt would not fit otherwise.
     pub fit: bool,
-}
-
-/// Text in which each picture is the family's placeholder.
-pub(super) struct Draft {
-    pub text: String,
-    pub pictures: Vec<Attached>,
-    pub shield: Option<Shield>,
-    pub add_special_tokens: bool,
 }
 
 pub struct PromptBuilder {
@@ -130,7 +125,9 @@ impl PromptBuilder {
     pub fn check_length(&self, prompt: &Prompt) -> Result<(), Error> {
         match prompt.tokens.len() {
             0 => Err(Error::Invalid("the prompt is empty".to_owned())),
-            length if length > self.longest_prompt() => Err(too_long::explain(prompt, self)),
+            length if length > self.longest_prompt() => {
+                Err(too_long::explain(prompt, self.limits.tokens, self.context, self.spec.decoder().context))
+            }
             _ => Ok(()),
         }
     }

@@ -8,15 +8,23 @@ use tapetum_models::template::{ChatTemplate, ContentForms};
 use tapetum_models::tokenizer::Shield;
 use tapetum_models::{Markers, ModelSpec};
 
-use super::builder::Draft;
 use super::repair::REPAIRS;
-use crate::{Attached, Chat, Content, Error, Message, Part};
+use crate::error::Error;
+use crate::input::{Attached, Chat, Content, Message, Part};
 
 /// Follows the text that is to be continued, to find its end in what the template writes. Its space shows whether
 /// the template trims.
 const CONTINUE_MARK: &str = "TAPETUM_CONTINUES_HERE ";
 /// With a number and a full stop, this stands for each text while we see what a template shows. No filter changes digits.
 const PROBE: &str = "3141592653";
+
+/// Text in which each picture is the family's placeholder.
+pub(super) struct Draft {
+    pub text: String,
+    pub pictures: Vec<Attached>,
+    pub shield: Option<Shield>,
+    pub add_special_tokens: bool,
+}
 
 pub fn pictures(parts: &[Part]) -> impl Iterator<Item = Attached> {
     parts.iter().filter_map(|part| if let Part::Picture(picture) = part { Some(picture.clone()) } else { None })

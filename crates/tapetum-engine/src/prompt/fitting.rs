@@ -3,7 +3,7 @@
 use tapetum_media::Size;
 use tapetum_models::LayoutOptions;
 
-use crate::OwnSize;
+use crate::input::OwnSize;
 
 /// No family's reference goes beyond this many pixels a side.
 const LARGEST_SIDE: usize = 1 << 16;

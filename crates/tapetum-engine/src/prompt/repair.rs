@@ -1,6 +1,6 @@
 //! Rearranges a conversation for a template that would refuse it, or leave a part of it out.
 
-use crate::{Content, Message, Part};
+use crate::input::{Content, Message, Part};
 
 const PARAGRAPH: &str = "\n\n";
 

@@ -1,7 +1,7 @@
 //! Says where a prompt's tokens went, and what would make it fit.
 
-use super::{Prompt, PromptBuilder};
-use crate::Error;
+use super::tokenized::{PictureCost, Prompt};
+use crate::error::Error;
 
 /// More pictures than this are summed, to keep the message readable.
 const LISTED_PICTURES: usize = 16;
@@ -27,24 +27,24 @@ fn advise(budget_to_fit: Option<usize>, has_pictures: bool) -> String {
     }
 }
 
-pub fn explain(prompt: &Prompt, builder: &PromptBuilder) -> Error {
-    let (total, costs): (usize, Vec<_>) = (prompt.tokens.len(), prompt.picture_costs().collect());
+/// `context` is the one in use, and `most` is the model's own.
+pub fn explain(prompt: &Prompt, prompt_limit: Option<usize>, context: usize, most: usize) -> Error {
+    let total = prompt.tokens.len();
+    let costs: Vec<_> = prompt.picture_costs().collect();
     let (listed, rest) = costs.split_at(costs.len().min(LISTED_PICTURES));
-    let describe = |(index, cost): (usize, &super::PictureCost)| {
-        format!("picture {} ({}) costs {}", index + 1, cost.size, cost.tokens)
-    };
+    let describe =
+        |(index, cost): (usize, &PictureCost)| format!("picture {} ({}) costs {}", index + 1, cost.size, cost.tokens);
     let mut parts: Vec<String> = listed.iter().enumerate().map(describe).collect();
     if !rest.is_empty() {
         parts.push(format!("{} more pictures cost {}", rest.len(), rest.iter().map(|cost| cost.tokens).sum::<usize>()));
     }
     parts.push(format!("the text costs {}", total.saturating_sub(costs.iter().map(|cost| cost.tokens).sum())));
 
-    let (limit, flag) = match builder.limits().tokens {
-        Some(limit) if limit < builder.context() => (format!("a prompt may have {limit}"), "--max-input-tokens"),
-        _ => (format!("the context holds {}, the answer included", builder.context()), "--max-model-len"),
+    let (limit, flag) = match prompt_limit {
+        Some(limit) if limit < context => (format!("a prompt may have {limit}"), "--max-input-tokens"),
+        _ => (format!("the context holds {context}, the answer included"), "--max-model-len"),
     };
     let shorten = advise(prompt.budget_to_fit, !costs.is_empty());
-    let most = builder.spec().decoder().context;
     let raise = if total < most { format!(", or raise {flag} (this model allows {most})") } else { String::new() };
     let (parts, hint) = (parts.join(", "), base64_hint(&prompt.text));
     Error::TooLong(format!("the prompt has {total} tokens, but {limit}: {parts}. {shorten}{raise}.{hint}"))

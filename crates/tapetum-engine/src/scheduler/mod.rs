@@ -1,305 +1,305 @@
-//! Decides what each step computes. A plain state machine over integers: it knows no tensors and no HTTP.
+//! Decides what each step computes. It is a state machine over integers, and knows no tensors and no HTTP.
 //!
-//! Sequences are kept oldest first. Those that hold pages are always a prefix of that order, so the oldest can
-//! always finish, and it is the youngest that is set back when the cache is full.
+//! Sequences are kept oldest first. Those that hold pages are always a prefix of that order, so the oldest can always
+//! finish, and it is the youngest that is preempted when the cache is full.
 
+mod budget;
 mod pages;
+mod sequences;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use tapetum_kernels::PAGE_TOKENS;
 
+use self::budget::Allowance;
+pub use self::budget::Budget;
 pub use self::pages::PageKey;
 use self::pages::PagePool;
+pub use self::sequences::{RequestId, Schedulable, SequenceId, Sequences};
 
-/// With no stream to keep going, a step may cost this many times more.
-const QUIET_STEP_FACTOR: usize = 4;
+/// With no sequence decoding, a step may cost this many times more.
+const PREFILL_ONLY_FACTOR: usize = 4;
 
-/// What the scheduler needs to know of a sequence.
-pub trait Work {
-    /// Tokens that are known. The sequence gets its next one when all of them are computed.
-    fn length(&self) -> usize;
-
-    /// Guessed tokens after those, worth computing if there is room.
-    fn draft_length(&self) -> usize;
-
-    /// The key of a full page, or `None` if pages are not shared.
-    fn page_key(&self, page: usize) -> Option<PageKey>;
-
-    /// When this changes, all that has been computed for the sequence is void.
-    fn version(&self) -> usize {
-        0
-    }
-
-    /// Whether cached pages may stand in for computing. They may not while every token's logits are wanted.
-    fn may_skip(&self) -> bool;
-
-    /// The end of the tokens from `first` on whose inputs are at hand. A picture's are not until it is encoded.
-    fn ready_until(&self, first: usize) -> usize;
-
-    /// The tokens that must be computed in the same step as this one.
-    fn indivisible(&self, token: usize) -> Option<Range<usize>>;
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Budget {
-    pub pages: usize,
-    pub sequences: usize,
-    /// A ceiling on a step's rows. One indivisible span may go over it.
-    pub step_tokens: usize,
-    /// What a step may spend on prompts while streams are running, in the units of the next two.
-    pub step_cost: usize,
-    pub token_cost: usize,
-    /// Added to a token's cost for each token before it.
-    pub context_cost: usize,
-    /// Up to this many rows, a step is bound by reading the weights, so drafts are nearly free.
-    pub free_rows: usize,
-}
-
-pub struct Entry<W> {
-    pub work: W,
-    /// Tokens whose keys and values are in `pages`.
-    pub computed: usize,
-    /// Tokens that were found in the cache when it first came to them.
-    pub skipped: usize,
-    /// The furthest that it had come before a set-back.
-    reached: usize,
+/// A sequence's share of the KV cache.
+#[derive(Default)]
+pub struct Allocation {
     pub pages: Vec<u32>,
-    /// The work's version when the pages were computed.
+    /// The tokens whose keys and values are in `pages`.
+    pub computed: usize,
+    /// The tokens that were found in the prefix cache when the sequence first came to them.
+    pub cached: usize,
+    /// The furthest that it had come when it was preempted.
+    reached: usize,
+    /// The sequence's version when the pages were computed.
     version: usize,
 }
 
-/// Tokens of `entries[entry]` for this step. They run past its length where they include a draft.
+/// A sequence's tokens in one step. They run past its length where they include speculative ones.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunk {
-    pub entry: usize,
+    pub sequence: SequenceId,
     pub tokens: Range<usize>,
 }
 
-pub struct Scheduler<W> {
-    budget: Budget,
-    pool: PagePool,
-    entries: Vec<Entry<W>>,
-    running: usize,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages: usize,
 }
 
-impl<W: Work> Scheduler<W> {
+pub struct Scheduler {
+    budget: Budget,
+    pool: PagePool,
+    order: Vec<SequenceId>,
+    /// The first this many sequences of `order` hold pages.
+    running: usize,
+    allocations: HashMap<SequenceId, Allocation>,
+}
+
+impl Scheduler {
     pub fn new(budget: Budget) -> Self {
-        Self { budget, pool: PagePool::new(budget.pages), entries: Vec::new(), running: 0 }
+        Self { budget, pool: PagePool::new(budget.pages), order: Vec::new(), running: 0, allocations: HashMap::new() }
     }
 
-    pub fn add(&mut self, work: W) {
-        self.entries.push(Entry {
-            version: work.version(),
-            work,
-            computed: 0,
-            skipped: 0,
-            reached: 0,
-            pages: Vec::new(),
-        });
+    pub fn add(&mut self, id: SequenceId, sequences: &impl Sequences) {
+        self.order.push(id);
+        self.allocations.insert(id, Allocation { version: sequences.get(id).version(), ..Allocation::default() });
     }
 
-    pub fn entries(&self) -> &[Entry<W>] {
-        &self.entries
+    pub fn running(&self) -> &[SequenceId] {
+        &self.order[..self.running]
     }
 
-    pub fn work_mut(&mut self, entry: usize) -> &mut W {
-        &mut self.entries[entry].work
+    pub fn waiting(&self) -> &[SequenceId] {
+        &self.order[self.running..]
     }
 
-    /// The first this many entries hold pages.
-    pub fn running(&self) -> usize {
-        self.running
+    pub fn allocation(&self, id: SequenceId) -> &Allocation {
+        &self.allocations[&id]
     }
 
-    pub fn used_pages(&self) -> usize {
-        self.budget.pages - self.pool.available()
+    /// Borrows an allocation beside the pool that its pages come from.
+    fn allocation_mut(&mut self, id: SequenceId) -> (&mut Allocation, &mut PagePool) {
+        (self.allocations.get_mut(&id).expect("the sequence has been added"), &mut self.pool)
     }
 
-    /// Asks once about each sequence, since a client may leave between two questions.
-    pub fn remove_if(&mut self, mut is_done: impl FnMut(&W) -> bool) {
-        let (running, mut index) = (self.running, 0);
-        self.entries.retain(|entry| {
-            let done = is_done(&entry.work);
-            if done {
-                self.pool.release(&entry.pages);
-                self.running -= usize::from(index < running);
+    pub fn usage(&self) -> Usage {
+        Usage { running: self.running, waiting: self.waiting().len(), pages: self.budget.pages - self.pool.available() }
+    }
+
+    /// Forgets all other sequences, and frees their pages.
+    pub fn retain(&mut self, mut keeps: impl FnMut(SequenceId) -> bool) {
+        let were_running = self.running;
+        for (place, id) in std::mem::take(&mut self.order).into_iter().enumerate() {
+            if keeps(id) {
+                self.order.push(id);
+                continue;
             }
-            index += 1;
-            !done
-        });
+            self.release(id);
+            self.allocations.remove(&id);
+            if place < were_running {
+                self.running -= 1;
+            }
+        }
     }
 
-    /// Adds a sequence, just after `parent`, that begins with the parent's computed tokens and shares their pages.
-    /// The caller must copy the page that both will write to, if one is returned, before the next step.
-    pub fn fork(&mut self, parent: usize, work: W) -> Option<(u32, u32)> {
-        let Entry { computed, pages, version, .. } = &self.entries[parent];
-        let (computed, full) = (*computed, computed / PAGE_TOKENS);
-        let mut child = Entry {
-            work,
-            computed: full * PAGE_TOKENS,
-            skipped: 0,
-            reached: 0,
-            pages: pages[..full].to_vec(),
-            version: *version,
+    fn release(&mut self, id: SequenceId) {
+        let (allocation, pool) = self.allocation_mut(id);
+        pool.release(&std::mem::take(&mut allocation.pages));
+        allocation.computed = 0;
+    }
+
+    /// Adds a sequence, just after `parent`, that begins with the parent's computed tokens and shares their pages. The
+    /// caller must copy the page that both will write to, if one is returned, before the next step.
+    pub fn fork(&mut self, parent: SequenceId, child: SequenceId) -> Option<(u32, u32)> {
+        let original = &self.allocations[&parent];
+        let full_pages = original.computed / PAGE_TOKENS;
+        let mut allocation = Allocation {
+            pages: original.pages[..full_pages].to_vec(),
+            computed: full_pages * PAGE_TOKENS,
+            version: original.version,
+            ..Allocation::default()
         };
-        child.pages.iter().for_each(|&page| self.pool.share(page));
-        let copy =
-            pages.get(full).filter(|_| computed > child.computed).and_then(|&from| Some((from, self.pool.take()?)));
-        if let Some((_, to)) = copy {
-            child.pages.push(to);
-            child.computed = computed;
+        for &page in &allocation.pages {
+            self.pool.share(page);
         }
-        self.running += usize::from(parent < self.running);
-        self.entries.insert(parent + 1, child);
+        // Without a free page, the child computes the tokens of the last one again.
+        let mut copy = None;
+        if original.computed > allocation.computed
+            && let Some(page) = self.pool.take()
+        {
+            copy = Some((original.pages[full_pages], page));
+            allocation.pages.push(page);
+            allocation.computed = original.computed;
+        }
+        self.allocations.insert(child, allocation);
+
+        let place = self.order.iter().position(|&id| id == parent).expect("the parent has been added");
+        self.order.insert(place + 1, child);
+        if place < self.running {
+            self.running += 1;
+        }
         copy
     }
 
     /// Gives every running sequence pages for all its tokens, and admits waiting ones in order while there is room.
-    pub fn allocate(&mut self) {
-        for entry in self.entries.iter_mut().filter(|entry| entry.version != entry.work.version()) {
-            self.pool.release(&std::mem::take(&mut entry.pages));
-            (entry.computed, entry.version) = (0, entry.work.version());
-        }
-        let mut index = 0;
-        while index < self.running {
-            self.skip_cached(index);
-            while index < self.running && !self.grow(index, self.entries[index].work.length()) {
-                self.running -= 1;
-                let youngest = &mut self.entries[self.running];
-                self.pool.release(&std::mem::take(&mut youngest.pages));
-                (youngest.reached, youngest.computed) = (youngest.reached.max(youngest.computed), 0);
+    pub fn allocate(&mut self, sequences: &impl Sequences) {
+        for place in 0..self.order.len() {
+            let id = self.order[place];
+            let version = sequences.get(id).version();
+            if self.allocations[&id].version != version {
+                self.release(id);
+                self.allocation_mut(id).0.version = version;
             }
-            index += 1;
         }
-        while self.running < self.entries.len().min(self.budget.sequences) && self.has_room_for_next() {
-            self.skip_cached(self.running);
-            assert!(self.grow(self.running, self.entries[self.running].work.length()));
+
+        let mut place = 0;
+        while place < self.running {
+            let id = self.order[place];
+            let sequence = sequences.get(id);
+            self.take_cached_pages(id, &sequence);
+            while place < self.running && !self.grow(id, sequence.length()) {
+                self.preempt_youngest();
+            }
+            place += 1;
+        }
+
+        while self.running < self.budget.sequences
+            && let Some(&id) = self.waiting().first()
+            && self.has_room_for(id, sequences)
+        {
+            let sequence = sequences.get(id);
+            self.take_cached_pages(id, &sequence);
+            assert!(self.grow(id, sequence.length()));
             self.running += 1;
         }
     }
 
-    fn has_room_for_next(&self) -> bool {
-        let work = &self.entries[self.running].work;
-        let cached = (0..).map_while(|page| self.cached_page(work, page));
-        let needed = work.length().div_ceil(PAGE_TOKENS) - cached.filter(|&page| self.pool.is_used(page)).count();
-        // A spare page for each sequence that is at work, or the newcomer would be set back at once.
-        let spare = self.entries[..self.running].iter().filter(|entry| entry.computed < entry.work.length()).count();
+    /// It loses its pages, and is computed again when there is room.
+    fn preempt_youngest(&mut self) {
+        self.running -= 1;
+        let id = self.order[self.running];
+        let (allocation, _) = self.allocation_mut(id);
+        allocation.reached = allocation.reached.max(allocation.computed);
+        self.release(id);
+    }
+
+    fn has_room_for(&self, id: SequenceId, sequences: &impl Sequences) -> bool {
+        let sequence = sequences.get(id);
+        let cached = (0..).map_while(|page| self.cached_page(&sequence, page));
+        let shared = cached.filter(|&page| self.pool.is_used(page)).count();
+        let needed = sequence.length().div_ceil(PAGE_TOKENS) - shared;
+        // Each sequence that is at work keeps a spare page, or the newcomer would be preempted at once.
+        let is_at_work = |&&id: &&SequenceId| self.allocations[&id].computed < sequences.get(id).length();
+        let spare = self.running().iter().filter(is_at_work).count();
         needed + spare <= self.pool.available()
     }
 
-    /// The last token is always computed, for its logits.
-    fn cached_page(&self, work: &W, page: usize) -> Option<u32> {
-        (work.may_skip() && (page + 1) * PAGE_TOKENS < work.length()).then(|| self.pool.find(work.page_key(page)?))?
+    fn cached_page(&self, sequence: &impl Schedulable, page: usize) -> Option<u32> {
+        // The last token is always computed, for its logits.
+        let has_last_token = (page + 1) * PAGE_TOKENS >= sequence.length();
+        if has_last_token || !sequence.may_use_cache() {
+            return None;
+        }
+        self.pool.find(sequence.page_key(page)?)
     }
 
-    fn skip_cached(&mut self, index: usize) {
-        while let Some(page) = self.cached_page(&self.entries[index].work, self.entries[index].computed / PAGE_TOKENS) {
-            let entry = &mut self.entries[index];
-            let slot = entry.computed / PAGE_TOKENS;
-            self.pool.share(page);
-            match entry.pages.get_mut(slot) {
-                Some(own) => self.pool.release(&[std::mem::replace(own, page)]),
-                None => entry.pages.push(page),
+    fn take_cached_pages(&mut self, id: SequenceId, sequence: &impl Schedulable) {
+        loop {
+            let slot = self.allocations[&id].computed / PAGE_TOKENS;
+            let Some(page) = self.cached_page(sequence, slot) else { return };
+            let (allocation, pool) = self.allocation_mut(id);
+            pool.share(page);
+            match allocation.pages.get_mut(slot) {
+                Some(own) => pool.release(&[std::mem::replace(own, page)]),
+                None => allocation.pages.push(page),
             }
-            entry.skipped += ((slot + 1) * PAGE_TOKENS).saturating_sub(entry.computed.max(entry.reached));
-            entry.computed = (slot + 1) * PAGE_TOKENS;
+            let end = (slot + 1) * PAGE_TOKENS;
+            allocation.cached += end.saturating_sub(allocation.computed.max(allocation.reached));
+            allocation.computed = end;
         }
     }
 
-    /// False if there are not enough free pages for that many tokens.
-    pub fn grow(&mut self, index: usize, tokens: usize) -> bool {
-        let pages = &mut self.entries[index].pages;
-        let missing = tokens.div_ceil(PAGE_TOKENS).saturating_sub(pages.len());
-        pages.extend((0..missing).map_while(|_| self.pool.take()));
-        pages.len() * PAGE_TOKENS >= tokens
+    /// Returns false if there are not enough free pages for that many tokens.
+    pub fn grow(&mut self, id: SequenceId, tokens: usize) -> bool {
+        let (allocation, pool) = self.allocation_mut(id);
+        let missing = tokens.div_ceil(PAGE_TOKENS).saturating_sub(allocation.pages.len());
+        allocation.pages.extend((0..missing).map_while(|_| pool.take()));
+        allocation.pages.len() * PAGE_TOKENS >= tokens
     }
 
-    /// One row for each stream, then prompts within the budget, then drafts if rows are still nearly free.
-    pub fn plan(&mut self) -> Vec<Chunk> {
-        let ready = |(entry, Entry { work, computed, .. }): (usize, &Entry<W>)| {
-            Some(Chunk { entry, tokens: *computed..work.ready_until(*computed) })
-                .filter(|chunk| !chunk.tokens.is_empty())
+    /// One row for each sequence that decodes, then prefill within the budget, then speculative tokens.
+    pub fn plan(&mut self, sequences: &impl Sequences) -> Vec<Chunk> {
+        let ready_chunk = |&id: &SequenceId| {
+            let computed = self.allocations[&id].computed;
+            Chunk { sequence: id, tokens: computed..sequences.get(id).ready_until(computed) }
         };
-        let candidates = self.entries[..self.running].iter().enumerate().filter_map(ready).take(self.budget.sequences);
-        let (mut chunks, prompts): (Vec<Chunk>, Vec<Chunk>) =
-            candidates.partition(|chunk| chunk.tokens.start + 1 == self.entries[chunk.entry].work.length());
-        chunks.truncate(self.budget.step_tokens);
-        let streams = chunks.len();
+        let ready = self.running().iter().map(ready_chunk).filter(|chunk| !chunk.tokens.is_empty());
+        let is_decode = |chunk: &Chunk| chunk.tokens.start + 1 == sequences.get(chunk.sequence).length();
+        let (mut decodes, prefills): (Vec<Chunk>, Vec<Chunk>) = ready.take(self.budget.sequences).partition(is_decode);
+        decodes.truncate(self.budget.step_tokens);
 
-        let cost = self.budget.step_cost * if streams > 0 { 1 } else { QUIET_STEP_FACTOR };
-        let mut left = Allowance { rows: self.budget.step_tokens - streams, cost };
+        let prefills = self.plan_prefill(prefills, decodes.len(), sequences);
+        let rows = decodes.len() + prefills.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
+        self.add_speculative_tokens(&mut decodes, rows, sequences);
+        [decodes, prefills].concat()
+    }
+
+    fn plan_prefill(&self, ready: Vec<Chunk>, decode_rows: usize, sequences: &impl Sequences) -> Vec<Chunk> {
+        let budget = &self.budget;
+        let factor = if decode_rows > 0 { 1 } else { PREFILL_ONLY_FACTOR };
+        let mut left = Allowance { rows: budget.step_tokens - decode_rows, cost: budget.step_cost * factor };
+
         // Short prompts go first, so that they do not wait for a long one, but get at most half of the step.
-        let reserved = Allowance { rows: left.rows.div_ceil(2), cost: cost / 2 };
+        let reserved = Allowance { rows: left.rows.div_ceil(2).max(1), cost: (left.cost / 2).max(1) };
+        let mut chunks = Vec::new();
         let mut long = Vec::new();
-        for chunk in prompts {
-            match left.after(&self.budget, &chunk.tokens) {
-                rest if rest.rows >= reserved.rows.max(1) && rest.cost >= reserved.cost.max(1) => {
-                    left = rest;
-                    chunks.push(chunk);
-                }
-                _ => long.push(chunk),
+        for chunk in ready {
+            let rest = left.after(budget, &chunk.tokens);
+            if rest.rows >= reserved.rows && rest.cost >= reserved.cost {
+                left = rest;
+                chunks.push(chunk);
+            } else {
+                long.push(chunk);
             }
         }
-        for Chunk { entry, tokens } in long {
+        for Chunk { sequence, tokens } in long {
             if left.rows == 0 || left.cost == 0 {
                 break;
             }
-            let tokens = self.affordable(&self.entries[entry].work, tokens, left);
-            left = left.after(&self.budget, &tokens);
-            chunks.push(Chunk { entry, tokens });
-        }
-
-        let rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        let mut free = self.budget.free_rows.min(self.budget.step_tokens).saturating_sub(rows);
-        for Chunk { entry, tokens } in &mut chunks[..streams] {
-            let wanted = tokens.end + self.entries[*entry].work.draft_length().min(free);
-            self.grow(*entry, wanted);
-            tokens.end = wanted.min(self.entries[*entry].pages.len() * PAGE_TOKENS);
-            free -= tokens.len() - 1;
+            let tokens = left.affordable(budget, &sequences.get(sequence), tokens);
+            left = left.after(budget, &tokens);
+            chunks.push(Chunk { sequence, tokens });
         }
         chunks
     }
 
-    /// The start of `tokens` that fits: at least one token, and never part of an indivisible span.
-    fn affordable(&self, work: &W, tokens: Range<usize>, left: Allowance) -> Range<usize> {
-        let first = tokens.start;
-        let fits = |end: &usize| cost(&self.budget, &(first..*end)) <= left.cost;
-        let end = (first + 1..=tokens.end.min(first + left.rows)).take_while(fits).last().unwrap_or(first + 1);
-        match work.indivisible(end) {
-            Some(span) if span.start > first => first..span.start,
-            Some(span) => first..span.end,
-            None => first..end,
+    /// Adds them for as long as the step, which has `rows` so far, stays bound by reading the weights.
+    fn add_speculative_tokens(&mut self, decodes: &mut [Chunk], rows: usize, sequences: &impl Sequences) {
+        let mut free_rows = self.budget.memory_bound_rows.min(self.budget.step_tokens).saturating_sub(rows);
+        for Chunk { sequence, tokens } in decodes {
+            let wanted_end = tokens.end + sequences.get(*sequence).speculative_tokens().min(free_rows);
+            self.grow(*sequence, wanted_end);
+            tokens.end = wanted_end.min(self.allocations[sequence].pages.len() * PAGE_TOKENS);
+            free_rows -= tokens.len() - 1;
         }
     }
 
-    /// Records that an entry's first `computed` tokens are in its pages.
-    pub fn commit(&mut self, entry: usize, computed: usize) {
-        let entry = &mut self.entries[entry];
-        for page in entry.computed / PAGE_TOKENS..computed / PAGE_TOKENS {
-            if let Some(key) = entry.work.page_key(page).filter(|_| entry.version == entry.work.version()) {
-                entry.pages[page] = self.pool.publish(entry.pages[page], key);
+    /// Records that a sequence's first `computed` tokens are in its pages, and offers the full ones to the prefix cache.
+    pub fn commit(&mut self, id: SequenceId, computed: usize, sequences: &impl Sequences) {
+        let sequence = sequences.get(id);
+        let (allocation, pool) = self.allocation_mut(id);
+        if allocation.version == sequence.version() {
+            for page in allocation.computed / PAGE_TOKENS..computed / PAGE_TOKENS {
+                if let Some(key) = sequence.page_key(page) {
+                    allocation.pages[page] = pool.publish(allocation.pages[page], key);
+                }
             }
         }
-        entry.computed = computed;
-    }
-}
-
-fn cost(budget: &Budget, tokens: &Range<usize>) -> usize {
-    tokens.len() * (budget.token_cost + budget.context_cost * tokens.start.midpoint(tokens.end))
-}
-
-/// What is left of a step's budget.
-#[derive(Clone, Copy)]
-struct Allowance {
-    rows: usize,
-    cost: usize,
-}
-
-impl Allowance {
-    fn after(self, budget: &Budget, tokens: &Range<usize>) -> Self {
-        Self { rows: self.rows.saturating_sub(tokens.len()), cost: self.cost.saturating_sub(cost(budget, tokens)) }
+        allocation.computed = computed;
     }
 }

@@ -24,8 +24,13 @@ pub struct PagePool {
 
 impl PagePool {
     pub fn new(count: usize) -> Self {
-        let (pages, empty) = (vec![Page::default(); count], (0..count as u32).rev().collect());
-        Self { pages, empty, idle: BTreeMap::new(), by_key: HashMap::new(), clock: 0 }
+        Self {
+            pages: vec![Page::default(); count],
+            empty: (0..count as u32).rev().collect(),
+            idle: BTreeMap::new(),
+            by_key: HashMap::new(),
+            clock: 0,
+        }
     }
 
     pub fn available(&self) -> usize {
@@ -59,7 +64,7 @@ impl PagePool {
     }
 
     /// Makes a full page findable. If another already holds the same, that one is returned to use in its place, so
-    /// that a sequence which is set back can always find the pages that its siblings hold.
+    /// that a sequence which is preempted can always find the pages that its siblings hold.
     pub fn publish(&mut self, page: u32, key: PageKey) -> u32 {
         let published = *self.by_key.entry(key).or_insert(page);
         self.pages[published as usize].key = Some(key);

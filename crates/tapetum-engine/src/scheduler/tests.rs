@@ -1,12 +1,13 @@
 //! The scheduler drives a toy model whose "keys and values" are a running hash of the tokens. A wrong, stale or
 //! overwritten page changes every later token.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Budget, Chunk, PAGE_TOKENS, PageKey, Scheduler, Work};
+use super::{Budget, Chunk, PAGE_TOKENS, PageKey, RequestId, Schedulable, Scheduler, SequenceId, Sequences};
 
 #[derive(Clone, Debug)]
 struct Toy {
@@ -21,12 +22,12 @@ struct Toy {
     lifetime: usize,
 }
 
-impl Work for Toy {
+impl Schedulable for &Toy {
     fn length(&self) -> usize {
         self.tokens.len()
     }
 
-    fn draft_length(&self) -> usize {
+    fn speculative_tokens(&self) -> usize {
         self.draft.min(self.final_length - self.tokens.len() - 1)
     }
 
@@ -34,7 +35,7 @@ impl Work for Toy {
         self.shares_pages.then(|| blake3::hash(bytemuck::cast_slice(&self.tokens[..(page + 1) * PAGE_TOKENS])))
     }
 
-    fn may_skip(&self) -> bool {
+    fn may_use_cache(&self) -> bool {
         true
     }
 
@@ -45,6 +46,17 @@ impl Work for Toy {
     fn indivisible(&self, token: usize) -> Option<Range<usize>> {
         self.picture.contains(&token).then(|| self.picture.clone())
     }
+}
+
+impl Sequences for BTreeMap<SequenceId, Toy> {
+    fn get(&self, id: SequenceId) -> impl Schedulable {
+        &self[&id]
+    }
+}
+
+/// Of the sequence that was added or forked as that number.
+fn id(number: u64) -> SequenceId {
+    SequenceId { request: RequestId(number), number: 0 }
 }
 
 fn mix(state: u64, token: u64) -> u64 {
@@ -70,55 +82,69 @@ fn toy(prompt: usize, answer: usize) -> Toy {
 }
 
 fn budget(pages: usize, step_tokens: usize) -> Budget {
-    Budget { pages, sequences: 6, step_tokens, step_cost: 400, token_cost: 10, context_cost: 0, free_rows: 8 }
+    Budget { pages, sequences: 6, step_tokens, step_cost: 400, token_cost: 10, context_cost: 0, memory_bound_rows: 8 }
 }
 
 struct Simulation {
-    scheduler: Scheduler<Toy>,
+    scheduler: Scheduler,
+    toys: BTreeMap<SequenceId, Toy>,
+    added: u64,
     cache: Vec<u64>,
     finished: usize,
 }
 
 impl Simulation {
     fn new(budget: Budget) -> Self {
-        Self { scheduler: Scheduler::new(budget), cache: vec![0; budget.pages * PAGE_TOKENS], finished: 0 }
+        let cache = vec![0; budget.pages * PAGE_TOKENS];
+        Self { scheduler: Scheduler::new(budget), toys: BTreeMap::new(), added: 0, cache, finished: 0 }
+    }
+
+    fn insert(&mut self, toy: Toy) -> SequenceId {
+        self.toys.insert(id(self.added), toy);
+        self.added += 1;
+        id(self.added - 1)
+    }
+
+    fn add(&mut self, toy: Toy) {
+        let id = self.insert(toy);
+        self.scheduler.add(id, &self.toys);
     }
 
     fn step(&mut self) -> Vec<Chunk> {
-        self.scheduler.allocate();
-        let mut chunks = self.scheduler.plan();
-        let plan = chunks.clone();
-        chunks.sort_by_key(|chunk| std::cmp::Reverse(chunk.entry));
-        for chunk in chunks {
+        self.scheduler.allocate(&self.toys);
+        let plan = self.scheduler.plan(&self.toys);
+        for chunk in plan.clone() {
             self.run(chunk);
         }
-        for entry in 0..self.scheduler.entries().len() {
-            let work = self.scheduler.work_mut(entry);
-            (work.delay, work.lifetime) = (work.delay.saturating_sub(1), work.lifetime - 1);
-            self.finished += usize::from(work.tokens.len() == work.final_length);
+        for toy in self.toys.values_mut() {
+            toy.delay = toy.delay.saturating_sub(1);
+            toy.lifetime -= 1;
+            self.finished += usize::from(toy.tokens.len() == toy.final_length);
         }
-        self.scheduler.remove_if(|work| work.tokens.len() == work.final_length || work.lifetime == 0);
+        self.toys.retain(|_, toy| toy.tokens.len() < toy.final_length && toy.lifetime > 0);
+        self.scheduler.retain(|id| self.toys.contains_key(&id));
         plan
     }
 
-    fn run(&mut self, Chunk { entry, tokens }: Chunk) {
-        let pages = self.scheduler.entries()[entry].pages.clone();
+    fn run(&mut self, Chunk { sequence, tokens }: Chunk) {
+        let pages = self.scheduler.allocation(sequence).pages.clone();
         let slot = |index: usize| pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS;
-        let work = self.scheduler.work_mut(entry);
-        let is_draft = tokens.end > work.length();
-        assert!(is_draft || tokens.end <= work.ready_until(tokens.start));
+        let work = self.toys.get_mut(&sequence).unwrap();
+        let is_draft = tokens.end > work.tokens.len();
+        assert!(is_draft || tokens.end <= (&*work).ready_until(tokens.start));
         assert!(!work.picture.contains(&tokens.end) || tokens.end == work.picture.start, "a picture was cut");
 
-        let (mut computed, mut rejected) = (tokens.start, false);
+        let mut computed = tokens.start;
+        let mut rejected = false;
         for index in tokens.clone() {
             let before = index.checked_sub(1).map_or(0, |previous| self.cache[slot(previous)]);
             // Every draft token is 0, so some are right.
             let token = if is_draft && index > tokens.start { 0 } else { work.tokens[index] };
             self.cache[slot(index)] = mix(before, token);
-            rejected |= work.tokens.get(index) != Some(&token) || work.length() == work.final_length;
+            rejected |= work.tokens.get(index) != Some(&token) || work.tokens.len() == work.final_length;
             if !rejected {
                 computed = index + 1;
-                if computed == work.length() {
+                if computed == work.tokens.len() {
                     let mut state = 0;
                     for (index, &token) in work.tokens.iter().enumerate() {
                         state = mix(state, token);
@@ -128,13 +154,14 @@ impl Simulation {
                 }
             }
         }
-        let forks = if computed + 1 == work.length() { std::mem::take(&mut work.forks) } else { 0 };
+        let forks = if computed + 1 == work.tokens.len() { std::mem::take(&mut work.forks) } else { 0 };
         let parent = work.clone();
-        self.scheduler.commit(entry, computed);
+        self.scheduler.commit(sequence, computed, &self.toys);
         for fork in 0..forks {
             let mut child = parent.clone();
             child.tokens[computed] = 7 + fork as u64;
-            if let Some((from, to)) = self.scheduler.fork(entry, child) {
+            let child = self.insert(child);
+            if let Some((from, to)) = self.scheduler.fork(sequence, child) {
                 self.cache.copy_within(
                     from as usize * PAGE_TOKENS..(from as usize + 1) * PAGE_TOKENS,
                     to as usize * PAGE_TOKENS,
@@ -169,21 +196,21 @@ proptest! {
         let mut simulation = Simulation::new(budget(pages, step_tokens));
         let staying: usize = arrivals.iter().filter(|(_, toy)| toy.lifetime == usize::MAX).map(|(_, toy)| 1 + toy.forks).sum();
         for (pause, toy) in arrivals {
-            simulation.scheduler.add(toy);
+            simulation.add(toy);
             for _ in 0..pause {
                 let rows: usize = simulation.step().iter().map(|chunk| chunk.tokens.len()).sum();
                 prop_assert!(rows < step_tokens + 50, "only one picture may go over the ceiling");
             }
         }
         for _ in 0..100_000 {
-            if simulation.scheduler.entries().is_empty() {
+            if simulation.toys.is_empty() {
                 break;
             }
             simulation.step();
         }
-        prop_assert!(simulation.scheduler.entries().is_empty());
+        prop_assert!(simulation.toys.is_empty());
         prop_assert!(simulation.finished >= staying);
-        prop_assert_eq!(simulation.scheduler.used_pages(), 0);
+        prop_assert_eq!(simulation.scheduler.usage().pages, 0);
     }
 }
 
@@ -191,12 +218,12 @@ proptest! {
 fn clients_may_leave_while_sequences_are_being_removed() {
     for leave_after in 0..8 {
         let mut simulation = Simulation::new(budget(16, 512));
-        (0..3).for_each(|_| simulation.scheduler.add(toy(3, 9)));
+        (0..3).for_each(|_| simulation.add(toy(3, 9)));
         simulation.step();
         let mut questions = 0..;
-        simulation.scheduler.remove_if(|_| questions.next() >= Some(leave_after));
-        let left = simulation.scheduler.entries().len();
-        assert_eq!((simulation.scheduler.running(), simulation.scheduler.used_pages()), (left, left));
+        simulation.scheduler.retain(|_| questions.next() < Some(leave_after));
+        let left = leave_after.min(3);
+        assert_eq!((simulation.scheduler.running().len(), simulation.scheduler.usage().pages), (left, left));
         assert_eq!(simulation.step().len(), left);
     }
 }
@@ -204,45 +231,48 @@ fn clients_may_leave_while_sequences_are_being_removed() {
 #[test]
 fn a_repeated_prompt_computes_only_its_last_page() {
     let mut simulation = Simulation::new(budget(16, 512));
-    for expected in [0..96, 64..96] {
-        simulation.scheduler.add(toy(96, 1));
-        assert_eq!(simulation.step(), [Chunk { entry: 0, tokens: expected }]);
+    for (number, expected) in (0..).zip([0..96, 64..96]) {
+        simulation.add(toy(96, 1));
+        assert_eq!(simulation.step(), [Chunk { sequence: id(number), tokens: expected }]);
     }
 }
 
 #[test]
-fn a_prompt_that_is_set_back_does_not_count_its_own_pages_as_cached() {
+fn a_prompt_that_is_preempted_does_not_count_its_own_pages_as_cached() {
     let mut simulation = Simulation::new(budget(9, 5));
-    simulation.scheduler.add(Toy { tokens: vec![2; 33], ..toy(33, 1) });
+    simulation.add(Toy { tokens: vec![2; 33], ..toy(33, 1) });
     while !simulation.step().is_empty() {}
-    simulation.scheduler.add(toy(30, 45));
-    simulation.scheduler.add(Toy { tokens: vec![2; 220], ..toy(220, 2) });
-    let (mut computed, mut set_back_from) = (0, 0);
-    while simulation.scheduler.entries().last().unwrap().work.length() == 220 {
+    simulation.add(toy(30, 45));
+    simulation.add(Toy { tokens: vec![2; 220], ..toy(220, 2) });
+    let mut computed = 0;
+    let mut preempted_at = 0;
+    while simulation.toys[&id(2)].tokens.len() == 220 {
         simulation.step();
-        let before = std::mem::replace(&mut computed, simulation.scheduler.entries().last().unwrap().computed);
-        set_back_from = if computed < before { before } else { set_back_from };
+        let before = std::mem::replace(&mut computed, simulation.scheduler.allocation(id(2)).computed);
+        if computed < before {
+            preempted_at = before;
+        }
     }
-    assert!(set_back_from >= 2 * PAGE_TOKENS, "it had no page of its own to find");
-    assert_eq!(simulation.scheduler.entries().last().unwrap().skipped, PAGE_TOKENS);
+    assert!(preempted_at >= 2 * PAGE_TOKENS, "it had no page of its own to find");
+    assert_eq!(simulation.scheduler.allocation(id(2)).cached, PAGE_TOKENS);
 }
 
 #[test]
 fn equal_prompts_computed_side_by_side_end_up_sharing_their_pages() {
     let mut simulation = Simulation::new(Budget { step_cost: 4000, ..budget(16, 512) });
-    simulation.scheduler.add(toy(70, 5));
-    simulation.scheduler.add(toy(70, 5));
+    simulation.add(toy(70, 5));
+    simulation.add(toy(70, 5));
     assert_eq!(simulation.step().len(), 2);
-    assert_eq!(simulation.scheduler.used_pages(), 4);
+    assert_eq!(simulation.scheduler.usage().pages, 4);
 }
 
 #[test]
 fn a_short_prompt_and_a_stream_do_not_wait_for_a_long_prompt() {
     let mut simulation = Simulation::new(budget(64, 512));
-    simulation.scheduler.add(toy(3, 9));
+    simulation.add(toy(3, 9));
     simulation.step();
-    simulation.scheduler.add(toy(1000, 1));
-    simulation.scheduler.add(toy(10, 1));
-    let chunks = [(0, 3..4), (2, 0..10), (1, 0..30)].map(|(entry, tokens)| Chunk { entry, tokens });
+    simulation.add(toy(1000, 1));
+    simulation.add(toy(10, 1));
+    let chunks = [(0, 3..4), (2, 0..10), (1, 0..30)].map(|(number, tokens)| Chunk { sequence: id(number), tokens });
     assert_eq!(simulation.step(), chunks);
 }

@@ -18,9 +18,9 @@ use crate::handles::Storage;
 use crate::quantized::Blocks;
 use crate::sampling::Sampler;
 use crate::{
-    Activation, Backend, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads, KvCache, KvShape, Matrix, Norm,
-    PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary, Segment, Tap,
-    Tensor, Weights, ZERO_ROW,
+    Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads, KvCache, KvShape,
+    Matrix, Norm, PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary,
+    Segment, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -86,6 +86,10 @@ impl<S: Simd> Backend for CpuBackend<S> {
         let threads = self.pool.threads();
         let vnni = if self.simd.multiplies_bytes() { " with VNNI" } else { "" };
         format!("CPU ({}{vnni}, {threads} thread{}), {}", self.name, if threads == 1 { "" } else { "s" }, self.dtype)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { is_asynchronous: false, is_batch_invariant: true, memory_bound_rows: 6 }
     }
 
     fn dtype(&self) -> DType {

@@ -16,9 +16,9 @@ use super::weights::{self, RUN};
 use crate::handles::Storage;
 use crate::quantized::Blocks;
 use crate::{
-    Accelerator, Activation, Backend, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads, KEPT_DRAWS,
-    KvCache, KvShape, Matrix, Norm, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position, Precision,
-    Rotary, Segment, Tap, Tensor, Weights, ZERO_ROW,
+    Accelerator, Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads,
+    KEPT_DRAWS, KvCache, KvShape, Matrix, Norm, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position,
+    Precision, Rotary, Segment, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 /// A larger download goes in parts, which bounds the pinned memory.
@@ -79,6 +79,10 @@ impl CudaBackend {
 impl Backend for CudaBackend {
     fn describe(&self) -> String {
         format!("{}, {}", self.card, self.dtype)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { is_asynchronous: true, is_batch_invariant: false, memory_bound_rows: 64 }
     }
 
     fn dtype(&self) -> DType {

@@ -13,7 +13,7 @@ pub struct FeatureRows<'a> {
     pub first: usize,
 }
 
-/// `tokens`, `positions`, `stretches` and `visible` have one entry a row.
+/// `tokens`, `positions`, `frequency_sets` and `visible` have one entry a row.
 #[derive(Default)]
 pub struct Batch<'a> {
     pub tokens: Vec<u32>,
@@ -21,8 +21,8 @@ pub struct Batch<'a> {
     pub follows_draws: bool,
     /// Time, height and width. Text has the same value on all three.
     pub positions: Vec<[u32; 3]>,
-    /// See [`DecoderConfig::stretch`](super::DecoderConfig::stretch).
-    pub stretches: Vec<usize>,
+    /// See [`DecoderConfig::frequency_set`](super::DecoderConfig::frequency_set).
+    pub frequency_sets: Vec<usize>,
     /// The row's own index in its sequence, up to the end of what it may see: the next index, or a picture's end.
     pub visible: Vec<Range<usize>>,
     pub runs: Vec<PagedRun<'a>>,
@@ -44,7 +44,7 @@ impl<'a> Batch<'a> {
         self.runs.extend((self.rows()..rows).map(|row| PagedRun { rows: row..row + 1, start: 0, pages: spare_page }));
         self.tokens.resize(rows, 0);
         self.positions.resize(rows, [0; 3]);
-        self.stretches.resize(rows, 0);
+        self.frequency_sets.resize(rows, 0);
         self.visible.resize(rows, 0..1);
     }
 }

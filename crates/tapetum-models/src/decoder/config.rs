@@ -40,7 +40,7 @@ pub struct DecoderConfig {
 impl DecoderConfig {
     /// Which rotary frequencies a sequence has, where they depend on its length. If the number changes during an
     /// answer, everything must be computed again.
-    pub fn stretch(&self, prompt_length: usize, length: usize) -> usize {
+    pub fn frequency_set(&self, prompt_length: usize, length: usize) -> usize {
         let rope = &self.sights[0].rope;
         let length = if rope.stretches_in_answers { length } else { prompt_length };
         rope.stretched.iter().take_while(|(longer_than, _)| length > *longer_than).count()

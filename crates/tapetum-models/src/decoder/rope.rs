@@ -128,7 +128,7 @@ impl Rope {
         2 * self.frequencies.len()
     }
 
-    /// In the form that a backend takes. A position's set of frequencies is its stretch.
+    /// In the form that a backend takes.
     pub fn rotary(&self) -> Rotary {
         let sets = [&self.frequencies].into_iter().chain(self.stretched.iter().map(|(_, frequencies)| frequencies));
         let frequencies = sets.flatten().map(|&(radians, axis)| Frequency { radians, axis: axis as u32 }).collect();

@@ -100,8 +100,8 @@ impl Shard {
     /// Gives the rank what the layers need to know of each row, but for its token.
     pub fn set_rows(&mut self, config: &DecoderConfig, batch: &Batch<'_>) {
         let size = config.block.heads.size;
-        let position = |(&axes, &stretch): (&[u32; 3], &usize)| Position { axes, set: stretch as u32 };
-        let positions: Vec<Position> = batch.positions.iter().zip(&batch.stretches).map(position).collect();
+        let position = |(&axes, &set): (&[u32; 3], &usize)| Position { axes, set: set as u32 };
+        let positions: Vec<Position> = batch.positions.iter().zip(&batch.frequency_sets).map(position).collect();
         for (rotary, angles) in &mut self.angles {
             self.backend.angles(rotary, &positions, angles);
         }

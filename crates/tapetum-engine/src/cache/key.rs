@@ -1,4 +1,4 @@
-//! The keys of cached pages, pictures and tiles.
+//! Hashes any value into the key of a cached page, picture or tile.
 
 use std::hash::Hasher;
 
@@ -11,8 +11,9 @@ impl Hasher for KeyHasher {
         self.0.update(bytes);
     }
 
+    /// Keys use the whole hash, but the trait asks for a part of it too.
     fn finish(&self) -> u64 {
-        unreachable!("keys use the whole hash")
+        u64::from_le_bytes(self.0.finalize().as_bytes().as_chunks().0[0])
     }
 }
 

@@ -1,0 +1,116 @@
+//! A model of text whose keys and values are a running hash of the tokens. A page that is wrong, stale or overwritten
+//! changes every later logit.
+
+use std::sync::Arc;
+
+use tapetum_kernels::sampling::Sampler;
+use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS, Pending};
+use tapetum_models::Batch;
+
+use super::Runner;
+use crate::pictures::{Order, Ticket};
+
+/// Only this many tokens are likely, so answers repeat themselves and speculation has something to find.
+const LIKELY_TOKENS: usize = 3;
+const FIRST_LIKELY_TOKEN: usize = 100;
+
+pub struct FakeRunner {
+    vocabulary: usize,
+    cache: Vec<u64>,
+    /// One for each row of the last batch.
+    states: Vec<u64>,
+    logits: Vec<Vec<f32>>,
+    latest_draws: Vec<u32>,
+    /// Rows of all batches so far, and how many of them took their tokens from the latest draws.
+    pub rows: usize,
+    pub rows_ahead: usize,
+}
+
+fn mix(state: u64, token: u32) -> u64 {
+    (state ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) | 1
+}
+
+fn logits_of(state: u64, vocabulary: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(state);
+    let mut logits = vec![-20.0; vocabulary];
+    logits[FIRST_LIKELY_TOKEN..][..LIKELY_TOKENS].fill_with(|| random.f32());
+    logits[FIRST_LIKELY_TOKEN] += 0.5;
+    logits
+}
+
+/// What the model gives after these tokens, computed without any cache.
+pub fn logits_after(tokens: &[u32], vocabulary: usize) -> Vec<f32> {
+    logits_of(tokens.iter().copied().fold(0, mix), vocabulary)
+}
+
+impl FakeRunner {
+    pub fn new(vocabulary: usize, pages: usize) -> Self {
+        Self {
+            vocabulary,
+            cache: vec![0; pages * PAGE_TOKENS],
+            states: Vec::new(),
+            logits: Vec::new(),
+            latest_draws: Vec::new(),
+            rows: 0,
+            rows_ahead: 0,
+        }
+    }
+}
+
+impl Runner for FakeRunner {
+    fn forward(&mut self, batch: Batch<'_>) {
+        let mut tokens = batch.tokens;
+        self.rows += tokens.len();
+        if batch.follows_draws {
+            self.rows_ahead += tokens.len();
+            tokens = tokens.iter().map(|&draw| self.latest_draws[draw as usize]).collect();
+        }
+        self.states.clear();
+        self.logits.clear();
+        for run in batch.runs {
+            let slot = |index: usize| run.pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS;
+            for (index, row) in (run.start..).zip(run.rows.clone()) {
+                self.cache[slot(index)] = u64::from(tokens[row]);
+                // Like attention, it reads every earlier token from the cache.
+                let earlier = (0..=index).map(|index| self.cache[slot(index)] as u32);
+                self.states.push(earlier.fold(0, mix));
+            }
+        }
+    }
+
+    fn max_logit_rows(&self) -> usize {
+        7
+    }
+
+    fn compute_logits(&mut self, rows: &[u32]) -> Vec<u32> {
+        self.logits = rows.iter().map(|&row| logits_of(self.states[row as usize], self.vocabulary)).collect();
+        (0..rows.len() as u32).collect()
+    }
+
+    fn draw(&mut self, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
+        let mut sampler = Sampler::default();
+        let results: Vec<_> = draws.iter().map(|draw| sampler.draw(&self.logits[draw.row as usize], draw)).collect();
+        self.latest_draws = results.iter().map(|result| result.as_ref().map_or(0, |drawn| drawn.token)).collect();
+        Pending::ready(results)
+    }
+
+    fn read_logits(&mut self, row: u32) -> Vec<f32> {
+        self.logits[row as usize].clone()
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) {
+        let first = from as usize * PAGE_TOKENS;
+        self.cache.copy_within(first..first + PAGE_TOKENS, to as usize * PAGE_TOKENS);
+    }
+
+    /// Its pictures are never ready.
+    fn request_features(&mut self, _: Order) -> Arc<Ticket> {
+        Arc::default()
+    }
+
+    fn encode_pictures(&mut self) -> bool {
+        false
+    }
+
+    fn end_step(&mut self) {}
+}

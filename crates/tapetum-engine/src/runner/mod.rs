@@ -1,0 +1,94 @@
+//! All that a step asks of a model. Tests drive the engine with a fake one.
+
+#[cfg(test)]
+pub mod fake;
+
+use std::sync::Arc;
+
+use tapetum_kernels::{Draw, DrawResult, Pending};
+use tapetum_models::{Batch, Decoder};
+
+use crate::pictures::{Order, PictureQueue, Ticket};
+
+pub trait Runner {
+    /// Writes the keys and values of the batch's tokens to their pages.
+    fn forward(&mut self, batch: Batch<'_>);
+
+    /// The most rows that [`Runner::compute_logits`] takes at once.
+    fn max_logit_rows(&self) -> usize;
+
+    /// Computes the logits of some rows of the last batch, and gives the row of the logits that each has.
+    fn compute_logits(&mut self, rows: &[u32]) -> Vec<u32>;
+
+    /// Draws from the latest logits.
+    fn draw(&mut self, draws: &[Draw]) -> Pending<Vec<DrawResult>>;
+
+    /// Copies a whole row of the latest logits to the host.
+    fn read_logits(&mut self, row: u32) -> Vec<f32>;
+
+    fn copy_page(&mut self, from: u32, to: u32);
+
+    /// The picture is encoded for as long as anyone holds the ticket.
+    fn request_features(&mut self, order: Order) -> Arc<Ticket>;
+
+    /// Does one step's share of the work on pictures. Returns false if there is none to do now.
+    fn encode_pictures(&mut self) -> bool;
+
+    /// Waits until the device has finished the step before this one. Steps that read nothing back would otherwise pile
+    /// up in front of any new request.
+    fn end_step(&mut self);
+}
+
+/// Owns a loaded model.
+pub struct ModelRunner {
+    decoder: Decoder,
+    pictures: PictureQueue,
+    /// The end of the previous step, on each accelerator.
+    previous_step: Vec<Pending<()>>,
+}
+
+impl ModelRunner {
+    pub fn new(decoder: Decoder, pictures: PictureQueue) -> Self {
+        Self { decoder, pictures, previous_step: Vec::new() }
+    }
+}
+
+impl Runner for ModelRunner {
+    fn forward(&mut self, batch: Batch<'_>) {
+        self.decoder.forward(batch);
+    }
+
+    fn max_logit_rows(&self) -> usize {
+        self.decoder.logit_rows()
+    }
+
+    fn compute_logits(&mut self, rows: &[u32]) -> Vec<u32> {
+        self.decoder.logits(rows)
+    }
+
+    fn draw(&mut self, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
+        self.decoder.draw(draws)
+    }
+
+    fn read_logits(&mut self, row: u32) -> Vec<f32> {
+        self.decoder.read_logits(row)
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) {
+        self.decoder.copy_page(from, to);
+    }
+
+    fn request_features(&mut self, order: Order) -> Arc<Ticket> {
+        self.pictures.request(order)
+    }
+
+    fn encode_pictures(&mut self) -> bool {
+        self.pictures.advance()
+    }
+
+    fn end_step(&mut self) {
+        for mark in std::mem::replace(&mut self.previous_step, self.decoder.progress()) {
+            mark.wait();
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! What the scheduler knows of sequences: their ids, and a few integers about each.
+
+use std::ops::Range;
+
+use super::pages::PageKey;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// It names one sequence for as long as the engine lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId {
+    pub request: RequestId,
+    /// Among all the sequences that its request has had.
+    pub number: usize,
+}
+
+pub trait Sequences {
+    fn get(&self, id: SequenceId) -> impl Schedulable;
+}
+
+pub trait Schedulable {
+    /// The tokens that are known. The sequence gets its next one when all of them are computed.
+    fn length(&self) -> usize;
+
+    /// Guessed tokens after those, which are worth computing if there is room.
+    fn speculative_tokens(&self) -> usize;
+
+    /// The key of a full page, or `None` if pages are not shared.
+    fn page_key(&self, page: usize) -> Option<PageKey>;
+
+    /// When this changes, all that has been computed for the sequence is void.
+    fn version(&self) -> usize {
+        0
+    }
+
+    /// Whether cached pages may stand in for computing. They may not while every token's logits are wanted.
+    fn may_use_cache(&self) -> bool;
+
+    /// The end of the tokens from `first` on whose inputs are at hand. A picture's are not until it is encoded.
+    fn ready_until(&self, first: usize) -> usize;
+
+    /// The tokens that must be computed in the same step as this one.
+    fn indivisible(&self, token: usize) -> Option<Range<usize>>;
+}

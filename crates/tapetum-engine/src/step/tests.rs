@@ -1,0 +1,216 @@
+//! The whole engine on a fake model. However its steps are cut and overlapped, each request must get the answer that it
+//! gets alone.
+
+use std::sync::{Arc, LazyLock};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tapetum_kernels::sampling;
+use tapetum_models::checkpoint::{Checkpoint, HubOptions};
+use tapetum_models::{GenerationDefaults, ModelSpec, SpecOverrides};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::{EngineCore, Policy};
+use crate::runner::fake::{FakeRunner, logits_after};
+use crate::scheduler::{Budget, Usage};
+use crate::tasks::{Reporter, Submission};
+use crate::{Beams, Error, Event, Input, PictureOptions, PromptBuilder, PromptLimits, Request, Sampling};
+
+/// Only its tokenizer and its settings are read.
+static SPEC: LazyLock<Arc<ModelSpec>> = LazyLock::new(|| {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/families/llama/checkpoint");
+    let checkpoint = Checkpoint::open(folder, &HubOptions::default()).unwrap();
+    Arc::new(ModelSpec::read(checkpoint, &SpecOverrides::default()).unwrap())
+});
+
+const PLAIN: Policy = Policy {
+    budget: Budget {
+        pages: 200,
+        sequences: 16,
+        step_tokens: 512,
+        step_cost: 4000,
+        token_cost: 10,
+        context_cost: 0,
+        memory_bound_rows: 12,
+    },
+    prefix_caching: false,
+    speculation: false,
+    is_asynchronous: false,
+    runs_ahead: false,
+};
+
+#[derive(Clone, Debug)]
+struct Case {
+    prompt_length: usize,
+    max_tokens: usize,
+    choices: usize,
+    temperature: f32,
+    presence_penalty: f32,
+    stop_token: Option<u32>,
+    uses_beams: bool,
+    scores_prompt: bool,
+}
+
+const GREEDY: Case = Case {
+    prompt_length: 40,
+    max_tokens: 60,
+    choices: 1,
+    temperature: 0.0,
+    presence_penalty: 0.0,
+    stop_token: None,
+    uses_beams: false,
+    scores_prompt: false,
+};
+
+#[derive(Debug, Default, PartialEq)]
+struct Reply {
+    prompt_logprobs: Vec<f32>,
+    answers: Vec<Vec<u32>>,
+}
+
+type Events = UnboundedReceiver<Result<Event, Error>>;
+
+fn new_core(policy: Policy) -> EngineCore<FakeRunner> {
+    EngineCore::new(FakeRunner::new(SPEC.decoder().vocabulary, policy.budget.pages), Arc::clone(&SPEC), policy)
+}
+
+/// All prompts begin alike, so they share pages.
+fn prompt_tokens(case: &Case) -> Vec<u32> {
+    (0..case.prompt_length as u32).map(|index| 100 + index % 7).collect()
+}
+
+fn submit(core: &mut EngineCore<FakeRunner>, case: &Case, edit: impl FnOnce(&mut Request)) -> Events {
+    let prompts = PromptBuilder::new(Arc::clone(&SPEC), 4096, PromptLimits::default());
+    let prompt = prompts.build(&Input::Tokens(prompt_tokens(case)), &PictureOptions::default()).unwrap();
+    let mut request = Request::new(prompt, Sampling::new(&GenerationDefaults::default()));
+    request.sampling.seed = 1;
+    request.sampling.temperature = case.temperature;
+    request.sampling.presence_penalty = case.presence_penalty;
+    request.stopping.tokens.extend(case.stop_token);
+    request.scoring.prompt = case.scores_prompt.then_some(0);
+    request.choices = case.choices;
+    request.beams = case.uses_beams.then_some(Beams { width: case.choices, length_penalty: 1.0 });
+    edit(&mut request);
+    let (sender, events) = unbounded_channel();
+    core.submit(Submission { request, reporter: Reporter::new(sender), max_tokens: case.max_tokens });
+    events
+}
+
+/// Returns what the scheduler still holds when there is nothing more to do.
+fn finish(core: &mut EngineCore<FakeRunner>) -> Usage {
+    let mut usage = Usage::default();
+    while core.step(|latest| usage = latest) {}
+    usage
+}
+
+fn read(mut events: Events) -> Result<Reply, Error> {
+    let mut reply = Reply::default();
+    while let Ok(event) = events.try_recv() {
+        match event? {
+            Event::Progress { .. } => {}
+            Event::Start(start) => reply.prompt_logprobs.extend(start.prompt_scores.iter().map(|score| score.logprob)),
+            Event::Token(token) => {
+                reply.answers.resize(reply.answers.len().max(token.choice + 1), Vec::new());
+                reply.answers[token.choice].push(token.id);
+            }
+        }
+    }
+    Ok(reply)
+}
+
+/// Also returns the runner, with its counts.
+fn alone(case: &Case, policy: Policy) -> (Reply, FakeRunner) {
+    let mut core = new_core(policy);
+    let events = submit(&mut core, case, |_| {});
+    finish(&mut core);
+    (read(events).unwrap(), core.runner)
+}
+
+#[test]
+fn a_greedy_answer_follows_the_likeliest_tokens_however_it_is_computed() {
+    let mut tokens = prompt_tokens(&GREEDY);
+    for _ in 0..GREEDY.max_tokens {
+        tokens.push(sampling::top(&logits_after(&tokens, SPEC.decoder().vocabulary), 1)[0].0);
+    }
+    let expected = [&tokens[GREEDY.prompt_length..]];
+
+    let (reply, plain) = alone(&GREEDY, PLAIN);
+    assert_eq!(reply.answers, expected);
+    assert_eq!(plain.rows, tokens.len() - 1);
+
+    let (reply, ahead) = alone(&GREEDY, Policy { is_asynchronous: true, runs_ahead: true, ..PLAIN });
+    assert_eq!(reply.answers, expected);
+    assert_eq!((ahead.rows, ahead.rows_ahead), (plain.rows, GREEDY.max_tokens - 1));
+
+    let (reply, speculating) = alone(&GREEDY, Policy { speculation: true, ..PLAIN });
+    assert_eq!(reply.answers, expected);
+    assert!(speculating.rows > plain.rows, "no speculative token was rejected");
+}
+
+#[test]
+fn a_request_that_fails_costs_its_neighbour_nothing() {
+    let mut core = new_core(PLAIN);
+    let impossible = submit(&mut core, &GREEDY, |request| {
+        request.sampling.allowed_tokens = Some(vec![100]);
+        request.sampling.banned_sequences = vec![vec![100, 100]];
+    });
+    let neighbour = submit(&mut core, &GREEDY, |_| {});
+    assert_eq!(finish(&mut core), Usage::default());
+    assert!(matches!(read(impossible), Err(Error::Invalid(_))));
+    assert_eq!(read(neighbour).unwrap(), alone(&GREEDY, PLAIN).0);
+}
+
+prop_compose! {
+    fn cases()(
+        prompt_length in 1..100_usize,
+        max_tokens in 1..50_usize,
+        choices in 1..4_usize,
+        temperature in prop::sample::select(&[0.0, 1.0_f32][..]),
+        presence_penalty in prop::sample::select(&[0.0, 0.3_f32][..]),
+        stop_token in prop::option::weighted(0.2, Just(102_u32)),
+        uses_beams in prop::bool::weighted(0.2),
+        scores_prompt in prop::bool::weighted(0.2),
+    ) -> Case {
+        Case { prompt_length, max_tokens, choices, temperature, presence_penalty, stop_token, uses_beams, scores_prompt }
+    }
+}
+
+prop_compose! {
+    /// The widest search of the longest case needs 18 pages.
+    fn policies()(
+        pages in 18..30_usize,
+        step_tokens in 1..80_usize,
+        prefix_caching: bool,
+        speculation: bool,
+        is_asynchronous: bool,
+    ) -> Policy {
+        let budget = Budget { pages, step_tokens, sequences: 6, ..PLAIN.budget };
+        Policy { budget, prefix_caching, speculation, is_asynchronous, runs_ahead: is_asynchronous && !speculation }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_request_gets_the_answer_that_it_gets_alone_and_no_page_leaks(
+        policy in policies(),
+        arrivals in prop::collection::vec((cases(), 0..12_usize, prop::bool::weighted(0.2)), 1..10),
+    ) {
+        let mut core = new_core(policy);
+        let mut staying = Vec::new();
+        for (case, steps, leaves) in arrivals {
+            let events = submit(&mut core, &case, |_| {});
+            for _ in 0..steps {
+                core.step(|_| {});
+            }
+            if !leaves {
+                staying.push((case, events));
+            }
+        }
+        prop_assert_eq!(finish(&mut core), Usage::default());
+        for (case, events) in staying {
+            prop_assert_eq!(read(events).unwrap(), alone(&case, PLAIN).0);
+        }
+    }
+}

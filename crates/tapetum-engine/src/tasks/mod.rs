@@ -1,0 +1,272 @@
+//! A request inside the engine. It owns its sequences, says what it wants from their logits, and takes the results.
+
+mod beam_search;
+mod context;
+mod features;
+mod reporter;
+mod sampler;
+mod sequence;
+mod view;
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use tapetum_kernels::{Draw, DrawFailure, DrawResult, Drawn};
+use tapetum_models::ModelSpec;
+
+use self::beam_search::{BeamSearch, Round};
+use self::context::Context;
+pub use self::reporter::Reporter;
+use self::sequence::Sequence;
+pub use self::view::SequenceView;
+use crate::cache::RequestKeys;
+use crate::error::Error;
+use crate::events::Token;
+use crate::request::Request;
+use crate::runner::Runner;
+use crate::scheduler::{RequestId, SequenceId};
+
+pub struct Submission {
+    pub request: Request,
+    pub reporter: Reporter,
+    /// The most tokens in an answer, within the model's context.
+    pub max_tokens: usize,
+}
+
+/// What a row of logits is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// One draw scores the prompt's next token.
+    ScorePrompt,
+    /// One draw gives the next token. For the first token, there is a draw for each choice.
+    Generate,
+    /// A beam reads the whole row, and has no draw.
+    Search,
+}
+
+/// A new sequence, which begins with what has been computed for another.
+pub struct Fork {
+    pub parent: SequenceId,
+    pub child: SequenceId,
+}
+
+pub struct Task {
+    id: RequestId,
+    context: Context,
+    reporter: Reporter,
+    sequences: BTreeMap<SequenceId, Sequence>,
+    /// How many sequences it has had so far.
+    sequence_count: usize,
+    /// Those that the scheduler has not been told of yet.
+    forks: Vec<Fork>,
+    search: Option<BeamSearch>,
+}
+
+fn check(result: DrawResult) -> Result<Drawn, Error> {
+    result.map_err(|failure| match failure {
+        DrawFailure::NotFinite => Error::Internal("the model's logits are not finite; try --dtype float32".to_owned()),
+        DrawFailure::AllRuledOut => {
+            Error::Invalid("the request's constraints leave no token that may come next".to_owned())
+        }
+    })
+}
+
+impl Task {
+    /// Also returns the id of its one sequence.
+    pub fn new(
+        id: RequestId,
+        submission: Submission,
+        spec: Arc<ModelSpec>,
+        prefix_caching: bool,
+    ) -> (Self, SequenceId) {
+        let Submission { request, reporter, max_tokens } = submission;
+        let keys = RequestKeys::new(&request.cache_salt, &request.prompt);
+        let mut task = Self {
+            id,
+            context: Context { request, spec, max_tokens, keys, prefix_caching },
+            reporter,
+            sequences: BTreeMap::new(),
+            sequence_count: 0,
+            forks: Vec::new(),
+            search: None,
+        };
+        let first = task.add_sequence(Sequence::new(&task.context));
+        task.search = task.context.request.beams.map(|settings| BeamSearch::new(settings, first));
+        (task, first)
+    }
+
+    fn add_sequence(&mut self, sequence: Sequence) -> SequenceId {
+        let id = SequenceId { request: self.id, number: self.sequence_count };
+        self.sequence_count += 1;
+        self.sequences.insert(id, sequence);
+        id
+    }
+
+    fn fork(&mut self, parent: SequenceId, sequence: Sequence) -> SequenceId {
+        let child = self.add_sequence(sequence);
+        self.forks.push(Fork { parent, child });
+        child
+    }
+
+    pub fn take_forks(&mut self) -> Vec<Fork> {
+        std::mem::take(&mut self.forks)
+    }
+
+    /// Borrows one of its sequences beside the context that the sequence's methods take.
+    fn sequence_mut(&mut self, id: SequenceId) -> (&mut Sequence, &Context) {
+        (self.sequences.get_mut(&id).expect("the sequence has not been retired"), &self.context)
+    }
+
+    pub fn view(&self, id: SequenceId) -> SequenceView<'_> {
+        SequenceView { context: &self.context, sequence: &self.sequences[&id], scores_prompt: self.scores_prompt() }
+    }
+
+    pub fn has_sequence(&self, id: SequenceId) -> bool {
+        self.sequences.contains_key(&id)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.reporter.is_closed()
+    }
+
+    /// Drops the sequences that have finished. Returns whether there is more to do.
+    pub fn retire_sequences(&mut self) -> bool {
+        self.sequences.retain(|_, sequence| !sequence.is_finished);
+        !self.sequences.is_empty() && !self.is_closed()
+    }
+
+    /// Runs work of this request's, so that its error or panic fails no other request.
+    pub fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, Error>) -> Option<T> {
+        if self.is_closed() {
+            return None;
+        }
+        let result = catch_unwind(AssertUnwindSafe(|| work(self)));
+        let result = result.unwrap_or_else(|_| Err(Error::Internal("drawing a token failed".to_owned())));
+        result.map_err(|error| self.reporter.fail(error)).ok()
+    }
+
+    /// For a sequence that is running, and has `computed` tokens in its pages.
+    pub fn claim_features(&mut self, id: SequenceId, computed: usize, runner: &mut impl Runner) {
+        let (sequence, context) = self.sequence_mut(id);
+        match sequence.features.update(context, computed, runner) {
+            Ok(tiles) => self.reporter.progress(tiles, computed),
+            Err(error) => self.reporter.fail(error),
+        }
+    }
+
+    /// For a sequence that is waiting.
+    pub fn release_features(&mut self, id: SequenceId) {
+        self.sequence_mut(id).0.features.release();
+    }
+
+    fn scores_prompt(&self) -> bool {
+        self.context.request.scoring.prompt.is_some() && !self.reporter.has_started
+    }
+
+    /// The index of the sequence's first token whose logits are still wanted.
+    pub fn first_wanted_logits(&self, id: SequenceId) -> usize {
+        if self.scores_prompt() { self.reporter.prompt_scores.len() } else { self.sequences[&id].tokens.len() - 1 }
+    }
+
+    /// Whether the sequence goes on, and its token at `index` is the `guess`th of its speculative ones.
+    pub fn has_accepted(&self, id: SequenceId, index: usize, guess: usize) -> bool {
+        let sequence = &self.sequences[&id];
+        !sequence.is_finished && sequence.speculation.tokens.get(guess) == sequence.tokens.get(index)
+    }
+
+    /// What it wants from the logits that follow the token at `index`, which are in `row`.
+    pub fn plan_draws(&mut self, id: SequenceId, index: usize, row: u32) -> Result<(Purpose, Vec<Draw>), Error> {
+        if let Some(&next) = self.sequences[&id].tokens.get(index + 1) {
+            let draw = Draw { given: Some(next), top: self.context.request.scoring.prompt, ..Draw::greedy(row) };
+            return Ok((Purpose::ScorePrompt, vec![draw]));
+        }
+        if self.search.is_some() {
+            return Ok((Purpose::Search, Vec::new()));
+        }
+        let (sequence, context) = self.sequence_mut(id);
+        let mut draws = vec![sequence.next_draw(context, row)?];
+        if sequence.answer().is_empty() {
+            for choice in 1..context.request.choices {
+                let uniform = sampler::uniform(context.request.sampling.seed, choice, 0);
+                draws.push(Draw { uniform, ..draws[0].clone() });
+            }
+        }
+        Ok((Purpose::Generate, draws))
+    }
+
+    pub fn take_prompt_scores(&mut self, results: Vec<DrawResult>) -> Result<(), Error> {
+        for result in results {
+            self.reporter.prompt_scores.extend(check(result)?.score);
+        }
+        Ok(())
+    }
+
+    /// Announces that the prompt is done. The last of its tokens is always computed, for its logits.
+    pub fn start_answer(&mut self, cached_tokens: usize) {
+        self.reporter.start(cached_tokens.min(self.context.prompt().tokens.len() - 1));
+    }
+
+    /// Appends the first result to the sequence. Each further one begins another choice.
+    pub fn take_tokens(&mut self, id: SequenceId, results: Vec<DrawResult>) -> Result<(), Error> {
+        let drawn: Vec<Drawn> = results.into_iter().map(check).collect::<Result<_, _>>()?;
+        let mut ids = vec![id];
+        for choice in 1..drawn.len() {
+            let mut sibling = self.sequences[&id].clone();
+            sibling.choice = choice;
+            ids.push(self.fork(id, sibling));
+        }
+        for (id, Drawn { token, score }) in ids.into_iter().zip(drawn) {
+            let (sequence, context) = self.sequence_mut(id);
+            let token = sequence.append(context, token, score)?;
+            self.reporter.token(token);
+        }
+        self.forks.retain(|fork| !self.sequences[&fork.child].is_finished);
+        Ok(())
+    }
+
+    pub fn speculate(&mut self, id: SequenceId, gained: usize) {
+        let (sequence, context) = self.sequence_mut(id);
+        sequence.speculate(context, gained);
+    }
+
+    /// Gives a beam its logits. Once all beams have theirs, the search moves on by one token.
+    pub fn take_beam_logits(&mut self, id: SequenceId, logits: &mut [f32]) -> Result<(), Error> {
+        // A beam that was preempted is computed twice, and its round may have ended meanwhile.
+        if self.is_finished(id) {
+            return Ok(());
+        }
+        let mut search = self.search.take().expect("only a search has beams");
+        let (sequence, context) = self.sequence_mut(id);
+        search.consider(context, id, sequence, logits)?;
+        if search.is_ready() {
+            self.advance_search(&mut search)?;
+        }
+        self.search = Some(search);
+        Ok(())
+    }
+
+    fn advance_search(&mut self, search: &mut BeamSearch) -> Result<(), Error> {
+        let round = search.advance(&self.context, |id| &self.sequences[&id])?;
+        for beam in self.sequences.values_mut() {
+            beam.is_finished = true;
+        }
+        match round {
+            Round::Continues(children) => {
+                for child in children {
+                    search.add_beam(self.fork(child.parent, child.sequence), child.hypothesis);
+                }
+            }
+            Round::Ends(answers) => {
+                for (choice, tokens) in answers.into_iter().enumerate() {
+                    tokens.into_iter().for_each(|token| self.reporter.token(Token { choice, ..token }));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_finished(&self, id: SequenceId) -> bool {
+        self.sequences[&id].is_finished
+    }
+}

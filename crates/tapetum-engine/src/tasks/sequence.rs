@@ -1,0 +1,101 @@
+//! One answer in the making, or one beam of a search.
+
+use tapetum_kernels::{Draw, Edits, Score};
+
+use super::context::Context;
+use super::features::FeatureClaims;
+use super::sampler::SamplerState;
+use crate::cache::PageKeys;
+use crate::error::Error;
+use crate::events::{Finish, Token};
+use crate::output::Output;
+use crate::speculation::PromptLookup;
+
+#[derive(Clone)]
+pub struct Sequence {
+    pub choice: usize,
+    /// The prompt, then the answer.
+    pub tokens: Vec<u32>,
+    prompt_length: usize,
+    /// Which rotary frequencies its tokens have. In some models that changes with the length.
+    pub frequency_set: usize,
+    pub page_keys: PageKeys,
+    pub features: FeatureClaims,
+    sampler: SamplerState,
+    output: Output,
+    pub speculation: PromptLookup,
+    pub is_finished: bool,
+}
+
+impl Sequence {
+    pub fn new(context: &Context) -> Self {
+        let prompt = context.prompt();
+        let mut sequence = Self {
+            choice: 0,
+            tokens: prompt.tokens.clone(),
+            prompt_length: prompt.tokens.len(),
+            frequency_set: 0,
+            page_keys: PageKeys::default(),
+            features: FeatureClaims::new(prompt),
+            sampler: SamplerState::new(context),
+            output: Output::default(),
+            speculation: PromptLookup::default(),
+            is_finished: false,
+        };
+        sequence.update_page_keys(context);
+        sequence
+    }
+
+    pub fn answer(&self) -> &[u32] {
+        &self.tokens[self.prompt_length..]
+    }
+
+    fn update_page_keys(&mut self, context: &Context) {
+        let frequency_set = context.frequency_set(self.tokens.len());
+        if frequency_set != self.frequency_set {
+            self.frequency_set = frequency_set;
+            self.page_keys = PageKeys::default();
+        }
+        if context.prefix_caching {
+            self.page_keys.extend(&context.keys, &self.tokens, frequency_set);
+        }
+    }
+
+    /// Whether all that has been computed stays valid when it gains this many tokens.
+    pub fn stays_valid(&self, context: &Context, gained: usize) -> bool {
+        context.frequency_set(self.tokens.len() + gained) == self.frequency_set
+    }
+
+    pub fn next_edits(&mut self, context: &Context) -> Result<Edits, Error> {
+        self.sampler.edits(context, &self.tokens[self.prompt_length..])
+    }
+
+    pub fn next_draw(&mut self, context: &Context, row: u32) -> Result<Draw, Error> {
+        self.sampler.next_draw(context, &self.tokens[self.prompt_length..], self.choice, row)
+    }
+
+    /// Adds a token to the answer, which may finish it.
+    pub fn append(&mut self, context: &Context, id: u32, score: Option<Score>) -> Result<Token, Error> {
+        self.tokens.push(id);
+        self.update_page_keys(context);
+        let limit = if self.sampler.accept(id)? {
+            Some(Finish::End)
+        } else if self.answer().len() >= context.max_tokens {
+            Some(Finish::Length)
+        } else {
+            None
+        };
+        let (text, finish) = self.output.push(id, &context.spec, &context.request.stopping, limit);
+        self.is_finished = finish.is_some();
+        Ok(Token { choice: self.choice, id, text, score, finish })
+    }
+
+    /// Guesses the tokens that follow, after a step in which it has gained some.
+    pub fn speculate(&mut self, context: &Context, gained: usize) {
+        let room = (context.max_tokens - self.answer().len()).saturating_sub(1);
+        self.speculation.update(&self.tokens, gained, room);
+        if !self.stays_valid(context, self.speculation.tokens.len()) {
+            self.speculation.tokens.clear();
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! A sequence as the scheduler and the model's batch see it.
+
+use std::ops::Range;
+
+use tapetum_kernels::PagedRun;
+use tapetum_models::Batch;
+
+use super::context::Context;
+use super::sequence::Sequence;
+use crate::scheduler::{PageKey, Schedulable};
+
+#[derive(Clone, Copy)]
+pub struct SequenceView<'a> {
+    pub(super) context: &'a Context,
+    pub(super) sequence: &'a Sequence,
+    /// Whether the logits of the prompt's tokens are still wanted.
+    pub(super) scores_prompt: bool,
+}
+
+impl<'a> SequenceView<'a> {
+    /// Whether the answer ends with its next token at the latest.
+    pub fn is_at_last_token(self) -> bool {
+        self.sequence.answer().len() + 1 >= self.context.max_tokens
+    }
+
+    /// Whether all that has been computed stays valid when it gains a token.
+    pub fn stays_valid(self) -> bool {
+        self.sequence.stays_valid(self.context, 1)
+    }
+
+    /// Adds a row for each of `tokens`. Those past the sequence's end are its speculative ones.
+    pub fn add_to_batch(self, tokens: Range<usize>, pages: &'a [u32], batch: &mut Batch<'a>) {
+        let sequence = self.sequence;
+        let prompt = self.context.prompt();
+        let first_row = batch.positions.len();
+        batch.runs.push(PagedRun { rows: first_row..first_row + tokens.len(), start: tokens.start, pages });
+        batch.features.extend(sequence.features.rows(prompt, &tokens, first_row));
+        let all_tokens = sequence.tokens.iter().chain(&sequence.speculation.tokens);
+        batch.tokens.extend(all_tokens.skip(tokens.start).take(tokens.len()));
+        for index in tokens {
+            batch.positions.push(prompt.position(index));
+            batch.frequency_sets.push(sequence.frequency_set);
+            batch.visible.push(index..prompt.two_way_span(index).map_or(index + 1, |span| span.end));
+        }
+    }
+}
+
+impl Schedulable for SequenceView<'_> {
+    fn length(&self) -> usize {
+        self.sequence.tokens.len()
+    }
+
+    fn speculative_tokens(&self) -> usize {
+        self.sequence.speculation.tokens.len()
+    }
+
+    fn page_key(&self, page: usize) -> Option<PageKey> {
+        self.sequence.page_keys.get(page)
+    }
+
+    fn version(&self) -> usize {
+        self.sequence.frequency_set
+    }
+
+    fn may_use_cache(&self) -> bool {
+        !self.scores_prompt
+    }
+
+    fn ready_until(&self, first: usize) -> usize {
+        self.sequence.features.first_waiting(self.context.prompt(), first).unwrap_or(self.length())
+    }
+
+    fn indivisible(&self, token: usize) -> Option<Range<usize>> {
+        self.context.prompt().two_way_span(token)
+    }
+}
