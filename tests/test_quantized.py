@@ -161,6 +161,22 @@ def test_a_layer_s_other_tensors_are_checked_before_memory_is_planned(part, dtyp
     assert layer in line and word in line
 
 
+@pytest.mark.parametrize(
+    ("variant", "part", "word"),
+    [
+        ("idefics3-gptq-4bit-g32-act-order", "g_idx", "act-order"),
+        ("idefics3-compressed-w4a16-g16-act-order", "weight_g_idx", "act-order"),
+        ("idefics3-compressed-w4a16-g16-act-order", "weight_zero_point", "weight_zero_point"),
+    ],
+)
+def test_a_layer_that_lacks_the_order_or_the_zeros_of_its_scheme_is_refused(variant, part, word, tmp_path):
+    checkpoint, layer = assemble(variant, tmp_path), "model.text_model.layers.1.mlp.down_proj"
+    with tensors_of(checkpoint) as tensors:
+        del tensors[f"{layer}.{part}"]
+    line = refusal(checkpoint)
+    assert layer in line and word in line
+
+
 def group_of(format, **weights):
     return {"format": format, "config_groups": {"group_0": {"format": format, "weights": weights}}}
 
@@ -176,6 +192,7 @@ UNSUPPORTED = [
     ("2.bit", GPTQ, {"bits": 2}),
     ("3.bit", GPTQ, {"bits": 3}),
     ("int16", GPTQ, {"pack_dtype": "int16"}),
+    ("adapter", GPTQ, {"adapter": {"name": "lora", "path": "eora", "rank": 8}}),
     ("gemv", AWQ, {"version": "GEMV"}),
     ("gemv_fast", AWQ, {"version": "gemv_fast"}),
     ("marlin", AWQ, {"version": "marlin", "zero_point": False}),

@@ -70,6 +70,10 @@ pub struct Scheme {
     block: Option<[usize; 2]>,
     /// GPTQ's first format stores each zero less one.
     zeros_are_lowered: bool,
+    /// Every layer is asymmetric, so one without zeros has lost them.
+    needs_zeros: bool,
+    /// Every layer is in act-order, so one without a `g_idx` has lost it.
+    needs_order: bool,
     /// What a single weights file may be called, besides the usual.
     pub file_names: Vec<String>,
 }
@@ -174,6 +178,9 @@ impl Scheme {
             require_among(settings, &FORMAT, &["gptq", "gptq_v2"])?;
             require_among(settings, &["pack_dtype"], &["int32"])?;
             settings.require("is_marlin_format", false)?;
+            // GPTQModel adds the low-rank correction that this names, from a file of its own.
+            settings.forbid("adapter")?;
+            self.needs_order |= settings.or("desc_act", false)?;
             self.zeros_are_lowered &= lower_case(settings, &FORMAT)?.is_none_or(|format| format == "gptq");
             self.file_names.extend(settings.optional::<String>("model_file_base_name")?);
         }
@@ -202,6 +209,12 @@ impl Scheme {
             self.group =
                 usize::try_from(weights.or::<i64>("group_size", -1)?).ok().filter(|&size| size > 0).or(self.group);
         }
+        let schemes = groups.keys().map(|name| groups.section(name).section("weights"));
+        let schemes: Vec<Settings> = schemes.filter(|weights| weights.has("num_bits")).collect();
+        let all_have =
+            |key, value: Value| !schemes.is_empty() && schemes.iter().all(|weights| weights.value(key) == Some(&value));
+        self.needs_zeros = all_have("symmetric", false.into());
+        self.needs_order = all_have("actorder", "group".into());
         Ok(())
     }
 

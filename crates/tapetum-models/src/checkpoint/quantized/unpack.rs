@@ -122,6 +122,10 @@ impl Layer<'_> {
     /// Of the scales, the zeros and the order.
     fn check_types_and_shapes(&self, by_column: bool, code: Code, bands: usize, groups: usize) -> Result<()> {
         self.scales.float_type().context("its tensor of scales cannot be read")?;
+        let lacks_zeros = self.scheme.needs_zeros && self.zeros.is_none() && code != Code::Fp8;
+        ensure!(!lacks_zeros, "the settings say that it is not symmetric, but it has no weight_zero_point");
+        let lacks_order = self.scheme.needs_order && self.order.is_none() && groups > 1;
+        ensure!(!lacks_order, "the settings say that it is in act-order, but it has no g_idx");
         if let Some(Stored { dtype, shape, .. }) = self.zeros.filter(|_| code != Code::Fp8) {
             let fits = match dtype {
                 Dtype::I32 if by_column => *shape == [groups, words_for(bands, code)],
