@@ -132,6 +132,11 @@ def as_llava_next(config):
     config["text_config"].update(model_type="mistral", max_position_embeddings=32768, sliding_window=None)
 
 
+def listed_tokens(folder):
+    entries = read_json(folder / "tokenizer_config.json")["added_tokens_decoder"]
+    return {int(token): entry["content"] for token, entry in entries.items()}
+
+
 def completed(root, name, folder):
     """A copy with all but the weights."""
     published = RUNNABLE[name]
@@ -154,10 +159,7 @@ def completed(root, name, folder):
     if published.family == "nvlm_d":  # Its tile tags are text, so the recorded counts hold for this vocabulary only.
         shutil.copyfile(FAMILIES / "nvlm_d/checkpoint/tokenizer.json", folder / "tokenizer.json")
         return folder
-    special = SPECIAL_TOKENS.get(published.family) or {
-        int(token): entry["content"]
-        for token, entry in read_json(folder / "tokenizer_config.json")["added_tokens_decoder"].items()
-    }
+    special = SPECIAL_TOKENS.get(published.family) or listed_tokens(folder)
     (folder / "tokenizer.json").write_text(json.dumps(synthetic_tokenizer(special)))
     return folder
 
@@ -187,6 +189,32 @@ def test_count_gives_the_processor_s_cost_without_weights(root, name, tmp_path):
     assert done.returncode == 0, done.stderr
     counted = re.findall(r"^(\S+\.png): .* (\d+) tokens?$", done.stdout, re.MULTILINE)
     assert {file: int(tokens) for file, tokens in counted} == expected
+
+
+# The ids on which the publisher's code or generation_config.json stops, with the tokenizer's own end token.
+QWEN_ENDS = {151643, 151645}
+END_TOKENS = {
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl2_qwen2", "minicpm_v"], QWEN_ENDS),
+    **dict.fromkeys(["llava", "llava_next", "pixtral", "pixtral_mistral"], frozenset({2})),
+    "gemma3": {1, 106},
+    "internvl2_internlm2": {2, 92542},
+    "internvl2_phi3": {2, 32000, 32007},
+    "phi3_v": {2, 32000, 32007},
+    "qwen_vl": QWEN_ENDS | {151644},
+    "nvlm_d": QWEN_ENDS,
+}
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_the_end_tokens_are_the_publisher_s(root, name, tmp_path):
+    folder = completed(root, name, tmp_path / "model")
+    if RUNNABLE[name].family == "nvlm_d":  # Its stand-in vocabulary has other ids than the published one.
+        (folder / "tokenizer.json").write_text(json.dumps(synthetic_tokenizer(listed_tokens(folder))))
+    Image.new("1", (8, 8)).save(picture := tmp_path / "a.png")
+    environment = os.environ | {"RUST_LOG": "tapetum_models=debug"}
+    done = subprocess.run([BINARY, "count", folder, picture], env=environment, capture_output=True, text=True)
+    [tokens] = re.findall(r"end tokens: (\[.*\])", done.stderr)
+    assert set(json.loads(tokens)) == END_TOKENS[RUNNABLE[name].family]
 
 
 @pytest.mark.parametrize("name", INDEXED)

@@ -5,6 +5,7 @@
 mod block;
 pub mod checkpoint;
 mod decoder;
+mod end_tokens;
 mod families;
 mod features;
 mod layout;

@@ -1,13 +1,12 @@
 //! Everything about a model but its weights: enough to build and count prompts.
 
 use anyhow::{Result, anyhow};
-use serde::Deserialize;
 
 use crate::checkpoint::{Checkpoint, Scheme, Settings};
 use crate::families::{self, Family, Slot};
 use crate::template::ChatTemplate;
 use crate::tokenizer::{BOUNDARY, Tokenizer};
-use crate::{DecoderConfig, Vision};
+use crate::{DecoderConfig, Vision, end_tokens};
 
 /// From `generation_config.json`. They apply where a request sets nothing.
 #[derive(Clone, Debug, Default)]
@@ -44,13 +43,6 @@ impl GenerationDefaults {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum TokenIds {
-    One(u32),
-    Several(Vec<u32>),
-}
-
 /// What the user gives in place of the checkpoint's own files.
 #[derive(Default)]
 pub struct SpecOverrides {
@@ -85,6 +77,7 @@ impl ModelSpec {
             overrides.tekken || files.file("tokenizer.json")?.is_none() && files.file("tekken.json")?.is_some();
         let tokenizer =
             if is_tekken { Tokenizer::tekken(files)? } else { Tokenizer::read(files, family.obeys_tokenizer_class)? };
+        tokenizer.check_added_tokens(files, family.decoder.vocabulary)?;
         let has_parts = is_tekken || family.template.is_some_and(|template| template.contains(BOUNDARY));
         let tokenizer = if has_parts { tokenizer.in_parts() } else { tokenizer };
         let slot = family.vision.as_ref().map(|vision| match vision.markers().slot {
@@ -101,22 +94,13 @@ impl ModelSpec {
         })?;
 
         let generation = checkpoint.settings("generation_config.json")?;
-        let text = config.section("text_config");
-        let listed = [&generation, &config, &text].into_iter().find(|file| file.has("eos_token_id"));
-        let mut end_tokens = match listed.map(|file| file.get("eos_token_id")).transpose()? {
-            Some(TokenIds::One(token)) => vec![token],
-            Some(TokenIds::Several(tokens)) => tokens,
-            None => Vec::new(),
-        };
-        let named = family.stop_tokens.iter().copied().chain(tokenizer.role("eos_token"));
-        end_tokens.extend(named.filter_map(|name| tokenizer.added_token(name)));
-        end_tokens.retain(|&token| (token as usize) < family.decoder.vocabulary);
-
         let defaults = GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
         let mut source = overrides.chat_template.clone().or(family.own_template.clone());
         for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten().filter(|_| !is_tekken) {
             source = source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
         }
+        let template = source.as_deref().or(family.template);
+        let end_tokens = end_tokens::read(&generation, &config, &family, &tokenizer, template)?;
         let mut spec = Self { checkpoint, family, scheme, tokenizer, template: None, defaults, slot, end_tokens };
         let compiled =
             source.as_deref().or(spec.family.template).map(|source| spec.compile_template(source)).transpose()?;

@@ -11,7 +11,7 @@ mod whole;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 pub use self::shield::Shield;
@@ -107,6 +107,23 @@ impl Tokenizer {
             }
             _ => bail!("{} has no tokenizer.json, nor any other tokenizer file", checkpoint.name()),
         }
+    }
+
+    /// Older checkpoints list added tokens only in `added_tokens.json`. Unknown here, they would be split as text.
+    pub(crate) fn check_added_tokens(&self, checkpoint: &Checkpoint, vocabulary: usize) -> Result<()> {
+        if checkpoint.file("tokenizer.json")?.is_some() {
+            return Ok(());
+        }
+        let listed = checkpoint.settings("added_tokens.json")?;
+        for name in listed.keys() {
+            // A token past the model's vocabulary is a leftover, which no prompt can use.
+            ensure!(
+                self.added_token(name).is_some() || listed.get::<usize>(name)? >= vocabulary,
+                "added_tokens.json has {name}, which added_tokens_decoder in tokenizer_config.json lacks; save the \
+                 tokenizer again with a current transformers"
+            );
+        }
+        Ok(())
     }
 
     /// Makes it obey [`BOUNDARY`].
