@@ -1,107 +1,30 @@
 """Downloads from a mock hub, and checkpoints that are damaged or not understood."""
 
-import hashlib
 import json
-import re
-import socket
 import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import scan_cache_dir
+from huggingface_hub import _CACHED_NO_EXIST, scan_cache_dir, try_to_load_from_cache
 
 from reference.server import BINARY
 from tests.conftest import TINY
 from tests.launch import PICTURE, copy_of_tiny, environment, failure, launch, ok, run, wait_for
-
-NAME, COMMIT, WEIGHTS = "some/tiny", "c0ffee" + "0" * 34, "model.safetensors"
-OLD_NAME = "former/tiny"
-ASK = ["Hello", "--max-tokens", 4]
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *arguments):
-        pass
-
-    def answer(self, status, headers):
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-
-    def do_GET(self):
-        hub, is_storage = self.server, self.headers["Host"].startswith("localhost")
-        name, revision, file = re.fullmatch("/(.+)/resolve/([^/]+)/(.+)", self.path).groups()
-        start = int(re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "bytes=0-"))[1]) if hub.has_ranges else 0
-        hub.requests.append((file, self.command, start))
-        if name == OLD_NAME:
-            return self.answer(307, {"Location": self.path.replace(OLD_NAME, NAME), "Content-Length": 0})
-        # The hub answers for a name that it does not know as it does for a private one. Its storage takes no token.
-        token = f"Bearer {hub.token}" if hub.token and not is_storage else None
-        if name != NAME or (hub.token and self.headers["Authorization"] != token):
-            return self.send_error(401)
-        if revision not in ["main", "v2", COMMIT] or file not in hub.files:
-            return self.send_error(404)
-        whole = hub.files[file]
-        etag = hub.etag or f'"{hashlib.sha1(whole).hexdigest()}"'
-        if file == WEIGHTS and not is_storage:
-            linked = {"X-Repo-Commit": COMMIT, "X-Linked-Etag": etag, "X-Linked-Size": len(whole), "Content-Length": 0}
-            return self.answer(302, linked | {"Location": f"http://localhost:{hub.server_port}{self.path}"})
-        # As on some mirrors, only HEAD describes a file.
-        if self.command == "HEAD":
-            return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f"W/{etag}", "Content-Length": len(whole)})
-        body, is_interrupted = whole[start:], file == WEIGHTS and hub.interruption
-        self.answer(206 if start else 200, {"Content-Length": len(body)})
-        self.wfile.write(body[: len(body) // 2] if is_interrupted else body)
-        if is_interrupted:
-            hub.interruption()
-
-    do_HEAD = do_GET
-
-
-class Hub(ThreadingHTTPServer):
-    token = etag = None
-    has_ranges = True
-    interruption = None  # Called halfway through a reply with the weights, which is then left unfinished.
-
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.files = {path.name: path.read_bytes() for path in TINY.iterdir()}
-        self.files |= dict.fromkeys(["README.md", "pytorch_model.bin", "onnx/model.onnx"], b"not needed")
-        self.requests = []
-        self.snapshot = home / "hub/models--some--tiny/snapshots" / COMMIT
-        self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": home, "HF_HUB_OFFLINE": "0"}
-
-    def fetched(self):
-        return {file for file, _, _ in self.requests if file in self.files}
-
-    def ask(self, *flags, name=NAME, **env):
-        return run("run", name, *ASK, *flags, env=self.env | env)
+from tests.mock_hub import ASK, COMMIT, NAME, OLD_NAME, WEIGHTS, Cut, dead_endpoint, mock_hub, tiny_answer
+from tests.test_families import patched
 
 
 @pytest.fixture
 def hub(tmp_path):
-    with Hub(tmp_path / "home") as server:
-        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
+    with mock_hub(tmp_path / "home") as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
-def dead_endpoint():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{unheard.getsockname()[1]}"
-
-
-@pytest.fixture(scope="module")
 def answer():
-    result = run("run", TINY, *ASK)
-    assert result.returncode == 0 and result.stdout.strip()
-    return result.stdout
+    return tiny_answer()
 
 
 def test_only_needed_files_are_fetched_and_only_once(hub, answer):
@@ -171,11 +94,12 @@ def test_another_cache_folder(hub, tmp_path, flag):
     assert not hub.snapshot.exists()
 
 
-def test_a_hub_that_is_down_matters_only_without_a_cache(hub, answer, dead_endpoint):
-    message = failure(hub.ask(HF_ENDPOINT=dead_endpoint))
-    assert NAME in message and "network" in message
-    hub.ask()
-    assert hub.ask(HF_ENDPOINT=dead_endpoint).stdout == answer
+def test_a_hub_that_is_down_matters_only_without_a_cache(hub, answer):
+    with dead_endpoint() as endpoint:
+        message = failure(hub.ask(HF_ENDPOINT=endpoint))
+        assert NAME in message and "network" in message
+        hub.ask()
+        assert hub.ask(HF_ENDPOINT=endpoint).stdout == answer
 
 
 def split_weights():
@@ -196,17 +120,19 @@ def test_an_interrupted_download_resumes(hub, answer, how, has_ranges):
 
     half, release = len(hub.files[WEIGHTS]) // 2, threading.Event()
     if how == "dropped":
-        hub.interruption = lambda: None
-        assert WEIGHTS in failure(hub.ask())
+        hub.fail(WEIGHTS, Cut(half), method="GET")
+        assert WEIGHTS in failure(hub.ask(TAPETUM_HUB_RETRIES=0))
     else:
-        hub.interruption = release.wait
+        hub.fail(WEIGHTS, Cut(half, then=release.wait), method="GET")
         with subprocess.Popen([BINARY, "run", NAME, "Hello"], env=environment(hub.env)) as process:
             wait_for(lambda: (WEIGHTS, "GET", 0) in hub.requests and saved_bytes() == half)
             process.kill()
         release.set()
     assert not (hub.snapshot / WEIGHTS).exists()
 
-    hub.interruption, hub.has_ranges, saved = None, has_ranges, saved_bytes()
+    hub.heal()
+    hub.has_ranges = has_ranges
+    saved = saved_bytes()
     assert hub.ask().stdout == answer
     assert (hub.snapshot / WEIGHTS).read_bytes() == hub.files[WEIGHTS]
     assert saved >= half and hub.requests[-1] == (WEIGHTS, "GET", saved if has_ranges else 0)
@@ -238,6 +164,8 @@ def test_the_cache_is_that_of_huggingface_hub(hub, tmp_path):
     [repository] = scan_cache_dir(tmp_path / "home/hub").repos
     assert (repository.repo_id, repository.refs["main"].commit_hash) == (NAME, COMMIT)
     assert repository.size_on_disk == sum(path.stat().st_size for path in TINY.iterdir())
+    assert try_to_load_from_cache(NAME, WEIGHTS, tmp_path / "home/hub") == str(hub.snapshot / WEIGHTS)
+    assert try_to_load_from_cache(NAME, "quant_config.json", tmp_path / "home/hub") is _CACHED_NO_EXIST
 
 
 def test_without_hf_home_the_cache_is_under_xdg_cache_home(hub, tmp_path):
@@ -297,3 +225,29 @@ def test_a_missing_or_garbled_file_is_named(tmp_path, file):
     assert file in failure(run("run", folder, *ASK))
     (folder / file).write_text("version 1\noid sha256:0123\nsize 12345\n")
     assert file in failure(run("run", folder, *ASK))
+
+
+@pytest.mark.parametrize("has_base", [True, False], ids=["beside the weights", "alone"])
+@pytest.mark.parametrize("place", ["folder", "hub"])
+def test_a_peft_adapter_is_refused_by_name(hub, tmp_path, place, has_base):
+    adapter = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "some/base", "r": 8})
+    if place == "folder":
+        folder = copy_of_tiny(tmp_path, without=[] if has_base else ["*"])
+        (folder / "adapter_config.json").write_text(adapter)
+        message = failure(run("run", folder, *ASK))
+    else:
+        hub.files = (hub.files if has_base else {}) | {"adapter_config.json": adapter.encode()}
+        message = failure(hub.ask())
+    assert "PEFT adapter" in message and "adapter_config.json" in message and "merge" in message
+    assert WEIGHTS not in hub.fetched()
+
+
+def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path):
+    folder = copy_of_tiny(tmp_path, without=["generation_config.json"])
+    (folder / "generation_config.json").symlink_to("../../blobs/removed")
+    assert "generation_config.json" in failure(run("run", folder, *ASK))
+
+
+def test_added_tokens_that_would_be_split_as_text_are_refused(tmp_path):
+    folder = patched("internvl2_qwen2", tmp_path / "model", {"tokenizer_config.json": {"added_tokens_decoder": None}})
+    assert "added_tokens.json" in failure(run("run", folder, *ASK))

@@ -1,6 +1,5 @@
 //! A model's files as its publisher ships them, in a folder or on the hub.
 
-mod download;
 mod hub;
 mod loader;
 mod quantized;
@@ -9,7 +8,7 @@ mod tensors;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use self::hub::Hub;
 pub use self::hub::HubOptions;
@@ -38,6 +37,11 @@ impl Checkpoint {
             bail!("{name} is a file; give the folder that holds the model's config.json and weights");
         } else if hub::is_repository_name(name) {
             Source::Hub(Hub::new(name, options))
+        } else if name.contains("://") {
+            // It is not repeated, since it may be signed or hold a password.
+            bail!(
+                "the model is given as a URL; give a folder, or a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct"
+            );
         } else {
             bail!("{name:?} is neither a folder nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct");
         };
@@ -67,7 +71,7 @@ impl Checkpoint {
     /// The path of a file, downloaded if need be, or `None` if the checkpoint has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         match &self.source {
-            Source::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Source::Folder(folder) => file_in(folder, name),
             Source::Hub(hub) => hub.file(name),
         }
     }
@@ -96,6 +100,16 @@ impl Checkpoint {
             format!("{} has no preprocessor_config.json, which says how to prepare pictures", self.name)
         })
     }
+}
+
+/// A file that is there but cannot be reached, such as a link to nothing, must not pass for an absent one.
+fn file_in(folder: &Path, name: &str) -> Result<Option<PathBuf>> {
+    let path = folder.join(name);
+    if path.try_exists().with_context(|| format!("could not read {}", path.display()))? {
+        return Ok(Some(path));
+    }
+    ensure!(!path.is_symlink(), "{} is a link to a file that does not exist", path.display());
+    Ok(None)
 }
 
 /// Reads UTF-8, without the byte-order mark that Windows editors add.

@@ -17,7 +17,7 @@ mod qwen_vl;
 mod text;
 mod xcomposer;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tapetum_media::Size;
 
 pub(crate) use self::markers::Slot;
@@ -57,7 +57,9 @@ const REGISTRY: &[(&str, Reader)] = &[
 
 /// The family, and the settings file that named it.
 pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
-    let Some(config) = checkpoint.optional_settings("config.json")? else {
+    let config = checkpoint.optional_settings("config.json")?;
+    refuse_adapter(checkpoint)?;
+    let Some(config) = config else {
         let params = checkpoint.optional_settings("params.json")?;
         let params = params
             .with_context(|| format!("found no config.json in {}; check the model's name", checkpoint.describe()))?;
@@ -74,6 +76,18 @@ pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
         );
     };
     Ok((read(checkpoint, &config)?, config))
+}
+
+/// `transformers` applies an adapter that lies beside the weights, so to run them without it gives another model.
+fn refuse_adapter(checkpoint: &Checkpoint) -> Result<()> {
+    ensure!(
+        checkpoint.file("adapter_config.json")?.is_none(),
+        "{} holds a PEFT adapter (adapter_config.json), which tapetum does not apply; merge it into its base model with \
+         PEFT's merge_and_unload() and save the result to a new folder or, if the weights include it already, give a \
+         folder without that file",
+        checkpoint.name()
+    );
+    Ok(())
 }
 
 pub struct Family {
