@@ -4,13 +4,12 @@ use std::collections::HashSet;
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
-use serde::Deserialize;
 
 use crate::checkpoint::{Checkpoint, Scheme, Settings};
 use crate::families::{self, Family, Slot};
 use crate::template::ChatTemplate;
 use crate::tokenizer::{BOUNDARY, Tokenizer};
-use crate::{DecoderConfig, Vision, hidden_tokens};
+use crate::{DecoderConfig, Vision, end_tokens, hidden_tokens};
 
 /// From `generation_config.json`. They apply where a request sets nothing.
 #[derive(Clone, Debug, Default)]
@@ -45,13 +44,6 @@ impl GenerationDefaults {
             max_new_tokens: self.max_new_tokens.or(other.max_new_tokens),
         }
     }
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum TokenIds {
-    One(u32),
-    Several(Vec<u32>),
 }
 
 /// What the user gives in place of the checkpoint's own files.
@@ -89,6 +81,7 @@ impl ModelSpec {
             overrides.tekken || files.file("tokenizer.json")?.is_none() && files.file("tekken.json")?.is_some();
         let tokenizer =
             if is_tekken { Tokenizer::tekken(files)? } else { Tokenizer::read(files, family.obeys_tokenizer_class)? };
+        tokenizer.check_added_tokens(files, family.decoder.vocabulary)?;
         let has_parts = is_tekken || family.template.is_some_and(|template| template.contains(BOUNDARY));
         let tokenizer = if has_parts { tokenizer.in_parts() } else { tokenizer };
         let slot = family.vision.as_ref().map(|vision| match vision.markers().slot {
@@ -105,22 +98,13 @@ impl ModelSpec {
         })?;
 
         let generation = checkpoint.settings("generation_config.json")?;
-        let text = config.section("text_config");
-        let listed = [&generation, &config, &text].into_iter().find(|file| file.has("eos_token_id"));
-        let mut end_tokens = match listed.map(|file| file.get("eos_token_id")).transpose()? {
-            Some(TokenIds::One(token)) => vec![token],
-            Some(TokenIds::Several(tokens)) => tokens,
-            None => Vec::new(),
-        };
-        let named = family.stop_tokens.iter().copied().chain(tokenizer.role("eos_token"));
-        end_tokens.extend(named.filter_map(|name| tokenizer.added_token(name)));
-        end_tokens.retain(|&token| (token as usize) < family.decoder.vocabulary);
-
         let defaults = GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
         let mut source = overrides.chat_template.clone().or(family.own_template.clone());
         for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten().filter(|_| !is_tekken) {
             source = source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
         }
+        let template = source.as_deref().or(family.template);
+        let end_tokens = end_tokens::read(&generation, &config, &family, &tokenizer, template)?;
         let mut spec = Self {
             checkpoint,
             family,
