@@ -86,7 +86,10 @@ def run_batch(model: str, bodies: list[dict[str, Any]]) -> tuple[float, list[dic
         )
         source.write_text("".join(json.dumps(request) + "\n" for request in requests))
         start = time.perf_counter()
-        subprocess.run([BINARY, "batch", model, "-i", source, "-o", output, *FLAGS], check=True, capture_output=True)
+        done = subprocess.run([BINARY, "batch", model, "-i", source, "-o", output, *FLAGS], capture_output=True)
+        # A request that is refused fails the command too, but has a record.
+        if not output.exists() or output.stat().st_size == 0:
+            done.check_returncode()
         return time.perf_counter() - start, [json.loads(line) for line in output.read_bytes().splitlines()]
 
 

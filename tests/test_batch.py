@@ -1,11 +1,15 @@
 """`tapetum batch`, on a file of requests and on a folder of pictures."""
 
 import base64
+import collections
+import contextlib
+import http.server
 import json
 import os
 import re
 import signal
-import subprocess
+import threading
+import time
 
 import jsonschema
 import pytest
@@ -13,64 +17,24 @@ import pytest
 from bench.client import peak_resident_bytes
 from reference.cases import request_messages
 from reference.pictures import picture
-from reference.server import BINARY
+from tests.batch_kit import (
+    CHAT,
+    MODEL,
+    attempt,
+    batch,
+    choice,
+    ids,
+    line,
+    message,
+    read,
+    start,
+    wait_for_records,
+    write,
+)
 from tests.conftest import FAMILIES, TINY
-from tests.launch import HELLO, PICTURE, QUESTION, answer_ids, environment, failure, ok, run, wait_for
+from tests.launch import PICTURE, QUESTION, answer_ids, failure, ok, run
 from tests.openai_kit import PROMPTS, SEARCHES, refusal, user
 from tests.test_pictures import PNG, messages
-
-CHAT = "/v1/chat/completions"
-GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
-MODEL = [TINY, "--dtype", "float32"]
-
-
-def line(custom_id, url=CHAT, **fields):
-    body = GREEDY | ({"messages": HELLO} if url == CHAT else {}) | fields
-    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
-
-
-def write(path, lines):
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    return path
-
-
-def read(output):
-    content = output.read_bytes()
-    assert content.endswith(b"\n") or content == b""
-    return [json.loads(line) for line in content.split(b"\n")[:-1]]
-
-
-def batch(source, output, *flags):
-    result = run("batch", *MODEL, "-i", source, "-o", output, *flags)
-    assert (result.returncode, result.stdout) == (0, ""), result.stderr
-    return read(output)
-
-
-def ids(records):
-    return [record["custom_id"] for record in records]
-
-
-def choice(record):
-    assert (record["error"], record["response"]["status_code"]) == (None, 200), record
-    return record["response"]["body"]["choices"][0]
-
-
-def message(record):
-    assert record["response"]["status_code"] == 400, record
-    return record["error"]["message"]
-
-
-def start(source, output, *flags):
-    command = [BINARY, "batch", *MODEL, "-i", source, "-o", output, *flags]
-    return subprocess.Popen(command, env=environment({}), stderr=subprocess.DEVNULL)
-
-
-def wait_for_records(process, output, count):
-    def is_there():
-        assert process.poll() is None, "it ended before it could be stopped"
-        return output.exists() and output.read_bytes().count(b"\n") >= count
-
-    wait_for(is_there)
 
 
 @pytest.fixture
@@ -92,7 +56,7 @@ def test_records_are_in_order_with_the_answers_of_transformers(tmp_path, output)
     assert ids(records) == [*(case["name"] for case in cases), "raw"]
     expected = [*map(answer_ids, cases), SEARCHES["text: greedy"]["answers"][0][:6]]
     assert [choice(record)["token_ids"] for record in records] == expected
-    assert all(set(record) == {"id", "custom_id", "response", "error"} for record in records)
+    assert all(set(record) == {"id", "custom_id", "response", "error", "fingerprint"} for record in records)
     assert all(set(record["response"]) == {"status_code", "request_id", "body"} for record in records)
     assert len({record["id"] for record in records}) == len(records)
 
@@ -126,7 +90,8 @@ def test_a_bad_line_gets_an_error_and_the_rest_go_on(tmp_path, output, tiny):
     assert message(bad_picture) == refusal(tiny, messages=broken)["message"]
     assert len(malformed) == 5 and all(record["error"]["message"] for record in malformed)
     assert ids([hot, bad_picture, *malformed[2:4]]) == ["hot", "picture", "no body", "route"]
-    assert batch(source, output) == records
+    again = batch(source, output)
+    assert ids(again) == ids(records) and [again[0], again[-1]] == [first, last]
 
 
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM])
@@ -173,26 +138,7 @@ def test_an_output_that_belongs_to_another_input_is_refused_and_kept(tmp_path, o
         assert arguments[1].read_bytes() == before
 
 
-def test_another_input_with_the_same_names_is_refused(tmp_path, output):
-    for seed, name in enumerate(["monday", "tuesday"]):
-        (tmp_path / name).mkdir()
-        picture(seed, 30, 30).save(tmp_path / name / "0001.bmp")
-        write(tmp_path / f"{name}.jsonl", [line("0001", messages=user(name))])
-    for suffix, flags in [("", ["--prompt", QUESTION, "--max-tokens", 1]), (".jsonl", [])]:
-        records = batch(tmp_path / f"monday{suffix}", output, *flags)
-        assert output.name in failure(run("batch", *MODEL, "-i", tmp_path / f"tuesday{suffix}", "-o", output, *flags))
-        assert batch((tmp_path / f"monday{suffix}").rename(tmp_path / f"moved{suffix}"), output, *flags) == records
-        output.unlink()
-
-
-def test_a_file_that_got_an_error_may_be_mended_between_runs(folder, output):
-    (folder / "a.png").write_bytes(b"half")
-    records = batch(folder, output, "--prompt", QUESTION)
-    PICTURE.save(folder / "a.png")
-    assert batch(folder, output, "--prompt", QUESTION) == records
-
-
-def test_a_subfolder_that_cannot_be_read_is_left_out_with_a_warning(folder, output, monkeypatch):
+def test_a_subfolder_that_cannot_be_read_gets_an_error_record(folder, output, monkeypatch):
     PICTURE.save(folder / "a.png")
     # A path that is too long stops root as well, which permissions do not.
     monkeypatch.chdir(folder)
@@ -200,9 +146,8 @@ def test_a_subfolder_that_cannot_be_read_is_left_out_with_a_warning(folder, outp
         os.mkdir(name)
         os.chdir(name)
     monkeypatch.undo()
-    result = run("batch", *MODEL, "-i", folder, "-o", output, "--prompt", QUESTION, "--max-tokens", 1)
-    assert result.returncode == 0 and re.search("WARN.*could not read.*xxx", result.stderr)
-    assert ids(read(output)) == ["a.png"]
+    first, unread = batch(folder, output, "--prompt", QUESTION, "--max-tokens", 1)
+    assert choice(first) and unread["custom_id"].endswith("x/") and "could not be read" in message(unread)
 
 
 @pytest.mark.parametrize(
@@ -240,6 +185,8 @@ def test_a_folder_is_searched_and_its_stray_files_do_no_harm(folder, output, tin
 
     records = batch(folder, output, "--prompt", QUESTION, "--max-tokens", 6)
     assert sorted(ids(records)) == sorted([*names, "broken.png"])
+    summary = attempt(folder, output, "--prompt", QUESTION, "--max-tokens", 6).stderr
+    assert "5 file(s) skipped (3 hidden, 2 not named as pictures)" in summary
     by_name = dict(zip(ids(records), records, strict=True))
     assert "picture" in message(by_name["broken.png"])
     for name in names:
@@ -303,11 +250,11 @@ def padded_picture(path, size):
 def test_memory_does_not_grow_with_the_pictures_that_lines_name(tmp_path, output):
     count, size = 48, 30 << 20
     pictured = line("a", messages=messages(padded_picture(tmp_path / "a.png", size)), max_tokens=1000)
-    # A pipe that stays open keeps the process there to be measured. The last lines push the others through.
+    # A pipe that stays open keeps the process there to be measured.
     os.mkfifo(source := tmp_path / "in.jsonl")
     with open(source, "r+b", buffering=0) as pipe, start(source, output, "--max-num-seqs", "2") as process:
         try:
-            pipe.write((f"{pictured}\n" * count + "{}\n" * 128).encode())
+            pipe.write((f"{pictured}\n" * count).encode())
             wait_for_records(process, output, count)
             peak = peak_resident_bytes(process.pid)
         finally:
@@ -330,9 +277,94 @@ def test_the_limit_on_a_lines_pictures_can_be_raised(tmp_path, output):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(f"[{line('a')}]", "JSON array"), (f"{line('a')}\r{line('b')}\r", "CR alone"), ("\n{,}", "line 2 .* at column 2")],
+    [
+        (f"[{line('a')}]".encode(), "JSON array"),
+        (f"[\n{line('a')},\n{line('b')}\n]".encode(), "JSON array"),
+        (f"{line('a')}\r{line('b')}\r".encode(), "CR alone"),
+        (line("a").encode("utf-16"), "UTF-16"),
+        (json.dumps(json.loads(line("a")), indent=2).encode(), "line 1 is not valid JSON"),
+        (b"\n{,}", "line 2 .* at column 2"),
+        (b"name,prompt\r\na.png,What is it?\r\n", "line 1 is not valid JSON"),
+        (b'{"prompt": "Hello"}', "`body`"),
+        (line("a", "/v1/embeddings").encode(), "must POST"),
+        (PNG, "neither a folder nor"),
+        (b"\n", "no requests"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_that_is_not_json_lines_is_told_why(tmp_path, output, content, cause):
-    (tmp_path / "in.jsonl").write_bytes(content.encode())
-    [record] = batch(tmp_path / "in.jsonl", output)
-    assert re.search(cause, message(record))
+def test_an_input_that_is_no_job_is_refused_before_any_record(tmp_path, output, content, cause):
+    (source := tmp_path / "in.jsonl").write_bytes(content)
+    assert re.search(cause, failure(attempt(source, output)))
+    assert read(output) == []
+    batch(write(tmp_path / "job.jsonl", [line("a")]), output)
+    before = output.read_bytes()
+    assert re.search(cause, failure(attempt(source, output, "--overwrite")))
+    assert output.read_bytes() == before
+
+
+LONG_TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 200}}, "required": ["text"]}
+TOOL = {"type": "function", "function": {"name": "note", "parameters": LONG_TEXT}}
+
+
+def test_an_answer_that_was_cut_off_in_its_format_is_an_error(tmp_path, output):
+    named = {"name": "text", "schema": LONG_TEXT}
+    cut = [
+        line("guided", guided_json=LONG_TEXT),
+        line("format", response_format={"type": "json_schema", "json_schema": named}),
+        line("nested", structured_outputs={"json": LONG_TEXT}, n=2, temperature=1),
+        line("stop", guided_json=LONG_TEXT, stop=["x"], max_tokens=50),
+        line("raw", "/v1/completions", prompt="Hello", guided_json=LONG_TEXT),
+        line(
+            "responses",
+            "/v1/responses",
+            input="Hi",
+            max_output_tokens=6,
+            text={"format": {"type": "json_schema"} | named},
+        ),
+        line("named tool", tools=[TOOL], tool_choice={"type": "function", "function": {"name": "note"}}),
+        line("any tool", tools=[TOOL], tool_choice="required"),
+        line("choice", guided_choice=["x" * 200]),
+    ]
+    whole = [line("text"), line("json", guided_json={"type": "boolean"}, ignore_eos=False, max_tokens=20)]
+    *errors, text, boolean = batch(write(tmp_path / "in.jsonl", cut + whole), output)
+    assert all("cut off" in message(record) for record in errors)
+    assert errors[0]["response"]["body"]["choices"][0]["message"]["content"].startswith("{")
+    assert choice(text)["finish_reason"] == "length" and choice(boolean)
+
+
+@contextlib.contextmanager
+def picture_host(failures):
+    """Each path first fails in the ways that `failures` lists for it. Yields the address, and when each was asked."""
+    asked = collections.defaultdict(list)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path[1:].partition("?")[0]
+            asked[name].append(time.monotonic())
+            status = [*failures[name], 200][len(asked[name]) - 1]
+            self.send_response(200 if status == "dropped" else status)
+            self.send_header("Content-Length", str(len(PNG)))
+            self.send_header("Retry-After", "1" if status == 429 else "0")
+            self.end_headers()
+            self.wfile.write(PNG[:20] if status == "dropped" else PNG)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
+        threading.Thread(target=host.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{host.server_port}", asked
+        finally:
+            host.shutdown()
+
+
+def test_a_fetch_is_retried_with_backoff_if_its_failure_may_pass(tmp_path, output):
+    failures = {"busy": [503, 500], "limited": [429], "dropped": ["dropped"], "missing": [404]}
+    with picture_host(failures) as (url, asked):
+        lines = [line(name, messages=messages(f"{url}/{name}?token=secret")) for name in failures]
+        result = attempt(source := write(tmp_path / "in.jsonl", lines), output)
+        *answers, missing = read(output)
+        assert all(map(choice, answers)) and "404" in missing["error"]["message"]
+        assert [len(asked[name]) for name in failures] == [3, 2, 2, 1]
+        assert asked["busy"][2] - asked["busy"][1] >= 0.5 and asked["limited"][1] - asked["limited"][0] >= 1
+        assert "secret" not in result.stderr + output.read_text()
+        *kept, found = batch(source, output)
+        assert kept == answers and choice(found)

@@ -2,13 +2,16 @@
 
 import json
 import re
+import shlex
+import subprocess
 
 import pytest
 from PIL import Image
 
 from reference.pictures import picture
+from reference.server import BINARY
 from tests.conftest import FAMILIES, TINY
-from tests.launch import PICTURE, QUESTION, answer_ids, copy_of_tiny, failure, ok, recorded, run
+from tests.launch import PICTURE, QUESTION, answer_ids, copy_of_tiny, environment, failure, ok, recorded, run
 
 SHORT = ["--dtype", "float32", "--max-tokens", 6]
 CASE = recorded("one picture")
@@ -54,6 +57,70 @@ def test_chat_remembers_until_cleared(photo, mark, line_end):
     assert first == third == len(CASE["prompt_token_ids"]) < second
     alone = run("run", TINY, *SHORT, "--image", photo, QUESTION).stdout
     assert result.stdout.startswith(alone) and result.stdout.endswith(alone)
+
+
+def piped(content, *arguments):
+    command = [BINARY, "run", *map(str, [TINY, *SHORT, *arguments])]
+    result = subprocess.run(command, env=environment({}), input=content, capture_output=True, timeout=60)
+    return subprocess.CompletedProcess(command, result.returncode, result.stdout.decode(), result.stderr.decode())
+
+
+def outcome(result):
+    assert result.returncode == 0, result.stderr
+    return result.stdout, prompt_lengths(result)
+
+
+def test_a_picture_that_is_piped_in_is_seen(photo):
+    expected = outcome(piped(b"", "-i", photo, QUESTION))
+    for flags in [[], ["-i", "-"], ["-i", "/dev/stdin"]]:
+        assert outcome(piped(photo.read_bytes(), *flags, QUESTION)) == expected
+    both = outcome(piped(b"", "-i", photo, "-i", photo, QUESTION))
+    assert outcome(piped(photo.read_bytes(), "-i", photo, QUESTION)) == both
+
+
+def test_a_text_that_is_piped_in_goes_before_the_question():
+    expected = outcome(piped(b"", f"BMW is\na maker.\n\n{QUESTION}"))
+    assert outcome(piped("\ufeffBMW is\r\na maker.\r\n".encode(), QUESTION)) == expected
+    assert outcome(piped(b"\n", QUESTION)) == outcome(piped(b"", QUESTION))
+
+
+def test_what_is_piped_in_and_cannot_be_used_is_refused(photo):
+    for content in ["café".encode("latin-1"), "text".encode("utf-16-le"), photo.read_bytes()[:20]]:
+        assert "stdin" in failure(piped(content, QUESTION))
+    unasked = piped(photo.read_bytes())
+    assert (unasked.returncode, unasked.stdout) == (1, "") and "question" in unasked.stderr
+
+
+def test_a_slow_pipeline_is_waited_for_and_an_idle_pipe_is_not(photo):
+    """The two run side by side, since each takes the whole of `run`'s patience."""
+    command = [str(word) for word in [BINARY, "run", TINY, *SHORT, QUESTION]]
+    options = {"env": environment({}), "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipeline = f"(read go; cat {shlex.quote(str(photo))}) | {shlex.join(command)}"
+    with subprocess.Popen(pipeline, shell=True, **options) as slow, subprocess.Popen(command, **options) as idle:
+        assert b"Waiting" in slow.stderr.readline()
+        assert slow.communicate(b"go\n")[0].decode() == piped(b"", "-i", photo, QUESTION).stdout
+        assert idle.wait(60) == 0 and idle.stdout.read().decode() == piped(b"", QUESTION).stdout
+
+
+def test_several_files_may_follow_one_flag(tmp_path):
+    a, b, c = [tmp_path / name for name in ["a.png", "b b.png", "c"]]
+    for seed, path in enumerate([a, b, c]):
+        picture(seed, 30 + 40 * seed, 30).save(path, "PNG")
+    expected = outcome(piped(b"", "-i", a, "-i", b, "-i", c, QUESTION))
+    for words in [["-i", a, b, c, QUESTION], [QUESTION, "-i", a, b, c], ["-i", a, b, "-i", c, QUESTION]]:
+        assert outcome(piped(b"", *words)) == expected
+    assert outcome(piped(QUESTION.encode(), "-i", a, b, c)) == expected
+    assert outcome(run("run", "-i", a, TINY, b, c, QUESTION, *SHORT)) == expected
+
+
+def test_a_file_is_never_taken_for_the_question(photo):
+    (notes := photo.with_name("notes.txt")).write_text("No picture.")
+    assert "typo.jpg" in failure(piped(b"", "-i", photo, "typo.jpg"))
+    assert "notes.txt" in failure(piped(b"", "-i", photo, notes))
+    assert "quotes" in failure(piped(b"", "What", "is", "it?"))
+    unasked = piped(b"", "-i", photo, photo)
+    assert (unasked.returncode, unasked.stdout) == (1, "") and "no question" in unasked.stderr
+    assert outcome(piped(b"", "Describe a.jpg")) and outcome(piped(b"", "--", "a.jpg"))
 
 
 def test_a_system_message(tmp_path):

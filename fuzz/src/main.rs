@@ -41,7 +41,7 @@ fn tiny(name: &str) -> String {
 }
 
 fn read_spec(folder: &str) -> Option<ModelSpec> {
-    ModelSpec::read(Checkpoint::open(folder, &HubOptions::default()).ok()?, &SpecOverrides::default()).ok()
+    ModelSpec::read(Checkpoint::open(folder, &HubOptions::default()).ok()?, SpecOverrides::default()).ok()
 }
 
 fn write(name: &str, data: &[u8]) -> String {

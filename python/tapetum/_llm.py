@@ -6,9 +6,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeAlias, TypeVar, cast
 
-from tqdm.auto import tqdm
-
 from tapetum import _requests
+from tapetum._progress import progress_bar
 from tapetum._requests import Conversation, Prompt, Request
 from tapetum._runner import Runner
 from tapetum.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
@@ -144,7 +143,7 @@ class LLM:
 
         results: dict[int, RequestOutput] = {}
         with (
-            tqdm(total=total, desc="Processed prompts", unit="prompt", smoothing=0, disable=not use_tqdm) as bar,
+            progress_bar(total, use_tqdm) as bar,
             contextlib.closing(self._runner.run(requests())) as outcomes,
         ):
             for index, outcome in outcomes:

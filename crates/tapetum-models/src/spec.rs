@@ -64,6 +64,7 @@ pub struct SpecOverrides {
 
 pub struct ModelSpec {
     pub checkpoint: Checkpoint,
+    pub overrides: SpecOverrides,
     pub(crate) family: Family,
     pub(crate) scheme: Scheme,
     pub tokenizer: Tokenizer,
@@ -77,7 +78,7 @@ pub struct ModelSpec {
 
 impl ModelSpec {
     /// Reads only the small files, the settings first, so that a model we cannot run is refused at once.
-    pub fn read(checkpoint: Checkpoint, overrides: &SpecOverrides) -> Result<Self> {
+    pub fn read(checkpoint: Checkpoint, overrides: SpecOverrides) -> Result<Self> {
         let (family, config) = families::read(&checkpoint)?;
         let scheme = Scheme::read(&checkpoint, &config)?;
         let files = overrides.tokenizer.as_ref().unwrap_or(&checkpoint);
@@ -117,7 +118,8 @@ impl ModelSpec {
         for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten().filter(|_| !is_tekken) {
             source = source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
         }
-        let mut spec = Self { checkpoint, family, scheme, tokenizer, template: None, defaults, slot, end_tokens };
+        let mut spec =
+            Self { checkpoint, overrides, family, scheme, tokenizer, template: None, defaults, slot, end_tokens };
         let compiled =
             source.as_deref().or(spec.family.template).map(|source| spec.compile_template(source)).transpose()?;
         spec.template = compiled.or_else(|| is_tekken.then(ChatTemplate::mistral));

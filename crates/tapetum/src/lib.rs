@@ -23,6 +23,6 @@ pub use api::{Answer, Error, Message, Model, Options, Stream};
 /// What the command and the Python package are built on. It is no part of the API, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::cli::{embed, fetch, run_command};
+    pub use crate::cli::{embed, fetch, reserve_closed_streams, run_command};
     pub use crate::server::{Embedded, Part, Reply};
 }

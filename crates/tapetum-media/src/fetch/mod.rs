@@ -2,6 +2,7 @@
 
 mod address;
 mod budget;
+mod retry;
 
 use std::io::Read;
 use std::path::PathBuf;
@@ -13,13 +14,14 @@ use reqwest::{Client, Url, header, redirect};
 
 use self::address::{PrivateAddress, PublicResolver, is_public};
 pub use self::budget::{Budget, Claim};
+use self::retry::Failure;
 use crate::{Error, decode_inline};
 
 const MAX_REDIRECTS: usize = 5;
 
 #[derive(Clone, Debug)]
 pub struct FetchPolicy {
-    /// For one picture, with its redirects and its whole body.
+    /// For one picture, with its redirects, its retries and its whole body.
     pub timeout: Duration,
     /// For all the pictures of one request.
     pub max_bytes: usize,
@@ -27,7 +29,8 @@ pub struct FetchPolicy {
     pub hosts: Vec<String>,
     /// The folder that `file://` may read from.
     pub folder: Option<PathBuf>,
-    /// The URLs are the user's own, so any host will do if none is named, and any file if no folder is.
+    /// The URLs are the user's own, so any host will do if none is named, and any file if no folder is. A
+    /// download that fails for a passing reason is retried, which a stranger must not be able to make us do.
     pub trusted: bool,
 }
 
@@ -72,7 +75,9 @@ impl Fetcher {
         let url = || Url::parse(source).map_err(|error| Error::Forbidden(format!("its URL is not valid ({error})")));
         match scheme.as_deref() {
             Some("http" | "https") => {
-                let download = tokio::time::timeout(self.policy.timeout, self.download(url()?, fetched)).await;
+                let url = url()?;
+                let download = retry::with_backoff(self.policy.trusted, || self.download(url.clone(), fetched));
+                let download = tokio::time::timeout(self.policy.timeout, download).await;
                 download.map_err(|_| {
                     unfetchable(format!("it took more than {:?} (--image-fetch-timeout)", self.policy.timeout))
                 })?
@@ -148,10 +153,10 @@ impl Fetcher {
         self.client.get_or_init(build).as_ref().map_err(unfetchable)
     }
 
-    async fn download(&self, mut url: Url, fetched: &Claim) -> Result<Vec<u8>, Error> {
+    async fn download(&self, mut url: Url, fetched: &Claim) -> Result<Vec<u8>, Failure> {
         for _ in 0..=MAX_REDIRECTS {
             self.check_host(&url)?;
-            let mut response = self.client()?.get(url.clone()).send().await.map_err(|error| describe(&error))?;
+            let mut response = self.client()?.get(url.clone()).send().await?;
             // As browsers do, this takes bytes outside ASCII, which the header should not have.
             let location = response.headers().get(header::LOCATION);
             let location =
@@ -161,15 +166,15 @@ impl Fetcher {
                 continue;
             }
             if !response.status().is_success() {
-                return Err(unfetchable(format!("its host answered {}", response.status())));
+                return Err(Failure::of_status(&response));
             }
             let mut bytes = Vec::new();
-            while let Some(chunk) = response.chunk().await.map_err(|error| describe(&error))? {
+            while let Some(chunk) = response.chunk().await? {
                 self.count(chunk.len(), fetched)?;
                 bytes.extend(chunk);
             }
             return Ok(bytes);
         }
-        Err(unfetchable(format!("it redirects more than {MAX_REDIRECTS} times")))
+        Err(unfetchable(format!("it redirects more than {MAX_REDIRECTS} times")).into())
     }
 }

@@ -7,7 +7,9 @@ mod quantized;
 mod settings;
 mod tensors;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
 
@@ -27,6 +29,7 @@ enum Source {
 pub struct Checkpoint {
     name: String,
     source: Source,
+    used: Mutex<BTreeMap<String, PathBuf>>,
 }
 
 impl Checkpoint {
@@ -41,7 +44,7 @@ impl Checkpoint {
         } else {
             bail!("{name:?} is neither a folder nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct");
         };
-        Ok(Self { name: name.to_owned(), source })
+        Ok(Self { name: name.to_owned(), source, used: Mutex::default() })
     }
 
     pub fn name(&self) -> &str {
@@ -66,10 +69,19 @@ impl Checkpoint {
 
     /// The path of a file, downloaded if need be, or `None` if the checkpoint has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        match &self.source {
-            Source::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
-            Source::Hub(hub) => hub.file(name),
+        let path = match &self.source {
+            Source::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
+            Source::Hub(hub) => hub.file(name)?,
+        };
+        if let Some(path) = &path {
+            self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned(), path.clone());
         }
+        Ok(path)
+    }
+
+    /// The files that were asked for and found so far, by name. Once a model is loaded, they are all that it is made of.
+    pub fn used_files(&self) -> BTreeMap<String, PathBuf> {
+        self.used.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {

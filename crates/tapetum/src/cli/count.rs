@@ -11,6 +11,8 @@ use tracing::level_filters::LevelFilter;
 
 use super::files::{display_name, read_picture};
 use super::flags::{FileFlags, PictureFlags};
+use super::logging;
+use super::streams::Stdout;
 
 #[derive(Args)]
 pub struct CountArgs {
@@ -26,10 +28,11 @@ pub struct CountArgs {
 }
 
 pub fn count(arguments: &CountArgs) -> Result<()> {
-    super::logging::start(LevelFilter::WARN, false, &[]);
+    logging::start(LevelFilter::WARN, false, &[]);
     let spec = Arc::new(arguments.files.read_spec(&arguments.model)?);
     let prompts = PromptBuilder::new(Arc::clone(&spec), spec.decoder().context, arguments.picture_flags.limits());
-    let (options, mut out) = (arguments.picture_flags.options(), std::io::stdout().lock());
+    let options = arguments.picture_flags.options();
+    let mut out = Stdout::open()?;
     let plural = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
 
     let (mut total, mut failed) = (0, 0);
@@ -43,7 +46,7 @@ pub fn count(arguments: &CountArgs) -> Result<()> {
             }
             Err(error) if arguments.pictures.len() == 1 => return Err(error),
             Err(error) => {
-                eprintln!("error: {error:#}");
+                logging::report_error(&error);
                 failed += 1;
             }
         }

@@ -22,7 +22,7 @@ pub struct DoctorArgs {
 
 pub fn doctor(arguments: &DoctorArgs) -> Result<()> {
     super::logging::start(tracing::level_filters::LevelFilter::WARN, false, &[]);
-    let mut out = std::io::stdout().lock();
+    let mut out = super::streams::Stdout::open()?;
     let sets: Vec<&str> = InstructionSet::available().into_iter().map(InstructionSet::name).collect();
     let (cores, memory) = (std::thread::available_parallelism()?, tapetum_engine::available_bytes() >> 20);
     writeln!(out, "tapetum {}", env!("CARGO_PKG_VERSION"))?;

@@ -1,5 +1,6 @@
 //! Pictures that the user names on the command line. They are the user's own, so any file or host will do.
 
+use std::fs::Metadata;
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,7 +8,26 @@ use anyhow::{Context, Result, anyhow};
 use tapetum_media::{Claim, FetchPolicy, Fetcher, Picture};
 use url::{Position, Url};
 
-fn as_url(path: &Path) -> Option<&str> {
+/// HEIC and JPEG XL are not read, but are pictures all the same, and so get an error that says so.
+const PICTURE_EXTENSIONS: [&str; 15] =
+    ["jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "avif", "gif", "bmp", "tif", "tiff", "heic", "heif", "jxl"];
+
+pub fn has_picture_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|kind| PICTURE_EXTENSIONS.iter().any(|known| kind.eq_ignore_ascii_case(known)))
+}
+
+/// `None` on a system that does not tell.
+pub fn is_same_file(first: &Metadata, second: &Metadata) -> Option<bool> {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::MetadataExt;
+        Some(first.dev() == second.dev() && first.ino() == second.ino())
+    }
+    #[cfg(not(unix))]
+    None
+}
+
+pub fn as_url(path: &Path) -> Option<&str> {
     path.to_str()
         .filter(|name| ["http://", "https://", "file://", "data:"].iter().any(|scheme| name.starts_with(scheme)))
 }

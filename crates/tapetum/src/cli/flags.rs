@@ -64,7 +64,7 @@ impl FileFlags {
         let tokenizer = self.tokenizer.as_ref().map(|name| Checkpoint::open(name, &unpinned)).transpose()?;
         let overrides =
             SpecOverrides { tokenizer, tekken: self.tokenizer_mode == "mistral", chat_template, generation };
-        ModelSpec::read(Checkpoint::open(model, &hub)?, &overrides)
+        ModelSpec::read(Checkpoint::open(model, &hub)?, overrides)
     }
 }
 

@@ -9,6 +9,7 @@ mod flags;
 mod logging;
 mod run;
 mod serve;
+mod streams;
 mod translate;
 mod values;
 
@@ -16,11 +17,15 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 
 use anyhow::{Result, anyhow};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 pub use self::files::fetch;
+pub use self::streams::reserve_closed_streams;
 use crate::server::Embedded;
+
+/// The status of a process that SIGPIPE ended, as a shell gives it.
+const BROKEN_PIPE_STATUS: u8 = 141;
 
 /// Runs vision-language models: pictures and text in, text out.
 #[derive(Parser)]
@@ -52,8 +57,12 @@ fn translate(arguments: Vec<OsString>) -> Result<translate::Translated> {
 
 fn run(arguments: Vec<OsString>) -> Result<()> {
     let translated = translate(arguments)?;
-    match Cli::parse_from(translated.arguments).command {
-        Command::Run(arguments) => run::run(*arguments),
+    let matches = Cli::command().get_matches_from(&translated.arguments);
+    match Cli::from_arg_matches(&matches)?.command {
+        Command::Run(arguments) => {
+            let ends_with_question = translated.arguments.iter().rev().skip(1).any(|word| word == "--");
+            run::run(*arguments, matches.subcommand_matches("run").unwrap_or(&matches), ends_with_question)
+        }
         Command::Serve(arguments) => serve::serve(&arguments, &translated.notices),
         Command::Batch(arguments) => batch::batch(*arguments, &translated.notices),
         Command::Count(arguments) => count::count(&arguments),
@@ -64,11 +73,22 @@ fn run(arguments: Vec<OsString>) -> Result<()> {
 /// The first argument is the program's name. Returns the exit status.
 pub fn run_command(arguments: Vec<OsString>) -> u8 {
     tapetum_kernels::cpu::limit_allocator_arenas();
-    // The reader of our output may have gone, as `head` does.
-    let is_unread = |error: &anyhow::Error| {
-        error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    reserve_closed_streams();
+    let status = match run(arguments) {
+        Ok(()) => 0,
+        // The reader of stdout has gone, as `head` does, and needs no message about it.
+        Err(error) if error.chain().count() == 1 && is_broken_pipe(&error) => BROKEN_PIPE_STATUS,
+        Err(error) => {
+            logging::report_error(&error);
+            1
+        }
     };
-    run(arguments).err().filter(|error| !is_unread(error)).inspect(logging::report_fatal).map_or(0, |_| 1)
+    logging::finish();
+    status
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 /// Loads a model into this process, given the flags of `serve`. With `trusted`, the requests are the user's own.
@@ -82,6 +102,7 @@ pub fn embed(flags: Vec<String>, trusted: bool, logs: bool) -> Result<Embedded> 
         unreachable!("the command is serve")
     };
     if logs {
+        reserve_closed_streams();
         arguments.start_log(LevelFilter::WARN, &translated.notices);
     }
     let (settings, models) = arguments.configure(trusted)?;

@@ -17,9 +17,10 @@ use tokio::runtime::Runtime;
 
 use super::app::App;
 use super::call::Attachments;
-use super::{Models, Settings, routes};
+use super::{Field, Models, Served, Settings, routes};
 
 pub struct Embedded {
+    app: Arc<App>,
     router: Router,
     runtime: Option<Runtime>,
 }
@@ -46,13 +47,23 @@ impl Embedded {
         }
         app.mark_ready();
         let (router, runtime) = (routes::router(&app)?, super::runtime()?);
+        let upkept = Arc::clone(&app);
         runtime.spawn(async move {
             loop {
                 tokio::time::sleep(super::UPKEEP_INTERVAL).await;
-                app.metrics.upkeep();
+                upkept.metrics.upkeep();
             }
         });
-        Ok(Self { router, runtime: Some(runtime) })
+        Ok(Self { app, router, runtime: Some(runtime) })
+    }
+
+    pub fn models(&self) -> &Models {
+        &self.app.models
+    }
+
+    /// The model that answers a request with this `model` field. May block while it loads.
+    pub fn model(&self, name: Option<&str>) -> Option<Arc<Served>> {
+        self.app.models.get(&Field::root(&name.into()), self.app.settings.dialect).ok()
     }
 
     /// Returns at once. In the body, the picture URL `attachment:N` means `pictures[N]`.

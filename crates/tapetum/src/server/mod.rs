@@ -33,7 +33,7 @@ use tokio::net::TcpListener;
 use self::app::App;
 pub use self::embedded::{Embedded, Part, Reply};
 pub use self::field::Field;
-pub use self::models::{ModelConfig, Models};
+pub use self::models::{ModelConfig, Models, Served};
 pub use self::openai::ToolFormat;
 pub use self::pictures::read_layout_options;
 pub use self::settings::{Dialect, Limits, Settings};

@@ -91,6 +91,10 @@ impl Models {
         &self.configs
     }
 
+    pub fn options(&self) -> &EngineOptions {
+        &self.options
+    }
+
     pub fn is_on_gpu(&self) -> bool {
         self.device.is_gpu()
     }

@@ -1,38 +1,48 @@
-//! `tapetum batch`: a file of requests or a folder of pictures in, and a file of records out, in the same order.
+//! `tapetum batch`: a file of requests or a folder of pictures in, and a file of records out.
 
+mod ending;
+mod fingerprint;
+mod folder;
 mod input;
+mod lines;
 mod output;
+mod pipeline;
+mod record;
+mod resume;
 
-use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tapetum_media::{Rgb, Size};
 use tapetum_models::checkpoint::read_text;
 use tracing::level_filters::LevelFilter;
 
-use self::input::{Item, Job};
-use self::output::{Mark, Output};
+use self::fingerprint::{Job, Jobs};
+use self::folder::Folder;
+use self::input::CHAT_ROUTE;
+use self::lines::Lines;
+use self::output::Output;
+use self::pipeline::{Pipeline, Tally};
+use self::record::Response;
+use self::resume::Earlier;
+use super::files::is_same_file;
 use super::serve::ServeArgs;
-use super::values;
-use crate::server::{Embedded, Reply};
-
-/// Requests are sent ahead, so that their pictures are prepared while the model works. These bound their memory,
-/// but for the pictures that they fetch, which the server's `Backlog` bounds.
-const MOST_AHEAD: usize = 128;
-const MOST_BYTES_AHEAD: usize = 256 << 20;
+use super::{logging, values};
+use crate::server::Embedded;
 
 #[derive(Args)]
 pub struct BatchArgs {
     /// A file of requests in OpenAI's batch format, or a folder of pictures
     #[arg(long, short, value_name = "PATH")]
     input_file: PathBuf,
-    /// Where the records go. If it has some already, the batch goes on after them
+    /// Where the records go. If it has this job's already, only failed, changed and new inputs are answered
     #[arg(long, short, value_name = "FILE")]
     output_file: PathBuf,
+    /// Discard what the output file holds, and start again
+    #[arg(long)]
+    overwrite: bool,
     /// For a folder: what to ask about each picture
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
@@ -49,91 +59,136 @@ pub struct BatchArgs {
     serve: ServeArgs,
 }
 
-impl BatchArgs {
-    /// The request that is made of each picture in a folder.
-    fn question(&self) -> Result<Option<Value>> {
-        let name = self.input_file.display();
-        let prompt = match (&self.prompt, self.input_file.is_dir()) {
-            (None, true) => bail!("{name} is a folder, so give the question about each picture with --prompt"),
-            (Some(_), false) if self.input_file.exists() => {
-                bail!("--prompt is for a folder of pictures, and {name} is a file")
-            }
-            (prompt, _) => prompt,
-        };
-        let schema = self.json_schema.as_deref().map(read_text).transpose()?;
-        Ok(prompt.as_ref().map(|prompt| {
-            let content = json!([{"image_url": "attachment:0"}, {"text": prompt}]);
-            json!({
-                "messages": [{"role": "user", "content": content}], "guided_json": schema,
-                "max_tokens": self.max_tokens, "temperature": self.temperature.unwrap_or(0.0),
-            })
-        }))
+/// Nothing in the output changes until the input, the flags and the model have all been checked.
+pub fn batch(arguments: BatchArgs, notices: &[String]) -> Result<()> {
+    arguments.serve.start_log(LevelFilter::WARN, notices);
+    let name = arguments.input_file.display();
+    let input = arguments.input_file.metadata().with_context(|| format!("could not read {name}"))?;
+    let is_output = arguments.output_file.metadata().is_ok_and(|output| is_same_file(&input, &output) == Some(true));
+    ensure!(!(is_output && input.is_file()), "{name} is both the input and the output; give another --output-file");
+    match (&arguments.prompt, input.is_dir()) {
+        (Some(prompt), true) => answer_folder(&arguments, prompt),
+        (None, false) => answer_lines(&arguments),
+        (None, true) => bail!("{name} is a folder, so give the question about each picture with --prompt"),
+        (Some(_), false) => bail!("--prompt is for a folder of pictures, and {name} is a file"),
     }
 }
 
-pub fn batch(arguments: BatchArgs, notices: &[String]) -> Result<()> {
-    arguments.serve.start_log(LevelFilter::WARN, notices);
-    let (question, input) = (arguments.question()?, &arguments.input_file);
-    let mut output = Output::open(&arguments.output_file, input)?;
-    let (total, items) = match &question {
-        Some(question) => input::pictures(input, question, &mut output)?,
-        None => input::lines(input, &mut output)?,
-    };
-    let (settings, models) = arguments.serve.configure(true)?;
-    let engine = Embedded::new(settings, models)?;
-    if let Some(question) = &question {
-        check_question(&engine, question.clone())?;
+fn answer_folder(arguments: &BatchArgs, prompt: &str) -> Result<()> {
+    let schema = arguments.json_schema.as_deref().map(read_schema).transpose()?;
+    let temperature = arguments.temperature.unwrap_or(0.0);
+    ensure!(temperature.is_finite(), "--temperature must be a number from 0 to 2");
+    let question = json!({
+        "messages": [{"role": "user", "content": [{"image_url": "attachment:0"}, {"text": prompt}]}],
+        "guided_json": schema,
+        "max_tokens": arguments.max_tokens,
+        "temperature": temperature,
+    });
+    let folder = Folder::search(&arguments.input_file, &arguments.output_file)?;
+    let (mut output, mut earlier) = arguments.open_output()?;
+    earlier.check_folder(output.name())?;
+
+    let (engine, mut job) = arguments.start_engine()?;
+    job.set_digest("--prompt", Some(prompt.into()));
+    // With a schema, an answer is whole or it is an error. So the limit changes none that is kept, and may be raised.
+    job.set("--max-tokens", arguments.max_tokens.filter(|_| schema.is_none()));
+    job.set_digest("--json-schema", schema);
+    job.set("--temperature", Some(temperature));
+    if temperature == 0.0 {
+        job.unset("--seed");
+    }
+    let mut jobs = Jobs::new(&engine, job);
+    earlier.check_job(&mut jobs, output.name())?;
+    check_question(&engine, question.clone())?;
+
+    output.begin()?;
+    let pipeline = Pipeline { engine: &engine, jobs, earlier: &mut earlier, total: Some(folder.count()) };
+    let tally = pipeline.run(folder.inputs(&question).map(Ok), &mut output)?;
+    // A folder has no order of its own, so each record stays where it is, and the file is seldom rewritten.
+    let orphans = earlier.orphans();
+    let mut order: Vec<usize> = tally.kept.iter().chain(&tally.written).map(|&(_, index)| index).collect();
+    order.extend(&orphans);
+    order.sort_unstable();
+    output.finish(&order)?;
+    summarize(&tally, orphans.len(), &folder.describe_skipped())
+}
+
+fn answer_lines(arguments: &BatchArgs) -> Result<()> {
+    let mut lines = Lines::open(&arguments.input_file)?;
+    let (mut output, mut earlier) = arguments.open_output()?;
+    if !earlier.is_empty() {
+        lines.spool()?;
+        earlier.reserve(lines.inputs()?, output.name())?;
+    }
+    let total = lines.count()?;
+    let inputs = lines.inputs()?.map(|input| input.map(lines::with_pictures));
+
+    let (engine, job) = arguments.start_engine()?;
+    let mut jobs = Jobs::new(&engine, job);
+    earlier.check_job(&mut jobs, output.name())?;
+
+    output.begin()?;
+    let tally = Pipeline { engine: &engine, jobs, earlier: &mut earlier, total }.run(inputs, &mut output)?;
+    let orphans = earlier.orphans();
+    let mut placed = [&tally.kept[..], &tally.written[..]].concat();
+    placed.sort_unstable();
+    let order: Vec<usize> = placed.into_iter().map(|(_, index)| index).chain(orphans.iter().copied()).collect();
+    output.finish(&order)?;
+    summarize(&tally, orphans.len(), "")
+}
+
+impl BatchArgs {
+    fn open_output(&self) -> Result<(Output, Earlier)> {
+        let mut output = Output::open(&self.output_file)?;
+        let earlier = if self.overwrite { Earlier::default() } else { Earlier::read(&mut output)? };
+        Ok((output, earlier))
     }
 
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}, {per_sec}, {eta} left")?;
-    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style).with_position(output.kept);
-    bar.reset_eta();
-    let (mut ahead, mut items, mut failed) = (VecDeque::<(Value, Mark, usize, Result<Reply, String>)>::new(), items, 0);
-    loop {
-        while ahead.len() < MOST_AHEAD && ahead.iter().map(|(_, _, bytes, _)| bytes).sum::<usize>() < MOST_BYTES_AHEAD {
-            let Some(Item { custom_id, mark, bytes, job }) = items.next().transpose()? else { break };
-            let send =
-                |Job { route, body, pictures }| engine.post(route, &body, pictures).map_err(|error| error.to_string());
-            ahead.push_back((custom_id, mark, bytes, job.and_then(send)));
-        }
-        let Some((custom_id, mark, _, reply)) = ahead.pop_front() else { break };
-        let (status, body) = match reply {
-            Ok(reply) => (reply.status()?, reply.json()?),
-            Err(message) => {
-                (400, json!({"error": {"message": message, "type": "BadRequestError", "param": null, "code": 400}}))
-            }
-        };
-        // That is no fault of the request's, which must be tried again.
-        ensure!(
-            status != 503,
-            "{}; run the same command again to go on",
-            body["error"]["message"].as_str().unwrap_or_default()
-        );
-        failed += u64::from(status != 200);
-        output.write(custom_id, mark, status, body)?;
-        bar.inc(1);
+    fn start_engine(&self) -> Result<(Embedded, Job)> {
+        let (settings, models) = self.serve.configure(true)?;
+        let mut job = Job::default();
+        job.set_engine_flags(&settings, &models);
+        Ok((Embedded::new(settings, models)?, job))
     }
-    bar.finish_and_clear();
-    let (done, kept) = (bar.position() - output.kept, output.kept);
-    eprintln!("{done} record(s) written, {failed} of them errors; {kept} were there already");
-    Ok(())
+}
+
+fn read_schema(path: &Path) -> Result<Value> {
+    let name = path.display();
+    let schema: Value =
+        serde_json::from_str(&read_text(path)?).with_context(|| format!("--json-schema {name} is not valid JSON"))?;
+    ensure!(schema.is_object() || schema == true, "--json-schema {name} must hold an object");
+    Ok(schema)
+}
+
+/// Fails if any record is an error, so that the exit status tells.
+fn summarize(tally: &Tally, orphans: usize, skipped: &str) -> Result<()> {
+    let Tally { kept, written, errors, first_error } = tally;
+    let orphans = if orphans > 0 { format!(", and {orphans} more whose inputs are gone") } else { String::new() };
+    logging::note(format_args!(
+        "{} record(s) written, {errors} of them errors; {} were there already{orphans}{skipped}",
+        written.len(),
+        kept.len()
+    ));
+    match first_error {
+        Some(first) => bail!("{errors} input(s) failed, and the same command tries them again; the first is {first}"),
+        None => Ok(()),
+    }
 }
 
 /// A model, a schema or a setting that is refused would otherwise be written down as an error for every picture.
 fn check_question(engine: &Embedded, mut question: Value) -> Result<()> {
     let check = |route: &str, body: &Value| {
         let reply = engine.post(route, body, Vec::new())?;
-        let (status, body) = (reply.status()?, reply.json()?);
-        ensure!(
-            status == 200,
-            body["error"]["message"].as_str().unwrap_or_default().replace("`guided_json`", "--json-schema")
-        );
-        Ok(())
+        let response = Response { status: reply.status()?, body: reply.json()? };
+        match response.error_message() {
+            Some(message) => bail!(message.replace("`guided_json`", "--json-schema")),
+            None => Ok(()),
+        }
     };
     // The picture is only counted: it may take long to run, or cost more tokens than those in the folder.
     question["messages"][0]["content"][0]["image_url"] = Rgb::new(Size::new(1, 1), vec![0; 3]).to_data_url().into();
     check("/tokenize", &question)?;
-    let text = question["messages"][0]["content"][1]["text"].take();
-    (question["messages"][0]["content"], question["max_tokens"]) = (text, json!(1));
-    check("/v1/chat/completions", &question)
+    question["messages"][0]["content"] = question["messages"][0]["content"][1]["text"].take();
+    question["max_tokens"] = 1.into();
+    check(CHAT_ROUTE, &question)
 }

@@ -20,7 +20,7 @@ const TEXT_MARK: &str = "\0text\0";
 
 struct GoTemplate {
     template: Template,
-    shows_functions: bool,
+    source: String,
 }
 
 impl GoTemplate {
@@ -36,7 +36,7 @@ impl GoTemplate {
         let mut template = Template::default();
         template.add_funcs(functions::SPRIG);
         template.parse(&source)?;
-        Ok(Self { template, shows_functions: source.contains(".Functions") })
+        Ok(Self { template, source })
     }
 
     fn render(&self, data: &Value) -> Result<String, String> {
@@ -78,6 +78,13 @@ impl Templates {
         })
     }
 
+    /// All that they were read from, for telling whether they have changed.
+    pub fn definition(&self) -> Value {
+        let templates = [&self.chat, &self.chat_message, &self.function, &self.multimodal, &self.completion];
+        let sources = templates.map(|template| template.as_ref().map(|template| &template.source));
+        json!([sources, self.roles, self.separator])
+    }
+
     pub fn completion(&self, prompt: &str) -> Result<String, String> {
         self.completion.as_ref().map_or_else(
             || Ok(prompt.to_owned()),
@@ -89,7 +96,8 @@ impl Templates {
     pub fn chat_template(self: &Arc<Self>, spec: &ModelSpec) -> Option<Arc<ChatTemplate>> {
         self.chat.as_ref().or(self.chat_message.as_ref())?;
         let (templates, markers) = (Arc::clone(self), spec.vision().map(|vision| vision.markers().clone()));
-        let knows_tools = self.function.is_some() || self.chat.as_ref().is_some_and(|chat| chat.shows_functions);
+        let knows_tools =
+            self.function.is_some() || self.chat.as_ref().is_some_and(|chat| chat.source.contains(".Functions"));
         Some(Arc::new(ChatTemplate::from_fn(knows_tools, move |variables| {
             templates.render_chat(variables, &|index| {
                 markers.as_ref().map(|markers| markers.placeholder_of(index)).unwrap_or_default()

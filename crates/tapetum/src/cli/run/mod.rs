@@ -1,20 +1,29 @@
 //! `tapetum run`: one answer, or a chat.
 
+mod piped;
+mod words;
+
+use std::ffi::OsString;
 use std::io::{BufRead, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use clap::Args;
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{ArgMatches, Args};
 use indicatif::{ProgressBar, ProgressStyle};
 use tapetum_engine::{
     Attached, Chat, Content, Engine, Event, Finish, Input, Message, Part, PictureOptions, Request, Sampling,
 };
+use tapetum_media::Picture;
 use tracing::level_filters::LevelFilter;
 
+use self::piped::Piped;
+use self::words::Words;
 use super::files::{display_name, read_picture};
 use super::flags::{EngineFlags, FileFlags, PictureFlags};
+use super::logging::{self, note};
+use super::streams::Stdout;
 use super::values;
 
 const CHAT_HELP: &str =
@@ -24,9 +33,10 @@ const CHAT_HELP: &str =
 pub struct RunArgs {
     /// A hub name or a folder
     model: String,
-    /// Without one, a chat begins
-    question: Option<String>,
-    /// A file or URL; repeat it for more pictures
+    /// The question, and further pictures. What is piped in goes before the question. Without one, a chat begins
+    #[arg(value_name = "QUESTION")]
+    words: Vec<OsString>,
+    /// A file, a URL, or - for stdin; more may follow it
     #[arg(long = "image", short, value_name = "PICTURE")]
     images: Vec<PathBuf>,
     /// A system message
@@ -43,24 +53,47 @@ pub struct RunArgs {
     files: FileFlags,
 }
 
-fn attach(path: &Path, max_pixels: u64) -> Result<Part> {
-    Ok(Part::Picture(Attached { picture: read_picture(path, max_pixels)?, low_detail: false }))
+fn attach(picture: Picture) -> Part {
+    Part::Picture(Attached { picture, low_detail: false })
 }
 
-pub fn run(arguments: RunArgs) -> Result<()> {
-    super::logging::start(LevelFilter::WARN, false, &[]);
-    let options = arguments.engine.options(&arguments.pictures);
-    let pending =
-        arguments.images.iter().map(|path| attach(path, options.limits.picture_pixels)).collect::<Result<_>>()?;
-    let spec = Arc::new(arguments.files.read_spec(&arguments.model)?);
-    let engine = Engine::load(spec, &arguments.engine.device.open(None)?, &options)?;
-    let history = arguments.system.map(|text| Message::new("system", Content::Text(text))).into_iter().collect();
-    let mut session =
-        Session { engine, options: arguments.pictures.options(), max_tokens: arguments.max_tokens, history, pending };
-    match arguments.question {
-        Some(question) => session.ask(&question),
-        None => session.chat(),
+fn read_named_picture(path: &Path, max_pixels: u64) -> Result<Picture> {
+    if piped::is_stdin(path) {
+        Picture::new(piped::read_all()?, max_pixels).map_err(|error| anyhow!("the picture on stdin {error}"))
+    } else {
+        read_picture(path, max_pixels)
     }
+}
+
+pub fn run(arguments: RunArgs, matches: &ArgMatches, ends_with_question: bool) -> Result<()> {
+    logging::start(LevelFilter::WARN, false, &[]);
+    let options = arguments.engine.options(&arguments.pictures);
+    let max_pixels = options.limits.picture_pixels;
+    let Words { pictures, question } = Words::sort(arguments.images, arguments.words, matches, ends_with_question)?;
+    let pending =
+        pictures.iter().map(|path| read_named_picture(path, max_pixels).map(attach)).collect::<Result<_>>()?;
+    let is_piped = !std::io::stdin().is_terminal() && !pictures.iter().any(|path| piped::is_stdin(path));
+    let reader = (is_piped && question.is_some()).then(piped::Reader::start);
+
+    let spec = Arc::new(arguments.files.read_spec(&arguments.model)?);
+    let mut session = Session {
+        engine: Engine::load(spec, &arguments.engine.device.open(None)?, &options)?,
+        options: arguments.pictures.options(),
+        max_tokens: arguments.max_tokens,
+        history: arguments.system.map(|text| Message::new("system", Content::Text(text))).into_iter().collect(),
+        pending,
+    };
+    let Some(mut question) = question else { return session.chat() };
+    match reader {
+        Some(reader) if reader.is_idle() => return session.ask(&question).and_then(|()| reader.check_still_idle()),
+        Some(reader) => match reader.finish(max_pixels)? {
+            Piped::Nothing => {}
+            Piped::Picture(picture) => session.pending.push(attach(picture)),
+            Piped::Text(text) => question = format!("{text}\n\n{question}"),
+        },
+        None => {}
+    }
+    session.ask(&question)
 }
 
 struct Session {
@@ -74,22 +107,33 @@ struct Session {
 
 impl Session {
     fn chat(&mut self) -> Result<()> {
-        let (mut input, mut failures) = (std::io::stdin().lock(), 0);
-        eprintln!("{CHAT_HELP}");
+        let mut input = std::io::stdin().lock();
+        let mut failures = 0;
+        note(CHAT_HELP);
         loop {
             if input.is_terminal() {
-                eprint!("> ");
+                logging::show("> ");
             }
             let mut line = Vec::new();
             if input.read_until(b'\n', &mut line)? == 0 {
                 break;
             }
-            let line = String::from_utf8_lossy(&line);
+            let Some(line) = str::from_utf8(&line).ok().filter(|line| !line.contains('\0')) else {
+                ensure!(
+                    input.is_terminal(),
+                    "stdin is not text in UTF-8; if it is a picture, give a question about it"
+                );
+                note("error: the line is not text in UTF-8");
+                continue;
+            };
             let line = line.trim_start_matches('\u{feff}').trim();
             let done = match line.split_once(char::is_whitespace).unwrap_or((line, "")) {
                 ("", _) => Ok(()),
                 ("/exit" | "/quit" | "/bye", _) => break,
-                ("/help", _) | ("/image", "") => writeln!(std::io::stderr(), "{CHAT_HELP}").map_err(Into::into),
+                ("/help", _) | ("/image", "") => {
+                    note(CHAT_HELP);
+                    Ok(())
+                }
                 ("/clear", _) => {
                     self.history.retain(|message| message.role == "system");
                     self.pending.clear();
@@ -101,13 +145,18 @@ impl Session {
             match done {
                 Err(error) if error.is::<std::io::Error>() && error.chain().count() == 1 => return Err(error),
                 Err(error) => {
-                    eprintln!("error: {error:#}");
+                    logging::report_error(&error);
                     failures += 1;
                 }
                 Ok(()) => {}
             }
         }
         ensure!(failures == 0 || input.is_terminal(), "{failures} line(s) of the input failed");
+        ensure!(
+            self.pending.is_empty() || input.is_terminal(),
+            "no question came for {} picture(s)",
+            self.pending.len()
+        );
         Ok(())
     }
 
@@ -116,9 +165,9 @@ impl Session {
         let unquoted = shlex::split(typed).filter(|words| words.len() == 1 && !Path::new(typed).exists());
         let name = unquoted.as_ref().map_or(typed, |words| &words[0]);
         let in_home = name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        self.pending
-            .push(attach(&in_home.unwrap_or_else(|| name.into()), self.engine.prompts().limits().picture_pixels)?);
-        eprintln!("Added {:?}.", display_name(Path::new(name)));
+        let max_pixels = self.engine.prompts().limits().picture_pixels;
+        self.pending.push(attach(read_picture(&in_home.unwrap_or_else(|| name.into()), max_pixels)?));
+        note(format_args!("Added {:?}.", display_name(Path::new(name))));
         Ok(())
     }
 
@@ -129,7 +178,7 @@ impl Session {
         let prompts = self.engine.prompts();
         let prompt = prompts.build(&Input::Chat(Chat::new(messages.clone())), &self.options)?;
         if let Some(budget) = prompt.shrunk_to() {
-            eprintln!("Each picture was shrunk to at most {budget} tokens, so that the prompt fits.");
+            note(format_args!("Each picture was shrunk to at most {budget} tokens, so that the prompt fits."));
         }
         let mut request =
             Request::new(prompt, Sampling { temperature: 0.0, ..Sampling::new(&prompts.spec().defaults) });
@@ -149,7 +198,9 @@ impl Session {
         let (started, mut generation) = (Instant::now(), self.engine.generate(request)?);
         let bar = ProgressBar::new(1).with_style(ProgressStyle::with_template("{msg} {bar:24} {pos}/{len} {elapsed}")?);
         let bar = bar.with_finish(indicatif::ProgressFinish::AndClear);
-        let (mut out, mut answer) = (std::io::stdout().lock(), String::new());
+        let mut out = Stdout::open()?;
+        let is_terminal = out.is_terminal();
+        let mut answer = String::new();
         let (mut first_token, mut count, mut finish) = (Duration::ZERO, 0, None);
         while let Some(event) = generation.next().await {
             match event? {
@@ -167,9 +218,9 @@ impl Session {
                 Event::Token(token) => {
                     let text = if answer.is_empty() { token.text.trim_start() } else { &token.text };
                     // A picture can make a model say anything, and a terminal obeys control characters.
-                    let is_shown = |c: &char| !out.is_terminal() || !c.is_control() || matches!(c, '\n' | '\t');
+                    let is_shown = |c: &char| !is_terminal || !c.is_control() || matches!(c, '\n' | '\t');
                     let shown: String = text.chars().filter(is_shown).collect();
-                    out.write_all(shown.as_bytes()).and_then(|()| out.flush())?;
+                    out.write_all(shown.as_bytes())?;
                     (answer, count, finish) = (answer + text, count + 1, token.finish);
                 }
             }
@@ -178,9 +229,9 @@ impl Session {
         let rate = f64::from(count - 1) / (started.elapsed() - first_token).as_secs_f64();
         let rate = if count > 1 { format!(" at {rate:.1} tokens/s") } else { String::new() };
         let cut = if finish == Some(Finish::Length) { ", cut off at the limit" } else { "" };
-        eprintln!(
+        note(format_args!(
             "[prompt: {prompt_tokens} tokens; first token after {first_token:.2?}; answer: {count} tokens{rate}{cut}]"
-        );
+        ));
         Ok(answer)
     }
 }

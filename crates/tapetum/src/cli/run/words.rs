@@ -1,0 +1,59 @@
+//! Sorts the words after the model into pictures and the question. A shell makes `-i a.jpg b.jpg` of `-i *.jpg`, and
+//! `-i a.jpg "What is it?"` looks the same to a parser, so each word is judged by what it names.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::ArgMatches;
+
+use crate::cli::files::{as_url, display_name, has_picture_extension, read_picture};
+
+pub struct Words {
+    /// In the order of the command line, whether or not each has its own `-i`.
+    pub pictures: Vec<PathBuf>,
+    pub question: Option<String>,
+}
+
+impl Words {
+    /// `ends_with_question` says that the last word came after `--`, which makes it the question whatever it names.
+    pub fn sort(
+        images: Vec<PathBuf>,
+        words: Vec<OsString>,
+        matches: &ArgMatches,
+        ends_with_question: bool,
+    ) -> Result<Self> {
+        let indices = |name| matches.indices_of(name).into_iter().flatten();
+        let mut pictures: Vec<(usize, PathBuf)> = indices("images").zip(images).collect();
+        let literal = indices("words").last().filter(|_| ends_with_question);
+        let mut texts = Vec::new();
+        for (index, word) in indices("words").zip(words) {
+            if Some(index) != literal && names_picture(&word) {
+                pictures.push((index, word.into()));
+            } else {
+                texts.push(word);
+            }
+        }
+        if let [first, second, ..] = &texts[..] {
+            let [first, second] = [first, second].map(|word| display_name(Path::new(word)));
+            return Err(anyhow!("neither {first:?} nor {second:?} is a picture; put the whole question in quotes"));
+        }
+        let question = texts.pop().map(OsString::into_string).transpose();
+        ensure!(question.is_ok(), "the question is not valid UTF-8");
+        pictures.sort_by_key(|&(index, _)| index);
+        Ok(Self { pictures: pictures.into_iter().map(|(_, path)| path).collect(), question: question.ok().flatten() })
+    }
+}
+
+/// A file that is missing or is no picture counts too if it looks like a file's name, so that it is refused by name.
+fn names_picture(word: &OsStr) -> bool {
+    let path = Path::new(word);
+    if path.is_file() {
+        let looks_like_path = path.extension().is_some() || path.components().count() > 1;
+        return looks_like_path || read_picture(path, u64::MAX).is_ok();
+    }
+    let is_one_word = !word.as_encoded_bytes().iter().any(u8::is_ascii_whitespace);
+    // `<(command)` in a shell gives the path of a pipe.
+    let is_pipe = path.is_absolute() && path.exists() && !path.is_dir();
+    is_pipe || is_one_word && (as_url(path).is_some() || has_picture_extension(path))
+}
