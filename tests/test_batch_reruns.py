@@ -263,3 +263,24 @@ def test_records_are_written_while_a_pipe_is_silent(output):
         process.stdin.write(f"{line('a')}\n".encode())
         wait_for_records(process, output, 1)
     assert process.returncode == 0
+
+
+def test_fingerprints_are_made_as_they_were(tmp_path, output):
+    """They are stored in users' files. If these values change, every such file is refused or answered again."""
+    (schema := tmp_path / "schema.json").write_text(
+        '{"type":"object","properties":{"ok":{"enum":["caf\\u00e9","no"]}},"required":["ok"]}'
+    )
+    first, *_ = batch(RELEASED / "photos", output, "--prompt", "Q", "--json-schema", schema, "--max-tokens", 200)
+    assert first["fingerprint"] == {
+        "request": None,
+        "pictures": ["91875bbbf6de27146f7878aa1950b06e"],
+        "job": {
+            "--dtype": "float32",
+            "--json-schema": "44c2cf4f66e0c318cb05a50e21f4185c",
+            "--prompt": "8dd466614c5ce1f11fc5a65d333e82a8",
+            "--temperature": "0",
+            "model": "41297fbc432c9dba238f703fb44603d2",
+        },
+    }
+    first, *_ = batch(RELEASED / "requests.jsonl", output, "--overwrite")
+    assert first["fingerprint"]["request"] == "f11058582bfbd175b4f8f7d9094591ef"

@@ -1,6 +1,7 @@
 """`tapetum run` and `tapetum count`."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -100,6 +101,19 @@ def test_a_slow_pipeline_is_waited_for_and_an_idle_pipe_is_not(photo):
         assert b"Waiting" in slow.stderr.readline()
         assert slow.communicate(b"go\n")[0].decode() == piped(b"", "-i", photo, QUESTION).stdout
         assert idle.wait(60) == 0 and idle.stdout.read().decode() == piped(b"", QUESTION).stdout
+
+
+def test_a_pipe_that_does_not_block_is_read_to_its_end():
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    command = [str(word) for word in [BINARY, "run", TINY, *SHORT, QUESTION]]
+    with subprocess.Popen(command, env=environment({}), stdin=reader, stdout=subprocess.PIPE) as process:
+        os.write(writer, b"Two ")
+        expected = piped(b"Two parts", QUESTION).stdout
+        os.write(writer, b"parts")
+        os.close(writer)
+        os.close(reader)
+        assert process.communicate()[0].decode() == expected
 
 
 def test_several_files_may_follow_one_flag(tmp_path):

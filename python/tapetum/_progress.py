@@ -17,7 +17,8 @@ class _Stderr(io.TextIOBase):
 
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            if sys.stderr is not sys.__stderr__ or os.name != "posix":
+            is_redirected = sys.stderr is not sys.__stderr__
+            if is_redirected or os.name != "posix":
                 # A notebook or a test has put a stream of its own there.
                 sys.stderr.write(text)
                 sys.stderr.flush()

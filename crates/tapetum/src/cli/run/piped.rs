@@ -14,6 +14,7 @@ use crate::cli::logging;
 
 /// How long a pipe may stay silent, once the model is loaded, before it may be taken for one that is merely left open.
 const PATIENCE: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub enum Piped {
     Nothing,
@@ -25,11 +26,22 @@ pub fn is_stdin(path: &Path) -> bool {
     ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"].iter().any(|name| path == Path::new(name))
 }
 
+/// Repeats a read that found no bytes yet. A parent such as Node.js may have made stdin non-blocking.
+fn blocking<T>(mut read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match read() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => std::thread::sleep(POLL_INTERVAL),
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Waits for the end of stdin.
 pub fn read_all() -> Result<Vec<u8>> {
     let limit = own_pictures().max_bytes;
     let mut bytes = Vec::new();
-    io::stdin().take(limit as u64 + 1).read_to_end(&mut bytes).context("could not read stdin")?;
+    let mut stdin = io::stdin().take(limit as u64 + 1);
+    blocking(|| stdin.read_to_end(&mut bytes)).context("could not read stdin")?;
     ensure!(bytes.len() <= limit, "stdin holds more than {limit} bytes");
     Ok(bytes)
 }
@@ -45,7 +57,7 @@ impl Reader {
     pub fn start() -> Self {
         let (sender, has_bytes) = mpsc::channel();
         let thread = std::thread::spawn(move || {
-            let has_bytes = io::stdin().lock().fill_buf().is_ok_and(|bytes| !bytes.is_empty());
+            let has_bytes = blocking(|| Ok(!io::stdin().lock().fill_buf()?.is_empty())).unwrap_or(false);
             let _ = sender.send(has_bytes);
             read_all()
         });
