@@ -59,6 +59,7 @@ pub struct SpecOverrides {
 
 pub struct ModelSpec {
     pub checkpoint: Checkpoint,
+    pub overrides: SpecOverrides,
     pub(crate) family: Family,
     pub(crate) scheme: Scheme,
     pub tokenizer: Tokenizer,
@@ -73,7 +74,7 @@ pub struct ModelSpec {
 
 impl ModelSpec {
     /// Reads only the small files, the settings first, so that a model we cannot run is refused at once.
-    pub fn read(checkpoint: Checkpoint, overrides: &SpecOverrides) -> Result<Self> {
+    pub fn read(checkpoint: Checkpoint, overrides: SpecOverrides) -> Result<Self> {
         let (family, config) = families::read(&checkpoint)?;
         let scheme = Scheme::read(&checkpoint, &config)?;
         let files = overrides.tokenizer.as_ref().unwrap_or(&checkpoint);
@@ -107,6 +108,7 @@ impl ModelSpec {
         let end_tokens = end_tokens::read(&generation, &config, &family, &tokenizer, template)?;
         let mut spec = Self {
             checkpoint,
+            overrides,
             family,
             scheme,
             tokenizer,

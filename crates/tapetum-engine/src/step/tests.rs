@@ -20,7 +20,7 @@ use crate::{Beams, Error, Event, Input, PictureOptions, PromptBuilder, PromptLim
 static SPEC: LazyLock<Arc<ModelSpec>> = LazyLock::new(|| {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/families/llama/checkpoint");
     let checkpoint = Checkpoint::open(folder, &HubOptions::default()).unwrap();
-    Arc::new(ModelSpec::read(checkpoint, &SpecOverrides::default()).unwrap())
+    Arc::new(ModelSpec::read(checkpoint, SpecOverrides::default()).unwrap())
 });
 
 const PLAIN: Policy = Policy {

@@ -6,7 +6,9 @@ mod quantized;
 mod settings;
 mod tensors;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -20,12 +22,13 @@ pub(crate) use self::tensors::TensorFiles;
 
 enum Source {
     Folder(PathBuf),
-    Hub(Hub),
+    Hub(Box<Hub>),
 }
 
 pub struct Checkpoint {
     name: String,
     source: Source,
+    used: Mutex<BTreeMap<String, PathBuf>>,
 }
 
 impl Checkpoint {
@@ -36,7 +39,7 @@ impl Checkpoint {
         } else if Path::new(name).exists() {
             bail!("{name} is a file; give the folder that holds the model's config.json and weights");
         } else if hub::is_repository_name(name) {
-            Source::Hub(Hub::new(name, options))
+            Source::Hub(Box::new(Hub::new(name, options)))
         } else if name.contains("://") {
             // It is not repeated, since it may be signed or hold a password.
             bail!(
@@ -45,7 +48,7 @@ impl Checkpoint {
         } else {
             bail!("{name:?} is neither a folder nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct");
         };
-        Ok(Self { name: name.to_owned(), source })
+        Ok(Self { name: name.to_owned(), source, used: Mutex::default() })
     }
 
     pub fn name(&self) -> &str {
@@ -70,10 +73,19 @@ impl Checkpoint {
 
     /// The path of a file, downloaded if need be, or `None` if the checkpoint has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        match &self.source {
-            Source::Folder(folder) => file_in(folder, name),
-            Source::Hub(hub) => hub.file(name),
+        let path = match &self.source {
+            Source::Folder(folder) => file_in(folder, name)?,
+            Source::Hub(hub) => hub.file(name)?,
+        };
+        if let Some(path) = &path {
+            self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned(), path.clone());
         }
+        Ok(path)
+    }
+
+    /// The files that were asked for and found so far, by name. Once a model is loaded, they are all that it is made of.
+    pub fn used_files(&self) -> BTreeMap<String, PathBuf> {
+        self.used.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
