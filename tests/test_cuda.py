@@ -177,7 +177,7 @@ def test_tokens_picked_on_the_card_are_those_picked_from_whole_logits(card):
 
 
 @pytest.mark.parametrize("variant", ["qwen2_vl", "idefics"])
-def test_streams_that_come_go_fork_and_are_set_back_give_the_cpus_tokens(card, variant):
+def test_streams_that_come_go_fork_and_are_preempted_give_the_cpus_tokens(card, variant):
     kinds = [{}, {"n": 3, "temperature": 1}, {"use_beam_search": True, "n": 2}, {"guided_regex": "[a-z ]{30}"}]
     messages = [request_messages(case["messages"]) for case in cases_of(variant)[:2]]
     common = {"temperature": 0, "seed": 1, "return_token_ids": True}

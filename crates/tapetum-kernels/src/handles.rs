@@ -2,8 +2,6 @@
 
 use std::any::Any;
 
-use crate::Finish;
-
 /// Tokens in one page of the KV cache: a whole number of the widest CPU register tile's columns.
 pub const PAGE_TOKENS: usize = 32;
 
@@ -36,11 +34,6 @@ impl Matrix {
         Self { rows: 0, width: 0, capacity, storage }
     }
 
-    /// On no backend, for a rehearsal of loading.
-    pub fn hollow() -> Self {
-        Self::new(0, Storage::new(()))
-    }
-
     pub fn rows(&self) -> usize {
         self.rows
     }
@@ -67,25 +60,12 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// On no backend, for a rehearsal of loading.
-    pub fn hollow() -> Self {
-        Self { inputs: 0, outputs: 0, gated: false, bytes: 0, storage: Storage::new(()) }
-    }
-
     pub fn inputs(&self) -> usize {
         self.inputs
     }
 
     pub fn outputs(&self) -> usize {
         self.outputs
-    }
-
-    /// Checks the shapes of a product, and sets that of its output.
-    pub(crate) fn shape_output(&self, input: &Matrix, finish: Finish, out: &mut Matrix) {
-        assert_eq!(input.width(), self.inputs);
-        assert!(!self.gated || matches!(finish, Finish::Activate(_)));
-        assert!(finish != Finish::Add || (out.rows(), out.width()) == (input.rows(), self.outputs));
-        out.reshape(input.rows(), self.outputs);
     }
 
     /// Memory held.

@@ -2,7 +2,6 @@
 //!
 //! Internal to tapetum: nothing here is a stable API.
 
-mod accelerator;
 mod backend;
 #[allow(unsafe_code)]
 pub mod cpu;
@@ -18,10 +17,9 @@ pub mod sampling;
 pub mod self_test;
 mod tensor;
 
-pub use accelerator::{Accelerator, KEPT_DRAWS};
 pub use backend::{
-    Activation, Backend, Capabilities, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Segment,
-    ZERO_ROW,
+    Accelerator, Activation, Backend, Capabilities, Columns, DryRun, Finish, Fused, Heads, KEPT_DRAWS, Memory,
+    Operations, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};

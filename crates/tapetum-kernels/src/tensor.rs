@@ -51,8 +51,8 @@ enum Bytes {
 enum Values {
     Floats(DType, Bytes),
     Codes(Quantized),
-    /// Reads as zeros and takes no memory, for a rehearsal of loading.
-    Hollow(Precision),
+    /// Reads as zeros and takes no memory, for a dry run of loading.
+    ShapeOnly(Precision),
 }
 
 /// A row-major `[rows, width]` matrix. For a linear layer, a row is one output.
@@ -88,8 +88,8 @@ impl Tensor {
         Ok(Self { rows, width, values: Values::Floats(dtype, Bytes::Mapped(Arc::new(mapping))) })
     }
 
-    pub fn hollow(precision: Precision, rows: usize, width: usize) -> Self {
-        Self { rows, width, values: Values::Hollow(precision) }
+    pub fn shape_only(precision: Precision, rows: usize, width: usize) -> Self {
+        Self { rows, width, values: Values::ShapeOnly(precision) }
     }
 
     /// Rounds `values` to `dtype`.
@@ -107,7 +107,7 @@ impl Tensor {
         match &self.values {
             Values::Floats(dtype, _) => Precision::Float(*dtype),
             Values::Codes(quantized) => Precision::Codes(quantized.code, self.width.div_ceil(quantized.group_count)),
-            Values::Hollow(precision) => *precision,
+            Values::ShapeOnly(precision) => *precision,
         }
     }
 
@@ -139,8 +139,8 @@ impl Tensor {
     /// Rounds to the nearest codes.
     pub fn quantize(&self, code: Code) -> Self {
         match self.values {
-            Values::Hollow(_) => {
-                Self::hollow(Precision::Codes(code, code.group_at_load(self.width)), self.rows, self.width)
+            Values::ShapeOnly(_) => {
+                Self::shape_only(Precision::Codes(code, code.group_at_load(self.width)), self.rows, self.width)
             }
             _ => Quantized::round(self, code).into(),
         }
@@ -211,7 +211,7 @@ impl Tensor {
         let dtype = match &self.values {
             Values::Floats(dtype, _) => *dtype,
             Values::Codes(quantized) => return quantized.select(&rows, columns).into(),
-            Values::Hollow(precision) => return Self::hollow(*precision, rows.len(), columns.len()),
+            Values::ShapeOnly(precision) => return Self::shape_only(*precision, rows.len(), columns.len()),
         };
         let mut selected = Self::zeros(dtype, rows.len(), columns.len());
         let sources = rows.into_iter().filter_map(|row| self.row_bytes(row, dtype));
@@ -231,8 +231,8 @@ impl Tensor {
             Values::Codes(Quantized { scales, group_count, .. }) => {
                 scales.iter_mut().enumerate().for_each(|(at, scale)| scale.factor *= factors[at / *group_count]);
             }
-            Values::Hollow(Precision::Float(dtype)) => *dtype = DType::F32,
-            Values::Hollow(Precision::Codes(..)) => {}
+            Values::ShapeOnly(Precision::Float(dtype)) => *dtype = DType::F32,
+            Values::ShapeOnly(Precision::Codes(..)) => {}
         }
         self
     }

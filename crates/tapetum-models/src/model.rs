@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
-use tapetum_kernels::{Backend, DType, Heads};
+use tapetum_kernels::{Backend, DType, DryRun, Heads, Memory};
 
 use crate::checkpoint::{Quantization, Reading, TensorFiles};
 use crate::{Decoder, Encoder, ModelSpec};
@@ -68,11 +68,15 @@ impl<'a> Weights<'a> {
 
     /// Checks every name and shape without reading a weight.
     pub fn dry_run(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Needs> {
-        Ok(self.read(ranks, capacity, true)?.1)
+        let dry_runs: Vec<DryRun<'_>> = ranks.iter().map(|rank| DryRun(&**rank)).collect();
+        let memories = dry_runs.iter().map(|memory| memory as &dyn Memory).collect();
+        let (_, needs) = self.read(&self.files.without_values(), ranks, memories, capacity)?;
+        Ok(needs)
     }
 
     pub fn load(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Model> {
-        let (model, Needs { footprints, .. }) = self.read(ranks, capacity, false)?;
+        let memories = ranks.iter().map(|rank| &**rank as &dyn Memory).collect();
+        let (model, Needs { footprints, .. }) = self.read(&self.files, ranks, memories, capacity)?;
         let [packed, plain] = [0, 1].map(|form| footprints.iter().map(|rank| rank.quantized[form]).sum::<usize>());
         if packed > 0 {
             tracing::info!("quantized layers take {packed} bytes, against {plain} in 16 bits");
@@ -80,9 +84,16 @@ impl<'a> Weights<'a> {
         Ok(model)
     }
 
-    fn read(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity, rehearsal: bool) -> Result<(Model, Needs)> {
-        let reading = |backend| Reading::new(backend, &self.files, self.spec, self.quantization, rehearsal);
-        let readings: Vec<Reading<'_>> = ranks.iter().map(reading).collect();
+    /// There is one memory for each rank.
+    fn read(
+        &self,
+        files: &TensorFiles,
+        ranks: &[Arc<dyn Backend>],
+        memories: Vec<&dyn Memory>,
+        capacity: Capacity,
+    ) -> Result<(Model, Needs)> {
+        let reading = |(backend, memory)| Reading::new(backend, memory, files, self.spec, self.quantization);
+        let readings: Vec<Reading<'_>> = ranks.iter().zip(memories).map(reading).collect();
         let loaders: Vec<_> = readings.iter().map(Reading::loader).collect();
         let decoder = Decoder::load(&loaders, self.spec.decoder(), capacity)?;
         let encoder = |loader: &crate::checkpoint::Loader<'_>| {

@@ -19,8 +19,8 @@ use crate::quantized::Blocks;
 use crate::sampling::Sampler;
 use crate::{
     Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads, KvCache, KvShape,
-    Matrix, Norm, PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary,
-    Segment, Tap, Tensor, Weights, ZERO_ROW,
+    Matrix, Memory, Norm, Operations, PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position,
+    Precision, Rotary, Segment, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -96,6 +96,14 @@ impl<S: Simd> Backend for CpuBackend<S> {
         self.dtype
     }
 
+    fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
+        let ((_, total), others) = parts.split_first_mut().expect("there is a rank");
+        others.iter().for_each(|(_, part)| self.add(part, total));
+        others.iter_mut().for_each(|(_, part)| values_mut(part).copy_from_slice(values(total)));
+    }
+}
+
+impl<S: Simd> Memory for CpuBackend<S> {
     fn matrix(&self, capacity: usize) -> Result<Matrix, Error> {
         Ok(Matrix::new(capacity, Storage::new(Region::reserve(capacity * 4)?.with_huge_pages())))
     }
@@ -143,7 +151,9 @@ impl<S: Simd> Backend for CpuBackend<S> {
         out.reshape(values.len() / width, width);
         values_mut(out).copy_from_slice(values);
     }
+}
 
+impl<S: Simd> Operations for CpuBackend<S> {
     fn download(&self, matrix: &Matrix, out: &mut Vec<f32>) {
         values(matrix).clone_into(out);
     }
@@ -315,12 +325,6 @@ impl<S: Simd> Backend for CpuBackend<S> {
         let width = out.width();
         assert_eq!((input.rows(), input.width()), (out.rows(), width));
         for_each_row(&self.pool, values_mut(out), width, |index, row| rows::add(&values(input)[index * width..], row));
-    }
-
-    fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
-        let ((_, total), others) = parts.split_first_mut().expect("there is a rank");
-        others.iter().for_each(|(_, part)| self.add(part, total));
-        others.iter_mut().for_each(|(_, part)| values_mut(part).copy_from_slice(values(total)));
     }
 
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>> {

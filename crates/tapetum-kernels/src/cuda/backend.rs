@@ -17,8 +17,8 @@ use crate::handles::Storage;
 use crate::quantized::Blocks;
 use crate::{
     Accelerator, Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads,
-    KEPT_DRAWS, KvCache, KvShape, Matrix, Norm, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position,
-    Precision, Rotary, Segment, Tap, Tensor, Weights, ZERO_ROW,
+    KEPT_DRAWS, KvCache, KvShape, Matrix, Memory, Norm, Operations, PagedBatch, PatchFormat, PatchSource, Pending,
+    Placement, Position, Precision, Rotary, Segment, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 /// A larger download goes in parts, which bounds the pinned memory.
@@ -93,6 +93,16 @@ impl Backend for CudaBackend {
         Some(self)
     }
 
+    fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
+        for (backend, part) in parts {
+            let rank = (*backend as &dyn std::any::Any).downcast_ref::<Self>().expect("all ranks are of one device");
+            let count = part.rows() * part.width();
+            rank.operate(|builder| builder.push(Command::AllReduce { values: values(part), count }));
+        }
+    }
+}
+
+impl Memory for CudaBackend {
     fn matrix(&self, capacity: usize) -> Result<Matrix, Error> {
         self.reserve(capacity, DType::F32)
     }
@@ -142,7 +152,9 @@ impl Backend for CudaBackend {
         };
         self.operate(|builder| builder.upload(out.address, bytes));
     }
+}
 
+impl Operations for CudaBackend {
     fn download(&self, matrix: &Matrix, out: &mut Vec<f32>) {
         assert!(!self.builder().is_recording());
         let total = matrix.rows() * matrix.width();
@@ -278,14 +290,6 @@ impl Backend for CudaBackend {
     fn add(&self, input: &Matrix, out: &mut Matrix) {
         assert_eq!((input.rows(), input.width()), (out.rows(), out.width()));
         self.operate(|builder| builder.move_rows(input, None, None, Placement::Add, out));
-    }
-
-    fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
-        for (backend, part) in parts {
-            let rank = (*backend as &dyn std::any::Any).downcast_ref::<Self>().expect("all ranks are of one device");
-            let count = part.rows() * part.width();
-            rank.operate(|builder| builder.push(Command::AllReduce { values: values(part), count }));
-        }
     }
 
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>> {

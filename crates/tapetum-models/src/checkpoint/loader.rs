@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tapetum_kernels::{Backend, Code, DType, Heads, Matrix, Norm, Precision, Tensor, Weights};
+use tapetum_kernels::{Backend, Code, DType, Heads, Matrix, Memory, Norm, Precision, Tensor, Weights};
 
 use super::tensors::Stored;
 use super::{Quantization, Scheme, TensorFiles, quantized};
@@ -48,14 +48,15 @@ impl TensorNames {
     }
 }
 
-/// One pass over a checkpoint. A rehearsal checks names and shapes and sums the memory, but reads and packs nothing.
+/// One pass over a checkpoint, which checks its tensors' names and shapes and sums the memory that they take.
 pub struct Reading<'a> {
     backend: &'a Arc<dyn Backend>,
+    /// The backend's own, or a dry run of it.
+    memory: &'a dyn Memory,
     files: &'a TensorFiles,
     names: &'a TensorNames,
     scheme: &'a Scheme,
     quantization: Quantization,
-    rehearsal: bool,
     /// Our spelling to the checkpoint's.
     spellings: BTreeMap<String, &'a str>,
     used: RefCell<BTreeSet<String>>,
@@ -66,20 +67,20 @@ pub struct Reading<'a> {
 impl<'a> Reading<'a> {
     pub fn new(
         backend: &'a Arc<dyn Backend>,
+        memory: &'a dyn Memory,
         files: &'a TensorFiles,
         spec: &'a ModelSpec,
         quantization: Quantization,
-        rehearsal: bool,
     ) -> Self {
-        let (names, scheme) = (&spec.family.names, &spec.scheme);
+        let names = &spec.family.names;
         let spellings = files.0.keys().map(|name| (names.ours(name), name.as_str())).collect();
         Self {
             backend,
+            memory,
             files,
             names,
-            scheme,
+            scheme: &spec.scheme,
             quantization,
-            rehearsal,
             spellings,
             used: RefCell::default(),
             footprint: Cell::default(),
@@ -168,10 +169,6 @@ impl Loader<'_> {
         Arc::clone(self.reading.backend)
     }
 
-    pub(super) fn is_rehearsal(&self) -> bool {
-        self.reading.rehearsal
-    }
-
     pub(super) fn scope(&self) -> String {
         self.reading.their_spelling(self.prefix.trim_end_matches('.'))
     }
@@ -200,12 +197,12 @@ impl Loader<'_> {
         };
         let rows = if axes.len() > 1 { axes[0] } else { 1 };
         let width = shape.iter().product::<usize>() / rows;
-        let hollow = |dtype| Tensor::hollow(Precision::Float(dtype), rows, width);
-        let Some(stored) = self.stored(name)? else { return Ok(hollow(DType::Bf16)) };
+        let Some(stored) = self.stored(name)? else {
+            return Ok(Tensor::shape_only(Precision::Float(DType::Bf16), rows, width));
+        };
         let theirs = self.reading.spellings[&format!("{}{name}", self.prefix)];
         ensure!(stored.shape == shape, "tensor {theirs} has shape {:?}, but the settings give {shape:?}", stored.shape);
-        let tensor = if self.reading.rehearsal { stored.float_type().map(hollow) } else { stored.floats(rows, width) };
-        tensor.with_context(|| format!("could not read tensor {theirs}"))
+        stored.floats(rows, width).with_context(|| format!("could not read tensor {theirs}"))
     }
 
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
@@ -241,38 +238,38 @@ impl Loader<'_> {
     }
 
     pub fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights> {
-        self.packed(parts, |backend, parts| backend.pack(parts, bias))
+        self.packed(parts, |memory, parts| memory.pack(parts, bias))
     }
 
     pub fn pack_gated(&self, gate: &Tensor, up: &Tensor, bias: Option<&[f32]>) -> Result<Weights> {
-        self.packed(&[gate, up], |backend, parts| backend.pack_gated(parts[0], parts[1], bias))
+        self.packed(&[gate, up], |memory, parts| memory.pack_gated(parts[0], parts[1], bias))
     }
 
     fn packed(
         &self,
         parts: &[&Tensor],
-        pack: impl FnOnce(&dyn Backend, &[&Tensor]) -> Result<Weights, tapetum_kernels::Error>,
+        pack: impl FnOnce(&dyn Memory, &[&Tensor]) -> Result<Weights, tapetum_kernels::Error>,
     ) -> Result<Weights> {
-        let Reading { backend, rehearsal, footprint, .. } = self.reading;
+        let Reading { memory, footprint, .. } = self.reading;
         let round = |part: &Tensor, code| match part.quantize(code) {
             rounded if self.byte_inputs => rounded.with_byte_inputs(),
             rounded => rounded,
         };
         let rounded: Option<Vec<Tensor>> = self.code.map(|code| parts.iter().map(|part| round(part, code)).collect());
         let parts = rounded.as_ref().map_or_else(|| parts.to_vec(), |rounded| rounded.iter().collect());
-        let (is_quantized, rows) =
-            (Tensor::can_stay_quantized(&parts), parts.iter().map(|part| part.rows()).sum::<usize>());
+        let is_quantized = Tensor::can_stay_quantized(&parts);
+        let rows: usize = parts.iter().map(|part| part.rows()).sum();
         let is_mixed = !is_quantized && parts.iter().any(|part| matches!(part.precision(), Precision::Codes(..)));
-        if is_mixed && !rehearsal {
+        if is_mixed && self.reading.files.has_values() {
             tracing::warn!(
                 "layers of {} that run as one are not quantized alike, so they are kept as floats",
                 self.scope()
             );
         }
-        let weights = if *rehearsal { Weights::hollow() } else { pack(&***backend, &parts)? };
+        let weights = pack(*memory, &parts)?;
         let precision = if is_mixed { Precision::Float(DType::F32) } else { parts[0].precision() };
         let mut so_far = footprint.get();
-        so_far.weights += backend.packed_bytes(&Tensor::hollow(precision, rows, parts[0].width()));
+        so_far.weights += memory.packed_bytes(&Tensor::shape_only(precision, rows, parts[0].width()));
         if is_quantized {
             so_far.quantized =
                 [so_far.quantized[0] + weights.bytes(), so_far.quantized[1] + 2 * rows * parts[0].width()];
@@ -294,21 +291,19 @@ impl Loader<'_> {
     /// Room for values in f32.
     pub fn matrix(&self, capacity: usize) -> Result<Matrix> {
         self.count_workspace(4 * capacity);
-        Ok(if self.reading.rehearsal { Matrix::hollow() } else { self.reading.backend.matrix(capacity)? })
+        Ok(self.reading.memory.matrix(capacity)?)
     }
 
-    /// Room for values that may be rounded to 16 bits. See [`Backend::activations`].
+    /// Room for values that may be rounded to 16 bits. See [`Memory::activations`].
     pub fn activations(&self, capacity: usize) -> Result<Matrix> {
-        let backend = self.reading.backend;
-        self.count_workspace(backend.activation_dtype().bytes() * capacity);
-        Ok(if self.reading.rehearsal { Matrix::hollow() } else { backend.activations(capacity)? })
+        let memory = self.reading.memory;
+        self.count_workspace(memory.activation_dtype().bytes() * capacity);
+        Ok(memory.activations(capacity)?)
     }
 
     pub fn constant(&self, values: &[f32], width: usize) -> Result<Matrix> {
         let mut matrix = self.matrix(values.len())?;
-        if !self.reading.rehearsal {
-            self.reading.backend.upload(values, width, &mut matrix);
-        }
+        self.reading.memory.upload(values, width, &mut matrix);
         Ok(matrix)
     }
 

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use anamnesis::{AnamnesisError, ParsedPth, PthDtype};
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::tensor::{Dtype, Metadata};
-use tapetum_kernels::{DType, Tensor};
+use tapetum_kernels::{DType, Precision, Tensor};
 
 use super::Checkpoint;
 
@@ -28,6 +28,8 @@ enum Place {
         file: Rc<ParsedPth>,
         index: usize,
     },
+    /// For a dry run, in which only types and shapes are known.
+    Nowhere,
 }
 
 pub struct Stored {
@@ -37,6 +39,10 @@ pub struct Stored {
 }
 
 impl Stored {
+    pub fn has_values(&self) -> bool {
+        !matches!(self.place, Place::Nowhere)
+    }
+
     pub fn float_type(&self) -> Result<DType> {
         match self.dtype {
             Dtype::F32 => Ok(DType::F32),
@@ -58,11 +64,15 @@ impl Stored {
                 let tensor = file.tensors()?.swap_remove(*index);
                 (tensor.data.len() == out.len()).then(|| out.copy_from_slice(&tensor.data)).with_context(misfit)
             }
+            Place::Nowhere => bail!("a dry run reads no values"),
         }
     }
 
     pub fn floats(&self, rows: usize, width: usize) -> Result<Tensor> {
         let dtype = self.float_type()?;
+        if !self.has_values() {
+            return Ok(Tensor::shape_only(Precision::Float(dtype), rows, width));
+        }
         if let Place::Safetensors { file, offset, bytes } = &self.place
             && *bytes == rows * width * dtype.bytes()
             && offset.is_multiple_of(dtype.bytes() as u64)
@@ -89,6 +99,17 @@ impl Stored {
 pub struct TensorFiles(pub BTreeMap<String, Option<Stored>>);
 
 impl TensorFiles {
+    /// The same names, types and shapes, for a dry run.
+    pub fn without_values(&self) -> Self {
+        let describe =
+            |stored: &Stored| Stored { place: Place::Nowhere, dtype: stored.dtype, shape: stored.shape.clone() };
+        Self(self.0.iter().map(|(name, stored)| (name.clone(), stored.as_ref().map(describe))).collect())
+    }
+
+    pub fn has_values(&self) -> bool {
+        self.0.values().flatten().any(Stored::has_values)
+    }
+
     /// The names in a sharded checkpoint's index, which are known before any weights are downloaded.
     pub fn indexed(checkpoint: &Checkpoint, stem: &str, other_stems: &[String]) -> Result<Option<Self>> {
         let map = shard_map(checkpoint, stem, other_stems)?;

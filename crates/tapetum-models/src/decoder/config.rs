@@ -10,7 +10,7 @@ use crate::checkpoint::{Loader, Settings};
 
 /// What the layers of one kind see.
 #[derive(Clone, Debug)]
-pub struct Sight {
+pub struct AttentionKind {
     pub rope: Rope,
     /// A token sees this many tokens back, itself included.
     pub window: Option<usize>,
@@ -19,8 +19,8 @@ pub struct Sight {
 #[derive(Clone, Debug)]
 pub struct DecoderConfig {
     pub(crate) block: BlockConfig,
-    pub(crate) sights: Vec<Sight>,
-    /// For each layer, an index into `sights`.
+    pub(crate) attention_kinds: Vec<AttentionKind>,
+    /// For each layer, an index into `attention_kinds`.
     pub(crate) layers: Vec<usize>,
     pub(crate) embedding_scale: f32,
     /// Past this length, a query is multiplied by the logarithm of its position to this base.
@@ -41,7 +41,7 @@ impl DecoderConfig {
     /// Which rotary frequencies a sequence has, where they depend on its length. If the number changes during an
     /// answer, everything must be computed again.
     pub fn frequency_set(&self, prompt_length: usize, length: usize) -> usize {
-        let rope = &self.sights[0].rope;
+        let rope = &self.attention_kinds[0].rope;
         let length = if rope.stretches_in_answers { length } else { prompt_length };
         rope.stretched.iter().take_while(|(longer_than, _)| length > *longer_than).count()
     }
@@ -66,7 +66,7 @@ impl DecoderConfig {
                 });
                 let text = text.clone().with_defaults(defaults);
                 let mut config = Self::llama(&text, json!({}))?;
-                config.sights[0].window = text.optional("sliding_window")?;
+                config.attention_kinds[0].window = text.optional("sliding_window")?;
                 Ok(config)
             }
             "qwen2" => Self::qwen2(text, qwen),
@@ -102,7 +102,7 @@ impl DecoderConfig {
         let rope = Rope::read(&Rope::parameters(&text), text.or("rope_theta", 1e4)?, head_size, context)?;
         Ok(Self {
             block: block.with_attention_bias(text.or("attention_bias", false)?),
-            sights: vec![Sight { rope, window: None }],
+            attention_kinds: vec![AttentionKind { rope, window: None }],
             layers: vec![0; text.count("num_hidden_layers")?],
             embedding_scale: 1.0,
             log_scaled_after: None,
@@ -141,7 +141,7 @@ impl DecoderConfig {
         config.block.names.qkv = QkvNames::Fused("self_attn.qkv_proj");
         config.block.mlp.names = MlpNames::gated("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj");
         let rope = Rope::read_long(&text, config.block.heads.size, config.context)?;
-        Ok(Self { sights: vec![Sight { rope, window: text.optional("sliding_window")? }], ..config })
+        Ok(Self { attention_kinds: vec![AttentionKind { rope, window: text.optional("sliding_window")? }], ..config })
     }
 
     pub(crate) fn qwen2(text: &Settings, defaults: Value) -> Result<Self> {
@@ -161,7 +161,7 @@ impl DecoderConfig {
         let window = text.clone().with_defaults(json!({"sliding_window": 4096})).optional("sliding_window")?;
         if text.or("use_sliding_window", false)? && window.is_some() {
             let first_sliding: usize = text.or("max_window_layers", usize::MAX)?;
-            let sliding = Sight { window, ..config.sights[0].clone() };
+            let sliding = AttentionKind { window, ..config.attention_kinds[0].clone() };
             config.add_sliding_layers(text, sliding, |layer| layer >= first_sliding)?;
         }
         Ok(config)
@@ -172,11 +172,11 @@ impl DecoderConfig {
         self.block.head_norms = Some(HeadNorms { names, norm: self.block.norm, reach: NormReach::Head });
     }
 
-    /// Gives `sight` to the layers that `layer_types` calls sliding or, without that list, to those that `rule` picks.
+    /// Gives `kind` to the layers that `layer_types` calls sliding or, without that list, to those that `rule` picks.
     pub(crate) fn add_sliding_layers(
         &mut self,
         text: &Settings,
-        sight: Sight,
+        kind: AttentionKind,
         rule: impl Fn(usize) -> bool,
     ) -> Result<()> {
         let types: Option<Vec<String>> = text.optional("layer_types")?;
@@ -190,10 +190,10 @@ impl DecoderConfig {
                 Some(_) => return Err(text.unsupported("layer_types")),
             };
             if slides {
-                *layer = self.sights.len();
+                *layer = self.attention_kinds.len();
             }
         }
-        self.sights.push(sight);
+        self.attention_kinds.push(kind);
         Ok(())
     }
 

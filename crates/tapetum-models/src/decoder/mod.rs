@@ -17,7 +17,7 @@ use anyhow::Result;
 use tapetum_kernels::{Accelerator, Backend, Draw, DrawResult, Pending};
 
 pub use self::batch::{Batch, FeatureRows};
-pub use self::config::{DecoderConfig, Sight};
+pub use self::config::{AttentionKind, DecoderConfig};
 pub use self::cross::{CrossConfig, CrossKeys};
 use self::head::Head;
 pub use self::rope::{Rope, geometric};
@@ -154,18 +154,18 @@ impl Decoder {
     }
 
     fn run_layers(&mut self, batch: &Batch<'_>) {
-        let mask = |Sight { window, .. }: &Sight| {
+        let mask = |AttentionKind { window, .. }: &AttentionKind| {
             let earliest = |index: usize| window.map_or(0, |window| (index + 1).saturating_sub(window));
             batch.visible.iter().map(|visible| earliest(visible.start)..visible.end).collect()
         };
-        let masks: Vec<Vec<Range<usize>>> = self.config.sights.iter().map(mask).collect();
+        let masks: Vec<Vec<Range<usize>>> = self.config.attention_kinds.iter().map(mask).collect();
         for shard in &mut self.shards {
             shard.place_features(batch, 0);
             shard.set_rows(&self.config, batch);
         }
         for layer in 0..self.config.layers.len() {
-            let sight = self.config.layers[layer];
-            self.shards.iter_mut().for_each(|shard| shard.attention(layer, sight, batch, &masks[sight]));
+            let kind = self.config.layers[layer];
+            self.shards.iter_mut().for_each(|shard| shard.attention(layer, kind, batch, &masks[kind]));
             self.join(layer, Branch::Attention);
             self.shards
                 .iter_mut()

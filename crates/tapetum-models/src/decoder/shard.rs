@@ -21,7 +21,7 @@ pub struct Shard {
     /// Not split: each rank runs them whole.
     cross: Option<CrossLayers>,
     pub space: Workspace,
-    /// One for each of the configuration's sights.
+    /// One for each of the configuration's attention_kinds.
     angles: Vec<(Rotary, Matrix)>,
     /// A rotation by no angle, which only lengthens the queries.
     query_scales: Option<Matrix>,
@@ -81,9 +81,9 @@ impl Shard {
                 cross: cross.next(),
                 space: Workspace::reserve(loader, &config.block, rows, 0)?,
                 angles: config
-                    .sights
+                    .attention_kinds
                     .iter()
-                    .map(|sight| Ok((sight.rope.rotary(), angles()?)))
+                    .map(|kind| Ok((kind.rope.rotary(), angles()?)))
                     .collect::<Result<_>>()?,
                 query_scales: config.log_scaled_after.map(|_| angles()).transpose()?,
                 cache: None,
@@ -121,13 +121,13 @@ impl Shard {
         }
     }
 
-    pub fn attention(&mut self, layer: usize, sight: usize, batch: &Batch<'_>, visible: &[Range<usize>]) {
+    pub fn attention(&mut self, layer: usize, kind: usize, batch: &Batch<'_>, visible: &[Range<usize>]) {
         let (backend, block) = (&*self.backend, &self.blocks[layer]);
         if let Some(cross) = &mut self.cross {
             cross.apply(backend, layer, &batch.features, &mut self.space);
         }
         let cache = self.cache.as_mut().expect("the cache is reserved before the first step");
-        block.attention(backend, &mut self.space, Some(&self.angles[sight].1), |mut fused, out| {
+        block.attention(backend, &mut self.space, Some(&self.angles[kind].1), |mut fused, out| {
             if let Some(scales) = &self.query_scales {
                 // The reference lengthens the queries after their rotation.
                 let Heads { query, key_value, .. } = fused.heads;

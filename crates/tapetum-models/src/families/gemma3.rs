@@ -8,7 +8,7 @@ use tapetum_media::{Filter, Size};
 use super::{Attachment, Family, Markers, Vision, llava};
 use crate::block::NormConfig;
 use crate::checkpoint::{Checkpoint, Loader, Settings};
-use crate::decoder::{Rope, Sight};
+use crate::decoder::{AttentionKind, Rope};
 use crate::vision::{Connector, Framing, PatchOrder, PixelSettings, PositionKind, TileContext, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
@@ -71,12 +71,12 @@ fn read_decoder(text: &Settings) -> Result<DecoderConfig> {
     // The current spelling has rotary settings for each kind of layer. In the older, scaling is for the global ones.
     let (by_kind, head_size) = (text.section("rope_parameters"), block.heads.size);
     let rope = |kind, theta| Rope::read(&by_kind.section(kind), theta, head_size, decoder.context);
-    let sliding = Sight {
+    let sliding = AttentionKind {
         rope: rope("sliding_attention", text.or("rope_local_base_freq", 1e4)?)?,
         window: text.optional("sliding_window")?,
     };
     if by_kind.has("full_attention") && !text.has("rope_scaling") {
-        decoder.sights[0].rope = rope("full_attention", text.or("rope_theta", 1e6)?)?;
+        decoder.attention_kinds[0].rope = rope("full_attention", text.or("rope_theta", 1e6)?)?;
     }
     let period = text.count_or("sliding_window_pattern", 6)?;
     decoder.add_sliding_layers(&text, sliding, |layer| (layer + 1) % period != 0)?;

@@ -101,7 +101,8 @@ fn read_decoder(config: &Settings, version: Version) -> Result<DecoderConfig> {
     let pairs = decoder.block.heads.size / 2;
     let adds_up = version == Version::Three || sections.iter().sum::<usize>() == pairs;
     ensure!(adds_up, "{} must add up to {pairs}, half of the head size", parameters.name("mrope_section"));
-    for (index, (_, axis)) in decoder.sights.iter_mut().flat_map(|sight| sight.rope.frequencies.iter_mut().enumerate())
+    for (index, (_, axis)) in
+        decoder.attention_kinds.iter_mut().flat_map(|kind| kind.rope.frequencies.iter_mut().enumerate())
     {
         *axis = match version {
             Version::Three if index / 3 < sections[index % 3] => index % 3,

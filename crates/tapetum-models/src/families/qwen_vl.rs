@@ -105,7 +105,7 @@ fn read_decoder(config: &Settings) -> Result<DecoderConfig> {
             let theta = theta * (2_f64.powi(doublings + 2) - 1.0).powf(size as f64 / (size as f64 - 2.0));
             (trained << doublings, geometric(theta as f32, size / 2).map(|frequency| (frequency, 0)).collect())
         };
-        decoder.sights[0].rope.stretched =
+        decoder.attention_kinds[0].rope.stretched =
             (0..).map(stretch).take_while(|(length, _)| *length < decoder.context).collect();
     }
     Ok(decoder)

@@ -24,7 +24,7 @@ const NO_SWAP: &str = "nothing is moved between a card and the host to make room
 const NATIVE: &str = "models run natively, and no code in a checkpoint is ever run";
 const ONE_PROCESS: &str = "the server is one process";
 const SCHEDULING: &str = "the scheduler needs no tuning";
-const SPECULATION: &str = "drafts come from the prompt (see --no-speculation)";
+const SPECULATION: &str = "speculative tokens come from the prompt (see --no-speculation)";
 const TELEMETRY: &str = "nothing is sent anywhere";
 const QUIET: &str = "requests' contents are never logged";
 

@@ -134,7 +134,7 @@ pub struct EngineFlags {
     /// Reuse neither prompts' prefixes nor pictures' features
     #[arg(long)]
     no_enable_prefix_caching: bool,
-    /// Do not draft tokens from the prompt; answers are the same either way
+    /// Do not guess tokens from the prompt; answers are the same either way
     #[arg(long)]
     no_speculation: bool,
     /// Draft tokens on a GPU too, where that can change the last bits of logits

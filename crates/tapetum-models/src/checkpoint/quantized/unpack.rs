@@ -40,12 +40,10 @@ pub fn read_layer(layer: &Loader<'_>, scheme: &Scheme, outputs: usize, inputs: u
     let order = optional(first_of(&["g_idx", "weight_g_idx"]))?;
     // An index gives only names.
     let Some((codes, scales)) = codes.zip(scales) else {
-        return Ok(Tensor::hollow(Precision::Codes(Code::Int4, inputs), outputs, inputs));
+        return Ok(Tensor::shape_only(Precision::Codes(Code::Int4, inputs), outputs, inputs));
     };
     let tensors = Layer { scheme, outputs, inputs, codes, scales, zeros, order };
-    tensors
-        .read(method, layer.is_rehearsal())
-        .with_context(|| format!("could not read the quantized layer {}", layer.scope()))
+    tensors.read(method).with_context(|| format!("could not read the quantized layer {}", layer.scope()))
 }
 
 /// The `index`th field of words that hold `code`s from their low bits up.
@@ -76,7 +74,7 @@ impl Layer<'_> {
         })
     }
 
-    fn read(&self, method: Method, rehearsal: bool) -> Result<Tensor> {
+    fn read(&self, method: Method) -> Result<Tensor> {
         let (&Self { outputs, inputs, .. }, code) = (self, self.code(method)?);
         let by_column = matches!(method, Method::Gptq | Method::Awq);
         // The scales' extent along the outputs and along the inputs.
@@ -104,8 +102,8 @@ impl Layer<'_> {
             "it has {bits} bits and {group_count} group(s), and the settings say otherwise"
         );
         self.check_types_and_shapes(by_column, code, bands, group_count)?;
-        if rehearsal {
-            return Ok(Tensor::hollow(Precision::Codes(code, group), outputs, inputs));
+        if !self.codes.has_values() {
+            return Ok(Tensor::shape_only(Precision::Codes(code, group), outputs, inputs));
         }
 
         let (factors, zeros) =

@@ -1,8 +1,10 @@
 //! What only a device with its own memory and its own queue of work can do.
 
-use crate::{Error, Matrix, Pending, Placement, Weights};
+use super::arguments::Placement;
+use crate::Error;
+use crate::handles::{Matrix, Pending, Weights};
 
-/// How many tokens of a call to [`Backend::draw`](crate::Backend::draw), from the first on, stay on the device.
+/// How many tokens of a call to [`Operations::draw`](crate::Operations::draw), from the first on, stay on the device.
 pub const KEPT_DRAWS: usize = 1024;
 
 pub trait Accelerator {
@@ -18,7 +20,7 @@ pub trait Accelerator {
     /// Row `sources[i]` of `input` goes to row `targets[i]` of `out`. No target is named twice.
     fn copy_rows(&self, input: &Matrix, sources: &[u32], targets: &[u32], placement: Placement, out: &mut Matrix);
 
-    /// Like [`Backend::lookup`](crate::Backend::lookup), for the tokens of the latest draws, which the host need not
+    /// Like [`Operations::lookup`](crate::Operations::lookup), for the tokens of the latest draws, which the host need not
     /// have seen yet. `draws` holds their places in that call. A draw that failed counts as token 0.
     fn lookup_drawn(&self, table: &Weights, draws: &[u32], scale: f32, out: &mut Matrix);
 

@@ -1,0 +1,131 @@
+//! What the operations take beside their matrices.
+
+use std::ops::Range;
+
+use crate::handles::{KvCache, Matrix, Weights};
+
+/// Among the rows to gather, stands for a row of zeros.
+pub const ZERO_ROW: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// With the error function.
+    Gelu,
+    GeluTanh,
+    /// `x * sigmoid(1.702 x)`, as CLIP has it.
+    QuickGelu,
+    Silu,
+    Relu,
+}
+
+/// What becomes of a product once its bias is added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Store,
+    /// For gated weights the result is `activation(gate) * up`.
+    Activate(Activation),
+    /// Added to what the output holds: the residual stream.
+    Add,
+}
+
+impl Weights {
+    /// Checks the shapes of a product, and sets that of its output.
+    pub(crate) fn shape_output(&self, input: &Matrix, finish: Finish, out: &mut Matrix) {
+        assert_eq!(input.width(), self.inputs);
+        assert!(!self.gated || matches!(finish, Finish::Activate(_)));
+        assert!(finish != Finish::Add || (out.rows(), out.width()) == (input.rows(), self.outputs));
+        out.reshape(input.rows(), self.outputs);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    Replace,
+    Add,
+}
+
+/// The columns of a matrix from `first` on, such as the keys in a fused query, key and value product.
+#[derive(Clone, Copy)]
+pub struct Columns<'a> {
+    pub matrix: &'a Matrix,
+    pub first: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Heads {
+    pub query: usize,
+    /// Divides `query`: consecutive query heads share one.
+    pub key_value: usize,
+    pub size: usize,
+    /// Multiplies the scores before the softmax.
+    pub scale: f32,
+}
+
+impl Heads {
+    /// With the usual scale, `1 / sqrt(size)`.
+    pub fn new(query: usize, key_value: usize, size: usize) -> Self {
+        Self { query, key_value, size, scale: (size as f32).sqrt().recip() }
+    }
+
+    pub fn query_width(&self) -> usize {
+        self.query * self.size
+    }
+
+    pub fn key_width(&self) -> usize {
+        self.key_value * self.size
+    }
+
+    /// Queries, keys and values side by side.
+    pub fn fused_width(&self) -> usize {
+        self.query_width() + 2 * self.key_width()
+    }
+}
+
+/// Each row's queries, keys and values side by side, as one product has left them.
+pub struct Fused<'a> {
+    pub matrix: &'a mut Matrix,
+    pub heads: Heads,
+    /// If given, attention first rotates the queries and the keys in place, as the operation `rotate` does.
+    pub angles: Option<&'a Matrix>,
+}
+
+impl Fused<'_> {
+    pub(crate) fn columns(&self) -> [Columns<'_>; 3] {
+        let first_key = self.heads.query_width();
+        [0, first_key, first_key + self.heads.key_width()].map(|first| Columns { matrix: self.matrix, first })
+    }
+}
+
+/// Query rows that each see all of some key rows: a tile, a window, or a resampler's latents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+/// Consecutive tokens of one sequence within a flat batch.
+#[derive(Clone, Debug)]
+pub struct PagedRun<'a> {
+    pub rows: Range<usize>,
+    /// The first row's index in its sequence. This places it in the cache; rotary positions may differ.
+    pub start: usize,
+    pub pages: &'a [u32],
+}
+
+#[derive(Clone, Copy)]
+pub struct PagedBatch<'a> {
+    /// In row order, covering every row.
+    pub runs: &'a [PagedRun<'a>],
+    /// For each row, the indices in its sequence that it sees. Causal, sliding and two-way masks are all of this form.
+    pub visible: &'a [Range<usize>],
+}
+
+impl PagedBatch<'_> {
+    pub(crate) fn check(&self, fused: &Matrix, heads: Heads, cache: &KvCache, layer: usize) {
+        let shape = cache.shape;
+        assert!(layer < shape.layers && (shape.heads, shape.head_size) == (heads.key_value, heads.size));
+        assert!(fused.width() == heads.fused_width() && self.visible.len() == fused.rows());
+        assert!(self.runs.is_sorted_by(|a, b| a.rows.end == b.rows.start));
+        assert!(self.runs.iter().all(|run| run.rows.start <= run.rows.end));
+    }
+}

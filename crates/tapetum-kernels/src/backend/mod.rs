@@ -1,0 +1,47 @@
+//! What a device offers to models, by job: memory, operations, and sums across ranks.
+
+mod accelerator;
+mod arguments;
+mod dry_run;
+mod memory;
+mod operations;
+
+pub use self::accelerator::{Accelerator, KEPT_DRAWS};
+pub use self::arguments::{
+    Activation, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
+};
+pub use self::dry_run::DryRun;
+pub use self::memory::Memory;
+pub use self::operations::Operations;
+use crate::DType;
+use crate::handles::Matrix;
+
+/// What the engine must know of a device to keep it busy, and to keep its promises.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// Whether it works through a queue of its own, while the host does something else.
+    pub is_asynchronous: bool,
+    /// Whether a row's result has the same bits whatever shares its batch.
+    pub is_batch_invariant: bool,
+    /// It reads a layer's weights in about the time that it multiplies this many rows by them.
+    pub memory_bound_rows: usize,
+}
+
+/// One rank of a device.
+pub trait Backend: Memory + Operations + std::any::Any + Send + Sync {
+    /// The device and kernels in use, for the log.
+    fn describe(&self) -> String;
+
+    /// The type of the KV cache, and the widest that weights are kept in.
+    fn dtype(&self) -> DType;
+
+    fn capabilities(&self) -> Capabilities;
+
+    /// What only a device with its own memory can do. `None` for the CPU.
+    fn accelerator(&self) -> Option<&dyn Accelerator> {
+        None
+    }
+
+    /// Replaces each part with the sum of all. There is one from each rank of this backend's device, in order.
+    fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]);
+}

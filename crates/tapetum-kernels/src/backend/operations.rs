@@ -1,0 +1,77 @@
+//! The operations that a model may ask of a device.
+
+use std::ops::Range;
+
+use super::arguments::{Activation, Columns, Finish, Fused, Heads, PagedBatch, Placement, Segment};
+use crate::handles::{KvCache, Matrix, Norm, Pending, Weights};
+use crate::{Draw, DrawResult, PatchFormat, PatchSource, Position, Rotary, Tap};
+
+/// Fused operations on `[rows, width]` matrices.
+///
+/// Operations take effect in order, though perhaps only by the next `download`. On the CPU an output row's bits depend
+/// only on its own inputs: never on the other rows, their number or the thread count.
+/// A shape that does not fit is a fault in the caller, and panics.
+pub trait Operations {
+    /// Copies a matrix to the host, in place of what `out` holds.
+    fn download(&self, matrix: &Matrix, out: &mut Vec<f32>);
+
+    /// One row for each patch of each source, in order.
+    fn cut_patches(&self, sources: &[PatchSource<'_>], format: &PatchFormat, out: &mut Matrix);
+
+    /// Row `i` of `out` becomes the weighted sum of the rows of `table` that the `i`th run of `count` taps names.
+    fn blend_rows(&self, table: &Matrix, taps: &[Tap], count: usize, out: &mut Matrix);
+
+    /// Rows of an embedding table, times `scale`.
+    fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix);
+
+    fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix);
+
+    /// `activation(left half) * right half`, for a gated layer whose sums needed more than its own product.
+    fn gate(&self, input: &Matrix, activation: Activation, out: &mut Matrix);
+
+    fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix);
+
+    /// Normalises each head in `columns` on its own, in place. The norm's width is the head size.
+    fn norm_heads(&self, matrix: &mut Matrix, columns: Range<usize>, norm: &Norm);
+
+    /// Normalises each of `groups` runs of columns over all the rows, which are one picture's pixels. This alone of
+    /// the operations mixes rows.
+    fn norm_groups(&self, input: &Matrix, groups: usize, norm: &Norm, activation: Option<Activation>, out: &mut Matrix);
+
+    /// One row for each position, in the form that [`Operations::rotate`] takes.
+    fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix);
+
+    /// Rotary embedding of the first `heads` heads, in place. Value `i` of a head pairs with value `i + size / 2`.
+    /// A row of `angles` has a head's size: the cosines, then the sines.
+    fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix);
+
+    /// Attention within segments, whose query ranges are in order and do not overlap. Rows in none come out zero.
+    fn attend(&self, inputs: [Columns<'_>; 3], heads: Heads, segments: &[Segment], out: &mut Matrix);
+
+    /// The same, for rows that attend to each other.
+    fn attend_fused(&self, fused: Fused<'_>, segments: &[Segment], out: &mut Matrix);
+
+    /// Writes the rows' keys and values to the cache, then attends over the cache.
+    fn attend_paged(
+        &self,
+        fused: Fused<'_>,
+        batch: PagedBatch<'_>,
+        cache: &mut KvCache,
+        layer: usize,
+        out: &mut Matrix,
+    );
+
+    fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32);
+
+    /// Row `i` of `out` becomes row `rows[i]` of `input`.
+    fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix);
+
+    /// Row `i` of `input` goes to row `rows[i]` of `out`. No row is named twice.
+    fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix);
+
+    /// `out += input`
+    fn add(&self, input: &Matrix, out: &mut Matrix);
+
+    /// One result for each draw. The logits are in f32, and stay as they are.
+    fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>>;
+}
