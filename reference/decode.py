@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
+from reference import tiff
 from reference.pictures import picture
 
 FOLDER = Path(__file__).resolve().parent.parent / "crates/tapetum-media/tests/data/formats"
@@ -35,10 +36,12 @@ ANIMATED: dict[str, Any] = {"save_all": True, "append_images": [LATER_FRAME], "d
 
 
 def shown(data: bytes) -> Image.Image:
-    """The first frame, upright, with the high byte of deeper samples and transparency on white."""
+    """The first frame, upright, with transparency on white. Deep grey keeps the top 8 of the bits that it uses."""
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        samples = np.asarray(image)
+        bits = next(bits for bits in [8, 10, 12, 16] if int(samples.max()) < 1 << bits)
+        image = Image.fromarray((samples >> (bits - 8)).astype(np.uint8))
     on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return Image.frombytes("RGB", image.size, on_white.convert("RGB").tobytes())
 
@@ -70,13 +73,20 @@ def ycck_jpeg() -> bytes:
     return bytes(data)
 
 
-def png_by_rows(rows: list[bytes], depth: int, colour_type: int, interlaced: bool = False) -> bytes:
-    def chunk(name: bytes, body: bytes) -> bytes:
-        return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+def premultiplied(image: Image.Image) -> NDArray[np.uint8]:
+    samples = np.array(image)
+    samples[..., :-1] = (samples[..., :-1].astype(int) * samples[..., -1:] + 127) // 255
+    return samples
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", WIDTH, HEIGHT, depth, colour_type, 0, 0, interlaced))
-    pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
-    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
+
+def png_chunk(name: bytes, body: bytes) -> bytes:
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def png_by_rows(rows: list[bytes], depth: int, colour_type: int, interlaced: bool = False) -> bytes:
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", WIDTH, HEIGHT, depth, colour_type, 0, 0, interlaced))
+    pixels = png_chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
+    return b"\x89PNG\r\n\x1a\n" + header + pixels + png_chunk(b"IEND", b"")
 
 
 def deep_png(image: Image.Image, colour_type: int) -> bytes:
@@ -179,6 +189,11 @@ def tiffs() -> Files:
     yield "rgba", save(RGBA, "TIFF")
     yield "cmyk", save(CMYK, "TIFF")
     yield "orientation_6", save(RGB, "TIFF", exif=exif(6))
+    yield "premultiplied", tiff.write(tiff.page(premultiplied(RGBA), tiff.RGB, {ExifTags.Base.ExtraSamples: [1]}))
+    yield "12_bits_in_16", tiff.write(tiff.page(deepen(GREY) >> 4, tiff.BLACK_IS_ZERO))
+    yield "planar_tiles", tiff.write(tiff.page(np.asarray(RGB), tiff.RGB, compression="tiff_lzw", tile=16, planar=True))
+    yield "reversed", tiff.write(tiff.page(np.asarray(GREY), tiff.BLACK_IS_ZERO, reversed_bits=True))
+    yield "big_palette", save(PALETTE, "TIFF", big_tiff=True)
 
 
 def main() -> None:

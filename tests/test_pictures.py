@@ -126,6 +126,11 @@ def box(brand):
 UNREAD = [
     ("HEIC", box(b"heic")),
     ("HEIC", box(b"mif1")),
+    ("JPEG 2000", save(picture(1, 8, 8), "JPEG2000")),
+    ("JPEG 2000", save(picture(1, 8, 8), "JPEG2000", no_jp2=True)),
+    ("icon", save(picture(1, 16, 16), "ICO")),
+    ("Netpbm", save(picture(1, 8, 8), "PPM")),
+    ("raw file", box(b"crx ")),
     ("SVG", b'<?xml version="1.0"?>\n<svg width="5" height="5"></svg>'),
     ("PDF", save(picture(1, 8, 8), "PDF")),
     ("video", box(b"isom")),

@@ -31,7 +31,9 @@ pub enum Error {
     #[error("is not in a picture format that is read; send {FORMATS}")]
     Unknown,
     #[error("is {0}, which is not read; convert it to {FORMATS}")]
-    Unsupported(&'static str),
+    Unsupported(String),
+    #[error("is a TIFF of several pages, and pages are not read; send each page as a picture of its own")]
+    SeveralPages,
     #[error("is damaged or cut short ({0})")]
     Damaged(String),
     #[error("is {0}, over the limit of {MAX_SIDE} pixels a side; scale it down")]

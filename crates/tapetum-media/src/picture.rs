@@ -45,7 +45,7 @@ impl Picture {
         Ok(Self { hash: blake3::hash(&bytes), bytes: Arc::new(bytes), size })
     }
 
-    /// As a viewer shows it, after EXIF orientation.
+    /// As a viewer shows it, upright and with square pixels.
     pub fn size(&self) -> Size {
         self.size
     }

@@ -20,11 +20,11 @@ fn read(bytes: Vec<u8>) -> Result<Rgb, Error> {
 }
 
 /// AVIF's specification leaves the rounding of YUV to RGB open, and Pillow's library does it in low precision. TIFF's
-/// leaves that of CMYK and YCbCr open. Every other file must be exact.
+/// leaves that of YCbCr open. Every other file must be exact.
 fn allowed_levels(name: &str) -> u8 {
     match name {
         _ if name.starts_with("avif") => 3,
-        "tiff_cmyk" | "tiff_jpeg_ycbcr" => 1,
+        "tiff_jpeg_ycbcr" => 1,
         _ => 0,
     }
 }

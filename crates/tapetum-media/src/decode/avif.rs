@@ -5,8 +5,8 @@ use image::{DynamicImage, GenericImage, Rgba, RgbaImage};
 use re_rav1d::pixel::{MatrixCoefficients, YUVRange};
 use re_rav1d::{Decoder, Picture, PixelLayout, PlanarImageComponent, Settings};
 
-use super::heif::Heif;
-use super::{Header, damaged};
+use super::heif::{self, Heif};
+use super::{Header, damaged, metadata, unsupported};
 use crate::{Error, Size};
 
 /// Phones cut a photo into a few dozen.
@@ -17,6 +17,9 @@ fn incomplete() -> Error {
 }
 
 pub fn header(bytes: &[u8]) -> Result<Header, Error> {
+    if heif::is_bare_sequence(bytes) {
+        return Err(unsupported("an AVIF sequence without a still picture"));
+    }
     let heif = Heif::open(bytes).ok_or_else(incomplete)?;
     let (width, height) = heif.size(heif.primary).ok_or_else(incomplete)?;
     let quarter_turns_left =
@@ -32,8 +35,27 @@ pub fn header(bytes: &[u8]) -> Result<Header, Error> {
             Orientation::Rotate90FlipH,
         ],
     };
-    let orientation = choices[usize::from(quarter_turns_left + if mirror == Some(0) { 2 } else { 0 }) % 4];
-    Ok(Header { stored: Size::new(width, height), orientation })
+    let orientation = match choices[usize::from(quarter_turns_left + if mirror == Some(0) { 2 } else { 0 }) % 4] {
+        Orientation::NoTransforms => xmp_orientation(&heif),
+        turned => turned,
+    };
+    Ok(Header { stored: Size::new(width, height), resolution: None, orientation })
+}
+
+/// AVIF's specification says that EXIF's orientation is not applied. Pillow applies XMP's, if EXIF has none.
+fn xmp_orientation(heif: &Heif<'_>) -> Orientation {
+    let descriptions = heif.references(b"cdsc").into_iter().filter(|&(_, to)| to == heif.primary).take(4);
+    let mut xmp = None;
+    for data in descriptions.filter_map(|(item, _)| heif.data(item)) {
+        match data.as_slice() {
+            // An EXIF block starts with the offset of its header.
+            [0, 0, 0, _, block @ ..] if metadata::exif_orientation(block).is_some() => {
+                return Orientation::NoTransforms;
+            }
+            packet => xmp = xmp.or_else(|| metadata::xmp_orientation(packet)),
+        }
+    }
+    metadata::orientation(xmp)
 }
 
 pub fn decode(bytes: &[u8], size: Size) -> Result<DynamicImage, Error> {
@@ -143,10 +165,10 @@ impl Frame {
         if Size::new(picture.width() as usize, picture.height() as usize) != size {
             return Err(damaged("its frame is not of the size that it declares"));
         }
-        Ok(Self::new(&picture, size, colours))
+        Self::new(&picture, size, colours)
     }
 
-    fn new(picture: &Picture, size: Size, colours: Option<(u16, bool)>) -> Self {
+    fn new(picture: &Picture, size: Size, colours: Option<(u16, bool)>) -> Result<Self, Error> {
         let plane = |component, halved: [bool; 2]| {
             let size = Size::new(
                 size.width.div_ceil(1 + usize::from(halved[0])),
@@ -172,11 +194,17 @@ impl Frame {
         let shares = match matrix {
             _ if matrix == MatrixCoefficients::Identity as u16 => None,
             1 => Some((0.2126, 0.0722)),
+            2 | 5 | 6 => Some((0.299, 0.114)),
+            4 => Some((0.30, 0.11)),
+            7 => Some((0.212, 0.087)),
             9 | 10 => Some((0.2627, 0.0593)),
-            _ => Some((0.299, 0.114)),
+            // Grey has no use for a matrix.
+            _ if halved.is_none() => None,
+            8 | 16 | 17 => return Err(unsupported("an AVIF in YCgCo colour")),
+            _ => return Err(unsupported(format!("an AVIF with colour matrix {matrix}"))),
         };
         let (unit, top) = ((1 << (picture.bit_depth() - 8)) as f32, ((1 << picture.bit_depth()) - 1) as f32);
-        Self {
+        Ok(Self {
             luma: plane(PlanarImageComponent::Y, [false; 2]),
             chroma: halved.map(|halved| {
                 [PlanarImageComponent::U, PlanarImageComponent::V].map(|component| plane(component, halved))
@@ -187,7 +215,7 @@ impl Frame {
                 [16.0, 219.0, 128.0, 224.0].map(|level| level * unit)
             },
             shares,
-        }
+        })
     }
 
     fn pixel(&self, x: usize, y: usize) -> Rgba<u8> {

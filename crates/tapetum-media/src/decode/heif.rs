@@ -38,6 +38,11 @@ fn child<'a>(bytes: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
     boxes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, contents)| contents)
 }
 
+/// Whether the file has only tracks, as a video does.
+pub fn is_bare_sequence(file: &[u8]) -> bool {
+    child(file, b"meta").is_none() && child(file, b"moov").is_some()
+}
+
 pub struct Heif<'a> {
     file: &'a [u8],
     meta: &'a [u8],

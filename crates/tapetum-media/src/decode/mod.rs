@@ -1,61 +1,98 @@
-//! From a file's bytes to the pixels that a viewer shows: upright, 8-bit RGB, with transparency on white.
+//! From a file's bytes to the pixels that a viewer shows: upright, square, 8-bit RGB, with transparency on white.
 
 mod avif;
 mod contain;
 mod heif;
+mod ifd;
+mod jpeg;
+mod levels;
+mod metadata;
+mod png;
 mod tiff;
+mod unread;
+mod webp;
 
+use std::borrow::Cow;
 use std::io::Cursor;
 use std::panic::{UnwindSafe, catch_unwind};
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage};
 
 use self::contain::contained;
+use self::ifd::Container;
+use self::levels::{flatten, is_wholly_transparent};
+use self::metadata::{Metadata, Resolution};
 use self::tiff::Tiff;
-use crate::{Error, Rgb, Size};
+use crate::{Error, Filter, Reframe, Rgb, Size};
 
 /// A colour profile is compressed, and could otherwise inflate to gigabytes.
 const METADATA_BYTES: usize = 32 << 20;
 /// While it is decoded, a pixel is held in its file's form, such as four samples of 16 bits, and as RGB.
 pub const USUAL_BYTES_A_PIXEL: u64 = 8 + 3;
 
+/// A library's message, on one line and of a bounded length.
+fn brief(message: impl ToString) -> String {
+    message.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(200).collect()
+}
+
 fn damaged(error: impl ToString) -> Error {
-    Error::Damaged(error.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(200).collect())
+    Error::Damaged(brief(error))
+}
+
+/// For a sound file of a kind that is not read. `name` follows "is".
+fn unsupported(name: impl ToString) -> Error {
+    Error::Unsupported(brief(name))
 }
 
 fn decoder_failed() -> Error {
     damaged("its decoder failed")
 }
 
-/// Names what people send in place of a picture that we read.
-fn unread_format(bytes: &[u8]) -> Error {
-    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(512)]).to_ascii_lowercase();
-    Error::Unsupported(match bytes {
-        [] => return Error::Empty,
-        [_, _, _, _, b'f', b't', b'y', b'p', brand @ ..] => match brand {
-            [b'h', b'e', ..] | [b'm', b'i' | b's', b'f', b'1', ..] => "HEIC",
-            _ => "a video",
-        },
-        [0x1a, 0x45, 0xdf, 0xa3, ..] | [b'R', b'I', b'F', b'F', _, _, _, _, b'A', b'V', b'I', ..] => "a video",
-        [0xff, 0x0a, ..] | [0, 0, 0, 0x0c, b'J', b'X', b'L', ..] => "JPEG XL",
-        [b'%', b'P', b'D', b'F', ..] => "a PDF",
-        _ if start.contains("<html") || start.contains("<!doctype html") => "a web page",
-        _ if start.contains("<svg") => "SVG",
-        _ => return Error::Unknown,
-    })
+/// Tells a variant that the `image` crate does not read from a file that is damaged.
+fn refusal(bytes: &[u8], format: ImageFormat, error: ImageError) -> Error {
+    let rare_variant = match format {
+        ImageFormat::Jpeg => jpeg::rare_variant(bytes),
+        ImageFormat::Png => png::rare_variant(bytes),
+        _ => None,
+    };
+    let format = format!("{format:?}").to_uppercase();
+    match error {
+        _ if let Some(name) = rare_variant => unsupported(name),
+        ImageError::Unsupported(error) => unsupported(format!("a rare kind of {format} ({error})")),
+        ImageError::Limits(_) => unsupported(format!("a {format} that needs far more memory than its size calls for")),
+        other => damaged(other),
+    }
 }
 
 struct Header {
-    /// Before the orientation is applied.
+    /// As the pixels lie in the file.
     stored: Size,
+    /// Where it counts for the picture's shape.
+    resolution: Option<Resolution>,
     orientation: Orientation,
+}
+
+impl Header {
+    /// With square pixels, but not yet upright.
+    fn squared(&self) -> Size {
+        self.resolution.map_or(self.stored, |resolution| resolution.squared(self.stored))
+    }
+
+    fn shown(&self) -> Size {
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        let size = self.squared();
+        match self.orientation {
+            Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => Size::new(size.height, size.width),
+            _ => size,
+        }
+    }
 }
 
 enum File<'a> {
     Avif,
-    Tiff(Box<Tiff<'a>>),
-    Other(Box<dyn ImageDecoder + 'a>),
+    Tiff(Tiff<'a>),
+    Other(ImageFormat, Box<dyn ImageDecoder + 'a>),
 }
 
 /// `room` bounds what a decoder may allocate, in bytes.
@@ -64,42 +101,33 @@ fn open(bytes: &[u8], room: usize) -> Result<(File<'_>, Header), Error> {
     if brands.chunks(4).any(|brand| brand == b"avif" || brand == b"avis") {
         return Ok((File::Avif, avif::header(bytes)?));
     }
-    if let Some(mut tiff) = Tiff::open(bytes) {
-        let header = tiff.header()?;
-        return Ok((File::Tiff(Box::new(tiff)), header));
+    if let Some(container) = Container::open(bytes) {
+        let tiff = Tiff::open(container)?;
+        let header = tiff.header();
+        return Ok((File::Tiff(tiff), header));
     }
     let format =
-        image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or_else(|| unread_format(bytes))?;
-    if format == ImageFormat::Jpeg && !jpeg_has_its_end(bytes) {
-        return Err(damaged("the JPEG data has no end"));
-    }
-    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+        image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or_else(|| unread::refusal(bytes))?;
+    let file = if format == ImageFormat::WebP { webp::without_stale_flags(bytes) } else { Cow::Borrowed(bytes) };
+    let mut reader = ImageReader::with_format(Cursor::new(file), format);
     let mut limits = Limits::default();
     limits.max_alloc = Some(room as u64);
     reader.limits(limits);
-    let mut decoder = reader.into_decoder().map_err(damaged)?;
+    let decoder = reader.into_decoder().map_err(|error| refusal(bytes, format, error))?;
+    let metadata = match format {
+        ImageFormat::Jpeg => jpeg::metadata(bytes),
+        ImageFormat::Png => png::metadata(bytes),
+        ImageFormat::WebP => webp::metadata(bytes),
+        _ => Metadata::default(),
+    };
     let (width, height) = decoder.dimensions();
-    // A viewer shows a picture whose EXIF block is broken.
-    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    Ok((File::Other(Box::new(decoder)), Header { stored: Size::new(width as usize, height as usize), orientation }))
-}
-
-/// The decoder paints the rest of a JPEG file that is cut short grey, and a model would describe that.
-fn jpeg_has_its_end(mut rest: &[u8]) -> bool {
-    while let Some(start) = rest.iter().position(|&byte| byte == 0xff) {
-        // Segments are stepped over, since a thumbnail in one has an end of its own.
-        let length = match rest[start + 1..] {
-            [0xd9, ..] => return true,
-            [0xc0..=0xcf | 0xda..=0xfe, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),
-            _ => 1,
-        };
-        rest = rest.get(start + length..).unwrap_or_default();
-    }
-    false
-}
-
-fn webp_is_animated(bytes: &[u8]) -> bool {
-    matches!(bytes.get(12..21), Some([b'V', b'P', b'8', b'X', .., flags]) if flags & 2 != 0)
+    let header = Header {
+        stored: Size::new(width as usize, height as usize),
+        // Browsers ignore the resolution of these formats, so junk goes unnoticed there. A converted fax keeps its own.
+        resolution: metadata.dots_per_inch.filter(|resolution| resolution.is_of_a_fax()),
+        orientation: metadata.orientation(),
+    };
+    Ok((File::Other(format, Box::new(decoder)), header))
 }
 
 /// A panic in a decoder is one more way for a file to be damaged.
@@ -109,23 +137,17 @@ fn guarded<T>(read: impl FnOnce() -> Result<T, Error> + UnwindSafe) -> Result<T,
 
 /// The size as it is shown, and the most bytes that a pixel takes while it is decoded.
 pub fn measure(bytes: &[u8]) -> Result<(Size, u64), Error> {
-    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
     guarded(|| {
-        let (file, Header { stored, orientation }) = open(bytes, METADATA_BYTES + bytes.len())?;
-        let turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
-        let bytes_a_pixel = match (file, image::guess_format(bytes)) {
-            // This decoder has a copy of its own, and samples may be floats.
-            (File::Other(decoder), Ok(ImageFormat::Tiff)) => {
-                2 * u64::from(decoder.original_color_type().bits_per_pixel() / 8)
-            }
+        let (file, header) = open(bytes, METADATA_BYTES + bytes.len())?;
+        let bytes_a_pixel = match file {
+            File::Tiff(tiff) => tiff.bytes_a_pixel(),
             // An animation is held as a frame, a canvas and the result.
-            (File::Other(decoder), Ok(ImageFormat::WebP)) if webp_is_animated(bytes) => {
+            File::Other(ImageFormat::WebP, decoder) if webp::is_animated(bytes) => {
                 8 + u64::from(decoder.color_type().bytes_per_pixel())
             }
             _ => 0,
         };
-        let size = if turned { Size::new(stored.height, stored.width) } else { stored };
-        Ok((size, bytes_a_pixel.max(USUAL_BYTES_A_PIXEL)))
+        Ok((header.shown(), bytes_a_pixel.max(USUAL_BYTES_A_PIXEL)))
     })
 }
 
@@ -135,39 +157,40 @@ pub fn pixels(bytes: &[u8], size: Size) -> Result<Rgb, Error> {
         let (file, header) = open(bytes, METADATA_BYTES + bytes.len() + 32 * size.pixels())?;
         let stored = match file {
             File::Avif => {
-                let (bytes, stored) = (bytes.to_vec(), header.stored);
-                contained(move || avif::decode(&bytes, stored)).unwrap_or_else(|| Err(decoder_failed()))?
+                let bytes = bytes.to_vec();
+                let image = contained(move || avif::decode(&bytes, header.stored));
+                flatten(image.unwrap_or_else(|| Err(decoder_failed()))?)
             }
-            File::Tiff(mut tiff) => tiff.decode(header.stored)?,
-            File::Other(decoder) => DynamicImage::from_decoder(decoder).map_err(damaged)?,
+            File::Tiff(tiff) => tiff.decode()?,
+            File::Other(format, decoder) => {
+                if format == ImageFormat::Jpeg {
+                    jpeg::check_complete(bytes)?;
+                }
+                let image = DynamicImage::from_decoder(decoder).map_err(|error| refusal(bytes, format, error))?;
+                // Many writers of BMP declare an alpha channel and leave it zero, which browsers show as opaque.
+                if format == ImageFormat::Bmp && is_wholly_transparent(&image) {
+                    image.into_rgb8()
+                } else {
+                    flatten(image)
+                }
+            }
         };
-        // Turning makes a copy, so it comes when the pixels are smallest.
-        let mut image = DynamicImage::from(flatten(stored));
+        // Stretching and turning make copies, so they come when the pixels are smallest.
+        let mut image = DynamicImage::from(stretch(stored, &header));
         image.apply_orientation(header.orientation);
-        Ok(Rgb::new(Size::new(image.width() as usize, image.height() as usize), image.into_rgb8().into_raw()))
+        Ok(into_rgb(image.into_rgb8()))
     })
 }
 
-fn flatten(image: DynamicImage) -> RgbImage {
-    let (width, height, color) = (image.width(), image.height(), image.color());
-    let is_deep = color.bytes_per_pixel() > color.channel_count();
-    if !is_deep && !color.has_alpha() {
-        return image.into_rgb8();
-    }
-    let mut values = Vec::with_capacity(width as usize * height as usize * 3);
-    if is_deep {
-        // Row by row, so that there is no second deep copy. Pillow keeps the high byte of a sample.
-        for row in (0..height).map(|y| image.crop_imm(0, y, width, 1).into_rgba16()) {
-            values.extend(row.pixels().flat_map(|pixel| on_white(pixel.0.map(|value| (value >> 8) as u8))));
-        }
-    } else {
-        values.extend(image.into_rgba8().pixels().flat_map(|pixel| on_white(pixel.0)));
-    }
-    RgbImage::from_raw(width, height, values).expect("each pixel gave three values")
+fn into_rgb(image: RgbImage) -> Rgb {
+    Rgb::new(Size::new(image.width() as usize, image.height() as usize), image.into_raw())
 }
 
-/// Rounds to nearest, which gives the values of Pillow's `alpha_composite`.
-fn on_white([red, green, blue, alpha]: [u8; 4]) -> [u8; 3] {
-    let alpha = u32::from(alpha);
-    [red, green, blue].map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8)
+fn stretch(image: RgbImage, header: &Header) -> RgbImage {
+    let size = header.squared();
+    if size == header.stored {
+        return image;
+    }
+    let stretched = into_rgb(image).reframe(&Reframe::resize(size, Filter::Bicubic));
+    RgbImage::from_raw(size.width as u32, size.height as u32, stretched.values().to_vec()).expect("it has that size")
 }

@@ -1,0 +1,145 @@
+//! The image file directories (IFDs) that TIFF files and EXIF blocks are made of.
+//!
+//! The `tiff` crate gives a file's tags only if it can decode the first picture, and does not say where a tag lies.
+
+use tiff::tags::Tag;
+
+/// A TIFF file or an EXIF block.
+#[derive(Clone, Copy)]
+pub struct Container<'a> {
+    pub bytes: &'a [u8],
+    is_little_endian: bool,
+    /// The width of an offset: 4 bytes, or 8 in BigTIFF.
+    offset_bytes: usize,
+}
+
+impl<'a> Container<'a> {
+    pub fn open(bytes: &'a [u8]) -> Option<Self> {
+        let offset_bytes = match bytes.get(..4)? {
+            b"II*\0" | b"MM\0*" => 4,
+            b"II+\0" | b"MM\0+" => 8,
+            _ => return None,
+        };
+        Some(Self { bytes, is_little_endian: bytes[0] == b'I', offset_bytes })
+    }
+
+    fn number(self, start: usize, width: usize) -> Option<usize> {
+        let bytes = self.bytes.get(start..)?.get(..width)?.iter();
+        let append = |number: usize, byte: &u8| number << 8 | usize::from(*byte);
+        Some(if self.is_little_endian { bytes.rfold(0, append) } else { bytes.fold(0, append) })
+    }
+
+    fn write(self, copy: &mut [u8], start: usize, width: usize, number: usize) {
+        let field = &mut copy[start..][..width];
+        field.copy_from_slice(&(number as u64).to_le_bytes()[..width]);
+        if !self.is_little_endian {
+            field.reverse();
+        }
+    }
+
+    pub fn first(self) -> Option<Directory<'a>> {
+        // The header is as wide as an offset, and the first offset follows it.
+        self.directory(self.number(self.offset_bytes, self.offset_bytes)?)
+    }
+
+    pub fn directory(self, start: usize) -> Option<Directory<'a>> {
+        let count_bytes = if self.offset_bytes == 4 { 2 } else { 8 };
+        // There are no more tags than this, which bounds the cost of a search.
+        let count = self.number(start, count_bytes).filter(|&count| count <= usize::from(u16::MAX))?;
+        Some(Directory { container: self, start, entries_start: start + count_bytes, count })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Directory<'a> {
+    pub container: Container<'a>,
+    pub start: usize,
+    entries_start: usize,
+    count: usize,
+}
+
+/// Where a tag's values lie. All of them are inside the file.
+struct Values {
+    start: usize,
+    width: usize,
+    count: usize,
+    is_rational: bool,
+}
+
+impl<'a> Directory<'a> {
+    /// An entry holds a tag, a type, a count, and either the values or their offset.
+    fn entry_start(self, index: usize) -> usize {
+        self.entries_start + index * (4 + 2 * self.container.offset_bytes)
+    }
+
+    pub fn is_cut_short(self) -> bool {
+        self.entry_start(self.count) > self.container.bytes.len()
+    }
+
+    /// Where the next directory starts, if there is one.
+    pub fn next_start(self) -> Option<usize> {
+        self.container.number(self.entry_start(self.count), self.container.offset_bytes).filter(|&start| start != 0)
+    }
+
+    fn values(self, tag: Tag) -> Option<Values> {
+        let file = self.container;
+        let mut entries = (0..self.count).map(|index| self.entry_start(index));
+        let entry = entries.find(|&entry| file.number(entry, 2) == Some(tag.to_u16().into()))?;
+        let kind = file.number(entry + 2, 2)?;
+        let width = match kind {
+            1 | 2 | 6 | 7 => 1,
+            3 | 8 => 2,
+            4 | 9 | 13 => 4,
+            5 | 16..=18 => 8,
+            _ => return None,
+        };
+        let count = file.number(entry + 4, file.offset_bytes)?;
+        let length = count.checked_mul(width)?;
+        let field = entry + 4 + file.offset_bytes;
+        let start = if length <= file.offset_bytes { field } else { file.number(field, file.offset_bytes)? };
+        file.bytes.get(start..)?.get(..length)?;
+        Some(Values { start, width, count, is_rational: kind == 5 })
+    }
+
+    pub fn has(self, tag: Tag) -> bool {
+        self.values(tag).is_some()
+    }
+
+    /// Empty if the tag is absent.
+    pub fn numbers(self, tag: Tag) -> impl Iterator<Item = usize> + 'a {
+        self.values(tag).into_iter().flat_map(move |Values { start, width, count, .. }| {
+            (0..count).filter_map(move |index| self.container.number(start + index * width, width))
+        })
+    }
+
+    pub fn number(self, tag: Tag) -> Option<usize> {
+        self.numbers(tag).next()
+    }
+
+    /// The values of a tag that should hold fractions, though some writers give it whole numbers.
+    pub fn fractions(self, tag: Tag) -> impl Iterator<Item = f64> + 'a {
+        self.values(tag).into_iter().flat_map(move |Values { start, width, count, is_rational }| {
+            (0..count).filter_map(move |index| {
+                let read = |skip, bytes| Some(self.container.number(start + index * width + skip, bytes)? as f64);
+                if is_rational { Some(read(0, 4)? / read(4, 4)?) } else { read(0, width) }
+            })
+        })
+    }
+
+    pub fn bytes(self, tag: Tag) -> Option<&'a [u8]> {
+        self.values(tag).map(|values| &self.container.bytes[values.start..][..values.width * values.count])
+    }
+
+    /// A copy of the file in which this directory comes first, and those of the given tags that it has are changed.
+    pub fn rewritten(self, changes: &[(Tag, usize)]) -> Vec<u8> {
+        let file = self.container;
+        let mut copy = file.bytes.to_vec();
+        file.write(&mut copy, file.offset_bytes, file.offset_bytes, self.start);
+        for &(tag, number) in changes {
+            if let Some(values) = self.values(tag).filter(|values| values.count > 0) {
+                file.write(&mut copy, values.start, values.width, number);
+            }
+        }
+        copy
+    }
+}

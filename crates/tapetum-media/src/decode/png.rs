@@ -1,0 +1,82 @@
+//! A PNG file's metadata. The decoder sees only the chunks before the pixels, and editors often append theirs.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use flate2::read::ZlibDecoder;
+
+use super::metadata::{Metadata, Resolution};
+
+const SIGNATURE_BYTES: usize = 8;
+/// Compressed text could otherwise inflate to gigabytes. An orientation comes early in it.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+const METRES_PER_INCH: f64 = 0.0254;
+
+struct Chunk<'a> {
+    kind: &'a [u8],
+    contents: &'a [u8],
+}
+
+fn chunks(bytes: &[u8]) -> impl Iterator<Item = Chunk<'_>> {
+    let mut rest = bytes.get(SIGNATURE_BYTES..).unwrap_or_default();
+    let all = std::iter::from_fn(move || {
+        let length = u32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?);
+        let kind = rest.split_off(..4)?;
+        let contents = rest.split_off(..length as usize)?;
+        let _checksum = rest.split_off(..4)?;
+        Some(Chunk { kind, contents })
+    });
+    all.take_while(|chunk| chunk.kind != b"IEND")
+}
+
+pub fn rare_variant(bytes: &[u8]) -> Option<&'static str> {
+    (chunks(bytes).next()?.kind == b"CgBI").then_some("a PNG in Apple's CgBI variant")
+}
+
+pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
+    let last = |kind: &[u8]| chunks(bytes).filter(|chunk| chunk.kind == kind).last().map(|chunk| chunk.contents);
+    let exif = last(b"eXIf").map(Cow::Borrowed).or_else(|| text(bytes, b"exif\0"));
+    Metadata {
+        exif: exif.or_else(|| Some(raw_profile(&text(bytes, b"Raw profile type exif\0")?).into())),
+        xmp: text(bytes, b"XML:com.adobe.xmp\0"),
+        dots_per_inch: last(b"pHYs").and_then(dots_per_inch),
+    }
+}
+
+fn dots_per_inch(fields: &[u8]) -> Option<Resolution> {
+    const METRES: u8 = 1;
+    let (&[across, down], [METRES]) = fields.as_chunks() else { return None };
+    let [across, down] = [across, down].map(|dots| f64::from(u32::from_be_bytes(dots)) * METRES_PER_INCH);
+    Some(Resolution { across, down })
+}
+
+/// The last text under a keyword, which is given with the zero that ends it.
+fn text<'a>(bytes: &'a [u8], keyword: &[u8]) -> Option<Cow<'a, [u8]>> {
+    let is_wanted =
+        |chunk: &Chunk<'_>| matches!(chunk.kind, b"tEXt" | b"zTXt" | b"iTXt") && chunk.contents.starts_with(keyword);
+    let chunk = chunks(bytes).filter(is_wanted).last()?;
+    let fields = &chunk.contents[keyword.len()..];
+    let compressed = match (chunk.kind, fields) {
+        (b"tEXt", _) => return Some(fields.into()),
+        (b"zTXt", [_method, compressed @ ..]) => compressed,
+        (_, [is_compressed, _method, rest @ ..]) => {
+            // A language and a translated keyword come first.
+            let text = rest.splitn(3, |&byte| byte == 0).nth(2)?;
+            if *is_compressed == 0 {
+                return Some(text.into());
+            }
+            text
+        }
+        _ => return None,
+    };
+    let mut text = Vec::new();
+    ZlibDecoder::new(compressed).take(MAX_TEXT_BYTES).read_to_end(&mut text).ok()?;
+    Some(text.into())
+}
+
+/// ImageMagick and GIMP write an empty line, a name and a length, and then lines of hexadecimal digits.
+fn raw_profile(text: &[u8]) -> Vec<u8> {
+    let lines = text.splitn(4, |&byte| byte == b'\n').nth(3).unwrap_or_default();
+    let mut digits = lines.iter().filter_map(|&byte| char::from(byte).to_digit(16));
+    std::iter::from_fn(|| Some((digits.next()? << 4 | digits.next()?) as u8)).collect()
+}
