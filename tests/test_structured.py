@@ -147,7 +147,7 @@ BASE = {"$ref": "#/$defs/base"}
         ({"allOf": [BASE, record(a=DIGIT)]}, {"za"}),
         ({"allOf": [record(m=DIGIT), record(a=DIGIT)]}, {"ma"}),
         ({"anyOf": [BASE, record(a=DIGIT)]}, {"z", "a"}),
-        (record(m=DIGIT) | {"anyOf": [BASE, record(a=DIGIT)]}, {"mz", "ma", "mza"}),
+        (record(m=DIGIT) | {"anyOf": [BASE, record(a=DIGIT)]}, {"mz", "ma"}),
         ({"type": "object", "properties": {"z": DIGIT, "a": DIGIT}, "required": ["a"]}, {"za", "a"}),
     ],
     ids=["wrapped", "extended", "merged", "either", "common part", "optional"],

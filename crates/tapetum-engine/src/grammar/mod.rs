@@ -36,9 +36,9 @@ impl Constraint {
         }
     }
 
-    fn grammar(&self) -> TopLevelGrammar {
-        match self {
-            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)),
+    fn grammar(&self) -> Result<TopLevelGrammar, String> {
+        Ok(match self {
+            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)?),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
             Self::Choice(choices) => {
                 let literals: Vec<String> =
@@ -46,7 +46,7 @@ impl Constraint {
                 TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))
             }
             Self::Grammar(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text).unwrap_or_else(|| text.clone())),
-        }
+        })
     }
 }
 
@@ -56,6 +56,10 @@ fn invalid(what: &str, error: impl ToString) -> Error {
     let summary: Vec<&str> =
         message.lines().map(str::trim).take_while(|line| !line.starts_with("<state>")).take(4).collect();
     Error::Invalid(format!("{what}: {}", summary.join(" ").chars().take(400).collect::<String>()))
+}
+
+fn refused(error: impl ToString) -> Error {
+    invalid("the output format cannot be enforced", error)
 }
 
 /// Where an answer has got to in its grammar.
@@ -107,8 +111,8 @@ impl GrammarCompiler {
             return Ok(Grammar(matcher.deep_clone()));
         }
         let factory = self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(Clone::clone)?;
-        let refused = |error| invalid("the output format cannot be enforced", error);
-        let mut matcher = Matcher::new(Ok(factory.create_parser(constraint.grammar()).map_err(refused)?));
+        let grammar = constraint.grammar().map_err(refused)?;
+        let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(refused)?));
         // The first mask builds most of the lexer, which should not happen on the engine's thread.
         matcher.compute_mask_or_eos().map_err(refused)?;
         let mut cache = cache();
