@@ -117,6 +117,25 @@ def test_a_pil_image_is_seen_as_a_viewer_shows_its_file(llm, name):
     assert fetch_image("data:;base64," + base64.b64encode(content).decode()).tobytes() == shown.tobytes()
 
 
+def test_deep_grey_images_are_not_clipped(llm):
+    grey = picture(5, 40, 30).convert("L")
+    levels = np.asarray(grey)
+    forms = [
+        levels.astype(np.int32) * 257,
+        levels.astype(np.int32),
+        levels.astype(np.float32),
+        levels / np.float32(255),
+    ]
+    assert [answer(llm, Image.fromarray(form)) for form in forms] == [answer(llm, grey)] * 4
+    with pytest.raises(ValueError, match="from -1000 to"):
+        answer(llm, Image.fromarray(np.array([[-1000, 400]], np.int32)))
+
+
+def test_an_opened_fax_is_stretched_as_its_file_is(llm):
+    fax = encoded(PICTURE.convert("1"), "TIFF", compression="group4", dpi=(204, 98))
+    assert answer(llm, Image.open(io.BytesIO(fax))) == answer(llm, fax) != answer(llm, PICTURE.convert("1"))
+
+
 def test_grey_arrays(llm):
     grey = picture(5, 40, 30).convert("L")
     array = np.asarray(grey)

@@ -126,6 +126,12 @@ def test_five_redirects_are_followed_and_no_more(server, host):
     assert len(host.requests) == 6
 
 
+def test_vllms_variable_turns_redirects_off(host):
+    with serve(TINY, "--allowed-media-domains", "127.0.0.1", env={"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}) as server:
+        assert "follows no redirects" in refusal(post(server, messages(f"{host.url}/hops/1")), 422)
+    assert len(host.requests) == 1
+
+
 def test_a_redirect_to_a_host_that_is_not_allowed_is_not_followed(server, host):
     url = f"{host.url}/redirect/http://localhost:{host.server_port}/picture"
     assert "--allowed-media-domains" in refusal(post(server, messages(url)))

@@ -52,9 +52,9 @@ fn write(name: &str, data: &[u8]) -> String {
 fn grammar(text: String) {
     static COMPILER: LazyLock<GrammarCompiler> =
         LazyLock::new(|| GrammarCompiler::new(Arc::new(read_spec(&tiny("llama")).unwrap())));
-    drop(COMPILER.compile(
-        &serde_json::from_str(&text).map_or_else(|_| Constraint::Grammar(text.clone()), Constraint::JsonSchema),
-    ));
+    let constraint =
+        serde_json::from_str(&text).map_or_else(|_| Constraint::Grammar(text.clone()), Constraint::JsonSchema);
+    drop(COMPILER.compile(&constraint, 0));
 }
 
 const SMALL: [&str; 4] = ["--threads=1", "--max-model-len=96", "--max-best-of=3", "--max-image-pixels=100000"];
@@ -94,9 +94,10 @@ fn checkpoint(place: &str, data: &[u8]) -> Option<()> {
         let _ =
             spec.vision().map(|vision| vision.layout(tapetum_media::Size::new(97, 31), 0, &LayoutOptions::default()));
         let ranks = [Cpu::new(InstructionSet::Portable, 1).unwrap().backend(DType::F32)];
-        let (weights, capacity) = (Weights::open(&spec, None).ok()?, Capacity { step_tokens: 1, context: 64 });
+        let weights = Weights::open(&spec, None).ok()?;
+        let capacity = Capacity { step_tokens: 1, context: 64, sequences: 1 };
         // The engine would refuse what does not fit.
-        let footprint = weights.rehearse(&ranks, capacity).ok()?[0];
+        let footprint = weights.dry_run(&ranks, capacity).ok()?.footprints[0];
         (footprint.weights + footprint.workspace < 1 << 30).then(|| weights.load(&ranks, capacity).ok())
     });
     std::fs::write(&path, original).ok()

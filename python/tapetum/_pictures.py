@@ -4,7 +4,7 @@ import io
 import os
 import re
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from PIL import ExifTags, Image, ImageOps
 
@@ -32,16 +32,46 @@ def _from_array(array: Any) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
+def _narrow(image: Image.Image) -> Image.Image:
+    """For 32-bit integers and floats, which Pillow's own conversion would clip at 255."""
+    darkest, brightest = cast(tuple[float, float], image.getextrema())
+    limit = 255 if image.mode == "F" else 65535
+    if not 0 <= darkest <= brightest <= limit:
+        raise ValueError(
+            f"a picture of mode {image.mode} has values from {darkest:g} to {brightest:g}, not 0 to {limit}"
+        )
+    if image.mode == "I":
+        return image.convert("I;16")
+    # Floats from 0 to 1 are shares of white, as in a TIFF file.
+    return (image.point(lambda share: share * 255 + 0.5) if brightest <= 1 else image).convert("L")
+
+
+def _uneven_resolution(image: Image.Image) -> tuple[float, float] | None:
+    """Across and down the upright picture, if it comes straight from a TIFF whose pixels are not square."""
+    across, down = image.info.get("dpi", (1, 1))
+    if image.format != "TIFF" or across == down:
+        return None
+    is_on_its_side = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+    return (down, across) if is_on_its_side else (across, down)
+
+
 def _encode(image: Image.Image) -> bytes:
     """Lossless and uncompressed: the bytes never leave the process."""
     if 0 in image.size:
         raise ValueError(f"a picture is {image.width}×{image.height}, and has no pixels")
+    resolution = _uneven_resolution(image)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode not in _PNG_MODES:
+    if image.mode in ("I", "F"):
+        image = _narrow(image)
+    elif image.mode in ("I;16L", "I;16N"):
+        image = Image.frombytes("I;16", image.size, image.tobytes())
+    elif image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     file = io.BytesIO()
-    if image.mode == "RGB" and not image.has_transparency_data:
+    if resolution:
+        image.save(file, "TIFF", compression="raw", dpi=resolution)
+    elif image.mode == "RGB" and not image.has_transparency_data:
         image.save(file, "BMP")
     else:
         image.save(file, "PNG", compress_level=0)

@@ -12,7 +12,7 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 use tapetum_models::ModelSpec;
 
-use crate::Error;
+use crate::error::Error;
 
 const CACHED_GRAMMARS: usize = 64;
 /// Of a schema, pattern or grammar.
@@ -102,11 +102,13 @@ impl GrammarCompiler {
         Self { spec, factory: OnceLock::new(), cache: Mutex::default() }
     }
 
-    pub fn compile(&self, constraint: &Constraint) -> Result<Grammar, Error> {
+    /// Callers share compiled grammars only if `owner` is equal, since a quick reply would show what another has sent.
+    pub fn compile(&self, constraint: &Constraint, owner: usize) -> Result<Grammar, Error> {
         if constraint.source_bytes() > MAX_SOURCE_BYTES {
             return Err(Error::Invalid(format!("the output format is over the limit of {MAX_SOURCE_BYTES} bytes")));
         }
-        let (key, cache) = (format!("{constraint:?}"), || self.cache.lock().unwrap_or_else(PoisonError::into_inner));
+        let key = format!("{owner} {constraint:?}");
+        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, matcher)) = cache().iter().find(|(known, _)| *known == key) {
             return Ok(Grammar(matcher.deep_clone()));
         }

@@ -27,6 +27,7 @@ pub struct FetchPolicy {
     pub max_bytes: usize,
     /// If any are named, only these may be asked, whatever their addresses. Otherwise any public host may.
     pub hosts: Vec<String>,
+    pub follows_redirects: bool,
     /// The folder that `file://` may read from.
     pub folder: Option<PathBuf>,
     /// The URLs are the user's own, so any host will do if none is named, and any file if no folder is. A
@@ -162,6 +163,9 @@ impl Fetcher {
             let location =
                 location.and_then(|raw| url.join(&percent_encode(raw.as_bytes(), CONTROLS).to_string()).ok());
             if let Some(location) = location.filter(|_| response.status().is_redirection()) {
+                if !self.policy.follows_redirects {
+                    return Err(unfetchable("it redirects, and this server follows no redirects").into());
+                }
                 url = location;
                 continue;
             }

@@ -55,6 +55,7 @@ pub fn own_pictures() -> FetchPolicy {
         timeout: Duration::from_secs(120),
         max_bytes: 1 << 30,
         hosts: Vec::new(),
+        follows_redirects: true,
         folder: None,
         trusted: true,
     }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args};
 use tapetum_engine::{EngineOptions, available_bytes};
 use tapetum_media::FetchPolicy;
 use tracing::level_filters::LevelFilter;
@@ -75,6 +76,10 @@ struct ServerFlags {
     /// The only hosts that picture URLs may name, private ones included [default: any public host]
     #[arg(long, value_name = "HOST", num_args = 1..)]
     allowed_media_domains: Vec<String>,
+    /// Whether a picture's URL may redirect
+    #[arg(long, value_name = "BOOL", default_value = "true", env = "VLLM_MEDIA_URL_ALLOW_REDIRECTS")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    media_url_allow_redirects: bool,
     /// The folder that file:// pictures may come from
     #[arg(long, value_name = "FOLDER")]
     allowed_local_media_path: Option<PathBuf>,
@@ -227,6 +232,7 @@ impl ServeArgs {
                 timeout: limits.image_fetch_timeout,
                 max_bytes: limits.max_body_bytes,
                 hosts: values::list(&flags.allowed_media_domains),
+                follows_redirects: flags.media_url_allow_redirects,
                 folder: flags.allowed_local_media_path.clone(),
                 trusted: false,
             },

@@ -115,5 +115,10 @@ pub fn compile(call: &Call, model: &Served, format: Option<Format<'_>>) -> ApiRe
     if !call.app.settings.grammars {
         return Err(field.error("needs structured output, which is turned off (--disable-grammar-support)"));
     }
-    model.engine.grammars().compile(&constraint).map(Some).map_err(|error| field.error(format!("is refused: {error}")))
+    model
+        .engine
+        .grammars()
+        .compile(&constraint, call.key.0)
+        .map(Some)
+        .map_err(|error| field.error(format!("is refused: {error}")))
 }
