@@ -174,7 +174,7 @@ def test_fetch_image_says_what_went_wrong_in_the_engines_words(llm, host):
     for url, words in [
         (f"{host}/", "is a web page"),
         (cut, "is damaged or cut short"),
-        (unread, "is not in a picture"),
+        (unread, "is a Netpbm file, which is not read"),
     ]:
         with pytest.raises(ValueError, match=f"^the picture {words}"):
             fetch_image(url)
