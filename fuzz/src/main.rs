@@ -16,19 +16,28 @@ use tapetum_models::{Capacity, LayoutOptions, ModelSpec, SpecOverrides, Weights}
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").expect("PARSER is set"));
 /// Holds `checkpoints/`, with a folder for each tiny checkpoint, and this process's own files.
-static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| std::env::var("FOLDER").expect("FOLDER is set").into());
+static FOLDER: LazyLock<PathBuf> =
+    LazyLock::new(|| std::env::var("FOLDER").expect("FOLDER is set").into());
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     // A first line may say where the rest goes.
-    let (place, rest) =
-        data.iter().position(|&byte| byte == b'\n').map_or((data, data), |end| (&data[..end], &data[end + 1..]));
-    let (place, text) = (String::from_utf8_lossy(place), || String::from_utf8_lossy(data).into_owned());
+    let (place, rest) = data
+        .iter()
+        .position(|&byte| byte == b'\n')
+        .map_or((data, data), |end| (&data[..end], &data[end + 1..]));
+    let (place, text) = (String::from_utf8_lossy(place), || {
+        String::from_utf8_lossy(data).into_owned()
+    });
     match PARSER.as_str() {
         "picture" => drop(Picture::new(data.to_vec(), 1 << 20).map(|picture| picture.decode())),
         "data-url" => drop(tapetum_media::decode_inline(&text())),
         "grammar" => grammar(text()),
         "request" => request(&SERVER, &place, rest),
-        "flags" => drop(internal::embed(text().lines().map(str::to_owned).collect(), false, false)),
+        "flags" => drop(internal::embed(
+            text().lines().map(str::to_owned).collect(),
+            false,
+            false,
+        )),
         "model-yaml" => model_yaml(data),
         "checkpoint" => drop(checkpoint(&place, rest)),
         "batch" => batch(data),
@@ -37,11 +46,19 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 });
 
 fn tiny(name: &str) -> String {
-    FOLDER.join("checkpoints").join(name).to_string_lossy().into_owned()
+    FOLDER
+        .join("checkpoints")
+        .join(name)
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn read_spec(folder: &str) -> Option<ModelSpec> {
-    ModelSpec::read(Checkpoint::open(folder, &HubOptions::default()).ok()?, SpecOverrides::default()).ok()
+    ModelSpec::read(
+        Checkpoint::open(folder, &HubOptions::default()).ok()?,
+        SpecOverrides::default(),
+    )
+    .ok()
 }
 
 fn write(name: &str, data: &[u8]) -> String {
@@ -52,27 +69,47 @@ fn write(name: &str, data: &[u8]) -> String {
 fn grammar(text: String) {
     static COMPILER: LazyLock<GrammarCompiler> =
         LazyLock::new(|| GrammarCompiler::new(Arc::new(read_spec(&tiny("llama")).unwrap())));
-    let constraint =
-        serde_json::from_str(&text).map_or_else(|_| Constraint::Grammar(text.clone()), Constraint::JsonSchema);
+    let constraint = serde_json::from_str(&text).map_or_else(
+        |_| Constraint::Grammar(text.clone()),
+        Constraint::JsonSchema,
+    );
     drop(COMPILER.compile(&constraint, 0));
 }
 
-const SMALL: [&str; 4] = ["--threads=1", "--max-model-len=96", "--max-best-of=3", "--max-image-pixels=100000"];
+const SMALL: [&str; 4] = [
+    "--threads=1",
+    "--max-model-len=96",
+    "--max-best-of=3",
+    "--max-image-pixels=100000",
+];
 
 fn load(flags: &[&str]) -> Option<Embedded> {
-    internal::embed(flags.iter().chain(&SMALL).map(|flag| flag.to_string()).collect(), false, false).ok()
+    internal::embed(
+        flags
+            .iter()
+            .chain(&SMALL)
+            .map(|flag| flag.to_string())
+            .collect(),
+        false,
+        false,
+    )
+    .ok()
 }
 
 static SERVER: LazyLock<Embedded> =
     LazyLock::new(|| load(&[&tiny("qwen2_vl"), "--trust-request-chat-template"]).unwrap());
 
 fn request(server: &Embedded, route: &str, body: &[u8]) {
-    let Ok(reply) = server.request("POST", route, &[], body.to_vec(), Vec::new()) else { return };
+    let Ok(reply) = server.request("POST", route, &[], body.to_vec(), Vec::new()) else {
+        return;
+    };
     while !matches!(reply.next(), Part::End) {}
 }
 
 fn model_yaml(data: &[u8]) {
-    let Some(server) = load(&["--config-file", &write("model.yaml", data)]) else { return };
+    let Some(server) = load(&["--config-file", &write("model.yaml", data)]) else {
+        return;
+    };
     request(
         &server,
         "/chat_tokenize",
@@ -82,7 +119,9 @@ fn model_yaml(data: &[u8]) {
 
 /// `place` is one file of one checkpoint, which `data` stands in for.
 fn checkpoint(place: &str, data: &[u8]) -> Option<()> {
-    let (name, file) = place.split_once('/').filter(|(name, file)| !name.contains('.') && !file.contains('/'))?;
+    let (name, file) = place
+        .split_once('/')
+        .filter(|(name, file)| !name.contains('.') && !file.contains('/'))?;
     let (folder, path) = (tiny(name), Path::new(&tiny(name)).join(file));
     let original = std::fs::read(&path).ok()?;
     std::fs::write(&path, data).unwrap();
@@ -91,14 +130,26 @@ fn checkpoint(place: &str, data: &[u8]) -> Option<()> {
             .tokenizer
             .encode("<s> Ça va? <|im_end|>\n  123 中文 [INST]", None)
             .map(|tokens| spec.tokenizer.decode(&tokens));
-        let _ =
-            spec.vision().map(|vision| vision.layout(tapetum_media::Size::new(97, 31), 0, &LayoutOptions::default()));
-        let ranks = [Cpu::new(InstructionSet::Portable, 1).unwrap().backend(DType::F32)];
+        let _ = spec.vision().map(|vision| {
+            vision.layout(
+                tapetum_media::Size::new(97, 31),
+                0,
+                &LayoutOptions::default(),
+            )
+        });
+        let ranks = [Cpu::new(InstructionSet::Portable, 1)
+            .unwrap()
+            .backend(DType::F32)];
         let weights = Weights::open(&spec, None).ok()?;
-        let capacity = Capacity { step_tokens: 1, context: 64, sequences: 1 };
+        let capacity = Capacity {
+            step_tokens: 1,
+            context: 64,
+            sequences: 1,
+        };
         // The engine would refuse what does not fit.
         let footprint = weights.dry_run(&ranks, capacity).ok()?.footprints[0];
-        (footprint.weights + footprint.workspace < 1 << 30).then(|| weights.load(&ranks, capacity).ok())
+        (footprint.weights + footprint.workspace < 1 << 30)
+            .then(|| weights.load(&ranks, capacity).ok())
     });
     std::fs::write(&path, original).ok()
 }
@@ -106,9 +157,14 @@ fn checkpoint(place: &str, data: &[u8]) -> Option<()> {
 /// The input, a NUL, and what the output holds already.
 fn batch(data: &[u8]) {
     let mut files = data.splitn(2, |&byte| byte == 0);
-    let [input, output] = ["in.jsonl", "out.jsonl"].map(|name| write(name, files.next().unwrap_or_default()));
+    let [input, output] =
+        ["in.jsonl", "out.jsonl"].map(|name| write(name, files.next().unwrap_or_default()));
     let model = tiny("llama");
     internal::run_command(
-        ["tapetum", "batch", &model, "-i", &input, "-o", &output].iter().chain(&SMALL).map(Into::into).collect(),
+        ["tapetum", "batch", &model, "-i", &input, "-o", &output]
+            .iter()
+            .chain(&SMALL)
+            .map(Into::into)
+            .collect(),
     );
 }

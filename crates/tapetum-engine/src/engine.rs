@@ -53,7 +53,11 @@ impl Load {
 fn serve(mut core: EngineCore<impl Runner>, commands: &mpsc::Receiver<Command>, load: &Load) {
     let mut is_busy = false;
     loop {
-        let awaited = if is_busy { None } else { Some(commands.recv().unwrap_or(Command::Stop)) };
+        let awaited = if is_busy {
+            None
+        } else {
+            Some(commands.recv().unwrap_or(Command::Stop))
+        };
         for command in awaited.into_iter().chain(commands.try_iter()) {
             match command {
                 Command::Submit(submission) => core.submit(*submission),
@@ -78,16 +82,29 @@ pub struct Engine {
 
 impl Engine {
     /// Downloads the weights if need be.
-    pub fn load(spec: Arc<ModelSpec>, device: &Device, options: &EngineOptions) -> anyhow::Result<Self> {
+    pub fn load(
+        spec: Arc<ModelSpec>,
+        device: &Device,
+        options: &EngineOptions,
+    ) -> anyhow::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let waker = commands.clone();
         let wake = Arc::new(move || drop(waker.send(Command::Wake)));
-        let Started { runner, policy, memory } = startup::start(&spec, device, options, wake)?;
+        let Started {
+            runner,
+            policy,
+            memory,
+        } = startup::start(&spec, device, options, wake)?;
 
         let core = EngineCore::new(runner, Arc::clone(&spec), policy);
-        let load = Arc::new(Load { pages: memory.pages, ..Load::default() });
+        let load = Arc::new(Load {
+            pages: memory.pages,
+            ..Load::default()
+        });
         let reported = Arc::clone(&load);
-        let builder = std::thread::Builder::new().name("engine".to_owned()).stack_size(STACK_BYTES);
+        let builder = std::thread::Builder::new()
+            .name("engine".to_owned())
+            .stack_size(STACK_BYTES);
         let thread = builder.spawn(move || serve(core, &inbox, &reported))?;
         Ok(Self {
             prompts: PromptBuilder::new(Arc::clone(&spec), memory.context, options.limits.clone()),
@@ -118,7 +135,9 @@ impl Engine {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+        self.thread
+            .as_ref()
+            .is_some_and(|thread| !thread.is_finished())
     }
 
     pub fn generate(&self, mut request: Request) -> Result<Generation, Error> {
@@ -130,33 +149,61 @@ impl Engine {
         self.check_beams(&request, max_tokens)?;
 
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
-        let generation = Generation { events, unfinished: request.choices };
-        let submission = Submission { request, reporter: Reporter::new(sender), max_tokens };
-        self.commands.send(Command::Submit(Box::new(submission))).map_err(|_| Error::Stopped)?;
+        let generation = Generation {
+            events,
+            unfinished: request.choices,
+        };
+        let submission = Submission {
+            request,
+            reporter: Reporter::new(sender),
+            max_tokens,
+        };
+        self.commands
+            .send(Command::Submit(Box::new(submission)))
+            .map_err(|_| Error::Stopped)?;
         Ok(generation)
     }
 
     fn check_tokens(&self, request: &Request) -> Result<(), Error> {
-        let Request { sampling, stopping, .. } = request;
-        let biased: Vec<u32> = sampling.logit_bias.iter().map(|&(token, _)| token).collect();
+        let Request {
+            sampling, stopping, ..
+        } = request;
+        let biased: Vec<u32> = sampling
+            .logit_bias
+            .iter()
+            .map(|&(token, _)| token)
+            .collect();
         self.prompts.check_tokens("logit_bias", &biased)?;
-        self.prompts.check_tokens("allowed_token_ids", sampling.allowed_tokens.as_deref().unwrap_or_default())?;
-        self.prompts.check_tokens("bad_words", &sampling.banned_sequences.concat())?;
-        self.prompts.check_tokens("stop_token_ids", &stopping.tokens)?;
+        self.prompts.check_tokens(
+            "allowed_token_ids",
+            sampling.allowed_tokens.as_deref().unwrap_or_default(),
+        )?;
+        self.prompts
+            .check_tokens("bad_words", &sampling.banned_sequences.concat())?;
+        self.prompts
+            .check_tokens("stop_token_ids", &stopping.tokens)?;
         let count = stopping.tokens.len();
         if count > MAX_STOP_TOKENS {
-            return Err(Error::Invalid(format!("stop_token_ids has {count} ids, over the limit of {MAX_STOP_TOKENS}")));
+            return Err(Error::Invalid(format!(
+                "stop_token_ids has {count} ids, over the limit of {MAX_STOP_TOKENS}"
+            )));
         }
         Ok(())
     }
 
     /// A search waits for all its beams, so it ends only if they fit the cache together.
     fn check_beams(&self, request: &Request, max_tokens: usize) -> Result<(), Error> {
-        let Some(width) = request.beams.map(|beams| beams.width) else { return Ok(()) };
+        let Some(width) = request.beams.map(|beams| beams.width) else {
+            return Ok(());
+        };
         let budget = &self.policy.budget;
         let prompt_length = request.prompt.tokens.len();
         // Beams that are preempted find the prompt's pages again only through the prefix cache.
-        let shared_pages = if self.policy.prefix_caching { (prompt_length - 1) / PAGE_TOKENS } else { 0 };
+        let shared_pages = if self.policy.prefix_caching {
+            (prompt_length - 1) / PAGE_TOKENS
+        } else {
+            0
+        };
         let own_pages = (prompt_length + max_tokens).div_ceil(PAGE_TOKENS) + 1 - shared_pages;
         let most_beams = ((budget.pages - shared_pages) / own_pages).min(budget.sequences);
         if width > most_beams.max(1) {

@@ -59,7 +59,9 @@ impl Generation {
         }
         let event = self.events.recv().await.unwrap_or(Err(Error::Stopped));
         match &event {
-            Ok(Event::Token(Token { finish: Some(_), .. })) => self.unfinished -= 1,
+            Ok(Event::Token(Token {
+                finish: Some(_), ..
+            })) => self.unfinished -= 1,
             Ok(_) => {}
             Err(_) => self.unfinished = 0,
         }
@@ -74,7 +76,10 @@ pub struct Choice {
 
 impl Choice {
     pub fn text(&self) -> String {
-        self.tokens.iter().map(|token| token.text.as_str()).collect()
+        self.tokens
+            .iter()
+            .map(|token| token.text.as_str())
+            .collect()
     }
 
     pub fn finish(&self) -> Option<&Finish> {
@@ -83,6 +88,10 @@ impl Choice {
 
     /// Of the tokens that were scored.
     pub fn logprob(&self) -> f32 {
-        self.tokens.iter().filter_map(|token| token.score.as_ref()).map(|score| score.logprob).sum()
+        self.tokens
+            .iter()
+            .filter_map(|token| token.score.as_ref())
+            .map(|score| score.logprob)
+            .sum()
     }
 }

@@ -14,7 +14,10 @@ pub struct Attached {
 
 impl From<Picture> for Attached {
     fn from(picture: Picture) -> Self {
-        Self { picture, size: OwnSize::default() }
+        Self {
+            picture,
+            size: OwnSize::default(),
+        }
     }
 }
 
@@ -48,7 +51,11 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: &str, content: Content) -> Self {
-        Self { role: role.to_owned(), content, fields: Map::new() }
+        Self {
+            role: role.to_owned(),
+            content,
+            fields: Map::new(),
+        }
     }
 }
 

@@ -24,20 +24,38 @@ impl PromptLookup {
         let all_right = self.guess.is_some()
             && self.guess == history.get(history.len() - gained).copied()
             && gained > self.tokens.len();
-        self.length = if all_right { (2 * self.length + 1).min(MAX_SPECULATIVE_TOKENS) } else { gained - 1 };
+        self.length = if all_right {
+            (2 * self.length + 1).min(MAX_SPECULATIVE_TOKENS)
+        } else {
+            gained - 1
+        };
         let following = continuation(&history[history.len().saturating_sub(REACH)..]);
         self.guess = following.first().copied();
-        self.tokens = following.iter().cycle().take(self.length.min(room)).copied().collect();
+        self.tokens = following
+            .iter()
+            .cycle()
+            .take(self.length.min(room))
+            .copied()
+            .collect();
     }
 }
 
 /// What came after the longest, and then the latest, earlier occurrence of the end of `history`.
 fn continuation(history: &[u32]) -> &[u32] {
     let matched = |end: usize| {
-        history[..end].iter().rev().zip(history.iter().rev()).take(LONGEST_MATCH).take_while(|(a, b)| a == b).count()
+        history[..end]
+            .iter()
+            .rev()
+            .zip(history.iter().rev())
+            .take(LONGEST_MATCH)
+            .take_while(|(a, b)| a == b)
+            .count()
     };
-    let best = (SHORTEST_MATCH..history.len()).map(|end| (matched(end), end)).max();
-    best.filter(|&(length, _)| length >= SHORTEST_MATCH).map_or(&[], |(_, end)| &history[end..])
+    let best = (SHORTEST_MATCH..history.len())
+        .map(|end| (matched(end), end))
+        .max();
+    best.filter(|&(length, _)| length >= SHORTEST_MATCH)
+        .map_or(&[], |(_, end)| &history[end..])
 }
 
 #[cfg(test)]
@@ -46,7 +64,8 @@ mod tests {
 
     #[test]
     fn proposals_grow_while_the_answer_copies_and_end_when_it_stops() {
-        let (mut history, mut lookup): (Vec<u32>, _) = ((0..40).chain(0..3).collect(), PromptLookup::default());
+        let (mut history, mut lookup): (Vec<u32>, _) =
+            ((0..40).chain(0..3).collect(), PromptLookup::default());
         let mut after = |tokens: &[u32]| {
             history.extend(tokens);
             lookup.update(&history, tokens.len(), 100);

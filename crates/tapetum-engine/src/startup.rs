@@ -29,9 +29,17 @@ impl Pace {
     /// A device that works on its own needs much work to stay busy, and does it fast.
     fn of(capabilities: Capabilities) -> Self {
         if capabilities.is_asynchronous {
-            Self { prefill_tokens: 2048, vision_tokens: 2048, step_tokens: 2048 }
+            Self {
+                prefill_tokens: 2048,
+                vision_tokens: 2048,
+                step_tokens: 2048,
+            }
         } else {
-            Self { prefill_tokens: 96, vision_tokens: 48, step_tokens: 512 }
+            Self {
+                prefill_tokens: 96,
+                vision_tokens: 48,
+                step_tokens: 512,
+            }
         }
     }
 }
@@ -46,7 +54,9 @@ fn choose_context(spec: &ModelSpec, options: &EngineOptions) -> usize {
     let longest = spec.decoder().context;
     let asked = options.context.unwrap_or(longest);
     if asked > longest {
-        tracing::warn!("a context of {asked} is more than this model's, so it is lowered to {longest}");
+        tracing::warn!(
+            "a context of {asked} is more than this model's, so it is lowered to {longest}"
+        );
     }
     asked.min(longest).max(2)
 }
@@ -62,7 +72,9 @@ fn longest_indivisible_span(spec: &ModelSpec) -> usize {
 /// What the model may still take of each rank that has memory of its own.
 fn free_on_cards(ranks: &[Arc<dyn Backend>], options: &EngineOptions) -> Result<Vec<usize>> {
     let cards = ranks.iter().filter_map(|rank| rank.accelerator());
-    cards.map(|card| Ok(card.free_memory(options.gpu_memory_share)?)).collect()
+    cards
+        .map(|card| Ok(card.free_memory(options.gpu_memory_share)?))
+        .collect()
 }
 
 /// Plans the memory, and reads the weights only if they fit.
@@ -76,9 +88,16 @@ fn load_within_memory(
 ) -> Result<(Model, MemoryPlan)> {
     let has_vision = spec.vision().is_some();
     let free_before = free_on_cards(ranks, options)?;
-    let pixel_bytes = if has_vision { pictures::most_bytes(options.limits.picture_pixels) } else { 0 };
+    let pixel_bytes = if has_vision {
+        pictures::most_bytes(options.limits.picture_pixels)
+    } else {
+        0
+    };
     let mut demand = Demand {
-        available: options.memory.unwrap_or(usize::MAX).min(memory::available_bytes()),
+        available: options
+            .memory
+            .unwrap_or(usize::MAX)
+            .min(memory::available_bytes()),
         on_card: free_before.iter().copied().min(),
         // With several cards, each reads features that any other may have made, so those go through the host.
         keeps_features_on_card: free_before.len() == 1 && has_vision,
@@ -89,13 +108,30 @@ fn load_within_memory(
         workspace_follows_context: false,
         sequences: options.sequences,
         cache_tokens: options.cache_tokens,
-        feature_cache: options.feature_cache_bytes.or((!options.caching).then_some(0)),
+        feature_cache: options
+            .feature_cache_bytes
+            .or((!options.caching).then_some(0)),
     };
-    if MemoryPlan::new(Demand { footprints: &footprints, ..demand }).is_err() {
+    if MemoryPlan::new(Demand {
+        footprints: &footprints,
+        ..demand
+    })
+    .is_err()
+    {
         // Only the refusal's advice is worth a second dry run.
-        let shortest = weights.dry_run(ranks, Capacity { context: 2, ..capacity })?;
-        demand.workspace_follows_context = shortest.footprints[0].workspace < footprints[0].workspace;
-        MemoryPlan::new(Demand { footprints: &footprints, ..demand })?;
+        let shortest = weights.dry_run(
+            ranks,
+            Capacity {
+                context: 2,
+                ..capacity
+            },
+        )?;
+        demand.workspace_follows_context =
+            shortest.footprints[0].workspace < footprints[0].workspace;
+        MemoryPlan::new(Demand {
+            footprints: &footprints,
+            ..demand
+        })?;
     }
 
     let model = weights.load(ranks, capacity)?;
@@ -103,19 +139,42 @@ fn load_within_memory(
     let free_after = free_on_cards(ranks, options)?;
     for ((footprint, before), after) in footprints.iter_mut().zip(free_before).zip(free_after) {
         let taken = before.saturating_sub(after);
-        footprint.weights = footprint.weights.max(taken.saturating_sub(footprint.workspace));
+        footprint.weights = footprint
+            .weights
+            .max(taken.saturating_sub(footprint.workspace));
     }
-    Ok((model, MemoryPlan::new(Demand { footprints: &footprints, ..demand })?))
+    Ok((
+        model,
+        MemoryPlan::new(Demand {
+            footprints: &footprints,
+            ..demand
+        })?,
+    ))
 }
 
-fn log_start(spec: &ModelSpec, ranks: &[Arc<dyn Backend>], memory: &MemoryPlan, options: &EngineOptions) {
+fn log_start(
+    spec: &ModelSpec,
+    ranks: &[Arc<dyn Backend>],
+    memory: &MemoryPlan,
+    options: &EngineOptions,
+) {
     let context = memory.context;
     let longest = spec.decoder().context;
     if options.context.is_none() && context < longest {
-        tracing::warn!("the KV cache holds less than this model's context of {longest}; --max-model-len asks for more");
+        tracing::warn!(
+            "the KV cache holds less than this model's context of {longest}; --max-model-len asks for more"
+        );
     }
-    let split = if ranks.len() > 1 { format!(", the first of {} ranks", ranks.len()) } else { String::new() };
-    tracing::info!("{} is on {}{split}, with a context of {context}", spec.checkpoint.name(), ranks[0].describe());
+    let split = if ranks.len() > 1 {
+        format!(", the first of {} ranks", ranks.len())
+    } else {
+        String::new()
+    };
+    tracing::info!(
+        "{} is on {}{split}, with a context of {context}",
+        spec.checkpoint.name(),
+        ranks[0].describe()
+    );
     tracing::info!("memory, at most: {memory}");
 }
 
@@ -128,21 +187,36 @@ pub fn start(
 ) -> Result<Started> {
     let context = choose_context(spec, options);
     let weights = Weights::open(spec, options.quantization.as_deref())?;
-    let ranks = device.backends(options.dtype.unwrap_or(device.preferred_dtype(weights.stored_dtype())))?;
+    let ranks = device.backends(
+        options
+            .dtype
+            .unwrap_or(device.preferred_dtype(weights.stored_dtype())),
+    )?;
     let capabilities = ranks[0].capabilities();
     let pace = Pace::of(capabilities);
     // The cost budget keeps a step below this, so a higher ceiling would only reserve memory.
     let most_useful_tokens = options.sequences + 8 * pace.prefill_tokens;
-    let step_tokens = options.step_tokens.unwrap_or(pace.step_tokens).min(most_useful_tokens);
-    let capacity =
-        Capacity { step_tokens: step_tokens + longest_indivisible_span(spec), context, sequences: options.sequences };
+    let step_tokens = options
+        .step_tokens
+        .unwrap_or(pace.step_tokens)
+        .min(most_useful_tokens);
+    let capacity = Capacity {
+        step_tokens: step_tokens + longest_indivisible_span(spec),
+        context,
+        sequences: options.sequences,
+    };
 
     let Needs { footprints, heads } = weights.dry_run(&ranks, capacity)?;
     for (operation, outcome) in self_test::run(&ranks, Depth::Quick, &heads) {
         outcome.map_err(|problem| anyhow!("the self-test of {operation} failed: {problem}"))?;
     }
-    let (Model { mut decoder, encoders }, memory) =
-        load_within_memory(spec, &weights, &ranks, capacity, footprints, options)?;
+    let (
+        Model {
+            mut decoder,
+            encoders,
+        },
+        memory,
+    ) = load_within_memory(spec, &weights, &ranks, capacity, footprints, options)?;
     drop(weights);
     let store = decoder.reserve_features(memory.feature_store)?;
     decoder.reserve_cache(memory.pages)?;
@@ -150,11 +224,15 @@ pub fn start(
     decoder.progress().into_iter().for_each(Pending::wait);
     log_start(spec, &ranks, &memory, options);
     if !capabilities.is_batch_invariant {
-        tracing::info!("on a GPU, the last bits of a request's logits depend on what shares its batch");
+        tracing::info!(
+            "on a GPU, the last bits of a request's logits depend on what shares its batch"
+        );
     }
 
     let (token_cost, context_cost) = decoder.token_cost();
-    let speculation = options.speculation.unwrap_or(capabilities.is_batch_invariant);
+    let speculation = options
+        .speculation
+        .unwrap_or(capabilities.is_batch_invariant);
     let policy = Policy {
         budget: Budget {
             pages: memory.pages,
@@ -172,10 +250,18 @@ pub fn start(
         runs_ahead: ranks.len() == 1 && !speculation && options.sequences <= KEPT_DRAWS,
     };
     let limits = PictureLimits {
-        cache_bytes: if options.caching { memory.feature_cache } else { 0 },
+        cache_bytes: if options.caching {
+            memory.feature_cache
+        } else {
+            0
+        },
         max_pixels: options.limits.picture_pixels,
         step_cost: pace.vision_tokens * token_cost,
     };
     let pictures = PictureQueue::new(encoders, store, limits, wake);
-    Ok(Started { runner: ModelRunner::new(decoder, pictures), policy, memory })
+    Ok(Started {
+        runner: ModelRunner::new(decoder, pictures),
+        policy,
+        memory,
+    })
 }

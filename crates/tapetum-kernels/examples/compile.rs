@@ -12,6 +12,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .into_iter()
         .find(|dtype| dtype.to_string() == *name)
         .ok_or("no such type")?;
-    println!("{}", cuda::compile_all(capability.parse()?, dtype).inspect_err(|error| eprintln!("{error}"))?);
+    println!(
+        "{}",
+        cuda::compile_all(capability.parse()?, dtype).inspect_err(|error| eprintln!("{error}"))?
+    );
     Ok(())
 }

@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
-use tapetum_kernels::{Activation, Backend, Columns, DType, Error, Finish, Heads, Segment, Tensor, Weights};
+use tapetum_kernels::{
+    Activation, Backend, Columns, DType, Error, Finish, Heads, Segment, Tensor, Weights,
+};
 
 const PATCHES: usize = 1024;
 const TOWER_WIDTH: usize = 768;
@@ -33,12 +35,20 @@ fn products(
 ) -> Result<(f64, f64), Error> {
     let mut operations = Vec::new();
     for &(inputs, outputs, finish) in shapes {
-        let (mut input, mut out) = (backend.matrix(rows * inputs)?, backend.matrix(rows * outputs)?);
+        let (mut input, mut out) = (
+            backend.matrix(rows * inputs)?,
+            backend.matrix(rows * outputs)?,
+        );
         backend.upload(&noise(rows * inputs), inputs, &mut input);
         out.reshape(rows, outputs);
-        let scaled: Vec<f32> = noise(inputs * outputs).iter().map(|weight| weight / 8.0).collect();
+        let scaled: Vec<f32> = noise(inputs * outputs)
+            .iter()
+            .map(|weight| weight / 8.0)
+            .collect();
         let tensor = Tensor::from_f32(DType::Bf16, &scaled, inputs);
-        let copies: Vec<Weights> = (0..layers).map(|_| backend.pack(&[&tensor], None)).collect::<Result<_, _>>()?;
+        let copies: Vec<Weights> = (0..layers)
+            .map(|_| backend.pack(&[&tensor], None))
+            .collect::<Result<_, _>>()?;
         operations.push((input, copies, finish, out));
     }
     let seconds = shortest_seconds(|| {
@@ -48,35 +58,86 @@ fn products(
             }
         }
     });
-    let weights: usize = shapes.iter().map(|(inputs, outputs, _)| layers * inputs * outputs).sum();
-    Ok(((2 * rows * weights) as f64 / seconds / 1e9, (2 * weights) as f64 / seconds / 1e9))
+    let weights: usize = shapes
+        .iter()
+        .map(|(inputs, outputs, _)| layers * inputs * outputs)
+        .sum();
+    Ok((
+        (2 * rows * weights) as f64 / seconds / 1e9,
+        (2 * weights) as f64 / seconds / 1e9,
+    ))
 }
 
 fn tower_attention(backend: &dyn Backend) -> Result<f64, Error> {
-    let (mut fused, mut out) = (backend.matrix(3 * PATCHES * TOWER_WIDTH)?, backend.matrix(PATCHES * TOWER_WIDTH)?);
-    backend.upload(&noise(3 * PATCHES * TOWER_WIDTH), 3 * TOWER_WIDTH, &mut fused);
-    let inputs = [0, 1, 2].map(|part| Columns { matrix: &fused, first: part * TOWER_WIDTH });
-    let tile = [Segment { queries: 0..PATCHES, keys: 0..PATCHES }];
-    let seconds = shortest_seconds(|| backend.attend(inputs, Heads::new(12, 12, 64), &tile, &mut out));
+    let (mut fused, mut out) = (
+        backend.matrix(3 * PATCHES * TOWER_WIDTH)?,
+        backend.matrix(PATCHES * TOWER_WIDTH)?,
+    );
+    backend.upload(
+        &noise(3 * PATCHES * TOWER_WIDTH),
+        3 * TOWER_WIDTH,
+        &mut fused,
+    );
+    let inputs = [0, 1, 2].map(|part| Columns {
+        matrix: &fused,
+        first: part * TOWER_WIDTH,
+    });
+    let tile = [Segment {
+        queries: 0..PATCHES,
+        keys: 0..PATCHES,
+    }];
+    let seconds =
+        shortest_seconds(|| backend.attend(inputs, Heads::new(12, 12, 64), &tile, &mut out));
     Ok((4 * PATCHES * PATCHES * TOWER_WIDTH) as f64 / seconds / 1e9)
 }
 
 fn main() -> Result<(), Error> {
     let set = InstructionSet::choose()?;
-    let cpu = Cpu::new(set, std::thread::available_parallelism().map_or(1, usize::from))?;
+    let cpu = Cpu::new(
+        set,
+        std::thread::available_parallelism().map_or(1, usize::from),
+    )?;
     let backend = &*cpu.backend(DType::Bf16);
-    let (gelu, silu) = (Finish::Activate(Activation::GeluTanh), Finish::Activate(Activation::Silu));
-    let tower = [(768, 2304, Finish::Store), (768, 768, Finish::Add), (768, 3072, gelu), (3072, 768, Finish::Add)];
-    let decoder = [(576, 960, Finish::Store), (576, 576, Finish::Add), (576, 3072, silu), (1536, 576, Finish::Add)];
+    let (gelu, silu) = (
+        Finish::Activate(Activation::GeluTanh),
+        Finish::Activate(Activation::Silu),
+    );
+    let tower = [
+        (768, 2304, Finish::Store),
+        (768, 768, Finish::Add),
+        (768, 3072, gelu),
+        (3072, 768, Finish::Add),
+    ];
+    let decoder = [
+        (576, 960, Finish::Store),
+        (576, 576, Finish::Add),
+        (576, 3072, silu),
+        (1536, 576, Finish::Add),
+    ];
     let figures = [
         ("peak_gflops", cpu.measure_peak()),
         ("bandwidth_gb_per_s", cpu.measure_bandwidth()?),
-        ("tower_products_gflops", products(backend, PATCHES, 4, &tower)?.0),
+        (
+            "tower_products_gflops",
+            products(backend, PATCHES, 4, &tower)?.0,
+        ),
         ("tower_attention_gflops", tower_attention(backend)?),
-        ("decode_products_gb_per_s", products(backend, 1, 40, &decoder)?.1),
-        ("decode_16_products_gflops", products(backend, 16, 40, &decoder)?.0),
+        (
+            "decode_products_gb_per_s",
+            products(backend, 1, 40, &decoder)?.1,
+        ),
+        (
+            "decode_16_products_gflops",
+            products(backend, 16, 40, &decoder)?.0,
+        ),
     ];
-    let fields = figures.map(|(name, figure)| format!("\"{name}\": {figure:.1}")).join(", ");
-    println!("{{\"instruction_set\": \"{}\", \"threads\": {}, {fields}}}", set.name(), cpu.threads());
+    let fields = figures
+        .map(|(name, figure)| format!("\"{name}\": {figure:.1}"))
+        .join(", ");
+    println!(
+        "{{\"instruction_set\": \"{}\", \"threads\": {}, {fields}}}",
+        set.name(),
+        cpu.threads()
+    );
     Ok(())
 }

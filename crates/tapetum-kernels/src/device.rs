@@ -34,14 +34,28 @@ impl Device {
         cpu: impl FnOnce() -> Result<Cpu, Error>,
     ) -> Result<(Self, String), Error> {
         let asked = "it was asked for".to_owned();
-        let search = if choice == Choice::Cpu { Search::Nothing(asked.clone()) } else { cuda::search()? };
+        let search = if choice == Choice::Cpu {
+            Search::Nothing(asked.clone())
+        } else {
+            cuda::search()?
+        };
         match (search, choice) {
-            (Search::Nothing(reason), Choice::Cuda(_)) => {
-                Err(Error::Device(format!("--device cuda needs an NVIDIA GPU, but {reason}")))
+            (Search::Nothing(reason), Choice::Cuda(_)) => Err(Error::Device(format!(
+                "--device cuda needs an NVIDIA GPU, but {reason}"
+            ))),
+            (Search::Nothing(reason), _) => Ok((
+                Self::Cpu {
+                    cpu: cpu()?,
+                    ranks: ranks.unwrap_or(1),
+                },
+                reason,
+            )),
+            (Search::Found(cards), Choice::Cuda(first)) => {
+                Ok((Self::Cuda(cards.open(first, ranks)?), asked))
             }
-            (Search::Nothing(reason), _) => Ok((Self::Cpu { cpu: cpu()?, ranks: ranks.unwrap_or(1) }, reason)),
-            (Search::Found(cards), Choice::Cuda(first)) => Ok((Self::Cuda(cards.open(first, ranks)?), asked)),
-            (Search::Found(cards), _) => Ok((Self::Cuda(cards.open(0, ranks)?), "there is one".to_owned())),
+            (Search::Found(cards), _) => {
+                Ok((Self::Cuda(cards.open(0, ranks)?), "there is one".to_owned()))
+            }
         }
     }
 
@@ -50,8 +64,13 @@ impl Device {
     }
 
     pub fn dtypes(&self) -> Vec<DType> {
-        let has = |dtype: &DType| *dtype != DType::Bf16 || !matches!(self, Self::Cuda(cuda) if !cuda.has_bf16());
-        [DType::Bf16, DType::F16, DType::F32].into_iter().filter(has).collect()
+        let has = |dtype: &DType| {
+            *dtype != DType::Bf16 || !matches!(self, Self::Cuda(cuda) if !cuda.has_bf16())
+        };
+        [DType::Bf16, DType::F16, DType::F32]
+            .into_iter()
+            .filter(has)
+            .collect()
     }
 
     /// What `--dtype auto` means for weights stored as `stored`.

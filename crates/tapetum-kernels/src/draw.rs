@@ -43,7 +43,13 @@ pub struct Filters {
 }
 
 impl Filters {
-    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, typical_p: 1.0 };
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        typical_p: 1.0,
+    };
 
     /// Below this temperature, every token but the likeliest has no weight anyway.
     pub fn is_greedy(&self) -> bool {

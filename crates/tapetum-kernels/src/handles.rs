@@ -13,11 +13,15 @@ impl Storage {
     }
 
     pub fn get<T: Any>(&self) -> &T {
-        self.0.downcast_ref().expect("a buffer was passed to a backend that did not make it")
+        self.0
+            .downcast_ref()
+            .expect("a buffer was passed to a backend that did not make it")
     }
 
     pub fn get_mut<T: Any>(&mut self) -> &mut T {
-        self.0.downcast_mut().expect("a buffer was passed to a backend that did not make it")
+        self.0
+            .downcast_mut()
+            .expect("a buffer was passed to a backend that did not make it")
     }
 }
 
@@ -31,7 +35,12 @@ pub struct Matrix {
 
 impl Matrix {
     pub(crate) fn new(capacity: usize, storage: Storage) -> Self {
-        Self { rows: 0, width: 0, capacity, storage }
+        Self {
+            rows: 0,
+            width: 0,
+            capacity,
+            storage,
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -44,8 +53,14 @@ impl Matrix {
 
     /// Reads the same values under another shape, such as four rows side by side.
     pub fn reshape(&mut self, rows: usize, width: usize) {
-        let fits = rows.checked_mul(width).is_some_and(|values| values <= self.capacity);
-        assert!(fits, "a {rows}x{width} matrix does not fit the {} values reserved", self.capacity);
+        let fits = rows
+            .checked_mul(width)
+            .is_some_and(|values| values <= self.capacity);
+        assert!(
+            fits,
+            "a {rows}x{width} matrix does not fit the {} values reserved",
+            self.capacity
+        );
         (self.rows, self.width) = (rows, width);
     }
 }

@@ -49,7 +49,9 @@ impl PatchFormat {
             let first_pixel = (top + line % self.side) * source.width + left;
             for (pixel, out) in (first_pixel..).zip(out) {
                 *out = match source.pixels {
-                    Pixels::Levels(levels) => self.levels[channel][usize::from(levels[3 * pixel + channel])],
+                    Pixels::Levels(levels) => {
+                        self.levels[channel][usize::from(levels[3 * pixel + channel])]
+                    }
                     Pixels::Values(values) => values[3 * pixel + channel],
                 };
             }

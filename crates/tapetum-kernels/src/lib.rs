@@ -18,8 +18,8 @@ pub mod self_test;
 mod tensor;
 
 pub use backend::{
-    Accelerator, Activation, Backend, Capabilities, Columns, DryRun, Finish, Fused, Heads, KEPT_DRAWS, Memory,
-    Operations, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
+    Accelerator, Activation, Backend, Capabilities, Columns, DryRun, Finish, Fused, Heads,
+    KEPT_DRAWS, Memory, Operations, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};
@@ -31,9 +31,16 @@ pub use tensor::{DType, Precision, Tensor};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("could not reserve {bytes} bytes of memory: {source}")]
-    Memory { bytes: usize, source: std::io::Error },
+    Memory {
+        bytes: usize,
+        source: std::io::Error,
+    },
     #[error("{call} failed with status {status}: {text}")]
-    Cuda { call: &'static str, status: i32, text: String },
+    Cuda {
+        call: &'static str,
+        status: i32,
+        text: String,
+    },
     #[error("{0}")]
     Device(String),
 }

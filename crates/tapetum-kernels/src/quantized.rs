@@ -27,7 +27,10 @@ impl Code {
     pub fn value(self, code: u8) -> f32 {
         match self {
             Self::Int4 | Self::Int8 => f32::from(code),
-            Self::Fp8 => f32::from_bits(u32::from(code & 0x80) << 24 | u32::from(code & 0x7f) << 20) * FP8_BIAS_FACTOR,
+            Self::Fp8 => {
+                f32::from_bits(u32::from(code & 0x80) << 24 | u32::from(code & 0x7f) << 20)
+                    * FP8_BIAS_FACTOR
+            }
         }
     }
 
@@ -42,11 +45,25 @@ impl Code {
 
     /// Rounds a group to the nearest codes.
     fn encode(self, values: &[f32], codes: &mut [u8]) -> Scale {
-        let (low, high) = values.iter().fold((0.0_f32, 0.0_f32), |(low, high), &x| (low.min(x), high.max(x)));
-        let top = if self == Self::Fp8 { FP8_LARGEST } else { ((1 << self.bits()) - 1) as f32 };
-        let factor = (if self == Self::Fp8 { high.max(-low) } else { high - low } / top).max(f32::MIN_POSITIVE);
+        let (low, high) = values.iter().fold((0.0_f32, 0.0_f32), |(low, high), &x| {
+            (low.min(x), high.max(x))
+        });
+        let top = if self == Self::Fp8 {
+            FP8_LARGEST
+        } else {
+            ((1 << self.bits()) - 1) as f32
+        };
+        let factor = (if self == Self::Fp8 {
+            high.max(-low)
+        } else {
+            high - low
+        } / top)
+            .max(f32::MIN_POSITIVE);
         if self == Self::Fp8 {
-            codes.iter_mut().zip(values).for_each(|(code, x)| *code = round_to_fp8(x / factor));
+            codes
+                .iter_mut()
+                .zip(values)
+                .for_each(|(code, x)| *code = round_to_fp8(x / factor));
             return Scale { factor, zero: 0.0 };
         }
         let zero = (-low / factor).round_ties_even();
@@ -86,20 +103,37 @@ pub struct Quantized {
 
 impl Quantized {
     pub(crate) fn round(tensor: &Tensor, code: Code) -> Self {
-        let (rows, width, group) = (tensor.rows(), tensor.width(), code.group_at_load(tensor.width()));
+        let (rows, width, group) = (
+            tensor.rows(),
+            tensor.width(),
+            code.group_at_load(tensor.width()),
+        );
         let group_count = width.div_ceil(group);
-        let (mut codes, mut scales) = (vec![0; rows * width], vec![Scale::default(); rows * group_count]);
-        let share = rows.div_ceil(std::thread::available_parallelism().map_or(1, usize::from)).max(256);
+        let (mut codes, mut scales) = (
+            vec![0; rows * width],
+            vec![Scale::default(); rows * group_count],
+        );
+        let share = rows
+            .div_ceil(std::thread::available_parallelism().map_or(1, usize::from))
+            .max(256);
         std::thread::scope(|scope| {
-            let shares = codes.chunks_mut(share * width).zip(scales.chunks_mut(share * group_count));
+            let shares = codes
+                .chunks_mut(share * width)
+                .zip(scales.chunks_mut(share * group_count));
             for (index, (codes, scales)) in shares.enumerate() {
                 scope.spawn(move || {
                     let mut values = vec![0.0; width];
-                    for (row, (codes, scales)) in
-                        codes.chunks_mut(width).zip(scales.chunks_mut(group_count)).enumerate()
+                    for (row, (codes, scales)) in codes
+                        .chunks_mut(width)
+                        .zip(scales.chunks_mut(group_count))
+                        .enumerate()
                     {
                         tensor.read_row(index * share + row, 0, &mut values);
-                        for ((values, codes), scale) in values.chunks(group).zip(codes.chunks_mut(group)).zip(scales) {
+                        for ((values, codes), scale) in values
+                            .chunks(group)
+                            .zip(codes.chunks_mut(group))
+                            .zip(scales)
+                        {
                             *scale = code.encode(values, codes);
                         }
                     }
@@ -107,17 +141,31 @@ impl Quantized {
             }
         });
         let groups = (0..width).map(|column| (column / group) as u32).collect();
-        Self { code, codes, groups, scales, group_count, byte_inputs: false }
+        Self {
+            code,
+            codes,
+            groups,
+            scales,
+            group_count,
+            byte_inputs: false,
+        }
     }
 
     pub(crate) fn row(&self, row: usize) -> (&[u8], &[Scale]) {
         let width = self.groups.len();
-        (&self.codes[row * width..][..width], &self.scales[row * self.group_count..][..self.group_count])
+        (
+            &self.codes[row * width..][..width],
+            &self.scales[row * self.group_count..][..self.group_count],
+        )
     }
 
     pub(crate) fn read_row(&self, row: usize, first: usize, out: &mut [f32]) {
         let (codes, scales) = self.row(row);
-        for ((out, &code), &group) in out.iter_mut().zip(&codes[first..]).zip(&self.groups[first..]) {
+        for ((out, &code), &group) in out
+            .iter_mut()
+            .zip(&codes[first..])
+            .zip(&self.groups[first..])
+        {
             let Scale { factor, zero } = scales[group as usize];
             *out = (self.code.value(code) - zero) * factor;
         }
@@ -125,8 +173,16 @@ impl Quantized {
 
     pub(crate) fn select(&self, rows: &[usize], columns: Range<usize>) -> Self {
         Self {
-            codes: rows.iter().map(|&row| &self.row(row).0[columns.clone()]).collect::<Vec<_>>().concat(),
-            scales: rows.iter().flat_map(|&row| self.row(row).1).copied().collect(),
+            codes: rows
+                .iter()
+                .map(|&row| &self.row(row).0[columns.clone()])
+                .collect::<Vec<_>>()
+                .concat(),
+            scales: rows
+                .iter()
+                .flat_map(|&row| self.row(row).1)
+                .copied()
+                .collect(),
             groups: self.groups[columns].to_vec(),
             ..*self
         }
@@ -152,12 +208,22 @@ impl Blocks {
 
     /// `None` unless all the parts are quantized, and grouped alike.
     pub fn plan(parts: &[&Tensor]) -> Option<Self> {
-        let first = parts[0].quantized().filter(|_| Tensor::can_stay_quantized(parts))?;
+        let first = parts[0]
+            .quantized()
+            .filter(|_| Tensor::can_stay_quantized(parts))?;
         let mut members = vec![Vec::new(); first.group_count];
-        first.groups.iter().zip(0..).for_each(|(&group, column)| members[group as usize].push(column));
+        first
+            .groups
+            .iter()
+            .zip(0..)
+            .for_each(|(&group, column)| members[group as usize].push(column));
         let sizes = (Self::SMALLEST.ilog2()..=Self::LARGEST.ilog2()).map(|power| 1_usize << power);
         let bits = |size: usize| {
-            members.iter().map(|columns| columns.len().div_ceil(size)).sum::<usize>() * (size * first.code.bits() + 64)
+            members
+                .iter()
+                .map(|columns| columns.len().div_ceil(size))
+                .sum::<usize>()
+                * (size * first.code.bits() + 64)
         };
         let size = sizes.min_by_key(|&size| bits(size))?;
         let (mut groups, mut order) = (Vec::new(), Vec::new());
@@ -167,7 +233,12 @@ impl Blocks {
             groups.resize(order.len() / size, group);
         }
         let as_they_stand = order.iter().copied().eq(0..first.groups.len() as u32);
-        Some(Self { code: first.code, size, groups, order: (!as_they_stand).then_some(order) })
+        Some(Self {
+            code: first.code,
+            size,
+            groups,
+            order: (!as_they_stand).then_some(order),
+        })
     }
 
     pub fn terms(&self) -> usize {
@@ -177,7 +248,9 @@ impl Blocks {
     /// A row's codes, one for each term.
     pub fn arrange<'a>(&self, codes: &'a [u8]) -> std::borrow::Cow<'a, [u8]> {
         let code = |&column: &u32| codes.get(column as usize).copied().unwrap_or(0);
-        self.order.as_ref().map_or(codes.into(), |order| order.iter().map(code).collect())
+        self.order
+            .as_ref()
+            .map_or(codes.into(), |order| order.iter().map(code).collect())
     }
 }
 
@@ -190,10 +263,14 @@ mod tests {
     #[test]
     fn fp8_codes_have_their_specified_values_and_round_to_the_nearest() {
         let values = [0x7e, 0x08, 0x07, 0x01, 0x38, 0xb8].map(|code| Code::Fp8.value(code));
-        assert_eq!(values, [448.0, 1.0 / 64.0, 0.875 / 64.0, 1.0 / 512.0, 1.0, -1.0]);
+        assert_eq!(
+            values,
+            [448.0, 1.0 / 64.0, 0.875 / 64.0, 1.0 / 512.0, 1.0, -1.0]
+        );
         for code in 0..0x7e {
             let (low, high) = (Code::Fp8.value(code), Code::Fp8.value(code + 1));
-            let rounded = [0.0, 0.49, 0.5, 0.51].map(|share| round_to_fp8(low + share * (high - low)));
+            let rounded =
+                [0.0, 0.49, 0.5, 0.51].map(|share| round_to_fp8(low + share * (high - low)));
             assert_eq!(rounded, [code, code, code + code % 2, code + 1]);
         }
     }
@@ -203,9 +280,19 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut values: Vec<f32> = (0..700 * 150).map(|_| 2.0 * random.f32() - 1.0).collect();
         values[..150].fill(0.0);
-        for (code, step) in [(Code::Int4, 2.0 / 15.0), (Code::Int8, 2.0 / 255.0), (Code::Fp8, 32.0 / 448.0)] {
-            let rounded = Tensor::from_f32(DType::F32, &values, 150).quantize(code).to_f32();
-            let worst = values.iter().zip(rounded).map(|(x, rounded)| (x - rounded).abs()).max_by(f32::total_cmp);
+        for (code, step) in [
+            (Code::Int4, 2.0 / 15.0),
+            (Code::Int8, 2.0 / 255.0),
+            (Code::Fp8, 32.0 / 448.0),
+        ] {
+            let rounded = Tensor::from_f32(DType::F32, &values, 150)
+                .quantize(code)
+                .to_f32();
+            let worst = values
+                .iter()
+                .zip(rounded)
+                .map(|(x, rounded)| (x - rounded).abs())
+                .max_by(f32::total_cmp);
             assert!(worst.unwrap() <= 0.5001 * step, "{code:?}: {worst:?}");
         }
     }

@@ -5,13 +5,26 @@ use std::ops::Range;
 use crate::{Activation, Heads, NormKind};
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+    a.iter()
+        .zip(b)
+        .map(|(&a, &b)| f64::from(a) * f64::from(b))
+        .sum()
 }
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
 pub fn linear(input: &[f32], weights: &[f32], bias: Option<&[f32]>, inputs: usize) -> Vec<f32> {
-    let output = |row, (index, weights)| (dot(row, weights) + bias.map_or(0.0, |b: &[f32]| f64::from(b[index]))) as f32;
-    input.chunks(inputs).flat_map(|row| weights.chunks(inputs).enumerate().map(move |w| output(row, w))).collect()
+    let output = |row, (index, weights)| {
+        (dot(row, weights) + bias.map_or(0.0, |b: &[f32]| f64::from(b[index]))) as f32
+    };
+    input
+        .chunks(inputs)
+        .flat_map(|row| {
+            weights
+                .chunks(inputs)
+                .enumerate()
+                .map(move |w| output(row, w))
+        })
+        .collect()
 }
 
 pub fn activate(activation: Activation, x: f32) -> f32 {
@@ -20,7 +33,8 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
     let y = match activation {
         Activation::Gelu => 0.5 * x * (1.0 + erf(x / std::f64::consts::SQRT_2)),
         Activation::GeluTanh => {
-            0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+            0.5 * x
+                * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }
         Activation::QuickGelu => x * sigmoid(1.702 * x),
         Activation::Silu => x * sigmoid(x),
@@ -39,12 +53,29 @@ fn erf(x: f64) -> f64 {
     std::f64::consts::FRAC_2_SQRT_PI * (-x * x).exp() * (x + terms.sum::<f64>())
 }
 
-pub fn norm(row: &[f32], kind: NormKind, epsilon: f32, scale: &[f32], shift: Option<&[f32]>) -> Vec<f32> {
+pub fn norm(
+    row: &[f32],
+    kind: NormKind,
+    epsilon: f32,
+    scale: &[f32],
+    shift: Option<&[f32]>,
+) -> Vec<f32> {
     let count = row.len() as f64;
-    let mean = if kind == NormKind::Layer { row.iter().map(|&x| f64::from(x)).sum::<f64>() / count } else { 0.0 };
-    let variance = row.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / count;
+    let mean = if kind == NormKind::Layer {
+        row.iter().map(|&x| f64::from(x)).sum::<f64>() / count
+    } else {
+        0.0
+    };
+    let variance = row
+        .iter()
+        .map(|&x| (f64::from(x) - mean).powi(2))
+        .sum::<f64>()
+        / count;
     let normal = |x: f32| ((f64::from(x) - mean) / (variance + f64::from(epsilon)).sqrt()) as f32;
-    row.iter().enumerate().map(|(i, &x)| normal(x) * scale[i] + shift.map_or(0.0, |shift| shift[i])).collect()
+    row.iter()
+        .enumerate()
+        .map(|(i, &x)| normal(x) * scale[i] + shift.map_or(0.0, |shift| shift[i]))
+        .collect()
 }
 
 /// One head. `angles` holds the cosines, then the sines.
@@ -57,16 +88,31 @@ pub fn rotate(head: &[f32], angles: &[f32]) -> Vec<f32> {
 }
 
 /// One row of queries against the `visible` rows of `[tokens, key width]` keys and values.
-pub fn attend(query: &[f32], keys: &[f32], values: &[f32], heads: Heads, visible: Range<usize>) -> Vec<f32> {
+pub fn attend(
+    query: &[f32],
+    keys: &[f32],
+    values: &[f32],
+    heads: Heads,
+    visible: Range<usize>,
+) -> Vec<f32> {
     let mut out = Vec::new();
     for (head, query) in query.chunks(heads.size).enumerate() {
-        let at = |token: usize| token * heads.key_width() + head / (heads.query / heads.key_value) * heads.size;
-        let scores: Vec<f64> = visible.clone().map(|t| dot(query, &keys[at(t)..]) * f64::from(heads.scale)).collect();
+        let at = |token: usize| {
+            token * heads.key_width() + head / (heads.query / heads.key_value) * heads.size
+        };
+        let scores: Vec<f64> = visible
+            .clone()
+            .map(|t| dot(query, &keys[at(t)..]) * f64::from(heads.scale))
+            .collect();
         let largest = scores.iter().copied().fold(f64::MIN, f64::max);
         let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
         let total: f64 = weights.iter().sum();
         out.extend((0..heads.size).map(|i| {
-            let sum: f64 = visible.clone().zip(&weights).map(|(t, w)| w * f64::from(values[at(t) + i])).sum();
+            let sum: f64 = visible
+                .clone()
+                .zip(&weights)
+                .map(|(t, w)| w * f64::from(values[at(t) + i]))
+                .sum();
             (sum / total) as f32
         }));
     }

@@ -65,40 +65,74 @@ pub struct Tensor {
 
 impl From<Quantized> for Tensor {
     fn from(quantized: Quantized) -> Self {
-        let (width, rows) = (quantized.groups.len(), quantized.scales.len() / quantized.group_count);
+        let (width, rows) = (
+            quantized.groups.len(),
+            quantized.scales.len() / quantized.group_count,
+        );
         assert_eq!(quantized.codes.len(), rows * width);
-        Self { rows, width, values: Values::Codes(quantized) }
+        Self {
+            rows,
+            width,
+            values: Values::Codes(quantized),
+        }
     }
 }
 
 impl Tensor {
     pub fn zeros(dtype: DType, rows: usize, width: usize) -> Self {
         let words = vec![0; (rows * width * dtype.bytes()).div_ceil(4)];
-        Self { rows, width, values: Values::Floats(dtype, Bytes::Owned(words)) }
+        Self {
+            rows,
+            width,
+            values: Values::Floats(dtype, Bytes::Owned(words)),
+        }
     }
 
     /// The values at `offset` in a file, without a copy. They must be aligned, and lie within the file.
     #[allow(unsafe_code)]
-    pub fn map(file: &File, offset: u64, dtype: DType, rows: usize, width: usize) -> std::io::Result<Self> {
+    pub fn map(
+        file: &File,
+        offset: u64,
+        dtype: DType,
+        rows: usize,
+        width: usize,
+    ) -> std::io::Result<Self> {
         assert!(offset.is_multiple_of(dtype.bytes() as u64));
         // SAFETY: any bytes are valid floats. The mapping lasts only until the tensor is packed, and a checkpoint
         // must not be overwritten while it loads.
-        let mapping =
-            unsafe { MmapOptions::new().offset(offset).len(rows * width * dtype.bytes()).populate().map(file)? };
-        Ok(Self { rows, width, values: Values::Floats(dtype, Bytes::Mapped(Arc::new(mapping))) })
+        let mapping = unsafe {
+            MmapOptions::new()
+                .offset(offset)
+                .len(rows * width * dtype.bytes())
+                .populate()
+                .map(file)?
+        };
+        Ok(Self {
+            rows,
+            width,
+            values: Values::Floats(dtype, Bytes::Mapped(Arc::new(mapping))),
+        })
     }
 
     pub fn shape_only(precision: Precision, rows: usize, width: usize) -> Self {
-        Self { rows, width, values: Values::ShapeOnly(precision) }
+        Self {
+            rows,
+            width,
+            values: Values::ShapeOnly(precision),
+        }
     }
 
     /// Rounds `values` to `dtype`.
     pub fn from_f32(dtype: DType, values: &[f32], width: usize) -> Self {
         let mut tensor = Self::zeros(dtype, values.len() / width, width);
         match dtype {
-            DType::F32 => tensor.bytes_mut().copy_from_slice(bytemuck::cast_slice(values)),
-            DType::Bf16 => bytemuck::cast_slice_mut::<u8, bf16>(tensor.bytes_mut()).convert_from_f32_slice(values),
-            DType::F16 => bytemuck::cast_slice_mut::<u8, f16>(tensor.bytes_mut()).convert_from_f32_slice(values),
+            DType::F32 => tensor
+                .bytes_mut()
+                .copy_from_slice(bytemuck::cast_slice(values)),
+            DType::Bf16 => bytemuck::cast_slice_mut::<u8, bf16>(tensor.bytes_mut())
+                .convert_from_f32_slice(values),
+            DType::F16 => bytemuck::cast_slice_mut::<u8, f16>(tensor.bytes_mut())
+                .convert_from_f32_slice(values),
         }
         tensor
     }
@@ -106,14 +140,20 @@ impl Tensor {
     pub fn precision(&self) -> Precision {
         match &self.values {
             Values::Floats(dtype, _) => Precision::Float(*dtype),
-            Values::Codes(quantized) => Precision::Codes(quantized.code, self.width.div_ceil(quantized.group_count)),
+            Values::Codes(quantized) => {
+                Precision::Codes(quantized.code, self.width.div_ceil(quantized.group_count))
+            }
             Values::ShapeOnly(precision) => *precision,
         }
     }
 
     /// The narrowest type that holds the values exactly.
     pub fn dtype(&self) -> DType {
-        if let Precision::Float(dtype) = self.precision() { dtype } else { DType::F32 }
+        if let Precision::Float(dtype) = self.precision() {
+            dtype
+        } else {
+            DType::F32
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -125,23 +165,34 @@ impl Tensor {
     }
 
     pub(crate) fn quantized(&self) -> Option<&Quantized> {
-        if let Values::Codes(quantized) = &self.values { Some(quantized) } else { None }
+        if let Values::Codes(quantized) = &self.values {
+            Some(quantized)
+        } else {
+            None
+        }
     }
 
     /// Whether parts that are packed as one layer keep their codes. Otherwise they are packed as floats.
     pub fn can_stay_quantized(parts: &[&Tensor]) -> bool {
-        parts.iter().all(|part| match (part.quantized(), parts[0].quantized()) {
-            (Some(part), Some(first)) => part.code == first.code && part.groups == first.groups,
-            _ => matches!(part.precision(), Precision::Codes(..)) && part.precision() == parts[0].precision(),
-        })
+        parts
+            .iter()
+            .all(|part| match (part.quantized(), parts[0].quantized()) {
+                (Some(part), Some(first)) => part.code == first.code && part.groups == first.groups,
+                _ => {
+                    matches!(part.precision(), Precision::Codes(..))
+                        && part.precision() == parts[0].precision()
+                }
+            })
     }
 
     /// Rounds to the nearest codes.
     pub fn quantize(&self, code: Code) -> Self {
         match self.values {
-            Values::ShapeOnly(_) => {
-                Self::shape_only(Precision::Codes(code, code.group_at_load(self.width)), self.rows, self.width)
-            }
+            Values::ShapeOnly(_) => Self::shape_only(
+                Precision::Codes(code, code.group_at_load(self.width)),
+                self.rows,
+                self.width,
+            ),
             _ => Quantized::round(self, code).into(),
         }
     }
@@ -156,13 +207,17 @@ impl Tensor {
 
     /// Only for a tensor from [`Tensor::zeros`].
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let Values::Floats(dtype, Bytes::Owned(words)) = &mut self.values else { panic!("the tensor owns no floats") };
+        let Values::Floats(dtype, Bytes::Owned(words)) = &mut self.values else {
+            panic!("the tensor owns no floats")
+        };
         &mut bytemuck::cast_slice_mut(words)[..self.rows * self.width * dtype.bytes()]
     }
 
     /// `None` unless the tensor holds floats of type `wanted`.
     pub(crate) fn bytes(&self, wanted: DType) -> Option<&[u8]> {
-        let Values::Floats(dtype, bytes) = &self.values else { return None };
+        let Values::Floats(dtype, bytes) = &self.values else {
+            return None;
+        };
         let bytes: &[u8] = match bytes {
             Bytes::Owned(words) => bytemuck::cast_slice(words),
             Bytes::Mapped(mapping) => mapping,
@@ -211,12 +266,22 @@ impl Tensor {
         let dtype = match &self.values {
             Values::Floats(dtype, _) => *dtype,
             Values::Codes(quantized) => return quantized.select(&rows, columns).into(),
-            Values::ShapeOnly(precision) => return Self::shape_only(*precision, rows.len(), columns.len()),
+            Values::ShapeOnly(precision) => {
+                return Self::shape_only(*precision, rows.len(), columns.len());
+            }
         };
         let mut selected = Self::zeros(dtype, rows.len(), columns.len());
-        let sources = rows.into_iter().filter_map(|row| self.row_bytes(row, dtype));
-        for (out, source) in selected.bytes_mut().chunks_exact_mut(columns.len() * dtype.bytes()).zip(sources) {
-            out.copy_from_slice(&source[columns.start * dtype.bytes()..columns.end * dtype.bytes()]);
+        let sources = rows
+            .into_iter()
+            .filter_map(|row| self.row_bytes(row, dtype));
+        for (out, source) in selected
+            .bytes_mut()
+            .chunks_exact_mut(columns.len() * dtype.bytes())
+            .zip(sources)
+        {
+            out.copy_from_slice(
+                &source[columns.start * dtype.bytes()..columns.end * dtype.bytes()],
+            );
         }
         selected
     }
@@ -225,11 +290,22 @@ impl Tensor {
     pub fn scale_rows(mut self, factors: &[f32]) -> Self {
         match &mut self.values {
             Values::Floats(..) => {
-                let values = self.to_f32().into_iter().enumerate().map(|(at, x)| x * factors[at / self.width]);
+                let values = self
+                    .to_f32()
+                    .into_iter()
+                    .enumerate()
+                    .map(|(at, x)| x * factors[at / self.width]);
                 return Self::from_f32(DType::F32, &values.collect::<Vec<_>>(), self.width);
             }
-            Values::Codes(Quantized { scales, group_count, .. }) => {
-                scales.iter_mut().enumerate().for_each(|(at, scale)| scale.factor *= factors[at / *group_count]);
+            Values::Codes(Quantized {
+                scales,
+                group_count,
+                ..
+            }) => {
+                scales
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(at, scale)| scale.factor *= factors[at / *group_count]);
             }
             Values::ShapeOnly(Precision::Float(dtype)) => *dtype = DType::F32,
             Values::ShapeOnly(Precision::Codes(..)) => {}

@@ -23,15 +23,23 @@ pub fn cubic_taps(from: usize, to: usize) -> Vec<[(usize, f32); 4]> {
 impl Rgb {
     /// Interleaved levels, on the scale of 0 to 255.
     pub fn stretch_unrounded(&self, to: Size) -> Vec<f32> {
-        let (across, mut values) = (cubic_taps(self.size().width, to.width), Vec::with_capacity(to.pixels() * 3));
+        let (across, mut values) = (
+            cubic_taps(self.size().width, to.width),
+            Vec::with_capacity(to.pixels() * 3),
+        );
         for rows in cubic_taps(self.size().height, to.height) {
             for columns in &across {
                 let along = |y: usize, channel: usize| {
-                    columns.iter().map(|&(x, weight)| f32::from(self.row(y)[x * 3 + channel]) * weight).sum::<f32>()
+                    columns
+                        .iter()
+                        .map(|&(x, weight)| f32::from(self.row(y)[x * 3 + channel]) * weight)
+                        .sum::<f32>()
                 };
-                values.extend(
-                    (0..3).map(|channel| rows.iter().map(|&(y, weight)| along(y, channel) * weight).sum::<f32>()),
-                );
+                values.extend((0..3).map(|channel| {
+                    rows.iter()
+                        .map(|&(y, weight)| along(y, channel) * weight)
+                        .sum::<f32>()
+                }));
             }
         }
         values

@@ -15,11 +15,16 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 /// media type is often wrong, and is not read.
 pub fn decode_inline(text: &str) -> Result<Vec<u8>, Error> {
     let text = text.trim();
-    if !text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:")) {
+    if !text
+        .get(..5)
+        .is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:"))
+    {
         return decode_base64(text);
     }
     let (label, payload) = text.split_once(',').ok_or(Error::NotBase64)?;
-    let says_base64 = label.split(';').any(|parameter| parameter.trim().eq_ignore_ascii_case("base64"));
+    let says_base64 = label
+        .split(';')
+        .any(|parameter| parameter.trim().eq_ignore_ascii_case("base64"));
     // Without that word, RFC 2397 makes the payload the bytes themselves. But senders forget it, and no picture file
     // is valid base64.
     match decode_base64(payload) {
@@ -34,7 +39,10 @@ fn decode_base64(text: &str) -> Result<Vec<u8>, Error> {
         b'_' => b'/',
         other => other,
     };
-    let digits: Vec<u8> = percent_decode_str(text).filter(|byte| !byte.is_ascii_whitespace()).map(standard).collect();
+    let digits: Vec<u8> = percent_decode_str(text)
+        .filter(|byte| !byte.is_ascii_whitespace())
+        .map(standard)
+        .collect();
     BASE64.decode(digits).map_err(|_| Error::NotBase64)
 }
 
@@ -51,6 +59,9 @@ impl crate::Rgb {
             image::ExtendedColorType::Rgb8,
         )
         .expect("the values fit the size, and memory takes every write");
-        format!("data:image/png;base64,{}", base64::engine::general_purpose::STANDARD.encode(file))
+        format!(
+            "data:image/png;base64,{}",
+            base64::engine::general_purpose::STANDARD.encode(file)
+        )
     }
 }

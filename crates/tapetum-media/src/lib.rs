@@ -32,13 +32,17 @@ pub enum Error {
     Unknown,
     #[error("is {0}, which is not read; convert it to {FORMATS}")]
     Unsupported(String),
-    #[error("is a TIFF of several pages, and pages are not read; send each page as a picture of its own")]
+    #[error(
+        "is a TIFF of several pages, and pages are not read; send each page as a picture of its own"
+    )]
     SeveralPages,
     #[error("is damaged or cut short ({0})")]
     Damaged(String),
     #[error("is {0}, over the limit of {MAX_SIDE} pixels a side; scale it down")]
     TooLong(Size),
-    #[error("is {size}, over the limit of {limit} pixels; scale it down, or raise --max-image-pixels")]
+    #[error(
+        "is {size}, over the limit of {limit} pixels; scale it down, or raise --max-image-pixels"
+    )]
     TooLarge { size: Size, limit: u64 },
     #[error(
         "is {size}, and there is memory to decode {limit} pixels of its kind; save it as PNG or JPEG, scale it down, \

@@ -33,7 +33,10 @@ impl Picture {
             return Err(Error::TooLong(size));
         }
         if size.pixels() as u64 > max_pixels {
-            return Err(Error::TooLarge { size, limit: max_pixels });
+            return Err(Error::TooLarge {
+                size,
+                limit: max_pixels,
+            });
         }
         let limit = Self::most_bytes(max_pixels) / bytes_a_pixel;
         if size.pixels() as u64 > limit {
@@ -42,7 +45,11 @@ impl Picture {
         if size.pixels() == 0 {
             return Err(Error::Empty);
         }
-        Ok(Self { hash: blake3::hash(&bytes), bytes: Arc::new(bytes), size })
+        Ok(Self {
+            hash: blake3::hash(&bytes),
+            bytes: Arc::new(bytes),
+            size,
+        })
     }
 
     /// As a viewer shows it, upright and with square pixels.
@@ -58,7 +65,11 @@ impl Picture {
     pub fn decode(&self) -> Result<Rgb, Error> {
         let pixels = decode::pixels(&self.bytes, self.size)?;
         if pixels.size() != self.size {
-            return Err(Error::Damaged(format!("its header says {}, but it holds {}", self.size, pixels.size())));
+            return Err(Error::Damaged(format!(
+                "its header says {}, but it holds {}",
+                self.size,
+                pixels.size()
+            )));
         }
         Ok(pixels)
     }

@@ -23,7 +23,16 @@ pub enum Filter {
 impl Filter {
     /// By Pillow's number, which `resample` holds in a checkpoint's settings.
     pub fn from_number(number: usize) -> Option<Self> {
-        [Self::Nearest, Self::Lanczos, Self::Bilinear, Self::Bicubic, Self::Box, Self::Hamming].get(number).copied()
+        [
+            Self::Nearest,
+            Self::Lanczos,
+            Self::Bilinear,
+            Self::Bicubic,
+            Self::Box,
+            Self::Hamming,
+        ]
+        .get(number)
+        .copied()
     }
 
     fn radius(self) -> f64 {
@@ -36,7 +45,13 @@ impl Filter {
     }
 
     fn weight(self, offset: f64) -> f64 {
-        let sinc = |x: f64| if x == 0.0 { 1.0 } else { (x * PI).sin() / (x * PI) };
+        let sinc = |x: f64| {
+            if x == 0.0 {
+                1.0
+            } else {
+                (x * PI).sin() / (x * PI)
+            }
+        };
         let x = offset.abs();
         match self {
             Self::Nearest | Self::Box => f64::from(offset > -0.5 && offset <= 0.5),
@@ -44,7 +59,9 @@ impl Filter {
             Self::Bilinear if x < 1.0 => 1.0 - x,
             Self::Hamming if x == 0.0 => 1.0,
             // Pillow has these two constants in single precision.
-            Self::Hamming if x < 1.0 => sinc(x) * (f64::from(0.54_f32) + f64::from(0.46_f32) * (x * PI).cos()),
+            Self::Hamming if x < 1.0 => {
+                sinc(x) * (f64::from(0.54_f32) + f64::from(0.46_f32) * (x * PI).cos())
+            }
             Self::Bicubic if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
             Self::Bicubic if x < 2.0 => -0.5 * (((x - 5.0) * x + 8.0) * x - 4.0),
             _ => 0.0,
@@ -60,7 +77,10 @@ struct Taps {
 
 /// Taps for the `wanted` outputs of an axis that goes from `from` pixels to `to`.
 fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Vec<Taps> {
-    let single = |first| Taps { first, weights: vec![1 << FRACTION_BITS] };
+    let single = |first| Taps {
+        first,
+        weights: vec![1 << FRACTION_BITS],
+    };
     let scale = from as f64 / to as f64;
     if from == to {
         return wanted.map(single).collect();
@@ -78,11 +98,20 @@ fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Ve
     let (radius, shrink) = (filter.radius() * stretch, stretch.recip());
     let taps = |output: usize| {
         let centre = (output as f64 + 0.5) * scale;
-        let sources = (centre - radius + 0.5) as usize..((centre + radius + 0.5) as usize).min(from);
-        let weights: Vec<f64> = sources.clone().map(|x| filter.weight((x as f64 - centre + 0.5) * shrink)).collect();
+        let sources =
+            (centre - radius + 0.5) as usize..((centre + radius + 0.5) as usize).min(from);
+        let weights: Vec<f64> = sources
+            .clone()
+            .map(|x| filter.weight((x as f64 - centre + 0.5) * shrink))
+            .collect();
         let total: f64 = weights.iter().sum();
-        let fixed = |weight: f64| (weight / total * f64::from(1 << FRACTION_BITS) + 0.5_f64.copysign(weight)) as i32;
-        Taps { first: sources.start, weights: weights.into_iter().map(fixed).collect() }
+        let fixed = |weight: f64| {
+            (weight / total * f64::from(1 << FRACTION_BITS) + 0.5_f64.copysign(weight)) as i32
+        };
+        Taps {
+            first: sources.start,
+            weights: weights.into_iter().map(fixed).collect(),
+        }
     };
     wanted.map(taps).collect()
 }
@@ -108,7 +137,11 @@ struct View<'a> {
 
 impl<'a> View<'a> {
     fn whole(picture: &'a Rgb) -> Self {
-        Self { picture, columns: 0..picture.size().width, rows: 0..picture.size().height }
+        Self {
+            picture,
+            columns: 0..picture.size().width,
+            rows: 0..picture.size().height,
+        }
     }
 
     fn row(&self, y: usize) -> &'a [u8] {
@@ -117,7 +150,10 @@ impl<'a> View<'a> {
 
     fn copy(&self) -> Rgb {
         let rows: Vec<&[u8]> = (0..self.rows.len()).map(|y| self.row(y)).collect();
-        Rgb::new(Size::new(self.columns.len(), self.rows.len()), rows.concat())
+        Rgb::new(
+            Size::new(self.columns.len(), self.rows.len()),
+            rows.concat(),
+        )
     }
 
     fn across(&self, taps: &[Taps]) -> Rgb {
@@ -128,7 +164,9 @@ impl<'a> View<'a> {
             for (out, Taps { first, weights }) in out.as_chunks_mut::<3>().0.iter_mut().zip(taps) {
                 let mut sums = [HALF; 3];
                 for (pixel, weight) in pixels[*first..].iter().zip(weights) {
-                    sums = std::array::from_fn(|channel| sums[channel] + i32::from(pixel[channel]) * weight);
+                    sums = std::array::from_fn(|channel| {
+                        sums[channel] + i32::from(pixel[channel]) * weight
+                    });
                 }
                 *out = sums.map(to_level);
             }
@@ -138,11 +176,16 @@ impl<'a> View<'a> {
 
     fn down(&self, taps: &[Taps]) -> Rgb {
         let size = Size::new(self.columns.len(), taps.len());
-        let (mut values, mut sums) = (Vec::with_capacity(size.pixels() * 3), vec![0; size.width * 3]);
+        let (mut values, mut sums) = (
+            Vec::with_capacity(size.pixels() * 3),
+            vec![0; size.width * 3],
+        );
         for Taps { first, weights } in taps {
             sums.fill(HALF);
             for (y, weight) in (*first..).zip(weights) {
-                sums.iter_mut().zip(self.row(y)).for_each(|(sum, &value)| *sum += i32::from(value) * weight);
+                sums.iter_mut()
+                    .zip(self.row(y))
+                    .for_each(|(sum, &value)| *sum += i32::from(value) * weight);
             }
             values.extend(sums.iter().copied().map(to_level));
         }
@@ -151,11 +194,21 @@ impl<'a> View<'a> {
 }
 
 /// The given columns and rows of `picture` scaled to `to`.
-pub fn resize(picture: &Rgb, to: Size, filter: Filter, columns: Range<usize>, rows: Range<usize>) -> Rgb {
+pub fn resize(
+    picture: &Rgb,
+    to: Size,
+    filter: Filter,
+    columns: Range<usize>,
+    rows: Range<usize>,
+) -> Rgb {
     let from = picture.size();
     let mut across = axis_taps(from.width, to.width, filter, columns);
     let mut down = axis_taps(from.height, to.height, filter, rows);
-    let source = View { picture, columns: rebase(&mut across), rows: rebase(&mut down) };
+    let source = View {
+        picture,
+        columns: rebase(&mut across),
+        rows: rebase(&mut down),
+    };
     // Rounding between the passes makes their order matter. This is the rule of Pillow 13.
     let lost = |from: usize, to: usize| from as isize - to as isize;
     let down_first = lost(from.height, to.height) > (2 * lost(from.width, to.width)).max(0);

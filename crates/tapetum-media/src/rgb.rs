@@ -44,7 +44,14 @@ pub struct Reframe {
 
 impl Reframe {
     pub fn resize(to: Size, filter: Filter) -> Self {
-        Self { scaled: to, filter, left: 0, top: 0, window: to, fill: [0; 3] }
+        Self {
+            scaled: to,
+            filter,
+            left: 0,
+            top: 0,
+            window: to,
+            fill: [0; 3],
+        }
     }
 
     /// In the middle of a larger window. An odd pixel of padding goes to the right or below.
@@ -61,7 +68,12 @@ impl Reframe {
     }
 
     pub fn crop(whole: Size, left: usize, top: usize, window: Size) -> Self {
-        Self { left: left as isize, top: top as isize, window, ..Self::resize(whole, Filter::Nearest) }
+        Self {
+            left: left as isize,
+            top: top as isize,
+            window,
+            ..Self::resize(whole, Filter::Nearest)
+        }
     }
 }
 

@@ -8,7 +8,11 @@ use tapetum_media::{Error, Picture, Rgb};
 
 fn samples() -> Vec<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/formats");
-    let mut paths: Vec<PathBuf> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut paths: Vec<PathBuf> = folder
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     paths.retain(|path| !path.to_string_lossy().ends_with(".shown.png"));
     paths.sort();
     assert!(paths.len() > 50);
@@ -34,7 +38,9 @@ fn every_format_reads_as_pillow_shows_it() {
     let mut wrong = Vec::new();
     for path in samples() {
         let name = path.file_stem().unwrap().to_str().unwrap();
-        let shown = image::open(path.with_extension("shown.png")).unwrap().into_rgb8();
+        let shown = image::open(path.with_extension("shown.png"))
+            .unwrap()
+            .into_rgb8();
         match read(std::fs::read(&path).unwrap()) {
             Err(error) => wrong.push(format!("{name} {error}")),
             Ok(pixels) if pixels.size().width != shown.width() as usize => {
@@ -49,7 +55,9 @@ fn every_format_reads_as_pillow_shows_it() {
                     .map(|(ours, theirs)| ours.abs_diff(*theirs))
                     .max()
                     .unwrap();
-                wrong.extend((worst > allowed_levels(name)).then(|| format!("{name} is off by {worst}")));
+                wrong.extend(
+                    (worst > allowed_levels(name)).then(|| format!("{name} is off by {worst}")),
+                );
             }
         }
     }

@@ -17,7 +17,10 @@ struct Counting;
 #[allow(unsafe_code)]
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(HELD.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
+        PEAK.fetch_max(
+            HELD.fetch_add(layout.size(), Relaxed) + layout.size(),
+            Relaxed,
+        );
         unsafe { System.alloc(layout) }
     }
 
@@ -40,13 +43,22 @@ fn turned_png(color: ColorType) -> Vec<u8> {
     let mut file = Vec::new();
     let mut encoder = PngEncoder::new(&mut file);
     encoder.set_exif_metadata(QUARTER_TURN.to_vec()).unwrap();
-    encoder.write_image(DynamicImage::new(SIDE, SIDE, color).as_bytes(), SIDE, SIDE, color.into()).unwrap();
+    encoder
+        .write_image(
+            DynamicImage::new(SIDE, SIDE, color).as_bytes(),
+            SIDE,
+            SIDE,
+            color.into(),
+        )
+        .unwrap();
     file
 }
 
 fn tiff(color: ColorType) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
-    DynamicImage::new(SIDE, SIDE, color).write_to(&mut file, ImageFormat::Tiff).unwrap();
+    DynamicImage::new(SIDE, SIDE, color)
+        .write_to(&mut file, ImageFormat::Tiff)
+        .unwrap();
     file.into_inner()
 }
 
@@ -67,10 +79,12 @@ fn tiff_limit(color: ColorType) -> u64 {
         (279, vec![1]),
         (339, each(if bits == 32 { 3 } else { 1 })),
     ] {
-        tags.write_tag(tiff::tags::Tag::from_u16_exhaustive(tag), &values[..]).unwrap();
+        tags.write_tag(tiff::tags::Tag::from_u16_exhaustive(tag), &values[..])
+            .unwrap();
     }
     if color.has_alpha() {
-        tags.write_tag(tiff::tags::Tag::ExtraSamples, 2_u16).unwrap();
+        tags.write_tag(tiff::tags::Tag::ExtraSamples, 2_u16)
+            .unwrap();
     }
     tags.finish().unwrap();
     match Picture::new(file.into_inner(), Picture::DEFAULT_MAX_PIXELS) {
@@ -84,14 +98,18 @@ fn the_largest_picture_of_each_kind_that_is_let_in_fits_the_plan() {
     use ColorType::{L16, La8, La16, Rgb8, Rgb16, Rgb32F, Rgba8, Rgba16, Rgba32F};
     let pngs = [La8, Rgb8, Rgba8, L16, La16, Rgb16, Rgba16]
         .map(|color| (color, turned_png(color), Picture::DEFAULT_MAX_PIXELS));
-    let tiffs =
-        [Rgba8, Rgb16, Rgba16, Rgb32F, Rgba32F].into_iter().map(|color| (color, tiff(color), tiff_limit(color)));
+    let tiffs = [Rgba8, Rgb16, Rgba16, Rgb32F, Rgba32F]
+        .into_iter()
+        .map(|color| (color, tiff(color), tiff_limit(color)));
     for (color, file, most_pixels) in pngs.into_iter().chain(tiffs) {
         let (picture, before) = (Picture::new(file, u64::MAX).unwrap(), HELD.load(Relaxed));
         PEAK.store(before, Relaxed);
         let pixels = picture.decode().unwrap().size().pixels() as u64;
         let taken = (PEAK.load(Relaxed) - before) as u64 - SLACK_BYTES;
         let planned = Picture::most_bytes(Picture::DEFAULT_MAX_PIXELS);
-        assert!(taken * most_pixels / pixels <= planned, "{color:?} takes {taken} bytes for {pixels} pixels");
+        assert!(
+            taken * most_pixels / pixels <= planned,
+            "{color:?} takes {taken} bytes for {pixels} pixels"
+        );
     }
 }

@@ -4,25 +4,43 @@ use tapetum_media::{Filter, Reframe, Rgb, Size};
 
 /// The generator of reference/resize.py.
 fn noise(seed: u32, size: Size) -> Rgb {
-    let states =
-        std::iter::successors(Some(seed), |state| Some(state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223)));
-    Rgb::new(size, states.skip(1).take(size.pixels() * 3).map(|state| (state >> 24) as u8).collect())
+    let states = std::iter::successors(Some(seed), |state| {
+        Some(state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223))
+    });
+    Rgb::new(
+        size,
+        states
+            .skip(1)
+            .take(size.pixels() * 3)
+            .map(|state| (state >> 24) as u8)
+            .collect(),
+    )
 }
 
 fn fnv(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 #[test]
 fn every_filter_gives_pillows_values() {
-    let cases: Vec<serde_json::Value> = serde_json::from_str(include_str!("data/resize.json")).unwrap();
+    let cases: Vec<serde_json::Value> =
+        serde_json::from_str(include_str!("data/resize.json")).unwrap();
     assert!(cases.len() > 100);
     for case in cases {
         let number = |value: &serde_json::Value| value.as_u64().unwrap() as usize;
         let size = |key: &str| Size::new(number(&case[key][0]), number(&case[key][1]));
-        let step = Reframe::resize(size("to"), Filter::from_number(number(&case["filter"])).unwrap());
+        let step = Reframe::resize(
+            size("to"),
+            Filter::from_number(number(&case["filter"])).unwrap(),
+        );
         let resized = noise(number(&case["seed"]) as u32, size("from")).reframe(&step);
-        assert_eq!(format!("{:016x}", fnv(resized.values())), case["fnv"], "{case}");
+        assert_eq!(
+            format!("{:016x}", fnv(resized.values())),
+            case["fnv"],
+            "{case}"
+        );
     }
 }
 

@@ -11,7 +11,14 @@ use crate::families::Family;
 use crate::tokenizer::Tokenizer;
 
 /// The ends of a turn in the common chat formats. Each counts for a model whose template has it.
-const TURN_ENDS: [&str; 6] = ["<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "</s>"];
+const TURN_ENDS: [&str; 6] = [
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "</s>",
+];
 /// What the default id of Llama's and Mistral's classes stands for.
 const DEFAULT_END: &str = "</s>";
 
@@ -31,17 +38,35 @@ pub fn read(
 ) -> Result<Vec<u32>> {
     let is_in_vocabulary = |token: &u32| (*token as usize) < family.decoder.vocabulary;
     let mut lists = Vec::new();
-    for settings in [generation, config, &config.section("text_config"), &config.section("llm_config")] {
+    for settings in [
+        generation,
+        config,
+        &config.section("text_config"),
+        &config.section("llm_config"),
+    ] {
         let mut list = listed(settings)?;
         list.retain(is_in_vocabulary);
         lists.push(list);
     }
 
-    let mut tokens =
-        lists.iter().map(|list| without_text(list, tokenizer)).find(|list| !list.is_empty()).unwrap_or_default();
-    let turn_ends = TURN_ENDS.into_iter().filter(|name| template.is_some_and(|template| template.contains(name)));
-    let names = family.stop_tokens.iter().copied().chain(tokenizer.role("eos_token")).chain(turn_ends);
-    for token in names.filter_map(|name| tokenizer.added_token(name)).filter(is_in_vocabulary) {
+    let mut tokens = lists
+        .iter()
+        .map(|list| without_text(list, tokenizer))
+        .find(|list| !list.is_empty())
+        .unwrap_or_default();
+    let turn_ends = TURN_ENDS
+        .into_iter()
+        .filter(|name| template.is_some_and(|template| template.contains(name)));
+    let names = family
+        .stop_tokens
+        .iter()
+        .copied()
+        .chain(tokenizer.role("eos_token"))
+        .chain(turn_ends);
+    for token in names
+        .filter_map(|name| tokenizer.added_token(name))
+        .filter(is_in_vocabulary)
+    {
         if !tokens.contains(&token) {
             tokens.push(token);
         }
@@ -51,7 +76,10 @@ pub fn read(
     }
     if tokens.is_empty() {
         // With no marker to end on, a list of ordinary tokens is meant as it is.
-        tokens = lists.into_iter().find(|list| !list.is_empty()).unwrap_or_default();
+        tokens = lists
+            .into_iter()
+            .find(|list| !list.is_empty())
+            .unwrap_or_default();
     }
     tracing::debug!("end tokens: {tokens:?}");
     Ok(tokens)
@@ -66,15 +94,21 @@ fn listed(settings: &Settings) -> Result<Vec<u32>> {
 }
 
 fn without_text(tokens: &[u32], tokenizer: &Tokenizer) -> Vec<u32> {
-    tokens.iter().copied().filter(|&token| !is_text(token, tokenizer)).collect()
+    tokens
+        .iter()
+        .copied()
+        .filter(|&token| !is_text(token, tokenizer))
+        .collect()
 }
 
 /// Whether a token is part of ordinary text. A marker need not be special: Phi-3's `</s>` is only added, and some
 /// vocabularies have theirs among the ordinary pieces, where only the spelling tells.
 fn is_text(token: u32, tokenizer: &Tokenizer) -> bool {
     let name = tokenizer.name(token);
-    let is_declared = tokenizer.added_token(name) == Some(token) || tokenizer.role("eos_token") == Some(name);
+    let is_declared =
+        tokenizer.added_token(name) == Some(token) || tokenizer.role("eos_token") == Some(name);
     let bytes = tokenizer.bytes(token);
-    let is_tag = matches!(bytes, [b'<', inner @ .., b'>'] if inner.iter().any(u8::is_ascii_alphabetic));
+    let is_tag =
+        matches!(bytes, [b'<', inner @ .., b'>'] if inner.iter().any(u8::is_ascii_alphabetic));
     !bytes.is_empty() && !is_declared && !is_tag
 }

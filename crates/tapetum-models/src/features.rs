@@ -26,7 +26,9 @@ impl DeviceRows {
 }
 
 fn accelerator(backend: &dyn Backend) -> &dyn Accelerator {
-    backend.accelerator().expect("only an accelerator keeps features")
+    backend
+        .accelerator()
+        .expect("only an accelerator keeps features")
 }
 
 /// Where new features go. The default keeps them all on the host.
@@ -43,7 +45,10 @@ impl FeatureStore {
         }
         let mut matrix = backend.activations(rows * width)?;
         matrix.reshape(rows, width);
-        let state = Mutex::new(State { matrix, free: (0..rows as u32).rev().collect() });
+        let state = Mutex::new(State {
+            matrix,
+            free: (0..rows as u32).rev().collect(),
+        });
         Ok(Self(Some(Arc::new(DeviceRows { row_bytes, state }))))
     }
 
@@ -53,8 +58,17 @@ impl FeatureStore {
             if let Some(left) = state.free.len().checked_sub(matrix.rows()) {
                 let rows = state.free.split_off(left);
                 let sources: Vec<u32> = (0..matrix.rows() as u32).collect();
-                accelerator(backend).copy_rows(matrix, &sources, &rows, Placement::Replace, &mut state.matrix);
-                return FeatureMatrix::Device { store: Arc::clone(store), rows };
+                accelerator(backend).copy_rows(
+                    matrix,
+                    &sources,
+                    &rows,
+                    Placement::Replace,
+                    &mut state.matrix,
+                );
+                return FeatureMatrix::Device {
+                    store: Arc::clone(store),
+                    rows,
+                };
             }
         }
         let mut values = Vec::new();
@@ -131,12 +145,19 @@ pub(crate) struct Delivery<'a> {
 
 impl<'a> Delivery<'a> {
     /// The rows of `features` from `first` on go to the rows `targets`.
-    pub fn add(&mut self, features: &'a FeatureMatrix, first: usize, targets: Range<usize>, width: usize) {
+    pub fn add(
+        &mut self,
+        features: &'a FeatureMatrix,
+        first: usize,
+        targets: Range<usize>,
+        width: usize,
+    ) {
         let count = targets.len();
         let targets = targets.map(|row| row as u32);
         match features {
             FeatureMatrix::Host(values) => {
-                self.host_values.extend(&values[first * width..][..count * width]);
+                self.host_values
+                    .extend(&values[first * width..][..count * width]);
                 self.host_targets.extend(targets);
             }
             FeatureMatrix::Device { store, rows } => {
@@ -148,14 +169,26 @@ impl<'a> Delivery<'a> {
     }
 
     /// The host's rows pass through `spare`, which is to be of the backend's activations, as the store is.
-    pub fn deliver(self, backend: &dyn Backend, placement: Placement, spare: &mut Matrix, out: &mut Matrix) {
+    pub fn deliver(
+        self,
+        backend: &dyn Backend,
+        placement: Placement,
+        spare: &mut Matrix,
+        out: &mut Matrix,
+    ) {
         if !self.host_targets.is_empty() {
             backend.upload(&self.host_values, out.width(), spare);
             backend.scatter_rows(spare, &self.host_targets, placement, out);
         }
         if let Some(store) = self.store {
             let matrix = &store.lock().matrix;
-            accelerator(backend).copy_rows(matrix, &self.device_sources, &self.device_targets, placement, out);
+            accelerator(backend).copy_rows(
+                matrix,
+                &self.device_sources,
+                &self.device_targets,
+                placement,
+                out,
+            );
         }
     }
 }

@@ -33,10 +33,17 @@ const FRAMING_WORDS: [&str; 17] = [
 
 /// All that the chat template and a large picture put into a prompt.
 fn framing_text(spec: &ModelSpec) -> String {
-    let mut text = spec.template.as_ref().and_then(|template| template.example()).unwrap_or_default();
+    let mut text = spec
+        .template
+        .as_ref()
+        .and_then(|template| template.example())
+        .unwrap_or_default();
     if let Some(vision) = spec.vision() {
         text += &vision.markers().placeholder;
-        for piece in vision.layout(Size::new(2000, 1500), 0, &LayoutOptions::default()).pieces {
+        for piece in vision
+            .layout(Size::new(2000, 1500), 0, &LayoutOptions::default())
+            .pieces
+        {
             if let Piece::Text(part) = piece {
                 text += &part;
             }
@@ -54,8 +61,12 @@ pub fn find(spec: &ModelSpec) -> HashSet<u32> {
             || tokenizer.roles().values().any(|role| role == name)
             || FRAMING_WORDS.iter().any(|word| lower.contains(word))
     };
-    let is_hidden =
-        |&token: &u32| spec.end_tokens.contains(&token) || token == spec.slot || is_framing(tokenizer.name(token));
+    let is_hidden = |&token: &u32| {
+        spec.end_tokens.contains(&token) || token == spec.slot || is_framing(tokenizer.name(token))
+    };
     let vocabulary = 0..spec.decoder().vocabulary as u32;
-    vocabulary.filter(|&token| tokenizer.is_special(token)).filter(is_hidden).collect()
+    vocabulary
+        .filter(|&token| tokenizer.is_special(token))
+        .filter(is_hidden)
+        .collect()
 }

@@ -27,7 +27,9 @@ impl LayoutOptions {
 
     /// `count` square tiles of `side`, or as many as have the area of the limit's square.
     pub(crate) fn limit_tiles(&self, count: usize, side: usize) -> usize {
-        self.side_limit.map_or(count, |limit| (limit * limit / (side * side)).clamp(1, count))
+        self.side_limit.map_or(count, |limit| {
+            (limit * limit / (side * side)).clamp(1, count)
+        })
     }
 }
 
@@ -101,7 +103,9 @@ impl Layout {
     }
 
     pub(crate) fn size(&self, canvas: usize) -> Size {
-        canvas.checked_sub(1).map_or(self.original, |step| self.steps[step].1.window)
+        canvas
+            .checked_sub(1)
+            .map_or(self.original, |step| self.steps[step].1.window)
     }
 
     /// Makes a tile from a canvas, and returns its index.
@@ -114,10 +118,14 @@ impl Layout {
     /// Cuts a whole canvas into tiles, in reading order.
     pub(crate) fn cut_evenly(&mut self, canvas: usize, tile: Size) -> Vec<usize> {
         let whole = self.size(canvas);
-        let corners = (0..whole.height)
-            .step_by(tile.height)
-            .flat_map(|top| (0..whole.width).step_by(tile.width).map(move |left| (left, top)));
-        corners.map(|(left, top)| self.tile(canvas, Reframe::crop(whole, left, top, tile))).collect()
+        let corners = (0..whole.height).step_by(tile.height).flat_map(|top| {
+            (0..whole.width)
+                .step_by(tile.width)
+                .map(move |left| (left, top))
+        });
+        corners
+            .map(|(left, top)| self.tile(canvas, Reframe::crop(whole, left, top, tile)))
+            .collect()
     }
 
     /// No tile may follow it.
@@ -150,12 +158,24 @@ impl Layout {
     }
 
     pub fn slot_count(&self) -> usize {
-        self.pieces.iter().map(|piece| if let Piece::Slots { rows, .. } = piece { rows.len() } else { 0 }).sum()
+        self.pieces
+            .iter()
+            .map(|piece| {
+                if let Piece::Slots { rows, .. } = piece {
+                    rows.len()
+                } else {
+                    0
+                }
+            })
+            .sum()
     }
 
     /// In pixels.
     pub fn largest_canvas(&self) -> usize {
-        self.steps.iter().map(|(_, step)| step.window.pixels()).fold(self.original.pixels(), usize::max)
+        self.steps
+            .iter()
+            .map(|(_, step)| step.window.pixels())
+            .fold(self.original.pixels(), usize::max)
     }
 
     fn canvases(&self, picture: Rgb) -> Vec<Rgb> {
@@ -168,31 +188,62 @@ impl Layout {
 
     pub fn cut(&self, picture: Rgb) -> Vec<Tile> {
         let canvases = self.canvases(picture);
-        let unrounded =
-            self.unrounded.map(|(canvas, size)| Tile::Unrounded(size, canvases[canvas].stretch_unrounded(size)));
-        let tiles = canvases.into_iter().enumerate().filter(|(canvas, _)| self.tiles.contains(canvas));
-        tiles.map(|(_, pixels)| Tile::Levels(pixels)).chain(unrounded).collect()
+        let unrounded = self
+            .unrounded
+            .map(|(canvas, size)| Tile::Unrounded(size, canvases[canvas].stretch_unrounded(size)));
+        let tiles = canvases
+            .into_iter()
+            .enumerate()
+            .filter(|(canvas, _)| self.tiles.contains(canvas));
+        tiles
+            .map(|(_, pixels)| Tile::Levels(pixels))
+            .chain(unrounded)
+            .collect()
     }
 
     /// What the model sees, for showing to a person: tiles that are cut from one scaling are put together again.
     pub fn views(&self, picture: Rgb) -> Vec<View> {
         let (canvases, mut views) = (self.canvases(picture), Vec::new());
-        let steps: Vec<(usize, Reframe)> = self.tiles.iter().map(|&canvas| self.steps[canvas - 1]).collect();
-        for tiles in
-            steps.chunk_by(|(a, a_step), (b, b_step)| (a, a_step.scaled) == (b, b_step.scaled) && a_step != b_step)
-        {
+        let steps: Vec<(usize, Reframe)> = self
+            .tiles
+            .iter()
+            .map(|&canvas| self.steps[canvas - 1])
+            .collect();
+        for tiles in steps.chunk_by(|(a, a_step), (b, b_step)| {
+            (a, a_step.scaled) == (b, b_step.scaled) && a_step != b_step
+        }) {
             let ((from, first), (_, last)) = (tiles[0], tiles[tiles.len() - 1]);
-            let corner = |step: &Reframe| [step.left.abs_diff(first.left), step.top.abs_diff(first.top)];
-            let window = Size::new(corner(&last)[0] + last.window.width, corner(&last)[1] + last.window.height);
+            let corner =
+                |step: &Reframe| [step.left.abs_diff(first.left), step.top.abs_diff(first.top)];
+            let window = Size::new(
+                corner(&last)[0] + last.window.width,
+                corner(&last)[1] + last.window.height,
+            );
             let tiles = tiles
                 .iter()
-                .map(|(_, step)| [corner(step)[0], corner(step)[1], step.window.width, step.window.height])
+                .map(|(_, step)| {
+                    [
+                        corner(step)[0],
+                        corner(step)[1],
+                        step.window.width,
+                        step.window.height,
+                    ]
+                })
                 .collect();
-            views.push(View { pixels: canvases[from].reframe(&Reframe { window, ..first }), tiles });
+            views.push(View {
+                pixels: canvases[from].reframe(&Reframe { window, ..first }),
+                tiles,
+            });
         }
         views.extend(self.unrounded.map(|(canvas, size)| {
-            let levels = canvases[canvas].stretch_unrounded(size).into_iter().map(|level| level.round() as u8);
-            View { pixels: Rgb::new(size, levels.collect()), tiles: vec![[0, 0, size.width, size.height]] }
+            let levels = canvases[canvas]
+                .stretch_unrounded(size)
+                .into_iter()
+                .map(|level| level.round() as u8);
+            View {
+                pixels: Rgb::new(size, levels.collect()),
+                tiles: vec![[0, 0, size.width, size.height]],
+            }
         }));
         views
     }

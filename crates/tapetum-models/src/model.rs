@@ -52,14 +52,31 @@ pub struct Weights<'a> {
 impl<'a> Weights<'a> {
     /// `quantization` is the flag's value. A sharded checkpoint's tensor names are checked before any download.
     pub fn open(spec: &'a ModelSpec, quantization: Option<&str>) -> Result<Self> {
-        let quantization = spec.scheme.reconcile(quantization, spec.checkpoint.name())?;
+        let quantization = spec
+            .scheme
+            .reconcile(quantization, spec.checkpoint.name())?;
         let (stem, other_stems) = (spec.family.names.stem, &spec.scheme.file_names);
         if let Some(files) = TensorFiles::indexed(&spec.checkpoint, stem, other_stems)? {
             let backend = Cpu::new(InstructionSet::Portable, 1)?.backend(DType::Bf16);
-            Self { spec, files, quantization }
-                .dry_run(&[backend], Capacity { step_tokens: 1, context: 1, sequences: 1 })?;
+            Self {
+                spec,
+                files,
+                quantization,
+            }
+            .dry_run(
+                &[backend],
+                Capacity {
+                    step_tokens: 1,
+                    context: 1,
+                    sequences: 1,
+                },
+            )?;
         }
-        Ok(Self { spec, files: TensorFiles::open(&spec.checkpoint, stem, other_stems)?, quantization })
+        Ok(Self {
+            spec,
+            files: TensorFiles::open(&spec.checkpoint, stem, other_stems)?,
+            quantization,
+        })
     }
 
     pub fn stored_dtype(&self) -> DType {
@@ -69,15 +86,24 @@ impl<'a> Weights<'a> {
     /// Checks every name and shape without reading a weight.
     pub fn dry_run(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Needs> {
         let dry_runs: Vec<DryRun<'_>> = ranks.iter().map(|rank| DryRun(&**rank)).collect();
-        let memories = dry_runs.iter().map(|memory| memory as &dyn Memory).collect();
+        let memories = dry_runs
+            .iter()
+            .map(|memory| memory as &dyn Memory)
+            .collect();
         let (_, needs) = self.read(&self.files.without_values(), ranks, memories, capacity)?;
         Ok(needs)
     }
 
     pub fn load(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Model> {
         let memories = ranks.iter().map(|rank| &**rank as &dyn Memory).collect();
-        let (model, Needs { footprints, .. }) = self.read(&self.files, ranks, memories, capacity)?;
-        let [packed, plain] = [0, 1].map(|form| footprints.iter().map(|rank| rank.quantized[form]).sum::<usize>());
+        let (model, Needs { footprints, .. }) =
+            self.read(&self.files, ranks, memories, capacity)?;
+        let [packed, plain] = [0, 1].map(|form| {
+            footprints
+                .iter()
+                .map(|rank| rank.quantized[form])
+                .sum::<usize>()
+        });
         if packed > 0 {
             tracing::info!("quantized layers take {packed} bytes, against {plain} in 16 bits");
         }
@@ -92,20 +118,40 @@ impl<'a> Weights<'a> {
         memories: Vec<&dyn Memory>,
         capacity: Capacity,
     ) -> Result<(Model, Needs)> {
-        let reading = |(backend, memory)| Reading::new(backend, memory, files, self.spec, self.quantization);
+        let reading =
+            |(backend, memory)| Reading::new(backend, memory, files, self.spec, self.quantization);
         let readings: Vec<Reading<'_>> = ranks.iter().zip(memories).map(reading).collect();
         let loaders: Vec<_> = readings.iter().map(Reading::loader).collect();
         let decoder = Decoder::load(&loaders, self.spec.decoder(), capacity)?;
         let encoder = |loader: &crate::checkpoint::Loader<'_>| {
-            Some(self.spec.vision()?.load(loader, capacity.context).map(|encoder| (loader.backend(), encoder)))
+            Some(
+                self.spec
+                    .vision()?
+                    .load(loader, capacity.context)
+                    .map(|encoder| (loader.backend(), encoder)),
+            )
         };
         let encoders = loaders.iter().filter_map(encoder).collect::<Result<_>>()?;
         readings[0].check_all_used()?;
         let footprint = |(reading, page): (&Reading<'_>, usize)| {
             let loaded = reading.footprint();
-            Footprint { page, workspace: loaded.workspace + decoder.spare_pages() * page, ..loaded }
+            Footprint {
+                page,
+                workspace: loaded.workspace + decoder.spare_pages() * page,
+                ..loaded
+            }
         };
-        let footprints = readings.iter().zip(decoder.page_bytes()).map(footprint).collect();
-        Ok((Model { decoder, encoders }, Needs { footprints, heads: readings[0].heads() }))
+        let footprints = readings
+            .iter()
+            .zip(decoder.page_bytes())
+            .map(footprint)
+            .collect();
+        Ok((
+            Model { decoder, encoders },
+            Needs {
+                footprints,
+                heads: readings[0].heads(),
+            },
+        ))
     }
 }

@@ -78,19 +78,33 @@ impl ModelSpec {
         let (family, config) = families::read(&checkpoint)?;
         let scheme = Scheme::read(&checkpoint, &config)?;
         let files = overrides.tokenizer.as_ref().unwrap_or(&checkpoint);
-        let is_tekken =
-            overrides.tekken || files.file("tokenizer.json")?.is_none() && files.file("tekken.json")?.is_some();
-        let tokenizer =
-            if is_tekken { Tokenizer::tekken(files)? } else { Tokenizer::read(files, family.obeys_tokenizer_class)? };
+        let is_tekken = overrides.tekken
+            || files.file("tokenizer.json")?.is_none() && files.file("tekken.json")?.is_some();
+        let tokenizer = if is_tekken {
+            Tokenizer::tekken(files)?
+        } else {
+            Tokenizer::read(files, family.obeys_tokenizer_class)?
+        };
         tokenizer.check_added_tokens(files, family.decoder.vocabulary)?;
-        let has_parts = is_tekken || family.template.is_some_and(|template| template.contains(BOUNDARY));
-        let tokenizer = if has_parts { tokenizer.in_parts() } else { tokenizer };
-        let slot = family.vision.as_ref().map(|vision| match vision.markers().slot {
-            Slot::Id(id) => {
-                tokenizer.added_token(tokenizer.name(id)).filter(|&found| found == id).ok_or(id.to_string())
-            }
-            Slot::Name(name) => tokenizer.added_token(name).ok_or(name.to_owned()),
-        });
+        let has_parts = is_tekken
+            || family
+                .template
+                .is_some_and(|template| template.contains(BOUNDARY));
+        let tokenizer = if has_parts {
+            tokenizer.in_parts()
+        } else {
+            tokenizer
+        };
+        let slot = family
+            .vision
+            .as_ref()
+            .map(|vision| match vision.markers().slot {
+                Slot::Id(id) => tokenizer
+                    .added_token(tokenizer.name(id))
+                    .filter(|&found| found == id)
+                    .ok_or(id.to_string()),
+                Slot::Name(name) => tokenizer.added_token(name).ok_or(name.to_owned()),
+            });
         let slot = slot.unwrap_or(Ok(u32::MAX)).map_err(|slot| {
             anyhow!(
                 "the picture token of {} is {slot}, which is not one of its tokenizer's added tokens",
@@ -99,10 +113,19 @@ impl ModelSpec {
         })?;
 
         let generation = checkpoint.settings("generation_config.json")?;
-        let defaults = GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
-        let mut source = overrides.chat_template.clone().or(family.own_template.clone());
-        for files in [Some(&checkpoint), overrides.tokenizer.as_ref()].into_iter().flatten().filter(|_| !is_tekken) {
-            source = source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
+        let defaults =
+            GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
+        let mut source = overrides
+            .chat_template
+            .clone()
+            .or(family.own_template.clone());
+        for files in [Some(&checkpoint), overrides.tokenizer.as_ref()]
+            .into_iter()
+            .flatten()
+            .filter(|_| !is_tekken)
+        {
+            source =
+                source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
         }
         let template = source.as_deref().or(family.template);
         let end_tokens = end_tokens::read(&generation, &config, &family, &tokenizer, template)?;
@@ -118,15 +141,23 @@ impl ModelSpec {
             end_tokens,
             hidden_tokens: OnceLock::new(),
         };
-        let compiled =
-            source.as_deref().or(spec.family.template).map(|source| spec.compile_template(source)).transpose()?;
+        let compiled = source
+            .as_deref()
+            .or(spec.family.template)
+            .map(|source| spec.compile_template(source))
+            .transpose()?;
         spec.template = compiled.or_else(|| is_tekken.then(ChatTemplate::mistral));
         Ok(spec)
     }
 
     pub fn compile_template(&self, source: &str) -> Result<ChatTemplate> {
         let roles = self.tokenizer.roles().iter();
-        ChatTemplate::new(source, roles.map(|(role, token)| (role.clone(), token.as_str().into())).collect())
+        ChatTemplate::new(
+            source,
+            roles
+                .map(|(role, token)| (role.clone(), token.as_str().into()))
+                .collect(),
+        )
     }
 
     pub fn decoder(&self) -> &DecoderConfig {
@@ -136,7 +167,10 @@ impl ModelSpec {
     /// Whether an answer's text leaves this token out, unless the request says otherwise.
     pub fn hides(&self, token: u32) -> bool {
         self.tokenizer.is_special(token)
-            && self.hidden_tokens.get_or_init(|| hidden_tokens::find(self)).contains(&token)
+            && self
+                .hidden_tokens
+                .get_or_init(|| hidden_tokens::find(self))
+                .contains(&token)
     }
 
     pub fn calls_in_tags(&self) -> bool {

@@ -18,9 +18,16 @@ pub struct RequestKeys {
 impl RequestKeys {
     pub fn new(cache_salt: &str, prompt: &Prompt) -> Self {
         let salt = blake3::hash(cache_salt.as_bytes());
-        let pictures =
-            prompt.pictures.iter().map(|placed| (placed.reach(), key(salt, (placed.picture.hash(), &placed.layout))));
-        Self { salt, pictures: pictures.collect() }
+        let pictures = prompt.pictures.iter().map(|placed| {
+            (
+                placed.reach(),
+                key(salt, (placed.picture.hash(), &placed.layout)),
+            )
+        });
+        Self {
+            salt,
+            pictures: pictures.collect(),
+        }
     }
 }
 
@@ -48,7 +55,10 @@ impl PageKeys {
                 .map(|(reach, key)| (reach.start..reach.end.min(end), key))
                 .collect();
             let previous = self.0.last().copied().unwrap_or(request.salt);
-            self.0.push(key(previous, (&tokens[start..end], pictures, frequency_set)));
+            self.0.push(key(
+                previous,
+                (&tokens[start..end], pictures, frequency_set),
+            ));
         }
     }
 }

@@ -41,11 +41,18 @@ impl Constraint {
             Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)?),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
             Self::Choice(choices) => {
-                let literals: Vec<String> =
-                    choices.iter().map(|choice| Value::from(choice.as_str()).to_string()).collect();
-                TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))
+                let literals: Vec<String> = choices
+                    .iter()
+                    .map(|choice| Value::from(choice.as_str()).to_string())
+                    .collect();
+                TopLevelGrammar::from_lark(format!(
+                    "start: CHOICE\nCHOICE: {}",
+                    literals.join(" | ")
+                ))
             }
-            Self::Grammar(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text).unwrap_or_else(|| text.clone())),
+            Self::Grammar(text) => {
+                TopLevelGrammar::from_lark(gbnf::to_lark(text).unwrap_or_else(|| text.clone()))
+            }
         })
     }
 }
@@ -53,9 +60,16 @@ impl Constraint {
 /// The library's messages go on with the whole grammar and its parser's state.
 fn invalid(what: &str, error: impl ToString) -> Error {
     let message = error.to_string();
-    let summary: Vec<&str> =
-        message.lines().map(str::trim).take_while(|line| !line.starts_with("<state>")).take(4).collect();
-    Error::Invalid(format!("{what}: {}", summary.join(" ").chars().take(400).collect::<String>()))
+    let summary: Vec<&str> = message
+        .lines()
+        .map(str::trim)
+        .take_while(|line| !line.starts_with("<state>"))
+        .take(4)
+        .collect();
+    Error::Invalid(format!(
+        "{what}: {}",
+        summary.join(" ").chars().take(400).collect::<String>()
+    ))
 }
 
 fn refused(error: impl ToString) -> Error {
@@ -68,13 +82,20 @@ pub struct Grammar(Matcher);
 
 impl Grammar {
     /// Narrows a mask of allowed tokens, of `words` words, to those that may come next.
-    pub(crate) fn restrict(&mut self, allowed: &mut Option<Vec<u32>>, words: usize) -> Result<(), Error> {
+    pub(crate) fn restrict(
+        &mut self,
+        allowed: &mut Option<Vec<u32>>,
+        words: usize,
+    ) -> Result<(), Error> {
         let mask = self
             .0
             .compute_mask_or_eos()
             .map_err(|error| invalid("the output format is too complex to follow", error))?;
         let allowed = allowed.get_or_insert_with(|| vec![u32::MAX; words]);
-        allowed.iter_mut().zip(mask.as_slice()).for_each(|(word, own)| *word &= own);
+        allowed
+            .iter_mut()
+            .zip(mask.as_slice())
+            .for_each(|(word, own)| *word &= own);
         Ok(())
     }
 
@@ -99,20 +120,30 @@ pub struct GrammarCompiler {
 
 impl GrammarCompiler {
     pub fn new(spec: Arc<ModelSpec>) -> Self {
-        Self { spec, factory: OnceLock::new(), cache: Mutex::default() }
+        Self {
+            spec,
+            factory: OnceLock::new(),
+            cache: Mutex::default(),
+        }
     }
 
     /// Callers share compiled grammars only if `owner` is equal, since a quick reply would show what another has sent.
     pub fn compile(&self, constraint: &Constraint, owner: usize) -> Result<Grammar, Error> {
         if constraint.source_bytes() > MAX_SOURCE_BYTES {
-            return Err(Error::Invalid(format!("the output format is over the limit of {MAX_SOURCE_BYTES} bytes")));
+            return Err(Error::Invalid(format!(
+                "the output format is over the limit of {MAX_SOURCE_BYTES} bytes"
+            )));
         }
         let key = format!("{owner} {constraint:?}");
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, matcher)) = cache().iter().find(|(known, _)| *known == key) {
             return Ok(Grammar(matcher.deep_clone()));
         }
-        let factory = self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(Clone::clone)?;
+        let factory = self
+            .factory
+            .get_or_init(|| self.build_factory())
+            .as_ref()
+            .map_err(Clone::clone)?;
         let grammar = constraint.grammar().map_err(refused)?;
         let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(refused)?));
         // The first mask builds most of the lexer, which should not happen on the engine's thread.
@@ -126,10 +157,14 @@ impl GrammarCompiler {
     }
 
     fn build_factory(&self) -> Result<ParserFactory, Error> {
-        let ModelSpec { tokenizer, end_tokens, .. } = &*self.spec;
-        let end = *end_tokens
-            .first()
-            .ok_or_else(|| Error::Invalid("structured output needs a model with an end token".to_owned()))?;
+        let ModelSpec {
+            tokenizer,
+            end_tokens,
+            ..
+        } = &*self.spec;
+        let end = *end_tokens.first().ok_or_else(|| {
+            Error::Invalid("structured output needs a model with an end token".to_owned())
+        })?;
         let word = |token: u32| {
             let is_special = tokenizer.is_special(token) || end_tokens.contains(&token);
             is_special
@@ -139,11 +174,14 @@ impl GrammarCompiler {
                 .collect()
         };
         let vocabulary = self.spec.decoder().vocabulary as u32;
-        let trie =
-            TokTrie::from(&TokRxInfo::new(vocabulary, end), &(0..vocabulary).map(word).collect::<Vec<Vec<u8>>>());
-        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
-        let mut factory =
-            ParserFactory::new_simple(&environment).map_err(|error| Error::Internal(error.to_string()))?;
+        let trie = TokTrie::from(
+            &TokRxInfo::new(vocabulary, end),
+            &(0..vocabulary).map(word).collect::<Vec<Vec<u8>>>(),
+        );
+        let environment: TokEnv =
+            Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
+        let mut factory = ParserFactory::new_simple(&environment)
+            .map_err(|error| Error::Internal(error.to_string()))?;
         factory.quiet();
         Ok(factory)
     }

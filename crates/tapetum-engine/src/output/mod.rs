@@ -32,16 +32,27 @@ impl Output {
             None => spec.hides(token),
         };
         let is_shown = !is_skipped && (stop_token.is_none() || stopping.keep_stop_token);
-        let bytes = if is_shown { spec.tokenizer.bytes(token) } else { &[] };
+        let bytes = if is_shown {
+            spec.tokenizer.bytes(token)
+        } else {
+            &[]
+        };
 
         let may_stop = self.length > stopping.min_tokens;
-        let (mut text, mut stop_text) = self.text.push(bytes, &stopping.texts, may_stop, stopping.keep_stop_text);
+        let (mut text, mut stop_text) =
+            self.text
+                .push(bytes, &stopping.texts, may_stop, stopping.keep_stop_text);
         // A special token that is left out of the text can still be named as a stop text.
         if is_skipped && may_stop && stop_text.is_none() {
-            stop_text = stopping.texts.iter().find(|stop| *stop == spec.tokenizer.name(token));
+            stop_text = stopping
+                .texts
+                .iter()
+                .find(|stop| *stop == spec.tokenizer.name(token));
         }
 
-        let finish = stop_token.or(stop_text.cloned().map(Finish::StopText)).or(otherwise);
+        let finish = stop_token
+            .or(stop_text.cloned().map(Finish::StopText))
+            .or(otherwise);
         if finish.is_some() {
             text += &self.text.flush();
         }

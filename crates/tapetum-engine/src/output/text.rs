@@ -20,14 +20,21 @@ impl TextStream {
         keep_stop: bool,
     ) -> (String, Option<&'a String>) {
         self.partial.extend(bytes);
-        let invalid_tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished = str::from_utf8(invalid_tail).is_err_and(|error| error.error_len().is_none());
+        let invalid_tail = self
+            .partial
+            .utf8_chunks()
+            .last()
+            .map_or(&[][..], |chunk| chunk.invalid());
+        let is_unfinished =
+            str::from_utf8(invalid_tail).is_err_and(|error| error.error_len().is_none());
         let whole = self.partial.len() - if is_unfinished { invalid_tail.len() } else { 0 };
         let known = self.held.len();
         self.held += &String::from_utf8_lossy(self.partial.drain(..whole).as_slice());
 
         let find = |stop: &'a String| {
-            let from = self.held.ceil_char_boundary((known + 1).saturating_sub(stop.len()));
+            let from = self
+                .held
+                .ceil_char_boundary((known + 1).saturating_sub(stop.len()));
             let start = from + self.held[from..].find(stop)?;
             Some((start + stop.len(), start, stop))
         };
@@ -36,10 +43,20 @@ impl TextStream {
             self.partial.clear();
             return (self.flush(), Some(stop));
         }
-        let may_begin_stop = |&start: &usize| stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
-        let certain = self.held.char_indices().map(|(start, _)| start).find(may_begin_stop).unwrap_or(self.held.len());
+        let may_begin_stop = |&start: &usize| {
+            stops
+                .iter()
+                .any(|stop| stop.starts_with(&self.held[start..]))
+        };
+        let certain = self
+            .held
+            .char_indices()
+            .map(|(start, _)| start)
+            .find(may_begin_stop)
+            .unwrap_or(self.held.len());
         // A stop text that stays in the answer need not be held back, only remembered.
-        let shown = self.held[self.shown..if keep_stop { self.held.len() } else { certain }].to_owned();
+        let shown =
+            self.held[self.shown..if keep_stop { self.held.len() } else { certain }].to_owned();
         self.held.drain(..certain);
         self.shown = if keep_stop { self.held.len() } else { 0 };
         (shown, None)
@@ -62,7 +79,12 @@ mod tests {
     fn stream(bytes: &[u8], cuts: &[usize], stops: &[String], keep_stop: bool) -> String {
         let (mut stream, mut shown, mut rest) = (TextStream::default(), String::new(), bytes);
         for &length in cuts.iter().cycle() {
-            let Some(token) = rest.split_off(..length.min(rest.len())).filter(|token| !token.is_empty()) else { break };
+            let Some(token) = rest
+                .split_off(..length.min(rest.len()))
+                .filter(|token| !token.is_empty())
+            else {
+                break;
+            };
             let (text, stop) = stream.push(token, stops, true, keep_stop);
             shown += &text;
             if stop.is_some() {

@@ -38,7 +38,10 @@ pub struct FeatureCache {
 
 impl FeatureCache {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, ..Self::default() }
+        Self {
+            capacity,
+            ..Self::default()
+        }
     }
 
     fn remove(&mut self, key: Hash) -> Option<Cached> {
@@ -56,7 +59,11 @@ impl FeatureCache {
         (self.clock, self.bytes) = (self.clock + 1, self.bytes + value.bytes());
         self.entries.insert(key, (self.clock, value));
         self.by_use.insert(self.clock, key);
-        while let Some((_, &oldest)) = self.by_use.first_key_value().filter(|_| self.bytes > self.capacity) {
+        while let Some((_, &oldest)) = self
+            .by_use
+            .first_key_value()
+            .filter(|_| self.bytes > self.capacity)
+        {
             self.remove(oldest);
         }
     }
@@ -68,11 +75,17 @@ impl FeatureCache {
     }
 
     pub fn tile(&mut self, key: Hash) -> Option<Arc<Features>> {
-        if let Cached::Tile(features) = self.get(key)? { Some(features) } else { None }
+        if let Cached::Tile(features) = self.get(key)? {
+            Some(features)
+        } else {
+            None
+        }
     }
 
     pub fn picture(&mut self, key: Hash) -> Option<Vec<Arc<Features>>> {
-        let Cached::Picture(tiles) = self.get(key)? else { return None };
+        let Cached::Picture(tiles) = self.get(key)? else {
+            return None;
+        };
         tiles.iter().map(|&tile| self.tile(tile)).collect()
     }
 }
@@ -86,12 +99,19 @@ mod tests {
     #[test]
     fn the_least_recently_used_tile_goes_and_takes_its_picture_with_it() {
         let key = |name: &str| blake3::hash(name.as_bytes());
-        let tile = || Cached::Tile(Arc::new(Features { depths: vec![FeatureMatrix::Host(vec![0.0; 1000])] }));
+        let tile = || {
+            Cached::Tile(Arc::new(Features {
+                depths: vec![FeatureMatrix::Host(vec![0.0; 1000])],
+            }))
+        };
         let mut cache = FeatureCache::new(9000);
         cache.insert(key("a"), tile());
         cache.insert(key("b"), tile());
         cache.insert(key("picture"), Cached::Picture([key("b"), key("a")].into()));
-        assert_eq!(cache.picture(key("picture")).map(|tiles| tiles.len()), Some(2));
+        assert_eq!(
+            cache.picture(key("picture")).map(|tiles| tiles.len()),
+            Some(2)
+        );
         cache.insert(key("c"), tile());
         assert!(cache.tile(key("b")).is_none() && cache.picture(key("picture")).is_none());
         assert!(cache.tile(key("a")).is_some() && cache.bytes <= 9000);

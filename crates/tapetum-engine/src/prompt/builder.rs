@@ -31,7 +31,12 @@ pub struct PromptLimits {
 
 impl Default for PromptLimits {
     fn default() -> Self {
-        Self { tokens: None, text_bytes: None, pictures: 999, picture_pixels: Picture::DEFAULT_MAX_PIXELS }
+        Self {
+            tokens: None,
+            text_bytes: None,
+            pictures: 999,
+            picture_pixels: Picture::DEFAULT_MAX_PIXELS,
+        }
     }
 }
 
@@ -53,8 +58,15 @@ pub struct PromptBuilder {
 
 impl PromptBuilder {
     pub fn new(spec: Arc<ModelSpec>, context: usize, limits: PromptLimits) -> Self {
-        let text_limit = limits.text_bytes.unwrap_or((context * spec.tokenizer.longest_token()).max(MIN_TEXT_LIMIT));
-        Self { spec, context, limits, text_limit }
+        let text_limit = limits
+            .text_bytes
+            .unwrap_or((context * spec.tokenizer.longest_token()).max(MIN_TEXT_LIMIT));
+        Self {
+            spec,
+            context,
+            limits,
+            text_limit,
+        }
     }
 
     /// Tokens of a prompt and its answer together.
@@ -64,7 +76,10 @@ impl PromptBuilder {
 
     /// An answer needs room for one token.
     pub fn longest_prompt(&self) -> usize {
-        self.limits.tokens.unwrap_or(usize::MAX).min(self.context - 1)
+        self.limits
+            .tokens
+            .unwrap_or(usize::MAX)
+            .min(self.context - 1)
     }
 
     pub fn spec(&self) -> &Arc<ModelSpec> {
@@ -93,20 +108,43 @@ impl PromptBuilder {
     pub fn build(&self, input: &Input, options: &PictureOptions) -> Result<Prompt, Error> {
         let prompt = match input {
             Input::Chat(chat) => self.fit(&chat::render(&self.spec, chat)?, options)?,
-            Input::Raw { parts, add_special_tokens } => {
-                let (markers, mut indices) = (self.spec.vision().map(|vision| vision.markers()), 0..);
-                let mut placeholder =
-                    || markers.zip(indices.next()).map(|(markers, index)| markers.placeholder_of(index));
+            Input::Raw {
+                parts,
+                add_special_tokens,
+            } => {
+                let (markers, mut indices) =
+                    (self.spec.vision().map(|vision| vision.markers()), 0..);
+                let mut placeholder = || {
+                    markers
+                        .zip(indices.next())
+                        .map(|(markers, index)| markers.placeholder_of(index))
+                };
                 let text = parts
                     .iter()
-                    .filter_map(|part| if let Part::Text(text) = part { Some(text.clone()) } else { placeholder() })
+                    .filter_map(|part| {
+                        if let Part::Text(text) = part {
+                            Some(text.clone())
+                        } else {
+                            placeholder()
+                        }
+                    })
                     .collect();
                 let pictures = chat::pictures(parts).collect();
-                self.fit(&Draft { text, pictures, shield: None, add_special_tokens: *add_special_tokens }, options)?
+                self.fit(
+                    &Draft {
+                        text,
+                        pictures,
+                        shield: None,
+                        add_special_tokens: *add_special_tokens,
+                    },
+                    options,
+                )?
             }
-            Input::Tokens(tokens) => {
-                Prompt { tokens: tokens.clone(), text: self.spec.tokenizer.decode(tokens), ..Prompt::default() }
-            }
+            Input::Tokens(tokens) => Prompt {
+                tokens: tokens.clone(),
+                text: self.spec.tokenizer.decode(tokens),
+                ..Prompt::default()
+            },
         };
         self.check_tokens("the prompt", &prompt.tokens)?;
         Ok(prompt)
@@ -115,9 +153,9 @@ impl PromptBuilder {
     pub fn check_tokens(&self, what: &str, tokens: &[u32]) -> Result<(), Error> {
         let vocabulary = self.spec.decoder().vocabulary;
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            Some(token) => {
-                Err(Error::Invalid(format!("{what} has token id {token}, but this model's are below {vocabulary}")))
-            }
+            Some(token) => Err(Error::Invalid(format!(
+                "{what} has token id {token}, but this model's are below {vocabulary}"
+            ))),
             None => Ok(()),
         }
     }
@@ -125,15 +163,25 @@ impl PromptBuilder {
     pub fn check_length(&self, prompt: &Prompt) -> Result<(), Error> {
         match prompt.tokens.len() {
             0 => Err(Error::Invalid("the prompt is empty".to_owned())),
-            length if length > self.longest_prompt() => {
-                Err(too_long::explain(prompt, self.limits.tokens, self.context, self.spec.decoder().context))
-            }
+            length if length > self.longest_prompt() => Err(too_long::explain(
+                prompt,
+                self.limits.tokens,
+                self.context,
+                self.spec.decoder().context,
+            )),
             _ => Ok(()),
         }
     }
 
-    pub fn picture_cost(&self, size: Size, index: usize, options: &PictureOptions) -> Result<PictureCost, Error> {
-        Ok(self.lay_out(size, index, &options.layout, options.max_tokens)?.1)
+    pub fn picture_cost(
+        &self,
+        size: Size,
+        index: usize,
+        options: &PictureOptions,
+    ) -> Result<PictureCost, Error> {
+        Ok(self
+            .lay_out(size, index, &options.layout, options.max_tokens)?
+            .1)
     }
 
     fn lay_out(
@@ -149,23 +197,33 @@ impl PromptBuilder {
             layout if Some(layout.slot_count()) > budget => Ok(layout.slot_count()),
             layout => self.cost(vision, size, &layout).map(|cost| cost.tokens),
         };
-        let fitted = budget.map(|budget| fitting::within(options, budget, tokens)).transpose()?;
+        let fitted = budget
+            .map(|budget| fitting::within(options, budget, tokens))
+            .transpose()?;
         let layout = vision.layout(size, index, fitted.as_ref().unwrap_or(options));
         let cost = self.cost(vision, size, &layout)?;
         if let Some(budget) = budget.filter(|&budget| cost.tokens > budget) {
             return Err(Error::picture(
                 index,
-                format!("costs at least {} tokens, but max_image_tokens is {budget}", cost.tokens),
+                format!(
+                    "costs at least {} tokens, but max_image_tokens is {budget}",
+                    cost.tokens
+                ),
             ));
         }
         if layout.largest_tile() > vision.max_tile_pixels() {
             let most = vision.max_tile_pixels();
             return Err(Error::picture(
                 index,
-                format!("would be scaled past this model's {most} pixels; lower mm_processor_kwargs"),
+                format!(
+                    "would be scaled past this model's {most} pixels; lower mm_processor_kwargs"
+                ),
             ));
         }
-        let (canvas, limit) = (layout.largest_canvas(), Picture::most_canvas_pixels(self.limits.picture_pixels));
+        let (canvas, limit) = (
+            layout.largest_canvas(),
+            Picture::most_canvas_pixels(self.limits.picture_pixels),
+        );
         if canvas as u64 > limit {
             return Err(Error::picture(
                 index,
@@ -181,22 +239,36 @@ impl PromptBuilder {
     /// If the prompt is too long, looks for a budget for its pictures under which it is not.
     fn fit(&self, draft: &Draft, options: &PictureOptions) -> Result<Prompt, Error> {
         let whole = match self.tokenize(draft, &options.layout, options.max_tokens)? {
-            Ok(prompt) if prompt.tokens.len() <= self.longest_prompt() || prompt.pictures.is_empty() => {
+            Ok(prompt)
+                if prompt.tokens.len() <= self.longest_prompt() || prompt.pictures.is_empty() =>
+            {
                 return Ok(prompt);
             }
             too_long => too_long,
         };
-        let within = |budget| self.tokenize(draft, &options.layout, Some(budget)).ok()?.ok();
+        let within = |budget| {
+            self.tokenize(draft, &options.layout, Some(budget))
+                .ok()?
+                .ok()
+        };
         let shrunk = match &whole {
             Ok(prompt) => self.shrink(prompt, within),
             // This budget is many times an equal share of the context, and bounds the work of counting.
-            Err(_) => within(self.hopeless_slots() / draft.pictures.len()).and_then(|part| self.shrink(&part, within)),
+            Err(_) => within(self.hopeless_slots() / draft.pictures.len())
+                .and_then(|part| self.shrink(&part, within)),
         };
         let budget_to_fit = shrunk.as_ref().and_then(Prompt::shrunk_to);
         match (shrunk, whole) {
             (Some(shrunk), _) if options.fit => Ok(shrunk),
-            (_, Ok(prompt)) => Ok(Prompt { budget_to_fit, ..prompt }),
-            (_, Err(hopeless)) => Err(too_long::explain_pictures(hopeless, self.context, budget_to_fit)),
+            (_, Ok(prompt)) => Ok(Prompt {
+                budget_to_fit,
+                ..prompt
+            }),
+            (_, Err(hopeless)) => Err(too_long::explain_pictures(
+                hopeless,
+                self.context,
+                budget_to_fit,
+            )),
         }
     }
 
@@ -207,27 +279,43 @@ impl PromptBuilder {
         let to = |length: usize| {
             let budget = fitting::fair_budget(costs.clone(), length.checked_sub(text_tokens)?);
             let shrunk = within(budget)?;
-            (shrunk.tokens.len() <= self.longest_prompt()).then_some(Prompt { shrunk_to: Some(budget), ..shrunk })
+            (shrunk.tokens.len() <= self.longest_prompt()).then_some(Prompt {
+                shrunk_to: Some(budget),
+                ..shrunk
+            })
         };
-        let with_room = self.longest_prompt().min(self.context - ANSWER_ROOM.min(self.context / 4));
+        let with_room = self
+            .longest_prompt()
+            .min(self.context - ANSWER_ROOM.min(self.context / 4));
         to(with_room).or_else(|| to(self.longest_prompt()))
     }
 
     fn vision(&self) -> Result<&dyn Vision, Error> {
         let name = self.spec.checkpoint.name();
         self.spec.vision().ok_or_else(|| {
-            Error::Invalid(format!("{name} reads only text; remove the pictures, or use a vision model"))
+            Error::Invalid(format!(
+                "{name} reads only text; remove the pictures, or use a vision model"
+            ))
         })
     }
 
     fn encode(&self, text: &str, shield: Option<&Shield>) -> Result<Vec<u32>, Error> {
-        self.spec.tokenizer.encode(text, shield).map_err(|error| Error::Invalid(error.to_string()))
+        self.spec
+            .tokenizer
+            .encode(text, shield)
+            .map_err(|error| Error::Invalid(error.to_string()))
     }
 
     /// A run of slots is written as one slot token, and gets its length once the text is tokenized.
     fn write_pieces(&self, layout: &Layout, text: &mut String) {
         let slot = self.spec.tokenizer.name(self.spec.slot);
-        text.extend(layout.pieces.iter().map(|piece| if let Piece::Text(text) = piece { text } else { slot }));
+        text.extend(layout.pieces.iter().map(|piece| {
+            if let Piece::Text(text) = piece {
+                text
+            } else {
+                slot
+            }
+        }));
     }
 
     /// Once pictures have more slots than this, neither the tokens around them nor the other pictures are counted.
@@ -241,8 +329,15 @@ impl PromptBuilder {
             self.write_pieces(layout, &mut text);
         }
         let tokens = self.encode(&vision.tidy(text), None)?;
-        let around = tokens.iter().filter(|&&token| token != self.spec.slot).count();
-        Ok(PictureCost { size, tiles: layout.tile_count(), tokens: around + layout.slot_count() })
+        let around = tokens
+            .iter()
+            .filter(|&&token| token != self.spec.slot)
+            .count();
+        Ok(PictureCost {
+            size,
+            tiles: layout.tile_count(),
+            tokens: around + layout.slot_count(),
+        })
     }
 
     fn tokenize(
@@ -262,35 +357,66 @@ impl PromptBuilder {
             let (layout, cost) = self.lay_out(picture.size(), index, &options, budget)?;
             slots += layout.slot_count();
             if slots > self.hopeless_slots() {
-                return Ok(Err(Hopeless { pictures: index + 1, slots }));
+                return Ok(Err(Hopeless {
+                    pictures: index + 1,
+                    slots,
+                }));
             }
             let (picture, layout) = (picture.clone(), Arc::new(layout));
-            pictures.push(PlacedPicture { picture, layout, cost, runs: Vec::new(), span: 0..0 });
+            pictures.push(PlacedPicture {
+                picture,
+                layout,
+                cost,
+                runs: Vec::new(),
+                span: 0..0,
+            });
         }
         let text = match self.spec.vision() {
             Some(vision) => &self.expand(vision, &draft.text, &pictures)?,
             None => &draft.text,
         };
         let bos = tokenizer.role("bos_token");
-        let mut tokens =
-            match (draft.add_special_tokens && !bos.is_some_and(|bos| text.starts_with(bos)), tokenizer.frame()) {
-                (false, _) => self.encode(text, shield)?,
-                (true, _) if self.spec.writes_bos() => {
-                    self.encode(&format!("{}{}", bos.unwrap_or_default(), text.trim_start_matches(' ')), shield)?
-                }
-                (true, [before, after]) => [before, &self.encode(text, shield)?, after].concat(),
-            };
+        let mut tokens = match (
+            draft.add_special_tokens && !bos.is_some_and(|bos| text.starts_with(bos)),
+            tokenizer.frame(),
+        ) {
+            (false, _) => self.encode(text, shield)?,
+            (true, _) if self.spec.writes_bos() => self.encode(
+                &format!(
+                    "{}{}",
+                    bos.unwrap_or_default(),
+                    text.trim_start_matches(' ')
+                ),
+                shield,
+            )?,
+            (true, [before, after]) => [before, &self.encode(text, shield)?, after].concat(),
+        };
         if let Some(vision) = self.spec.vision() {
             tokens = self.place_slots(vision, &tokens, &mut pictures)?;
         }
-        let two_way =
-            self.spec.vision().is_some_and(|vision| matches!(vision.markers().attachment, Attachment::TwoWay { .. }));
-        let text =
-            shield.map_or_else(|| draft.text.clone(), |shield| shield.uncover(&draft.text).replace(BOUNDARY, ""));
-        Ok(Ok(Prompt { tokens, pictures, two_way, text, ..Prompt::default() }))
+        let two_way = self
+            .spec
+            .vision()
+            .is_some_and(|vision| matches!(vision.markers().attachment, Attachment::TwoWay { .. }));
+        let text = shield.map_or_else(
+            || draft.text.clone(),
+            |shield| shield.uncover(&draft.text).replace(BOUNDARY, ""),
+        );
+        Ok(Ok(Prompt {
+            tokens,
+            pictures,
+            two_way,
+            text,
+            ..Prompt::default()
+        }))
     }
 
-    fn expand(&self, vision: &dyn Vision, text: &str, pictures: &[PlacedPicture]) -> Result<String, Error> {
+    fn expand(
+        &self,
+        vision: &dyn Vision,
+        text: &str,
+        pictures: &[PlacedPicture],
+    ) -> Result<String, Error> {
         let placeholder = &vision.markers().placeholder;
         let (texts, _) = vision.markers().split(text);
         if texts.len() != pictures.len() + 1 {
@@ -316,7 +442,10 @@ impl PromptBuilder {
     ) -> Result<Vec<u32>, Error> {
         let markers = vision.markers();
         let mismatch = || {
-            let (slot, placeholder) = (self.spec.tokenizer.name(self.spec.slot), &markers.placeholder);
+            let (slot, placeholder) = (
+                self.spec.tokenizer.name(self.spec.slot),
+                &markers.placeholder,
+            );
             Error::Invalid(format!(
                 "the prompt has a {slot} that belongs to no picture; this model's placeholder is {placeholder}"
             ))
@@ -325,7 +454,9 @@ impl PromptBuilder {
         let mut placed = texts.next().unwrap_or_default().to_vec();
         for picture in pictures.iter_mut() {
             for piece in &picture.layout.pieces {
-                let Piece::Slots { tile, rows } = piece else { continue };
+                let Piece::Slots { tile, rows } = piece else {
+                    continue;
+                };
                 picture.runs.push(SlotRun {
                     tokens: placed.len()..placed.len() + rows.len(),
                     tile: *tile,
@@ -343,9 +474,15 @@ impl PromptBuilder {
                     .zip(0..)
                     .skip(run.tokens.end)
                     .find(|(token, _)| [self.spec.slot, until].contains(token));
-                run.tokens.end = ending.map_or(usize::MAX, |(&token, index)| index + usize::from(token == until));
+                run.tokens.end = ending.map_or(usize::MAX, |(&token, index)| {
+                    index + usize::from(token == until)
+                });
             }
         }
-        if texts.next().is_some() { Err(mismatch()) } else { Ok(placed) }
+        if texts.next().is_some() {
+            Err(mismatch())
+        } else {
+            Ok(placed)
+        }
     }
 }

@@ -27,11 +27,23 @@ pub(super) struct Draft {
 }
 
 pub fn pictures(parts: &[Part]) -> impl Iterator<Item = Attached> {
-    parts.iter().filter_map(|part| if let Part::Picture(picture) = part { Some(picture.clone()) } else { None })
+    parts.iter().filter_map(|part| {
+        if let Part::Picture(picture) = part {
+            Some(picture.clone())
+        } else {
+            None
+        }
+    })
 }
 
 fn texts(parts: &[Part]) -> impl Iterator<Item = &str> {
-    parts.iter().filter_map(|part| if let Part::Text(text) = part { Some(text.as_str()) } else { None })
+    parts.iter().filter_map(|part| {
+        if let Part::Text(text) = part {
+            Some(text.as_str())
+        } else {
+            None
+        }
+    })
 }
 
 /// Empty content is one empty text: templates index the first part.
@@ -53,7 +65,10 @@ fn cover_json(shield: &Shield, value: &Value) -> Value {
 }
 
 fn cover_entries(shield: &Shield, entries: &Map<String, Value>) -> Map<String, Value> {
-    entries.iter().map(|(key, value)| (shield.cover(key), cover_json(shield, value))).collect()
+    entries
+        .iter()
+        .map(|(key, value)| (shield.cover(key), cover_json(shield, value)))
+        .collect()
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +83,10 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn refusal(&self, reason: &str) -> Error {
-        Error::Template(format!("the chat template refused these messages: {}", self.shield.uncover(reason)))
+        Error::Template(format!(
+            "the chat template refused these messages: {}",
+            self.shield.uncover(reason)
+        ))
     }
 
     /// `contents` has the parts of each message.
@@ -81,8 +99,13 @@ impl Writer<'_> {
         }
         let mut variables = cover_entries(self.shield, &self.chat.variables);
         variables.insert("messages".into(), written.into());
-        variables.insert("add_generation_prompt".into(), self.chat.add_generation_prompt.into());
-        self.template.render(variables).map_err(|reason| self.refusal(&reason))
+        variables.insert(
+            "add_generation_prompt".into(),
+            self.chat.add_generation_prompt.into(),
+        );
+        self.template
+            .render(variables)
+            .map_err(|reason| self.refusal(&reason))
     }
 
     /// Fails unless the template shows every text and every picture.
@@ -92,16 +115,32 @@ impl Writer<'_> {
         let mut contents: Vec<Vec<Part>> = messages.iter().map(parts).collect();
         let mut roles_of_probes = Vec::new();
         for (message, parts) in messages.iter().zip(&mut contents) {
-            for part in parts.iter_mut().filter(|part| matches!(part, Part::Text(text) if !text.trim().is_empty())) {
+            for part in parts
+                .iter_mut()
+                .filter(|part| matches!(part, Part::Text(text) if !text.trim().is_empty()))
+            {
                 *part = Part::Text(format!("{PROBE}{}.", roles_of_probes.len()));
                 roles_of_probes.push(&message.role);
             }
         }
-        let text = Writer { typed_placeholders: false, ..*self }.write(messages, &contents)?;
-        let numbers = text.split(PROBE).skip(1).filter_map(|rest| rest.split_once('.')?.0.parse().ok());
+        let text = Writer {
+            typed_placeholders: false,
+            ..*self
+        }
+        .write(messages, &contents)?;
+        let numbers = text
+            .split(PROBE)
+            .skip(1)
+            .filter_map(|rest| rest.split_once('.')?.0.parse().ok());
         let shown: HashSet<usize> = numbers.collect();
-        if let Some((_, role)) = roles_of_probes.iter().enumerate().find(|(number, _)| !shown.contains(number)) {
-            return Err(Error::Template(format!("the chat template leaves out the text of a {role} message")));
+        if let Some((_, role)) = roles_of_probes
+            .iter()
+            .enumerate()
+            .find(|(number, _)| !shown.contains(number))
+        {
+            return Err(Error::Template(format!(
+                "the chat template leaves out the text of a {role} message"
+            )));
         }
         let sent = contents.iter().flat_map(|parts| pictures(parts)).count();
         match self.markers.map(|markers| markers.split(&text).1.len()) {
@@ -116,14 +155,23 @@ impl Writer<'_> {
     fn arrange(&self) -> Result<Cow<'_, [Message]>, Error> {
         let unchanged = Ok(Cow::Borrowed(&self.chat.messages[..]));
         // One that never shows a user's text is not a chat format: its author builds the prompt from other variables.
-        if self.template.forms("user") == (ContentForms { string: false, list: false }) {
+        if self.template.forms("user")
+            == (ContentForms {
+                string: false,
+                list: false,
+            })
+        {
             return unchanged;
         }
-        let Err(mut problem) = self.check_complete(&self.chat.messages) else { return unchanged };
+        let Err(mut problem) = self.check_complete(&self.chat.messages) else {
+            return unchanged;
+        };
         let mut messages = self.chat.messages.clone();
         for repair in REPAIRS {
             if repair(&mut messages) {
-                let Err(left) = self.check_complete(&messages) else { return Ok(Cow::Owned(messages)) };
+                let Err(left) = self.check_complete(&messages) else {
+                    return Ok(Cow::Owned(messages));
+                };
                 problem = left;
             }
         }
@@ -132,17 +180,26 @@ impl Writer<'_> {
 
     fn message(&self, message: &Message, parts: &[Part], first_picture: usize) -> Value {
         let forms = self.template.forms(&message.role);
-        let is_plain =
-            matches!(message.content, Content::Text(_)) || message.role == "tool" && pictures(parts).count() == 0;
-        let as_string = if is_plain { forms.string || !forms.list } else { forms.string && !forms.list };
+        let is_plain = matches!(message.content, Content::Text(_))
+            || message.role == "tool" && pictures(parts).count() == 0;
+        let as_string = if is_plain {
+            forms.string || !forms.list
+        } else {
+            forms.string && !forms.list
+        };
         let part = |part: &Part| match part {
             Part::Text(text) => json!({"type": "text", "text": self.shield.cover(text)}),
             Part::Picture(_) => json!({"type": "image"}),
         };
-        let content =
-            if as_string { self.string(parts, first_picture).into() } else { parts.iter().map(part).collect() };
-        let mut entries =
-            Map::from_iter([("role".into(), self.shield.cover(&message.role).into()), ("content".into(), content)]);
+        let content = if as_string {
+            self.string(parts, first_picture).into()
+        } else {
+            parts.iter().map(part).collect()
+        };
+        let mut entries = Map::from_iter([
+            ("role".into(), self.shield.cover(&message.role).into()),
+            ("content".into(), content),
+        ]);
         entries.extend(cover_entries(self.shield, &message.fields));
         entries.into()
     }
@@ -152,13 +209,15 @@ impl Writer<'_> {
         let mut indices = first_picture..;
         let mut ordered: Vec<&Part> = parts.iter().collect();
         ordered.sort_by_key(|part| {
-            matches!(part, Part::Text(_)) && !self.markers.is_some_and(|markers| markers.keeps_order)
+            matches!(part, Part::Text(_))
+                && !self.markers.is_some_and(|markers| markers.keeps_order)
         });
         let line = |part: &Part| match (part, self.markers) {
             (Part::Text(text), Some(markers)) if self.typed_placeholders => {
                 let (texts, indices) = markers.split(text);
-                let placeholders =
-                    indices.into_iter().map(|index| markers.placeholder_of(index.unwrap_or(0).min(usize::MAX - 1)));
+                let placeholders = indices
+                    .into_iter()
+                    .map(|index| markers.placeholder_of(index.unwrap_or(0).min(usize::MAX - 1)));
                 let placeholders = placeholders.chain([String::new()]);
                 Some(
                     texts
@@ -169,11 +228,17 @@ impl Writer<'_> {
                 )
             }
             (Part::Text(text), _) => Some(self.shield.cover(text)),
-            (Part::Picture(_), markers) => {
-                Some(markers.filter(|_| !self.typed_placeholders)?.placeholder_of(indices.next()?))
-            }
+            (Part::Picture(_), markers) => Some(
+                markers
+                    .filter(|_| !self.typed_placeholders)?
+                    .placeholder_of(indices.next()?),
+            ),
         };
-        ordered.into_iter().filter_map(line).collect::<Vec<_>>().join("\n")
+        ordered
+            .into_iter()
+            .filter_map(line)
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 }
 
@@ -183,10 +248,16 @@ fn in_order_of_placeholders(
     text: &str,
     markers: Option<&Markers>,
 ) -> Result<Vec<Attached>, Error> {
-    let Some(markers) = markers.filter(|markers| markers.numbered.is_some()) else { return Ok(pictures) };
+    let Some(markers) = markers.filter(|markers| markers.numbered.is_some()) else {
+        return Ok(pictures);
+    };
     let indices: Vec<usize> = markers.split(text).1.into_iter().flatten().collect();
-    if indices.len() == pictures.len() && (0..pictures.len()).all(|index| indices.contains(&index)) {
-        return Ok(indices.into_iter().map(|index| pictures[index].clone()).collect());
+    if indices.len() == pictures.len() && (0..pictures.len()).all(|index| indices.contains(&index))
+    {
+        return Ok(indices
+            .into_iter()
+            .map(|index| pictures[index].clone())
+            .collect());
     }
     Err(Error::Invalid(format!(
         "the placeholders must name each of the {} picture(s) once, from {} on",
@@ -196,52 +267,89 @@ fn in_order_of_placeholders(
 }
 
 pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<Draft, Error> {
-    let template = chat.template.as_deref().or(spec.template.as_ref()).ok_or_else(|| {
-        Error::Template(format!(
-            "{} has no chat template; send a raw prompt, or give --chat-template",
-            spec.checkpoint.name()
-        ))
-    })?;
-    if chat.variables.get("documents").is_some_and(|documents| *documents != json!([]))
+    let template = chat
+        .template
+        .as_deref()
+        .or(spec.template.as_ref())
+        .ok_or_else(|| {
+            Error::Template(format!(
+                "{} has no chat template; send a raw prompt, or give --chat-template",
+                spec.checkpoint.name()
+            ))
+        })?;
+    if chat
+        .variables
+        .get("documents")
+        .is_some_and(|documents| *documents != json!([]))
         && !template.mentions("documents")
     {
-        return Err(Error::Template("the chat template leaves out `documents`; put them in a message".to_owned()));
+        return Err(Error::Template(
+            "the chat template leaves out `documents`; put them in a message".to_owned(),
+        ));
     }
     let contents: Vec<Vec<Part>> = chat.messages.iter().map(parts).collect();
     let picture_count = contents.iter().flat_map(|parts| pictures(parts)).count();
     let all_texts = || contents.iter().flat_map(|parts| texts(parts));
 
     let markers = spec.vision().map(|vision| vision.markers());
-    let other_text =
-        json!([chat.variables, chat.messages.iter().map(|m| json!([m.role, m.fields])).collect::<Value>()]).to_string();
-    let guarded = spec
-        .tokenizer
-        .special_names()
-        .chain(markers.into_iter().flat_map(|markers| [markers.opening(), spec.tokenizer.name(spec.slot)]));
-    let shield = Shield::new(guarded, all_texts().chain([other_text.as_str()]))
-        .ok_or_else(|| Error::Invalid("the messages use every private-use character; remove some".to_owned()))?;
+    let other_text = json!([
+        chat.variables,
+        chat.messages
+            .iter()
+            .map(|m| json!([m.role, m.fields]))
+            .collect::<Value>()
+    ])
+    .to_string();
+    let guarded = spec.tokenizer.special_names().chain(
+        markers
+            .into_iter()
+            .flat_map(|markers| [markers.opening(), spec.tokenizer.name(spec.slot)]),
+    );
+    let shield =
+        Shield::new(guarded, all_texts().chain([other_text.as_str()])).ok_or_else(|| {
+            Error::Invalid("the messages use every private-use character; remove some".to_owned())
+        })?;
 
     let typed_placeholders = !template.forms("user").list
         && picture_count > 0
-        && all_texts().map(|text| markers.map_or(0, |markers| markers.split(text).1.len())).sum::<usize>()
+        && all_texts()
+            .map(|text| markers.map_or(0, |markers| markers.split(text).1.len()))
+            .sum::<usize>()
             == picture_count;
-    let writer = Writer { template, shield: &shield, markers, chat, typed_placeholders };
+    let writer = Writer {
+        template,
+        shield: &shield,
+        markers,
+        chat,
+        typed_placeholders,
+    };
 
     let messages = writer.arrange()?;
     let mut contents: Vec<Vec<Part>> = messages.iter().map(parts).collect();
     if chat.continue_final_message {
-        let last_text = contents.last_mut().into_iter().flatten().rfind(|part| matches!(part, Part::Text(_)));
+        let last_text = contents
+            .last_mut()
+            .into_iter()
+            .flatten()
+            .rfind(|part| matches!(part, Part::Text(_)));
         let Some(Part::Text(text)) = last_text else {
-            return Err(Error::Invalid("continue_final_message is set, but the last message has no text".to_owned()));
+            return Err(Error::Invalid(
+                "continue_final_message is set, but the last message has no text".to_owned(),
+            ));
         };
         *text += CONTINUE_MARK;
     }
     let pictures: Vec<Attached> = contents.iter().flat_map(|parts| pictures(parts)).collect();
     let mut text = writer.write(&messages, &contents)?;
     if chat.continue_final_message {
-        let end =
-            text.rfind(CONTINUE_MARK.trim_end()).ok_or_else(|| writer.refusal("it does not show the last one"))?;
-        text.truncate(if text[end..].starts_with(CONTINUE_MARK) { end } else { text[..end].trim_end().len() });
+        let end = text
+            .rfind(CONTINUE_MARK.trim_end())
+            .ok_or_else(|| writer.refusal("it does not show the last one"))?;
+        text.truncate(if text[end..].starts_with(CONTINUE_MARK) {
+            end
+        } else {
+            text[..end].trim_end().len()
+        });
     }
     Ok(Draft {
         pictures: in_order_of_placeholders(pictures, &text, markers)?,

@@ -16,7 +16,10 @@ pub fn with_own_size(options: &LayoutOptions, own: OwnSize, picture: Size) -> La
         let scale = (pixels as f64 / picture.pixels() as f64).sqrt();
         (picture.width.max(picture.height) as f64 * scale).ceil() as usize
     };
-    let side_limits = [own.low_detail.then_some(LOW_DETAIL_SIDE), own.max_pixels.map(longer_side)];
+    let side_limits = [
+        own.low_detail.then_some(LOW_DETAIL_SIDE),
+        own.max_pixels.map(longer_side),
+    ];
     LayoutOptions {
         min_pixels: own.min_pixels.or(options.min_pixels),
         max_pixels: own.max_pixels.or(options.max_pixels),
@@ -34,11 +37,18 @@ pub fn within<E>(
     if cost(options)? <= budget {
         return Ok(options.clone());
     }
-    let capped = |side| LayoutOptions { side_limit: Some(side), ..options.clone() };
+    let capped = |side| LayoutOptions {
+        side_limit: Some(side),
+        ..options.clone()
+    };
     let (mut fits, mut too_large) = (1, options.side_limit.unwrap_or(LARGEST_SIDE));
     while too_large - fits > 1 {
         let middle = fits.midpoint(too_large);
-        *(if cost(&capped(middle))? <= budget { &mut fits } else { &mut too_large }) = middle;
+        *(if cost(&capped(middle))? <= budget {
+            &mut fits
+        } else {
+            &mut too_large
+        }) = middle;
     }
     Ok(capped(fits))
 }

@@ -8,7 +8,13 @@ const PARAGRAPH: &str = "\n\n";
 type Repair = fn(&mut Vec<Message>) -> bool;
 
 /// Each is applied on top of those before it, until the template shows everything. The gentlest come first.
-pub const REPAIRS: [Repair; 5] = [join_texts, join_turns, gather_system, give_system_to_user, move_text_before_calls];
+pub const REPAIRS: [Repair; 5] = [
+    join_texts,
+    join_turns,
+    gather_system,
+    give_system_to_user,
+    move_text_before_calls,
+];
 
 fn into_parts(content: Content) -> Vec<Part> {
     match content {
@@ -23,7 +29,9 @@ fn take_content(message: &mut Message) -> Content {
 
 /// Moves the content of `next` into `message`, as a further paragraph.
 fn append(message: &mut Message, next: &mut Message) {
-    let are_plain = [&message.content, &next.content].iter().all(|content| matches!(content, Content::Text(_)));
+    let are_plain = [&message.content, &next.content]
+        .iter()
+        .all(|content| matches!(content, Content::Text(_)));
     let mut parts = into_parts(take_content(message));
     for (index, part) in into_parts(take_content(next)).into_iter().enumerate() {
         match (parts.last_mut(), part) {
@@ -47,9 +55,13 @@ fn append(message: &mut Message, next: &mut Message) {
 fn join_texts(messages: &mut Vec<Message>) -> bool {
     let mut has_joined = false;
     for message in messages {
-        let Content::Parts(parts) = &mut message.content else { continue };
+        let Content::Parts(parts) = &mut message.content else {
+            continue;
+        };
         parts.dedup_by(|next, part| {
-            let (Part::Text(text), Part::Text(next)) = (part, next) else { return false };
+            let (Part::Text(text), Part::Text(next)) = (part, next) else {
+                return false;
+            };
             text.push('\n');
             text.push_str(next);
             has_joined = true;
@@ -78,7 +90,10 @@ fn join_turns(messages: &mut Vec<Message>) -> bool {
 
 /// For templates that take system text only at the start.
 fn gather_system(messages: &mut Vec<Message>) -> bool {
-    let is_late = messages.iter().skip(1).any(|message| message.role == "system");
+    let is_late = messages
+        .iter()
+        .skip(1)
+        .any(|message| message.role == "system");
     messages.sort_by_key(|message| message.role != "system");
     join_turns(messages);
     is_late
@@ -86,7 +101,9 @@ fn gather_system(messages: &mut Vec<Message>) -> bool {
 
 /// For templates that have no system role, or no pictures in it.
 fn give_system_to_user(messages: &mut Vec<Message>) -> bool {
-    let Some(system) = messages.first_mut().filter(|first| first.role == "system") else { return false };
+    let Some(system) = messages.first_mut().filter(|first| first.role == "system") else {
+        return false;
+    };
     system.role = "user".to_owned();
     join_turns(messages);
     true

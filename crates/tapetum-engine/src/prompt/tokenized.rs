@@ -80,16 +80,23 @@ impl Prompt {
     }
 
     pub fn pictures(&self) -> impl Iterator<Item = (&Picture, &Layout)> {
-        self.pictures.iter().map(|placed| (&placed.picture, &*placed.layout))
+        self.pictures
+            .iter()
+            .map(|placed| (&placed.picture, &*placed.layout))
     }
 
     pub fn is_first_slot(&self, index: usize) -> bool {
-        self.pictures.binary_search_by_key(&index, |picture| picture.span.start).is_ok()
+        self.pictures
+            .binary_search_by_key(&index, |picture| picture.span.start)
+            .is_ok()
     }
 
     /// The slots of the two-way picture that holds this token.
     pub(crate) fn two_way_span(&self, index: usize) -> Option<Range<usize>> {
-        let picture = self.pictures.get(self.pictures.partition_point(|picture| picture.span.end <= index))?;
+        let picture = self.pictures.get(
+            self.pictures
+                .partition_point(|picture| picture.span.end <= index),
+        )?;
         (self.two_way && picture.span.contains(&index)).then(|| picture.span.clone())
     }
 
@@ -97,12 +104,22 @@ impl Prompt {
     /// side, so from there on they fall behind the index.
     pub(crate) fn position(&self, index: usize) -> [u32; 3] {
         let mut behind = 0;
-        for PlacedPicture { span, layout, .. } in self.pictures.iter().take_while(|picture| picture.span.start <= index)
+        for PlacedPicture { span, layout, .. } in self
+            .pictures
+            .iter()
+            .take_while(|picture| picture.span.start <= index)
         {
-            let Some(grid) = layout.position_grid else { continue };
+            let Some(grid) = layout.position_grid else {
+                continue;
+            };
             if span.contains(&index) {
                 let (corner, slot) = (span.start - behind, index - span.start);
-                return [corner, corner + slot / grid.width, corner + slot % grid.width].map(|axis| axis as u32);
+                return [
+                    corner,
+                    corner + slot / grid.width,
+                    corner + slot % grid.width,
+                ]
+                .map(|axis| axis as u32);
             }
             behind += span.len() - grid.width.max(grid.height);
         }
@@ -112,15 +129,25 @@ impl Prompt {
     /// Keeps `length` tokens at one end. Only text may be cut, so it fails if a picture would be.
     pub fn truncate(&mut self, length: usize, keep: End) -> Result<(), Error> {
         let total = self.tokens.len();
-        let kept = if keep == End::First { 0..length.min(total) } else { total.saturating_sub(length)..total };
-        let is_cut = |picture: &PlacedPicture| picture.span.start < kept.start || picture.span.end > kept.end;
+        let kept = if keep == End::First {
+            0..length.min(total)
+        } else {
+            total.saturating_sub(length)..total
+        };
+        let is_cut = |picture: &PlacedPicture| {
+            picture.span.start < kept.start || picture.span.end > kept.end
+        };
         if let Some(index) = self.pictures.iter().position(is_cut) {
             let needed = match keep {
                 End::First => self.pictures[self.pictures.len() - 1].span.end,
                 End::Last => total - self.pictures[0].span.start,
             };
-            let advice = format!("keep at least {needed}, send fewer pictures, or set max_image_tokens");
-            return Err(Error::picture(index, format!("would be cut by keeping {length} of {total} tokens; {advice}")));
+            let advice =
+                format!("keep at least {needed}, send fewer pictures, or set max_image_tokens");
+            return Err(Error::picture(
+                index,
+                format!("would be cut by keeping {length} of {total} tokens; {advice}"),
+            ));
         }
         self.tokens.truncate(kept.end);
         self.tokens.drain(..kept.start);

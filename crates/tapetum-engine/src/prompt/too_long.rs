@@ -10,8 +10,11 @@ const BASE64_RUN: usize = 500;
 
 fn base64_hint(text: &str) -> &'static str {
     let mut runs = text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/=-_\r\n".contains(c));
-    let is_base64 =
-        |run: &str| run.len() >= BASE64_RUN && run.contains(char::is_numeric) && run.contains(char::is_uppercase);
+    let is_base64 = |run: &str| {
+        run.len() >= BASE64_RUN
+            && run.contains(char::is_numeric)
+            && run.contains(char::is_uppercase)
+    };
     if !runs.any(is_base64) {
         return "";
     }
@@ -32,22 +35,46 @@ pub fn explain(prompt: &Prompt, prompt_limit: Option<usize>, context: usize, mos
     let total = prompt.tokens.len();
     let costs: Vec<_> = prompt.picture_costs().collect();
     let (listed, rest) = costs.split_at(costs.len().min(LISTED_PICTURES));
-    let describe =
-        |(index, cost): (usize, &PictureCost)| format!("picture {} ({}) costs {}", index + 1, cost.size, cost.tokens);
+    let describe = |(index, cost): (usize, &PictureCost)| {
+        format!(
+            "picture {} ({}) costs {}",
+            index + 1,
+            cost.size,
+            cost.tokens
+        )
+    };
     let mut parts: Vec<String> = listed.iter().enumerate().map(describe).collect();
     if !rest.is_empty() {
-        parts.push(format!("{} more pictures cost {}", rest.len(), rest.iter().map(|cost| cost.tokens).sum::<usize>()));
+        parts.push(format!(
+            "{} more pictures cost {}",
+            rest.len(),
+            rest.iter().map(|cost| cost.tokens).sum::<usize>()
+        ));
     }
-    parts.push(format!("the text costs {}", total.saturating_sub(costs.iter().map(|cost| cost.tokens).sum())));
+    parts.push(format!(
+        "the text costs {}",
+        total.saturating_sub(costs.iter().map(|cost| cost.tokens).sum())
+    ));
 
     let (limit, flag) = match prompt_limit {
-        Some(limit) if limit < context => (format!("a prompt may have {limit}"), "--max-input-tokens"),
-        _ => (format!("the context holds {context}, the answer included"), "--max-model-len"),
+        Some(limit) if limit < context => {
+            (format!("a prompt may have {limit}"), "--max-input-tokens")
+        }
+        _ => (
+            format!("the context holds {context}, the answer included"),
+            "--max-model-len",
+        ),
     };
     let shorten = advise(prompt.budget_to_fit, !costs.is_empty());
-    let raise = if total < most { format!(", or raise {flag} (this model allows {most})") } else { String::new() };
+    let raise = if total < most {
+        format!(", or raise {flag} (this model allows {most})")
+    } else {
+        String::new()
+    };
     let (parts, hint) = (parts.join(", "), base64_hint(&prompt.text));
-    Error::TooLong(format!("the prompt has {total} tokens, but {limit}: {parts}. {shorten}{raise}.{hint}"))
+    Error::TooLong(format!(
+        "the prompt has {total} tokens, but {limit}: {parts}. {shorten}{raise}.{hint}"
+    ))
 }
 
 /// For text that is not worth tokenizing.
@@ -64,7 +91,11 @@ pub struct Hopeless {
     pub slots: usize,
 }
 
-pub fn explain_pictures(Hopeless { pictures, slots }: Hopeless, context: usize, budget: Option<usize>) -> Error {
+pub fn explain_pictures(
+    Hopeless { pictures, slots }: Hopeless,
+    context: usize,
+    budget: Option<usize>,
+) -> Error {
     let shorten = advise(budget, true);
     Error::TooLong(format!(
         "the first {pictures} picture(s) alone cost more than {slots} tokens, but the context holds {context}. \

@@ -27,7 +27,10 @@ pub struct FakeRunner {
 }
 
 fn mix(state: u64, token: u32) -> u64 {
-    (state ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) | 1
+    (state ^ u64::from(token))
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(23)
+        | 1
 }
 
 fn logits_of(state: u64, vocabulary: usize) -> Vec<f32> {
@@ -63,12 +66,17 @@ impl Runner for FakeRunner {
         self.rows += tokens.len();
         if batch.follows_draws {
             self.rows_ahead += tokens.len();
-            tokens = tokens.iter().map(|&draw| self.latest_draws[draw as usize]).collect();
+            tokens = tokens
+                .iter()
+                .map(|&draw| self.latest_draws[draw as usize])
+                .collect();
         }
         self.states.clear();
         self.logits.clear();
         for run in batch.runs {
-            let slot = |index: usize| run.pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS;
+            let slot = |index: usize| {
+                run.pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS
+            };
             for (index, row) in (run.start..).zip(run.rows.clone()) {
                 self.cache[slot(index)] = u64::from(tokens[row]);
                 // Like attention, it reads every earlier token from the cache.
@@ -83,14 +91,23 @@ impl Runner for FakeRunner {
     }
 
     fn compute_logits(&mut self, rows: &[u32]) -> Vec<u32> {
-        self.logits = rows.iter().map(|&row| logits_of(self.states[row as usize], self.vocabulary)).collect();
+        self.logits = rows
+            .iter()
+            .map(|&row| logits_of(self.states[row as usize], self.vocabulary))
+            .collect();
         (0..rows.len() as u32).collect()
     }
 
     fn draw(&mut self, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
         let mut sampler = Sampler::default();
-        let results: Vec<_> = draws.iter().map(|draw| sampler.draw(&self.logits[draw.row as usize], draw)).collect();
-        self.latest_draws = results.iter().map(|result| result.as_ref().map_or(0, |drawn| drawn.token)).collect();
+        let results: Vec<_> = draws
+            .iter()
+            .map(|draw| sampler.draw(&self.logits[draw.row as usize], draw))
+            .collect();
+        self.latest_draws = results
+            .iter()
+            .map(|result| result.as_ref().map_or(0, |drawn| drawn.token))
+            .collect();
         Pending::ready(results)
     }
 
@@ -100,7 +117,8 @@ impl Runner for FakeRunner {
 
     fn copy_page(&mut self, from: u32, to: u32) {
         let first = from as usize * PAGE_TOKENS;
-        self.cache.copy_within(first..first + PAGE_TOKENS, to as usize * PAGE_TOKENS);
+        self.cache
+            .copy_within(first..first + PAGE_TOKENS, to as usize * PAGE_TOKENS);
     }
 
     /// Its pictures are never ready.

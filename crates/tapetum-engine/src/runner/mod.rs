@@ -49,7 +49,11 @@ pub struct ModelRunner {
 
 impl ModelRunner {
     pub fn new(decoder: Decoder, pictures: PictureQueue) -> Self {
-        Self { decoder, pictures, previous_step: Vec::new() }
+        Self {
+            decoder,
+            pictures,
+            previous_step: Vec::new(),
+        }
     }
 }
 

@@ -34,14 +34,25 @@ pub struct Allowance {
 
 impl Allowance {
     pub fn after(self, budget: &Budget, tokens: &Range<usize>) -> Self {
-        Self { rows: self.rows.saturating_sub(tokens.len()), cost: self.cost.saturating_sub(budget.cost(tokens)) }
+        Self {
+            rows: self.rows.saturating_sub(tokens.len()),
+            cost: self.cost.saturating_sub(budget.cost(tokens)),
+        }
     }
 
     /// The start of `tokens` that fits: at least one token, and never a part of an indivisible span.
-    pub fn affordable(self, budget: &Budget, sequence: &impl Schedulable, tokens: Range<usize>) -> Range<usize> {
+    pub fn affordable(
+        self,
+        budget: &Budget,
+        sequence: &impl Schedulable,
+        tokens: Range<usize>,
+    ) -> Range<usize> {
         let first = tokens.start;
         let ends = first + 1..=tokens.end.min(first + self.rows);
-        let end = ends.take_while(|&end| budget.cost(&(first..end)) <= self.cost).last().unwrap_or(first + 1);
+        let end = ends
+            .take_while(|&end| budget.cost(&(first..end)) <= self.cost)
+            .last()
+            .unwrap_or(first + 1);
         match sequence.indivisible(end) {
             Some(span) if span.start > first => first..span.start,
             Some(span) => first..span.end,

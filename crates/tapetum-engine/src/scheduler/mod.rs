@@ -62,12 +62,24 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(budget: Budget) -> Self {
-        Self { budget, pool: PagePool::new(budget.pages), order: Vec::new(), running: 0, allocations: HashMap::new() }
+        Self {
+            budget,
+            pool: PagePool::new(budget.pages),
+            order: Vec::new(),
+            running: 0,
+            allocations: HashMap::new(),
+        }
     }
 
     pub fn add(&mut self, id: SequenceId, sequences: &impl Sequences) {
         self.order.push(id);
-        self.allocations.insert(id, Allocation { version: sequences.get(id).version(), ..Allocation::default() });
+        self.allocations.insert(
+            id,
+            Allocation {
+                version: sequences.get(id).version(),
+                ..Allocation::default()
+            },
+        );
     }
 
     pub fn running(&self) -> &[SequenceId] {
@@ -84,11 +96,20 @@ impl Scheduler {
 
     /// Borrows an allocation beside the pool that its pages come from.
     fn allocation_mut(&mut self, id: SequenceId) -> (&mut Allocation, &mut PagePool) {
-        (self.allocations.get_mut(&id).expect("the sequence has been added"), &mut self.pool)
+        (
+            self.allocations
+                .get_mut(&id)
+                .expect("the sequence has been added"),
+            &mut self.pool,
+        )
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { running: self.running, waiting: self.waiting().len(), pages: self.budget.pages - self.pool.available() }
+        Usage {
+            running: self.running,
+            waiting: self.waiting().len(),
+            pages: self.budget.pages - self.pool.available(),
+        }
     }
 
     /// Forgets all other sequences, and frees their pages.
@@ -138,7 +159,11 @@ impl Scheduler {
         }
         self.allocations.insert(child, allocation);
 
-        let place = self.order.iter().position(|&id| id == parent).expect("the parent has been added");
+        let place = self
+            .order
+            .iter()
+            .position(|&id| id == parent)
+            .expect("the parent has been added");
         self.order.insert(place + 1, child);
         if place < self.running {
             self.running += 1;
@@ -194,7 +219,8 @@ impl Scheduler {
         let shared = cached.filter(|&page| self.pool.is_used(page)).count();
         let needed = sequence.length().div_ceil(PAGE_TOKENS) - shared;
         // Each sequence that is at work keeps a spare page, or the newcomer would be preempted at once.
-        let is_at_work = |&&id: &&SequenceId| self.allocations[&id].computed < sequences.get(id).length();
+        let is_at_work =
+            |&&id: &&SequenceId| self.allocations[&id].computed < sequences.get(id).length();
         let spare = self.running().iter().filter(is_at_work).count();
         needed + spare <= self.pool.available()
     }
@@ -211,7 +237,9 @@ impl Scheduler {
     fn take_cached_pages(&mut self, id: SequenceId, sequence: &impl Schedulable) {
         loop {
             let slot = self.allocations[&id].computed / PAGE_TOKENS;
-            let Some(page) = self.cached_page(sequence, slot) else { return };
+            let Some(page) = self.cached_page(sequence, slot) else {
+                return;
+            };
             let (allocation, pool) = self.allocation_mut(id);
             pool.share(page);
             match allocation.pages.get_mut(slot) {
@@ -227,8 +255,12 @@ impl Scheduler {
     /// Returns false if there are not enough free pages for that many tokens.
     pub fn grow(&mut self, id: SequenceId, tokens: usize) -> bool {
         let (allocation, pool) = self.allocation_mut(id);
-        let missing = tokens.div_ceil(PAGE_TOKENS).saturating_sub(allocation.pages.len());
-        allocation.pages.extend((0..missing).map_while(|_| pool.take()));
+        let missing = tokens
+            .div_ceil(PAGE_TOKENS)
+            .saturating_sub(allocation.pages.len());
+        allocation
+            .pages
+            .extend((0..missing).map_while(|_| pool.take()));
         allocation.pages.len() * PAGE_TOKENS >= tokens
     }
 
@@ -236,26 +268,54 @@ impl Scheduler {
     pub fn plan(&mut self, sequences: &impl Sequences) -> Vec<Chunk> {
         let ready_chunk = |&id: &SequenceId| {
             let computed = self.allocations[&id].computed;
-            Chunk { sequence: id, tokens: computed..sequences.get(id).ready_until(computed) }
+            Chunk {
+                sequence: id,
+                tokens: computed..sequences.get(id).ready_until(computed),
+            }
         };
-        let ready = self.running().iter().map(ready_chunk).filter(|chunk| !chunk.tokens.is_empty());
-        let is_decode = |chunk: &Chunk| chunk.tokens.start + 1 == sequences.get(chunk.sequence).length();
-        let (mut decodes, prefills): (Vec<Chunk>, Vec<Chunk>) = ready.take(self.budget.sequences).partition(is_decode);
+        let ready = self
+            .running()
+            .iter()
+            .map(ready_chunk)
+            .filter(|chunk| !chunk.tokens.is_empty());
+        let is_decode =
+            |chunk: &Chunk| chunk.tokens.start + 1 == sequences.get(chunk.sequence).length();
+        let (mut decodes, prefills): (Vec<Chunk>, Vec<Chunk>) =
+            ready.take(self.budget.sequences).partition(is_decode);
         decodes.truncate(self.budget.step_tokens);
 
         let prefills = self.plan_prefill(prefills, decodes.len(), sequences);
-        let rows = decodes.len() + prefills.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
+        let rows = decodes.len()
+            + prefills
+                .iter()
+                .map(|chunk| chunk.tokens.len())
+                .sum::<usize>();
         self.add_speculative_tokens(&mut decodes, rows, sequences);
         [decodes, prefills].concat()
     }
 
-    fn plan_prefill(&self, ready: Vec<Chunk>, decode_rows: usize, sequences: &impl Sequences) -> Vec<Chunk> {
+    fn plan_prefill(
+        &self,
+        ready: Vec<Chunk>,
+        decode_rows: usize,
+        sequences: &impl Sequences,
+    ) -> Vec<Chunk> {
         let budget = &self.budget;
-        let factor = if decode_rows > 0 { 1 } else { PREFILL_ONLY_FACTOR };
-        let mut left = Allowance { rows: budget.step_tokens - decode_rows, cost: budget.step_cost * factor };
+        let factor = if decode_rows > 0 {
+            1
+        } else {
+            PREFILL_ONLY_FACTOR
+        };
+        let mut left = Allowance {
+            rows: budget.step_tokens - decode_rows,
+            cost: budget.step_cost * factor,
+        };
 
         // Short prompts go first, so that they do not wait for a long one, but get at most half of the step.
-        let reserved = Allowance { rows: left.rows.div_ceil(2).max(1), cost: (left.cost / 2).max(1) };
+        let reserved = Allowance {
+            rows: left.rows.div_ceil(2).max(1),
+            cost: (left.cost / 2).max(1),
+        };
         let mut chunks = Vec::new();
         let mut long = Vec::new();
         for chunk in ready {
@@ -279,10 +339,20 @@ impl Scheduler {
     }
 
     /// Adds them for as long as the step, which has `rows` so far, stays bound by reading the weights.
-    fn add_speculative_tokens(&mut self, decodes: &mut [Chunk], rows: usize, sequences: &impl Sequences) {
-        let mut free_rows = self.budget.memory_bound_rows.min(self.budget.step_tokens).saturating_sub(rows);
+    fn add_speculative_tokens(
+        &mut self,
+        decodes: &mut [Chunk],
+        rows: usize,
+        sequences: &impl Sequences,
+    ) {
+        let mut free_rows = self
+            .budget
+            .memory_bound_rows
+            .min(self.budget.step_tokens)
+            .saturating_sub(rows);
         for Chunk { sequence, tokens } in decodes {
-            let wanted_end = tokens.end + sequences.get(*sequence).speculative_tokens().min(free_rows);
+            let wanted_end =
+                tokens.end + sequences.get(*sequence).speculative_tokens().min(free_rows);
             self.grow(*sequence, wanted_end);
             tokens.end = wanted_end.min(self.allocations[sequence].pages.len() * PAGE_TOKENS);
             free_rows -= tokens.len() - 1;

@@ -39,7 +39,10 @@ impl PagePool {
 
     /// An empty page, or else the one that has been idle longest.
     pub fn take(&mut self) -> Option<u32> {
-        let page = self.empty.pop().or_else(|| Some(self.idle.pop_first()?.1))?;
+        let page = self
+            .empty
+            .pop()
+            .or_else(|| Some(self.idle.pop_first()?.1))?;
         if let Some(key) = self.pages[page as usize].key.take() {
             self.by_key.remove(&key);
         }

@@ -7,7 +7,9 @@ use std::ops::Range;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Budget, Chunk, PAGE_TOKENS, PageKey, RequestId, Schedulable, Scheduler, SequenceId, Sequences};
+use super::{
+    Budget, Chunk, PAGE_TOKENS, PageKey, RequestId, Schedulable, Scheduler, SequenceId, Sequences,
+};
 
 #[derive(Clone, Debug)]
 struct Toy {
@@ -32,7 +34,11 @@ impl Schedulable for &Toy {
     }
 
     fn page_key(&self, page: usize) -> Option<PageKey> {
-        self.shares_pages.then(|| blake3::hash(bytemuck::cast_slice(&self.tokens[..(page + 1) * PAGE_TOKENS])))
+        self.shares_pages.then(|| {
+            blake3::hash(bytemuck::cast_slice(
+                &self.tokens[..(page + 1) * PAGE_TOKENS],
+            ))
+        })
     }
 
     fn may_use_cache(&self) -> bool {
@@ -40,7 +46,11 @@ impl Schedulable for &Toy {
     }
 
     fn ready_until(&self, first: usize) -> usize {
-        if self.delay > 0 && first < self.picture.end { self.picture.start.max(first) } else { self.tokens.len() }
+        if self.delay > 0 && first < self.picture.end {
+            self.picture.start.max(first)
+        } else {
+            self.tokens.len()
+        }
     }
 
     fn indivisible(&self, token: usize) -> Option<Range<usize>> {
@@ -56,11 +66,17 @@ impl Sequences for BTreeMap<SequenceId, Toy> {
 
 /// Of the sequence that was added or forked as that number.
 fn id(number: u64) -> SequenceId {
-    SequenceId { request: RequestId(number), number: 0 }
+    SequenceId {
+        request: RequestId(number),
+        number: 0,
+    }
 }
 
 fn mix(state: u64, token: u64) -> u64 {
-    (state ^ token).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) + 1
+    (state ^ token)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(23)
+        + 1
 }
 
 fn next_token(tokens: &[u64]) -> u64 {
@@ -82,7 +98,15 @@ fn toy(prompt: usize, answer: usize) -> Toy {
 }
 
 fn budget(pages: usize, step_tokens: usize) -> Budget {
-    Budget { pages, sequences: 6, step_tokens, step_cost: 400, token_cost: 10, context_cost: 0, memory_bound_rows: 8 }
+    Budget {
+        pages,
+        sequences: 6,
+        step_tokens,
+        step_cost: 400,
+        token_cost: 10,
+        context_cost: 0,
+        memory_bound_rows: 8,
+    }
 }
 
 struct Simulation {
@@ -96,7 +120,13 @@ struct Simulation {
 impl Simulation {
     fn new(budget: Budget) -> Self {
         let cache = vec![0; budget.pages * PAGE_TOKENS];
-        Self { scheduler: Scheduler::new(budget), toys: BTreeMap::new(), added: 0, cache, finished: 0 }
+        Self {
+            scheduler: Scheduler::new(budget),
+            toys: BTreeMap::new(),
+            added: 0,
+            cache,
+            finished: 0,
+        }
     }
 
     fn insert(&mut self, toy: Toy) -> SequenceId {
@@ -121,40 +151,60 @@ impl Simulation {
             toy.lifetime -= 1;
             self.finished += usize::from(toy.tokens.len() == toy.final_length);
         }
-        self.toys.retain(|_, toy| toy.tokens.len() < toy.final_length && toy.lifetime > 0);
+        self.toys
+            .retain(|_, toy| toy.tokens.len() < toy.final_length && toy.lifetime > 0);
         self.scheduler.retain(|id| self.toys.contains_key(&id));
         plan
     }
 
     fn run(&mut self, Chunk { sequence, tokens }: Chunk) {
         let pages = self.scheduler.allocation(sequence).pages.clone();
-        let slot = |index: usize| pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS;
+        let slot =
+            |index: usize| pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS;
         let work = self.toys.get_mut(&sequence).unwrap();
         let is_draft = tokens.end > work.tokens.len();
         assert!(is_draft || tokens.end <= (&*work).ready_until(tokens.start));
-        assert!(!work.picture.contains(&tokens.end) || tokens.end == work.picture.start, "a picture was cut");
+        assert!(
+            !work.picture.contains(&tokens.end) || tokens.end == work.picture.start,
+            "a picture was cut"
+        );
 
         let mut computed = tokens.start;
         let mut rejected = false;
         for index in tokens.clone() {
-            let before = index.checked_sub(1).map_or(0, |previous| self.cache[slot(previous)]);
+            let before = index
+                .checked_sub(1)
+                .map_or(0, |previous| self.cache[slot(previous)]);
             // Every draft token is 0, so some are right.
-            let token = if is_draft && index > tokens.start { 0 } else { work.tokens[index] };
+            let token = if is_draft && index > tokens.start {
+                0
+            } else {
+                work.tokens[index]
+            };
             self.cache[slot(index)] = mix(before, token);
-            rejected |= work.tokens.get(index) != Some(&token) || work.tokens.len() == work.final_length;
+            rejected |=
+                work.tokens.get(index) != Some(&token) || work.tokens.len() == work.final_length;
             if !rejected {
                 computed = index + 1;
                 if computed == work.tokens.len() {
                     let mut state = 0;
                     for (index, &token) in work.tokens.iter().enumerate() {
                         state = mix(state, token);
-                        assert_eq!(self.cache[slot(index)], state, "token {index} has another sequence's state");
+                        assert_eq!(
+                            self.cache[slot(index)],
+                            state,
+                            "token {index} has another sequence's state"
+                        );
                     }
                     work.tokens.push(next_token(&work.tokens));
                 }
             }
         }
-        let forks = if computed + 1 == work.tokens.len() { std::mem::take(&mut work.forks) } else { 0 };
+        let forks = if computed + 1 == work.tokens.len() {
+            std::mem::take(&mut work.forks)
+        } else {
+            0
+        };
         let parent = work.clone();
         self.scheduler.commit(sequence, computed, &self.toys);
         for fork in 0..forks {
@@ -221,9 +271,17 @@ fn clients_may_leave_while_sequences_are_being_removed() {
         (0..3).for_each(|_| simulation.add(toy(3, 9)));
         simulation.step();
         let mut questions = 0..;
-        simulation.scheduler.retain(|_| questions.next() < Some(leave_after));
+        simulation
+            .scheduler
+            .retain(|_| questions.next() < Some(leave_after));
         let left = leave_after.min(3);
-        assert_eq!((simulation.scheduler.running().len(), simulation.scheduler.usage().pages), (left, left));
+        assert_eq!(
+            (
+                simulation.scheduler.running().len(),
+                simulation.scheduler.usage().pages
+            ),
+            (left, left)
+        );
         assert_eq!(simulation.step().len(), left);
     }
 }
@@ -233,33 +291,54 @@ fn a_repeated_prompt_computes_only_its_last_page() {
     let mut simulation = Simulation::new(budget(16, 512));
     for (number, expected) in (0..).zip([0..96, 64..96]) {
         simulation.add(toy(96, 1));
-        assert_eq!(simulation.step(), [Chunk { sequence: id(number), tokens: expected }]);
+        assert_eq!(
+            simulation.step(),
+            [Chunk {
+                sequence: id(number),
+                tokens: expected
+            }]
+        );
     }
 }
 
 #[test]
 fn a_prompt_that_is_preempted_does_not_count_its_own_pages_as_cached() {
     let mut simulation = Simulation::new(budget(9, 5));
-    simulation.add(Toy { tokens: vec![2; 33], ..toy(33, 1) });
+    simulation.add(Toy {
+        tokens: vec![2; 33],
+        ..toy(33, 1)
+    });
     while !simulation.step().is_empty() {}
     simulation.add(toy(30, 45));
-    simulation.add(Toy { tokens: vec![2; 220], ..toy(220, 2) });
+    simulation.add(Toy {
+        tokens: vec![2; 220],
+        ..toy(220, 2)
+    });
     let mut computed = 0;
     let mut preempted_at = 0;
     while simulation.toys[&id(2)].tokens.len() == 220 {
         simulation.step();
-        let before = std::mem::replace(&mut computed, simulation.scheduler.allocation(id(2)).computed);
+        let before = std::mem::replace(
+            &mut computed,
+            simulation.scheduler.allocation(id(2)).computed,
+        );
         if computed < before {
             preempted_at = before;
         }
     }
-    assert!(preempted_at >= 2 * PAGE_TOKENS, "it had no page of its own to find");
+    assert!(
+        preempted_at >= 2 * PAGE_TOKENS,
+        "it had no page of its own to find"
+    );
     assert_eq!(simulation.scheduler.allocation(id(2)).cached, PAGE_TOKENS);
 }
 
 #[test]
 fn equal_prompts_computed_side_by_side_end_up_sharing_their_pages() {
-    let mut simulation = Simulation::new(Budget { step_cost: 4000, ..budget(16, 512) });
+    let mut simulation = Simulation::new(Budget {
+        step_cost: 4000,
+        ..budget(16, 512)
+    });
     simulation.add(toy(70, 5));
     simulation.add(toy(70, 5));
     assert_eq!(simulation.step().len(), 2);
@@ -273,6 +352,9 @@ fn a_short_prompt_and_a_stream_do_not_wait_for_a_long_prompt() {
     simulation.step();
     simulation.add(toy(1000, 1));
     simulation.add(toy(10, 1));
-    let chunks = [(0, 3..4), (2, 0..10), (1, 0..30)].map(|(number, tokens)| Chunk { sequence: id(number), tokens });
+    let chunks = [(0, 3..4), (2, 0..10), (1, 0..30)].map(|(number, tokens)| Chunk {
+        sequence: id(number),
+        tokens,
+    });
     assert_eq!(simulation.step(), chunks);
 }

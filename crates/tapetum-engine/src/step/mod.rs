@@ -69,14 +69,26 @@ pub struct EngineCore<R> {
 }
 
 /// A batch of the chunks, and each chunk's place in it.
-fn build_batch<'a>(tasks: &'a Tasks, scheduler: &'a Scheduler, chunks: Vec<Chunk>) -> (Batch<'a>, Vec<RunningChunk>) {
+fn build_batch<'a>(
+    tasks: &'a Tasks,
+    scheduler: &'a Scheduler,
+    chunks: Vec<Chunk>,
+) -> (Batch<'a>, Vec<RunningChunk>) {
     let mut batch = Batch::default();
     let mut running = Vec::new();
     for chunk in chunks {
         let id = chunk.sequence;
         let first_row = batch.positions.len();
-        tasks[id].view(id).add_to_batch(chunk.tokens.clone(), &scheduler.allocation(id).pages, &mut batch);
-        running.push(RunningChunk { chunk, first_row, gained: 0 });
+        tasks[id].view(id).add_to_batch(
+            chunk.tokens.clone(),
+            &scheduler.allocation(id).pages,
+            &mut batch,
+        );
+        running.push(RunningChunk {
+            chunk,
+            first_row,
+            gained: 0,
+        });
     }
     (batch, running)
 }
@@ -95,7 +107,11 @@ impl<R: Runner> EngineCore<R> {
     }
 
     pub fn submit(&mut self, submission: Submission) {
-        let first = self.tasks.add(submission, Arc::clone(&self.spec), self.policy.prefix_caching);
+        let first = self.tasks.add(
+            submission,
+            Arc::clone(&self.spec),
+            self.policy.prefix_caching,
+        );
         self.scheduler.add(first, &self.tasks);
     }
 
@@ -108,7 +124,10 @@ impl<R: Runner> EngineCore<R> {
         self.process_outputs(&mut chunks);
         self.commit(&chunks);
 
-        let has_encoded = self.encoded.take().unwrap_or_else(|| self.runner.encode_pictures());
+        let has_encoded = self
+            .encoded
+            .take()
+            .unwrap_or_else(|| self.runner.encode_pictures());
         let has_worked = has_encoded || !chunks.is_empty();
         if has_worked {
             self.runner.end_step();
@@ -122,7 +141,11 @@ impl<R: Runner> EngineCore<R> {
         self.scheduler.retain(|id| self.tasks.contains(id));
         self.scheduler.allocate(&self.tasks);
         for &id in self.scheduler.running() {
-            self.tasks[id].claim_features(id, self.scheduler.allocation(id).computed, &mut self.runner);
+            self.tasks[id].claim_features(
+                id,
+                self.scheduler.allocation(id).computed,
+                &mut self.runner,
+            );
         }
         for &id in self.scheduler.waiting() {
             self.tasks[id].release_features(id);
@@ -150,8 +173,11 @@ impl<R: Runner> EngineCore<R> {
         for group in wanted.chunks(self.runner.max_logit_rows()) {
             let batch_rows: Vec<u32> = group.iter().map(|wanted| wanted.row).collect();
             let logit_rows = self.runner.compute_logits(&batch_rows);
-            let mut open: Vec<_> =
-                group.iter().zip(logit_rows).map(|(&wanted, row)| WantedRow { row, ..wanted }).collect();
+            let mut open: Vec<_> = group
+                .iter()
+                .zip(logit_rows)
+                .map(|(&wanted, row)| WantedRow { row, ..wanted })
+                .collect();
             // A speculative token's row waits for a later round, since its draw depends on the token before it.
             loop {
                 let is_known = |wanted: &mut WantedRow| wanted.index < self.length(wanted.sequence);
@@ -171,12 +197,25 @@ impl<R: Runner> EngineCore<R> {
 
     fn wanted_rows(&self, chunks: &[RunningChunk]) -> Vec<WantedRow> {
         let mut wanted = Vec::new();
-        for (place, RunningChunk { chunk, first_row, .. }) in chunks.iter().enumerate() {
+        for (
+            place,
+            RunningChunk {
+                chunk, first_row, ..
+            },
+        ) in chunks.iter().enumerate()
+        {
             let sequence = chunk.sequence;
-            let first = self.tasks[sequence].first_wanted_logits(sequence).max(chunk.tokens.start);
+            let first = self.tasks[sequence]
+                .first_wanted_logits(sequence)
+                .max(chunk.tokens.start);
             for index in first..chunk.tokens.end {
                 let row = (first_row + index - chunk.tokens.start) as u32;
-                wanted.push(WantedRow { chunk: place, sequence, index, row });
+                wanted.push(WantedRow {
+                    chunk: place,
+                    sequence,
+                    index,
+                    row,
+                });
             }
         }
         wanted
@@ -187,15 +226,25 @@ impl<R: Runner> EngineCore<R> {
         let mut planned = Vec::new();
         let mut draws = Vec::new();
         for &wanted in round {
-            let WantedRow { chunk, sequence, index, row } = wanted;
+            let WantedRow {
+                chunk,
+                sequence,
+                index,
+                row,
+            } = wanted;
             let task = &mut self.tasks[sequence];
             // The row of a speculative token is of use only if that token has really been drawn.
             let gained = chunks[chunk].gained;
             if gained > 0 && !task.has_accepted(sequence, index, gained - 1) {
                 continue;
             }
-            if let Some((purpose, own)) = task.guarded(|task| task.plan_draws(sequence, index, row)) {
-                planned.push(PlannedRow { wanted, purpose, draws: own.len() });
+            if let Some((purpose, own)) = task.guarded(|task| task.plan_draws(sequence, index, row))
+            {
+                planned.push(PlannedRow {
+                    wanted,
+                    purpose,
+                    draws: own.len(),
+                });
                 draws.extend(own);
             }
         }
@@ -207,7 +256,12 @@ impl<R: Runner> EngineCore<R> {
         }
         let mut results = pending.wait().into_iter();
 
-        for PlannedRow { wanted, purpose, draws } in planned {
+        for PlannedRow {
+            wanted,
+            purpose,
+            draws,
+        } in planned
+        {
             let id = wanted.sequence;
             let own = results.by_ref().take(draws).collect();
             let task = &mut self.tasks[id];
@@ -217,7 +271,9 @@ impl<R: Runner> EngineCore<R> {
             let taken = task.guarded(|task| match purpose {
                 Purpose::ScorePrompt => task.take_prompt_scores(own),
                 Purpose::Generate => task.take_tokens(id, own),
-                Purpose::Search => task.take_beam_logits(id, &mut self.runner.read_logits(wanted.row)),
+                Purpose::Search => {
+                    task.take_beam_logits(id, &mut self.runner.read_logits(wanted.row))
+                }
             });
             if purpose == Purpose::Generate && taken.is_some() {
                 chunks[wanted.chunk].gained += 1;
@@ -230,7 +286,10 @@ impl<R: Runner> EngineCore<R> {
         for RunningChunk { chunk, gained, .. } in chunks {
             let id = chunk.sequence;
             // A token that has just been drawn is not computed yet, whatever speculative token stood in its place.
-            let computed = chunk.tokens.end.min(self.length(id) - usize::from(*gained > 0));
+            let computed = chunk
+                .tokens
+                .end
+                .min(self.length(id) - usize::from(*gained > 0));
             if *gained > 0 && self.policy.speculation && !self.tasks[id].is_finished(id) {
                 self.tasks[id].speculate(id, *gained);
             }
@@ -238,7 +297,8 @@ impl<R: Runner> EngineCore<R> {
         }
         for RunningChunk { chunk, .. } in chunks {
             // Each child is placed just after its parent, so this keeps them in order.
-            for Fork { parent, child } in self.tasks[chunk.sequence].take_forks().into_iter().rev() {
+            for Fork { parent, child } in self.tasks[chunk.sequence].take_forks().into_iter().rev()
+            {
                 if let Some((from, to)) = self.scheduler.fork(parent, child) {
                     self.runner.copy_page(from, to);
                 }
@@ -248,8 +308,11 @@ impl<R: Runner> EngineCore<R> {
 
     /// Starts the next step, if every running sequence is having one token drawn.
     fn start_step_ahead(&mut self, planned: &[PlannedRow]) {
-        let all_decode = planned.iter().all(|row| row.purpose == Purpose::Generate && row.draws == 1);
-        if !self.policy.runs_ahead || !all_decode || planned.len() != self.scheduler.running().len() {
+        let all_decode = planned
+            .iter()
+            .all(|row| row.purpose == Purpose::Generate && row.draws == 1);
+        if !self.policy.runs_ahead || !all_decode || planned.len() != self.scheduler.running().len()
+        {
             return;
         }
         let mut plan = Vec::new();
@@ -264,14 +327,21 @@ impl<R: Runner> EngineCore<R> {
             if !sequence.stays_valid() || !self.scheduler.grow(id, index + 1) {
                 return;
             }
-            plan.push(Chunk { sequence: id, tokens: index..index + 1 });
+            plan.push(Chunk {
+                sequence: id,
+                tokens: index..index + 1,
+            });
             draws.push(draw);
         }
         if plan.is_empty() {
             return;
         }
         let (batch, chunks) = build_batch(&self.tasks, &self.scheduler, plan);
-        self.runner.forward(Batch { tokens: draws, follows_draws: true, ..batch });
+        self.runner.forward(Batch {
+            tokens: draws,
+            follows_draws: true,
+            ..batch
+        });
         for running in chunks {
             let Chunk { sequence, tokens } = &running.chunk;
             let page = self.scheduler.allocation(*sequence).pages[tokens.start / PAGE_TOKENS];
@@ -288,7 +358,9 @@ impl<R: Runner> EngineCore<R> {
                 continue;
             }
             let allocation = self.scheduler.allocation(*sequence);
-            if allocation.computed == tokens.start && allocation.pages.get(tokens.start / PAGE_TOKENS) == Some(&page) {
+            if allocation.computed == tokens.start
+                && allocation.pages.get(tokens.start / PAGE_TOKENS) == Some(&page)
+            {
                 chunks.push(running);
             }
         }

@@ -18,7 +18,12 @@ pub struct Tasks {
 
 impl Tasks {
     /// Returns the id of the request's first sequence.
-    pub fn add(&mut self, submission: Submission, spec: Arc<ModelSpec>, prefix_caching: bool) -> SequenceId {
+    pub fn add(
+        &mut self,
+        submission: Submission,
+        spec: Arc<ModelSpec>,
+        prefix_caching: bool,
+    ) -> SequenceId {
         let id = RequestId(self.submitted);
         self.submitted += 1;
         let (task, first) = Task::new(id, submission, spec, prefix_caching);
@@ -32,7 +37,9 @@ impl Tasks {
     }
 
     pub fn contains(&self, id: SequenceId) -> bool {
-        self.by_id.get(&id.request).is_some_and(|task| task.has_sequence(id))
+        self.by_id
+            .get(&id.request)
+            .is_some_and(|task| task.has_sequence(id))
     }
 
     pub fn any_is_closed(&self) -> bool {
@@ -50,7 +57,9 @@ impl Index<SequenceId> for Tasks {
 
 impl IndexMut<SequenceId> for Tasks {
     fn index_mut(&mut self, id: SequenceId) -> &mut Task {
-        self.by_id.get_mut(&id.request).expect("the request has not been retired")
+        self.by_id
+            .get_mut(&id.request)
+            .expect("the request has not been retired")
     }
 }
 

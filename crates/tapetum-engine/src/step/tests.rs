@@ -14,11 +14,16 @@ use super::{EngineCore, Policy};
 use crate::runner::fake::{FakeRunner, logits_after};
 use crate::scheduler::{Budget, Usage};
 use crate::tasks::{Reporter, Submission};
-use crate::{Beams, Error, Event, Input, PictureOptions, PromptBuilder, PromptLimits, Request, Sampling};
+use crate::{
+    Beams, Error, Event, Input, PictureOptions, PromptBuilder, PromptLimits, Request, Sampling,
+};
 
 /// Only its tokenizer and its settings are read.
 static SPEC: LazyLock<Arc<ModelSpec>> = LazyLock::new(|| {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/families/llama/checkpoint");
+    let folder = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../tests/fixtures/families/llama/checkpoint"
+    );
     let checkpoint = Checkpoint::open(folder, &HubOptions::default()).unwrap();
     Arc::new(ModelSpec::read(checkpoint, SpecOverrides::default()).unwrap())
 });
@@ -71,17 +76,32 @@ struct Reply {
 type Events = UnboundedReceiver<Result<Event, Error>>;
 
 fn new_core(policy: Policy) -> EngineCore<FakeRunner> {
-    EngineCore::new(FakeRunner::new(SPEC.decoder().vocabulary, policy.budget.pages), Arc::clone(&SPEC), policy)
+    EngineCore::new(
+        FakeRunner::new(SPEC.decoder().vocabulary, policy.budget.pages),
+        Arc::clone(&SPEC),
+        policy,
+    )
 }
 
 /// All prompts begin alike, so they share pages.
 fn prompt_tokens(case: &Case) -> Vec<u32> {
-    (0..case.prompt_length as u32).map(|index| 100 + index % 7).collect()
+    (0..case.prompt_length as u32)
+        .map(|index| 100 + index % 7)
+        .collect()
 }
 
-fn submit(core: &mut EngineCore<FakeRunner>, case: &Case, edit: impl FnOnce(&mut Request)) -> Events {
+fn submit(
+    core: &mut EngineCore<FakeRunner>,
+    case: &Case,
+    edit: impl FnOnce(&mut Request),
+) -> Events {
     let prompts = PromptBuilder::new(Arc::clone(&SPEC), 4096, PromptLimits::default());
-    let prompt = prompts.build(&Input::Tokens(prompt_tokens(case)), &PictureOptions::default()).unwrap();
+    let prompt = prompts
+        .build(
+            &Input::Tokens(prompt_tokens(case)),
+            &PictureOptions::default(),
+        )
+        .unwrap();
     let mut request = Request::new(prompt, Sampling::new(&GenerationDefaults::default()));
     request.sampling.seed = 1;
     request.sampling.temperature = case.temperature;
@@ -89,10 +109,17 @@ fn submit(core: &mut EngineCore<FakeRunner>, case: &Case, edit: impl FnOnce(&mut
     request.stopping.tokens.extend(case.stop_token);
     request.scoring.prompt = case.scores_prompt.then_some(0);
     request.choices = case.choices;
-    request.beams = case.uses_beams.then_some(Beams { width: case.choices, length_penalty: 1.0 });
+    request.beams = case.uses_beams.then_some(Beams {
+        width: case.choices,
+        length_penalty: 1.0,
+    });
     edit(&mut request);
     let (sender, events) = unbounded_channel();
-    core.submit(Submission { request, reporter: Reporter::new(sender), max_tokens: case.max_tokens });
+    core.submit(Submission {
+        request,
+        reporter: Reporter::new(sender),
+        max_tokens: case.max_tokens,
+    });
     events
 }
 
@@ -108,9 +135,13 @@ fn read(mut events: Events) -> Result<Reply, Error> {
     while let Ok(event) = events.try_recv() {
         match event? {
             Event::Progress { .. } => {}
-            Event::Start(start) => reply.prompt_logprobs.extend(start.prompt_scores.iter().map(|score| score.logprob)),
+            Event::Start(start) => reply
+                .prompt_logprobs
+                .extend(start.prompt_scores.iter().map(|score| score.logprob)),
             Event::Token(token) => {
-                reply.answers.resize(reply.answers.len().max(token.choice + 1), Vec::new());
+                reply
+                    .answers
+                    .resize(reply.answers.len().max(token.choice + 1), Vec::new());
                 reply.answers[token.choice].push(token.id);
             }
         }
@@ -138,13 +169,32 @@ fn a_greedy_answer_follows_the_likeliest_tokens_however_it_is_computed() {
     assert_eq!(reply.answers, expected);
     assert_eq!(plain.rows, tokens.len() - 1);
 
-    let (reply, ahead) = alone(&GREEDY, Policy { is_asynchronous: true, runs_ahead: true, ..PLAIN });
+    let (reply, ahead) = alone(
+        &GREEDY,
+        Policy {
+            is_asynchronous: true,
+            runs_ahead: true,
+            ..PLAIN
+        },
+    );
     assert_eq!(reply.answers, expected);
-    assert_eq!((ahead.rows, ahead.rows_ahead), (plain.rows, GREEDY.max_tokens - 1));
+    assert_eq!(
+        (ahead.rows, ahead.rows_ahead),
+        (plain.rows, GREEDY.max_tokens - 1)
+    );
 
-    let (reply, speculating) = alone(&GREEDY, Policy { speculation: true, ..PLAIN });
+    let (reply, speculating) = alone(
+        &GREEDY,
+        Policy {
+            speculation: true,
+            ..PLAIN
+        },
+    );
     assert_eq!(reply.answers, expected);
-    assert!(speculating.rows > plain.rows, "no speculative token was rejected");
+    assert!(
+        speculating.rows > plain.rows,
+        "no speculative token was rejected"
+    );
 }
 
 #[test]

@@ -58,8 +58,17 @@ fn candidates(beams: &[Beam], top_logprobs: usize) -> Vec<Candidate<'_>> {
         let next_tokens = beam.next_tokens.as_deref().unwrap_or_default();
         let top = &next_tokens[..top_logprobs.min(next_tokens.len())];
         for (&(token, logprob), rank) in next_tokens.iter().zip(1..) {
-            let score = Score { logprob, rank, top: top.to_vec() };
-            candidates.push(Candidate { beam, token, score, total_logprob: beam.hypothesis.logprob + logprob });
+            let score = Score {
+                logprob,
+                rank,
+                top: top.to_vec(),
+            };
+            candidates.push(Candidate {
+                beam,
+                token,
+                score,
+                total_logprob: beam.hypothesis.logprob + logprob,
+            });
         }
     }
     candidates.sort_by(|a, b| b.total_logprob.total_cmp(&a.total_logprob));
@@ -68,13 +77,21 @@ fn candidates(beams: &[Beam], top_logprobs: usize) -> Vec<Candidate<'_>> {
 
 impl BeamSearch {
     pub fn new(settings: Beams, first: SequenceId) -> Self {
-        let mut search = Self { settings, beams: Vec::new(), finished: Vec::new() };
+        let mut search = Self {
+            settings,
+            beams: Vec::new(),
+            finished: Vec::new(),
+        };
         search.add_beam(first, Hypothesis::default());
         search
     }
 
     pub fn add_beam(&mut self, id: SequenceId, hypothesis: Hypothesis) {
-        self.beams.push(Beam { id, hypothesis, next_tokens: None });
+        self.beams.push(Beam {
+            id,
+            hypothesis,
+            next_tokens: None,
+        });
     }
 
     /// Takes a beam's logits. Enough tokens are kept that `width` beams go on, even if every end token is among them.
@@ -90,7 +107,11 @@ impl BeamSearch {
         let end_tokens = context.spec.end_tokens.len() + context.request.stopping.tokens.len();
         let needed = (1 + end_tokens).max(2) * self.settings.width;
         let count = needed.max(context.request.scoring.answer.unwrap_or(0));
-        let beam = self.beams.iter_mut().find(|beam| beam.id == id).expect("every sequence of a search is a beam");
+        let beam = self
+            .beams
+            .iter_mut()
+            .find(|beam| beam.id == id)
+            .expect("every sequence of a search is a beam");
         beam.next_tokens = Some(sampling::top(logits, count));
         Ok(())
     }
@@ -106,7 +127,10 @@ impl BeamSearch {
         context: &Context,
         sequence_of: impl Fn(SequenceId) -> &'a Sequence,
     ) -> Result<Round, Error> {
-        let Beams { width, length_penalty } = self.settings;
+        let Beams {
+            width,
+            length_penalty,
+        } = self.settings;
         let beams = std::mem::take(&mut self.beams);
         let length = beams[0].hypothesis.tokens.len() + 1;
         let score_of = |logprob: f32| logprob / (length as f32).powf(length_penalty);
@@ -123,22 +147,42 @@ impl BeamSearch {
             let mut tokens = candidate.beam.hypothesis.tokens.clone();
             tokens.push(sequence.append(context, candidate.token, Some(candidate.score))?);
             if !sequence.is_finished {
-                let hypothesis = Hypothesis { tokens, logprob: candidate.total_logprob };
-                children.push(Child { parent: candidate.beam.id, sequence, hypothesis });
+                let hypothesis = Hypothesis {
+                    tokens,
+                    logprob: candidate.total_logprob,
+                };
+                children.push(Child {
+                    parent: candidate.beam.id,
+                    sequence,
+                    hypothesis,
+                });
             } else if may_finish {
                 self.keep_finished(score_of(candidate.total_logprob), tokens);
             }
         }
 
-        let worst_kept = self.finished.get(width - 1).map_or(f32::NEG_INFINITY, |(score, _)| *score);
-        if children.first().is_some_and(|best| score_of(best.hypothesis.logprob) > worst_kept) {
+        let worst_kept = self
+            .finished
+            .get(width - 1)
+            .map_or(f32::NEG_INFINITY, |(score, _)| *score);
+        if children
+            .first()
+            .is_some_and(|best| score_of(best.hypothesis.logprob) > worst_kept)
+        {
             return Ok(Round::Continues(children));
         }
         let found = self.finished.len();
         if found < context.request.choices {
-            return Err(Error::Invalid(format!("the request's constraints leave only {found} different answers")));
+            return Err(Error::Invalid(format!(
+                "the request's constraints leave only {found} different answers"
+            )));
         }
-        Ok(Round::Ends(self.finished.drain(..context.request.choices).map(|(_, tokens)| tokens).collect()))
+        Ok(Round::Ends(
+            self.finished
+                .drain(..context.request.choices)
+                .map(|(_, tokens)| tokens)
+                .collect(),
+        ))
     }
 
     fn keep_finished(&mut self, score: f32, tokens: Vec<Token>) {

@@ -24,6 +24,8 @@ impl Context {
 
     /// Which set of rotary frequencies the tokens of a sequence of this length have.
     pub fn frequency_set(&self, length: usize) -> usize {
-        self.spec.decoder().frequency_set(self.prompt().tokens.len(), length)
+        self.spec
+            .decoder()
+            .frequency_set(self.prompt().tokens.len(), length)
     }
 }

@@ -27,9 +27,20 @@ impl FeatureClaims {
 
     /// Claims the features that are needed from token `computed` on, and releases the others. Returns the number of tiles
     /// that are encoded or no longer needed.
-    pub fn update(&mut self, context: &Context, computed: usize, runner: &mut impl Runner) -> Result<usize, Error> {
+    pub fn update(
+        &mut self,
+        context: &Context,
+        computed: usize,
+        runner: &mut impl Runner,
+    ) -> Result<usize, Error> {
         let mut tiles = 0;
-        for (index, (placed, claim)) in context.prompt().pictures.iter().zip(&mut self.0).enumerate() {
+        for (index, (placed, claim)) in context
+            .prompt()
+            .pictures
+            .iter()
+            .zip(&mut self.0)
+            .enumerate()
+        {
             if placed.reach().end <= computed {
                 *claim = None;
                 tiles += placed.cost.tiles;
@@ -59,16 +70,23 @@ impl FeatureClaims {
     /// The first token from `first` on that waits for a picture, if any does.
     pub fn first_waiting(&self, prompt: &Prompt, first: usize) -> Option<usize> {
         let mut pictures = prompt.pictures.iter().enumerate();
-        let (_, placed) =
-            pictures.find(|(index, placed)| first < placed.reach().end && self.ready(*index).is_none())?;
+        let (_, placed) = pictures
+            .find(|(index, placed)| first < placed.reach().end && self.ready(*index).is_none())?;
         Some(placed.span.start.max(first))
     }
 
     /// The features that `tokens` read, where the first of those tokens has the row `first_row` of a batch.
-    pub fn rows<'a>(&'a self, prompt: &Prompt, tokens: &Range<usize>, first_row: usize) -> Vec<FeatureRows<'a>> {
+    pub fn rows<'a>(
+        &'a self,
+        prompt: &Prompt,
+        tokens: &Range<usize>,
+        first_row: usize,
+    ) -> Vec<FeatureRows<'a>> {
         let mut rows = Vec::new();
         for (index, placed) in prompt.pictures.iter().enumerate() {
-            let Some(tiles) = self.ready(index) else { continue };
+            let Some(tiles) = self.ready(index) else {
+                continue;
+            };
             for run in &placed.runs {
                 let slots = run.tokens.start.max(tokens.start)..run.tokens.end.min(tokens.end);
                 if slots.is_empty() {

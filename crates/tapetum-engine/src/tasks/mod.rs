@@ -65,7 +65,9 @@ pub struct Task {
 
 fn check(result: DrawResult) -> Result<Drawn, Error> {
     result.map_err(|failure| match failure {
-        DrawFailure::NotFinite => Error::Internal("the model's logits are not finite; try --dtype float32".to_owned()),
+        DrawFailure::NotFinite => {
+            Error::Internal("the model's logits are not finite; try --dtype float32".to_owned())
+        }
         DrawFailure::AllRuledOut => {
             Error::Invalid("the request's constraints leave no token that may come next".to_owned())
         }
@@ -80,11 +82,21 @@ impl Task {
         spec: Arc<ModelSpec>,
         prefix_caching: bool,
     ) -> (Self, SequenceId) {
-        let Submission { request, reporter, max_tokens } = submission;
+        let Submission {
+            request,
+            reporter,
+            max_tokens,
+        } = submission;
         let keys = RequestKeys::new(&request.cache_salt, &request.prompt);
         let mut task = Self {
             id,
-            context: Context { request, spec, max_tokens, keys, prefix_caching },
+            context: Context {
+                request,
+                spec,
+                max_tokens,
+                keys,
+                prefix_caching,
+            },
             reporter,
             sequences: BTreeMap::new(),
             sequence_count: 0,
@@ -92,12 +104,19 @@ impl Task {
             search: None,
         };
         let first = task.add_sequence(Sequence::new(&task.context));
-        task.search = task.context.request.beams.map(|settings| BeamSearch::new(settings, first));
+        task.search = task
+            .context
+            .request
+            .beams
+            .map(|settings| BeamSearch::new(settings, first));
         (task, first)
     }
 
     fn add_sequence(&mut self, sequence: Sequence) -> SequenceId {
-        let id = SequenceId { request: self.id, number: self.sequence_count };
+        let id = SequenceId {
+            request: self.id,
+            number: self.sequence_count,
+        };
         self.sequence_count += 1;
         self.sequences.insert(id, sequence);
         id
@@ -115,11 +134,20 @@ impl Task {
 
     /// Borrows one of its sequences beside the context that the sequence's methods take.
     fn sequence_mut(&mut self, id: SequenceId) -> (&mut Sequence, &Context) {
-        (self.sequences.get_mut(&id).expect("the sequence has not been retired"), &self.context)
+        (
+            self.sequences
+                .get_mut(&id)
+                .expect("the sequence has not been retired"),
+            &self.context,
+        )
     }
 
     pub fn view(&self, id: SequenceId) -> SequenceView<'_> {
-        SequenceView { context: &self.context, sequence: &self.sequences[&id], scores_prompt: self.scores_prompt() }
+        SequenceView {
+            context: &self.context,
+            sequence: &self.sequences[&id],
+            scores_prompt: self.scores_prompt(),
+        }
     }
 
     pub fn has_sequence(&self, id: SequenceId) -> bool {
@@ -142,7 +170,8 @@ impl Task {
             return None;
         }
         let result = catch_unwind(AssertUnwindSafe(|| work(self)));
-        let result = result.unwrap_or_else(|_| Err(Error::Internal("drawing a token failed".to_owned())));
+        let result =
+            result.unwrap_or_else(|_| Err(Error::Internal("drawing a token failed".to_owned())));
         result.map_err(|error| self.reporter.fail(error)).ok()
     }
 
@@ -166,19 +195,33 @@ impl Task {
 
     /// The index of the sequence's first token whose logits are still wanted.
     pub fn first_wanted_logits(&self, id: SequenceId) -> usize {
-        if self.scores_prompt() { self.reporter.prompt_scores.len() } else { self.sequences[&id].tokens.len() - 1 }
+        if self.scores_prompt() {
+            self.reporter.prompt_scores.len()
+        } else {
+            self.sequences[&id].tokens.len() - 1
+        }
     }
 
     /// Whether the sequence goes on, and its token at `index` is the `guess`th of its speculative ones.
     pub fn has_accepted(&self, id: SequenceId, index: usize, guess: usize) -> bool {
         let sequence = &self.sequences[&id];
-        !sequence.is_finished && sequence.speculation.tokens.get(guess) == sequence.tokens.get(index)
+        !sequence.is_finished
+            && sequence.speculation.tokens.get(guess) == sequence.tokens.get(index)
     }
 
     /// What it wants from the logits that follow the token at `index`, which are in `row`.
-    pub fn plan_draws(&mut self, id: SequenceId, index: usize, row: u32) -> Result<(Purpose, Vec<Draw>), Error> {
+    pub fn plan_draws(
+        &mut self,
+        id: SequenceId,
+        index: usize,
+        row: u32,
+    ) -> Result<(Purpose, Vec<Draw>), Error> {
         if let Some(&next) = self.sequences[&id].tokens.get(index + 1) {
-            let draw = Draw { given: Some(next), top: self.context.request.scoring.prompt, ..Draw::greedy(row) };
+            let draw = Draw {
+                given: Some(next),
+                top: self.context.request.scoring.prompt,
+                ..Draw::greedy(row)
+            };
             return Ok((Purpose::ScorePrompt, vec![draw]));
         }
         if self.search.is_some() {
@@ -189,7 +232,10 @@ impl Task {
         if sequence.answer().is_empty() {
             for choice in 1..context.request.choices {
                 let uniform = sampler::uniform(context.request.sampling.seed, choice, 0);
-                draws.push(Draw { uniform, ..draws[0].clone() });
+                draws.push(Draw {
+                    uniform,
+                    ..draws[0].clone()
+                });
             }
         }
         Ok((Purpose::Generate, draws))
@@ -204,7 +250,8 @@ impl Task {
 
     /// Announces that the prompt is done. The last of its tokens is always computed, for its logits.
     pub fn start_answer(&mut self, cached_tokens: usize) {
-        self.reporter.start(cached_tokens.min(self.context.prompt().tokens.len() - 1));
+        self.reporter
+            .start(cached_tokens.min(self.context.prompt().tokens.len() - 1));
     }
 
     /// Appends the first result to the sequence. Each further one begins another choice.
@@ -221,7 +268,8 @@ impl Task {
             let token = sequence.append(context, token, score)?;
             self.reporter.token(token);
         }
-        self.forks.retain(|fork| !self.sequences[&fork.child].is_finished);
+        self.forks
+            .retain(|fork| !self.sequences[&fork.child].is_finished);
         Ok(())
     }
 
@@ -259,7 +307,9 @@ impl Task {
             }
             Round::Ends(answers) => {
                 for (choice, tokens) in answers.into_iter().enumerate() {
-                    tokens.into_iter().for_each(|token| self.reporter.token(Token { choice, ..token }));
+                    tokens
+                        .into_iter()
+                        .for_each(|token| self.reporter.token(Token { choice, ..token }));
                 }
             }
         }

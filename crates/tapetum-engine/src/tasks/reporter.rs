@@ -60,7 +60,11 @@ impl Reporter {
         }
         self.has_started = true;
         let prompt_scores = std::mem::take(&mut self.prompt_scores);
-        self.send(Ok(Event::Start(Start { cached_tokens, prompt_scores, queued: self.queued.unwrap_or_default() })));
+        self.send(Ok(Event::Start(Start {
+            cached_tokens,
+            prompt_scores,
+            queued: self.queued.unwrap_or_default(),
+        })));
     }
 
     pub fn token(&self, token: Token) {

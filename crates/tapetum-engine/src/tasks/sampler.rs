@@ -32,8 +32,13 @@ fn biases(context: &Context, answer: &[u32]) -> Vec<(u32, f32)> {
     for &(token, bias) in &sampling.logit_bias {
         *biases.entry(token).or_default() += bias;
     }
-    let mut ban = |tokens: &[u32]| biases.extend(tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
-    for (&last, start) in sampling.banned_sequences.iter().filter_map(|banned| banned.split_last()) {
+    let mut ban =
+        |tokens: &[u32]| biases.extend(tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
+    for (&last, start) in sampling
+        .banned_sequences
+        .iter()
+        .filter_map(|banned| banned.split_last())
+    {
         if answer.ends_with(start) {
             ban(&[last]);
         }
@@ -59,14 +64,23 @@ fn token_mask(tokens: &[u32], words: usize) -> Vec<u32> {
 impl SamplerState {
     pub fn new(context: &Context) -> Self {
         // Only the repetition penalty looks at the prompt.
-        let counted = if context.request.sampling.repetition_penalty == 1.0 { &[] } else { context.prompt().tokens() };
-        Self { counts: counted.iter().map(|&token| (token, 0)).collect(), grammar: context.request.grammar.clone() }
+        let counted = if context.request.sampling.repetition_penalty == 1.0 {
+            &[]
+        } else {
+            context.prompt().tokens()
+        };
+        Self {
+            counts: counted.iter().map(|&token| (token, 0)).collect(),
+            grammar: context.request.grammar.clone(),
+        }
     }
 
     /// Returns whether the grammar allows nothing after this token.
     pub fn accept(&mut self, token: u32) -> Result<bool, Error> {
         *self.counts.entry(token).or_default() += 1;
-        self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.accept(token))
+        self.grammar
+            .as_mut()
+            .map_or(Ok(false), |grammar| grammar.accept(token))
     }
 
     /// Everything that comes before the temperature, for the token after `answer`.
@@ -79,10 +93,18 @@ impl SamplerState {
             repetition_penalty: sampling.repetition_penalty,
             presence_penalty: sampling.presence_penalty,
             frequency_penalty: sampling.frequency_penalty,
-            allowed: sampling.allowed_tokens.as_ref().map(|tokens| token_mask(tokens, mask_words)),
+            allowed: sampling
+                .allowed_tokens
+                .as_ref()
+                .map(|tokens| token_mask(tokens, mask_words)),
         };
-        if edits.repetition_penalty != 1.0 || edits.presence_penalty != 0.0 || edits.frequency_penalty != 0.0 {
-            edits.counts.extend(self.counts.iter().map(|(&token, &count)| (token, count)));
+        if edits.repetition_penalty != 1.0
+            || edits.presence_penalty != 0.0
+            || edits.frequency_penalty != 0.0
+        {
+            edits
+                .counts
+                .extend(self.counts.iter().map(|(&token, &count)| (token, count)));
         }
         if let Some(grammar) = &mut self.grammar {
             grammar.restrict(&mut edits.allowed, mask_words)?;
@@ -91,7 +113,13 @@ impl SamplerState {
     }
 
     /// How the token after `answer` is drawn from a row of logits.
-    pub fn next_draw(&mut self, context: &Context, answer: &[u32], choice: usize, row: u32) -> Result<Draw, Error> {
+    pub fn next_draw(
+        &mut self,
+        context: &Context,
+        answer: &[u32],
+        choice: usize,
+        row: u32,
+    ) -> Result<Draw, Error> {
         let sampling = &context.request.sampling;
         let filters = Filters {
             temperature: sampling.temperature,
@@ -123,6 +151,9 @@ mod tests {
             tenths[(uniform(index as u64 % 20, index / 20 % 20, index / 400) * 10.0) as usize] += 1;
         }
         // Four standard deviations of a count with mean 800.
-        assert!(tenths.iter().all(|count| (693..=907).contains(count)), "{tenths:?}");
+        assert!(
+            tenths.iter().all(|count| (693..=907).contains(count)),
+            "{tenths:?}"
+        );
     }
 }

@@ -57,7 +57,8 @@ impl Sequence {
             self.page_keys = PageKeys::default();
         }
         if context.prefix_caching {
-            self.page_keys.extend(&context.keys, &self.tokens, frequency_set);
+            self.page_keys
+                .extend(&context.keys, &self.tokens, frequency_set);
         }
     }
 
@@ -67,15 +68,26 @@ impl Sequence {
     }
 
     pub fn next_edits(&mut self, context: &Context) -> Result<Edits, Error> {
-        self.sampler.edits(context, &self.tokens[self.prompt_length..])
+        self.sampler
+            .edits(context, &self.tokens[self.prompt_length..])
     }
 
     pub fn next_draw(&mut self, context: &Context, row: u32) -> Result<Draw, Error> {
-        self.sampler.next_draw(context, &self.tokens[self.prompt_length..], self.choice, row)
+        self.sampler.next_draw(
+            context,
+            &self.tokens[self.prompt_length..],
+            self.choice,
+            row,
+        )
     }
 
     /// Adds a token to the answer, which may finish it.
-    pub fn append(&mut self, context: &Context, id: u32, score: Option<Score>) -> Result<Token, Error> {
+    pub fn append(
+        &mut self,
+        context: &Context,
+        id: u32,
+        score: Option<Score>,
+    ) -> Result<Token, Error> {
         self.tokens.push(id);
         self.update_page_keys(context);
         let limit = if self.sampler.accept(id)? {
@@ -85,9 +97,17 @@ impl Sequence {
         } else {
             None
         };
-        let (text, finish) = self.output.push(id, &context.spec, &context.request.stopping, limit);
+        let (text, finish) = self
+            .output
+            .push(id, &context.spec, &context.request.stopping, limit);
         self.is_finished = finish.is_some();
-        Ok(Token { choice: self.choice, id, text, score, finish })
+        Ok(Token {
+            choice: self.choice,
+            id,
+            text,
+            score,
+            finish,
+        })
     }
 
     /// Guesses the tokens that follow, after a step in which it has gained some.

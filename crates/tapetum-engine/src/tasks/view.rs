@@ -33,14 +33,27 @@ impl<'a> SequenceView<'a> {
         let sequence = self.sequence;
         let prompt = self.context.prompt();
         let first_row = batch.positions.len();
-        batch.runs.push(PagedRun { rows: first_row..first_row + tokens.len(), start: tokens.start, pages });
-        batch.features.extend(sequence.features.rows(prompt, &tokens, first_row));
+        batch.runs.push(PagedRun {
+            rows: first_row..first_row + tokens.len(),
+            start: tokens.start,
+            pages,
+        });
+        batch
+            .features
+            .extend(sequence.features.rows(prompt, &tokens, first_row));
         let all_tokens = sequence.tokens.iter().chain(&sequence.speculation.tokens);
-        batch.tokens.extend(all_tokens.skip(tokens.start).take(tokens.len()));
+        batch
+            .tokens
+            .extend(all_tokens.skip(tokens.start).take(tokens.len()));
         for index in tokens {
             batch.positions.push(prompt.position(index));
             batch.frequency_sets.push(sequence.frequency_set);
-            batch.visible.push(index..prompt.two_way_span(index).map_or(index + 1, |span| span.end));
+            batch.visible.push(
+                index
+                    ..prompt
+                        .two_way_span(index)
+                        .map_or(index + 1, |span| span.end),
+            );
         }
     }
 }
@@ -67,7 +80,10 @@ impl Schedulable for SequenceView<'_> {
     }
 
     fn ready_until(&self, first: usize) -> usize {
-        self.sequence.features.first_waiting(self.context.prompt(), first).unwrap_or(self.length())
+        self.sequence
+            .features
+            .first_waiting(self.context.prompt(), first)
+            .unwrap_or(self.length())
     }
 
     fn indivisible(&self, token: usize) -> Option<Range<usize>> {

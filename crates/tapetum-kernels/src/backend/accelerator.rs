@@ -18,7 +18,14 @@ pub trait Accelerator {
     fn progress(&self) -> Pending<()>;
 
     /// Row `sources[i]` of `input` goes to row `targets[i]` of `out`. No target is named twice.
-    fn copy_rows(&self, input: &Matrix, sources: &[u32], targets: &[u32], placement: Placement, out: &mut Matrix);
+    fn copy_rows(
+        &self,
+        input: &Matrix,
+        sources: &[u32],
+        targets: &[u32],
+        placement: Placement,
+        out: &mut Matrix,
+    );
 
     /// Like [`Operations::lookup`](crate::Operations::lookup), for the tokens of the latest draws, which the host need not
     /// have seen yet. `draws` holds their places in that call. A draw that failed counts as token 0.

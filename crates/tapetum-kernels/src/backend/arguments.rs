@@ -64,7 +64,12 @@ pub struct Heads {
 impl Heads {
     /// With the usual scale, `1 / sqrt(size)`.
     pub fn new(query: usize, key_value: usize, size: usize) -> Self {
-        Self { query, key_value, size, scale: (size as f32).sqrt().recip() }
+        Self {
+            query,
+            key_value,
+            size,
+            scale: (size as f32).sqrt().recip(),
+        }
     }
 
     pub fn query_width(&self) -> usize {
@@ -92,7 +97,10 @@ pub struct Fused<'a> {
 impl Fused<'_> {
     pub(crate) fn columns(&self) -> [Columns<'_>; 3] {
         let first_key = self.heads.query_width();
-        [0, first_key, first_key + self.heads.key_width()].map(|first| Columns { matrix: self.matrix, first })
+        [0, first_key, first_key + self.heads.key_width()].map(|first| Columns {
+            matrix: self.matrix,
+            first,
+        })
     }
 }
 
@@ -123,7 +131,9 @@ pub struct PagedBatch<'a> {
 impl PagedBatch<'_> {
     pub(crate) fn check(&self, fused: &Matrix, heads: Heads, cache: &KvCache, layer: usize) {
         let shape = cache.shape;
-        assert!(layer < shape.layers && (shape.heads, shape.head_size) == (heads.key_value, heads.size));
+        assert!(
+            layer < shape.layers && (shape.heads, shape.head_size) == (heads.key_value, heads.size)
+        );
         assert!(fused.width() == heads.fused_width() && self.visible.len() == fused.rows());
         assert!(self.runs.is_sorted_by(|a, b| a.rows.end == b.rows.start));
         assert!(self.runs.iter().all(|run| run.rows.start <= run.rows.end));

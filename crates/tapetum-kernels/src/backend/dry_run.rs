@@ -8,7 +8,13 @@ use crate::{DType, Error, Tensor};
 pub struct DryRun<'a>(pub &'a dyn Memory);
 
 fn unpacked(inputs: usize, outputs: usize, gated: bool) -> Weights {
-    Weights { inputs, outputs, gated, bytes: 0, storage: Storage::new(()) }
+    Weights {
+        inputs,
+        outputs,
+        gated,
+        bytes: 0,
+        storage: Storage::new(()),
+    }
 }
 
 impl Memory for DryRun<'_> {
@@ -25,10 +31,19 @@ impl Memory for DryRun<'_> {
     }
 
     fn pack(&self, parts: &[&Tensor], _bias: Option<&[f32]>) -> Result<Weights, Error> {
-        Ok(unpacked(parts[0].width(), parts.iter().map(|part| part.rows()).sum(), false))
+        Ok(unpacked(
+            parts[0].width(),
+            parts.iter().map(|part| part.rows()).sum(),
+            false,
+        ))
     }
 
-    fn pack_gated(&self, gate: &Tensor, _up: &Tensor, _bias: Option<&[f32]>) -> Result<Weights, Error> {
+    fn pack_gated(
+        &self,
+        gate: &Tensor,
+        _up: &Tensor,
+        _bias: Option<&[f32]>,
+    ) -> Result<Weights, Error> {
         Ok(unpacked(gate.width(), gate.rows(), true))
     }
 
@@ -37,7 +52,11 @@ impl Memory for DryRun<'_> {
     }
 
     fn kv_cache(&self, shape: KvShape, pages: usize) -> Result<KvCache, Error> {
-        Ok(KvCache { shape, pages, storage: Storage::new(()) })
+        Ok(KvCache {
+            shape,
+            pages,
+            storage: Storage::new(()),
+        })
     }
 
     fn upload(&self, values: &[f32], width: usize, out: &mut Matrix) {

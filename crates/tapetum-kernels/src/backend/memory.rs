@@ -26,7 +26,12 @@ pub trait Memory {
     fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights, Error>;
 
     /// Packs both halves of a gated layer. `bias` holds the gate's, then the other's.
-    fn pack_gated(&self, gate: &Tensor, up: &Tensor, bias: Option<&[f32]>) -> Result<Weights, Error>;
+    fn pack_gated(
+        &self,
+        gate: &Tensor,
+        up: &Tensor,
+        bias: Option<&[f32]>,
+    ) -> Result<Weights, Error>;
 
     fn kv_page_bytes(&self, shape: KvShape) -> usize;
 

@@ -36,7 +36,14 @@ pub trait Operations {
 
     /// Normalises each of `groups` runs of columns over all the rows, which are one picture's pixels. This alone of
     /// the operations mixes rows.
-    fn norm_groups(&self, input: &Matrix, groups: usize, norm: &Norm, activation: Option<Activation>, out: &mut Matrix);
+    fn norm_groups(
+        &self,
+        input: &Matrix,
+        groups: usize,
+        norm: &Norm,
+        activation: Option<Activation>,
+        out: &mut Matrix,
+    );
 
     /// One row for each position, in the form that [`Operations::rotate`] takes.
     fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix);
@@ -46,7 +53,13 @@ pub trait Operations {
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix);
 
     /// Attention within segments, whose query ranges are in order and do not overlap. Rows in none come out zero.
-    fn attend(&self, inputs: [Columns<'_>; 3], heads: Heads, segments: &[Segment], out: &mut Matrix);
+    fn attend(
+        &self,
+        inputs: [Columns<'_>; 3],
+        heads: Heads,
+        segments: &[Segment],
+        out: &mut Matrix,
+    );
 
     /// The same, for rows that attend to each other.
     fn attend_fused(&self, fused: Fused<'_>, segments: &[Segment], out: &mut Matrix);

@@ -18,9 +18,10 @@ use crate::handles::Storage;
 use crate::quantized::Blocks;
 use crate::sampling::Sampler;
 use crate::{
-    Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads, KvCache, KvShape,
-    Matrix, Memory, Norm, Operations, PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position,
-    Precision, Rotary, Segment, Tap, Tensor, Weights, ZERO_ROW,
+    Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused,
+    Heads, KvCache, KvShape, Matrix, Memory, Norm, Operations, PAGE_TOKENS, PagedBatch,
+    PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary, Segment, Tap,
+    Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -54,42 +55,86 @@ impl<S: Simd> CpuBackend<S> {
 
     fn rotate_fused(&self, fused: &mut Fused<'_>) {
         if let Some(angles) = fused.angles {
-            self.rotate(fused.matrix, fused.heads.query + fused.heads.key_value, angles);
+            self.rotate(
+                fused.matrix,
+                fused.heads.query + fused.heads.key_value,
+                angles,
+            );
         }
     }
 
-    fn pack_columns(&self, parts: &[&Tensor], columns: &[Column<'_>], gated: bool) -> Result<Weights, Error> {
+    fn pack_columns(
+        &self,
+        parts: &[&Tensor],
+        columns: &[Column<'_>],
+        gated: bool,
+    ) -> Result<Weights, Error> {
         let (inputs, stored) = (parts[0].width(), parts[0].dtype());
         assert!(parts.iter().all(|part| part.width() == inputs));
         // Widening is exact, so float32 leaves 16-bit weights as they are and reads half the bytes.
         let keep = self.dtype == DType::F32 && parts.iter().all(|part| part.dtype() == stored);
         let dtype = if keep { stored } else { self.dtype };
         let (simd, pool, arena) = (self.simd, &self.pool, &self.arena);
-        let bytes = simd.multiplies_bytes() && parts[0].quantized().is_some_and(|quantized| quantized.byte_inputs);
+        let bytes = simd.multiplies_bytes()
+            && parts[0]
+                .quantized()
+                .is_some_and(|quantized| quantized.byte_inputs);
         let packed = match Blocks::plan(parts) {
             Some(blocks) => {
-                let kind = Kind::choose(blocks.code, self.dtype == DType::F32, simd.multiplies_bytes(), bytes);
-                with_arithmetic!(kind, |A| quantized::pack::<S, A>(pool, arena, columns, blocks, kind))
+                let kind = Kind::choose(
+                    blocks.code,
+                    self.dtype == DType::F32,
+                    simd.multiplies_bytes(),
+                    bytes,
+                );
+                with_arithmetic!(kind, |A| quantized::pack::<S, A>(
+                    pool, arena, columns, blocks, kind
+                ))
             }
             None => {
-                with_format!(dtype, self.uses_pairs(), |F| weights::pack::<S, F>(simd, pool, arena, columns, inputs))
+                with_format!(dtype, self.uses_pairs(), |F| weights::pack::<S, F>(
+                    simd, pool, arena, columns, inputs
+                ))
             }
         }?;
-        let outputs = if gated { parts[0].rows() } else { columns.len() };
+        let outputs = if gated {
+            parts[0].rows()
+        } else {
+            columns.len()
+        };
         let bytes = packed.values.values::<u8>().len();
-        Ok(Weights { inputs, outputs, gated, bytes, storage: Storage::new(packed) })
+        Ok(Weights {
+            inputs,
+            outputs,
+            gated,
+            bytes,
+            storage: Storage::new(packed),
+        })
     }
 }
 
 impl<S: Simd> Backend for CpuBackend<S> {
     fn describe(&self) -> String {
         let threads = self.pool.threads();
-        let vnni = if self.simd.multiplies_bytes() { " with VNNI" } else { "" };
-        format!("CPU ({}{vnni}, {threads} thread{}), {}", self.name, if threads == 1 { "" } else { "s" }, self.dtype)
+        let vnni = if self.simd.multiplies_bytes() {
+            " with VNNI"
+        } else {
+            ""
+        };
+        format!(
+            "CPU ({}{vnni}, {threads} thread{}), {}",
+            self.name,
+            if threads == 1 { "" } else { "s" },
+            self.dtype
+        )
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { is_asynchronous: false, is_batch_invariant: true, memory_bound_rows: 6 }
+        Capabilities {
+            is_asynchronous: false,
+            is_batch_invariant: true,
+            memory_bound_rows: 6,
+        }
     }
 
     fn dtype(&self) -> DType {
@@ -99,13 +144,18 @@ impl<S: Simd> Backend for CpuBackend<S> {
     fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
         let ((_, total), others) = parts.split_first_mut().expect("there is a rank");
         others.iter().for_each(|(_, part)| self.add(part, total));
-        others.iter_mut().for_each(|(_, part)| values_mut(part).copy_from_slice(values(total)));
+        others
+            .iter_mut()
+            .for_each(|(_, part)| values_mut(part).copy_from_slice(values(total)));
     }
 }
 
 impl<S: Simd> Memory for CpuBackend<S> {
     fn matrix(&self, capacity: usize) -> Result<Matrix, Error> {
-        Ok(Matrix::new(capacity, Storage::new(Region::reserve(capacity * 4)?.with_huge_pages())))
+        Ok(Matrix::new(
+            capacity,
+            Storage::new(Region::reserve(capacity * 4)?.with_huge_pages()),
+        ))
     }
 
     fn packed_bytes(&self, tensor: &Tensor) -> usize {
@@ -113,12 +163,16 @@ impl<S: Simd> Memory for CpuBackend<S> {
         match tensor.precision() {
             Precision::Float(dtype) => count * dtype.bytes().min(self.dtype.bytes()),
             // A row that is not a whole number of the largest blocks often takes those of half the size.
-            Precision::Codes(code, group) => count * code.bits() / 8 + count / group.min(Blocks::LARGEST / 2) * 6,
+            Precision::Codes(code, group) => {
+                count * code.bits() / 8 + count / group.min(Blocks::LARGEST / 2) * 6
+            }
         }
     }
 
     fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights, Error> {
-        let rows = parts.iter().flat_map(|&part| (0..part.rows()).map(move |row| (part, row)));
+        let rows = parts
+            .iter()
+            .flat_map(|&part| (0..part.rows()).map(move |row| (part, row)));
         let columns: Vec<Column<'_>> = rows
             .enumerate()
             .map(|(index, (part, row))| Some((part, row, bias.map_or(0.0, |bias| bias[index]))))
@@ -126,25 +180,48 @@ impl<S: Simd> Memory for CpuBackend<S> {
         self.pack_columns(parts, &columns, false)
     }
 
-    fn pack_gated(&self, gate: &Tensor, up: &Tensor, bias: Option<&[f32]>) -> Result<Weights, Error> {
+    fn pack_gated(
+        &self,
+        gate: &Tensor,
+        up: &Tensor,
+        bias: Option<&[f32]>,
+    ) -> Result<Weights, Error> {
         let outputs = gate.rows();
         assert_eq!(outputs, up.rows());
         let column = |index: usize| {
-            let (half, row) = (index / S::LANES % 2, index / (2 * S::LANES) * S::LANES + index % S::LANES);
-            (row < outputs).then(|| ([gate, up][half], row, bias.map_or(0.0, |bias| bias[half * outputs + row])))
+            let (half, row) = (
+                index / S::LANES % 2,
+                index / (2 * S::LANES) * S::LANES + index % S::LANES,
+            );
+            (row < outputs).then(|| {
+                (
+                    [gate, up][half],
+                    row,
+                    bias.map_or(0.0, |bias| bias[half * outputs + row]),
+                )
+            })
         };
-        let columns: Vec<Column<'_>> = (0..2 * outputs.next_multiple_of(S::LANES)).map(column).collect();
+        let columns: Vec<Column<'_>> = (0..2 * outputs.next_multiple_of(S::LANES))
+            .map(column)
+            .collect();
         self.pack_columns(&[gate, up], &columns, true)
     }
 
     fn kv_page_bytes(&self, shape: KvShape) -> usize {
-        let layout = with_format!(self.dtype, false, |F| PageLayout::new::<S, F>(PAGE_TOKENS, shape.head_size));
+        let layout = with_format!(self.dtype, false, |F| PageLayout::new::<S, F>(
+            PAGE_TOKENS,
+            shape.head_size
+        ));
         shape.layers * shape.heads * layout.length * self.dtype.bytes()
     }
 
     fn kv_cache(&self, shape: KvShape, pages: usize) -> Result<KvCache, Error> {
         let region = Region::reserve(pages * self.kv_page_bytes(shape))?.with_huge_pages();
-        Ok(KvCache { shape, pages, storage: Storage::new(region) })
+        Ok(KvCache {
+            shape,
+            pages,
+            storage: Storage::new(region),
+        })
     }
 
     fn upload(&self, values: &[f32], width: usize, out: &mut Matrix) {
@@ -159,8 +236,10 @@ impl<S: Simd> Operations for CpuBackend<S> {
     }
 
     fn cut_patches(&self, sources: &[PatchSource<'_>], format: &PatchFormat, out: &mut Matrix) {
-        let patches: Vec<_> =
-            sources.iter().flat_map(|source| source.patches.iter().map(move |&patch| (source, patch))).collect();
+        let patches: Vec<_> = sources
+            .iter()
+            .flat_map(|source| source.patches.iter().map(move |&patch| (source, patch)))
+            .collect();
         out.reshape(patches.len(), format.width());
         for_each_row(&self.pool, values_mut(out), format.width(), |index, row| {
             let (source, patch) = patches[index];
@@ -175,7 +254,9 @@ impl<S: Simd> Operations for CpuBackend<S> {
             row.fill(0.0);
             for tap in &taps[index * count..][..count] {
                 let entry = &values(table)[tap.row as usize * width..][..width];
-                row.iter_mut().zip(entry).for_each(|(sum, value)| *sum += value * tap.weight);
+                row.iter_mut()
+                    .zip(entry)
+                    .for_each(|(sum, value)| *sum += value * tap.weight);
             }
         });
     }
@@ -188,10 +269,14 @@ impl<S: Simd> Operations for CpuBackend<S> {
             let row = rows[index] as usize;
             match &packed.encoding {
                 Encoding::Floats(dtype) => {
-                    with_format!(dtype, self.uses_pairs(), |F| weights::read_row::<S, F>(packed, row, scale, out));
+                    with_format!(dtype, self.uses_pairs(), |F| weights::read_row::<S, F>(
+                        packed, row, scale, out
+                    ));
                 }
                 Encoding::Codes(blocks, kind) => {
-                    with_arithmetic!(kind, |A| quantized::read_row::<S, A>(packed, blocks, row, scale, out));
+                    with_arithmetic!(kind, |A| quantized::read_row::<S, A>(
+                        packed, blocks, row, scale, out
+                    ));
                 }
             }
         });
@@ -199,11 +284,20 @@ impl<S: Simd> Operations for CpuBackend<S> {
 
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix) {
         weights.shape_output(input, finish, out);
-        let linear =
-            Linear { simd: self.simd, input: values(input), weights, finish, out: Disjoint::new(values_mut(out)) };
+        let linear = Linear {
+            simd: self.simd,
+            input: values(input),
+            weights,
+            finish,
+            out: Disjoint::new(values_mut(out)),
+        };
         match &weights.storage.get::<Packed>().encoding {
-            Encoding::Floats(dtype) => with_format!(dtype, self.uses_pairs(), |F| linear.run::<F>(&self.pool)),
-            Encoding::Codes(blocks, kind) => with_arithmetic!(kind, |A| linear.run_quantized::<A>(&self.pool, blocks)),
+            Encoding::Floats(dtype) => {
+                with_format!(dtype, self.uses_pairs(), |F| linear.run::<F>(&self.pool))
+            }
+            Encoding::Codes(blocks, kind) => {
+                with_arithmetic!(kind, |A| linear.run_quantized::<A>(&self.pool, blocks))
+            }
         }
     }
 
@@ -211,7 +305,12 @@ impl<S: Simd> Operations for CpuBackend<S> {
         let width = input.width();
         out.reshape(input.rows(), width / 2);
         for_each_row(&self.pool, values_mut(out), width / 2, |index, row| {
-            rows::gate(self.simd, &values(input)[index * width..][..width], activation, row);
+            rows::gate(
+                self.simd,
+                &values(input)[index * width..][..width],
+                activation,
+                row,
+            );
         });
     }
 
@@ -248,26 +347,56 @@ impl<S: Simd> Operations for CpuBackend<S> {
         let (factors, offsets) = rows::group_transform(values(input), groups, norm);
         out.reshape(input.rows(), width);
         for_each_row(&self.pool, values_mut(out), width, |index, row| {
-            rows::transform(self.simd, &values(input)[index * width..], &factors, &offsets, activation, row);
+            rows::transform(
+                self.simd,
+                &values(input)[index * width..],
+                &factors,
+                &offsets,
+                activation,
+                row,
+            );
         });
     }
 
     fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix) {
         out.reshape(positions.len(), 2 * rotary.pairs);
-        for_each_row(&self.pool, values_mut(out), 2 * rotary.pairs, |index, row| rotary.angles(positions[index], row));
+        for_each_row(
+            &self.pool,
+            values_mut(out),
+            2 * rotary.pairs,
+            |index, row| rotary.angles(positions[index], row),
+        );
     }
 
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix) {
         let (width, size) = (matrix.width(), angles.width());
         assert_eq!(matrix.rows(), angles.rows());
         for_each_row(&self.pool, values_mut(matrix), width, |index, row| {
-            rows::rotate(self.simd, &mut row[..heads * size], &values(angles)[index * size..][..size]);
+            rows::rotate(
+                self.simd,
+                &mut row[..heads * size],
+                &values(angles)[index * size..][..size],
+            );
         });
     }
 
-    fn attend(&self, inputs: [Columns<'_>; 3], heads: Heads, segments: &[Segment], out: &mut Matrix) {
-        let attention = Segments { simd: self.simd, inputs, heads, segments };
-        let room = &mut self.packed_keys.lock().unwrap_or_else(PoisonError::into_inner);
+    fn attend(
+        &self,
+        inputs: [Columns<'_>; 3],
+        heads: Heads,
+        segments: &[Segment],
+        out: &mut Matrix,
+    ) {
+        let attention = Segments {
+            simd: self.simd,
+            inputs,
+            heads,
+            segments,
+        };
+        let room = &mut self
+            .packed_keys
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if self.uses_pairs() {
             attention.run::<Bfloat16Pairs>(&self.pool, room, out);
         } else {
@@ -290,23 +419,39 @@ impl<S: Simd> Operations for CpuBackend<S> {
     ) {
         self.rotate_fused(&mut fused);
         // Never in pairs: a pair of tokens would tie a row's bits to whether its neighbour is written yet.
-        let attention = Paged { simd: self.simd, fused: fused.matrix, heads: fused.heads, batch, layer };
-        with_format!(self.dtype, false, |F| attention.run::<F>(&self.pool, cache, out));
+        let attention = Paged {
+            simd: self.simd,
+            fused: fused.matrix,
+            heads: fused.heads,
+            batch,
+            layer,
+        };
+        with_format!(self.dtype, false, |F| attention
+            .run::<F>(&self.pool, cache, out));
     }
 
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
         let (from, to, bytes) = (from as usize, to as usize, self.kv_page_bytes(cache.shape));
         assert!(from < cache.pages && to < cache.pages);
-        cache.storage.get_mut::<Region>().values_mut::<u8>().copy_within(from * bytes..(from + 1) * bytes, to * bytes);
+        cache
+            .storage
+            .get_mut::<Region>()
+            .values_mut::<u8>()
+            .copy_within(from * bytes..(from + 1) * bytes, to * bytes);
     }
 
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {
         let width = input.width();
         out.reshape(rows.len(), width);
-        for_each_row(&self.pool, values_mut(out), width, |index, row| match rows[index] {
-            ZERO_ROW => row.fill(0.0),
-            source => row.copy_from_slice(&values(input)[source as usize * width..][..width]),
-        });
+        for_each_row(
+            &self.pool,
+            values_mut(out),
+            width,
+            |index, row| match rows[index] {
+                ZERO_ROW => row.fill(0.0),
+                source => row.copy_from_slice(&values(input)[source as usize * width..][..width]),
+            },
+        );
     }
 
     fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix) {
@@ -324,12 +469,20 @@ impl<S: Simd> Operations for CpuBackend<S> {
     fn add(&self, input: &Matrix, out: &mut Matrix) {
         let width = out.width();
         assert_eq!((input.rows(), input.width()), (out.rows(), width));
-        for_each_row(&self.pool, values_mut(out), width, |index, row| rows::add(&values(input)[index * width..], row));
+        for_each_row(&self.pool, values_mut(out), width, |index, row| {
+            rows::add(&values(input)[index * width..], row)
+        });
     }
 
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
         let mut sampler = self.sampler.lock().unwrap_or_else(PoisonError::into_inner);
-        let row_of = |draw: &Draw| &values(logits)[draw.row as usize * logits.width()..][..logits.width()];
-        Pending::ready(draws.iter().map(|draw| sampler.draw(row_of(draw), draw)).collect())
+        let row_of =
+            |draw: &Draw| &values(logits)[draw.row as usize * logits.width()..][..logits.width()];
+        Pending::ready(
+            draws
+                .iter()
+                .map(|draw| sampler.draw(row_of(draw), draw))
+                .collect(),
+        )
     }
 }

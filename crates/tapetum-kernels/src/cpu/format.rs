@@ -40,7 +40,12 @@ pub trait Format: 'static {
     unsafe fn load_step<S: Simd>(simd: S, step: *const Self::Value) -> [S::Vector; 2];
 
     #[inline(always)]
-    fn accumulate<S: Simd>(simd: S, left: S::Vector, right: S::Vector, sums: S::Vector) -> S::Vector {
+    fn accumulate<S: Simd>(
+        simd: S,
+        left: S::Vector,
+        right: S::Vector,
+        sums: S::Vector,
+    ) -> S::Vector {
         simd.mul_add(left, right, sums)
     }
 
@@ -90,7 +95,12 @@ impl Format for Float16 {
 
     #[inline(always)]
     unsafe fn load_step<S: Simd>(simd: S, step: *const f16) -> [S::Vector; 2] {
-        unsafe { [simd.load_f16(step.cast()), simd.load_f16(step.add(S::LANES).cast())] }
+        unsafe {
+            [
+                simd.load_f16(step.cast()),
+                simd.load_f16(step.add(S::LANES).cast()),
+            ]
+        }
     }
 }
 
@@ -151,7 +161,12 @@ impl Format for Bfloat16Pairs {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd>(simd: S, left: S::Vector, right: S::Vector, sums: S::Vector) -> S::Vector {
+    fn accumulate<S: Simd>(
+        simd: S,
+        left: S::Vector,
+        right: S::Vector,
+        sums: S::Vector,
+    ) -> S::Vector {
         simd.dot_pairs(left, right, sums)
     }
 
@@ -159,7 +174,10 @@ impl Format for Bfloat16Pairs {
     fn prepare_row<S: Simd>(simd: S, row: &mut [f32]) {
         for first in (0..row.len()).step_by(2 * S::LANES) {
             let second = (first + S::LANES).min(row.len());
-            let pairs = simd.round_to_pairs(simd.read(&row[first..], 0.0), simd.read(&row[second..], 0.0));
+            let pairs = simd.round_to_pairs(
+                simd.read(&row[first..], 0.0),
+                simd.read(&row[second..], 0.0),
+            );
             simd.write(&mut row[first / 2..], pairs);
         }
     }

@@ -30,10 +30,17 @@ pub fn peak<S: Simd>(simd: S, pool: &Pool) -> f64 {
                     let mut sums = black_box([simd.splat(1.0); CHAINS]);
                     for _ in 0..ROUNDS {
                         for sum in &mut sums {
-                            *sum = if S::DOT_PAIRS { simd.dot_pairs(a, b, *sum) } else { simd.mul_add(a, b, *sum) };
+                            *sum = if S::DOT_PAIRS {
+                                simd.dot_pairs(a, b, *sum)
+                            } else {
+                                simd.mul_add(a, b, *sum)
+                            };
                         }
                     }
-                    black_box(sums.into_iter().fold(0.0, |total, sum| total + simd.sum(sum)));
+                    black_box(
+                        sums.into_iter()
+                            .fold(0.0, |total, sum| total + simd.sum(sum)),
+                    );
                 },
             );
         });
@@ -50,7 +57,8 @@ pub fn bandwidth<S: Simd>(simd: S, pool: &Pool) -> Result<f64, Error> {
     let values = region.values::<f32>();
     let rate = |streams: usize| {
         // An odd number of lines, so that the streams do not share cache sets.
-        let length = ((values.len() / pool.threads() / streams / LINE_VALUES - 2) | 1) * LINE_VALUES;
+        let length =
+            ((values.len() / pool.threads() / streams / LINE_VALUES - 2) | 1) * LINE_VALUES;
         let seconds = shortest_seconds(|| {
             pool.run(pool.threads(), |task, _| {
                 let part = &values[task * streams * length..][..streams * length];

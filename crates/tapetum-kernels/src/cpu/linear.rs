@@ -46,7 +46,9 @@ impl<S: Simd> Linear<'_, S> {
     }
 
     pub fn run<F: Format>(&self, pool: &Pool) {
-        self.in_blocks(pool, &|rows, strips, left, sums| self.accumulate::<F>(rows, strips, left, sums));
+        self.in_blocks(pool, &|rows, strips, left, sums| {
+            self.accumulate::<F>(rows, strips, left, sums)
+        });
     }
 
     pub fn run_quantized<A: Arithmetic>(&self, pool: &Pool, blocks: &Blocks) {
@@ -54,16 +56,33 @@ impl<S: Simd> Linear<'_, S> {
             let width = self.weights.inputs;
             let input = (&self.input[rows.start * width..rows.end * width], width);
             let outputs = self.upcoming_outputs(&rows, &strips);
-            quantized::accumulate::<S, A>(self.simd, input, (self.packed(), blocks), strips, left, sums, outputs);
+            quantized::accumulate::<S, A>(
+                self.simd,
+                input,
+                (self.packed(), blocks),
+                strips,
+                left,
+                sums,
+                outputs,
+            );
         });
     }
 
     fn in_blocks(&self, pool: &Pool, accumulate: &Accumulate<'_>) {
-        let (rows, strips, threads) = (self.input.len() / self.weights.inputs, self.packed().strips, pool.threads());
+        let (rows, strips, threads) = (
+            self.input.len() / self.weights.inputs,
+            self.packed().strips,
+            pool.threads(),
+        );
         let row_parts = rows.div_ceil(BLOCK_ROWS);
-        let wanted = if rows > STREAMING_ROWS { TASKS_PER_THREAD * threads } else { threads };
-        let mut strip_parts =
-            (strips * strip_width::<S>()).div_ceil(BLOCK_COLUMNS).max(wanted.div_ceil(row_parts.max(1)));
+        let wanted = if rows > STREAMING_ROWS {
+            TASKS_PER_THREAD * threads
+        } else {
+            threads
+        };
+        let mut strip_parts = (strips * strip_width::<S>())
+            .div_ceil(BLOCK_COLUMNS)
+            .max(wanted.div_ceil(row_parts.max(1)));
         if row_parts == 1 {
             strip_parts = strip_parts.next_multiple_of(threads);
         }
@@ -79,12 +98,29 @@ impl<S: Simd> Linear<'_, S> {
         });
     }
 
-    fn accumulate<F: Format>(&self, rows: Range<usize>, strips: Range<usize>, left: &mut [f32], sums: &mut [f32]) {
+    fn accumulate<F: Format>(
+        &self,
+        rows: Range<usize>,
+        strips: Range<usize>,
+        left: &mut [f32],
+        sums: &mut [f32],
+    ) {
         let (simd, inputs) = (self.simd, self.weights.inputs);
-        let (strip_stride, sums_stride) = (F::strip_length::<S>(inputs), strips.len() * strip_width::<S>());
+        let (strip_stride, sums_stride) = (
+            F::strip_length::<S>(inputs),
+            strips.len() * strip_width::<S>(),
+        );
         let right = &self.packed().values.values::<F::Value>()[strips.start * strip_stride..];
-        let block_steps = if keeps_widened::<S, F>() { WIDENED_STEPS } else { BLOCK_STEPS };
-        let block_terms = if rows.len() > STREAMING_ROWS { block_steps * F::TERMS } else { MAX_TERMS };
+        let block_steps = if keeps_widened::<S, F>() {
+            WIDENED_STEPS
+        } else {
+            BLOCK_STEPS
+        };
+        let block_terms = if rows.len() > STREAMING_ROWS {
+            block_steps * F::TERMS
+        } else {
+            MAX_TERMS
+        };
         let (sums, widened) = sums.split_at_mut(rows.len() * sums_stride);
         let widened = &mut widened[..2 * WIDENED_STEPS * strip_width::<S>()];
 
@@ -99,11 +135,19 @@ impl<S: Simd> Linear<'_, S> {
                     }
                 },
             );
-            let (right, steps) = (&right[F::strip_length::<S>(first)..], terms.div_ceil(F::TERMS));
+            let (right, steps) = (
+                &right[F::strip_length::<S>(first)..],
+                terms.div_ceil(F::TERMS),
+            );
             let upcoming = match first + terms {
                 next if next < inputs => {
                     let length = block_terms.min(inputs - next);
-                    Upcoming::rows(&self.input[rows.start * inputs + next], rows.len(), inputs, length)
+                    Upcoming::rows(
+                        &self.input[rows.start * inputs + next],
+                        rows.len(),
+                        inputs,
+                        length,
+                    )
                 }
                 _ => self.upcoming_outputs(&rows, &strips),
             };
@@ -127,27 +171,40 @@ impl<S: Simd> Linear<'_, S> {
 
     fn upcoming_outputs(&self, rows: &Range<usize>, strips: &Range<usize>) -> Upcoming {
         let (columns, outputs) = (self.columns(strips), self.weights.outputs);
-        Upcoming::rows(self.out.address(rows.start * outputs + columns.start), rows.len(), outputs, columns.len())
+        Upcoming::rows(
+            self.out.address(rows.start * outputs + columns.start),
+            rows.len(),
+            outputs,
+            columns.len(),
+        )
     }
 
     /// The outputs that these strips give.
     fn columns(&self, strips: &Range<usize>) -> Range<usize> {
-        let per_strip = if self.weights.gated { S::LANES } else { strip_width::<S>() };
+        let per_strip = if self.weights.gated {
+            S::LANES
+        } else {
+            strip_width::<S>()
+        };
         strips.start * per_strip..(strips.end * per_strip).min(self.weights.outputs)
     }
 
     fn finish_block(&self, rows: Range<usize>, strips: Range<usize>, sums: &[f32]) {
         let (simd, Weights { outputs, gated, .. }) = (self.simd, self.weights);
-        let bias = &self.packed().bias[strips.start * strip_width::<S>()..strips.end * strip_width::<S>()];
+        let bias =
+            &self.packed().bias[strips.start * strip_width::<S>()..strips.end * strip_width::<S>()];
         let columns = self.columns(&strips);
         simd.enter(
             #[inline(always)]
             || {
                 for (row, sums) in rows.zip(sums.chunks(bias.len())) {
                     // SAFETY: each block of rows and columns belongs to one task.
-                    let out = unsafe { self.out.part(row * outputs + columns.start, columns.len()) };
+                    let out =
+                        unsafe { self.out.part(row * outputs + columns.start, columns.len()) };
                     match self.finish {
-                        Finish::Activate(activation) if *gated => gate_row(simd, activation, sums, bias, out),
+                        Finish::Activate(activation) if *gated => {
+                            gate_row(simd, activation, sums, bias, out)
+                        }
                         finish => finish_row(simd, finish, sums, bias, out),
                     }
                 }
@@ -173,10 +230,15 @@ fn finish_row<S: Simd>(simd: S, finish: Finish, sums: &[f32], bias: &[f32], out:
 /// A gated strip holds one vector of gates, then the vector that they multiply.
 #[inline(always)]
 fn gate_row<S: Simd>(simd: S, activation: Activation, sums: &[f32], bias: &[f32], out: &mut [f32]) {
-    let inputs = sums.chunks_exact(2 * S::LANES).zip(bias.chunks_exact(2 * S::LANES));
+    let inputs = sums
+        .chunks_exact(2 * S::LANES)
+        .zip(bias.chunks_exact(2 * S::LANES));
     for (out, (sums, bias)) in out.chunks_mut(S::LANES).zip(inputs) {
         let gate = simd.add(simd.read(sums, 0.0), simd.read(bias, 0.0));
-        let up = simd.add(simd.read(&sums[S::LANES..], 0.0), simd.read(&bias[S::LANES..], 0.0));
+        let up = simd.add(
+            simd.read(&sums[S::LANES..], 0.0),
+            simd.read(&bias[S::LANES..], 0.0),
+        );
         simd.write(out, simd.mul(activate(simd, activation, gate), up));
     }
 }

@@ -6,7 +6,11 @@ use super::simd::{Portable, Simd};
 use crate::Activation;
 
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(simd: S, x: S::Vector, highest_first: [f32; N]) -> S::Vector {
+fn polynomial<S: Simd, const N: usize>(
+    simd: S,
+    x: S::Vector,
+    highest_first: [f32; N],
+) -> S::Vector {
     let mut sum = simd.splat(highest_first[0]);
     for coefficient in &highest_first[1..] {
         sum = simd.mul_add(sum, x, simd.splat(*coefficient));
@@ -23,8 +27,22 @@ pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let shifted = simd.add(x, magic);
     let fraction = simd.sub(x, simd.sub(shifted, magic));
     // A minimax fit on [-1/2, 1/2] with the constant term held at 1.
-    #[expect(clippy::approx_constant, reason = "the fit's linear term is near ln 2, but is not it")]
-    let power = polynomial(simd, fraction, [0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0]);
+    #[expect(
+        clippy::approx_constant,
+        reason = "the fit's linear term is near ln 2, but is not it"
+    )]
+    let power = polynomial(
+        simd,
+        fraction,
+        [
+            0.0013264727,
+            0.009671513,
+            0.055507336,
+            0.24022242,
+            0.693147,
+            1.0,
+        ],
+    );
     simd.mul(power, simd.shift_to_exponent(shifted))
 }
 
@@ -32,7 +50,13 @@ pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 #[inline(always)]
 fn times_sigmoid<S: Simd>(simd: S, x: S::Vector, exponent: S::Vector) -> S::Vector {
     // The bound keeps the quotient from becoming subnormal, which is slow on some CPUs.
-    simd.div(x, simd.add(simd.splat(1.0), exp2(simd, simd.min(simd.splat(100.0), exponent))))
+    simd.div(
+        x,
+        simd.add(
+            simd.splat(1.0),
+            exp2(simd, simd.min(simd.splat(100.0), exponent)),
+        ),
+    )
 }
 
 #[inline(always)]
@@ -50,9 +74,26 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Vector) -> S::Ve
             // max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, with erfc from Abramowitz and Stegun, 7.1.26.
             let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
             let size = simd.max(x, simd.sub(zero, x));
-            let t = simd.div(one, simd.mul_add(size, simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
-            let series = polynomial(simd, t, [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
-            let erfc = simd.mul(series, exp2(simd, simd.mul(simd.mul(x, x), simd.splat(-0.5 * LOG2_E))));
+            let t = simd.div(
+                one,
+                simd.mul_add(size, simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one),
+            );
+            let series = polynomial(
+                simd,
+                t,
+                [
+                    1.061_405_4,
+                    -1.453_152,
+                    1.421_413_8,
+                    -0.284_496_72,
+                    0.254_829_6,
+                    0.0,
+                ],
+            );
+            let erfc = simd.mul(
+                series,
+                exp2(simd, simd.mul(simd.mul(x, x), simd.splat(-0.5 * LOG2_E))),
+            );
             simd.mul_add(simd.mul(size, simd.splat(-0.5)), erfc, simd.max(zero, x))
         }
         Activation::Relu => simd.max(simd.splat(0.0), x),
@@ -65,6 +106,9 @@ pub fn softmax_weights(logits: &[f32], largest: f32, temperature: f32, out: &mut
     out.resize(first + logits.len(), 0.0);
     for (out, logits) in out[first..].chunks_mut(8).zip(logits.chunks(8)) {
         let below = simd.sub(simd.read(logits, 0.0), simd.splat(largest));
-        simd.write(out, exp2(simd, simd.mul(below, simd.splat(LOG2_E / temperature))));
+        simd.write(
+            out,
+            exp2(simd, simd.mul(below, simd.splat(LOG2_E / temperature))),
+        );
     }
 }

@@ -36,10 +36,21 @@ impl Region {
     pub fn reserve(bytes: usize) -> Result<Self, Error> {
         let bytes = bytes.max(1).next_multiple_of(CACHE_LINE);
         // Room to start on a huge page's boundary.
-        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { CACHE_LINE };
-        let mapping = MmapOptions::new().len(bytes + alignment).no_reserve_swap().map_anon();
+        let alignment = if bytes >= HUGE_PAGE {
+            HUGE_PAGE
+        } else {
+            CACHE_LINE
+        };
+        let mapping = MmapOptions::new()
+            .len(bytes + alignment)
+            .no_reserve_swap()
+            .map_anon();
         let mapping = MmapRaw::from(mapping.map_err(|source| Error::Memory { bytes, source })?);
-        Ok(Self { offset: mapping.as_ptr().align_offset(alignment), mapping: Arc::new(mapping), bytes })
+        Ok(Self {
+            offset: mapping.as_ptr().align_offset(alignment),
+            mapping: Arc::new(mapping),
+            bytes,
+        })
     }
 
     /// Fewer TLB misses and page faults. Only a hint: the memory works the same without.
@@ -52,7 +63,10 @@ impl Region {
     pub fn values<T: Pod>(&self) -> &[T] {
         // SAFETY: the range lies in the mapping, is aligned to a cache line, and belongs to this region alone.
         unsafe {
-            std::slice::from_raw_parts(self.mapping.as_ptr().add(self.offset).cast(), self.bytes / size_of::<T>())
+            std::slice::from_raw_parts(
+                self.mapping.as_ptr().add(self.offset).cast(),
+                self.bytes / size_of::<T>(),
+            )
         }
     }
 
@@ -80,7 +94,11 @@ impl Arena {
             None => Region::reserve(bytes.max(ARENA_CHUNK))?.with_huge_pages(),
         };
         let mapping = Arc::clone(&free.mapping);
-        *slot = Some(Region { mapping, offset: free.offset + bytes, bytes: free.bytes - bytes });
+        *slot = Some(Region {
+            mapping,
+            offset: free.offset + bytes,
+            bytes: free.bytes - bytes,
+        });
         Ok(Region { bytes, ..free })
     }
 }
@@ -106,7 +124,11 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(values: &'a mut [T]) -> Self {
-        Self { start: values.as_mut_ptr(), length: values.len(), borrow: PhantomData }
+        Self {
+            start: values.as_mut_ptr(),
+            length: values.len(),
+            borrow: PhantomData,
+        }
     }
 
     /// For hints to the caches.

@@ -57,19 +57,31 @@ impl InstructionSet {
     /// Those that this CPU has, the fastest first.
     pub fn available() -> Vec<Self> {
         let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
-        all.into_iter().filter(|set| with_simd!(set, |_| ()).is_some()).collect()
+        all.into_iter()
+            .filter(|set| with_simd!(set, |_| ()).is_some())
+            .collect()
     }
 
     /// The fastest, unless the variable names another.
     pub fn choose() -> Result<Self, Error> {
         let available = Self::available();
-        let Some(wanted) = std::env::var(INSTRUCTION_SET_VARIABLE).ok().filter(|name| !name.is_empty()) else {
+        let Some(wanted) = std::env::var(INSTRUCTION_SET_VARIABLE)
+            .ok()
+            .filter(|name| !name.is_empty())
+        else {
             return Ok(available[0]);
         };
-        available.iter().copied().find(|set| set.name().eq_ignore_ascii_case(wanted.trim())).ok_or_else(|| {
-            let names: Vec<_> = available.iter().map(|set| set.name()).collect();
-            Error::Device(format!("{INSTRUCTION_SET_VARIABLE} is {wanted:?}, but this CPU has: {}", names.join(", ")))
-        })
+        available
+            .iter()
+            .copied()
+            .find(|set| set.name().eq_ignore_ascii_case(wanted.trim()))
+            .ok_or_else(|| {
+                let names: Vec<_> = available.iter().map(|set| set.name()).collect();
+                Error::Device(format!(
+                    "{INSTRUCTION_SET_VARIABLE} is {wanted:?}, but this CPU has: {}",
+                    names.join(", ")
+                ))
+            })
     }
 
     pub fn name(self) -> &'static str {
@@ -92,9 +104,15 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(set: InstructionSet, threads: usize) -> Result<Self, Error> {
         if !InstructionSet::available().contains(&set) {
-            return Err(Error::Device(format!("this CPU does not have {}", set.name())));
+            return Err(Error::Device(format!(
+                "this CPU does not have {}",
+                set.name()
+            )));
         }
-        Ok(Self { set, pool: Arc::new(Pool::new(threads)?) })
+        Ok(Self {
+            set,
+            pool: Arc::new(Pool::new(threads)?),
+        })
     }
 
     pub fn threads(&self) -> usize {
@@ -103,13 +121,20 @@ impl Cpu {
 
     /// What `--dtype auto` means for weights stored as `stored`.
     pub fn preferred_dtype(&self, stored: DType) -> DType {
-        if stored == DType::F16 && self.set != InstructionSet::Avx512Bf16 { DType::F16 } else { DType::Bf16 }
+        if stored == DType::F16 && self.set != InstructionSet::Avx512Bf16 {
+            DType::F16
+        } else {
+            DType::Bf16
+        }
     }
 
     pub fn backend(&self, dtype: DType) -> Arc<dyn Backend> {
         let (name, pool) = (self.set.name(), Arc::clone(&self.pool));
-        with_simd!(self.set, |simd| Arc::new(CpuBackend::new(simd, name, dtype, pool)) as Arc<dyn Backend>)
-            .expect("checked in `new`")
+        with_simd!(
+            self.set,
+            |simd| Arc::new(CpuBackend::new(simd, name, dtype, pool)) as Arc<dyn Backend>
+        )
+        .expect("checked in `new`")
     }
 
     /// Measures the multiply-add rate from registers, on all threads, in GFLOP/s.

@@ -34,7 +34,10 @@ impl Shared {
     /// Runs tasks until none is left to claim, and says whether there were any.
     fn drain(&self, scratch: &mut [f32]) -> bool {
         let mut worked = false;
-        while let Ok(left) = self.unclaimed.fetch_update(AcqRel, Acquire, |left| left.checked_sub(1)) {
+        while let Ok(left) = self
+            .unclaimed
+            .fetch_update(AcqRel, Acquire, |left| left.checked_sub(1))
+        {
             // SAFETY: `run` published the job before the count, and keeps it alive until this task is finished.
             let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
             if catch_unwind(AssertUnwindSafe(|| (job.work)(job.tasks - left, scratch))).is_err() {
@@ -83,12 +86,19 @@ impl Pool {
     /// The caller of [`Pool::run`] counts as one of the threads.
     pub fn new(threads: usize) -> Result<Self, Error> {
         let scratch = || Region::reserve(SCRATCH_VALUES * 4).map(Region::with_huge_pages);
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), caller_scratch: Mutex::new(scratch()?) };
+        let mut pool = Self {
+            shared: Arc::default(),
+            workers: Vec::new(),
+            caller_scratch: Mutex::new(scratch()?),
+        };
         for index in 1..threads {
             let (shared, mut scratch) = (Arc::clone(&pool.shared), scratch()?);
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
             let worker = builder.spawn(move || shared.serve(scratch.values_mut()));
-            pool.workers.push(worker.map_err(|error| Error::Device(format!("could not start a thread: {error}")))?);
+            pool.workers
+                .push(worker.map_err(|error| {
+                    Error::Device(format!("could not start a thread: {error}"))
+                })?);
         }
         Ok(pool)
     }
@@ -99,15 +109,23 @@ impl Pool {
 
     /// Calls `work(task, scratch)` for each task, on whichever thread is free. A sleeping worker delays nothing.
     pub fn run(&self, tasks: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
-        let mut scratch = self.caller_scratch.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut scratch = self
+            .caller_scratch
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if tasks == 1 {
             return work(0, scratch.values_mut());
         }
         let (shared, job) = (&*self.shared, Job { tasks, work: &work });
-        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        shared
+            .job
+            .store((&raw const job).cast_mut().cast(), Relaxed);
         shared.unfinished.store(tasks, Relaxed);
         shared.unclaimed.store(tasks, Release);
-        self.workers.iter().take(tasks).for_each(|worker| worker.thread().unpark());
+        self.workers
+            .iter()
+            .take(tasks)
+            .for_each(|worker| worker.thread().unpark());
         shared.drain(scratch.values_mut());
         while shared.unfinished.load(Acquire) > 0 {
             pause_until(|| shared.unfinished.load(Relaxed) == 0);

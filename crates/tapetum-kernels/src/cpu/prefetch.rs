@@ -38,28 +38,46 @@ impl Upcoming {
 
     /// `stride` and `length` count values.
     pub const fn rows(first: *const f32, rows: usize, stride: usize, length: usize) -> Self {
-        Self { row: first.cast(), rows, stride: 4 * stride, length: 4 * length, taken: 0 }
+        Self {
+            row: first.cast(),
+            rows,
+            stride: 4 * stride,
+            length: 4 * length,
+            taken: 0,
+        }
     }
 
     /// A cursor that covers the next piece of a row in `moves` moves.
     #[inline(always)]
     pub fn take(&mut self, moves: usize) -> Cursor {
         if self.rows == 0 || moves == 0 {
-            return Cursor { at: self.row, advance: 0 };
+            return Cursor {
+                at: self.row,
+                advance: 0,
+            };
         }
-        let (at, bytes) = (self.row.wrapping_add(self.taken), (self.length - self.taken).min(moves * CACHE_LINE));
+        let (at, bytes) = (
+            self.row.wrapping_add(self.taken),
+            (self.length - self.taken).min(moves * CACHE_LINE),
+        );
         self.taken += bytes;
         if self.taken == self.length {
-            (self.row, self.rows, self.taken) = (self.row.wrapping_add(self.stride), self.rows - 1, 0);
+            (self.row, self.rows, self.taken) =
+                (self.row.wrapping_add(self.stride), self.rows - 1, 0);
         }
-        Cursor { at, advance: (bytes as u32).div_ceil(moves as u32) as usize }
+        Cursor {
+            at,
+            advance: (bytes as u32).div_ceil(moves as u32) as usize,
+        }
     }
 }
 
 #[inline(always)]
 pub fn request<S: Simd, T>(simd: S, values: &[T]) {
     let start = values.as_ptr().cast::<u8>();
-    (0..size_of_val(values)).step_by(CACHE_LINE).for_each(|line| simd.prefetch(start.wrapping_add(line)));
+    (0..size_of_val(values))
+        .step_by(CACHE_LINE)
+        .for_each(|line| simd.prefetch(start.wrapping_add(line)));
 }
 
 /// Evaluates `$body` with `$count` as the number of the `$left` strips that one row should read side by side. Memory

@@ -61,8 +61,13 @@ impl<F: Format> Product<'_, F> {
         }
         let step_values = F::TERMS * strip_width::<S>();
         assert!((self.rows - 1) * LEFT_STRIDE + self.steps <= self.left.len());
-        assert!((self.strips - 1) * self.strip_stride + self.steps * step_values <= self.right.len());
-        assert!((self.rows - 1) * self.sums_stride + self.strips * strip_width::<S>() <= self.sums.len());
+        assert!(
+            (self.strips - 1) * self.strip_stride + self.steps * step_values <= self.right.len()
+        );
+        assert!(
+            (self.rows - 1) * self.sums_stride + self.strips * strip_width::<S>()
+                <= self.sums.len()
+        );
 
         simd.enter(
             #[inline(always)]
@@ -71,17 +76,23 @@ impl<F: Format> Product<'_, F> {
                 while strip < self.strips {
                     // Few rows take several strips at once, to have enough sums in flight to hide the latency.
                     let left = self.strips - strip;
-                    let stream = Cursor { at: self.strip_start(strip).wrapping_add(STREAM_AHEAD), advance: CACHE_LINE };
+                    let stream = Cursor {
+                        at: self.strip_start(strip).wrapping_add(STREAM_AHEAD),
+                        advance: CACHE_LINE,
+                    };
                     // SAFETY: the assertions above cover every row and strip.
                     strip += unsafe {
                         match self.rows {
-                            1 => with_streams!(S, left, |N| self.tile::<S, 1, N, PLAIN>(simd, 0, strip, stream)),
+                            1 => with_streams!(S, left, |N| self
+                                .tile::<S, 1, N, PLAIN>(simd, 0, strip, stream)),
                             2 if const { S::LANES == 16 } && left >= 4 => {
                                 self.tile::<S, 2, 4, PLAIN>(simd, 0, strip, stream)
                             }
                             2 if left >= 2 => self.tile::<S, 2, 2, PLAIN>(simd, 0, strip, stream),
                             2 => self.tile::<S, 2, 1, PLAIN>(simd, 0, strip, stream),
-                            _ if const { S::LANES == 16 } && left >= 2 => self.all_rows::<S, 2>(simd, strip, stream),
+                            _ if const { S::LANES == 16 } && left >= 2 => {
+                                self.all_rows::<S, 2>(simd, strip, stream)
+                            }
                             _ => self.all_rows::<S, 1>(simd, strip, stream),
                         }
                     };
@@ -92,30 +103,53 @@ impl<F: Format> Product<'_, F> {
 
     #[inline(always)]
     fn strip_start(&self, strip: usize) -> *const u8 {
-        self.right.as_ptr().wrapping_add(strip * self.strip_stride).cast()
+        self.right
+            .as_ptr()
+            .wrapping_add(strip * self.strip_stride)
+            .cast()
     }
 
     /// For three rows or more. While the tiles go down these strips, each asks for its share of the next ones.
     #[inline(always)]
-    unsafe fn all_rows<S: Simd, const STRIPS: usize>(&mut self, simd: S, strip: usize, stream: Cursor) -> usize {
+    unsafe fn all_rows<S: Simd, const STRIPS: usize>(
+        &mut self,
+        simd: S,
+        strip: usize,
+        stream: Cursor,
+    ) -> usize {
         let step_bytes = F::TERMS * strip_width::<S>() * size_of::<F::Value>();
         let bytes = self.steps * step_bytes;
-        let next = if strip + STRIPS < self.strips || bytes == self.strip_stride * size_of::<F::Value>() {
-            self.strip_start(strip + STRIPS)
-        } else {
-            // After the last strips come the first ones' later steps.
-            self.strip_start(0).wrapping_add(bytes)
-        };
+        let next =
+            if strip + STRIPS < self.strips || bytes == self.strip_stride * size_of::<F::Value>() {
+                self.strip_start(strip + STRIPS)
+            } else {
+                // After the last strips come the first ones' later steps.
+                self.strip_start(0).wrapping_add(bytes)
+            };
         let (tiles, mut row) = (self.rows.div_ceil(TILE_ROWS), 0);
-        let mut ahead = if tiles == 1 { stream } else { Cursor { at: next, advance: CACHE_LINE.div_ceil(tiles) } };
+        let mut ahead = if tiles == 1 {
+            stream
+        } else {
+            Cursor {
+                at: next,
+                advance: CACHE_LINE.div_ceil(tiles),
+            }
+        };
 
         // What is left for the loop below has no tile of one or two rows.
-        let full_tiles = self.rows / TILE_ROWS - usize::from(matches!(self.rows % TILE_ROWS, 1 | 2));
-        let keeps = const { keeps_widened::<S, F>() } && 2 * self.steps * strip_width::<S>() <= self.widened.len();
-        if (keeps || const { !keeps_widened::<S, F>() }) && full_tiles * CACHE_LINE >= UNROLLED * step_bytes {
+        let full_tiles =
+            self.rows / TILE_ROWS - usize::from(matches!(self.rows % TILE_ROWS, 1 | 2));
+        let keeps = const { keeps_widened::<S, F>() }
+            && 2 * self.steps * strip_width::<S>() <= self.widened.len();
+        if (keeps || const { !keeps_widened::<S, F>() })
+            && full_tiles * CACHE_LINE >= UNROLLED * step_bytes
+        {
             let advance = (UNROLLED * step_bytes).div_ceil(full_tiles);
             for tile in 0..full_tiles {
-                let ahead = Cursor { at: next.wrapping_add(tile * self.steps / UNROLLED * advance), advance };
+                let ahead = Cursor {
+                    at: next.wrapping_add(tile * self.steps / UNROLLED * advance),
+                    advance,
+                };
                 unsafe {
                     match tile {
                         _ if const { !keeps_widened::<S, F>() } => {
@@ -154,7 +188,10 @@ impl<F: Format> Product<'_, F> {
     /// # Safety
     /// The tile must lie within the rows and strips that `run` checked, and one that keeps needs the room.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+    #[allow(
+        clippy::needless_range_loop,
+        reason = "constant indices keep the sums in registers"
+    )]
     unsafe fn tile<S: Simd, const ROWS: usize, const STRIPS: usize, const KIND: u8>(
         &mut self,
         simd: S,
@@ -168,7 +205,8 @@ impl<F: Format> Product<'_, F> {
             let mut widened = self.widened.as_mut_ptr();
             let (out, stride) = (self.sums.as_mut_ptr(), self.sums_stride);
             let out = out.add(row * stride + strip * strip_width::<S>());
-            let out_at = |r: usize, s: usize, half: usize| out.add(r * stride + (2 * s + half) * S::LANES);
+            let out_at =
+                |r: usize, s: usize, half: usize| out.add(r * stride + (2 * s + half) * S::LANES);
 
             let mut sums = [[[simd.splat(0.0); 2]; STRIPS]; ROWS];
             if self.carry {
@@ -179,7 +217,10 @@ impl<F: Format> Product<'_, F> {
                 }
             }
             let (step_values, strip_stride) = (F::TERMS * strip_width::<S>(), self.strip_stride);
-            let (step_bytes, strip_bytes) = (step_values * size_of::<F::Value>(), strip_stride * size_of::<F::Value>());
+            let (step_bytes, strip_bytes) = (
+                step_values * size_of::<F::Value>(),
+                strip_stride * size_of::<F::Value>(),
+            );
             macro_rules! ask_ahead {
                 ($prefetch:ident) => {{
                     let line = ahead.next();
@@ -191,7 +232,9 @@ impl<F: Format> Product<'_, F> {
             macro_rules! step {
                 ($index:expr) => {{
                     if KIND == PLAIN {
-                        for _ in $index * step_bytes / CACHE_LINE..($index + 1) * step_bytes / CACHE_LINE {
+                        for _ in
+                            $index * step_bytes / CACHE_LINE..($index + 1) * step_bytes / CACHE_LINE
+                        {
                             ask_ahead!(prefetch);
                         }
                     }
@@ -212,7 +255,8 @@ impl<F: Format> Product<'_, F> {
                         let term = simd.splat(*left.add(r * LEFT_STRIDE + $index));
                         for s in 0..STRIPS {
                             for half in 0..2 {
-                                sums[r][s][half] = F::accumulate(simd, term, columns[s][half], sums[r][s][half]);
+                                sums[r][s][half] =
+                                    F::accumulate(simd, term, columns[s][half], sums[r][s][half]);
                             }
                         }
                     }

@@ -10,7 +10,12 @@ use crate::{Activation, Norm, NormKind};
 const TASK_VALUES: usize = 16 * 1024;
 
 /// Calls `work(index, row)` for each row of `out`, on the pool.
-pub fn for_each_row(pool: &Pool, out: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+pub fn for_each_row(
+    pool: &Pool,
+    out: &mut [f32],
+    width: usize,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) {
     let (rows, rows_per_task) = (out.len() / width, TASK_VALUES.div_ceil(width));
     let out = Disjoint::new(out);
     pool.run(rows.div_ceil(rows_per_task), |task, _| {
@@ -28,7 +33,11 @@ fn moment<S: Simd, const SQUARED: bool>(simd: S, row: &[f32], centre: f32) -> f3
     for block in row.chunks(4 * S::LANES) {
         for (sum, chunk) in sums.iter_mut().zip(block.chunks(S::LANES)) {
             let x = simd.sub(simd.read(chunk, centre), simd.splat(centre));
-            *sum = if SQUARED { simd.mul_add(x, x, *sum) } else { simd.add(x, *sum) };
+            *sum = if SQUARED {
+                simd.mul_add(x, x, *sum)
+            } else {
+                simd.add(x, *sum)
+            };
         }
     }
     simd.sum(simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3])))
@@ -42,8 +51,14 @@ pub fn normalize<S: Simd>(simd: S, row: &mut [f32], norm: &Norm, head: usize) {
     simd.enter(
         #[inline(always)]
         || {
-            let mean = if norm.kind == NormKind::Layer { moment::<S, false>(simd, row, 0.0) / count } else { 0.0 };
-            let factor = (moment::<S, true>(simd, row, mean) / count + norm.epsilon).sqrt().recip();
+            let mean = if norm.kind == NormKind::Layer {
+                moment::<S, false>(simd, row, 0.0) / count
+            } else {
+                0.0
+            };
+            let factor = (moment::<S, true>(simd, row, mean) / count + norm.epsilon)
+                .sqrt()
+                .recip();
             for (x, scale) in row.iter_mut().zip(scale) {
                 *x = (*x - mean) * factor * scale;
             }
@@ -65,10 +80,14 @@ pub fn group_transform(input: &[f32], groups: usize, norm: &Norm) -> (Vec<f32>, 
     }
     let size = scale.len() / groups;
     let column = |column: usize| {
-        let [mean, mean_square] =
-            [&sums, &squares].map(|totals| totals[column / size * size..][..size].iter().sum::<f64>() / count);
-        let factor = f64::from(scale[column]) / ((mean_square - mean * mean).max(0.0) + f64::from(norm.epsilon)).sqrt();
-        let shift = norm.shift.as_ref().map_or(0.0, |shift| values(shift)[column]);
+        let [mean, mean_square] = [&sums, &squares]
+            .map(|totals| totals[column / size * size..][..size].iter().sum::<f64>() / count);
+        let factor = f64::from(scale[column])
+            / ((mean_square - mean * mean).max(0.0) + f64::from(norm.epsilon)).sqrt();
+        let shift = norm
+            .shift
+            .as_ref()
+            .map_or(0.0, |shift| values(shift)[column]);
         (factor as f32, (f64::from(shift) - mean * factor) as f32)
     };
     (0..scale.len()).map(column).unzip()
@@ -94,7 +113,11 @@ pub fn transform<S: Simd>(
                 );
                 simd.write(
                     &mut out[first..],
-                    if let Some(activation) = activation { activate(simd, activation, x) } else { x },
+                    if let Some(activation) = activation {
+                        activate(simd, activation, x)
+                    } else {
+                        x
+                    },
                 );
             }
         },
@@ -108,7 +131,10 @@ pub fn gate<S: Simd>(simd: S, input: &[f32], activation: Activation, out: &mut [
         || {
             for first in (0..out.len()).step_by(S::LANES) {
                 let gate = activate(simd, activation, simd.read(&gates[first..], 0.0));
-                simd.write(&mut out[first..], simd.mul(gate, simd.read(&others[first..], 0.0)));
+                simd.write(
+                    &mut out[first..],
+                    simd.mul(gate, simd.read(&others[first..], 0.0)),
+                );
             }
         },
     );
@@ -121,7 +147,9 @@ pub fn rotate<S: Simd>(simd: S, heads: &mut [f32], angles: &[f32]) {
         || {
             for head in heads.chunks_exact_mut(angles.len()) {
                 let (low, high) = head.split_at_mut(cosines.len());
-                for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
+                for ((low, high), (cos, sin)) in
+                    low.iter_mut().zip(high).zip(cosines.iter().zip(sines))
+                {
                     (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
                 }
             }

@@ -25,9 +25,17 @@ pub struct Packed {
 impl Packed {
     pub fn new<S: Simd>(encoding: Encoding, values: Region, columns: &[Column<'_>]) -> Self {
         let strips = columns.len().div_ceil(strip_width::<S>());
-        let mut bias: Vec<f32> = columns.iter().map(|column| column.map_or(0.0, |(_, _, bias)| bias)).collect();
+        let mut bias: Vec<f32> = columns
+            .iter()
+            .map(|column| column.map_or(0.0, |(_, _, bias)| bias))
+            .collect();
         bias.resize(strips * strip_width::<S>(), 0.0);
-        Self { encoding, strips, values, bias }
+        Self {
+            encoding,
+            strips,
+            values,
+            bias,
+        }
     }
 }
 
@@ -49,9 +57,15 @@ pub fn pack<S: Simd, F: Format>(
     let out = Disjoint::new(values.values_mut::<F::Value>());
     for_each_strip::<S>(pool, columns, |strip, columns, scratch| {
         // SAFETY: each strip belongs to one task.
-        fill_strip::<S, F>(simd, columns, inputs, scratch, unsafe { out.part(strip * length, length) });
+        fill_strip::<S, F>(simd, columns, inputs, scratch, unsafe {
+            out.part(strip * length, length)
+        });
     });
-    Ok(Packed::new::<S>(Encoding::Floats(F::DTYPE), values, columns))
+    Ok(Packed::new::<S>(
+        Encoding::Floats(F::DTYPE),
+        values,
+        columns,
+    ))
 }
 
 /// Calls `fill(index, its columns, scratch)` once for each strip.
@@ -64,7 +78,11 @@ pub fn for_each_strip<S: Simd>(
     let strips = columns.chunks(strip_width::<S>()).enumerate();
     let per_task = strips.len().div_ceil(pool.threads());
     pool.run(strips.len().div_ceil(per_task), |task, scratch| {
-        strips.clone().skip(task * per_task).take(per_task).for_each(|(strip, columns)| fill(strip, columns, scratch));
+        strips
+            .clone()
+            .skip(task * per_task)
+            .take(per_task)
+            .for_each(|(strip, columns)| fill(strip, columns, scratch));
     });
 }
 
@@ -78,7 +96,10 @@ fn fill_strip<S: Simd, F: Format>(
 ) {
     let (wide, rows) = scratch.split_at_mut(BLOCK_TERMS);
     let rows: &mut [F::Value] = bytemuck::cast_slice_mut(rows);
-    for (block, out) in strip.chunks_mut(F::strip_length::<S>(BLOCK_TERMS)).enumerate() {
+    for (block, out) in strip
+        .chunks_mut(F::strip_length::<S>(BLOCK_TERMS))
+        .enumerate()
+    {
         let (first, length) = (block * BLOCK_TERMS, out.len() / strip_width::<S>());
         let terms = BLOCK_TERMS.min(inputs - first);
         for column in 0..strip_width::<S>() {
@@ -93,15 +114,25 @@ fn fill_strip<S: Simd, F: Format>(
                 request(simd, &later[..later.len().min(BLOCK_TERMS)]);
             } else {
                 tensor.read_row(source, first, &mut wide[..terms]);
-                row.iter_mut().zip(&wide[..terms]).for_each(|(out, &x)| *out = F::round(x));
+                row.iter_mut()
+                    .zip(&wide[..terms])
+                    .for_each(|(out, &x)| *out = F::round(x));
             }
             row[terms..].fill(F::round(0.0));
         }
         let rows = &mut rows[..2 * out.len()];
         if F::TERMS * size_of::<F::Value>() == 2 {
-            transpose::<S, u16>(simd, bytemuck::cast_slice_mut(rows), bytemuck::cast_slice_mut(out));
+            transpose::<S, u16>(
+                simd,
+                bytemuck::cast_slice_mut(rows),
+                bytemuck::cast_slice_mut(out),
+            );
         } else {
-            transpose::<S, u32>(simd, bytemuck::cast_slice_mut(rows), bytemuck::cast_slice_mut(out));
+            transpose::<S, u32>(
+                simd,
+                bytemuck::cast_slice_mut(rows),
+                bytemuck::cast_slice_mut(out),
+            );
         }
     }
 }
@@ -114,9 +145,15 @@ fn transpose<S: Simd, T: Copy>(simd: S, rows: &mut [T], out: &mut [T]) {
         #[inline(always)]
         || {
             for shuffles_left in (0..strip_width::<S>().ilog2()).rev() {
-                let to = if shuffles_left == 0 { &mut *out } else { &mut *spare };
+                let to = if shuffles_left == 0 {
+                    &mut *out
+                } else {
+                    &mut *spare
+                };
                 let (low, high) = from.split_at(from.len() / 2);
-                for (pair, (&low, &high)) in to.as_chunks_mut().0.iter_mut().zip(low.iter().zip(high)) {
+                for (pair, (&low, &high)) in
+                    to.as_chunks_mut().0.iter_mut().zip(low.iter().zip(high))
+                {
                     *pair = [low, high];
                 }
                 std::mem::swap(&mut from, &mut spare);
@@ -127,7 +164,8 @@ fn transpose<S: Simd, T: Copy>(simd: S, rows: &mut [T], out: &mut [T]) {
 
 /// One output's weights, times `scale`. A tied embedding table is the output head, read this way.
 pub fn read_row<S: Simd, F: Format>(packed: &Packed, row: usize, scale: f32, out: &mut [f32]) {
-    let strip = &packed.values.values::<F::Value>()[row / strip_width::<S>() * F::strip_length::<S>(out.len())..];
+    let strip = &packed.values.values::<F::Value>()
+        [row / strip_width::<S>() * F::strip_length::<S>(out.len())..];
     for (term, out) in out.iter_mut().enumerate() {
         *out = F::widen(strip[F::index::<S>(term, row % strip_width::<S>())]) * scale;
     }

@@ -23,7 +23,9 @@ const DECODE_BLOCKS: usize = 3;
 const MAX_SHARES: usize = 16;
 
 fn padded_size(dtype: DType, size: usize) -> usize {
-    let for_tensor_cores = FLASH_HEADS.into_iter().find(|&padded| dtype != DType::F32 && size <= padded);
+    let for_tensor_cores = FLASH_HEADS
+        .into_iter()
+        .find(|&padded| dtype != DType::F32 && size <= padded);
     for_tensor_cores.unwrap_or(size.next_multiple_of(8))
 }
 
@@ -69,11 +71,17 @@ struct Strided {
 
 impl Strided {
     fn of(Columns { matrix, first }: Columns<'_>) -> Self {
-        Self { values: values(matrix).skip(first), stride: matrix.width() }
+        Self {
+            values: values(matrix).skip(first),
+            stride: matrix.width(),
+        }
     }
 
     fn skip(self, columns: usize) -> Self {
-        Self { values: self.values.skip(columns), ..self }
+        Self {
+            values: self.values.skip(columns),
+            ..self
+        }
     }
 }
 
@@ -102,12 +110,23 @@ impl Attention<'_> {
     fn tiles<'r>(&self, runs: impl Iterator<Item = &'r Run>, tile_slots: usize) -> Vec<Tile> {
         let group = self.heads.query / self.heads.key_value;
         let mut tiles = Vec::new();
-        for Run { rows, table, tokens } in runs {
+        for Run {
+            rows,
+            table,
+            tokens,
+        } in runs
+        {
             for first_slot in (0..rows.len() * group).step_by(tile_slots).rev() {
                 let slots = tile_slots.min(rows.len() * group - first_slot);
-                let own_rows = rows.start + first_slot / group..rows.start + (first_slot + slots).div_ceil(group);
-                let seen = self.visible.map_or(tokens.clone(), |visible| hull(&visible[own_rows]));
-                assert!(!seen.is_empty() && seen.end <= tokens.end, "a row sees some of its own pages, and no others");
+                let own_rows = rows.start + first_slot / group
+                    ..rows.start + (first_slot + slots).div_ceil(group);
+                let seen = self
+                    .visible
+                    .map_or(tokens.clone(), |visible| hull(&visible[own_rows]));
+                assert!(
+                    !seen.is_empty() && seen.end <= tokens.end,
+                    "a row sees some of its own pages, and no others"
+                );
                 tiles.push(Tile {
                     first_row: rows.start as u32,
                     first_slot: first_slot as u32,
@@ -128,7 +147,11 @@ impl Attention<'_> {
 }
 
 fn hull(ranges: &[Range<usize>]) -> Range<usize> {
-    ranges.iter().cloned().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+    ranges
+        .iter()
+        .cloned()
+        .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+        .unwrap_or_default()
 }
 
 impl Builder {
@@ -136,7 +159,12 @@ impl Builder {
         let size = angles.width();
         assert!(matrix.rows() == angles.rows() && heads * size <= matrix.width());
         let arguments = words![values(matrix), matrix.width(), heads, size, values(angles)];
-        self.launch("rotate", [matrix.rows(), 1, 1], threads_for(heads * size.div_ceil(16), 512), arguments);
+        self.launch(
+            "rotate",
+            [matrix.rows(), 1, 1],
+            threads_for(heads * size.div_ceil(16), 512),
+            arguments,
+        );
     }
 
     /// Rotates `fused` first, if it has angles. Row `r` goes to place `places[r]` of the pages, or to place `r`.
@@ -152,13 +180,22 @@ impl Builder {
         assert!(heads.size <= LARGEST_HEAD);
         let mut of_rotation = words![Values::NULL, 0_usize, Values::NULL];
         let mut rotated_heads = 0;
-        if let Some(Fused { matrix, angles: Some(angles), .. }) = fused {
+        if let Some(Fused {
+            matrix,
+            angles: Some(angles),
+            ..
+        }) = fused
+        {
             assert_eq!((angles.rows(), angles.width()), (rows, heads.size));
             rotated_heads = heads.query + heads.key_value;
             of_rotation = words![values(matrix), rotated_heads, values(angles)];
         }
         // Eight rows of a block write whole lines of a page, but few rows are done sooner by a block each.
-        let row_shift: usize = if rows > 2 * self.card.processors { 3 } else { 0 };
+        let row_shift: usize = if rows > 2 * self.card.processors {
+            3
+        } else {
+            0
+        };
         let padded = padded_size(self.dtype, heads.size);
         let [keys, values] = sources;
         let of_keys = words![
@@ -177,12 +214,29 @@ impl Builder {
         ];
         let pieces = (rotated_heads * heads.size.div_ceil(16)).max(heads.key_value * padded / 8);
         let grid = [rows.div_ceil(1 << row_shift), 1, 1];
-        self.launch("store_keys", grid, threads_for(pieces << row_shift, 512), [of_rotation, of_keys].concat());
+        self.launch(
+            "store_keys",
+            grid,
+            threads_for(pieces << row_shift, 512),
+            [of_rotation, of_keys].concat(),
+        );
     }
 
     /// `ATTENTION` in `kernels/pages.cuh`.
-    fn attention_arguments(&mut self, attention: &Attention<'_>, tiles: Address, visible: Address) -> Vec<u64> {
-        let Attention { heads, queries, pages, tables, out, .. } = *attention;
+    fn attention_arguments(
+        &mut self,
+        attention: &Attention<'_>,
+        tiles: Address,
+        visible: Address,
+    ) -> Vec<u64> {
+        let Attention {
+            heads,
+            queries,
+            pages,
+            tables,
+            out,
+            ..
+        } = *attention;
         let group = heads.query / heads.key_value;
         words![
             queries.values,
@@ -207,13 +261,17 @@ impl Builder {
         let slots_of = |run: &Run| run.rows.len() * (heads.query / heads.key_value);
         // A tile of one row says itself what that row sees.
         let visible = match attention.visible {
-            Some(visible) if runs.iter().any(|run| run.rows.len() > 1) => {
-                self.list(&visible.iter().map(|seen| [seen.start as u32, seen.end as u32]).collect::<Vec<_>>())
-            }
+            Some(visible) if runs.iter().any(|run| run.rows.len() > 1) => self.list(
+                &visible
+                    .iter()
+                    .map(|seen| [seen.start as u32, seen.end as u32])
+                    .collect::<Vec<_>>(),
+            ),
             _ => 0,
         };
         let module = flash_module(self.card.capability, self.dtype, heads.size);
-        let is_short = |run: &&Run| module.is_some() && (run.rows.len() == 1 || slots_of(run) < FLASH_SLOTS);
+        let is_short =
+            |run: &&Run| module.is_some() && (run.rows.len() == 1 || slots_of(run) < FLASH_SLOTS);
         if let Some(module) = module {
             self.attend_short_runs(
                 attention,
@@ -224,7 +282,10 @@ impl Builder {
         }
 
         let long = runs.iter().filter(|run| !is_short(run));
-        let kernel = module.map_or("attend_plain".into(), |module| Kernel { module, name: "attend_flash" });
+        let kernel = module.map_or("attend_plain".into(), |module| Kernel {
+            module,
+            name: "attend_flash",
+        });
         let tiles = attention.tiles(long, FLASH_SLOTS);
         if tiles.is_empty() {
             return;
@@ -235,28 +296,70 @@ impl Builder {
             arguments.extend(words![padded]);
         }
         // A warp has 16 slots.
-        self.launch(kernel, [tiles.len(), heads.key_value, 1], 2 * FLASH_SLOTS, arguments);
+        self.launch(
+            kernel,
+            [tiles.len(), heads.key_value, 1],
+            2 * FLASH_SLOTS,
+            arguments,
+        );
     }
 
-    fn attend_short_runs(&mut self, attention: &Attention<'_>, tiles: &[Tile], visible: Address, module: Module) {
-        let Some(most_slots) = tiles.iter().map(|tile| tile.slots as usize).max() else { return };
-        let Attention { heads, out, ref spare, .. } = *attention;
+    fn attend_short_runs(
+        &mut self,
+        attention: &Attention<'_>,
+        tiles: &[Tile],
+        visible: Address,
+        module: Module,
+    ) {
+        let Some(most_slots) = tiles.iter().map(|tile| tile.slots as usize).max() else {
+            return;
+        };
+        let Attention {
+            heads,
+            out,
+            ref spare,
+            ..
+        } = *attention;
         let padded = padded_size(self.dtype, heads.size);
         let kernel = |name| Kernel { module, name };
 
         // Enough blocks to fill the card. The number does not depend on any length, so a graph can be replayed.
         let blocks = tiles.len() * heads.key_value;
         let room = (spare.end - spare.start) as usize / (blocks * DECODE_SLOTS * 4 * (padded + 2));
-        let shares = (DECODE_BLOCKS * self.card.processors / blocks).min(room).clamp(1, MAX_SHARES);
+        let shares = (DECODE_BLOCKS * self.card.processors / blocks)
+            .min(room)
+            .clamp(1, MAX_SHARES);
         let list = self.repeated_list(attention.label(), tiles);
-        let arguments = [self.attention_arguments(attention, list, visible), words![spare.start]].concat();
+        let arguments = [
+            self.attention_arguments(attention, list, visible),
+            words![spare.start],
+        ]
+        .concat();
         let threads = if padded > 128 { 64 } else { 128 };
-        self.launch(kernel("attend_decode"), [tiles.len(), heads.key_value, shares], threads, arguments);
+        self.launch(
+            kernel("attend_decode"),
+            [tiles.len(), heads.key_value, shares],
+            threads,
+            arguments,
+        );
         if shares > 1 {
             let group = heads.query / heads.key_value;
-            let arguments = words![spare.start, shares, list, group, heads.size, out.values, out.stride];
+            let arguments = words![
+                spare.start,
+                shares,
+                list,
+                group,
+                heads.size,
+                out.values,
+                out.stride
+            ];
             let grid = [tiles.len(), heads.key_value, most_slots];
-            self.launch(kernel("join_shares"), grid, threads_for(heads.size, 256), arguments);
+            self.launch(
+                kernel("join_shares"),
+                grid,
+                threads_for(heads.size, 256),
+                arguments,
+            );
         }
     }
 
@@ -271,33 +374,69 @@ impl Builder {
         out: &Matrix,
     ) {
         let key_rows = inputs[1].matrix.rows().min(inputs[2].matrix.rows());
-        assert!(segments.iter().all(|segment| segment.queries.end <= out.rows() && segment.keys.end <= key_rows));
-        let run = |segment: &Segment| Run { rows: segment.queries.clone(), table: 0, tokens: segment.keys.clone() };
+        assert!(
+            segments
+                .iter()
+                .all(|segment| segment.queries.end <= out.rows() && segment.keys.end <= key_rows)
+        );
+        let run = |segment: &Segment| Run {
+            rows: segment.queries.clone(),
+            table: 0,
+            tokens: segment.keys.clone(),
+        };
         let runs: Vec<Run> = segments.iter().map(run).collect();
         let head_page = head_page(self.dtype, heads.size);
         let head_bytes = key_rows.div_ceil(PAGE_TOKENS).max(1) * head_page * self.dtype.bytes();
-        let scratch = self.scratch.sums.address..self.scratch.sums.address + self.scratch.sums.bytes as u64;
+        let scratch =
+            self.scratch.sums.address..self.scratch.sums.address + self.scratch.sums.bytes as u64;
         let at_once = self.scratch.sums.bytes / head_bytes;
-        assert!(at_once > 0, "one head of {key_rows} keys does not fit this card's scratch memory");
+        assert!(
+            at_once > 0,
+            "one head of {key_rows} keys does not fit this card's scratch memory"
+        );
 
         if runs.iter().map(|run| run.rows.len()).sum::<usize>() < out.rows() {
             let out_bytes = out.rows() * out.width() * values(out).dtype().bytes();
-            self.push(Command::Zero { to: values(out).address, bytes: out_bytes });
+            self.push(Command::Zero {
+                to: values(out).address,
+                bytes: out_bytes,
+            });
         }
         if at_once < heads.key_value
-            && let Some(Fused { matrix, angles: Some(angles), .. }) = fused.take()
+            && let Some(Fused {
+                matrix,
+                angles: Some(angles),
+                ..
+            }) = fused.take()
         {
             self.rotate(matrix, heads.query + heads.key_value, angles);
         }
         let [queries, keys, values] = inputs.map(Strided::of);
-        let out = Strided::of(Columns { matrix: out, first: 0 });
+        let out = Strided::of(Columns {
+            matrix: out,
+            first: 0,
+        });
         let group = heads.query / heads.key_value;
         for first in (0..heads.key_value).step_by(at_once) {
             let count = at_once.min(heads.key_value - first);
-            let heads = Heads { query: count * group, key_value: count, ..heads };
+            let heads = Heads {
+                query: count * group,
+                key_value: count,
+                ..heads
+            };
             let skipped = first * heads.size;
-            let pages = Pages { first: scratch.start, stride: count * head_page };
-            self.store_keys(key_rows, fused, [keys.skip(skipped), values.skip(skipped)], heads, 0, pages);
+            let pages = Pages {
+                first: scratch.start,
+                stride: count * head_page,
+            };
+            self.store_keys(
+                key_rows,
+                fused,
+                [keys.skip(skipped), values.skip(skipped)],
+                heads,
+                0,
+                pages,
+            );
             let attention = Attention {
                 heads,
                 queries: queries.skip(skipped * group),
@@ -323,31 +462,51 @@ impl Builder {
         let mut tables: Vec<u32> = Vec::new();
         let mut places: Vec<u32> = Vec::new();
         for run in batch.runs {
-            runs.push(Run { rows: run.rows.clone(), table: tables.len(), tokens: 0..run.pages.len() * PAGE_TOKENS });
+            runs.push(Run {
+                rows: run.rows.clone(),
+                table: tables.len(),
+                tokens: 0..run.pages.len() * PAGE_TOKENS,
+            });
             tables.extend(run.pages);
-            let place =
-                |token: usize| run.pages[token / PAGE_TOKENS] * PAGE_TOKENS as u32 + (token % PAGE_TOKENS) as u32;
+            let place = |token: usize| {
+                run.pages[token / PAGE_TOKENS] * PAGE_TOKENS as u32 + (token % PAGE_TOKENS) as u32
+            };
             places.extend((run.start..run.start + run.rows.len()).map(place));
         }
-        assert!(places.len() == fused.matrix.rows() && tables.iter().all(|&page| (page as usize) < cache.pages));
+        assert!(
+            places.len() == fused.matrix.rows()
+                && tables.iter().all(|&page| (page as usize) < cache.pages)
+        );
 
         let heads = fused.heads;
         let in_layer = heads.key_value * head_page(self.dtype, heads.size);
         let pages = Pages {
-            first: cache.storage.get::<Buffer>().address + (layer * in_layer * self.dtype.bytes()) as u64,
+            first: cache.storage.get::<Buffer>().address
+                + (layer * in_layer * self.dtype.bytes()) as u64,
             stride: cache.shape.layers * in_layer,
         };
         let [queries, keys, values] = fused.columns().map(Strided::of);
         let places = self.repeated_list(0, &places);
-        self.store_keys(out.rows(), Some(fused), [keys, values], heads, places, pages);
+        self.store_keys(
+            out.rows(),
+            Some(fused),
+            [keys, values],
+            heads,
+            places,
+            pages,
+        );
         let attention = Attention {
             heads,
             queries,
             pages,
             tables: self.page_tables(&tables),
             visible: Some(batch.visible),
-            out: Strided::of(Columns { matrix: out, first: 0 }),
-            spare: self.scratch.sums.address..self.scratch.sums.address + self.scratch.sums.bytes as u64,
+            out: Strided::of(Columns {
+                matrix: out,
+                first: 0,
+            }),
+            spare: self.scratch.sums.address
+                ..self.scratch.sums.address + self.scratch.sums.bytes as u64,
         };
         self.attention(&attention, &runs);
     }

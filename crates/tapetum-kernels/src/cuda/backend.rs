@@ -16,9 +16,10 @@ use super::weights::{self, RUN};
 use crate::handles::Storage;
 use crate::quantized::Blocks;
 use crate::{
-    Accelerator, Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused, Heads,
-    KEPT_DRAWS, KvCache, KvShape, Matrix, Memory, Norm, Operations, PagedBatch, PatchFormat, PatchSource, Pending,
-    Placement, Position, Precision, Rotary, Segment, Tap, Tensor, Weights, ZERO_ROW,
+    Accelerator, Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error,
+    Finish, Fused, Heads, KEPT_DRAWS, KvCache, KvShape, Matrix, Memory, Norm, Operations,
+    PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary, Segment,
+    Tap, Tensor, Weights, ZERO_ROW,
 };
 
 /// A larger download goes in parts, which bounds the pinned memory.
@@ -47,7 +48,14 @@ impl CudaBackend {
         is_alone: bool,
     ) -> Result<Self, Error> {
         let builder = Mutex::new(Builder::new(&queue, card.clone(), dtype)?);
-        Ok(Self { queue, compiler, card, dtype, is_alone, builder })
+        Ok(Self {
+            queue,
+            compiler,
+            card,
+            dtype,
+            is_alone,
+            builder,
+        })
     }
 
     fn builder(&self) -> MutexGuard<'_, Builder> {
@@ -60,14 +68,21 @@ impl CudaBackend {
         let result = describe(&mut builder);
         if !builder.is_recording() {
             let program = builder.finish();
-            self.queue.send(move |executor| executor.run(&program, false));
+            self.queue
+                .send(move |executor| executor.run(&program, false));
         }
         result
     }
 
     fn reserve(&self, capacity: usize, dtype: DType) -> Result<Matrix, Error> {
         let buffer = Buffer::new(&self.queue, capacity * dtype.bytes())?;
-        Ok(Matrix::new(capacity, Storage::new(MatrixBuffer { buffer, is_narrow: dtype == DType::Bf16 })))
+        Ok(Matrix::new(
+            capacity,
+            Storage::new(MatrixBuffer {
+                buffer,
+                is_narrow: dtype == DType::Bf16,
+            }),
+        ))
     }
 
     /// How many rows can be in one operation, if each has `words` in its lists. Half the room is left for other lists.
@@ -82,7 +97,11 @@ impl Backend for CudaBackend {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { is_asynchronous: true, is_batch_invariant: false, memory_bound_rows: 64 }
+        Capabilities {
+            is_asynchronous: true,
+            is_batch_invariant: false,
+            memory_bound_rows: 64,
+        }
     }
 
     fn dtype(&self) -> DType {
@@ -95,9 +114,16 @@ impl Backend for CudaBackend {
 
     fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
         for (backend, part) in parts {
-            let rank = (*backend as &dyn std::any::Any).downcast_ref::<Self>().expect("all ranks are of one device");
+            let rank = (*backend as &dyn std::any::Any)
+                .downcast_ref::<Self>()
+                .expect("all ranks are of one device");
             let count = part.rows() * part.width();
-            rank.operate(|builder| builder.push(Command::AllReduce { values: values(part), count }));
+            rank.operate(|builder| {
+                builder.push(Command::AllReduce {
+                    values: values(part),
+                    count,
+                })
+            });
         }
     }
 }
@@ -109,7 +135,11 @@ impl Memory for CudaBackend {
 
     /// Never f16, which the activations of models that were trained in bf16 overflow.
     fn activation_dtype(&self) -> DType {
-        if self.dtype == DType::Bf16 { DType::Bf16 } else { DType::F32 }
+        if self.dtype == DType::Bf16 {
+            DType::Bf16
+        } else {
+            DType::F32
+        }
     }
 
     fn activations(&self, capacity: usize) -> Result<Matrix, Error> {
@@ -120,7 +150,9 @@ impl Memory for CudaBackend {
         let count = tensor.rows() * tensor.width().next_multiple_of(RUN);
         match tensor.precision() {
             Precision::Float(_) => count * self.dtype.bytes(),
-            Precision::Codes(code, group) => count * code.bits() / 8 + count / group.min(Blocks::LARGEST) * 8,
+            Precision::Codes(code, group) => {
+                count * code.bits() / 8 + count / group.min(Blocks::LARGEST) * 8
+            }
         }
     }
 
@@ -128,25 +160,40 @@ impl Memory for CudaBackend {
         weights::pack(&self.queue, self.dtype, parts, bias, false)
     }
 
-    fn pack_gated(&self, gate: &Tensor, up: &Tensor, bias: Option<&[f32]>) -> Result<Weights, Error> {
+    fn pack_gated(
+        &self,
+        gate: &Tensor,
+        up: &Tensor,
+        bias: Option<&[f32]>,
+    ) -> Result<Weights, Error> {
         assert_eq!(gate.rows(), up.rows());
         weights::pack(&self.queue, self.dtype, &[gate, up], bias, true)
     }
 
     fn kv_page_bytes(&self, shape: KvShape) -> usize {
-        shape.layers * shape.heads * attention::head_page(self.dtype, shape.head_size) * self.dtype.bytes()
+        shape.layers
+            * shape.heads
+            * attention::head_page(self.dtype, shape.head_size)
+            * self.dtype.bytes()
     }
 
     fn kv_cache(&self, shape: KvShape, pages: usize) -> Result<KvCache, Error> {
         let buffer = Buffer::new(&self.queue, pages * self.kv_page_bytes(shape))?;
-        Ok(KvCache { shape, pages, storage: Storage::new(buffer) })
+        Ok(KvCache {
+            shape,
+            pages,
+            storage: Storage::new(buffer),
+        })
     }
 
     fn upload(&self, floats: &[f32], width: usize, out: &mut Matrix) {
         out.reshape(floats.len() / width, width);
         let out = values(out);
         let bytes = if out.is_narrow {
-            floats.iter().flat_map(|&value| bf16::from_f32(value).to_ne_bytes()).collect()
+            floats
+                .iter()
+                .flat_map(|&value| bf16::from_f32(value).to_ne_bytes())
+                .collect()
         } else {
             bytemuck::cast_slice(floats).to_vec()
         };
@@ -162,9 +209,14 @@ impl Operations for CudaBackend {
         for first in (0..total).step_by(DOWNLOAD_VALUES) {
             let count = DOWNLOAD_VALUES.min(total - first);
             let from = values(matrix).skip(first);
-            let words = Download::start(&self.queue, from.address, count * from.dtype().bytes()).wait();
+            let words =
+                Download::start(&self.queue, from.address, count * from.dtype().bytes()).wait();
             if from.is_narrow {
-                out.extend(bytemuck::cast_slice::<u32, bf16>(&words)[..count].iter().map(|value| value.to_f32()));
+                out.extend(
+                    bytemuck::cast_slice::<u32, bf16>(&words)[..count]
+                        .iter()
+                        .map(|value| value.to_f32()),
+                );
             } else {
                 out.extend(bytemuck::cast_slice::<u32, f32>(&words));
             }
@@ -172,7 +224,10 @@ impl Operations for CudaBackend {
     }
 
     fn cut_patches(&self, sources: &[PatchSource<'_>], format: &PatchFormat, out: &mut Matrix) {
-        out.reshape(sources.iter().map(|source| source.patches.len()).sum(), format.width());
+        out.reshape(
+            sources.iter().map(|source| source.patches.len()).sum(),
+            format.width(),
+        );
         let mut to = values(out);
         for source in sources {
             let bands = self.builder().bands(source, format);
@@ -188,7 +243,14 @@ impl Operations for CudaBackend {
         out.reshape(taps.len() / count, table.width());
         let rows = self.rows_at_once(count * size_of::<Tap>() / 4);
         for (part, taps) in taps.chunks(rows * count).enumerate() {
-            self.operate(|builder| builder.blend_rows(table, taps, count, values(out).skip(part * rows * out.width())));
+            self.operate(|builder| {
+                builder.blend_rows(
+                    table,
+                    taps,
+                    count,
+                    values(out).skip(part * rows * out.width()),
+                )
+            });
         }
     }
 
@@ -235,7 +297,13 @@ impl Operations for CudaBackend {
         out.reshape(positions.len(), 2 * rotary.pairs);
         let rows = self.rows_at_once(size_of::<Position>() / 4);
         for (part, positions) in positions.chunks(rows).enumerate() {
-            self.operate(|builder| builder.angles(rotary, positions, values(out).skip(part * rows * out.width())));
+            self.operate(|builder| {
+                builder.angles(
+                    rotary,
+                    positions,
+                    values(out).skip(part * rows * out.width()),
+                )
+            });
         }
     }
 
@@ -243,9 +311,20 @@ impl Operations for CudaBackend {
         self.operate(|builder| builder.rotate(matrix, heads, angles));
     }
 
-    fn attend(&self, inputs: [Columns<'_>; 3], heads: Heads, segments: &[Segment], out: &mut Matrix) {
+    fn attend(
+        &self,
+        inputs: [Columns<'_>; 3],
+        heads: Heads,
+        segments: &[Segment],
+        out: &mut Matrix,
+    ) {
         let widths = [heads.query_width(), heads.key_width(), heads.key_width()];
-        assert!(inputs.iter().zip(widths).all(|(columns, width)| columns.first + width <= columns.matrix.width()));
+        assert!(
+            inputs
+                .iter()
+                .zip(widths)
+                .all(|(columns, width)| columns.first + width <= columns.matrix.width())
+        );
         out.reshape(inputs[0].matrix.rows(), heads.query_width());
         self.operate(|builder| builder.attend(inputs, None, heads, segments, out));
     }
@@ -253,7 +332,9 @@ impl Operations for CudaBackend {
     fn attend_fused(&self, fused: Fused<'_>, segments: &[Segment], out: &mut Matrix) {
         assert_eq!(fused.matrix.width(), fused.heads.fused_width());
         out.reshape(fused.matrix.rows(), fused.heads.query_width());
-        self.operate(|builder| builder.attend(fused.columns(), Some(&fused), fused.heads, segments, out));
+        self.operate(|builder| {
+            builder.attend(fused.columns(), Some(&fused), fused.heads, segments, out)
+        });
     }
 
     fn attend_paged(
@@ -272,18 +353,24 @@ impl Operations for CudaBackend {
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
         assert!((from.max(to) as usize) < cache.pages);
         let bytes = self.kv_page_bytes(cache.shape);
-        let [from, to] = [from, to].map(|page| cache.storage.get::<Buffer>().address + u64::from(page) * bytes as u64);
+        let [from, to] = [from, to]
+            .map(|page| cache.storage.get::<Buffer>().address + u64::from(page) * bytes as u64);
         self.operate(|builder| builder.push(Command::Copy { from, to, bytes }));
     }
 
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {
-        assert!(rows.iter().all(|&row| row == ZERO_ROW || (row as usize) < input.rows()));
+        assert!(
+            rows.iter()
+                .all(|&row| row == ZERO_ROW || (row as usize) < input.rows())
+        );
         out.reshape(rows.len(), input.width());
         self.operate(|builder| builder.move_rows(input, Some(rows), None, Placement::Replace, out));
     }
 
     fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix) {
-        assert!(input.rows() == rows.len() && input.width() == out.width() && are_rows_of(rows, out));
+        assert!(
+            input.rows() == rows.len() && input.width() == out.width() && are_rows_of(rows, out)
+        );
         self.operate(|builder| builder.move_rows(input, None, Some(rows), placement, out));
     }
 
@@ -299,7 +386,10 @@ impl Operations for CudaBackend {
         while first < draws.len() {
             let results = self.operate(|builder| builder.draw(logits, draws, first));
             first += results.count();
-            parts.push((Download::start(&self.queue, results.address, results.bytes()), results));
+            parts.push((
+                Download::start(&self.queue, results.address, results.bytes()),
+                results,
+            ));
         }
         Pending::new(move || {
             let mut all = Vec::new();
@@ -313,22 +403,31 @@ impl Operations for CudaBackend {
 
 impl Accelerator for CudaBackend {
     fn free_memory(&self, share: f64) -> Result<usize, Error> {
-        let (free, held) = self.queue.call(|executor| Ok((executor.free_bytes()?, executor.held_bytes)))?;
+        let (free, held) = self
+            .queue
+            .call(|executor| Ok((executor.free_bytes()?, executor.held_bytes)))?;
         let allowed = ((share * self.card.memory as f64) as usize).saturating_sub(held);
         // Where others hold a part of the card, the default share's margin is kept all the same.
         let margin = ((1.0 - share).min(0.08) * self.card.memory as f64) as usize;
         let for_graphs_and_libraries = 32 * Scratch::unit(&self.card);
-        Ok(allowed.min(free.saturating_sub(margin)).saturating_sub(for_graphs_and_libraries))
+        Ok(allowed
+            .min(free.saturating_sub(margin))
+            .saturating_sub(for_graphs_and_libraries))
     }
 
     fn compile(&self, head_sizes: &[usize]) -> Result<(), Error> {
-        let flash =
-            head_sizes.iter().filter_map(|&size| attention::flash_module(self.card.capability, self.dtype, size));
+        let flash = head_sizes
+            .iter()
+            .filter_map(|&size| attention::flash_module(self.card.capability, self.dtype, size));
         let modules: std::collections::HashSet<Module> = flash.chain([Module::General]).collect();
         std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                modules.into_iter().map(|module| scope.spawn(move || self.compiler.cubin(module))).collect();
-            threads.into_iter().try_for_each(|thread| thread.join().expect("compiling does not panic").map(drop))
+            let threads: Vec<_> = modules
+                .into_iter()
+                .map(|module| scope.spawn(move || self.compiler.cubin(module)))
+                .collect();
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().expect("compiling does not panic").map(drop))
         })
     }
 
@@ -337,16 +436,27 @@ impl Accelerator for CudaBackend {
         Pending::new(move || drop(mark.wait()))
     }
 
-    fn copy_rows(&self, input: &Matrix, sources: &[u32], targets: &[u32], placement: Placement, out: &mut Matrix) {
+    fn copy_rows(
+        &self,
+        input: &Matrix,
+        sources: &[u32],
+        targets: &[u32],
+        placement: Placement,
+        out: &mut Matrix,
+    ) {
         assert!(input.width() == out.width() && sources.len() == targets.len());
         assert!(are_rows_of(sources, input) && are_rows_of(targets, out));
-        self.operate(|builder| builder.move_rows(input, Some(sources), Some(targets), placement, out));
+        self.operate(|builder| {
+            builder.move_rows(input, Some(sources), Some(targets), placement, out)
+        });
     }
 
     fn lookup_drawn(&self, table: &Weights, draws: &[u32], scale: f32, out: &mut Matrix) {
         assert!(!table.gated && draws.iter().all(|&draw| (draw as usize) < KEPT_DRAWS));
         out.reshape(draws.len(), table.inputs);
-        self.operate(|builder| builder.lookup(table, draws, builder.scratch.drawn.address, scale, out));
+        self.operate(|builder| {
+            builder.lookup(table, draws, builder.scratch.drawn.address, scale, out)
+        });
     }
 
     /// NVIDIA warns that one process's graphs of NCCL calls may deadlock.
@@ -360,11 +470,13 @@ impl Accelerator for CudaBackend {
 
     fn capture(&self) {
         let program = self.builder().finish();
-        self.queue.send(move |executor| executor.capture(program.commands));
+        self.queue
+            .send(move |executor| executor.capture(program.commands));
     }
 
     fn replay(&self) {
         let program = self.builder().finish();
-        self.queue.send(move |executor| executor.run(&program, true));
+        self.queue
+            .send(move |executor| executor.run(&program, true));
     }
 }

@@ -54,7 +54,18 @@ struct Shape {
 
 impl Shape {
     fn of(product: &Product) -> Self {
-        let Product { dtype, inputs, weights, bias, out, rows, terms, outputs, out_stride, .. } = *product;
+        let Product {
+            dtype,
+            inputs,
+            weights,
+            bias,
+            out,
+            rows,
+            terms,
+            outputs,
+            out_stride,
+            ..
+        } = *product;
         Self {
             sizes: [rows, terms, outputs, out_stride],
             dtypes: [dtype, out.dtype()],
@@ -88,25 +99,46 @@ pub struct Multiplier {
 impl Multiplier {
     pub fn new(blas: Arc<Blas>, workspace: Address, workspace_bytes: usize) -> Result<Self, Error> {
         let handle = returned(Handle::NULL, |it| unsafe { blas.cublasLtCreate(it) })?;
-        Ok(Self { blas, handle, workspace, workspace_bytes, plans: HashMap::new() })
+        Ok(Self {
+            blas,
+            handle,
+            workspace,
+            workspace_bytes,
+            plans: HashMap::new(),
+        })
     }
 
     fn describe<T>(&self, description: Handle, attribute: c_int, value: T) -> Result<(), Error> {
         let pointer = (&raw const value).cast();
-        unsafe { self.blas.cublasLtMatmulDescSetAttribute(description, attribute, pointer, size_of::<T>()) }
+        unsafe {
+            self.blas.cublasLtMatmulDescSetAttribute(
+                description,
+                attribute,
+                pointer,
+                size_of::<T>(),
+            )
+        }
     }
 
     fn prefer<T>(&self, preference: Handle, attribute: c_int, value: T) -> Result<(), Error> {
         let pointer = (&raw const value).cast();
-        unsafe { self.blas.cublasLtMatmulPreferenceSetAttribute(preference, attribute, pointer, size_of::<T>()) }
+        unsafe {
+            self.blas.cublasLtMatmulPreferenceSetAttribute(
+                preference,
+                attribute,
+                pointer,
+                size_of::<T>(),
+            )
+        }
     }
 
     fn plan(&self, shape: Shape, bias: Values) -> Result<Plan, Error> {
         let blas = &self.blas;
         let [rows, terms, outputs, out_stride] = shape.sizes;
         let scale_type = data_type(DType::F32);
-        let description =
-            returned(Handle::NULL, |it| unsafe { blas.cublasLtMatmulDescCreate(it, COMPUTE_32F, scale_type) })?;
+        let description = returned(Handle::NULL, |it| unsafe {
+            blas.cublasLtMatmulDescCreate(it, COMPUTE_32F, scale_type)
+        })?;
         self.describe(description, DESC_TRANSA, OP_T)?;
         if bias.address != 0 {
             self.describe(description, DESC_EPILOGUE, EPILOGUE_BIAS)?;
@@ -114,17 +146,33 @@ impl Multiplier {
         }
         let layout = |dtype, rows: usize, columns: usize, stride: usize| {
             returned(Handle::NULL, |it| unsafe {
-                blas.cublasLtMatrixLayoutCreate(it, data_type(dtype), rows as u64, columns as u64, stride as i64)
+                blas.cublasLtMatrixLayoutCreate(
+                    it,
+                    data_type(dtype),
+                    rows as u64,
+                    columns as u64,
+                    stride as i64,
+                )
             })
         };
         let a = layout(shape.dtypes[0], terms, outputs, terms)?;
         let b = layout(shape.dtypes[0], terms, rows, terms)?;
         let c = layout(shape.dtypes[1], outputs, rows, out_stride)?;
 
-        let preference = returned(Handle::NULL, |it| unsafe { blas.cublasLtMatmulPreferenceCreate(it) })?;
-        self.prefer(preference, PREF_MAX_WORKSPACE_BYTES, self.workspace_bytes as u64)?;
+        let preference = returned(Handle::NULL, |it| unsafe {
+            blas.cublasLtMatmulPreferenceCreate(it)
+        })?;
+        self.prefer(
+            preference,
+            PREF_MAX_WORKSPACE_BYTES,
+            self.workspace_bytes as u64,
+        )?;
         if shape.dtypes[1] != DType::F32 {
-            self.prefer(preference, PREF_REDUCTION_SCHEME_MASK, REDUCTION_SCHEME_COMPUTE_TYPE)?;
+            self.prefer(
+                preference,
+                PREF_REDUCTION_SCHEME_MASK,
+                REDUCTION_SCHEME_COMPUTE_TYPE,
+            )?;
         }
         // Unless told, it takes every matrix to be aligned to 256 bytes. C is the same matrix as D.
         for (attribute, matrix) in (PREF_MIN_ALIGNMENT_A_BYTES..).zip([0, 1, 2, 2]) {
@@ -132,20 +180,41 @@ impl Multiplier {
         }
         let mut choice = Heuristic::default();
         let found = returned(0, |found| unsafe {
-            blas.cublasLtMatmulAlgoGetHeuristic(self.handle, description, a, b, c, c, preference, 1, &mut choice, found)
+            blas.cublasLtMatmulAlgoGetHeuristic(
+                self.handle,
+                description,
+                a,
+                b,
+                c,
+                c,
+                preference,
+                1,
+                &mut choice,
+                found,
+            )
         });
         unsafe { blas.cublasLtMatmulPreferenceDestroy(preference)? };
         let algorithm = match found {
-            Ok(0) | Err(Error::Cuda { status: STATUS_NOT_SUPPORTED, .. }) => None,
+            Ok(0)
+            | Err(Error::Cuda {
+                status: STATUS_NOT_SUPPORTED,
+                ..
+            }) => None,
             Ok(_) => Some(choice.algorithm),
             Err(error) => return Err(error),
         };
-        Ok(Plan { description, layouts: [a, b, c], algorithm })
+        Ok(Plan {
+            description,
+            layouts: [a, b, c],
+            algorithm,
+        })
     }
 
     fn drop_plans(&mut self) -> Result<(), Error> {
         for (_, plan) in self.plans.drain() {
-            plan.layouts.into_iter().try_for_each(|layout| unsafe { self.blas.cublasLtMatrixLayoutDestroy(layout) })?;
+            plan.layouts
+                .into_iter()
+                .try_for_each(|layout| unsafe { self.blas.cublasLtMatrixLayoutDestroy(layout) })?;
             unsafe { self.blas.cublasLtMatmulDescDestroy(plan.description)? };
         }
         Ok(())
@@ -163,7 +232,12 @@ impl Multiplier {
             }
             self.plans.insert(shape, self.plan(shape, product.bias)?);
         }
-        let Plan { description, layouts: [a, b, c], algorithm: Some(algorithm) } = self.plans[&shape] else {
+        let Plan {
+            description,
+            layouts: [a, b, c],
+            algorithm: Some(algorithm),
+        } = self.plans[&shape]
+        else {
             return Ok(false);
         };
         if product.bias.address != 0 {

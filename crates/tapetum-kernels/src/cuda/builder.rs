@@ -86,13 +86,20 @@ impl Builder {
     /// Gives all that has been collected, and ends any recording.
     pub fn finish(&mut self) -> Program {
         let mut uploads = std::mem::take(&mut self.uploads);
-        let lists = [&mut self.lists, &mut self.recorded_lists, &mut self.recorded_tables];
+        let lists = [
+            &mut self.lists,
+            &mut self.recorded_lists,
+            &mut self.recorded_tables,
+        ];
         uploads.extend(lists.into_iter().filter_map(Lists::take_upload));
         if self.lists.is_half_full() {
             self.lists.clear();
         }
         self.is_recording = false;
-        Program { uploads, commands: std::mem::take(&mut self.commands) }
+        Program {
+            uploads,
+            commands: std::mem::take(&mut self.commands),
+        }
     }
 
     /// The words that one operation's lists may take together, outside a recording.
@@ -103,17 +110,30 @@ impl Builder {
     /// Where the kernels will find `items`.
     pub fn list<T: bytemuck::Pod>(&mut self, items: &[T]) -> Address {
         let words = bytemuck::cast_slice(items);
-        if self.is_recording { self.recorded_lists.add(words) } else { self.lists.share(0, words) }
+        if self.is_recording {
+            self.recorded_lists.add(words)
+        } else {
+            self.lists.share(0, words)
+        }
     }
 
     /// The same, for a list that later layers repeat. In a recording, it is shared only with those of the same label:
     /// two that were equal by chance would change the commands, which then no graph would have.
     pub fn repeated_list<T: bytemuck::Pod>(&mut self, label: usize, items: &[T]) -> Address {
-        if self.is_recording { self.recorded_lists.share(label, bytemuck::cast_slice(items)) } else { self.list(items) }
+        if self.is_recording {
+            self.recorded_lists
+                .share(label, bytemuck::cast_slice(items))
+        } else {
+            self.list(items)
+        }
     }
 
     pub fn page_tables(&mut self, pages: &[u32]) -> Address {
-        if self.is_recording { self.recorded_tables.share(0, pages) } else { self.list(pages) }
+        if self.is_recording {
+            self.recorded_tables.share(0, pages)
+        } else {
+            self.list(pages)
+        }
     }
 
     /// Outside a recording, it comes before all the commands of the operation.
@@ -123,9 +143,19 @@ impl Builder {
         }
         let length = bytes.len();
         bytes.resize(length.next_multiple_of(4), 0);
-        let words: Vec<u32> = bytes.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect();
+        let words: Vec<u32> = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u32::from_ne_bytes)
+            .collect();
         let from = self.list(&words);
-        self.push(Command::Copy { from, to, bytes: length });
+        self.push(Command::Copy {
+            from,
+            to,
+            bytes: length,
+        });
     }
 
     pub fn push(&mut self, command: Command) {
@@ -133,9 +163,20 @@ impl Builder {
     }
 
     /// An empty grid launches nothing.
-    pub fn launch(&mut self, kernel: impl Into<Kernel>, grid: [usize; 3], threads: usize, arguments: Vec<u64>) {
+    pub fn launch(
+        &mut self,
+        kernel: impl Into<Kernel>,
+        grid: [usize; 3],
+        threads: usize,
+        arguments: Vec<u64>,
+    ) {
         if !grid.contains(&0) {
-            self.push(Command::Launch(Launch { kernel: kernel.into(), grid, threads, arguments }));
+            self.push(Command::Launch(Launch {
+                kernel: kernel.into(),
+                grid,
+                threads,
+                arguments,
+            }));
         }
     }
 }

@@ -26,14 +26,18 @@ impl Card {
         // SAFETY: each pointer is to a local of the size that the call takes.
         unsafe {
             let device = returned(0, |device| driver.cuDeviceGet(device, ordinal))?;
-            let attribute = |attribute| returned(0, |value| driver.cuDeviceGetAttribute(value, attribute, device));
+            let attribute = |attribute| {
+                returned(0, |value| {
+                    driver.cuDeviceGetAttribute(value, attribute, device)
+                })
+            };
             let mut name = [0; 256];
             driver.cuDeviceGetName(name.as_mut_ptr(), 255, device)?;
             Ok(Self {
                 device,
                 name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
-                capability: (10 * attribute(ATTRIBUTE_CAPABILITY_MAJOR)? + attribute(ATTRIBUTE_CAPABILITY_MINOR)?)
-                    as u32,
+                capability: (10 * attribute(ATTRIBUTE_CAPABILITY_MAJOR)?
+                    + attribute(ATTRIBUTE_CAPABILITY_MINOR)?) as u32,
                 processors: attribute(ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 memory: returned(0, |bytes| driver.cuDeviceTotalMem_v2(bytes, device))?,
             })
@@ -43,6 +47,13 @@ impl Card {
 
 impl std::fmt::Display for Card {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "cuda:{} ({}, sm_{}, {} MiB)", self.device, self.name, self.capability, self.memory >> 20)
+        write!(
+            f,
+            "cuda:{} ({}, sm_{}, {} MiB)",
+            self.device,
+            self.name,
+            self.capability,
+            self.memory >> 20
+        )
     }
 }

@@ -49,16 +49,22 @@ struct Source {
 }
 
 fn read_header(name: &str, built_in: &'static str) -> Result<Cow<'static, str>, Error> {
-    let Some(folder) = std::env::var_os(SOURCES_VARIABLE).filter(|folder| !folder.is_empty()) else {
+    let Some(folder) = std::env::var_os(SOURCES_VARIABLE).filter(|folder| !folder.is_empty())
+    else {
         return Ok(built_in.into());
     };
     let path = Path::new(&folder).join(name);
     match std::fs::read_to_string(&path) {
         Ok(text) => Ok(text.into()),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound && Path::new(&folder).is_dir() => {
+        Err(error)
+            if error.kind() == std::io::ErrorKind::NotFound && Path::new(&folder).is_dir() =>
+        {
             Ok(built_in.into())
         }
-        Err(error) => Err(Error::Device(format!("could not read {}, for {SOURCES_VARIABLE}: {error}", path.display()))),
+        Err(error) => Err(Error::Device(format!(
+            "could not read {}, for {SOURCES_VARIABLE}: {error}",
+            path.display()
+        ))),
     }
 }
 
@@ -72,7 +78,12 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(nvrtc: Arc<Nvrtc>, capability: u32, dtype: DType) -> Self {
-        Self { nvrtc, capability, dtype, cubins: Mutex::default() }
+        Self {
+            nvrtc,
+            capability,
+            dtype,
+            cubins: Mutex::default(),
+        }
     }
 
     fn source(&self, module: Module) -> Result<Source, Error> {
@@ -94,9 +105,15 @@ impl Compiler {
                 FLASH
             }
         };
-        let headers = files.iter().chain(INSTRUCTIONS).map(|&(name, text)| Ok((name, read_header(name, text)?)));
+        let headers = files
+            .iter()
+            .chain(INSTRUCTIONS)
+            .map(|&(name, text)| Ok((name, read_header(name, text)?)));
         Ok(Source {
-            main: files.iter().map(|(name, _)| format!("#include \"{name}\"\n")).collect(),
+            main: files
+                .iter()
+                .map(|(name, _)| format!("#include \"{name}\"\n"))
+                .collect(),
             headers: headers.collect::<Result<_, Error>>()?,
             options,
         })
@@ -109,10 +126,23 @@ impl Compiler {
     fn run_nvrtc(&self, source: &Source) -> Result<Compiled, Error> {
         let nvrtc = &self.nvrtc;
         let c_text = |text: &str| CString::new(text).expect("the sources hold no NUL");
-        let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
+        let pointers = |texts: &[CString]| {
+            texts
+                .iter()
+                .map(|text| text.as_ptr())
+                .collect::<Vec<*const c_char>>()
+        };
         let main = c_text(&source.main);
-        let names: Vec<CString> = source.headers.iter().map(|(name, _)| c_text(name)).collect();
-        let headers: Vec<CString> = source.headers.iter().map(|(_, text)| c_text(text)).collect();
+        let names: Vec<CString> = source
+            .headers
+            .iter()
+            .map(|(name, _)| c_text(name))
+            .collect();
+        let headers: Vec<CString> = source
+            .headers
+            .iter()
+            .map(|(_, text)| c_text(text))
+            .collect();
         let options: Vec<CString> = source.options.iter().map(|option| c_text(option)).collect();
         // SAFETY: the texts outlive the calls, and each buffer has the size that NVRTC has just given.
         unsafe {
@@ -126,14 +156,25 @@ impl Compiler {
                     pointers(&names).as_ptr(),
                 )
             })?;
-            let outcome = nvrtc.nvrtcCompileProgram(program, options.len() as i32, pointers(&options).as_ptr());
-            let mut log = vec![0_u8; returned(0, |bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))?];
+            let outcome = nvrtc.nvrtcCompileProgram(
+                program,
+                options.len() as i32,
+                pointers(&options).as_ptr(),
+            );
+            let mut log =
+                vec![0_u8; returned(0, |bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))?];
             nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr().cast())?;
-            let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+            let log = String::from_utf8_lossy(&log)
+                .trim_end_matches('\0')
+                .to_owned();
             outcome.map_err(|error| {
-                Error::Device(format!("the kernels do not compile for sm_{}: {error}\n{log}", self.capability))
+                Error::Device(format!(
+                    "the kernels do not compile for sm_{}: {error}\n{log}",
+                    self.capability
+                ))
             })?;
-            let mut cubin = vec![0_u8; returned(0, |bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
+            let mut cubin =
+                vec![0_u8; returned(0, |bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
             nvrtc.nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast())?;
             nvrtc.nvrtcDestroyProgram(&mut program)?;
             Ok(Compiled { cubin, log })
@@ -156,8 +197,13 @@ impl Compiler {
         let source = self.source(module)?;
         let name = blake3::hash(format!("{:?} {source:?}", self.nvrtc.version()?).as_bytes());
         let path = cache_folder().map(|folder| folder.join(format!("{name}.cubin")));
-        let stored = path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        if let Some((_, cubin)) = stored.split_first_chunk::<32>().filter(|(hash, cubin)| blake3::hash(cubin) == **hash)
+        let stored = path
+            .as_ref()
+            .and_then(|path| std::fs::read(path).ok())
+            .unwrap_or_default();
+        if let Some((_, cubin)) = stored
+            .split_first_chunk::<32>()
+            .filter(|(hash, cubin)| blake3::hash(cubin) == **hash)
         {
             return Ok(cubin.to_vec());
         }
@@ -165,13 +211,21 @@ impl Compiler {
         // It only saves time at the next start, so a read-only home may go without.
         if let Some(path) = path {
             let _ = path.parent().map(std::fs::create_dir_all);
-            let _ = std::fs::write(path, [&blake3::hash(&cubin).as_bytes()[..], &cubin].concat());
+            let _ = std::fs::write(
+                path,
+                [&blake3::hash(&cubin).as_bytes()[..], &cubin].concat(),
+            );
         }
         Ok(cubin)
     }
 }
 
 fn cache_folder() -> Option<PathBuf> {
-    let base = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("tapetum/kernels"))
+    let base = std::env::var_os("XDG_CACHE_HOME")
+        .filter(|folder| !folder.is_empty())
+        .map(PathBuf::from);
+    Some(
+        base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?
+            .join("tapetum/kernels"),
+    )
 }

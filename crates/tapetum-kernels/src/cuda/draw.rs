@@ -42,15 +42,42 @@ impl Record {
     /// Appends the draw's own lists to `lists`.
     fn new(draw: &Draw, vocabulary: usize, lists: &mut Vec<u32>) -> Self {
         let Draw { edits, filters, .. } = draw;
-        let tokens = edits.biases.iter().map(|(token, _)| token).chain(edits.counts.iter().map(|(token, _)| token));
-        assert!(tokens.chain(&draw.given).all(|&token| (token as usize) < vocabulary));
-        assert!(edits.allowed.as_ref().is_none_or(|allowed| allowed.len() == vocabulary.div_ceil(32)));
+        let tokens = edits
+            .biases
+            .iter()
+            .map(|(token, _)| token)
+            .chain(edits.counts.iter().map(|(token, _)| token));
+        assert!(
+            tokens
+                .chain(&draw.given)
+                .all(|&token| (token as usize) < vocabulary)
+        );
+        assert!(
+            edits
+                .allowed
+                .as_ref()
+                .is_none_or(|allowed| allowed.len() == vocabulary.div_ceil(32))
+        );
 
         let biases = lists.len() as u32;
-        lists.extend(edits.biases.iter().flat_map(|&(token, bias)| [token, bias.to_bits()]));
+        lists.extend(
+            edits
+                .biases
+                .iter()
+                .flat_map(|&(token, bias)| [token, bias.to_bits()]),
+        );
         let counts = lists.len() as u32;
-        lists.extend(edits.counts.iter().flat_map(|&(token, count)| [token, count]));
-        let allowed = if edits.allowed.is_some() { lists.len() as u32 } else { NONE };
+        lists.extend(
+            edits
+                .counts
+                .iter()
+                .flat_map(|&(token, count)| [token, count]),
+        );
+        let allowed = if edits.allowed.is_some() {
+            lists.len() as u32
+        } else {
+            NONE
+        };
         lists.extend(edits.allowed.iter().flatten());
         let uniform = (draw.uniform * 2_f64.powi(64)) as u64;
         Self {
@@ -64,7 +91,11 @@ impl Record {
             presence_penalty: edits.presence_penalty,
             frequency_penalty: edits.frequency_penalty,
             allowed,
-            temperature: if filters.is_greedy() { 0.0 } else { filters.temperature },
+            temperature: if filters.is_greedy() {
+                0.0
+            } else {
+                filters.temperature
+            },
             top_k: filters.top_k.min(vocabulary) as u32,
             top_p: filters.top_p,
             min_p: filters.min_p,
@@ -101,18 +132,33 @@ impl Results {
     }
 
     pub fn read(&self, downloaded: &[f32]) -> impl Iterator<Item = DrawResult> {
-        downloaded.chunks(self.stride).zip(&self.scored).map(|(row, &is_scored)| match row[0] {
-            NOT_FINITE => Err(DrawFailure::NotFinite),
-            ALL_RULED_OUT => Err(DrawFailure::AllRuledOut),
-            token => Ok(Drawn { token: token as u32, score: is_scored.then(|| read_score(&row[1..])) }),
-        })
+        downloaded
+            .chunks(self.stride)
+            .zip(&self.scored)
+            .map(|(row, &is_scored)| match row[0] {
+                NOT_FINITE => Err(DrawFailure::NotFinite),
+                ALL_RULED_OUT => Err(DrawFailure::AllRuledOut),
+                token => Ok(Drawn {
+                    token: token as u32,
+                    score: is_scored.then(|| read_score(&row[1..])),
+                }),
+            })
     }
 }
 
 fn read_score(row: &[f32]) -> Score {
-    let (&[logprob, rank, count], pairs) = row.split_first_chunk().expect("a scored draw has room for its score");
-    let top = pairs.as_chunks().0[..count as usize].iter().map(|&[token, logprob]| (token as u32, logprob)).collect();
-    Score { logprob, rank: rank as usize, top }
+    let (&[logprob, rank, count], pairs) = row
+        .split_first_chunk()
+        .expect("a scored draw has room for its score");
+    let top = pairs.as_chunks().0[..count as usize]
+        .iter()
+        .map(|&[token, logprob]| (token as u32, logprob))
+        .collect();
+    Score {
+        logprob,
+        rank: rank as usize,
+        top,
+    }
 }
 
 impl Builder {
@@ -120,10 +166,17 @@ impl Builder {
     pub fn draw(&mut self, logits: &Matrix, draws: &[Draw], first: usize) -> Results {
         assert!(!values(logits).is_narrow);
         let vocabulary = logits.width();
-        let stride = draws.iter().map(|draw| result_width(draw, vocabulary)).max().unwrap_or(1);
+        let stride = draws
+            .iter()
+            .map(|draw| result_width(draw, vocabulary))
+            .max()
+            .unwrap_or(1);
         // Each has a row to edit its logits in, and one for its results.
         let mut most = self.scratch.sums.bytes / (4 * (vocabulary + stride));
-        assert!(most > 0, "a row of logits does not fit this card's scratch memory");
+        assert!(
+            most > 0,
+            "a row of logits does not fit this card's scratch memory"
+        );
         let mut drawn = 0;
         if first < KEPT_DRAWS {
             most = most.min(KEPT_DRAWS - first);
@@ -136,7 +189,9 @@ impl Builder {
             assert!((draw.row as usize) < logits.rows());
             let lists_before = lists.len();
             let record = Record::new(draw, vocabulary, &mut lists);
-            if !records.is_empty() && lists.len() + (records.len() + 1) * size_of::<Record>() / 4 > self.list_room() {
+            if !records.is_empty()
+                && lists.len() + (records.len() + 1) * size_of::<Record>() / 4 > self.list_room()
+            {
                 lists.truncate(lists_before);
                 break;
             }
@@ -154,7 +209,16 @@ impl Builder {
             address,
             stride
         ];
-        self.launch("draw_tokens", [records.len(), 1, 1], threads_for(vocabulary / 32, 1024).max(64), arguments);
-        Results { address, stride, scored: records.iter().map(|record| record.top != NONE).collect() }
+        self.launch(
+            "draw_tokens",
+            [records.len(), 1, 1],
+            threads_for(vocabulary / 32, 1024).max(64),
+            arguments,
+        );
+        Results {
+            address,
+            stride,
+            scored: records.iter().map(|record| record.top != NONE).collect(),
+        }
     }
 }

@@ -21,7 +21,9 @@ pub struct Failure(Arc<OnceLock<String>>);
 
 impl Failure {
     pub fn check(&self) -> Result<(), Error> {
-        self.0.get().map_or(Ok(()), |text| Err(Error::Device(text.clone())))
+        self.0
+            .get()
+            .map_or(Ok(()), |text| Err(Error::Device(text.clone())))
     }
 }
 
@@ -37,7 +39,9 @@ impl Membership {
     /// Fails once waiting for the card may be in vain.
     fn watch(&self) -> Result<(), Error> {
         self.failure.check()?;
-        self.group.as_ref().map_or(Ok(()), |(group, rank)| group.poll(*rank).map(drop))
+        self.group
+            .as_ref()
+            .map_or(Ok(()), |(group, rank)| group.poll(*rank).map(drop))
     }
 
     fn leave(&self) {
@@ -65,7 +69,11 @@ struct Context {
 impl Context {
     fn enter(driver: Arc<Driver>, device: c_int) -> Result<Self, Error> {
         // SAFETY: the first call writes one handle, which the second takes.
-        unsafe { driver.cuCtxSetCurrent(returned(Handle::NULL, |it| driver.cuDevicePrimaryCtxRetain(it, device))?)? };
+        unsafe {
+            driver.cuCtxSetCurrent(returned(Handle::NULL, |it| {
+                driver.cuDevicePrimaryCtxRetain(it, device)
+            })?)?
+        };
         Ok(Self { driver, device })
     }
 }
@@ -96,7 +104,14 @@ pub struct Executor {
 // which is freed only through the card's queue, after the commands that name it. The backend checks their extents.
 impl Executor {
     pub fn new(setup: Setup) -> Result<Self, Error> {
-        let Setup { driver, blas, compiler, device, workspace_bytes, membership } = setup;
+        let Setup {
+            driver,
+            blas,
+            compiler,
+            device,
+            workspace_bytes,
+            membership,
+        } = setup;
         let context = Context::enter(Arc::clone(&driver), device)?;
         let workspace = returned(0, |it| unsafe { driver.cuMemAlloc_v2(it, workspace_bytes) })?;
         let executor = Self {
@@ -118,11 +133,15 @@ impl Executor {
     }
 
     pub fn free_bytes(&self) -> Result<usize, Error> {
-        returned(0, |free| unsafe { self.context.driver.cuMemGetInfo_v2(free, &mut 0) })
+        returned(0, |free| unsafe {
+            self.context.driver.cuMemGetInfo_v2(free, &mut 0)
+        })
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Result<Address, Error> {
-        let address = returned(0, |it| unsafe { self.context.driver.cuMemAlloc_v2(it, bytes.max(1)) })?;
+        let address = returned(0, |it| unsafe {
+            self.context.driver.cuMemAlloc_v2(it, bytes.max(1))
+        })?;
         self.held_bytes += bytes;
         Ok(address)
     }
@@ -144,8 +163,10 @@ impl Executor {
 
     /// Waits for the download, and gives it as whole words. The last is padded with zeros.
     pub fn finish_download(&self, id: DownloadId) -> Result<Vec<u32>, Error> {
-        let bytes =
-            self.stream.finish_download(id, &|| self.membership.watch()).inspect_err(|error| self.fail(error))?;
+        let bytes = self
+            .stream
+            .finish_download(id, &|| self.membership.watch())
+            .inspect_err(|error| self.fail(error))?;
         let mut words = vec![0; bytes.len().div_ceil(4)];
         bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
         Ok(words)
@@ -157,10 +178,22 @@ impl Executor {
 
     /// With one launch, if `may_replay` and its commands have been captured.
     pub fn run(&mut self, program: &Program, may_replay: bool) -> Result<(), Error> {
-        program.uploads.iter().try_for_each(|upload| self.write(upload.to, &upload.bytes))?;
-        match self.graphs.iter().find(|(captured, _)| may_replay && *captured == program.commands) {
-            Some(&(_, graph)) => unsafe { self.context.driver.cuGraphLaunch(graph, self.stream.handle) },
-            None => program.commands.iter().try_for_each(|command| self.issue(command)),
+        program
+            .uploads
+            .iter()
+            .try_for_each(|upload| self.write(upload.to, &upload.bytes))?;
+        match self
+            .graphs
+            .iter()
+            .find(|(captured, _)| may_replay && *captured == program.commands)
+        {
+            Some(&(_, graph)) => unsafe {
+                self.context.driver.cuGraphLaunch(graph, self.stream.handle)
+            },
+            None => program
+                .commands
+                .iter()
+                .try_for_each(|command| self.issue(command)),
         }
     }
 
@@ -181,7 +214,10 @@ impl Executor {
         match self.try_capture(&commands) {
             Ok(graph) => self.graphs.push((commands, graph)),
             Err(error) => {
-                tracing::warn!("cuda:{} goes on without graphs, which is slower, as {error}", self.context.device);
+                tracing::warn!(
+                    "cuda:{} goes on without graphs, which is slower, as {error}",
+                    self.context.device
+                );
                 self.capture_has_failed = true;
             }
         }
@@ -198,11 +234,16 @@ impl Executor {
                 Ok(graph) => graph,
                 Err(error) => return issued.and(Err(error)),
             };
-            let executable =
-                issued.and_then(|()| returned(Handle::NULL, |it| driver.cuGraphInstantiateWithFlags(it, graph, 0)));
+            let executable = issued.and_then(|()| {
+                returned(Handle::NULL, |it| {
+                    driver.cuGraphInstantiateWithFlags(it, graph, 0)
+                })
+            });
             let executable = driver.cuGraphDestroy(graph).and(executable)?;
             // Otherwise its first launch would pay for this.
-            driver.cuGraphUpload(executable, stream).map(|()| executable)
+            driver
+                .cuGraphUpload(executable, stream)
+                .map(|()| executable)
         }
     }
 
@@ -213,10 +254,16 @@ impl Executor {
             Command::Launch(ref launch) => unsafe { self.launcher.launch(launch, stream) },
             Command::Product(product) => self.multiply(product),
             Command::AllReduce { values, count } => {
-                let (group, rank) = self.membership.group.as_ref().expect("there are several ranks");
+                let (group, rank) = self
+                    .membership
+                    .group
+                    .as_ref()
+                    .expect("there are several ranks");
                 unsafe { group.all_reduce(*rank, values, count, stream) }
             }
-            Command::Copy { from, to, bytes } => unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, bytes, stream) },
+            Command::Copy { from, to, bytes } => unsafe {
+                driver.cuMemcpyDtoDAsync_v2(to, from, bytes, stream)
+            },
             Command::Zero { to, bytes } => unsafe { driver.cuMemsetD8Async(to, 0, bytes, stream) },
         }
     }
@@ -226,7 +273,18 @@ impl Executor {
         if unsafe { self.multiplier.multiply(&product, self.stream.handle)? } {
             return Ok(());
         }
-        let Product { dtype, inputs, weights, bias, out, rows, terms, outputs, out_stride, add } = product;
+        let Product {
+            dtype,
+            inputs,
+            weights,
+            bias,
+            out,
+            rows,
+            terms,
+            outputs,
+            out_stride,
+            add,
+        } = product;
         if !std::mem::replace(&mut self.has_lacked_algorithm, true) {
             tracing::warn!(
                 "cuBLASLt has no {dtype} product of {rows}x{terms} by {terms}x{outputs}, so a slower kernel does such ones"
@@ -234,21 +292,33 @@ impl Executor {
         }
         let launch = Launch {
             kernel: "multiply_plain".into(),
-            grid: [rows.div_ceil(4), outputs.div_ceil(4).min(MAX_GRID_HEIGHT), 1],
+            grid: [
+                rows.div_ceil(4),
+                outputs.div_ceil(4).min(MAX_GRID_HEIGHT),
+                1,
+            ],
             threads: 128,
-            arguments: words![weights, inputs, rows, terms, outputs, bias, add, out, out_stride],
+            arguments: words![
+                weights, inputs, rows, terms, outputs, bias, add, out, out_stride
+            ],
         };
         unsafe { self.launcher.launch(&launch, self.stream.handle) }
     }
 
     /// Only the first failure of a model's cards is kept.
     pub fn fail(&self, error: &Error) {
-        self.membership.failure.0.get_or_init(|| format!("cuda:{} has failed: {error}", self.context.device));
+        self.membership
+            .failure
+            .0
+            .get_or_init(|| format!("cuda:{} has failed: {error}", self.context.device));
         self.membership.leave();
     }
 
     /// Work during which another card fails does not count: an aborted all-reduce ends as if it had its sum.
-    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
+    pub fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         self.membership.failure.check()?;
         let result = work(self);
         self.membership.failure.check().and(result)

@@ -19,7 +19,12 @@ pub struct Launcher {
 // SAFETY, for every block below: the card's context is current on this thread, and the handles are this launcher's own.
 impl Launcher {
     pub fn new(driver: Arc<Driver>, compiler: Arc<Compiler>) -> Self {
-        Self { driver, compiler, modules: HashMap::new(), functions: HashMap::new() }
+        Self {
+            driver,
+            compiler,
+            modules: HashMap::new(),
+            functions: HashMap::new(),
+        }
     }
 
     fn module(&mut self, module: Module) -> Result<Handle, Error> {
@@ -27,7 +32,9 @@ impl Launcher {
             return Ok(handle);
         }
         let cubin = self.compiler.cubin(module)?;
-        let handle = returned(Handle::NULL, |it| unsafe { self.driver.cuModuleLoadData(it, cubin.as_ptr().cast()) })?;
+        let handle = returned(Handle::NULL, |it| unsafe {
+            self.driver.cuModuleLoadData(it, cubin.as_ptr().cast())
+        })?;
         self.modules.insert(module, handle);
         Ok(handle)
     }
@@ -39,8 +46,9 @@ impl Launcher {
         }
         let module = self.module(kernel.module)?;
         let name = CString::new(kernel.name).expect("a kernel's name holds no NUL");
-        let function =
-            returned(Handle::NULL, |it| unsafe { self.driver.cuModuleGetFunction(it, module, name.as_ptr()) })?;
+        let function = returned(Handle::NULL, |it| unsafe {
+            self.driver.cuModuleGetFunction(it, module, name.as_ptr())
+        })?;
         self.functions.insert(kernel, function);
         Ok(function)
     }
@@ -51,8 +59,11 @@ impl Launcher {
         let function = self.load(launch.kernel)?;
         let [x, y, z] = launch.grid.map(|count| count as u32);
         let threads = launch.threads as u32;
-        let mut arguments: Vec<*mut c_void> =
-            launch.arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
+        let mut arguments: Vec<*mut c_void> = launch
+            .arguments
+            .iter()
+            .map(|word| std::ptr::from_ref(word).cast_mut().cast())
+            .collect();
         unsafe {
             self.driver.cuLaunchKernel(
                 function,

@@ -61,7 +61,13 @@ macro_rules! library {
 
 fn text(pointer: *const c_char) -> String {
     // SAFETY: the libraries' messages are static C strings.
-    if pointer.is_null() { String::new() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned() }
+    if pointer.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(pointer) }
+            .to_string_lossy()
+            .into_owned()
+    }
 }
 
 /// For a library whose function `name` takes a status and returns its meaning.
@@ -69,15 +75,18 @@ fn explained_by(name: &'static str) -> impl Fn(&Library, c_int) -> String {
     // SAFETY: that is each such function's signature.
     move |library, status| unsafe {
         let explain = library.get::<unsafe extern "C" fn(c_int) -> *const c_char>(name.as_bytes());
-        explain.map(|explain| text(explain(status))).unwrap_or_default()
+        explain
+            .map(|explain| text(explain(status)))
+            .unwrap_or_default()
     }
 }
 
 fn explain_driver(library: &Library, status: c_int) -> String {
     let mut message = std::ptr::null();
     // SAFETY: that is the function's signature.
-    let explain =
-        unsafe { library.get::<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>(b"cuGetErrorString") };
+    let explain = unsafe {
+        library.get::<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>(b"cuGetErrorString")
+    };
     let _ = explain.map(|explain| unsafe { explain(status, &mut message) });
     text(message)
 }
@@ -154,8 +163,10 @@ impl Nvrtc {
     pub fn capabilities(&self) -> Result<Vec<u32>, Error> {
         // SAFETY: the list has the length that NVRTC has just given.
         unsafe {
-            let mut known = vec![0_u32; returned(0, |count| self.nvrtcGetNumSupportedArchs(count))? as usize];
-            self.nvrtcGetSupportedArchs(known.as_mut_ptr().cast()).map(|()| known)
+            let mut known =
+                vec![0_u32; returned(0, |count| self.nvrtcGetNumSupportedArchs(count))? as usize];
+            self.nvrtcGetSupportedArchs(known.as_mut_ptr().cast())
+                .map(|()| known)
         }
     }
 }
@@ -209,7 +220,12 @@ pub struct NcclConfig {
 }
 
 impl NcclConfig {
-    pub const NON_BLOCKING: Self = Self { size: size_of::<Self>(), magic: 0xcafe_beef, version: 21_400, blocking: 0 };
+    pub const NON_BLOCKING: Self = Self {
+        size: size_of::<Self>(),
+        magic: 0xcafe_beef,
+        version: 21_400,
+        blocking: 0,
+    };
 }
 
 library!(Nccl, explained_by("ncclGetErrorString"), {

@@ -30,13 +30,33 @@ struct Ending {
 
 impl Ending {
     fn arguments(&self) -> Vec<u64> {
-        let Self { factors, bias, outputs, gated, activation, add, out } = *self;
-        words![factors, bias, outputs, gated, activation_number(activation), add, out]
+        let Self {
+            factors,
+            bias,
+            outputs,
+            gated,
+            activation,
+            add,
+            out,
+        } = *self;
+        words![
+            factors,
+            bias,
+            outputs,
+            gated,
+            activation_number(activation),
+            add,
+            out
+        ]
     }
 
     /// The sums in a row.
     fn width(&self) -> usize {
-        if self.gated { 2 * self.outputs } else { self.outputs }
+        if self.gated {
+            2 * self.outputs
+        } else {
+            self.outputs
+        }
     }
 
     /// Whether the sums must wait outside `out` until they are finished.
@@ -51,25 +71,36 @@ impl Builder {
         let packed: &Packed = weights.storage.get();
         let source = values(input);
         let ending = Ending {
-            factors: if self.dtype == DType::F16 { self.scratch.factors.address } else { 0 },
+            factors: if self.dtype == DType::F16 {
+                self.scratch.factors.address
+            } else {
+                0
+            },
             bias: packed.bias(false),
             outputs: weights.outputs,
             gated: weights.gated,
-            activation: if let Finish::Activate(activation) = finish { Some(activation) } else { None },
+            activation: if let Finish::Activate(activation) = finish {
+                Some(activation)
+            } else {
+                None
+            },
             add: finish == Finish::Add,
             out: values(out),
         };
-        let is_rounded = source.dtype() == self.dtype && packed.terms == weights.inputs && packed.order() == 0;
+        let is_rounded =
+            source.dtype() == self.dtype && packed.terms == weights.inputs && packed.order() == 0;
 
         let mut most_rows = input.rows().max(1);
         if !is_rounded {
-            most_rows = most_rows.min(self.scratch.rounded.bytes / (packed.terms * self.dtype.bytes()));
+            most_rows =
+                most_rows.min(self.scratch.rounded.bytes / (packed.terms * self.dtype.bytes()));
         }
         if ending.factors != 0 {
             most_rows = most_rows.min(self.scratch.factors.bytes / 4);
         }
         if ending.needs_scratch() {
-            most_rows = most_rows.min(self.scratch.sums.bytes / (ending.width() * ending.out.dtype().bytes()));
+            most_rows = most_rows
+                .min(self.scratch.sums.bytes / (ending.width() * ending.out.dtype().bytes()));
         }
         let parts = input.rows().div_ceil(most_rows).max(1);
         let part_rows = input.rows().div_ceil(parts).max(1);
@@ -77,12 +108,31 @@ impl Builder {
         for first in (0..input.rows()).step_by(part_rows) {
             let rows = part_rows.min(input.rows() - first);
             let source = source.skip(first * weights.inputs);
-            let inputs = if is_rounded { source.address } else { self.scratch.rounded.address };
+            let inputs = if is_rounded {
+                source.address
+            } else {
+                self.scratch.rounded.address
+            };
             if !is_rounded {
-                let arguments = words![source, weights.inputs, packed.order(), packed.terms, inputs, ending.factors];
-                self.launch("round_inputs", [rows, 1, 1], row_threads(packed.terms), arguments);
+                let arguments = words![
+                    source,
+                    weights.inputs,
+                    packed.order(),
+                    packed.terms,
+                    inputs,
+                    ending.factors
+                ];
+                self.launch(
+                    "round_inputs",
+                    [rows, 1, 1],
+                    row_threads(packed.terms),
+                    arguments,
+                );
             }
-            let ending = Ending { out: ending.out.skip(first * weights.outputs), ..ending };
+            let ending = Ending {
+                out: ending.out.skip(first * weights.outputs),
+                ..ending
+            };
             if rows <= STREAMING_ROWS && packed.codes.is_none() && self.dtype != DType::F32 {
                 self.multiply_streaming(packed, inputs, rows, ending);
             } else {
@@ -105,16 +155,44 @@ impl Builder {
         self.finish_product(values(input), out.rows(), ending);
     }
 
-    fn multiply_streaming(&mut self, packed: &Packed, inputs: Address, rows: usize, ending: Ending) {
-        let kernel = if rows <= 8 { "multiply_8_rows" } else { "multiply_16_rows" };
-        let arguments = [words![packed.values.address, inputs, rows, packed.terms], ending.arguments()].concat();
-        self.launch(kernel, [ending.width().div_ceil(16), 1, 1], STREAMING_THREADS, arguments);
+    fn multiply_streaming(
+        &mut self,
+        packed: &Packed,
+        inputs: Address,
+        rows: usize,
+        ending: Ending,
+    ) {
+        let kernel = if rows <= 8 {
+            "multiply_8_rows"
+        } else {
+            "multiply_16_rows"
+        };
+        let arguments = [
+            words![packed.values.address, inputs, rows, packed.terms],
+            ending.arguments(),
+        ]
+        .concat();
+        self.launch(
+            kernel,
+            [ending.width().div_ceil(16), 1, 1],
+            STREAMING_THREADS,
+            arguments,
+        );
     }
 
     /// The product does as much of the ending as it can, and one more kernel does any rest.
-    fn multiply_and_finish(&mut self, packed: &Packed, inputs: Address, rows: usize, mut ending: Ending) {
+    fn multiply_and_finish(
+        &mut self,
+        packed: &Packed,
+        inputs: Address,
+        rows: usize,
+        mut ending: Ending,
+    ) {
         let sums = if ending.needs_scratch() {
-            Values { address: self.scratch.sums.address, ..ending.out }
+            Values {
+                address: self.scratch.sums.address,
+                ..ending.out
+            }
         } else {
             ending.out
         };
@@ -147,24 +225,62 @@ impl Builder {
 
     fn finish_product(&mut self, sums: Values, rows: usize, ending: Ending) {
         let grid = [rows, ending.outputs.div_ceil(8 * FINISHING_THREADS), 1];
-        self.launch("finish_product", grid, FINISHING_THREADS, [words![sums], ending.arguments()].concat());
+        self.launch(
+            "finish_product",
+            grid,
+            FINISHING_THREADS,
+            [words![sums], ending.arguments()].concat(),
+        );
     }
 
     /// With many rows, slabs of the weights are unpacked for cuBLASLt. `codes` are the arguments that describe them.
     fn multiply_quantized(&mut self, codes: &[u64], product: Product) {
-        let Product { inputs, bias, out, rows, terms, outputs, add, .. } = product;
+        let Product {
+            inputs,
+            bias,
+            out,
+            rows,
+            terms,
+            outputs,
+            add,
+            ..
+        } = product;
         if rows <= STREAMING_ROWS {
-            let arguments = [codes.to_vec(), words![inputs, rows, outputs, bias, add, out]].concat();
-            return self.launch("multiply_quantized", [outputs.div_ceil(4), rows.div_ceil(4), 1], 128, arguments);
+            let arguments = [
+                codes.to_vec(),
+                words![inputs, rows, outputs, bias, add, out],
+            ]
+            .concat();
+            return self.launch(
+                "multiply_quantized",
+                [outputs.div_ceil(4), rows.div_ceil(4), 1],
+                128,
+                arguments,
+            );
         }
         let slab = self.scratch.slab.address;
         // A multiple of 8 keeps each part of the output aligned.
         let fitting = self.scratch.slab.bytes / (terms * self.dtype.bytes());
-        let slab_rows = if fitting < 8 { fitting } else { fitting / 8 * 8 };
+        let slab_rows = if fitting < 8 {
+            fitting
+        } else {
+            fitting / 8 * 8
+        };
         for first in (0..outputs).step_by(slab_rows) {
             let outputs = slab_rows.min(outputs - first);
-            self.launch("unpack_slab", [outputs, 1, 1], 256, [codes.to_vec(), words![first, slab]].concat());
-            let part = Product { weights: slab, bias: bias.skip(first), out: out.skip(first), outputs, ..product };
+            self.launch(
+                "unpack_slab",
+                [outputs, 1, 1],
+                256,
+                [codes.to_vec(), words![first, slab]].concat(),
+            );
+            let part = Product {
+                weights: slab,
+                bias: bias.skip(first),
+                out: out.skip(first),
+                outputs,
+                ..product
+            };
             self.push(Command::Product(part));
         }
     }

@@ -21,7 +21,12 @@ pub struct Lists {
 
 impl Lists {
     pub fn new(buffer: Buffer) -> Self {
-        Self { buffer, words: Vec::new(), sent: 0, shared: Vec::new() }
+        Self {
+            buffer,
+            words: Vec::new(),
+            sent: 0,
+            shared: Vec::new(),
+        }
     }
 
     /// In words.
@@ -43,7 +48,10 @@ impl Lists {
     /// Where `words` will be, at a multiple of 16 bytes.
     pub fn add(&mut self, words: &[u32]) -> Address {
         let first = self.words.len().next_multiple_of(4);
-        assert!(first + words.len() <= self.capacity(), "a step's lists do not fit the card's buffer for them");
+        assert!(
+            first + words.len() <= self.capacity(),
+            "a step's lists do not fit the card's buffer for them"
+        );
         self.words.resize(first, 0);
         self.words.extend(words);
         self.address(first)
@@ -52,11 +60,14 @@ impl Lists {
     /// The same, unless a recent list has this label and these words.
     pub fn share(&mut self, label: usize, words: &[u32]) -> Address {
         let mut recent = self.shared.iter().rev().take(SEARCHED);
-        if let Some((_, place)) = recent.find(|(known, place)| *known == label && self.words[place.clone()] == *words) {
+        if let Some((_, place)) =
+            recent.find(|(known, place)| *known == label && self.words[place.clone()] == *words)
+        {
             return self.address(place.start);
         }
         let address = self.add(words);
-        self.shared.push((label, self.words.len() - words.len()..self.words.len()));
+        self.shared
+            .push((label, self.words.len() - words.len()..self.words.len()));
         address
     }
 
@@ -64,7 +75,10 @@ impl Lists {
     pub fn take_upload(&mut self) -> Option<Upload> {
         let first = std::mem::replace(&mut self.sent, self.words.len());
         let bytes = bytemuck::cast_slice(&self.words[first..]).to_vec();
-        (!bytes.is_empty()).then(|| Upload { to: self.address(first), bytes })
+        (!bytes.is_empty()).then(|| Upload {
+            to: self.address(first),
+            bytes,
+        })
     }
 
     fn address(&self, word: usize) -> Address {

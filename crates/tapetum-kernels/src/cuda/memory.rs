@@ -17,11 +17,18 @@ pub struct Buffer {
 impl Buffer {
     pub fn new(queue: &Arc<Queue>, bytes: usize) -> Result<Self, Error> {
         let address = queue.call(move |executor| executor.allocate(bytes))?;
-        Ok(Self { queue: Arc::clone(queue), address, bytes })
+        Ok(Self {
+            queue: Arc::clone(queue),
+            address,
+            bytes,
+        })
     }
 
     /// A buffer that holds `values`. It waits, so that loading never has more than a layer on the host.
-    pub fn holding<T: bytemuck::Pod + Send>(queue: &Arc<Queue>, values: Vec<T>) -> Result<Self, Error> {
+    pub fn holding<T: bytemuck::Pod + Send>(
+        queue: &Arc<Queue>,
+        values: Vec<T>,
+    ) -> Result<Self, Error> {
         let buffer = Self::new(queue, size_of_val(values.as_slice()))?;
         let address = buffer.address;
         queue.call(move |executor| executor.write(address, bytemuck::cast_slice(&values)))?;
@@ -32,7 +39,8 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let Self { address, bytes, .. } = *self;
-        self.queue.send(move |executor| executor.free(address, bytes));
+        self.queue
+            .send(move |executor| executor.free(address, bytes));
     }
 }
 
@@ -44,5 +52,8 @@ pub struct MatrixBuffer {
 
 pub fn values(matrix: &Matrix) -> Values {
     let MatrixBuffer { buffer, is_narrow } = matrix.storage.get();
-    Values { address: buffer.address, is_narrow: *is_narrow }
+    Values {
+        address: buffer.address,
+        is_narrow: *is_narrow,
+    }
 }

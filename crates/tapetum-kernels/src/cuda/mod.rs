@@ -66,27 +66,53 @@ pub fn search() -> Result<Search, Error> {
     let refuse = |problem: String| Err(Error::Device(problem));
     let driver = match locate::open_driver() {
         Ok(driver) => driver,
-        Err(Unusable::Absent) => return without_cards("NVIDIA's driver (libcuda.so.1) is not installed"),
-        Err(Unusable::TooOld(text)) => return refuse(format!("NVIDIA's driver is too old ({text}); {NEWER_DRIVER}")),
+        Err(Unusable::Absent) => {
+            return without_cards("NVIDIA's driver (libcuda.so.1) is not installed");
+        }
+        Err(Unusable::TooOld(text)) => {
+            return refuse(format!(
+                "NVIDIA's driver is too old ({text}); {NEWER_DRIVER}"
+            ));
+        }
         Err(Unusable::Broken(text)) => {
-            return refuse(format!("NVIDIA's driver does not load ({text}); --device cpu does without it"));
+            return refuse(format!(
+                "NVIDIA's driver does not load ({text}); --device cpu does without it"
+            ));
         }
     };
     // SAFETY: each call writes at most one integer.
     let count = match unsafe { driver.cuInit(0) } {
         Ok(()) => returned(0, |count| unsafe { driver.cuDeviceGetCount(count) })?,
-        Err(Error::Cuda { status: ERROR_NO_DEVICE, .. }) => 0,
-        Err(Error::Cuda { status: ERROR_STUB_LIBRARY, .. }) => {
-            return without_cards("the libcuda.so.1 that the loader finds is a toolkit's stub, not the driver");
+        Err(Error::Cuda {
+            status: ERROR_NO_DEVICE,
+            ..
+        }) => 0,
+        Err(Error::Cuda {
+            status: ERROR_STUB_LIBRARY,
+            ..
+        }) => {
+            return without_cards(
+                "the libcuda.so.1 that the loader finds is a toolkit's stub, not the driver",
+            );
         }
-        Err(error) => return refuse(format!("NVIDIA's driver does not start ({error}); --device cpu does without it")),
+        Err(error) => {
+            return refuse(format!(
+                "NVIDIA's driver does not start ({error}); --device cpu does without it"
+            ));
+        }
     };
     if count == 0 {
         return without_cards("NVIDIA's driver sees no card");
     }
-    let all = (0..count).map(|ordinal| Card::read(&driver, ordinal)).collect::<Result<_, Error>>()?;
+    let all = (0..count)
+        .map(|ordinal| Card::read(&driver, ordinal))
+        .collect::<Result<_, Error>>()?;
     let version = returned(0, |version| unsafe { driver.cuDriverGetVersion(version) })?;
-    Ok(Search::Found(Cards { driver: Arc::new(driver), version, all }))
+    Ok(Search::Found(Cards {
+        driver: Arc::new(driver),
+        version,
+        all,
+    }))
 }
 
 fn without_cards(reason: &str) -> Result<Search, Error> {
@@ -95,7 +121,11 @@ fn without_cards(reason: &str) -> Result<Search, Error> {
 }
 
 /// Finding no card is an error on a machine that has one, unless the user has hidden them all.
-fn explain_absence(reason: &str, has_device_file: bool, visible_devices: Option<&str>) -> Result<Search, Error> {
+fn explain_absence(
+    reason: &str,
+    has_device_file: bool,
+    visible_devices: Option<&str>,
+) -> Result<Search, Error> {
     let are_hidden = visible_devices.is_some_and(|list| list.is_empty() || list.starts_with('-'));
     if are_hidden || !has_device_file {
         return Ok(Search::Nothing(reason.to_owned()));
@@ -108,9 +138,18 @@ fn explain_absence(reason: &str, has_device_file: bool, visible_devices: Option<
 
 /// The assembler's report on every kernel. It needs NVRTC, but neither a driver nor a card.
 pub fn compile_all(capability: u32, dtype: DType) -> Result<String, Error> {
-    let compiler = Compiler::new(Arc::new(locate::open_nvrtc(13, &[capability])?), capability, dtype);
-    let flash = attention::FLASH_HEADS.into_iter().filter_map(|size| attention::flash_module(capability, dtype, size));
-    flash.chain([Module::General]).map(|module| Ok(compiler.compile(module)?.log)).collect()
+    let compiler = Compiler::new(
+        Arc::new(locate::open_nvrtc(13, &[capability])?),
+        capability,
+        dtype,
+    );
+    let flash = attention::FLASH_HEADS
+        .into_iter()
+        .filter_map(|size| attention::flash_module(capability, dtype, size));
+    flash
+        .chain([Module::General])
+        .map(|module| Ok(compiler.compile(module)?.log))
+        .collect()
 }
 
 impl Cards {
@@ -123,24 +162,39 @@ impl Cards {
     pub fn libraries(&self) -> [(&'static str, Result<String, Error>); 4] {
         // SAFETY: each call writes one integer.
         let blas = locate::open_blas(self.major()).and_then(|blas| {
-            let [major, minor] =
-                [0, 1].map(|part| returned(0, |value| unsafe { blas.cublasLtGetProperty(part, value) }));
+            let [major, minor] = [0, 1]
+                .map(|part| returned(0, |value| unsafe { blas.cublasLtGetProperty(part, value) }));
             Ok(format!("{}.{}", major?, minor?))
         });
         let nccl = locate::open_nccl(self.major())
             .and_then(|nccl| returned(0, |version| unsafe { nccl.ncclGetVersion(version) }));
         let nvrtc = self.open_nvrtc(&self.all).and_then(|nvrtc| nvrtc.version());
         [
-            ("driver", Ok(format!("CUDA {}.{}", self.version / 1000, self.version % 1000 / 10))),
-            ("NVRTC", nvrtc.map(|(major, minor)| format!("{major}.{minor}"))),
+            (
+                "driver",
+                Ok(format!(
+                    "CUDA {}.{}",
+                    self.version / 1000,
+                    self.version % 1000 / 10
+                )),
+            ),
+            (
+                "NVRTC",
+                nvrtc.map(|(major, minor)| format!("{major}.{minor}")),
+            ),
             ("cuBLASLt", blas),
-            ("NCCL", nccl.map(|version| format!("{}.{}", version / 10_000, version % 10_000 / 100))),
+            (
+                "NCCL",
+                nccl.map(|version| format!("{}.{}", version / 10_000, version % 10_000 / 100)),
+            ),
         ]
     }
 
     fn open_nvrtc(&self, cards: &[Card]) -> Result<Nvrtc, Error> {
-        let capabilities =
-            cards.iter().map(|card| card.capability).filter(|&capability| capability >= LEAST_CAPABILITY);
+        let capabilities = cards
+            .iter()
+            .map(|card| card.capability)
+            .filter(|&capability| capability >= LEAST_CAPABILITY);
         locate::open_nvrtc(self.major(), &capabilities.collect::<Vec<_>>())
     }
 
@@ -155,16 +209,23 @@ impl Cards {
             ));
         };
         if let Some(card) = cards.iter().find(|card| card.capability < LEAST_CAPABILITY) {
-            return refuse(format!("{card} is too old: compute capability 7.5 is needed; give --device cpu"));
+            return refuse(format!(
+                "{card} is too old: compute capability 7.5 is needed; give --device cpu"
+            ));
         }
         if self.version < 12_000 {
-            return refuse(format!("NVIDIA's driver is for CUDA {}; {NEWER_DRIVER}", self.version / 1000));
+            return refuse(format!(
+                "NVIDIA's driver is for CUDA {}; {NEWER_DRIVER}",
+                self.version / 1000
+            ));
         }
         Ok(Cuda {
             driver: Arc::clone(&self.driver),
             nvrtc: Arc::new(self.open_nvrtc(cards)?),
             blas: Arc::new(locate::open_blas(self.major())?),
-            nccl: (ranks > 1).then(|| locate::open_nccl(self.major()).map(Arc::new)).transpose()?,
+            nccl: (ranks > 1)
+                .then(|| locate::open_nccl(self.major()).map(Arc::new))
+                .transpose()?,
             cards: cards.to_vec(),
         })
     }
@@ -193,21 +254,40 @@ impl Cuda {
     /// One for each card.
     pub fn backends(&self, dtype: DType) -> Result<Vec<Arc<dyn Backend>>, Error> {
         if dtype == DType::Bf16 && !self.has_bf16() {
-            return Err(Error::Device("bfloat16 needs compute capability 8.0; give --dtype float16".to_owned()));
+            return Err(Error::Device(
+                "bfloat16 needs compute capability 8.0; give --dtype float16".to_owned(),
+            ));
         }
-        let group = self.nccl.clone().map(|nccl| Group::new(nccl, self.cards.len()).map(Arc::new)).transpose()?;
+        let group = self
+            .nccl
+            .clone()
+            .map(|nccl| Group::new(nccl, self.cards.len()).map(Arc::new))
+            .transpose()?;
         let failure = Failure::default();
         let backend = |(rank, card): (usize, &Card)| {
-            let compiler = Arc::new(Compiler::new(Arc::clone(&self.nvrtc), card.capability, dtype));
+            let compiler = Arc::new(Compiler::new(
+                Arc::clone(&self.nvrtc),
+                card.capability,
+                dtype,
+            ));
             let queue = Queue::start(Setup {
                 driver: Arc::clone(&self.driver),
                 blas: Arc::clone(&self.blas),
                 compiler: Arc::clone(&compiler),
                 device: card.device,
                 workspace_bytes: Scratch::blas_bytes(card),
-                membership: Membership { failure: failure.clone(), group: group.clone().map(|group| (group, rank)) },
+                membership: Membership {
+                    failure: failure.clone(),
+                    group: group.clone().map(|group| (group, rank)),
+                },
             })?;
-            Ok(Arc::new(CudaBackend::new(queue, compiler, card.clone(), dtype, group.is_none())?) as Arc<dyn Backend>)
+            Ok(Arc::new(CudaBackend::new(
+                queue,
+                compiler,
+                card.clone(),
+                dtype,
+                group.is_none(),
+            )?) as Arc<dyn Backend>)
         };
         self.cards.iter().enumerate().map(backend).collect()
     }
@@ -219,7 +299,9 @@ mod tests {
 
     #[test]
     fn a_machine_with_a_device_runs_on_the_cpu_only_if_its_cards_are_hidden() {
-        let is_refused = |has_device_file, visible| explain_absence("no driver", has_device_file, visible).is_err();
+        let is_refused = |has_device_file, visible| {
+            explain_absence("no driver", has_device_file, visible).is_err()
+        };
         assert!(is_refused(true, None));
         assert!(is_refused(true, Some("0")));
         assert!(!is_refused(true, Some("")));

@@ -16,17 +16,31 @@ impl Values {
     pub const NULL: Self = Self::wide(0);
 
     pub const fn wide(address: Address) -> Self {
-        Self { address, is_narrow: false }
+        Self {
+            address,
+            is_narrow: false,
+        }
     }
 
     pub fn dtype(self) -> DType {
-        if self.is_narrow { DType::Bf16 } else { DType::F32 }
+        if self.is_narrow {
+            DType::Bf16
+        } else {
+            DType::F32
+        }
     }
 
     /// The values after the first `count`. Null stays null.
     pub fn skip(self, count: usize) -> Self {
-        let skipped = if self.address == 0 { 0 } else { count * self.dtype().bytes() };
-        Self { address: self.address + skipped as u64, ..self }
+        let skipped = if self.address == 0 {
+            0
+        } else {
+            count * self.dtype().bytes()
+        };
+        Self {
+            address: self.address + skipped as u64,
+            ..self
+        }
     }
 }
 
@@ -46,7 +60,10 @@ pub struct Kernel {
 
 impl From<&'static str> for Kernel {
     fn from(name: &'static str) -> Self {
-        Self { module: Module::General, name }
+        Self {
+            module: Module::General,
+            name,
+        }
     }
 }
 
@@ -80,9 +97,19 @@ pub struct Product {
 pub enum Command {
     Launch(Launch),
     Product(Product),
-    AllReduce { values: Values, count: usize },
-    Copy { from: Address, to: Address, bytes: usize },
-    Zero { to: Address, bytes: usize },
+    AllReduce {
+        values: Values,
+        count: usize,
+    },
+    Copy {
+        from: Address,
+        to: Address,
+        bytes: usize,
+    },
+    Zero {
+        to: Address,
+        bytes: usize,
+    },
 }
 
 /// Bytes on their way to a card.

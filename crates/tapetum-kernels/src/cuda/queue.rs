@@ -19,7 +19,11 @@ const LAST_WAIT: Duration = Duration::from_secs(2);
 type Task = Box<dyn FnOnce(&mut Executor) + Send>;
 
 fn serve(mut executor: Executor, inbox: &mpsc::Receiver<Task>, is_alone: bool) {
-    let period = if is_alone { Duration::MAX } else { WATCH_PERIOD };
+    let period = if is_alone {
+        Duration::MAX
+    } else {
+        WATCH_PERIOD
+    };
     loop {
         match inbox.recv_timeout(period) {
             Ok(task) => task(&mut executor),
@@ -49,8 +53,13 @@ impl Queue {
             }
             Err(error) => drop(report.send(error)),
         });
-        let thread = thread.map_err(|error| Error::Device(format!("could not start a thread: {error}")))?;
-        let queue = Self { tasks: Some(tasks), thread: Some(thread), failure };
+        let thread =
+            thread.map_err(|error| Error::Device(format!("could not start a thread: {error}")))?;
+        let queue = Self {
+            tasks: Some(tasks),
+            thread: Some(thread),
+            failure,
+        };
         started.recv().map_or_else(|_| Ok(Arc::new(queue)), Err)
     }
 
@@ -87,7 +96,9 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         self.tasks = None;
-        let Some(thread) = self.thread.take() else { return };
+        let Some(thread) = self.thread.take() else {
+            return;
+        };
         let since = Instant::now();
         while !thread.is_finished() {
             if self.failure.check().is_err() && since.elapsed() > LAST_WAIT {
@@ -108,7 +119,10 @@ pub struct Download {
 
 impl Download {
     pub fn start(queue: &Arc<Queue>, from: Address, bytes: usize) -> Self {
-        let download = Self { queue: Arc::clone(queue), id: Arc::default() };
+        let download = Self {
+            queue: Arc::clone(queue),
+            id: Arc::default(),
+        };
         let id = Arc::clone(&download.id);
         queue.send(move |executor| {
             let started = executor.start_download(from, bytes)?;
@@ -121,8 +135,12 @@ impl Download {
     /// Panics if a card has failed, which ends the engine.
     pub fn wait(self) -> Vec<u32> {
         let id = Arc::clone(&self.id);
-        let finish = move |executor: &mut Executor| executor.finish_download(*id.get().expect("it was started first"));
-        self.queue.call(finish).unwrap_or_else(|error| panic!("{error}"))
+        let finish = move |executor: &mut Executor| {
+            executor.finish_download(*id.get().expect("it was started first"))
+        };
+        self.queue
+            .call(finish)
+            .unwrap_or_else(|error| panic!("{error}"))
     }
 }
 

@@ -34,25 +34,58 @@ impl Builder {
         out: &Matrix,
     ) {
         let rows = sources.or(targets).map_or(input.rows(), <[u32]>::len);
-        let [sources, targets] = [sources, targets].map(|list| list.map_or(0, |list| self.list(list)));
-        let arguments = words![values(input), sources, targets, out.width(), placement == Placement::Add, values(out)];
-        self.launch("move_rows", [rows, 1, 1], row_threads(out.width()), arguments);
+        let [sources, targets] =
+            [sources, targets].map(|list| list.map_or(0, |list| self.list(list)));
+        let arguments = words![
+            values(input),
+            sources,
+            targets,
+            out.width(),
+            placement == Placement::Add,
+            values(out)
+        ];
+        self.launch(
+            "move_rows",
+            [rows, 1, 1],
+            row_threads(out.width()),
+            arguments,
+        );
     }
 
     pub fn blend_rows(&mut self, table: &Matrix, taps: &[Tap], count: usize, out: Values) {
         let arguments = words![values(table), self.list(taps), count, table.width(), out];
-        self.launch("blend_rows", [taps.len() / count, 1, 1], row_threads(table.width()), arguments);
+        self.launch(
+            "blend_rows",
+            [taps.len() / count, 1, 1],
+            row_threads(table.width()),
+            arguments,
+        );
     }
 
     /// `rows` holds tokens or, if `drawn` is not null, places among the tokens there.
-    pub fn lookup(&mut self, table: &Weights, rows: &[u32], drawn: Address, scale: f32, out: &Matrix) {
+    pub fn lookup(
+        &mut self,
+        table: &Weights,
+        rows: &[u32],
+        drawn: Address,
+        scale: f32,
+        out: &Matrix,
+    ) {
         let packed: &Packed = table.storage.get();
         let (kernel, of_table) = match packed.quantized_arguments() {
             None => ("look_up", words![packed.values.address, packed.terms]),
-            Some(arguments) => ("look_up_quantized", [arguments, words![packed.order()]].concat()),
+            Some(arguments) => (
+                "look_up_quantized",
+                [arguments, words![packed.order()]].concat(),
+            ),
         };
         let of_rows = words![self.list(rows), drawn, table.inputs, scale, values(out)];
-        self.launch(kernel, [rows.len(), 1, 1], row_threads(table.inputs), [of_table, of_rows].concat());
+        self.launch(
+            kernel,
+            [rows.len(), 1, 1],
+            row_threads(table.inputs),
+            [of_table, of_rows].concat(),
+        );
     }
 
     /// Normalises each run of `columns` that is as wide as the norm.

@@ -22,7 +22,10 @@ const LEAST_DOWNLOAD_BYTES: usize = 64 << 10;
 /// Whether the work that a query asks about is done.
 fn is_done(query: Result<(), Error>) -> Result<bool, Error> {
     match query {
-        Err(Error::Cuda { status: ERROR_NOT_READY, .. }) => Ok(false),
+        Err(Error::Cuda {
+            status: ERROR_NOT_READY,
+            ..
+        }) => Ok(false),
         other => other.map(|()| true),
     }
 }
@@ -54,8 +57,15 @@ pub struct Stream {
 // the caller has checked the extents on the card. The host touches a `Pinned` only while no copy of it is under way.
 impl Stream {
     pub fn new(driver: Arc<Driver>) -> Result<Self, Error> {
-        let handle = returned(Handle::NULL, |it| unsafe { driver.cuStreamCreate(it, STREAM_NON_BLOCKING) })?;
-        let mut stream = Self { driver, handle, uploads: VecDeque::new(), downloads: Vec::new() };
+        let handle = returned(Handle::NULL, |it| unsafe {
+            driver.cuStreamCreate(it, STREAM_NON_BLOCKING)
+        })?;
+        let mut stream = Self {
+            driver,
+            handle,
+            uploads: VecDeque::new(),
+            downloads: Vec::new(),
+        };
         // Pinning memory is slow and may wait for the card, so what every model needs is pinned now.
         for _ in 0..UPLOADS {
             stream.uploads.push_back(stream.pin(UPLOAD_BYTES)?);
@@ -64,9 +74,17 @@ impl Stream {
     }
 
     fn pin(&self, capacity: usize) -> Result<Pinned, Error> {
-        let start = returned(std::ptr::null_mut(), |it| unsafe { self.driver.cuMemHostAlloc(it, capacity, 0) })?;
-        let event = returned(Handle::NULL, |it| unsafe { self.driver.cuEventCreate(it, EVENT_DISABLE_TIMING) })?;
-        Ok(Pinned { start: start.cast(), capacity, event })
+        let start = returned(std::ptr::null_mut(), |it| unsafe {
+            self.driver.cuMemHostAlloc(it, capacity, 0)
+        })?;
+        let event = returned(Handle::NULL, |it| unsafe {
+            self.driver.cuEventCreate(it, EVENT_DISABLE_TIMING)
+        })?;
+        Ok(Pinned {
+            start: start.cast(),
+            capacity,
+            event,
+        })
     }
 
     /// It asks again and again. A call that blocks could not be ended when another card fails.
@@ -95,7 +113,8 @@ impl Stream {
             Self::wait(|| unsafe { self.driver.cuEventQuery(event) }, watch)?;
             unsafe {
                 start.copy_from_nonoverlapping(part.as_ptr(), part.len());
-                self.driver.cuMemcpyHtoDAsync_v2(to, start.cast(), part.len(), self.handle)?;
+                self.driver
+                    .cuMemcpyHtoDAsync_v2(to, start.cast(), part.len(), self.handle)?;
                 self.driver.cuEventRecord(event, self.handle)?;
             }
         }
@@ -104,24 +123,42 @@ impl Stream {
 
     /// With no bytes, it only marks a place in the stream.
     pub fn start_download(&mut self, from: Address, bytes: usize) -> Result<DownloadId, Error> {
-        let free = self.downloads.iter().position(|(pinned, held)| held.is_none() && pinned.capacity >= bytes);
+        let free = self
+            .downloads
+            .iter()
+            .position(|(pinned, held)| held.is_none() && pinned.capacity >= bytes);
         let place = free.unwrap_or(self.downloads.len());
         if free.is_none() {
-            self.downloads.push((self.pin(bytes.next_power_of_two().max(LEAST_DOWNLOAD_BYTES))?, None));
+            self.downloads.push((
+                self.pin(bytes.next_power_of_two().max(LEAST_DOWNLOAD_BYTES))?,
+                None,
+            ));
         }
         let (pinned, held) = &mut self.downloads[place];
         *held = Some(bytes);
         if bytes > 0 {
-            unsafe { self.driver.cuMemcpyDtoHAsync_v2(pinned.start.cast(), from, bytes, self.handle)? };
+            unsafe {
+                self.driver
+                    .cuMemcpyDtoHAsync_v2(pinned.start.cast(), from, bytes, self.handle)?
+            };
         }
         unsafe { self.driver.cuEventRecord(pinned.event, self.handle)? };
         Ok(DownloadId(place))
     }
 
-    pub fn finish_download(&self, DownloadId(place): DownloadId, watch: Watch<'_>) -> Result<&[u8], Error> {
+    pub fn finish_download(
+        &self,
+        DownloadId(place): DownloadId,
+        watch: Watch<'_>,
+    ) -> Result<&[u8], Error> {
         let (pinned, held) = &self.downloads[place];
         Self::wait(|| unsafe { self.driver.cuEventQuery(pinned.event) }, watch)?;
-        Ok(unsafe { std::slice::from_raw_parts(pinned.start, held.expect("the download has not been released")) })
+        Ok(unsafe {
+            std::slice::from_raw_parts(
+                pinned.start,
+                held.expect("the download has not been released"),
+            )
+        })
     }
 
     /// Its copy need not have ended, since the next one into that memory comes later in the stream.
@@ -134,7 +171,11 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // Nothing can be done about a failure here.
         let _ = unsafe { self.driver.cuStreamSynchronize(self.handle) };
-        for pinned in self.uploads.iter().chain(self.downloads.iter().map(|(pinned, _)| pinned)) {
+        for pinned in self
+            .uploads
+            .iter()
+            .chain(self.downloads.iter().map(|(pinned, _)| pinned))
+        {
             let _ = unsafe { self.driver.cuEventDestroy_v2(pinned.event) };
             let _ = unsafe { self.driver.cuMemFreeHost(pinned.start.cast()) };
         }

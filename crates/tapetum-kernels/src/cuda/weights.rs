@@ -37,18 +37,35 @@ impl Packed {
     pub fn bias(&self, is_narrow: bool) -> Values {
         self.biases[usize::from(is_narrow)]
             .as_ref()
-            .map_or(Values::NULL, |bias| Values { address: bias.address, is_narrow })
+            .map_or(Values::NULL, |bias| Values {
+                address: bias.address,
+                is_narrow,
+            })
     }
 
     /// `QUANTIZED` in `kernels/quantized.cuh`. `None` for floats.
     pub fn quantized_arguments(&self) -> Option<Vec<u64>> {
-        let Codes { code, block_shift, scales, .. } = self.codes.as_ref()?;
-        Some(words![self.values.address, scales.address, *code as usize, *block_shift, self.terms])
+        let Codes {
+            code,
+            block_shift,
+            scales,
+            ..
+        } = self.codes.as_ref()?;
+        Some(words![
+            self.values.address,
+            scales.address,
+            *code as usize,
+            *block_shift,
+            self.terms
+        ])
     }
 
     /// The address of the column of each term, or null if they are the columns as they stand.
     pub fn order(&self) -> u64 {
-        self.codes.as_ref().and_then(|codes| codes.order.as_ref()).map_or(0, |order| order.address)
+        self.codes
+            .as_ref()
+            .and_then(|codes| codes.order.as_ref())
+            .map_or(0, |order| order.address)
     }
 }
 
@@ -62,7 +79,10 @@ pub fn pack(
 ) -> Result<Weights, Error> {
     let inputs = parts[0].width();
     let rows: usize = parts.iter().map(|part| part.rows()).sum();
-    assert!(parts.iter().all(|part| part.width() == inputs) && bias.is_none_or(|bias| bias.len() >= rows));
+    assert!(
+        parts.iter().all(|part| part.width() == inputs)
+            && bias.is_none_or(|bias| bias.len() >= rows)
+    );
     let mut packed = match Blocks::plan(parts) {
         None => pack_floats(queue, dtype, parts, rows)?,
         Some(blocks) => pack_codes(queue, parts, blocks)?,
@@ -70,23 +90,39 @@ pub fn pack(
     if let Some(bias) = bias {
         packed.biases[0] = Some(Buffer::holding(queue, bias.to_vec())?);
         if dtype == DType::Bf16 {
-            packed.biases[1] = Some(Buffer::holding(queue, bias.iter().copied().map(bf16::from_f32).collect())?);
+            packed.biases[1] = Some(Buffer::holding(
+                queue,
+                bias.iter().copied().map(bf16::from_f32).collect(),
+            )?);
         }
     }
     let bytes = packed.values.bytes + packed.codes.as_ref().map_or(0, |codes| codes.scales.bytes);
-    Ok(Weights { inputs, outputs: if gated { rows / 2 } else { rows }, gated, bytes, storage: Storage::new(packed) })
+    Ok(Weights {
+        inputs,
+        outputs: if gated { rows / 2 } else { rows },
+        gated,
+        bytes,
+        storage: Storage::new(packed),
+    })
 }
 
 fn pack_codes(queue: &Arc<Queue>, parts: &[&Tensor], blocks: Blocks) -> Result<Packed, Error> {
     let mut values = Vec::new();
     let mut scales = Vec::new();
-    let rows = parts.iter().flat_map(|part| (0..part.rows()).filter_map(|row| Some(part.quantized()?.row(row))));
+    let rows = parts
+        .iter()
+        .flat_map(|part| (0..part.rows()).filter_map(|row| Some(part.quantized()?.row(row))));
     for (codes, row_scales) in rows {
         match (blocks.code, blocks.arrange(codes)) {
-            (Code::Int4, codes) => values.extend(codes.chunks_exact(2).map(|pair| pair[0] | pair[1] << 4)),
+            (Code::Int4, codes) => {
+                values.extend(codes.chunks_exact(2).map(|pair| pair[0] | pair[1] << 4))
+            }
             (_, codes) => values.extend_from_slice(&codes),
         }
-        let of_blocks = blocks.groups.iter().map(|&group| row_scales[group as usize]);
+        let of_blocks = blocks
+            .groups
+            .iter()
+            .map(|&group| row_scales[group as usize]);
         scales.extend(of_blocks.map(|scale| [scale.factor, scale.zero]));
     }
     let terms = blocks.terms();
@@ -94,33 +130,63 @@ fn pack_codes(queue: &Arc<Queue>, parts: &[&Tensor], blocks: Blocks) -> Result<P
         code: blocks.code,
         block_shift: (blocks.size / RUN).ilog2() as usize,
         scales: Buffer::holding(queue, scales)?,
-        order: blocks.order.map(|order| Buffer::holding(queue, order)).transpose()?,
+        order: blocks
+            .order
+            .map(|order| Buffer::holding(queue, order))
+            .transpose()?,
     };
-    Ok(Packed { values: Buffer::holding(queue, values)?, terms, codes: Some(codes), biases: [None, None] })
+    Ok(Packed {
+        values: Buffer::holding(queue, values)?,
+        terms,
+        codes: Some(codes),
+        biases: [None, None],
+    })
 }
 
-fn pack_floats(queue: &Arc<Queue>, dtype: DType, parts: &[&Tensor], rows: usize) -> Result<Packed, Error> {
+fn pack_floats(
+    queue: &Arc<Queue>,
+    dtype: DType,
+    parts: &[&Tensor],
+    rows: usize,
+) -> Result<Packed, Error> {
     let terms = parts[0].width().next_multiple_of(RUN);
     let values = Buffer::new(queue, rows * terms * dtype.bytes())?;
     let mut to = values.address;
     for &part in parts {
         // A mapped tensor is cloned without a copy, and so goes from its file straight to pinned memory.
         let is_ready = part.width() == terms && part.bytes(dtype).is_some();
-        let tensor = if is_ready { part.clone() } else { convert(part, dtype, terms)? };
-        queue.call(move |executor| executor.write(to, tensor.bytes(dtype).expect("it has that type")))?;
+        let tensor = if is_ready {
+            part.clone()
+        } else {
+            convert(part, dtype, terms)?
+        };
+        queue.call(move |executor| {
+            executor.write(to, tensor.bytes(dtype).expect("it has that type"))
+        })?;
         to += (part.rows() * terms * dtype.bytes()) as u64;
     }
-    Ok(Packed { values, terms, codes: None, biases: [None, None] })
+    Ok(Packed {
+        values,
+        terms,
+        codes: None,
+        biases: [None, None],
+    })
 }
 
 /// Rounds to `dtype`, and pads each row to `terms`.
 fn convert(tensor: &Tensor, dtype: DType, terms: usize) -> Result<Tensor, Error> {
     let mut converted = Tensor::zeros(dtype, tensor.rows(), terms);
     let mut wide = vec![0.0; terms];
-    for (row, out) in converted.bytes_mut().chunks_mut(terms * dtype.bytes()).enumerate() {
+    for (row, out) in converted
+        .bytes_mut()
+        .chunks_mut(terms * dtype.bytes())
+        .enumerate()
+    {
         tensor.read_row(row, 0, &mut wide[..tensor.width()]);
         if dtype == DType::F16 && wide.iter().any(|value| value.abs() > f16::MAX.to_f32()) {
-            return Err(Error::Device("a weight is too large for float16; give --dtype float32".to_owned()));
+            return Err(Error::Device(
+                "a weight is too large for float16; give --dtype float32".to_owned(),
+            ));
         }
         out.copy_from_slice(Tensor::from_f32(dtype, &wide, terms).bytes_mut());
     }

@@ -13,15 +13,27 @@ impl Edits {
         let words = logits.chunks_mut(32).zip(self.allowed.iter().flatten());
         for (logits, word) in words.filter(|(_, word)| **word != u32::MAX) {
             for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+                *logit = if word >> bit & 1 == 1 {
+                    *logit
+                } else {
+                    f32::NEG_INFINITY
+                };
             }
         }
     }
 
     fn penalize(&self, logit: f32, count: u32) -> f32 {
         let repetition = self.repetition_penalty;
-        let logit = if logit < 0.0 { logit * repetition } else { (logit / repetition).min(f32::MAX) };
-        let presence = if count > 0 { self.presence_penalty } else { 0.0 };
+        let logit = if logit < 0.0 {
+            logit * repetition
+        } else {
+            (logit / repetition).min(f32::MAX)
+        };
+        let presence = if count > 0 {
+            self.presence_penalty
+        } else {
+            0.0
+        };
         logit - (self.frequency_penalty * count as f32 + presence)
     }
 }

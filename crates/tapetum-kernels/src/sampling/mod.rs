@@ -14,7 +14,9 @@ const BLOCK: usize = 64;
 
 fn block_sum(block: &[f32]) -> f64 {
     let (chunks, tail) = block.as_chunks::<8>();
-    let lanes = chunks.iter().fold([0.0; 8], |sums, chunk| std::array::from_fn(|lane| sums[lane] + chunk[lane]));
+    let lanes = chunks.iter().fold([0.0; 8], |sums, chunk| {
+        std::array::from_fn(|lane| sums[lane] + chunk[lane])
+    });
     f64::from(lanes.iter().chain(tail).sum::<f32>())
 }
 
@@ -28,7 +30,10 @@ fn pick(weights: &[f32], uniform: f64) -> Option<usize> {
     for (index, block) in weights.chunks(BLOCK).enumerate() {
         let weight = block_sum(block);
         if left < weight {
-            let mut kept = block.iter().enumerate().filter(|(_, weight)| **weight > 0.0);
+            let mut kept = block
+                .iter()
+                .enumerate()
+                .filter(|(_, weight)| **weight > 0.0);
             let last = kept.clone().next_back();
             let drawn = kept.find(|(_, weight)| {
                 left -= f64::from(**weight);
@@ -53,7 +58,11 @@ impl Sampler {
     pub fn draw(&mut self, raw: &[f32], draw: &Draw) -> DrawResult {
         let mut logits = raw;
         let mut best = largest(raw);
-        if !best.is_finite() || raw.iter().fold(false, |found, logit| found | logit.is_nan()) {
+        if !best.is_finite()
+            || raw
+                .iter()
+                .fold(false, |found, logit| found | logit.is_nan())
+        {
             return Err(DrawFailure::NotFinite);
         }
         if !draw.edits.is_empty() {
@@ -73,14 +82,26 @@ impl Sampler {
             filters::apply(logits, &draw.filters, &mut self.weights);
             pick(&self.weights, draw.uniform)
         } else {
-            draw.given.map(|token| token as usize).or_else(|| logits.iter().position(|&logit| logit == best))
+            draw.given
+                .map(|token| token as usize)
+                .or_else(|| logits.iter().position(|&logit| logit == best))
         };
         let token = token.ok_or(DrawFailure::AllRuledOut)? as u32;
-        let score = draw.top.map(|top| match (draw.scores_processed, is_sampled) {
-            (false, _) => score(raw, token, top),
-            (true, false) => score(logits, token, top),
-            (true, true) => score(&self.weights.iter().map(|weight| weight.ln()).collect::<Vec<_>>(), token, top),
-        });
+        let score = draw
+            .top
+            .map(|top| match (draw.scores_processed, is_sampled) {
+                (false, _) => score(raw, token, top),
+                (true, false) => score(logits, token, top),
+                (true, true) => score(
+                    &self
+                        .weights
+                        .iter()
+                        .map(|weight| weight.ln())
+                        .collect::<Vec<_>>(),
+                    token,
+                    top,
+                ),
+            });
         Ok(Drawn { token, score })
     }
 }

@@ -7,15 +7,27 @@ use crate::cpu::softmax_weights;
 pub fn largest(values: &[f32]) -> f32 {
     let larger = |best: f32, value: f32| if value > best { value } else { best };
     let (chunks, tail) = values.as_chunks::<16>();
-    let lanes =
-        chunks.iter().fold([f32::NEG_INFINITY; 16], |best, chunk| std::array::from_fn(|i| larger(best[i], chunk[i])));
-    lanes.iter().chain(tail).copied().fold(f32::NEG_INFINITY, larger)
+    let lanes = chunks.iter().fold([f32::NEG_INFINITY; 16], |best, chunk| {
+        std::array::from_fn(|i| larger(best[i], chunk[i]))
+    });
+    lanes
+        .iter()
+        .chain(tail)
+        .copied()
+        .fold(f32::NEG_INFINITY, larger)
 }
 
 /// The `count` largest finite values with their indices, largest first, and the lower index first among equals.
 pub fn top(values: &[f32], count: usize) -> Vec<(u32, f32)> {
     let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-    let (mut kept, mut floor) = (Vec::new(), if count == 0 { f32::INFINITY } else { f32::NEG_INFINITY });
+    let (mut kept, mut floor) = (
+        Vec::new(),
+        if count == 0 {
+            f32::INFINITY
+        } else {
+            f32::NEG_INFINITY
+        },
+    );
     for (index, &value) in values.iter().enumerate() {
         if value > floor {
             kept.push((index as u32, value));
@@ -39,7 +51,9 @@ fn normalizer(logits: &[f32]) -> (f32, f32) {
 
 pub fn log_softmax(logits: &mut [f32]) {
     let (largest, log_total) = normalizer(logits);
-    logits.iter_mut().for_each(|logit| *logit = *logit - largest - log_total);
+    logits
+        .iter_mut()
+        .for_each(|logit| *logit = *logit - largest - log_total);
 }
 
 pub fn score(logits: &[f32], token: u32, count: usize) -> Score {
@@ -49,6 +63,9 @@ pub fn score(logits: &[f32], token: u32, count: usize) -> Score {
     Score {
         logprob: logprob(own),
         rank: 1 + logits.iter().filter(|&&logit| logit > own).count(),
-        top: top(logits, count).into_iter().map(|(token, logit)| (token, logprob(logit))).collect(),
+        top: top(logits, count)
+            .into_iter()
+            .map(|(token, logit)| (token, logprob(logit)))
+            .collect(),
     }
 }

@@ -4,13 +4,25 @@ use super::{Kit, Outcome, Trial, noise};
 use crate::sampling::Sampler;
 use crate::{DType, Draw, DrawResult, Edits, Filters, Tensor};
 
-const SAMPLED: Filters = Filters { temperature: 1.0, ..Filters::GREEDY };
+const SAMPLED: Filters = Filters {
+    temperature: 1.0,
+    ..Filters::GREEDY
+};
 
 /// Four rows: distinct logits, logits with many ties, some that are ruled out, and one that is NaN.
 fn logits(vocabulary: usize) -> Vec<f32> {
-    let distinct: Vec<f32> = noise(1, vocabulary, DType::F32).iter().map(|x| 9.0 * x * x * x).collect();
+    let distinct: Vec<f32> = noise(1, vocabulary, DType::F32)
+        .iter()
+        .map(|x| 9.0 * x * x * x)
+        .collect();
     let tied = distinct.iter().map(|logit| logit.round()).collect();
-    let sparse = (0..).zip(&distinct).map(|(token, &logit)| if token % 3 == 0 { f32::NEG_INFINITY } else { logit });
+    let sparse = (0..).zip(&distinct).map(|(token, &logit)| {
+        if token % 3 == 0 {
+            f32::NEG_INFINITY
+        } else {
+            logit
+        }
+    });
     let mut broken = distinct.clone();
     broken[vocabulary / 2] = f32::NAN;
     [distinct.clone(), tied, sparse.collect(), broken].concat()
@@ -22,7 +34,10 @@ fn draws(vocabulary: usize, repeats: usize) -> Vec<Draw> {
     let words = vocabulary.div_ceil(32);
     let edits = Edits {
         biases: vec![(1, 7.5), (2, f32::NEG_INFINITY)],
-        counts: tokens.step_by(vocabulary.div_ceil(300).max(2)).map(|token| (token, token % 3)).collect(),
+        counts: tokens
+            .step_by(vocabulary.div_ceil(300).max(2))
+            .map(|token| (token, token % 3))
+            .collect(),
         repetition_penalty: 1.3,
         presence_penalty: -0.5,
         frequency_penalty: 0.75,
@@ -31,20 +46,52 @@ fn draws(vocabulary: usize, repeats: usize) -> Vec<Draw> {
     let filters = [
         Filters::GREEDY,
         SAMPLED,
-        Filters { temperature: 1.5, top_k: 20, top_p: 0.9, ..SAMPLED },
-        Filters { temperature: 0.7, min_p: 0.05, typical_p: 0.8, ..SAMPLED },
-        Filters { top_p: 0.6, ..SAMPLED },
+        Filters {
+            temperature: 1.5,
+            top_k: 20,
+            top_p: 0.9,
+            ..SAMPLED
+        },
+        Filters {
+            temperature: 0.7,
+            min_p: 0.05,
+            typical_p: 0.8,
+            ..SAMPLED
+        },
+        Filters {
+            top_p: 0.6,
+            ..SAMPLED
+        },
         // Only the token on the boundary is kept.
-        Filters { temperature: 0.7, top_k: 4, typical_p: 0.01, ..SAMPLED },
+        Filters {
+            temperature: 0.7,
+            top_k: 4,
+            typical_p: 0.01,
+            ..SAMPLED
+        },
     ];
     let mut draws = vec![
         Draw::greedy(3),
-        Draw { edits: Edits { allowed: Some(vec![0; words]), ..Edits::NONE }, ..Draw::greedy(0) },
-        Draw { given: Some(4), top: Some(0), ..Draw::greedy(1) },
+        Draw {
+            edits: Edits {
+                allowed: Some(vec![0; words]),
+                ..Edits::NONE
+            },
+            ..Draw::greedy(0)
+        },
+        Draw {
+            given: Some(4),
+            top: Some(0),
+            ..Draw::greedy(1)
+        },
     ];
     for (index, filters) in filters.into_iter().cycle().take(5 * repeats).enumerate() {
         draws.push(Draw {
-            edits: if index % 2 == 0 { edits.clone() } else { Edits::NONE },
+            edits: if index % 2 == 0 {
+                edits.clone()
+            } else {
+                Edits::NONE
+            },
             filters,
             uniform: random.f64(),
             top: [Some(6), Some(1), Some(25), None][index % 4],
@@ -56,41 +103,69 @@ fn draws(vocabulary: usize, repeats: usize) -> Vec<Draw> {
 }
 
 fn agree(actual: &DrawResult, expected: &DrawResult) -> bool {
-    let (Ok(actual), Ok(expected)) = (actual, expected) else { return actual == expected };
-    let (Some(score), Some(right)) = (&actual.score, &expected.score) else { return actual == expected };
+    let (Ok(actual), Ok(expected)) = (actual, expected) else {
+        return actual == expected;
+    };
+    let (Some(score), Some(right)) = (&actual.score, &expected.score) else {
+        return actual == expected;
+    };
     let is_close = |a: f32, b: f32| (a - b).abs() < 1e-5;
     actual.token == expected.token
         && is_close(score.logprob, right.logprob)
         && score.rank == right.rank
         && score.top.len() == right.top.len()
-        && score.top.iter().zip(&right.top).all(|(a, b)| a.0 == b.0 && is_close(a.1, b.1))
+        && score
+            .top
+            .iter()
+            .zip(&right.top)
+            .all(|(a, b)| a.0 == b.0 && is_close(a.1, b.1))
 }
 
 pub fn against_the_host(trial: &Trial<'_>) -> Outcome {
     // Logits are always in f32.
-    let Some(accelerator) = trial.backend.accelerator().filter(|_| !trial.is_narrow) else { return Ok(()) };
+    let Some(accelerator) = trial.backend.accelerator().filter(|_| !trial.is_narrow) else {
+        return Ok(());
+    };
     for &(vocabulary, repeats) in trial.cases(1, &[(700, 1), (5, 6), (49_281, 6)]) {
         let logits = logits(vocabulary);
         let draws = draws(vocabulary, repeats);
-        let results = trial.backend.draw(&trial.matrix(&logits, vocabulary), &draws).wait();
+        let results = trial
+            .backend
+            .draw(&trial.matrix(&logits, vocabulary), &draws)
+            .wait();
         assert_eq!(results.len(), draws.len());
         for (index, (draw, actual)) in draws.iter().zip(&results).enumerate() {
-            let expected = Sampler::default().draw(&logits[draw.row as usize * vocabulary..][..vocabulary], draw);
+            let expected = Sampler::default().draw(
+                &logits[draw.row as usize * vocabulary..][..vocabulary],
+                draw,
+            );
             if !agree(actual, &expected) {
-                return Err(format!("draw {index} among {vocabulary} tokens is {actual:?} and not {expected:?}"));
+                return Err(format!(
+                    "draw {index} among {vocabulary} tokens is {actual:?} and not {expected:?}"
+                ));
             }
         }
 
         // Each row of this table holds its own token, in two parts that every type holds exactly.
         let parts = |token: u32| [(token / 256) as f32, (token % 256) as f32];
         let table: Vec<f32> = (0..vocabulary as u32).flat_map(parts).collect();
-        let table =
-            trial.backend.pack(&[&Tensor::from_f32(DType::F32, &table, 2)], None).map_err(|error| error.to_string())?;
+        let table = trial
+            .backend
+            .pack(&[&Tensor::from_f32(DType::F32, &table, 2)], None)
+            .map_err(|error| error.to_string())?;
         let places: Vec<u32> = (0..draws.len() as u32).rev().collect();
         let mut out = trial.output(2 * places.len());
         accelerator.lookup_drawn(&table, &places, 1.0, &mut out);
-        let tokens = results.iter().rev().map(|result| result.as_ref().map_or(0, |drawn| drawn.token));
-        trial.compare(&out, &tokens.flat_map(parts).collect::<Vec<_>>(), 0.0, "the tokens that stay on the device")?;
+        let tokens = results
+            .iter()
+            .rev()
+            .map(|result| result.as_ref().map_or(0, |drawn| drawn.token));
+        trial.compare(
+            &out,
+            &tokens.flat_map(parts).collect::<Vec<_>>(),
+            0.0,
+            "the tokens that stay on the device",
+        )?;
     }
     Ok(())
 }

@@ -17,7 +17,9 @@ pub trait Kit {
     }
 
     fn matrix(&self, values: &[f32], width: usize) -> Matrix {
-        let mut matrix = self.reserve(values.len()).unwrap_or_else(|error| panic!("{error}"));
+        let mut matrix = self
+            .reserve(values.len())
+            .unwrap_or_else(|error| panic!("{error}"));
         self.backend().upload(values, width, &mut matrix);
         matrix
     }

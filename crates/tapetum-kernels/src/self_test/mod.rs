@@ -43,30 +43,57 @@ const CHECKS: [(&str, Check); 15] = [
 ];
 
 /// Each operation's name, and what is wrong with it on any rank. `heads` are those of the model that is to run.
-pub fn run(ranks: &[Arc<dyn Backend>], depth: Depth, heads: &[Heads]) -> Vec<(&'static str, Outcome)> {
+pub fn run(
+    ranks: &[Arc<dyn Backend>],
+    depth: Depth,
+    heads: &[Heads],
+) -> Vec<(&'static str, Outcome)> {
     let heads = &attention::cases(depth, heads);
     let head_sizes: Vec<usize> = heads.iter().map(|heads| heads.size).collect();
     let mut accelerators = ranks.iter().filter_map(|rank| rank.accelerator());
     if let Err(error) = accelerators.try_for_each(|accelerator| accelerator.compile(&head_sizes)) {
         return vec![("compiling", Err(error.to_string()))];
     }
-    let on_all_ranks =
-        |is_narrow| ranks.iter().map(|rank| Trial { backend: &**rank, depth, heads, is_narrow }).collect();
+    let on_all_ranks = |is_narrow| {
+        ranks
+            .iter()
+            .map(|rank| Trial {
+                backend: &**rank,
+                depth,
+                heads,
+                is_narrow,
+            })
+            .collect()
+    };
     let mut rounds: Vec<Vec<Trial<'_>>> = vec![on_all_ranks(false)];
     if ranks[0].activation_dtype() != DType::F32 {
         rounds.push(on_all_ranks(true));
     }
     let guarded = |check: &dyn Fn() -> Outcome| {
         let text = |panic: Box<dyn std::any::Any + Send>| {
-            panic.downcast::<String>().map_or("it panicked".to_owned(), |text| *text)
+            panic
+                .downcast::<String>()
+                .map_or("it panicked".to_owned(), |text| *text)
         };
         catch_unwind(AssertUnwindSafe(check)).unwrap_or_else(|panic| Err(text(panic)))
     };
-    let on_each = CHECKS.iter().map(|(name, check)| (*name, guarded(&|| rounds.iter().flatten().try_for_each(check))));
+    let on_each = CHECKS.iter().map(|(name, check)| {
+        (
+            *name,
+            guarded(&|| rounds.iter().flatten().try_for_each(check)),
+        )
+    });
     let mut outcomes: Vec<_> = on_each.collect();
     // A rank that has failed would leave the others waiting for its part.
     if ranks.len() > 1 && outcomes.iter().all(|(_, outcome)| outcome.is_ok()) {
-        outcomes.push(("all-reduce", guarded(&|| rounds.iter().try_for_each(|trials| rows::all_reduce(trials)))));
+        outcomes.push((
+            "all-reduce",
+            guarded(&|| {
+                rounds
+                    .iter()
+                    .try_for_each(|trials| rows::all_reduce(trials))
+            }),
+        ));
     }
     outcomes
 }
@@ -85,14 +112,22 @@ impl Kit for Trial<'_> {
     }
 
     fn reserve(&self, capacity: usize) -> Result<Matrix, Error> {
-        if self.is_narrow { self.backend.activations(capacity) } else { self.backend.matrix(capacity) }
+        if self.is_narrow {
+            self.backend.activations(capacity)
+        } else {
+            self.backend.matrix(capacity)
+        }
     }
 }
 
 impl Trial<'_> {
     /// The first `quick` of `all`, or all of them.
     fn cases<'c, T>(&self, quick: usize, all: &'c [T]) -> &'c [T] {
-        if self.depth == Depth::Quick { &all[..quick] } else { all }
+        if self.depth == Depth::Quick {
+            &all[..quick]
+        } else {
+            all
+        }
     }
 
     fn noise(&self, seed: u64, count: usize) -> Vec<f32> {
@@ -115,15 +150,27 @@ impl Trial<'_> {
 
     /// The values as one of the trial's matrices holds them.
     fn stored(&self, values: Vec<f32>) -> Vec<f32> {
-        if self.is_narrow { Tensor::from_f32(self.backend.activation_dtype(), &values, 1).to_f32() } else { values }
+        if self.is_narrow {
+            Tensor::from_f32(self.backend.activation_dtype(), &values, 1).to_f32()
+        } else {
+            values
+        }
     }
 
     /// The tolerance is absolute up to 1, and relative above. The result's own rounding is allowed besides.
-    fn compare(&self, matrix: &Matrix, expected: &[f32], tolerance: f32, case: impl std::fmt::Debug) -> Outcome {
+    fn compare(
+        &self,
+        matrix: &Matrix,
+        expected: &[f32],
+        tolerance: f32,
+        case: impl std::fmt::Debug,
+    ) -> Outcome {
         let actual = self.read(matrix);
         let tolerance = tolerance + self.storing();
         assert_eq!(actual.len(), expected.len());
-        let is_close = |at: &usize| (actual[*at] - expected[*at]).abs() <= tolerance * expected[*at].abs().max(1.0);
+        let is_close = |at: &usize| {
+            (actual[*at] - expected[*at]).abs() <= tolerance * expected[*at].abs().max(1.0)
+        };
         match (0..actual.len()).find(|at| !is_close(at)) {
             None => Ok(()),
             Some(at) => Err(format!(

@@ -7,18 +7,28 @@ pub fn moving(trial: &Trial<'_>) -> Outcome {
     for &width in trial.cases(2, &[3, 24, 1, 700, 4104]) {
         let (backend, x) = (trial.backend, trial.noise(1, 3 * width));
         let row = |factors: [f32; 3]| {
-            (0..width).map(|at| (0..3).map(|row| factors[row] * x[row * width + at]).sum()).collect::<Vec<f32>>()
+            (0..width)
+                .map(|at| (0..3).map(|row| factors[row] * x[row * width + at]).sum())
+                .collect::<Vec<f32>>()
         };
         let (mut all, mut two) = (trial.matrix(&x, width), trial.output(2 * width));
         backend.gather_rows(&all, &[2, ZERO_ROW], &mut two);
         backend.scatter_rows(&two, &[0, 2], Placement::Add, &mut all);
         backend.scatter_rows(&two, &[1, 2], Placement::Replace, &mut all);
         backend.add(&trial.matrix(&x, width), &mut all);
-        let expected = [[2.0, 0.0, 1.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]].map(row).concat();
+        let expected = [[2.0, 0.0, 1.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]]
+            .map(row)
+            .concat();
         // The first row has been stored twice.
         trial.compare(&all, &expected, 1e-6 + trial.storing(), width)?;
         if let Some(accelerator) = backend.accelerator() {
-            accelerator.copy_rows(&trial.matrix(&x, width), &[2, 1], &[1, 0], Placement::Replace, &mut two);
+            accelerator.copy_rows(
+                &trial.matrix(&x, width),
+                &[2, 1],
+                &[1, 0],
+                Placement::Replace,
+                &mut two,
+            );
             trial.compare(&two, &x[width..], 0.0, ("copied", width))?;
         }
     }
@@ -27,8 +37,15 @@ pub fn moving(trial: &Trial<'_>) -> Outcome {
 
 pub fn norms(trial: &Trial<'_>) -> Outcome {
     for &(rows, size) in trial.cases(2, &[(2, 13), (1, 264), (1, 1), (5, 577), (2, 8195)]) {
-        for case @ (kind, weight_rows) in [(NormKind::Rms, 1), (NormKind::Layer, 1), (NormKind::Layer, 3)] {
-            let (scale, shift) = (trial.noise(2, weight_rows * size), trial.noise(3, weight_rows * size));
+        for case @ (kind, weight_rows) in [
+            (NormKind::Rms, 1),
+            (NormKind::Layer, 1),
+            (NormKind::Layer, 3),
+        ] {
+            let (scale, shift) = (
+                trial.noise(2, weight_rows * size),
+                trial.noise(3, weight_rows * size),
+            );
             let is_shifted = kind == NormKind::Layer;
             let norm = Norm {
                 kind,
@@ -38,21 +55,40 @@ pub fn norms(trial: &Trial<'_>) -> Outcome {
             };
             let normal = |values: &[f32], head: usize| {
                 let first = head % weight_rows * size;
-                reference::norm(values, kind, 1e-2, &scale[first..], is_shifted.then(|| &shift[first..]))
+                reference::norm(
+                    values,
+                    kind,
+                    1e-2,
+                    &scale[first..],
+                    is_shifted.then(|| &shift[first..]),
+                )
             };
             let width = 3 * size + 7;
-            let mut x = trial.stored(trial.noise(1, rows * width).iter().map(|x| 3.0 * x + 2.0).collect());
+            let mut x = trial.stored(
+                trial
+                    .noise(1, rows * width)
+                    .iter()
+                    .map(|x| 3.0 * x + 2.0)
+                    .collect(),
+            );
             let (whole, mut out) = (&x[..rows * size], trial.output(rows * size));
-            trial.backend.norm(&trial.matrix(whole, size), &norm, &mut out);
+            trial
+                .backend
+                .norm(&trial.matrix(whole, size), &norm, &mut out);
             trial.compare(
                 &out,
-                &whole.chunks(size).flat_map(|row| normal(row, 0)).collect::<Vec<_>>(),
+                &whole
+                    .chunks(size)
+                    .flat_map(|row| normal(row, 0))
+                    .collect::<Vec<_>>(),
                 4e-6,
                 (size, case),
             )?;
 
             let mut matrix = trial.matrix(&x, width);
-            trial.backend.norm_heads(&mut matrix, 5..5 + 3 * size, &norm);
+            trial
+                .backend
+                .norm_heads(&mut matrix, 5..5 + 3 * size, &norm);
             for row in x.chunks_mut(width) {
                 row[5..]
                     .chunks_mut(size)
@@ -69,16 +105,32 @@ pub fn norms(trial: &Trial<'_>) -> Outcome {
 pub fn group_norm(trial: &Trial<'_>) -> Outcome {
     for &case @ (rows, groups, size) in trial.cases(1, &[(5, 2, 3), (301, 3, 7)]) {
         let width = groups * size;
-        let (x, scale, shift) = (trial.noise(1, rows * width), trial.noise(2, width), trial.noise(3, width));
+        let (x, scale, shift) = (
+            trial.noise(1, rows * width),
+            trial.noise(2, width),
+            trial.noise(3, width),
+        );
         let mut expected = x.clone();
         for group in 0..groups {
-            let members: Vec<usize> = (0..x.len()).filter(|index| index % width / size == group).collect();
-            let pick = |values: &[f32]| members.iter().map(|index| values[index % values.len()]).collect::<Vec<_>>();
-            let normed = reference::norm(&pick(&x), NormKind::Layer, 1e-2, &pick(&scale), Some(&pick(&shift)));
-            members
-                .iter()
-                .zip(normed)
-                .for_each(|(&at, normed)| expected[at] = reference::activate(Activation::Silu, normed));
+            let members: Vec<usize> = (0..x.len())
+                .filter(|index| index % width / size == group)
+                .collect();
+            let pick = |values: &[f32]| {
+                members
+                    .iter()
+                    .map(|index| values[index % values.len()])
+                    .collect::<Vec<_>>()
+            };
+            let normed = reference::norm(
+                &pick(&x),
+                NormKind::Layer,
+                1e-2,
+                &pick(&scale),
+                Some(&pick(&shift)),
+            );
+            members.iter().zip(normed).for_each(|(&at, normed)| {
+                expected[at] = reference::activate(Activation::Silu, normed)
+            });
         }
         let norm = Norm {
             kind: NormKind::Layer,
@@ -87,7 +139,13 @@ pub fn group_norm(trial: &Trial<'_>) -> Outcome {
             shift: Some(trial.matrix(&shift, width)),
         };
         let mut out = trial.output(x.len());
-        trial.backend.norm_groups(&trial.matrix(&x, width), groups, &norm, Some(Activation::Silu), &mut out);
+        trial.backend.norm_groups(
+            &trial.matrix(&x, width),
+            groups,
+            &norm,
+            Some(Activation::Silu),
+            &mut out,
+        );
         trial.compare(&out, &expected, 2e-6, case)?;
     }
     Ok(())
@@ -98,9 +156,13 @@ pub fn rotation(trial: &Trial<'_>) -> Outcome {
         let width = (heads + 1) * size;
         let (mut x, angles) = (trial.noise(1, 3 * width), trial.noise(2, 3 * size));
         let mut matrix = trial.matrix(&x, width);
-        trial.backend.rotate(&mut matrix, heads, &trial.matrix(&angles, size));
+        trial
+            .backend
+            .rotate(&mut matrix, heads, &trial.matrix(&angles, size));
         for (row, angles) in x.chunks_mut(width).zip(angles.chunks(size)) {
-            row.chunks_mut(size).take(heads).for_each(|head| head.copy_from_slice(&reference::rotate(head, angles)));
+            row.chunks_mut(size)
+                .take(heads)
+                .for_each(|head| head.copy_from_slice(&reference::rotate(head, angles)));
         }
         trial.compare(&matrix, &x, 1e-6, (heads, size))?;
     }
@@ -108,11 +170,32 @@ pub fn rotation(trial: &Trial<'_>) -> Outcome {
 }
 
 pub fn all_reduce(ranks: &[Trial<'_>]) -> Outcome {
-    let values: Vec<Vec<f32>> = ranks.iter().zip(0..).map(|(rank, seed)| rank.noise(seed, 3 * 67)).collect();
-    let mut matrices: Vec<_> = ranks.iter().zip(&values).map(|(rank, values)| rank.matrix(values, 67)).collect();
-    ranks[0].backend.all_reduce(&mut ranks.iter().map(|rank| rank.backend).zip(&mut matrices).collect::<Vec<_>>());
-    let sums: Vec<f32> = (0..3 * 67).map(|at| values.iter().map(|values| values[at]).sum()).collect();
+    let values: Vec<Vec<f32>> = ranks
+        .iter()
+        .zip(0..)
+        .map(|(rank, seed)| rank.noise(seed, 3 * 67))
+        .collect();
+    let mut matrices: Vec<_> = ranks
+        .iter()
+        .zip(&values)
+        .map(|(rank, values)| rank.matrix(values, 67))
+        .collect();
+    ranks[0].backend.all_reduce(
+        &mut ranks
+            .iter()
+            .map(|rank| rank.backend)
+            .zip(&mut matrices)
+            .collect::<Vec<_>>(),
+    );
+    let sums: Vec<f32> = (0..3 * 67)
+        .map(|at| values.iter().map(|values| values[at]).sum())
+        .collect();
     ranks.iter().zip(&matrices).try_for_each(|(rank, matrix)| {
-        rank.compare(matrix, &sums, 1e-6 + ranks.len() as f32 * rank.storing(), ranks.len())
+        rank.compare(
+            matrix,
+            &sums,
+            1e-6 + ranks.len() as f32 * rank.storing(),
+            ranks.len(),
+        )
     })
 }

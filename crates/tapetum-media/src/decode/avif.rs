@@ -22,12 +22,22 @@ pub fn header(bytes: &[u8]) -> Result<Header, Error> {
     }
     let heif = Heif::open(bytes).ok_or_else(incomplete)?;
     let (width, height) = heif.size(heif.primary).ok_or_else(incomplete)?;
-    let quarter_turns_left =
-        heif.property(heif.primary, b"irot", &[]).and_then(<[u8]>::first).map_or(0, |angle| angle % 4);
+    let quarter_turns_left = heif
+        .property(heif.primary, b"irot", &[])
+        .and_then(<[u8]>::first)
+        .map_or(0, |angle| angle % 4);
     // Mirroring follows rotation. Mirroring top to bottom is half a turn more, then mirroring left to right.
-    let mirror = heif.property(heif.primary, b"imir", &[]).and_then(<[u8]>::first).map(|axis| axis % 2);
+    let mirror = heif
+        .property(heif.primary, b"imir", &[])
+        .and_then(<[u8]>::first)
+        .map(|axis| axis % 2);
     let choices = match mirror {
-        None => [Orientation::NoTransforms, Orientation::Rotate270, Orientation::Rotate180, Orientation::Rotate90],
+        None => [
+            Orientation::NoTransforms,
+            Orientation::Rotate270,
+            Orientation::Rotate180,
+            Orientation::Rotate90,
+        ],
         Some(_) => [
             Orientation::FlipHorizontal,
             Orientation::Rotate270FlipH,
@@ -35,16 +45,26 @@ pub fn header(bytes: &[u8]) -> Result<Header, Error> {
             Orientation::Rotate90FlipH,
         ],
     };
-    let orientation = match choices[usize::from(quarter_turns_left + if mirror == Some(0) { 2 } else { 0 }) % 4] {
+    let orientation = match choices
+        [usize::from(quarter_turns_left + if mirror == Some(0) { 2 } else { 0 }) % 4]
+    {
         Orientation::NoTransforms => xmp_orientation(&heif),
         turned => turned,
     };
-    Ok(Header { stored: Size::new(width, height), resolution: None, orientation })
+    Ok(Header {
+        stored: Size::new(width, height),
+        resolution: None,
+        orientation,
+    })
 }
 
 /// AVIF's specification says that EXIF's orientation is not applied. Pillow applies XMP's, if EXIF has none.
 fn xmp_orientation(heif: &Heif<'_>) -> Orientation {
-    let descriptions = heif.references(b"cdsc").into_iter().filter(|&(_, to)| to == heif.primary).take(4);
+    let descriptions = heif
+        .references(b"cdsc")
+        .into_iter()
+        .filter(|&(_, to)| to == heif.primary)
+        .take(4);
     let mut xmp = None;
     for data in descriptions.filter_map(|(item, _)| heif.data(item)) {
         match data.as_slice() {
@@ -61,14 +81,25 @@ fn xmp_orientation(heif: &Heif<'_>) -> Orientation {
 pub fn decode(bytes: &[u8], size: Size) -> Result<DynamicImage, Error> {
     let heif = Heif::open(bytes).ok_or_else(incomplete)?;
     // The container's description of the colours comes before the bitstream's.
-    let described = heif.property(heif.primary, b"colr", b"nclx").and_then(|fields| fields.get(4..7));
-    let colours = described.map(|fields| (u16::from_be_bytes([fields[0], fields[1]]), fields[2] >= 0x80));
+    let described = heif
+        .property(heif.primary, b"colr", b"nclx")
+        .and_then(|fields| fields.get(4..7));
+    let colours = described.map(|fields| {
+        (
+            u16::from_be_bytes([fields[0], fields[1]]),
+            fields[2] >= 0x80,
+        )
+    });
     let mut image = assemble(&heif, heif.primary, size, colours)?;
     if let Some(item) = heif.alpha() {
         let premultiplied = heif.references(b"prem").contains(&(heif.primary, item));
-        for (Rgba(pixel), &Rgba([alpha, ..])) in image.pixels_mut().zip(assemble(&heif, item, size, None)?.pixels()) {
+        for (Rgba(pixel), &Rgba([alpha, ..])) in image
+            .pixels_mut()
+            .zip(assemble(&heif, item, size, None)?.pixels())
+        {
             if premultiplied && alpha > 0 {
-                *pixel = pixel.map(|level| (f32::from(level) * 255.0 / f32::from(alpha)).round() as u8);
+                *pixel =
+                    pixel.map(|level| (f32::from(level) * 255.0 / f32::from(alpha)).round() as u8);
             }
             pixel[3] = alpha;
         }
@@ -77,14 +108,25 @@ pub fn decode(bytes: &[u8], size: Size) -> Result<DynamicImage, Error> {
 }
 
 /// An item is one frame, or a grid of equal frames in reading order that may reach past its size.
-fn assemble(heif: &Heif<'_>, item: usize, size: Size, colours: Option<(u16, bool)>) -> Result<RgbaImage, Error> {
-    let mut cells: Vec<usize> =
-        heif.references(b"dimg").into_iter().filter(|&(from, _)| from == item).map(|(_, to)| to).collect();
+fn assemble(
+    heif: &Heif<'_>,
+    item: usize,
+    size: Size,
+    colours: Option<(u16, bool)>,
+) -> Result<RgbaImage, Error> {
+    let mut cells: Vec<usize> = heif
+        .references(b"dimg")
+        .into_iter()
+        .filter(|&(from, _)| from == item)
+        .map(|(_, to)| to)
+        .collect();
     if cells.is_empty() {
         cells.push(item);
     }
-    let (width, height) =
-        heif.size(cells[0]).filter(|&(width, height)| width > 0 && height > 0).ok_or_else(incomplete)?;
+    let (width, height) = heif
+        .size(cells[0])
+        .filter(|&(width, height)| width > 0 && height > 0)
+        .ok_or_else(incomplete)?;
     let columns = size.width.div_ceil(width);
     if cells.len() != columns * size.height.div_ceil(height)
         || cells.len() > MAX_GRID_CELLS
@@ -94,10 +136,19 @@ fn assemble(heif: &Heif<'_>, item: usize, size: Size, colours: Option<(u16, bool
     }
     let mut image = RgbaImage::new(size.width as u32, size.height as u32);
     for (index, cell) in cells.into_iter().enumerate() {
-        let frame = Frame::decode(heif.data(cell).ok_or_else(incomplete)?, Size::new(width, height), colours)?;
+        let frame = Frame::decode(
+            heif.data(cell).ok_or_else(incomplete)?,
+            Size::new(width, height),
+            colours,
+        )?;
         let (left, top) = (index % columns * width, index / columns * height);
         let shown = Size::new(width.min(size.width - left), height.min(size.height - top));
-        let mut target = image.sub_image(left as u32, top as u32, shown.width as u32, shown.height as u32);
+        let mut target = image.sub_image(
+            left as u32,
+            top as u32,
+            shown.width as u32,
+            shown.height as u32,
+        );
         for y in 0..shown.height {
             (0..shown.width).for_each(|x| target.put_pixel(x as u32, y as u32, frame.pixel(x, y)));
         }
@@ -117,7 +168,11 @@ struct Plane {
 impl Plane {
     fn sample(&self, x: usize, y: usize) -> f32 {
         let row = &self.samples[y * self.stride..];
-        if self.deep { u16::from_ne_bytes([row[2 * x], row[2 * x + 1]]).into() } else { row[x].into() }
+        if self.deep {
+            u16::from_ne_bytes([row[2 * x], row[2 * x + 1]]).into()
+        } else {
+            row[x].into()
+        }
     }
 
     /// A halved axis is interpolated: three parts of the nearest sample and one of the next. As in libyuv, which
@@ -134,9 +189,17 @@ impl Plane {
                 },
             ],
         };
-        let (columns, rows) = (taps(x, self.halved[0], self.size.width), taps(y, self.halved[1], self.size.height));
-        let columns = if is_last_column { [columns[0]; 2] } else { columns };
-        let [near, far] = rows.map(|y| 0.75 * self.sample(columns[0], y) + 0.25 * self.sample(columns[1], y));
+        let (columns, rows) = (
+            taps(x, self.halved[0], self.size.width),
+            taps(y, self.halved[1], self.size.height),
+        );
+        let columns = if is_last_column {
+            [columns[0]; 2]
+        } else {
+            columns
+        };
+        let [near, far] =
+            rows.map(|y| 0.75 * self.sample(columns[0], y) + 0.25 * self.sample(columns[1], y));
         0.75 * near + 0.25 * far
     }
 }
@@ -161,7 +224,9 @@ impl Frame {
             return Err(incomplete());
         }
         let sent = decoder.send_data(data, None, None, None);
-        let picture = decoder.get_picture().map_err(|error| damaged(sent.err().unwrap_or(error)))?;
+        let picture = decoder
+            .get_picture()
+            .map_err(|error| damaged(sent.err().unwrap_or(error)))?;
         if Size::new(picture.width() as usize, picture.height() as usize) != size {
             return Err(damaged("its frame is not of the size that it declares"));
         }
@@ -189,8 +254,12 @@ impl Frame {
             PixelLayout::I444 => Some([false, false]),
         };
         // The numbers are those of ITU-T H.273. Unspecified is taken as BT.601.
-        let (matrix, full_range) =
-            colours.unwrap_or_else(|| (picture.matrix_coefficients() as u16, picture.color_range() == YUVRange::Full));
+        let (matrix, full_range) = colours.unwrap_or_else(|| {
+            (
+                picture.matrix_coefficients() as u16,
+                picture.color_range() == YUVRange::Full,
+            )
+        });
         let shares = match matrix {
             _ if matrix == MatrixCoefficients::Identity as u16 => None,
             1 => Some((0.2126, 0.0722)),
@@ -203,11 +272,15 @@ impl Frame {
             8 | 16 | 17 => return Err(unsupported("an AVIF in YCgCo colour")),
             _ => return Err(unsupported(format!("an AVIF with colour matrix {matrix}"))),
         };
-        let (unit, top) = ((1 << (picture.bit_depth() - 8)) as f32, ((1 << picture.bit_depth()) - 1) as f32);
+        let (unit, top) = (
+            (1 << (picture.bit_depth() - 8)) as f32,
+            ((1 << picture.bit_depth()) - 1) as f32,
+        );
         Ok(Self {
             luma: plane(PlanarImageComponent::Y, [false; 2]),
             chroma: halved.map(|halved| {
-                [PlanarImageComponent::U, PlanarImageComponent::V].map(|component| plane(component, halved))
+                [PlanarImageComponent::U, PlanarImageComponent::V]
+                    .map(|component| plane(component, halved))
             }),
             levels: if full_range {
                 [0.0, top, 128.0 * unit, top]
@@ -222,17 +295,24 @@ impl Frame {
         let [black, span, grey, chroma_span] = self.levels;
         let luma = (self.luma.sample(x, y) - black) / span;
         let [red, green, blue] = match (
-            self.chroma
-                .as_ref()
-                .map(|planes| planes.each_ref().map(|plane| plane.at(x, y, x + 1 == self.luma.size.width))),
+            self.chroma.as_ref().map(|planes| {
+                planes
+                    .each_ref()
+                    .map(|plane| plane.at(x, y, x + 1 == self.luma.size.width))
+            }),
             self.shares,
         ) {
             (None, _) => [luma; 3],
             (Some([blue, red]), None) => [(red - black) / span, luma, (blue - black) / span],
             (Some([blue, red]), Some((red_share, blue_share))) => {
-                let [red, blue] = [(red, red_share), (blue, blue_share)]
-                    .map(|(sample, share)| luma + 2.0 * (1.0 - share) * (sample - grey) / chroma_span);
-                [red, (luma - red_share * red - blue_share * blue) / (1.0 - red_share - blue_share), blue]
+                let [red, blue] = [(red, red_share), (blue, blue_share)].map(|(sample, share)| {
+                    luma + 2.0 * (1.0 - share) * (sample - grey) / chroma_span
+                });
+                [
+                    red,
+                    (luma - red_share * red - blue_share * blue) / (1.0 - red_share - blue_share),
+                    blue,
+                ]
             }
         };
         Rgba([red, green, blue, 1.0].map(|level| (level * 255.0 + 0.5) as u8))

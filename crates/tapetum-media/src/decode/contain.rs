@@ -33,7 +33,10 @@ pub fn contained<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
         REPORT_PANIC.set(Some(Box::new(move || drop(on_panic.send(None)))));
         drop(sender.send(Some(work())));
     };
-    thread::Builder::new().stack_size(STACK_BYTES).spawn(run).ok()?;
+    thread::Builder::new()
+        .stack_size(STACK_BYTES)
+        .spawn(run)
+        .ok()?;
     receiver.recv().ok()?
 }
 
@@ -51,11 +54,19 @@ mod tests {
         const PASSED: i32 = 42;
         if std::env::var_os("IS_CHILD").is_none() {
             let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-            let output = child.arg("a_panic_behind_a_c_interface").env("IS_CHILD", "1").output().unwrap();
+            let output = child
+                .arg("a_panic_behind_a_c_interface")
+                .env("IS_CHILD", "1")
+                .output()
+                .unwrap();
             return assert_eq!(output.status.code(), Some(PASSED), "{output:?}");
         }
         let results = [3, 0, 4].map(|by| contained(move || divide(by)));
         let others_unwind = panic::catch_unwind(|| divide(13).checked_sub(1).unwrap()).is_err();
-        std::process::exit(if results == [Some(4), None, Some(3)] && others_unwind { PASSED } else { 1 });
+        std::process::exit(if results == [Some(4), None, Some(3)] && others_unwind {
+            PASSED
+        } else {
+            1
+        });
     }
 }

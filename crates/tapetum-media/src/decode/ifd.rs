@@ -20,13 +20,21 @@ impl<'a> Container<'a> {
             b"II+\0" | b"MM\0+" => 8,
             _ => return None,
         };
-        Some(Self { bytes, is_little_endian: bytes[0] == b'I', offset_bytes })
+        Some(Self {
+            bytes,
+            is_little_endian: bytes[0] == b'I',
+            offset_bytes,
+        })
     }
 
     fn number(self, start: usize, width: usize) -> Option<usize> {
         let bytes = self.bytes.get(start..)?.get(..width)?.iter();
         let append = |number: usize, byte: &u8| number << 8 | usize::from(*byte);
-        Some(if self.is_little_endian { bytes.rfold(0, append) } else { bytes.fold(0, append) })
+        Some(if self.is_little_endian {
+            bytes.rfold(0, append)
+        } else {
+            bytes.fold(0, append)
+        })
     }
 
     fn write(self, copy: &mut [u8], start: usize, width: usize, number: usize) {
@@ -45,8 +53,15 @@ impl<'a> Container<'a> {
     pub fn directory(self, start: usize) -> Option<Directory<'a>> {
         let count_bytes = if self.offset_bytes == 4 { 2 } else { 8 };
         // There are no more tags than this, which bounds the cost of a search.
-        let count = self.number(start, count_bytes).filter(|&count| count <= usize::from(u16::MAX))?;
-        Some(Directory { container: self, start, entries_start: start + count_bytes, count })
+        let count = self
+            .number(start, count_bytes)
+            .filter(|&count| count <= usize::from(u16::MAX))?;
+        Some(Directory {
+            container: self,
+            start,
+            entries_start: start + count_bytes,
+            count,
+        })
     }
 }
 
@@ -78,7 +93,9 @@ impl<'a> Directory<'a> {
 
     /// Where the next directory starts, if there is one.
     pub fn next_start(self) -> Option<usize> {
-        self.container.number(self.entry_start(self.count), self.container.offset_bytes).filter(|&start| start != 0)
+        self.container
+            .number(self.entry_start(self.count), self.container.offset_bytes)
+            .filter(|&start| start != 0)
     }
 
     fn values(self, tag: Tag) -> Option<Values> {
@@ -96,9 +113,18 @@ impl<'a> Directory<'a> {
         let count = file.number(entry + 4, file.offset_bytes)?;
         let length = count.checked_mul(width)?;
         let field = entry + 4 + file.offset_bytes;
-        let start = if length <= file.offset_bytes { field } else { file.number(field, file.offset_bytes)? };
+        let start = if length <= file.offset_bytes {
+            field
+        } else {
+            file.number(field, file.offset_bytes)?
+        };
         file.bytes.get(start..)?.get(..length)?;
-        Some(Values { start, width, count, is_rational: kind == 5 })
+        Some(Values {
+            start,
+            width,
+            count,
+            is_rational: kind == 5,
+        })
     }
 
     pub fn has(self, tag: Tag) -> bool {
@@ -107,9 +133,17 @@ impl<'a> Directory<'a> {
 
     /// Empty if the tag is absent.
     pub fn numbers(self, tag: Tag) -> impl Iterator<Item = usize> + 'a {
-        self.values(tag).into_iter().flat_map(move |Values { start, width, count, .. }| {
-            (0..count).filter_map(move |index| self.container.number(start + index * width, width))
-        })
+        self.values(tag).into_iter().flat_map(
+            move |Values {
+                      start,
+                      width,
+                      count,
+                      ..
+                  }| {
+                (0..count)
+                    .filter_map(move |index| self.container.number(start + index * width, width))
+            },
+        )
     }
 
     pub fn number(self, tag: Tag) -> Option<usize> {
@@ -118,16 +152,30 @@ impl<'a> Directory<'a> {
 
     /// The values of a tag that should hold fractions, though some writers give it whole numbers.
     pub fn fractions(self, tag: Tag) -> impl Iterator<Item = f64> + 'a {
-        self.values(tag).into_iter().flat_map(move |Values { start, width, count, is_rational }| {
-            (0..count).filter_map(move |index| {
-                let read = |skip, bytes| Some(self.container.number(start + index * width + skip, bytes)? as f64);
-                if is_rational { Some(read(0, 4)? / read(4, 4)?) } else { read(0, width) }
-            })
-        })
+        self.values(tag).into_iter().flat_map(
+            move |Values {
+                      start,
+                      width,
+                      count,
+                      is_rational,
+                  }| {
+                (0..count).filter_map(move |index| {
+                    let read = |skip, bytes| {
+                        Some(self.container.number(start + index * width + skip, bytes)? as f64)
+                    };
+                    if is_rational {
+                        Some(read(0, 4)? / read(4, 4)?)
+                    } else {
+                        read(0, width)
+                    }
+                })
+            },
+        )
     }
 
     pub fn bytes(self, tag: Tag) -> Option<&'a [u8]> {
-        self.values(tag).map(|values| &self.container.bytes[values.start..][..values.width * values.count])
+        self.values(tag)
+            .map(|values| &self.container.bytes[values.start..][..values.width * values.count])
     }
 
     /// A copy of the file in which this directory comes first, and those of the given tags that it has are changed.

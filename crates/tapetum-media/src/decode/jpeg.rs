@@ -25,7 +25,8 @@ fn segments(mut rest: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
             match *rest {
                 [END_OF_IMAGE, ..] => return Some((END_OF_IMAGE, &rest[..0])),
                 [marker @ (0xc0..=0xcf | 0xda..=0xfe), high, low, ..] => {
-                    let segment = rest.split_off(..1 + usize::from(u16::from_be_bytes([high, low])))?;
+                    let segment =
+                        rest.split_off(..1 + usize::from(u16::from_be_bytes([high, low])))?;
                     return Some((marker, segment.get(3..).unwrap_or_default()));
                 }
                 _ => {}
@@ -49,7 +50,24 @@ pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
             (APP1, _) if let Some(packet) = contents.strip_prefix(XMP_PREFIX) => {
                 metadata.xmp = Some(Cow::Borrowed(packet));
             }
-            (APP0, &[b'J', b'F', b'I', b'F', 0, _, _, unit @ (1 | 2), x_high, x_low, y_high, y_low, ..]) => {
+            (
+                APP0,
+                &[
+                    b'J',
+                    b'F',
+                    b'I',
+                    b'F',
+                    0,
+                    _,
+                    _,
+                    unit @ (1 | 2),
+                    x_high,
+                    x_low,
+                    y_high,
+                    y_low,
+                    ..,
+                ],
+            ) => {
                 let units_per_inch = if unit == 1 { 1.0 } else { 2.54 };
                 metadata.dots_per_inch = Some(Resolution {
                     across: f64::from(u16::from_be_bytes([x_high, x_low])) * units_per_inch,
@@ -79,7 +97,11 @@ pub fn rare_variant(bytes: &[u8]) -> Option<&'static str> {
 
 /// Each component has an identifier, its two sampling factors in one byte, and the number of a table.
 fn is_sampled_in_thirds(components: &[u8]) -> bool {
-    components.as_chunks().0.iter().any(|[_, factors, _]| factors >> 4 == 3 || factors & 15 == 3)
+    components
+        .as_chunks()
+        .0
+        .iter()
+        .any(|[_, factors, _]| factors >> 4 == 3 || factors & 15 == 3)
 }
 
 /// The decoder paints the rest of a file that is cut short grey, and a model would describe that. Some cameras only
@@ -91,10 +113,18 @@ pub fn check_complete(bytes: &[u8]) -> Result<(), Error> {
     let frame = header_segments(bytes).find(|&(marker, _)| marker == BASELINE_FRAME);
     let first_scan = segments(bytes).find(|&(marker, _)| marker == START_OF_SCAN);
     let components = frame.and_then(|(_, fields)| fields.get(5));
-    let has_one_scan = components.is_some() && components == first_scan.and_then(|(_, fields)| fields.first());
-    let options = DecoderOptions::default().set_strict_mode(true).set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let has_one_scan =
+        components.is_some() && components == first_scan.and_then(|(_, fields)| fields.first());
+    let options = DecoderOptions::default()
+        .set_strict_mode(true)
+        .set_max_width(usize::MAX)
+        .set_max_height(usize::MAX);
     let closed = [bytes, &[0xff, END_OF_IMAGE]].concat();
-    if has_one_scan && JpegDecoder::new_with_options(ZCursor::new(closed), options).decode().is_ok() {
+    if has_one_scan
+        && JpegDecoder::new_with_options(ZCursor::new(closed), options)
+            .decode()
+            .is_ok()
+    {
         return Ok(());
     }
     Err(damaged("the JPEG data has no end"))

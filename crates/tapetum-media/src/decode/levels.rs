@@ -14,7 +14,9 @@ pub fn shift_for(largest_sample: u16) -> u32 {
 }
 
 pub fn is_wholly_transparent(image: &DynamicImage) -> bool {
-    image.as_rgba8().is_some_and(|image| image.pixels().all(|pixel| pixel[3] == 0))
+    image
+        .as_rgba8()
+        .is_some_and(|image| image.pixels().all(|pixel| pixel[3] == 0))
 }
 
 pub fn flatten(image: DynamicImage) -> RgbImage {
@@ -36,7 +38,10 @@ pub fn flatten(image: DynamicImage) -> RgbImage {
         // Row by row, so that there is no second deep copy.
         for row in (0..height).map(|y| image.crop_imm(0, y, width, 1).into_rgba16()) {
             for &[red, green, blue, alpha] in row.as_chunks().0 {
-                values.extend(on_white([red, green, blue].map(|value| (value >> shift) as u8), (alpha >> 8) as u8));
+                values.extend(on_white(
+                    [red, green, blue].map(|value| (value >> shift) as u8),
+                    (alpha >> 8) as u8,
+                ));
             }
         }
     } else {

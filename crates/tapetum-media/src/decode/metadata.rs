@@ -32,7 +32,9 @@ impl Metadata<'_> {
 
 /// From EXIF's numbering, in which other numbers than 2 to 8 change nothing.
 pub fn orientation(number: Option<usize>) -> Orientation {
-    number.and_then(|number| Orientation::from_exif(number.try_into().ok()?)).unwrap_or(Orientation::NoTransforms)
+    number
+        .and_then(|number| Orientation::from_exif(number.try_into().ok()?))
+        .unwrap_or(Orientation::NoTransforms)
 }
 
 pub fn exif_orientation(mut block: &[u8]) -> Option<usize> {
@@ -47,7 +49,9 @@ pub fn exif_orientation(mut block: &[u8]) -> Option<usize> {
 pub fn xmp_orientation(packet: &[u8]) -> Option<usize> {
     const NAME: &[u8] = b"tiff:Orientation";
     (0..packet.len()).find_map(|start| match packet[start..].strip_prefix(NAME)? {
-        [b'=', b'"' | b'\'', digit, ..] | [b'>', digit, ..] if digit.is_ascii_digit() => Some((digit - b'0').into()),
+        [b'=', b'"' | b'\'', digit, ..] | [b'>', digit, ..] if digit.is_ascii_digit() => {
+            Some((digit - b'0').into())
+        }
         _ => None,
     })
 }
@@ -63,7 +67,9 @@ impl Resolution {
     /// Whether these, taken as dots per inch, are near those of a fax (ITU-T T.4).
     pub fn is_of_a_fax(self) -> bool {
         let is_near = |dots: f64, standard: f64| (dots / standard - 1.0).abs() < 0.03;
-        let is_fax = |line, feed| is_near(line, 202.0) && [99.0, 198.0, 396.0].iter().any(|&rows| is_near(feed, rows));
+        let is_fax = |line, feed| {
+            is_near(line, 202.0) && [99.0, 198.0, 396.0].iter().any(|&rows| is_near(feed, rows))
+        };
         is_fax(self.across, self.down) || is_fax(self.down, self.across)
     }
 
@@ -71,8 +77,15 @@ impl Resolution {
     pub fn squared(self, stored: Size) -> Size {
         let stretched = |side: usize, factor: f64| {
             let applies = (MIN_PIXEL_ASPECT..=MAX_PIXEL_ASPECT).contains(&factor);
-            if applies { (side as f64 * factor).round() as usize } else { side }
+            if applies {
+                (side as f64 * factor).round() as usize
+            } else {
+                side
+            }
         };
-        Size::new(stretched(stored.width, self.down / self.across), stretched(stored.height, self.across / self.down))
+        Size::new(
+            stretched(stored.width, self.down / self.across),
+            stretched(stored.height, self.across / self.down),
+        )
     }
 }

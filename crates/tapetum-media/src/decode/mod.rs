@@ -33,7 +33,14 @@ pub const USUAL_BYTES_A_PIXEL: u64 = 8 + 3;
 
 /// A library's message, on one line and of a bounded length.
 fn brief(message: impl ToString) -> String {
-    message.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(200).collect()
+    message
+        .to_string()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .chars()
+        .take(200)
+        .collect()
 }
 
 fn damaged(error: impl ToString) -> Error {
@@ -60,7 +67,9 @@ fn refusal(bytes: &[u8], format: ImageFormat, error: ImageError) -> Error {
     match error {
         _ if let Some(name) = rare_variant => unsupported(name),
         ImageError::Unsupported(error) => unsupported(format!("a rare kind of {format} ({error})")),
-        ImageError::Limits(_) => unsupported(format!("a {format} that needs far more memory than its size calls for")),
+        ImageError::Limits(_) => unsupported(format!(
+            "a {format} that needs far more memory than its size calls for"
+        )),
         other => damaged(other),
     }
 }
@@ -76,14 +85,17 @@ struct Header {
 impl Header {
     /// With square pixels, but not yet upright.
     fn squared(&self) -> Size {
-        self.resolution.map_or(self.stored, |resolution| resolution.squared(self.stored))
+        self.resolution
+            .map_or(self.stored, |resolution| resolution.squared(self.stored))
     }
 
     fn shown(&self) -> Size {
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
         let size = self.squared();
         match self.orientation {
-            Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => Size::new(size.height, size.width),
+            Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => {
+                Size::new(size.height, size.width)
+            }
             _ => size,
         }
     }
@@ -97,8 +109,14 @@ enum File<'a> {
 
 /// `room` bounds what a decoder may allocate, in bytes.
 fn open(bytes: &[u8], room: usize) -> Result<(File<'_>, Header), Error> {
-    let brands = bytes.get(4..bytes.len().min(64)).and_then(|start| start.strip_prefix(b"ftyp")).unwrap_or_default();
-    if brands.chunks(4).any(|brand| brand == b"avif" || brand == b"avis") {
+    let brands = bytes
+        .get(4..bytes.len().min(64))
+        .and_then(|start| start.strip_prefix(b"ftyp"))
+        .unwrap_or_default();
+    if brands
+        .chunks(4)
+        .any(|brand| brand == b"avif" || brand == b"avis")
+    {
         return Ok((File::Avif, avif::header(bytes)?));
     }
     if let Some(container) = Container::open(bytes) {
@@ -106,14 +124,22 @@ fn open(bytes: &[u8], room: usize) -> Result<(File<'_>, Header), Error> {
         let header = tiff.header();
         return Ok((File::Tiff(tiff), header));
     }
-    let format =
-        image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or_else(|| unread::refusal(bytes))?;
-    let file = if format == ImageFormat::WebP { webp::without_stale_flags(bytes) } else { Cow::Borrowed(bytes) };
+    let format = image::guess_format(bytes)
+        .ok()
+        .filter(ImageFormat::reading_enabled)
+        .ok_or_else(|| unread::refusal(bytes))?;
+    let file = if format == ImageFormat::WebP {
+        webp::without_stale_flags(bytes)
+    } else {
+        Cow::Borrowed(bytes)
+    };
     let mut reader = ImageReader::with_format(Cursor::new(file), format);
     let mut limits = Limits::default();
     limits.max_alloc = Some(room as u64);
     reader.limits(limits);
-    let decoder = reader.into_decoder().map_err(|error| refusal(bytes, format, error))?;
+    let decoder = reader
+        .into_decoder()
+        .map_err(|error| refusal(bytes, format, error))?;
     let metadata = match format {
         ImageFormat::Jpeg => jpeg::metadata(bytes),
         ImageFormat::Png => png::metadata(bytes),
@@ -124,7 +150,9 @@ fn open(bytes: &[u8], room: usize) -> Result<(File<'_>, Header), Error> {
     let header = Header {
         stored: Size::new(width as usize, height as usize),
         // Browsers ignore the resolution of these formats, so junk goes unnoticed there. A converted fax keeps its own.
-        resolution: metadata.dots_per_inch.filter(|resolution| resolution.is_of_a_fax()),
+        resolution: metadata
+            .dots_per_inch
+            .filter(|resolution| resolution.is_of_a_fax()),
         orientation: metadata.orientation(),
     };
     Ok((File::Other(format, Box::new(decoder)), header))
@@ -166,7 +194,8 @@ pub fn pixels(bytes: &[u8], size: Size) -> Result<Rgb, Error> {
                 if format == ImageFormat::Jpeg {
                     jpeg::check_complete(bytes)?;
                 }
-                let image = DynamicImage::from_decoder(decoder).map_err(|error| refusal(bytes, format, error))?;
+                let image = DynamicImage::from_decoder(decoder)
+                    .map_err(|error| refusal(bytes, format, error))?;
                 // Many writers of BMP declare an alpha channel and leave it zero, which browsers show as opaque.
                 if format == ImageFormat::Bmp && is_wholly_transparent(&image) {
                     image.into_rgb8()
@@ -183,7 +212,10 @@ pub fn pixels(bytes: &[u8], size: Size) -> Result<Rgb, Error> {
 }
 
 fn into_rgb(image: RgbImage) -> Rgb {
-    Rgb::new(Size::new(image.width() as usize, image.height() as usize), image.into_raw())
+    Rgb::new(
+        Size::new(image.width() as usize, image.height() as usize),
+        image.into_raw(),
+    )
 }
 
 fn stretch(image: RgbImage, header: &Header) -> RgbImage {
@@ -192,5 +224,10 @@ fn stretch(image: RgbImage, header: &Header) -> RgbImage {
         return image;
     }
     let stretched = into_rgb(image).reframe(&Reframe::resize(size, Filter::Bicubic));
-    RgbImage::from_raw(size.width as u32, size.height as u32, stretched.values().to_vec()).expect("it has that size")
+    RgbImage::from_raw(
+        size.width as u32,
+        size.height as u32,
+        stretched.values().to_vec(),
+    )
+    .expect("it has that size")
 }

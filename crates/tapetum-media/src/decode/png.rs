@@ -34,8 +34,15 @@ pub fn rare_variant(bytes: &[u8]) -> Option<&'static str> {
 }
 
 pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
-    let last = |kind: &[u8]| chunks(bytes).filter(|chunk| chunk.kind == kind).last().map(|chunk| chunk.contents);
-    let exif = last(b"eXIf").map(Cow::Borrowed).or_else(|| text(bytes, b"exif\0"));
+    let last = |kind: &[u8]| {
+        chunks(bytes)
+            .filter(|chunk| chunk.kind == kind)
+            .last()
+            .map(|chunk| chunk.contents)
+    };
+    let exif = last(b"eXIf")
+        .map(Cow::Borrowed)
+        .or_else(|| text(bytes, b"exif\0"));
     Metadata {
         exif: exif.or_else(|| Some(raw_profile(&text(bytes, b"Raw profile type exif\0")?).into())),
         xmp: text(bytes, b"XML:com.adobe.xmp\0"),
@@ -45,15 +52,19 @@ pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
 
 fn dots_per_inch(fields: &[u8]) -> Option<Resolution> {
     const METRES: u8 = 1;
-    let (&[across, down], [METRES]) = fields.as_chunks() else { return None };
-    let [across, down] = [across, down].map(|dots| f64::from(u32::from_be_bytes(dots)) * METRES_PER_INCH);
+    let (&[across, down], [METRES]) = fields.as_chunks() else {
+        return None;
+    };
+    let [across, down] =
+        [across, down].map(|dots| f64::from(u32::from_be_bytes(dots)) * METRES_PER_INCH);
     Some(Resolution { across, down })
 }
 
 /// The last text under a keyword, which is given with the zero that ends it.
 fn text<'a>(bytes: &'a [u8], keyword: &[u8]) -> Option<Cow<'a, [u8]>> {
-    let is_wanted =
-        |chunk: &Chunk<'_>| matches!(chunk.kind, b"tEXt" | b"zTXt" | b"iTXt") && chunk.contents.starts_with(keyword);
+    let is_wanted = |chunk: &Chunk<'_>| {
+        matches!(chunk.kind, b"tEXt" | b"zTXt" | b"iTXt") && chunk.contents.starts_with(keyword)
+    };
     let chunk = chunks(bytes).filter(is_wanted).last()?;
     let fields = &chunk.contents[keyword.len()..];
     let compressed = match (chunk.kind, fields) {
@@ -70,13 +81,21 @@ fn text<'a>(bytes: &'a [u8], keyword: &[u8]) -> Option<Cow<'a, [u8]>> {
         _ => return None,
     };
     let mut text = Vec::new();
-    ZlibDecoder::new(compressed).take(MAX_TEXT_BYTES).read_to_end(&mut text).ok()?;
+    ZlibDecoder::new(compressed)
+        .take(MAX_TEXT_BYTES)
+        .read_to_end(&mut text)
+        .ok()?;
     Some(text.into())
 }
 
 /// ImageMagick and GIMP write an empty line, a name and a length, and then lines of hexadecimal digits.
 fn raw_profile(text: &[u8]) -> Vec<u8> {
-    let lines = text.splitn(4, |&byte| byte == b'\n').nth(3).unwrap_or_default();
-    let mut digits = lines.iter().filter_map(|&byte| char::from(byte).to_digit(16));
+    let lines = text
+        .splitn(4, |&byte| byte == b'\n')
+        .nth(3)
+        .unwrap_or_default();
+    let mut digits = lines
+        .iter()
+        .filter_map(|&byte| char::from(byte).to_digit(16));
     std::iter::from_fn(|| Some((digits.next()? << 4 | digits.next()?) as u8)).collect()
 }

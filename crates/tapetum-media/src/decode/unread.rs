@@ -20,7 +20,8 @@ fn name(bytes: &[u8]) -> Option<&'static str> {
             [b'c', b'r', b'x', ..] => "a camera's raw file",
             _ => "a video",
         },
-        [0x1a, 0x45, 0xdf, 0xa3, ..] | [b'R', b'I', b'F', b'F', _, _, _, _, b'A', b'V', b'I', ..] => "a video",
+        [0x1a, 0x45, 0xdf, 0xa3, ..]
+        | [b'R', b'I', b'F', b'F', _, _, _, _, b'A', b'V', b'I', ..] => "a video",
         [0xff, 0x0a, ..] | [0, 0, 0, 0x0c, b'J', b'X', b'L', ..] => "JPEG XL",
         [0xff, 0x4f, 0xff, 0x51, ..] | [0, 0, 0, 0x0c, b'j', b'P', ..] => "JPEG 2000",
         [b'I', b'I', 0xbc, ..] => "JPEG XR",

@@ -25,7 +25,9 @@ fn chunk<'a>(bytes: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
 }
 
 fn has_flag(bytes: &[u8], flag: u8) -> bool {
-    bytes.get(HEADER_BYTES..=FLAGS_OFFSET).is_some_and(|start| start.starts_with(b"VP8X") && start[8] & flag != 0)
+    bytes
+        .get(HEADER_BYTES..=FLAGS_OFFSET)
+        .is_some_and(|start| start.starts_with(b"VP8X") && start[8] & flag != 0)
 }
 
 pub fn is_animated(bytes: &[u8]) -> bool {
@@ -34,8 +36,16 @@ pub fn is_animated(bytes: &[u8]) -> bool {
 
 /// As in libwebp, a chunk counts only if its flag is set.
 pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
-    let flagged = |kind, flag| chunk(bytes, kind).filter(|_| has_flag(bytes, flag)).map(Cow::Borrowed);
-    Metadata { exif: flagged(b"EXIF", EXIF_FLAG), xmp: flagged(b"XMP ", XMP_FLAG), dots_per_inch: None }
+    let flagged = |kind, flag| {
+        chunk(bytes, kind)
+            .filter(|_| has_flag(bytes, flag))
+            .map(Cow::Borrowed)
+    };
+    Metadata {
+        exif: flagged(b"EXIF", EXIF_FLAG),
+        xmp: flagged(b"XMP ", XMP_FLAG),
+        dots_per_inch: None,
+    }
 }
 
 /// Tools that strip a chunk often leave its flag set. Viewers show such a file, but the decoder refuses it.

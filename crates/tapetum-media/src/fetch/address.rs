@@ -24,9 +24,9 @@ const CLOSED_V4: [([u8; 4], u32); 14] = [
 
 pub fn is_public(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(address) => CLOSED_V4
-            .iter()
-            .all(|&(network, bits)| (address.to_bits() ^ u32::from_be_bytes(network)) >> (32 - bits) != 0),
+        IpAddr::V4(address) => CLOSED_V4.iter().all(|&(network, bits)| {
+            (address.to_bits() ^ u32::from_be_bytes(network)) >> (32 - bits) != 0
+        }),
         IpAddr::V6(address) => match (embedded_v4(address), address.segments()) {
             (Some(inner), _) => is_public(inner.into()),
             (_, [0x2001, ..0x200 | 0xdb8, ..]) => false,
@@ -38,7 +38,9 @@ pub fn is_public(address: IpAddr) -> bool {
 /// The IPv4 address that a mapped, NAT64 or 6to4 address leads to.
 fn embedded_v4(address: Ipv6Addr) -> Option<Ipv4Addr> {
     match address.segments() {
-        [0, 0, 0, 0, 0, 0xffff, high, low] | [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
+        [0, 0, 0, 0, 0, 0xffff, high, low]
+        | [0x64, 0xff9b, 0, 0, 0, 0, high, low]
+        | [0x2002, high, low, ..] => {
             Some(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)))
         }
         _ => None,
@@ -55,7 +57,8 @@ pub struct PublicResolver;
 impl Resolve for PublicResolver {
     fn resolve(&self, name: Name) -> Resolving {
         Box::pin(async move {
-            let addresses: Vec<SocketAddr> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
+            let addresses: Vec<SocketAddr> =
+                tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
             if addresses.iter().all(|address| is_public(address.ip())) {
                 Ok(Box::new(addresses.into_iter()) as Addrs)
             } else {

@@ -12,7 +12,10 @@ impl Budget {
     }
 
     pub fn claim(&self) -> Claim {
-        Claim { budget: self.clone(), bytes: 0.into() }
+        Claim {
+            budget: self.clone(),
+            bytes: 0.into(),
+        }
     }
 }
 
@@ -30,7 +33,10 @@ impl Claim {
 
     /// The new total, or `None` if the budget has no such room.
     pub fn grow(&self, bytes: usize) -> Option<usize> {
-        self.budget.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).ok()?;
+        self.budget
+            .0
+            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes))
+            .ok()?;
         Some(self.bytes.fetch_add(bytes, Relaxed) + bytes)
     }
 

@@ -46,7 +46,9 @@ fn unfetchable(cause: impl ToString) -> Error {
 }
 
 fn private_host() -> Error {
-    Error::Forbidden("its host has a private address; name the host in --allowed-media-domains".to_owned())
+    Error::Forbidden(
+        "its host has a private address; name the host in --allowed-media-domains".to_owned(),
+    )
 }
 
 /// The innermost cause, which does not repeat the URL: that may hold a secret.
@@ -61,7 +63,10 @@ fn describe(error: &reqwest::Error) -> Error {
 
 impl Fetcher {
     pub fn new(policy: FetchPolicy) -> Self {
-        Self { policy, client: OnceLock::new() }
+        Self {
+            policy,
+            client: OnceLock::new(),
+        }
     }
 
     /// `fetched` counts the bytes that this request's pictures have taken so far.
@@ -73,24 +78,34 @@ impl Fetcher {
             .take(8)
             .position(|&byte| byte == b':')
             .map(|end| source[..end].to_ascii_lowercase());
-        let url = || Url::parse(source).map_err(|error| Error::Forbidden(format!("its URL is not valid ({error})")));
+        let url = || {
+            Url::parse(source)
+                .map_err(|error| Error::Forbidden(format!("its URL is not valid ({error})")))
+        };
         match scheme.as_deref() {
             Some("http" | "https") => {
                 let url = url()?;
-                let download = retry::with_backoff(self.policy.trusted, || self.download(url.clone(), fetched));
+                let download = retry::with_backoff(self.policy.trusted, || {
+                    self.download(url.clone(), fetched)
+                });
                 let download = tokio::time::timeout(self.policy.timeout, download).await;
                 download.map_err(|_| {
-                    unfetchable(format!("it took more than {:?} (--image-fetch-timeout)", self.policy.timeout))
+                    unfetchable(format!(
+                        "it took more than {:?} (--image-fetch-timeout)",
+                        self.policy.timeout
+                    ))
                 })?
             }
             Some("file") => self.read_file(&url()?, fetched),
             None if source.len() < 4096 && source.contains('.') => Err(Error::Forbidden(
-                "it looks like a file name; send an http(s) URL, a data URL or a file:// URL".to_owned(),
+                "it looks like a file name; send an http(s) URL, a data URL or a file:// URL"
+                    .to_owned(),
             )),
-            Some("data") | None => {
-                decode_inline(source).and_then(|bytes| self.count(bytes.len(), fetched).map(|()| bytes))
-            }
-            Some(_) => Err(Error::Forbidden("its URL is not http, https, data or file".to_owned())),
+            Some("data") | None => decode_inline(source)
+                .and_then(|bytes| self.count(bytes.len(), fetched).map(|()| bytes)),
+            Some(_) => Err(Error::Forbidden(
+                "its URL is not http, https, data or file".to_owned(),
+            )),
         }
     }
 
@@ -105,12 +120,17 @@ impl Fetcher {
     }
 
     fn read_file(&self, url: &Url, fetched: &Claim) -> Result<Vec<u8>, Error> {
-        let outside = || Error::Forbidden("it is not a file inside --allowed-local-media-path".to_owned());
+        let outside =
+            || Error::Forbidden("it is not a file inside --allowed-local-media-path".to_owned());
         let mut path = url.to_file_path().map_err(|()| outside())?;
         if !self.policy.trusted || self.policy.folder.is_some() {
             // One answer for every failure, so that the reply does not tell which files exist outside.
-            let folder =
-                self.policy.folder.as_ref().and_then(|folder| folder.canonicalize().ok()).ok_or_else(outside)?;
+            let folder = self
+                .policy
+                .folder
+                .as_ref()
+                .and_then(|folder| folder.canonicalize().ok())
+                .ok_or_else(outside)?;
             path = path
                 .canonicalize()
                 .ok()
@@ -120,7 +140,9 @@ impl Fetcher {
         let (file, mut bytes) = (std::fs::File::open(path).map_err(unfetchable)?, Vec::new());
         let length = file.metadata().map_err(unfetchable)?.len();
         self.count(length as usize, fetched)?;
-        file.take(length).read_to_end(&mut bytes).map_err(unfetchable)?;
+        file.take(length)
+            .read_to_end(&mut bytes)
+            .map_err(unfetchable)?;
         Ok(bytes)
     }
 
@@ -128,15 +150,17 @@ impl Fetcher {
         let unbracket = |host: &str| host.trim_matches(['[', ']']).to_ascii_lowercase();
         let host = unbracket(url.host_str().unwrap_or_default());
         match &self.policy.hosts[..] {
-            _ if !["http", "https"].contains(&url.scheme()) => {
-                Err(unfetchable("it redirects to a URL that is not http or https"))
-            }
+            _ if !["http", "https"].contains(&url.scheme()) => Err(unfetchable(
+                "it redirects to a URL that is not http or https",
+            )),
             [] if self.policy.trusted => Ok(()),
             // A name is checked when it is resolved.
             [] if host.parse().is_ok_and(|address| !is_public(address)) => Err(private_host()),
             [] => Ok(()),
             allowed if allowed.iter().any(|allowed| unbracket(allowed) == host) => Ok(()),
-            _ => Err(Error::Forbidden("its host is not named in --allowed-media-domains".to_owned())),
+            _ => Err(Error::Forbidden(
+                "its host is not named in --allowed-media-domains".to_owned(),
+            )),
         }
     }
 
@@ -147,8 +171,11 @@ impl Fetcher {
                 .redirect(redirect::Policy::none());
             // A proxy would resolve the name itself, out of our sight.
             let checks_addresses = !self.policy.trusted && self.policy.hosts.is_empty();
-            let builder =
-                if checks_addresses { builder.no_proxy().dns_resolver(Arc::new(PublicResolver)) } else { builder };
+            let builder = if checks_addresses {
+                builder.no_proxy().dns_resolver(Arc::new(PublicResolver))
+            } else {
+                builder
+            };
             builder.build().map_err(|error| error.to_string())
         };
         self.client.get_or_init(build).as_ref().map_err(unfetchable)
@@ -160,11 +187,15 @@ impl Fetcher {
             let mut response = self.client()?.get(url.clone()).send().await?;
             // As browsers do, this takes bytes outside ASCII, which the header should not have.
             let location = response.headers().get(header::LOCATION);
-            let location =
-                location.and_then(|raw| url.join(&percent_encode(raw.as_bytes(), CONTROLS).to_string()).ok());
+            let location = location.and_then(|raw| {
+                url.join(&percent_encode(raw.as_bytes(), CONTROLS).to_string())
+                    .ok()
+            });
             if let Some(location) = location.filter(|_| response.status().is_redirection()) {
                 if !self.policy.follows_redirects {
-                    return Err(unfetchable("it redirects, and this server follows no redirects").into());
+                    return Err(
+                        unfetchable("it redirects, and this server follows no redirects").into(),
+                    );
                 }
                 url = location;
                 continue;

@@ -23,9 +23,15 @@ pub struct Failure {
 impl Failure {
     pub fn of_status(response: &Response) -> Self {
         let status = response.status();
-        let may_pass =
-            status.is_server_error() || matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT);
-        let seconds = response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let may_pass = status.is_server_error()
+            || matches!(
+                status,
+                StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT
+            );
+        let seconds = response
+            .headers()
+            .get(header::RETRY_AFTER)
+            .and_then(|value| value.to_str().ok()?.parse().ok());
         let wait = Duration::from_secs(seconds.unwrap_or(0));
         Self {
             error: unfetchable(format!("its host answered {status}")),
@@ -36,14 +42,20 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, retry_after: None }
+        Self {
+            error,
+            retry_after: None,
+        }
     }
 }
 
 /// The connection could not be made, or was lost.
 impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
-        Self { error: describe(&error), retry_after: Some(Duration::ZERO) }
+        Self {
+            error: describe(&error),
+            retry_after: Some(Duration::ZERO),
+        }
     }
 }
 
@@ -55,7 +67,10 @@ where
     let mut retries = 0;
     loop {
         match attempt().await {
-            Err(Failure { retry_after: Some(wait), .. }) if may_retry && retries < RETRIES => {
+            Err(Failure {
+                retry_after: Some(wait),
+                ..
+            }) if may_retry && retries < RETRIES => {
                 tokio::time::sleep(wait.max(FIRST_BACKOFF * 2u32.pow(retries))).await;
                 retries += 1;
             }

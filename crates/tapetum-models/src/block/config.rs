@@ -13,11 +13,18 @@ pub struct NormConfig {
 
 impl NormConfig {
     pub fn rms(epsilon: f32) -> Self {
-        Self { kind: NormKind::Rms, epsilon, weight_offset: 0.0 }
+        Self {
+            kind: NormKind::Rms,
+            epsilon,
+            weight_offset: 0.0,
+        }
     }
 
     pub fn layer(epsilon: f32) -> Self {
-        Self { kind: NormKind::Layer, ..Self::rms(epsilon) }
+        Self {
+            kind: NormKind::Layer,
+            ..Self::rms(epsilon)
+        }
     }
 
     pub fn has_bias(self) -> bool {
@@ -39,11 +46,19 @@ impl MlpNames {
     pub const META: Self = Self::gated("feed_forward.w1", "feed_forward.w3", "feed_forward.w2");
 
     pub const fn plain(up: &'static str, down: &'static str) -> Self {
-        Self { gate: None, up, down }
+        Self {
+            gate: None,
+            up,
+            down,
+        }
     }
 
     pub const fn gated(gate: &'static str, up: &'static str, down: &'static str) -> Self {
-        Self { gate: Some(gate), up, down }
+        Self {
+            gate: Some(gate),
+            up,
+            down,
+        }
     }
 }
 
@@ -113,10 +128,27 @@ pub struct BlockConfig {
 
 impl BlockConfig {
     /// With no bias in the attention, and none of the options.
-    pub fn new(names: BlockNames, width: usize, heads: Heads, norm: NormConfig, mlp: MlpConfig) -> Result<Self> {
-        let Heads { query, key_value, size, .. } = heads;
-        ensure!(query.is_multiple_of(key_value), "{query} attention heads cannot share {key_value} key heads evenly");
-        ensure!((1..=512).contains(&size), "the attention heads have size {size}, which is not from 1 to 512");
+    pub fn new(
+        names: BlockNames,
+        width: usize,
+        heads: Heads,
+        norm: NormConfig,
+        mlp: MlpConfig,
+    ) -> Result<Self> {
+        let Heads {
+            query,
+            key_value,
+            size,
+            ..
+        } = heads;
+        ensure!(
+            query.is_multiple_of(key_value),
+            "{query} attention heads cannot share {key_value} key heads evenly"
+        );
+        ensure!(
+            (1..=512).contains(&size),
+            "the attention heads have size {size}, which is not from 1 to 512"
+        );
         let (head_norms, output_norms, output_scales, picture_rank) = (None, None, None, None);
         let (qkv_bias, out_bias, adjacent_rotary_pairs) = (false, false, false);
         Ok(Self {
@@ -137,6 +169,10 @@ impl BlockConfig {
     }
 
     pub fn with_attention_bias(self, bias: bool) -> Self {
-        Self { qkv_bias: bias, out_bias: bias, ..self }
+        Self {
+            qkv_bias: bias,
+            out_bias: bias,
+            ..self
+        }
     }
 }

@@ -16,13 +16,21 @@ pub struct Source {
 
 impl Source {
     pub fn new(name: &'static str, outputs: usize, rows: impl IntoIterator<Item = usize>) -> Self {
-        Self { name, outputs, rows: rows.into_iter().collect() }
+        Self {
+            name,
+            outputs,
+            rows: rows.into_iter().collect(),
+        }
     }
 
     fn read(&self, scope: &Loader<'_>, inputs: usize, columns: &Range<usize>) -> Result<Tensor> {
         let whole = scope.tensor("weight", &[self.outputs, inputs])?;
         let is_whole = columns.len() == inputs && self.rows.iter().copied().eq(0..self.outputs);
-        Ok(if is_whole { whole } else { whole.select(self.rows.iter().copied(), columns.clone()) })
+        Ok(if is_whole {
+            whole
+        } else {
+            whole.select(self.rows.iter().copied(), columns.clone())
+        })
     }
 }
 
@@ -45,7 +53,17 @@ pub struct LayerPlan<'a> {
 impl<'a> LayerPlan<'a> {
     pub fn new(sources: &'a [Source], inputs: usize, has_bias: bool) -> Self {
         let (gated, is_spare, scales, picture_rank) = (false, false, None, None);
-        Self { sources, gated, inputs, columns: 0..inputs, has_bias, adds_bias: true, scales, is_spare, picture_rank }
+        Self {
+            sources,
+            gated,
+            inputs,
+            columns: 0..inputs,
+            has_bias,
+            adds_bias: true,
+            scales,
+            is_spare,
+            picture_rank,
+        }
     }
 
     fn scaled(&self, tensor: Tensor) -> Tensor {
@@ -61,9 +79,19 @@ impl<'a> LayerPlan<'a> {
 
     fn bias(&self, loader: &Loader<'_>) -> Result<Option<Vec<f32>>> {
         let mut bias = Vec::new();
-        for Source { name, outputs, rows } in self.sources {
-            let Some(stored) = loader.biases(&[(name, *outputs)], self.has_bias)? else { return Ok(None) };
-            bias.extend(rows.iter().map(|&row| stored[row] * self.scales.map_or(1.0, |scales| scales[row])));
+        for Source {
+            name,
+            outputs,
+            rows,
+        } in self.sources
+        {
+            let Some(stored) = loader.biases(&[(name, *outputs)], self.has_bias)? else {
+                return Ok(None);
+            };
+            bias.extend(
+                rows.iter()
+                    .map(|&row| stored[row] * self.scales.map_or(1.0, |scales| scales[row])),
+            );
         }
         Ok(self.adds_bias.then_some(bias))
     }
@@ -73,30 +101,56 @@ impl<'a> LayerPlan<'a> {
         let (mut down, mut up, width) = (Vec::new(), Vec::new(), rank * self.sources.len());
         for (index, source) in self.sources.iter().enumerate() {
             let scope = loader.at(source.name);
-            down.push(Source::new("", rank, 0..rank).read(&scope.at("Plora_A"), self.inputs, &self.columns)?);
+            down.push(Source::new("", rank, 0..rank).read(
+                &scope.at("Plora_A"),
+                self.inputs,
+                &self.columns,
+            )?);
             let factor = self.scaled(source.read(&scope.at("Plora_B"), rank, &(0..rank))?);
             let mut spread = vec![0.0; factor.rows() * width];
             spread
                 .chunks_mut(width)
                 .enumerate()
                 .for_each(|(row, out)| factor.read_row(row, 0, &mut out[index * rank..][..rank]));
-            up.push(Tensor::from_f32(if self.is_spare { DType::F32 } else { factor.dtype() }, &spread, width));
+            up.push(Tensor::from_f32(
+                if self.is_spare {
+                    DType::F32
+                } else {
+                    factor.dtype()
+                },
+                &spread,
+                width,
+            ));
         }
-        let pack = |parts: &[Tensor]| loader.quantizing(None).pack(&parts.iter().collect::<Vec<_>>(), None);
+        let pack = |parts: &[Tensor]| {
+            loader
+                .quantizing(None)
+                .pack(&parts.iter().collect::<Vec<_>>(), None)
+        };
         Ok([pack(&down)?, pack(&up)?])
     }
 
     pub fn load(&self, loader: &Loader<'_>) -> Result<Layer> {
-        let read =
-            |source: &Source| Ok(self.scaled(source.read(&loader.at(source.name), self.inputs, &self.columns)?));
-        let (parts, bias) = (self.sources.iter().map(read).collect::<Result<Vec<_>>>()?, self.bias(loader)?);
+        let read = |source: &Source| {
+            Ok(self.scaled(source.read(&loader.at(source.name), self.inputs, &self.columns)?))
+        };
+        let (parts, bias) = (
+            self.sources.iter().map(read).collect::<Result<Vec<_>>>()?,
+            self.bias(loader)?,
+        );
         // An update comes before the gate, which then cannot be part of the product.
         let weights = if self.gated && self.picture_rank.is_none() {
             loader.pack_gated(&parts[0], &parts[1], bias.as_deref())?
         } else {
             loader.pack(&parts.iter().collect::<Vec<_>>(), bias.as_deref())?
         };
-        Ok(Layer { weights, update: self.picture_rank.map(|rank| self.update(loader, rank)).transpose()? })
+        Ok(Layer {
+            weights,
+            update: self
+                .picture_rank
+                .map(|rank| self.update(loader, rank))
+                .transpose()?,
+        })
     }
 }
 
@@ -123,10 +177,19 @@ impl Layer {
         updates: &mut Updates,
         out: &mut Matrix,
     ) {
-        let Some([down, up]) = &self.update else { return backend.linear(input, &self.weights, finish, out) };
-        let Updates { rows, low: [all, kept], gates } = updates;
-        let (sums, first_finish) =
-            if let Finish::Activate(_) = finish { (&mut *gates, Finish::Store) } else { (&mut *out, finish) };
+        let Some([down, up]) = &self.update else {
+            return backend.linear(input, &self.weights, finish, out);
+        };
+        let Updates {
+            rows,
+            low: [all, kept],
+            gates,
+        } = updates;
+        let (sums, first_finish) = if let Finish::Activate(_) = finish {
+            (&mut *gates, Finish::Store)
+        } else {
+            (&mut *out, finish)
+        };
         backend.linear(input, &self.weights, first_finish, sums);
         if !rows.is_empty() {
             backend.linear(input, down, Finish::Store, all);

@@ -38,17 +38,29 @@ impl Rank {
         let group = heads.query / heads.key_value;
         if self.count <= heads.key_value {
             let key_value = part(heads.key_value, self.count, self.index);
-            return HeadShare { query: key_value.start * group..key_value.end * group, key_value, is_spare: false };
+            return HeadShare {
+                query: key_value.start * group..key_value.end * group,
+                key_value,
+                is_spare: false,
+            };
         }
         let key = ((self.index + 1) * heads.key_value - 1) / self.count;
         let sharers = part(self.count, heads.key_value, key);
         let own = part(group, sharers.len(), self.index - sharers.start);
         let first = key * group + own.start;
-        HeadShare { query: first..first + own.len().max(1), key_value: key..key + 1, is_spare: own.is_empty() }
+        HeadShare {
+            query: first..first + own.len().max(1),
+            key_value: key..key + 1,
+            is_spare: own.is_empty(),
+        }
     }
 
     pub fn columns(self, width: usize) -> Range<usize> {
-        let unit = if width >= 4 * COLUMN_UNIT * self.count { COLUMN_UNIT } else { 1 };
+        let unit = if width >= 4 * COLUMN_UNIT * self.count {
+            COLUMN_UNIT
+        } else {
+            1
+        };
         let units = part(width.div_ceil(unit), self.count, self.index);
         units.start * unit..width.min(units.end * unit)
     }
@@ -56,7 +68,11 @@ impl Rank {
 
 impl HeadShare {
     pub fn of(&self, whole: Heads) -> Heads {
-        Heads { query: self.query.len(), key_value: self.key_value.len(), ..whole }
+        Heads {
+            query: self.query.len(),
+            key_value: self.key_value.len(),
+            ..whole
+        }
     }
 }
 
@@ -66,7 +82,8 @@ mod tests {
 
     #[test]
     fn every_head_and_column_counts_once_and_each_query_keeps_its_key() {
-        for (key_value, group, count) in (1..10).flat_map(|k| (1..9).flat_map(move |g| (1..17).map(move |n| (k, g, n))))
+        for (key_value, group, count) in
+            (1..10).flat_map(|k| (1..9).flat_map(move |g| (1..17).map(move |n| (k, g, n))))
         {
             let (heads, mut counted) = (Heads::new(key_value * group, key_value, 8), Vec::new());
             let ranks = (0..count).map(|index| Rank { index, count });
@@ -82,7 +99,11 @@ mod tests {
                 counted.extend(share.query.filter(|_| !share.is_spare));
             }
             assert!(counted.into_iter().eq(0..heads.query));
-            assert!(ranks.flat_map(|rank| rank.columns(1111 * group)).eq(0..1111 * group));
+            assert!(
+                ranks
+                    .flat_map(|rank| rank.columns(1111 * group))
+                    .eq(0..1111 * group)
+            );
         }
     }
 }

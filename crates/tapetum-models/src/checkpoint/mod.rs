@@ -37,7 +37,9 @@ impl Checkpoint {
         let source = if Path::new(name).is_dir() {
             Source::Folder(name.into())
         } else if Path::new(name).exists() {
-            bail!("{name} is a file; give the folder that holds the model's config.json and weights");
+            bail!(
+                "{name} is a file; give the folder that holds the model's config.json and weights"
+            );
         } else if hub::is_repository_name(name) {
             Source::Hub(Box::new(Hub::new(name, options)))
         } else if name.contains("://") {
@@ -46,9 +48,15 @@ impl Checkpoint {
                 "the model is given as a URL; give a folder, or a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct"
             );
         } else {
-            bail!("{name:?} is neither a folder nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct");
+            bail!(
+                "{name:?} is neither a folder nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct"
+            );
         };
-        Ok(Self { name: name.to_owned(), source, used: Mutex::default() })
+        Ok(Self {
+            name: name.to_owned(),
+            source,
+            used: Mutex::default(),
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -78,14 +86,20 @@ impl Checkpoint {
             Source::Hub(hub) => hub.file(name)?,
         };
         if let Some(path) = &path {
-            self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned(), path.clone());
+            self.used
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .insert(name.to_owned(), path.clone());
         }
         Ok(path)
     }
 
     /// The files that were asked for and found so far, by name. Once a model is loaded, they are all that it is made of.
     pub fn used_files(&self) -> BTreeMap<String, PathBuf> {
-        self.used.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.used
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
@@ -93,12 +107,16 @@ impl Checkpoint {
     }
 
     pub fn optional_settings(&self, name: &str) -> Result<Option<Settings>> {
-        self.text(name)?.map(|text| Settings::parse(name, &text)).transpose()
+        self.text(name)?
+            .map(|text| Settings::parse(name, &text))
+            .transpose()
     }
 
     /// An absent file reads as empty, so that every default applies.
     pub fn settings(&self, name: &str) -> Result<Settings> {
-        Ok(self.optional_settings(name)?.unwrap_or_else(|| Settings::empty(name)))
+        Ok(self
+            .optional_settings(name)?
+            .unwrap_or_else(|| Settings::empty(name)))
     }
 
     /// The image processor's settings, which newer checkpoints nest in the processor's.
@@ -109,7 +127,10 @@ impl Checkpoint {
         }
         let settings = self.optional_settings("preprocessor_config.json")?;
         settings.with_context(|| {
-            format!("{} has no preprocessor_config.json, which says how to prepare pictures", self.name)
+            format!(
+                "{} has no preprocessor_config.json, which says how to prepare pictures",
+                self.name
+            )
         })
     }
 }
@@ -117,15 +138,23 @@ impl Checkpoint {
 /// A file that is there but cannot be reached, such as a link to nothing, must not pass for an absent one.
 fn file_in(folder: &Path, name: &str) -> Result<Option<PathBuf>> {
     let path = folder.join(name);
-    if path.try_exists().with_context(|| format!("could not read {}", path.display()))? {
+    if path
+        .try_exists()
+        .with_context(|| format!("could not read {}", path.display()))?
+    {
         return Ok(Some(path));
     }
-    ensure!(!path.is_symlink(), "{} is a link to a file that does not exist", path.display());
+    ensure!(
+        !path.is_symlink(),
+        "{} is a link to a file that does not exist",
+        path.display()
+    );
     Ok(None)
 }
 
 /// Reads UTF-8, without the byte-order mark that Windows editors add.
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("could not read {}", path.display()))?;
+    let text = std::fs::read_to_string(path)
+        .with_context(|| format!("could not read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -17,12 +17,19 @@ pub struct Settings {
 
 impl Settings {
     pub fn parse(file: &str, text: &str) -> Result<Self> {
-        let values = serde_json::from_str(text).with_context(|| format!("{file} is not a valid JSON object"))?;
-        Ok(Self { values, ..Self::empty(file) })
+        let values = serde_json::from_str(text)
+            .with_context(|| format!("{file} is not a valid JSON object"))?;
+        Ok(Self {
+            values,
+            ..Self::empty(file)
+        })
     }
 
     pub fn empty(file: &str) -> Self {
-        Self { place: format!("{file}: "), values: Map::new() }
+        Self {
+            place: format!("{file}: "),
+            values: Map::new(),
+        }
     }
 
     /// The key as an error should name it.
@@ -45,8 +52,15 @@ impl Settings {
 
     /// A nested object; empty if there is none.
     pub fn section(&self, key: &str) -> Self {
-        let values = self.value(key).and_then(Value::as_object).cloned().unwrap_or_default();
-        Self { place: format!("{}.", self.name(key)), values }
+        let values = self
+            .value(key)
+            .and_then(Value::as_object)
+            .cloned()
+            .unwrap_or_default();
+        Self {
+            place: format!("{}.", self.name(key)),
+            values,
+        }
     }
 
     /// Published files leave out what equals the default of their class in `transformers`. A null stays null.
@@ -63,11 +77,14 @@ impl Settings {
     }
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.value(key).map(|value| T::deserialize(value).with_context(|| self.name(key))).transpose()
+        self.value(key)
+            .map(|value| T::deserialize(value).with_context(|| self.name(key)))
+            .transpose()
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.optional(key)?.with_context(|| format!("{} is missing or null", self.name(key)))
+        self.optional(key)?
+            .with_context(|| format!("{} is missing or null", self.name(key)))
     }
 
     pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
@@ -78,12 +95,20 @@ impl Settings {
     pub fn count(&self, key: &str) -> Result<usize> {
         let count: f64 = self.get(key)?;
         let valid = count.fract() == 0.0 && (1.0..=MAX_COUNT as f64).contains(&count);
-        ensure!(valid, "{} is {count}, but must be a whole number from 1 to {MAX_COUNT}", self.name(key));
+        ensure!(
+            valid,
+            "{} is {count}, but must be a whole number from 1 to {MAX_COUNT}",
+            self.name(key)
+        );
         Ok(count as usize)
     }
 
     pub fn count_or(&self, key: &str, default: usize) -> Result<usize> {
-        if self.has(key) { self.count(key) } else { Ok(default) }
+        if self.has(key) {
+            self.count(key)
+        } else {
+            Ok(default)
+        }
     }
 
     pub fn activation(&self, key: &str) -> Result<Activation> {
@@ -98,11 +123,19 @@ impl Settings {
     }
 
     pub fn unsupported(&self, key: &str) -> anyhow::Error {
-        anyhow!("{} is {}, which tapetum does not implement", self.name(key), self.value(key).unwrap_or(&Value::Null))
+        anyhow!(
+            "{} is {}, which tapetum does not implement",
+            self.name(key),
+            self.value(key).unwrap_or(&Value::Null)
+        )
     }
 
     /// For a setting that changes results, of which only one value is implemented.
-    pub fn require<T: DeserializeOwned + PartialEq>(&self, key: &str, implemented: T) -> Result<()> {
+    pub fn require<T: DeserializeOwned + PartialEq>(
+        &self,
+        key: &str,
+        implemented: T,
+    ) -> Result<()> {
         match self.optional::<T>(key)? {
             Some(value) if value != implemented => Err(self.unsupported(key)),
             _ => Ok(()),
@@ -111,6 +144,10 @@ impl Settings {
 
     /// For a setting that changes results whenever it is given.
     pub fn forbid(&self, key: &str) -> Result<()> {
-        if self.has(key) { Err(self.unsupported(key)) } else { Ok(()) }
+        if self.has(key) {
+            Err(self.unsupported(key))
+        } else {
+            Ok(())
+        }
     }
 }

@@ -24,10 +24,7 @@ enum Place {
         bytes: usize,
     },
     /// The file is parsed by a library that runs none of its code.
-    Torch {
-        file: Rc<ParsedPth>,
-        index: usize,
-    },
+    Torch { file: Rc<ParsedPth>, index: usize },
     /// For a dry run, in which only types and shapes are known.
     Nowhere,
 }
@@ -53,16 +50,27 @@ impl Stored {
     }
 
     pub fn read_into(&self, out: &mut [u8]) -> Result<()> {
-        let misfit = || format!("a tensor of {} and shape {:?} is not what the layer needs", self.dtype, self.shape);
+        let misfit = || {
+            format!(
+                "a tensor of {} and shape {:?} is not what the layer needs",
+                self.dtype, self.shape
+            )
+        };
         match &self.place {
-            Place::Safetensors { file, offset, bytes } => {
+            Place::Safetensors {
+                file,
+                offset,
+                bytes,
+            } => {
                 ensure!(*bytes == out.len(), misfit());
                 (&**file).seek(SeekFrom::Start(*offset))?;
                 Ok((&**file).read_exact(out)?)
             }
             Place::Torch { file, index } => {
                 let tensor = file.tensors()?.swap_remove(*index);
-                (tensor.data.len() == out.len()).then(|| out.copy_from_slice(&tensor.data)).with_context(misfit)
+                (tensor.data.len() == out.len())
+                    .then(|| out.copy_from_slice(&tensor.data))
+                    .with_context(misfit)
             }
             Place::Nowhere => bail!("a dry run reads no values"),
         }
@@ -73,7 +81,11 @@ impl Stored {
         if !self.has_values() {
             return Ok(Tensor::shape_only(Precision::Float(dtype), rows, width));
         }
-        if let Place::Safetensors { file, offset, bytes } = &self.place
+        if let Place::Safetensors {
+            file,
+            offset,
+            bytes,
+        } = &self.place
             && *bytes == rows * width * dtype.bytes()
             && offset.is_multiple_of(dtype.bytes() as u64)
         {
@@ -91,7 +103,8 @@ impl Stored {
             self.shape
         );
         let mut words = vec![0; shape.iter().product()];
-        self.read_into(bytemuck::cast_slice_mut(&mut words)).map(|()| words)
+        self.read_into(bytemuck::cast_slice_mut(&mut words))
+            .map(|()| words)
     }
 }
 
@@ -101,9 +114,17 @@ pub struct TensorFiles(pub BTreeMap<String, Option<Stored>>);
 impl TensorFiles {
     /// The same names, types and shapes, for a dry run.
     pub fn without_values(&self) -> Self {
-        let describe =
-            |stored: &Stored| Stored { place: Place::Nowhere, dtype: stored.dtype, shape: stored.shape.clone() };
-        Self(self.0.iter().map(|(name, stored)| (name.clone(), stored.as_ref().map(describe))).collect())
+        let describe = |stored: &Stored| Stored {
+            place: Place::Nowhere,
+            dtype: stored.dtype,
+            shape: stored.shape.clone(),
+        };
+        Self(
+            self.0
+                .iter()
+                .map(|(name, stored)| (name.clone(), stored.as_ref().map(describe)))
+                .collect(),
+        )
     }
 
     pub fn has_values(&self) -> bool {
@@ -111,7 +132,11 @@ impl TensorFiles {
     }
 
     /// The names in a sharded checkpoint's index, which are known before any weights are downloaded.
-    pub fn indexed(checkpoint: &Checkpoint, stem: &str, other_stems: &[String]) -> Result<Option<Self>> {
+    pub fn indexed(
+        checkpoint: &Checkpoint,
+        stem: &str,
+        other_stems: &[String],
+    ) -> Result<Option<Self>> {
         let map = shard_map(checkpoint, stem, other_stems)?;
         Ok(map.map(|map| Self(map.into_keys().map(|name| (name, None)).collect())))
     }
@@ -133,14 +158,21 @@ impl TensorFiles {
                 "the index of {} names {name:?}, which is outside the checkpoint",
                 checkpoint.name()
             );
-            let path = checkpoint.file(&name)?.with_context(|| format!("{} has no {name}", checkpoint.describe()))?;
+            let path = checkpoint
+                .file(&name)?
+                .with_context(|| format!("{} has no {name}", checkpoint.describe()))?;
             let file = File::open(&path).with_context(|| path.display().to_string())?;
-            let added = if name.ends_with(".bin") { tensors.add_torch_file(&path) } else { tensors.add_file(file) };
+            let added = if name.ends_with(".bin") {
+                tensors.add_torch_file(&path)
+            } else {
+                tensors.add_file(file)
+            };
             added.map_err(|error| {
                 let problem = match error.downcast_ref() {
-                    Some(AnamnesisError::DisallowedGlobal { .. } | AnamnesisError::Unsupported { .. }) => {
-                        "is refused; use a checkpoint in safetensors"
-                    }
+                    Some(
+                        AnamnesisError::DisallowedGlobal { .. }
+                        | AnamnesisError::Unsupported { .. },
+                    ) => "is refused; use a checkpoint in safetensors",
                     _ => "is cut short or damaged; download it again",
                 };
                 error.context(format!("{} {problem}", path.display()))
@@ -153,7 +185,10 @@ impl TensorFiles {
         let (mut prefix, length) = ([0; 8], file.metadata()?.len());
         file.read_exact(&mut prefix)?;
         let header_length = u64::from_le_bytes(prefix);
-        ensure!(header_length < length, "it does not start with a safetensors header");
+        ensure!(
+            header_length < length,
+            "it does not start with a safetensors header"
+        );
         let mut header = Vec::new();
         (&file).take(header_length).read_to_end(&mut header)?;
         let metadata: Metadata = serde_json::from_slice(&header)?;
@@ -162,9 +197,19 @@ impl TensorFiles {
         let file = Rc::new(file);
         for (name, info) in metadata.tensors() {
             let offset = 8 + header_length + info.data_offsets.0 as u64;
-            let place =
-                Place::Safetensors { file: Rc::clone(&file), offset, bytes: info.data_offsets.1 - info.data_offsets.0 };
-            self.0.insert(name, Some(Stored { place, dtype: info.dtype, shape: info.shape.clone() }));
+            let place = Place::Safetensors {
+                file: Rc::clone(&file),
+                offset,
+                bytes: info.data_offsets.1 - info.data_offsets.0,
+            };
+            self.0.insert(
+                name,
+                Some(Stored {
+                    place,
+                    dtype: info.dtype,
+                    shape: info.shape.clone(),
+                }),
+            );
         }
         Ok(())
     }
@@ -183,7 +228,14 @@ impl TensorFiles {
             };
             self.0.insert(
                 info.name,
-                Some(Stored { place: Place::Torch { file: Rc::clone(&file), index }, dtype, shape: info.shape }),
+                Some(Stored {
+                    place: Place::Torch {
+                        file: Rc::clone(&file),
+                        index,
+                    },
+                    dtype,
+                    shape: info.shape,
+                }),
             );
         }
         Ok(())
@@ -197,17 +249,27 @@ impl TensorFiles {
             .flatten()
             .filter(|stored| stored.float_type().is_ok())
             .max_by_key(|stored| stored.shape.iter().product::<usize>());
-        largest.and_then(|stored| stored.float_type().ok()).unwrap_or(DType::Bf16)
+        largest
+            .and_then(|stored| stored.float_type().ok())
+            .unwrap_or(DType::Bf16)
     }
 }
 
 fn is_inside(name: &str) -> bool {
-    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+    Path::new(name)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// The safetensors file that holds all the weights, downloaded if need be.
-fn single_file(checkpoint: &Checkpoint, stem: &str, other_stems: &[String]) -> Result<Option<String>> {
-    let stems = [stem].into_iter().chain(other_stems.iter().map(String::as_str));
+fn single_file(
+    checkpoint: &Checkpoint,
+    stem: &str,
+    other_stems: &[String],
+) -> Result<Option<String>> {
+    let stems = [stem]
+        .into_iter()
+        .chain(other_stems.iter().map(String::as_str));
     for name in stems.map(|stem| format!("{stem}.safetensors")) {
         if is_inside(&name) && checkpoint.file(&name)?.is_some() {
             return Ok(Some(name));
@@ -217,7 +279,11 @@ fn single_file(checkpoint: &Checkpoint, stem: &str, other_stems: &[String]) -> R
 }
 
 /// Tensor names to file names. PyTorch's files count only where there are no safetensors.
-fn shard_map(checkpoint: &Checkpoint, stem: &str, other_stems: &[String]) -> Result<Option<BTreeMap<String, String>>> {
+fn shard_map(
+    checkpoint: &Checkpoint,
+    stem: &str,
+    other_stems: &[String],
+) -> Result<Option<BTreeMap<String, String>>> {
     let mut index = checkpoint.optional_settings(&format!("{stem}.safetensors.index.json"))?;
     if index.is_none() {
         index = checkpoint.optional_settings(&format!("{TORCH_FILE}.index.json"))?;

@@ -41,7 +41,11 @@ impl<'a> Batch<'a> {
 
     /// Adds rows up to `rows`. Each is the first token of a sequence of its own, on a page that no real one has.
     pub(super) fn pad(&mut self, rows: usize, spare_page: &'a [u32; 1]) {
-        self.runs.extend((self.rows()..rows).map(|row| PagedRun { rows: row..row + 1, start: 0, pages: spare_page }));
+        self.runs.extend((self.rows()..rows).map(|row| PagedRun {
+            rows: row..row + 1,
+            start: 0,
+            pages: spare_page,
+        }));
         self.tokens.resize(rows, 0);
         self.positions.resize(rows, [0; 3]);
         self.frequency_sets.resize(rows, 0);

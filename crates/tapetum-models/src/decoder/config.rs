@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 use tapetum_kernels::Heads;
 
 use super::{CrossConfig, Rope};
-use crate::block::{BlockConfig, BlockNames, HeadNorms, MlpConfig, MlpNames, NormConfig, NormReach, QkvNames};
+use crate::block::{
+    BlockConfig, BlockNames, HeadNorms, MlpConfig, MlpNames, NormConfig, NormReach, QkvNames,
+};
 use crate::checkpoint::{Loader, Settings};
 
 /// What the layers of one kind see.
@@ -42,13 +44,23 @@ impl DecoderConfig {
     /// answer, everything must be computed again.
     pub fn frequency_set(&self, prompt_length: usize, length: usize) -> usize {
         let rope = &self.attention_kinds[0].rope;
-        let length = if rope.stretches_in_answers { length } else { prompt_length };
-        rope.stretched.iter().take_while(|(longer_than, _)| length > *longer_than).count()
+        let length = if rope.stretches_in_answers {
+            length
+        } else {
+            prompt_length
+        };
+        rope.stretched
+            .iter()
+            .take_while(|(longer_than, _)| length > *longer_than)
+            .count()
     }
 
     /// Where a tied checkpoint ships a head all the same, `transformers` uses it.
     pub(crate) fn is_tied(&self, loader: &Loader<'_>) -> bool {
-        self.tied && !["weight", "qweight", "weight_packed"].iter().any(|name| loader.at("lm_head").has(name))
+        self.tied
+            && !["weight", "qweight", "weight_packed"]
+                .iter()
+                .any(|name| loader.at("lm_head").has(name))
     }
 
     /// The text models that `model_type` can name; `fallback` is assumed where it is missing.
@@ -82,9 +94,16 @@ impl DecoderConfig {
             "num_attention_heads": 32, "hidden_act": "silu", "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
         }));
         text.require("partial_rotary_factor", 1.0)?;
-        let (width, query_heads) = (text.count("hidden_size")?, text.count("num_attention_heads")?);
+        let (width, query_heads) = (
+            text.count("hidden_size")?,
+            text.count("num_attention_heads")?,
+        );
         let head_size = text.count_or("head_dim", width / query_heads)?;
-        let heads = Heads::new(query_heads, text.count_or("num_key_value_heads", query_heads)?, head_size);
+        let heads = Heads::new(
+            query_heads,
+            text.count_or("num_key_value_heads", query_heads)?,
+            head_size,
+        );
         let names = BlockNames {
             attention_norm: "input_layernorm",
             qkv: QkvNames::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
@@ -97,9 +116,20 @@ impl DecoderConfig {
             activation: text.activation("hidden_act")?,
             bias: text.or("mlp_bias", false)?,
         };
-        let block = BlockConfig::new(names, width, heads, NormConfig::rms(text.get("rms_norm_eps")?), mlp)?;
+        let block = BlockConfig::new(
+            names,
+            width,
+            heads,
+            NormConfig::rms(text.get("rms_norm_eps")?),
+            mlp,
+        )?;
         let context = text.count("max_position_embeddings")?;
-        let rope = Rope::read(&Rope::parameters(&text), text.or("rope_theta", 1e4)?, head_size, context)?;
+        let rope = Rope::read(
+            &Rope::parameters(&text),
+            text.or("rope_theta", 1e4)?,
+            head_size,
+            context,
+        )?;
         Ok(Self {
             block: block.with_attention_bias(text.or("attention_bias", false)?),
             attention_kinds: vec![AttentionKind { rope, window: None }],
@@ -125,23 +155,41 @@ impl DecoderConfig {
             mlp_norm: "ffn_norm",
         };
         config.block.mlp.names = MlpNames::META;
-        Ok(Self { block: config.block.with_attention_bias(text.or("bias", true)?), ..config })
+        Ok(Self {
+            block: config.block.with_attention_bias(text.or("bias", true)?),
+            ..config
+        })
     }
 
     /// As in Meta's own Llama code, which Mistral and InternLM2 follow.
-    pub(crate) const META_PREFIXES: [(&'static str, &'static str); 2] =
-        [("tok_embeddings.", "embed_tokens."), ("output.", "lm_head.")];
+    pub(crate) const META_PREFIXES: [(&'static str, &'static str); 2] = [
+        ("tok_embeddings.", "embed_tokens."),
+        ("output.", "lm_head."),
+    ];
 
     pub(crate) fn phi3(text: &Settings) -> Result<Self> {
         let text = text.clone().with_defaults(json!({
             "vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "max_position_embeddings": 4096,
             "rms_norm_eps": 1e-5,
         }));
-        let mut config = Self::llama(&text.clone().without("rope_scaling").without("rope_parameters"), json!({}))?;
+        let mut config = Self::llama(
+            &text
+                .clone()
+                .without("rope_scaling")
+                .without("rope_parameters"),
+            json!({}),
+        )?;
         config.block.names.qkv = QkvNames::Fused("self_attn.qkv_proj");
-        config.block.mlp.names = MlpNames::gated("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj");
+        config.block.mlp.names =
+            MlpNames::gated("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj");
         let rope = Rope::read_long(&text, config.block.heads.size, config.context)?;
-        Ok(Self { attention_kinds: vec![AttentionKind { rope, window: text.optional("sliding_window")? }], ..config })
+        Ok(Self {
+            attention_kinds: vec![AttentionKind {
+                rope,
+                window: text.optional("sliding_window")?,
+            }],
+            ..config
+        })
     }
 
     pub(crate) fn qwen2(text: &Settings, defaults: Value) -> Result<Self> {
@@ -151,17 +199,28 @@ impl DecoderConfig {
     }
 
     pub(crate) fn qwen3(text: &Settings, defaults: Value) -> Result<Self> {
-        let mut config = Self::qwen(&text.clone().with_defaults(defaults).with_defaults(json!({"head_dim": 128})))?;
+        let mut config = Self::qwen(
+            &text
+                .clone()
+                .with_defaults(defaults)
+                .with_defaults(json!({"head_dim": 128})),
+        )?;
         config.add_head_norms();
         Ok(config)
     }
 
     fn qwen(text: &Settings) -> Result<Self> {
         let mut config = Self::llama(text, json!({}))?;
-        let window = text.clone().with_defaults(json!({"sliding_window": 4096})).optional("sliding_window")?;
+        let window = text
+            .clone()
+            .with_defaults(json!({"sliding_window": 4096}))
+            .optional("sliding_window")?;
         if text.or("use_sliding_window", false)? && window.is_some() {
             let first_sliding: usize = text.or("max_window_layers", usize::MAX)?;
-            let sliding = AttentionKind { window, ..config.attention_kinds[0].clone() };
+            let sliding = AttentionKind {
+                window,
+                ..config.attention_kinds[0].clone()
+            };
             config.add_sliding_layers(text, sliding, |layer| layer >= first_sliding)?;
         }
         Ok(config)
@@ -169,7 +228,11 @@ impl DecoderConfig {
 
     pub(crate) fn add_head_norms(&mut self) {
         let names = ["self_attn.q_norm", "self_attn.k_norm"];
-        self.block.head_norms = Some(HeadNorms { names, norm: self.block.norm, reach: NormReach::Head });
+        self.block.head_norms = Some(HeadNorms {
+            names,
+            norm: self.block.norm,
+            reach: NormReach::Head,
+        });
     }
 
     /// Gives `kind` to the layers that `layer_types` calls sliding or, without that list, to those that `rule` picks.
@@ -180,8 +243,14 @@ impl DecoderConfig {
         rule: impl Fn(usize) -> bool,
     ) -> Result<()> {
         let types: Option<Vec<String>> = text.optional("layer_types")?;
-        let complete = types.as_ref().is_none_or(|types| types.len() == self.layers.len());
-        ensure!(complete, "{} does not have one entry for each layer", text.name("layer_types"));
+        let complete = types
+            .as_ref()
+            .is_none_or(|types| types.len() == self.layers.len());
+        ensure!(
+            complete,
+            "{} does not have one entry for each layer",
+            text.name("layer_types")
+        );
         for (index, layer) in self.layers.iter_mut().enumerate() {
             let slides = match types.as_ref().map(|types| types[index].as_str()) {
                 None => rule(index),
@@ -199,6 +268,9 @@ impl DecoderConfig {
 
     /// A vision-language model may tie the head in its own settings or in the text model's.
     pub(crate) fn tied_by(self, config: &Settings) -> Result<Self> {
-        Ok(Self { tied: self.tied || config.or("tie_word_embeddings", false)?, ..self })
+        Ok(Self {
+            tied: self.tied || config.or("tie_word_embeddings", false)?,
+            ..self
+        })
     }
 }

@@ -22,7 +22,13 @@ pub struct Head {
 impl Head {
     /// With room for the logits of `rows` rows.
     pub fn load(loader: &Loader<'_>, config: &DecoderConfig, rows: usize) -> Result<Self> {
-        let table = || load_table(&loader.quantizing(loader.options().head), config, ["lm_head", "additional_fc"]);
+        let table = || {
+            load_table(
+                &loader.quantizing(loader.options().head),
+                config,
+                ["lm_head", "additional_fc"],
+            )
+        };
         Ok(Self {
             norm: loader.norm("norm", &[config.block.width], config.block.norm)?,
             weights: (!config.is_tied(loader)).then(table).transpose()?,
@@ -42,6 +48,11 @@ impl Head {
             states = &self.chosen;
         }
         backend.norm(states, &self.norm, narrow);
-        backend.linear(narrow, self.weights.as_ref().unwrap_or(&shard.embedding), Finish::Store, &mut self.logits);
+        backend.linear(
+            narrow,
+            self.weights.as_ref().unwrap_or(&shard.embedding),
+            Finish::Store,
+            &mut self.logits,
+        );
     }
 }

@@ -47,9 +47,17 @@ pub struct Decoder {
 
 impl Decoder {
     /// There is a loader for each rank.
-    pub(crate) fn load(loaders: &[Loader<'_>], config: &DecoderConfig, capacity: Capacity) -> Result<Self> {
+    pub(crate) fn load(
+        loaders: &[Loader<'_>],
+        config: &DecoderConfig,
+        capacity: Capacity,
+    ) -> Result<Self> {
         let mut graph_rows: &[usize] = &[];
-        if loaders[0].backend().accelerator().is_some_and(Accelerator::has_graphs) {
+        if loaders[0]
+            .backend()
+            .accelerator()
+            .is_some_and(Accelerator::has_graphs)
+        {
             let most = capacity.sequences.min(capacity.step_tokens);
             let smaller = GRAPH_ROWS.partition_point(|&rows| rows < most);
             graph_rows = &GRAPH_ROWS[..GRAPH_ROWS.len().min(smaller + 1)];
@@ -68,7 +76,9 @@ impl Decoder {
 
     /// For each rank.
     pub(crate) fn page_bytes(&self) -> impl Iterator<Item = usize> {
-        self.shards.iter().map(|shard| shard.backend.kv_page_bytes(shard.kv_shape()))
+        self.shards
+            .iter()
+            .map(|shard| shard.backend.kv_page_bytes(shard.kv_shape()))
     }
 
     /// The pages that it takes beyond those of the scheduler.
@@ -92,7 +102,11 @@ impl Decoder {
     /// `bytes` are taken on the first rank, so they must be 0 unless it is an accelerator and the only rank.
     pub fn reserve_features(&self, bytes: usize) -> Result<FeatureStore> {
         let block = &self.config.block;
-        let width = if self.config.cross.is_some() { 2 * block.heads.key_width() } else { block.width };
+        let width = if self.config.cross.is_some() {
+            2 * block.heads.key_width()
+        } else {
+            block.width
+        };
         FeatureStore::reserve(self.backend(), width, bytes)
     }
 
@@ -103,20 +117,27 @@ impl Decoder {
 
     pub fn copy_page(&mut self, from: u32, to: u32) {
         for Shard { backend, cache, .. } in &mut self.shards {
-            cache.iter_mut().for_each(|cache| backend.copy_page(cache, from, to));
+            cache
+                .iter_mut()
+                .for_each(|cache| backend.copy_page(cache, from, to));
         }
     }
 
     /// Multiply-adds for one token: a fixed part, and a part for each token before it.
     pub fn token_cost(&self) -> (usize, usize) {
         let blocks = self.shards.iter().flat_map(|shard| &shard.blocks);
-        (blocks.map(Block::cost).sum(), 2 * self.config.layers.len() * self.config.block.heads.query_width())
+        (
+            blocks.map(Block::cost).sum(),
+            2 * self.config.layers.len() * self.config.block.heads.query_width(),
+        )
     }
 
     /// Fills the cache for the batch's tokens, and keeps what [`Decoder::logits`] needs.
     pub fn forward(&mut self, batch: Batch<'_>) {
         match self.graph_rows.iter().find(|&&rows| rows >= batch.rows()) {
-            Some(&rows) if batch.is_decode() => self.record(batch, rows, |accelerator| accelerator.replay()),
+            Some(&rows) if batch.is_decode() => {
+                self.record(batch, rows, |accelerator| accelerator.replay())
+            }
             _ => {
                 self.embed(&batch);
                 self.run_layers(&batch);
@@ -127,7 +148,13 @@ impl Decoder {
 
     fn embed(&mut self, batch: &Batch<'_>) {
         let scale = self.config.embedding_scale;
-        for Shard { backend, embedding, space, .. } in &mut self.shards {
+        for Shard {
+            backend,
+            embedding,
+            space,
+            ..
+        } in &mut self.shards
+        {
             match backend.accelerator() {
                 Some(accelerator) if batch.follows_draws => {
                     accelerator.lookup_drawn(embedding, &batch.tokens, scale, &mut space.hidden);
@@ -145,7 +172,9 @@ impl Decoder {
         // The tokens come from the host or from the latest draws, so this is no part of the graph.
         self.embed(&batch);
         let backend = Arc::clone(&self.shards[0].backend);
-        let accelerator = backend.accelerator().expect("only an accelerator has graphs");
+        let accelerator = backend
+            .accelerator()
+            .expect("only an accelerator has graphs");
         accelerator.begin_recording();
         self.run_layers(&batch);
         self.head.project(&mut self.shards[0], None);
@@ -155,8 +184,13 @@ impl Decoder {
 
     fn run_layers(&mut self, batch: &Batch<'_>) {
         let mask = |AttentionKind { window, .. }: &AttentionKind| {
-            let earliest = |index: usize| window.map_or(0, |window| (index + 1).saturating_sub(window));
-            batch.visible.iter().map(|visible| earliest(visible.start)..visible.end).collect()
+            let earliest =
+                |index: usize| window.map_or(0, |window| (index + 1).saturating_sub(window));
+            batch
+                .visible
+                .iter()
+                .map(|visible| earliest(visible.start)..visible.end)
+                .collect()
         };
         let masks: Vec<Vec<Range<usize>>> = self.config.attention_kinds.iter().map(mask).collect();
         for shard in &mut self.shards {
@@ -165,26 +199,34 @@ impl Decoder {
         }
         for layer in 0..self.config.layers.len() {
             let kind = self.config.layers[layer];
-            self.shards.iter_mut().for_each(|shard| shard.attention(layer, kind, batch, &masks[kind]));
-            self.join(layer, Branch::Attention);
             self.shards
                 .iter_mut()
-                .for_each(|shard| shard.blocks[layer].feed_forward(&*shard.backend, &mut shard.space));
+                .for_each(|shard| shard.attention(layer, kind, batch, &masks[kind]));
+            self.join(layer, Branch::Attention);
+            self.shards.iter_mut().for_each(|shard| {
+                shard.blocks[layer].feed_forward(&*shard.backend, &mut shard.space)
+            });
             self.join(layer, Branch::Mlp);
-            self.shards.iter_mut().for_each(|shard| shard.place_features(batch, layer + 1));
+            self.shards
+                .iter_mut()
+                .for_each(|shard| shard.place_features(batch, layer + 1));
         }
     }
 
     fn join(&mut self, layer: usize, branch: Branch) {
         if self.shards.len() > 1 {
-            let parts = self
-                .shards
-                .iter_mut()
-                .map(|shard| (&*shard.backend, shard.blocks[layer].partial_sum(branch, &mut shard.space)));
+            let parts = self.shards.iter_mut().map(|shard| {
+                (
+                    &*shard.backend,
+                    shard.blocks[layer].partial_sum(branch, &mut shard.space),
+                )
+            });
             let mut parts: Vec<_> = parts.collect();
             parts[0].0.all_reduce(&mut parts);
         }
-        self.shards.iter_mut().for_each(|shard| shard.blocks[layer].join(&*shard.backend, branch, &mut shard.space));
+        self.shards
+            .iter_mut()
+            .for_each(|shard| shard.blocks[layer].join(&*shard.backend, branch, &mut shard.space));
     }
 
     /// The most rows that [`Decoder::logits`] takes.
@@ -217,6 +259,10 @@ impl Decoder {
 
     /// For each rank that works on its own, a mark that is reached once it has done all that has been asked so far.
     pub fn progress(&self) -> Vec<Pending<()>> {
-        self.shards.iter().filter_map(|shard| shard.backend.accelerator()).map(Accelerator::progress).collect()
+        self.shards
+            .iter()
+            .filter_map(|shard| shard.backend.accelerator())
+            .map(Accelerator::progress)
+            .collect()
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tapetum_kernels::{
-    Backend, Heads, KvCache, KvShape, Matrix, PagedBatch, Placement, Position, Rotary, Weights, ZERO_ROW,
+    Backend, Heads, KvCache, KvShape, Matrix, PagedBatch, Placement, Position, Rotary, Weights,
+    ZERO_ROW,
 };
 
 use super::cross::CrossLayers;
@@ -31,16 +32,30 @@ pub struct Shard {
 /// An embedding table or an output head, whose last rows may be stored apart.
 ///
 /// Its bias, which a lookup does not read, rules out the tokens that are never generated.
-pub fn load_table(loader: &Loader<'_>, config: &DecoderConfig, [name, added_name]: [&str; 2]) -> Result<Weights> {
+pub fn load_table(
+    loader: &Loader<'_>,
+    config: &DecoderConfig,
+    [name, added_name]: [&str; 2],
+) -> Result<Weights> {
     let (scope, added, width) = (loader.at(name), config.added_vocabulary, config.block.width);
     let base = scope.tensor("weight", &[config.vocabulary - added, width])?;
-    let more = (added > 0).then(|| scope.at(added_name).tensor("weight", &[added, width])).transpose()?;
-    let mut bias = loader.biases(&[(name, base.rows())], false)?.or((!config.suppressed.is_empty()).then(Vec::new));
+    let more = (added > 0)
+        .then(|| scope.at(added_name).tensor("weight", &[added, width]))
+        .transpose()?;
+    let mut bias = loader
+        .biases(&[(name, base.rows())], false)?
+        .or((!config.suppressed.is_empty()).then(Vec::new));
     if let Some(bias) = &mut bias {
         bias.resize(config.vocabulary, 0.0);
-        config.suppressed.iter().for_each(|&token| bias[token as usize] = f32::NEG_INFINITY);
+        config
+            .suppressed
+            .iter()
+            .for_each(|&token| bias[token as usize] = f32::NEG_INFINITY);
     }
-    loader.pack(&[&base].into_iter().chain(&more).collect::<Vec<_>>(), bias.as_deref())
+    loader.pack(
+        &[&base].into_iter().chain(&more).collect::<Vec<_>>(),
+        bias.as_deref(),
+    )
 }
 
 /// Each rank's layers. All ranks read a layer before the next, so that the page cache still has it for the others.
@@ -53,8 +68,17 @@ pub fn load_layers<T>(
     let mut ranks: Vec<Vec<T>> = loaders.iter().map(|_| Vec::new()).collect();
     for layer in 0..count {
         for (index, loader) in loaders.iter().enumerate() {
-            let scope = loader.quantizing(loader.options().decoder).at(name).at(layer);
-            ranks[index].push(load(&scope, Rank { index, count: loaders.len() })?);
+            let scope = loader
+                .quantizing(loader.options().decoder)
+                .at(name)
+                .at(layer);
+            ranks[index].push(load(
+                &scope,
+                Rank {
+                    index,
+                    count: loaders.len(),
+                },
+            )?);
         }
     }
     Ok(ranks)
@@ -68,9 +92,13 @@ impl Shard {
             load_table(&table, config, ["embed_tokens", "additional_embedding"])
         };
         let embeddings: Vec<Weights> = loaders.iter().map(embedding).collect::<Result<_>>()?;
-        let blocks =
-            load_layers(loaders, "layers", config.layers.len(), |scope, rank| Block::load(scope, &config.block, rank))?;
-        let cross = config.cross.map(|cross| CrossLayers::load(loaders, config, cross)).transpose()?;
+        let blocks = load_layers(loaders, "layers", config.layers.len(), |scope, rank| {
+            Block::load(scope, &config.block, rank)
+        })?;
+        let cross = config
+            .cross
+            .map(|cross| CrossLayers::load(loaders, config, cross))
+            .transpose()?;
         let mut cross = cross.into_iter().flatten();
         let shard = |((loader, embedding), blocks): ((&Loader<'_>, _), _)| {
             let angles = || loader.matrix(rows * config.block.heads.size);
@@ -89,19 +117,36 @@ impl Shard {
                 cache: None,
             })
         };
-        loaders.iter().zip(embeddings).zip(blocks).map(shard).collect()
+        loaders
+            .iter()
+            .zip(embeddings)
+            .zip(blocks)
+            .map(shard)
+            .collect()
     }
 
     pub fn kv_shape(&self) -> KvShape {
         let heads = self.blocks[0].heads;
-        KvShape { layers: self.blocks.len(), heads: heads.key_value, head_size: heads.size }
+        KvShape {
+            layers: self.blocks.len(),
+            heads: heads.key_value,
+            head_size: heads.size,
+        }
     }
 
     /// Gives the rank what the layers need to know of each row, but for its token.
     pub fn set_rows(&mut self, config: &DecoderConfig, batch: &Batch<'_>) {
         let size = config.block.heads.size;
-        let position = |(&axes, &set): (&[u32; 3], &usize)| Position { axes, set: set as u32 };
-        let positions: Vec<Position> = batch.positions.iter().zip(&batch.frequency_sets).map(position).collect();
+        let position = |(&axes, &set): (&[u32; 3], &usize)| Position {
+            axes,
+            set: set as u32,
+        };
+        let positions: Vec<Position> = batch
+            .positions
+            .iter()
+            .zip(&batch.frequency_sets)
+            .map(position)
+            .collect();
         for (rotary, angles) in &mut self.angles {
             self.backend.angles(rotary, &positions, angles);
         }
@@ -111,31 +156,64 @@ impl Shard {
                 .positions
                 .iter()
                 .flat_map(|position| [scale(position[0]), 0.0].map(|value| vec![value; size / 2]));
-            self.backend.upload(&rows.flatten().collect::<Vec<_>>(), size, scales);
+            self.backend
+                .upload(&rows.flatten().collect::<Vec<_>>(), size, scales);
         }
         let updated = &mut self.space.updates.rows;
         updated.clear();
-        for FeatureRows { rows, .. } in batch.features.iter().filter(|_| config.block.picture_rank.is_some()) {
+        for FeatureRows { rows, .. } in batch
+            .features
+            .iter()
+            .filter(|_| config.block.picture_rank.is_some())
+        {
             updated.resize(batch.positions.len(), ZERO_ROW);
             rows.clone().for_each(|row| updated[row] = row as u32);
         }
     }
 
-    pub fn attention(&mut self, layer: usize, kind: usize, batch: &Batch<'_>, visible: &[Range<usize>]) {
+    pub fn attention(
+        &mut self,
+        layer: usize,
+        kind: usize,
+        batch: &Batch<'_>,
+        visible: &[Range<usize>],
+    ) {
         let (backend, block) = (&*self.backend, &self.blocks[layer]);
         if let Some(cross) = &mut self.cross {
             cross.apply(backend, layer, &batch.features, &mut self.space);
         }
-        let cache = self.cache.as_mut().expect("the cache is reserved before the first step");
-        block.attention(backend, &mut self.space, Some(&self.angles[kind].1), |mut fused, out| {
-            if let Some(scales) = &self.query_scales {
-                // The reference lengthens the queries after their rotation.
-                let Heads { query, key_value, .. } = fused.heads;
-                fused.angles.take().inspect(|angles| backend.rotate(fused.matrix, query + key_value, angles));
-                backend.rotate(fused.matrix, query, scales);
-            }
-            backend.attend_paged(fused, PagedBatch { runs: &batch.runs, visible }, cache, layer, out);
-        });
+        let cache = self
+            .cache
+            .as_mut()
+            .expect("the cache is reserved before the first step");
+        block.attention(
+            backend,
+            &mut self.space,
+            Some(&self.angles[kind].1),
+            |mut fused, out| {
+                if let Some(scales) = &self.query_scales {
+                    // The reference lengthens the queries after their rotation.
+                    let Heads {
+                        query, key_value, ..
+                    } = fused.heads;
+                    fused
+                        .angles
+                        .take()
+                        .inspect(|angles| backend.rotate(fused.matrix, query + key_value, angles));
+                    backend.rotate(fused.matrix, query, scales);
+                }
+                backend.attend_paged(
+                    fused,
+                    PagedBatch {
+                        runs: &batch.runs,
+                        visible,
+                    },
+                    cache,
+                    layer,
+                    out,
+                );
+            },
+        );
     }
 
     /// Features of depth 0 replace their rows' embeddings, and deeper ones are added.
@@ -144,12 +222,26 @@ impl Shard {
             return;
         }
         let mut delivery = Delivery::default();
-        for FeatureRows { rows, features, first } in &batch.features {
+        for FeatureRows {
+            rows,
+            features,
+            first,
+        } in &batch.features
+        {
             if let Some(matrix) = features.depths.get(depth) {
                 delivery.add(matrix, *first, rows.clone(), self.space.hidden.width());
             }
         }
-        let placement = if depth == 0 { Placement::Replace } else { Placement::Add };
-        delivery.deliver(&*self.backend, placement, &mut self.space.narrow, &mut self.space.hidden);
+        let placement = if depth == 0 {
+            Placement::Replace
+        } else {
+            Placement::Add
+        };
+        delivery.deliver(
+            &*self.backend,
+            placement,
+            &mut self.space.narrow,
+            &mut self.space.hidden,
+        );
     }
 }

@@ -29,45 +29,73 @@ struct Chameleon {
 /// A code's token is `IMGIMG`, its decimal digits as the letters A to J, and `Z`.
 fn code_of(name: &str) -> Option<usize> {
     let letters = name.strip_prefix("IMGIMG")?.strip_suffix('Z')?;
-    letters.bytes().map(|letter| char::from(letter.wrapping_sub(b'A' - b'0'))).collect::<String>().parse().ok()
+    letters
+        .bytes()
+        .map(|letter| char::from(letter.wrapping_sub(b'A' - b'0')))
+        .collect::<String>()
+        .parse()
+        .ok()
 }
 
 pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     config.require("swin_norm", false)?;
-    let defaults =
-        json!({"vocab_size": 65536, "num_key_value_heads": 32, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5});
+    let defaults = json!({"vocab_size": 65536, "num_key_value_heads": 32, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5});
     let mut decoder = DecoderConfig::llama(config, defaults)?;
     let names = ["self_attn.q_norm", "self_attn.k_norm"];
-    decoder.block.head_norms =
-        Some(HeadNorms { names, norm: NormConfig::layer(1e-5), reach: NormReach::HeadWithOwnWeights });
+    decoder.block.head_norms = Some(HeadNorms {
+        names,
+        norm: NormConfig::layer(1e-5),
+        reach: NormReach::HeadWithOwnWeights,
+    });
 
-    let defaults = json!({"resample": 1, "rescale_factor": 0.0078, "image_mean": 1.0, "image_std": 1.0});
+    let defaults =
+        json!({"resample": 1, "rescale_factor": 0.0078, "image_mean": 1.0, "image_std": 1.0});
     let image = checkpoint.image_settings()?.with_defaults(defaults);
     let pixels = PixelSettings::symmetric(Filter::Lanczos).read(&image)?;
     let framing = Framing::read(&image, pixels.filter, 512)?;
     let quantizer = QuantizerConfig::read(&config.section("vq_config"), pixels, framing.size())?;
-    checkpoint.settings("processor_config.json")?.require("image_seq_length", quantizer.tokens())?;
+    checkpoint
+        .settings("processor_config.json")?
+        .require("image_seq_length", quantizer.tokens())?;
 
     let vocabulary: HashMap<String, u32> = config.get("vocabulary_map")?;
-    let tokens: HashMap<usize, u32> =
-        vocabulary.iter().filter_map(|(name, &token)| Some((code_of(name)?, token))).collect();
+    let tokens: HashMap<usize, u32> = vocabulary
+        .iter()
+        .filter_map(|(name, &token)| Some((code_of(name)?, token)))
+        .collect();
     ensure!(
-        tokens.values().all(|&token| (token as usize) < decoder.vocabulary),
+        tokens
+            .values()
+            .all(|&token| (token as usize) < decoder.vocabulary),
         "{} has a token past the vocabulary",
         config.name("vocabulary_map")
     );
     decoder.suppressed = tokens.values().copied().collect();
     let lacks = |what: String| format!("{} has no token for {what}", config.name("vocabulary_map"));
-    let token_of = |code| Ok(*tokens.get(&code).with_context(|| lacks(format!("code {code}")))? as usize);
+    let token_of = |code| {
+        Ok(*tokens
+            .get(&code)
+            .with_context(|| lacks(format!("code {code}")))? as usize)
+    };
     let vision = Chameleon {
-        markers: Markers::causal("<image>", *vocabulary.get("<image>").with_context(|| lacks("<image>".to_owned()))?),
+        markers: Markers::causal(
+            "<image>",
+            *vocabulary
+                .get("<image>")
+                .with_context(|| lacks("<image>".to_owned()))?,
+        ),
         code_tokens: (0..quantizer.codes).map(token_of).collect::<Result<_>>()?,
         decoder: decoder.clone(),
         framing,
         quantizer,
     };
-    let names = TensorNames::new(&[("model.", "")]).ignoring(["vqmodel.post_quant_conv.", "vqmodel.decoder."]);
-    Ok(Family { template: Some(TEMPLATE), obeys_tokenizer_class: false, ..Family::new(decoder, names, vision) })
+    let names = TensorNames::new(&[("model.", "")])
+        .ignoring(["vqmodel.post_quant_conv.", "vqmodel.decoder."]);
+    Ok(Family {
+        template: Some(TEMPLATE),
+        obeys_tokenizer_class: false,
+        ..Family::new(decoder, names, vision)
+    })
 }
 
 impl Vision for Chameleon {
@@ -86,7 +114,14 @@ impl Vision for Chameleon {
 
     /// A picture's features are the embeddings of its codes' tokens.
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
-        let table = loader.tensor("embed_tokens.weight", &[self.decoder.vocabulary, self.decoder.block.width])?;
-        Quantizer::load(&loader.at("vqmodel"), &self.quantizer, &table.select_rows(self.code_tokens.iter().copied()))
+        let table = loader.tensor(
+            "embed_tokens.weight",
+            &[self.decoder.vocabulary, self.decoder.block.width],
+        )?;
+        Quantizer::load(
+            &loader.at("vqmodel"),
+            &self.quantizer,
+            &table.select_rows(self.code_tokens.iter().copied()),
+        )
     }
 }

@@ -9,7 +9,9 @@ use super::{Attachment, Family, Markers, Vision, llava};
 use crate::block::NormConfig;
 use crate::checkpoint::{Checkpoint, Loader, Settings};
 use crate::decoder::{AttentionKind, Rope};
-use crate::vision::{Connector, Framing, PatchOrder, PixelSettings, PositionKind, TileContext, Tower, TowerConfig};
+use crate::vision::{
+    Connector, Framing, PatchOrder, PixelSettings, PositionKind, TileContext, Tower, TowerConfig,
+};
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
 struct Gemma3 {
@@ -25,12 +27,21 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         tied: config.or("tie_word_embeddings", true)?,
         ..read_decoder(&config.section("text_config"))?
     };
-    let image = checkpoint.image_settings()?.with_defaults(json!({"size": {"height": 224, "width": 224}}));
+    let image = checkpoint
+        .image_settings()?
+        .with_defaults(json!({"size": {"height": 224, "width": 224}}));
     image.require("do_pan_and_scan", false)?;
     let pixels = PixelSettings::symmetric(Filter::Bilinear).read(&image)?;
-    let mut tower = TowerConfig::siglip(&config.section("vision_config"), json!({}), pixels, PositionKind::Exact)?;
-    let (framing, tokens) =
-        (Framing::read(&image, tower.pixels.filter, 224)?, config.count_or("mm_tokens_per_image", 256)?);
+    let mut tower = TowerConfig::siglip(
+        &config.section("vision_config"),
+        json!({}),
+        pixels,
+        PositionKind::Exact,
+    )?;
+    let (framing, tokens) = (
+        Framing::read(&image, tower.pixels.filter, 224)?,
+        config.count_or("mm_tokens_per_image", 256)?,
+    );
     let patches = tower.fixed_patches(framing.size())?;
     tower.order = PatchOrder::merged((patches / tokens).isqrt());
     ensure!(
@@ -40,12 +51,28 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
 
     let markers = Markers {
         attachment: Attachment::TwoWay { most_slots: tokens },
-        ..Markers::causal("<start_of_image>", config.or("image_token_index", config.or("image_token_id", 262_144)?)?)
+        ..Markers::causal(
+            "<start_of_image>",
+            config.or("image_token_index", config.or("image_token_id", 262_144)?)?,
+        )
     };
-    let (names, decoder_width) = (llava::tensor_names().ignoring(["vision_tower.head."]), decoder.block.width);
+    let (names, decoder_width) = (
+        llava::tensor_names().ignoring(["vision_tower.head."]),
+        decoder.block.width,
+    );
     Ok(Family {
         stop_tokens: &["<end_of_turn>"],
-        ..Family::new(decoder, names, Gemma3 { markers, tower, framing, tokens, decoder_width })
+        ..Family::new(
+            decoder,
+            names,
+            Gemma3 {
+                markers,
+                tower,
+                framing,
+                tokens,
+                decoder_width,
+            },
+        )
     })
 }
 
@@ -55,13 +82,18 @@ fn read_decoder(text: &Settings) -> Result<DecoderConfig> {
         "num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072,
         "rope_theta": 1e6, "sliding_window": 4096,
     }));
-    ["final_logit_softcapping", "attn_logit_softcapping"].iter().try_for_each(|key| text.forbid(key))?;
+    ["final_logit_softcapping", "attn_logit_softcapping"]
+        .iter()
+        .try_for_each(|key| text.forbid(key))?;
     text.require("use_bidirectional_attention", false)?;
     let mut decoder = DecoderConfig::llama(&text, json!({}))?;
     decoder.add_head_norms();
     let block = &mut decoder.block;
     block.norm.weight_offset = 1.0;
-    block.head_norms.iter_mut().for_each(|norms| norms.norm = block.norm);
+    block
+        .head_norms
+        .iter_mut()
+        .for_each(|norms| norms.norm = block.norm);
     block.names.mlp_norm = "pre_feedforward_layernorm";
     block.output_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"]);
     block.mlp.activation = text.activation("hidden_activation")?;
@@ -98,19 +130,33 @@ impl Vision for Gemma3 {
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
-        let (scope, width, pooled) =
-            (loader.at("multi_modal_projector"), self.tower.block.width, self.tower.order.merge.pow(2));
+        let (scope, width, pooled) = (
+            loader.at("multi_modal_projector"),
+            self.tower.block.width,
+            self.tower.order.merge.pow(2),
+        );
         // The norm of a sum is that of the mean, if epsilon grows as the square does.
-        let norm =
-            NormConfig { weight_offset: 1.0, ..NormConfig::rms(self.tower.block.norm.epsilon * pooled.pow(2) as f32) };
+        let norm = NormConfig {
+            weight_offset: 1.0,
+            ..NormConfig::rms(self.tower.block.norm.epsilon * pooled.pow(2) as f32)
+        };
         let pooling = Pooling {
             pooled,
             norm: scope.norm("mm_soft_emb_norm", &[width], norm)?,
-            projection: scope.transposed("mm_input_projection_weight", self.decoder_width, width)?,
+            projection: scope.transposed(
+                "mm_input_projection_weight",
+                self.decoder_width,
+                width,
+            )?,
             sums: loader.matrix(self.tokens * width.max(self.decoder_width))?,
             spare: loader.matrix(self.tokens * width)?,
         };
-        Tower::load(&loader.at("vision_tower"), &self.tower, self.tokens * pooled, pooling)
+        Tower::load(
+            &loader.at("vision_tower"),
+            &self.tower,
+            self.tokens * pooled,
+            pooling,
+        )
     }
 }
 
@@ -126,7 +172,11 @@ struct Pooling {
 impl Connector for Pooling {
     fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
         let backend = tile.backend;
-        let members = |member: usize| (member as u32..states.rows() as u32).step_by(self.pooled).collect::<Vec<_>>();
+        let members = |member: usize| {
+            (member as u32..states.rows() as u32)
+                .step_by(self.pooled)
+                .collect::<Vec<_>>()
+        };
         backend.gather_rows(states, &members(0), &mut self.sums);
         for member in 1..self.pooled {
             backend.gather_rows(states, &members(member), &mut self.spare);

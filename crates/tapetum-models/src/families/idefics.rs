@@ -10,7 +10,9 @@ use super::{Attachment, Family, Markers, Vision};
 use crate::block::{MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::{CrossConfig, CrossKeys};
-use crate::vision::{Connector, Framing, PixelSettings, Resampler, ResamplerConfig, TileContext, Tower, TowerConfig};
+use crate::vision::{
+    Connector, Framing, PixelSettings, Resampler, ResamplerConfig, TileContext, Tower, TowerConfig,
+};
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
 /// The checkpoints have no chat template. This is the format that the instruction-tuned ones were trained on.
@@ -28,17 +30,27 @@ struct Idefics {
 }
 
 pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
-    let (image, vision) = (checkpoint.image_settings()?, config.section("vision_config"));
+    let (image, vision) = (
+        checkpoint.image_settings()?,
+        config.section("vision_config"),
+    );
     let defaults = json!({
         "hidden_size": vision.count_or("embed_dim", 768)?, "intermediate_size": 5120, "patch_size": 14, "num_hidden_layers": 32,
         "num_attention_heads": 16, "hidden_act": "gelu",
     });
     let tower = TowerConfig {
         last_norm: None,
-        ..TowerConfig::clip(&vision, defaults, PixelSettings::clip(Filter::Bicubic).read(&image)?)?
+        ..TowerConfig::clip(
+            &vision,
+            defaults,
+            PixelSettings::clip(Filter::Bicubic).read(&image)?,
+        )?
     };
     let side = image.count_or("image_size", image.section("size").count_or("height", 224)?)?;
-    let (framing, width) = (Framing::stretch(Size::square(side), tower.pixels.filter), tower.block.width);
+    let (framing, width) = (
+        Framing::stretch(Size::square(side), tower.pixels.filter),
+        tower.block.width,
+    );
     let patches = tower.fixed_patches(framing.size())?;
 
     let perceiver = config.section("perceiver_config");
@@ -51,7 +63,9 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         norm: NormConfig::layer(1e-5),
         norms: ["0.context_layer_norm", "0.latents_layer_norm", "1.ln"],
         projections: ["0.q_proj", "0.k_proj", "0.v_proj", "0.output_proj"],
-        head_norms: perceiver.or("qk_layer_norms_perceiver", false)?.then_some(["0.q_layer_norm", "0.k_layer_norm"]),
+        head_norms: perceiver
+            .or("qk_layer_norms_perceiver", false)?
+            .then_some(["0.q_layer_norm", "0.k_layer_norm"]),
         mlp: MlpConfig {
             names: MlpNames::plain("1.fc", "1.c_proj"),
             width: 4 * width,
@@ -74,7 +88,9 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         keys: resampler.map_or(patches + 1, |resampler| resampler.latents),
     });
     let markers = Markers {
-        attachment: Attachment::Cross { until: config.or("eos_token_id", 2)? },
+        attachment: Attachment::Cross {
+            until: config.or("eos_token_id", 2)?,
+        },
         ..Markers::causal("<image>", slot)
     };
     let names = TensorNames::new(&[("model.", "")]).ignoring(["vision_model.post_layernorm."]);
@@ -82,7 +98,18 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         stop_tokens: &["<end_of_utterance>"],
         template: Some(TEMPLATE),
         writes_bos: true,
-        ..Family::new(decoder.clone(), names, Idefics { markers, tower, framing, patches, resampler, decoder })
+        ..Family::new(
+            decoder.clone(),
+            names,
+            Idefics {
+                markers,
+                tower,
+                framing,
+                patches,
+                resampler,
+                decoder,
+            },
+        )
     })
 }
 
@@ -102,16 +129,27 @@ impl Vision for Idefics {
 
     /// The processor strips the spaces around each text between pictures, and adjacent pictures share a wrapper.
     fn tidy(&self, prompt: String) -> String {
-        let texts: Vec<&str> = prompt.split(WRAPPER).map(|text| text.trim_matches(' ')).collect();
+        let texts: Vec<&str> = prompt
+            .split(WRAPPER)
+            .map(|text| text.trim_matches(' '))
+            .collect();
         texts.join(WRAPPER).replace(&WRAPPER.repeat(2), WRAPPER)
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
-        let resampler =
-            self.resampler.map(|config| Resampler::load(&loader.at("perceiver_resampler"), config, self.patches + 1));
-        let connector =
-            ResampleToKeys(resampler.transpose()?, CrossKeys::load(loader, &self.decoder, self.tower.block.width)?);
-        Tower::load(&loader.at("vision_model"), &self.tower, self.patches, connector)
+        let resampler = self.resampler.map(|config| {
+            Resampler::load(&loader.at("perceiver_resampler"), config, self.patches + 1)
+        });
+        let connector = ResampleToKeys(
+            resampler.transpose()?,
+            CrossKeys::load(loader, &self.decoder, self.tower.block.width)?,
+        );
+        Tower::load(
+            &loader.at("vision_model"),
+            &self.tower,
+            self.patches,
+            connector,
+        )
     }
 }
 
@@ -119,7 +157,9 @@ struct ResampleToKeys(Option<Resampler>, CrossKeys);
 
 impl Connector for ResampleToKeys {
     fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
-        let latents = self.0.as_mut().map_or(&*states, |resampler| resampler.resample(tile.backend, states));
+        let latents = self.0.as_mut().map_or(&*states, |resampler| {
+            resampler.resample(tile.backend, states)
+        });
         self.1.project(tile, latents)
     }
 }

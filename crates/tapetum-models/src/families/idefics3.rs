@@ -7,7 +7,8 @@ use tapetum_media::{Filter, Reframe, Size};
 use super::{Family, Markers, Vision};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::vision::{
-    PatchOrder, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Tower, TowerConfig,
+    PatchOrder, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Tower,
+    TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
 
@@ -28,17 +29,28 @@ struct Idefics3 {
 pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let decoder = DecoderConfig::read(&config.section("text_config"), "llama")?.tied_by(config)?;
     let image = checkpoint.image_settings()?;
-    let image = image.with_defaults(json!({"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}));
+    let image = image.with_defaults(
+        json!({"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}),
+    );
 
     let pixels = PixelSettings::symmetric(Filter::Lanczos).read(&image)?;
     let defaults = json!({"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32});
-    let mut tower = TowerConfig::siglip(&config.section("vision_config"), defaults, pixels, PositionKind::Buckets)?;
-    let (merge, tile) = (config.count_or("scale_factor", 2)?, image.section("max_image_size").count("longest_edge")?);
+    let mut tower = TowerConfig::siglip(
+        &config.section("vision_config"),
+        defaults,
+        pixels,
+        PositionKind::Buckets,
+    )?;
+    let (merge, tile) = (
+        config.count_or("scale_factor", 2)?,
+        image.section("max_image_size").count("longest_edge")?,
+    );
     tower.order = PatchOrder::merged(merge);
 
     let patches = tile / tower.patch;
-    let tile_tokens =
-        checkpoint.settings("processor_config.json")?.count_or("image_seq_len", (patches / merge).pow(2))?;
+    let tile_tokens = checkpoint
+        .settings("processor_config.json")?
+        .count_or("image_seq_len", (patches / merge).pow(2))?;
     ensure!(
         patches > 0 && patches * patches == tile_tokens * merge * merge,
         "image_seq_len is {tile_tokens}, but a tile has {patches}x{patches} patches, merged {merge}x{merge}"
@@ -61,7 +73,11 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     Ok(Family {
         stop_tokens: &["<end_of_utterance>"],
         obeys_tokenizer_class: config.get::<String>("model_type")? != "smolvlm",
-        ..Family::new(decoder, TensorNames::new(&[("model.text_model.", "")]), vision)
+        ..Family::new(
+            decoder,
+            TensorNames::new(&[("model.text_model.", "")]),
+            vision,
+        )
     })
 }
 
@@ -83,7 +99,9 @@ impl Vision for Idefics3 {
     }
 
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
-        let (tile, resize) = (Size::square(self.tile), |to| Reframe::resize(to, self.tower.pixels.filter));
+        let (tile, resize) = (Size::square(self.tile), |to| {
+            Reframe::resize(to, self.tower.pixels.filter)
+        });
         let asked = options.longest_edge.unwrap_or(self.longest_edge);
         let longest_edge = options.limit(asked).max(asked.min(self.tile));
         let mut scaled = with_long_side(size, longest_edge, |side| side.next_multiple_of(2));
@@ -95,12 +113,19 @@ impl Vision for Idefics3 {
 
         if options.do_image_splitting.unwrap_or(self.splits) {
             let whole_tiles = |side: usize| side.max(1).next_multiple_of(self.tile);
-            let grid = with_long_side(scaled, whole_tiles(scaled.width.max(scaled.height)), whole_tiles);
+            let grid = with_long_side(
+                scaled,
+                whole_tiles(scaled.width.max(scaled.height)),
+                whole_tiles,
+            );
             canvas = layout.step(canvas, resize(grid));
             if grid != tile {
                 for row in 0..grid.height / self.tile {
                     for column in 0..grid.width / self.tile {
-                        let part = layout.tile(canvas, Reframe::crop(grid, column * self.tile, row * self.tile, tile));
+                        let part = layout.tile(
+                            canvas,
+                            Reframe::crop(grid, column * self.tile, row * self.tile, tile),
+                        );
                         layout.text(format!("{WRAPPER}<row_{}_col_{}>", row + 1, column + 1));
                         layout.slots(part, 0..self.tile_tokens);
                     }
@@ -118,6 +143,11 @@ impl Vision for Idefics3 {
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
         let projector = Projector::load(loader, self.projector, self.tile_tokens)?;
-        Tower::load(&loader.at("model.vision_model"), &self.tower, (self.tile / self.tower.patch).pow(2), projector)
+        Tower::load(
+            &loader.at("model.vision_model"),
+            &self.tower,
+            (self.tile / self.tower.patch).pow(2),
+            projector,
+        )
     }
 }

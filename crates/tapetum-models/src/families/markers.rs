@@ -32,7 +32,10 @@ pub struct Markers {
 
 impl Markers {
     pub(crate) fn causal(placeholder: impl Into<String>, slot: u32) -> Self {
-        Self { slot: Slot::Id(slot), ..Self::named(placeholder, "") }
+        Self {
+            slot: Slot::Id(slot),
+            ..Self::named(placeholder, "")
+        }
     }
 
     pub(crate) fn named(placeholder: impl Into<String>, slot: &'static str) -> Self {
@@ -47,21 +50,31 @@ impl Markers {
 
     /// `index` counts from 0.
     pub fn placeholder_of(&self, index: usize) -> String {
-        self.numbered
-            .map_or_else(|| self.placeholder.clone(), |[before, after]| format!("{before}{}{after}", index + 1))
+        self.numbered.map_or_else(
+            || self.placeholder.clone(),
+            |[before, after]| format!("{before}{}{after}", index + 1),
+        )
     }
 
     /// What every placeholder starts with.
     pub fn opening(&self) -> &str {
-        self.numbered.map_or(&self.placeholder, |[before, _]| before)
+        self.numbered
+            .map_or(&self.placeholder, |[before, _]| before)
     }
 
     /// If `text` starts with a placeholder, its length and, where it has one, its picture's index.
     pub fn read(&self, text: &str) -> Option<(usize, Option<usize>)> {
         let rest = text.strip_prefix(self.opening())?;
-        let Some([before, after]) = self.numbered else { return Some((self.placeholder.len(), None)) };
-        let (digits, rest) = rest.split_at(rest.bytes().take(6).take_while(u8::is_ascii_digit).count());
-        let index = digits.parse::<usize>().ok().filter(|_| rest.starts_with(after))?.wrapping_sub(1);
+        let Some([before, after]) = self.numbered else {
+            return Some((self.placeholder.len(), None));
+        };
+        let (digits, rest) =
+            rest.split_at(rest.bytes().take(6).take_while(u8::is_ascii_digit).count());
+        let index = digits
+            .parse::<usize>()
+            .ok()
+            .filter(|_| rest.starts_with(after))?
+            .wrapping_sub(1);
         Some((before.len() + digits.len() + after.len(), Some(index)))
     }
 

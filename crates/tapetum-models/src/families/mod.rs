@@ -61,13 +61,20 @@ pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
     refuse_adapter(checkpoint)?;
     let Some(config) = config else {
         let params = checkpoint.optional_settings("params.json")?;
-        let params = params
-            .with_context(|| format!("found no config.json in {}; check the model's name", checkpoint.describe()))?;
+        let params = params.with_context(|| {
+            format!(
+                "found no config.json in {}; check the model's name",
+                checkpoint.describe()
+            )
+        })?;
         return Ok((pixtral::read_params(checkpoint, &params)?, params));
     };
     let model_type: String = config.or("model_type", "unnamed".to_owned())?;
     let Some((_, read)) = REGISTRY.iter().find(|(name, _)| *name == model_type) else {
-        let architecture = config.or::<Vec<String>>("architectures", Vec::new())?.pop().unwrap_or(model_type.clone());
+        let architecture = config
+            .or::<Vec<String>>("architectures", Vec::new())?
+            .pop()
+            .unwrap_or(model_type.clone());
         let supported: Vec<&str> = REGISTRY.iter().map(|(name, _)| *name).collect();
         bail!(
             "{} is a {architecture} (model type {model_type:?}), which tapetum does not run; it runs {}",
@@ -124,15 +131,27 @@ impl Family {
     }
 
     pub fn new(decoder: DecoderConfig, names: TensorNames, vision: impl Vision + 'static) -> Self {
-        Self { vision: Some(Box::new(vision)), ..Self::text(decoder, names) }
+        Self {
+            vision: Some(Box::new(vision)),
+            ..Self::text(decoder, names)
+        }
     }
 }
 
 /// How many of a tower's `stored` layers run, if `key` indexes its states: the embeddings, then each layer's output.
 fn layers_up_to(settings: &Settings, key: &str, default: i64, stored: usize) -> Result<usize> {
-    let index = settings.or(key, default).map_err(|_| settings.unsupported(key))?;
-    let count = usize::try_from(if index < 0 { stored as i64 + 1 + index } else { index });
-    count.ok().filter(|&count| count <= stored).ok_or_else(|| settings.unsupported(key))
+    let index = settings
+        .or(key, default)
+        .map_err(|_| settings.unsupported(key))?;
+    let count = usize::try_from(if index < 0 {
+        stored as i64 + 1 + index
+    } else {
+        index
+    });
+    count
+        .ok()
+        .filter(|&count| count <= stored)
+        .ok_or_else(|| settings.unsupported(key))
 }
 
 /// Every grid of `tiles` tiles, the narrowest first.

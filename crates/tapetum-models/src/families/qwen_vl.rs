@@ -36,8 +36,15 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         "{} is a first-generation Qwen with no vision tower, which tapetum does not run",
         checkpoint.name()
     );
-    checkpoint.settings("generation_config.json")?.require("chat_format", "chatml".to_owned())?;
-    let (decoder, visual) = (read_decoder(config)?, config.section("visual").with_defaults(json!({"output_dim": 512})));
+    checkpoint
+        .settings("generation_config.json")?
+        .require("chat_format", "chatml".to_owned())?;
+    let (decoder, visual) = (
+        read_decoder(config)?,
+        config
+            .section("visual")
+            .with_defaults(json!({"output_dim": 512})),
+    );
     visual.require("output_dim", decoder.block.width)?;
     let (width, heads) = (visual.count("width")?, visual.count("heads")?);
     let names = BlockNames {
@@ -52,9 +59,18 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         activation: Activation::Gelu,
         bias: true,
     };
-    let block = BlockConfig::new(names, width, Heads::new(heads, heads, width / heads), NormConfig::layer(1e-6), mlp)?
-        .with_attention_bias(true);
-    let (patch, blocks) = (("conv1", visual.count("patch_size")?), ("transformer.resblocks", visual.count("layers")?));
+    let block = BlockConfig::new(
+        names,
+        width,
+        Heads::new(heads, heads, width / heads),
+        NormConfig::layer(1e-6),
+        mlp,
+    )?
+    .with_attention_bias(true);
+    let (patch, blocks) = (
+        ("conv1", visual.count("patch_size")?),
+        ("transformer.resblocks", visual.count("layers")?),
+    );
     let vision = QwenVl {
         markers: Markers::named("<img></img>", "<imgpad>"),
         tower: TowerConfig {
@@ -71,8 +87,12 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         },
         side: visual.count("image_size")?,
     };
-    let names =
-        TensorNames::new(&[("transformer.", ""), ("wte.", "embed_tokens."), ("h.", "layers."), ("ln_f.", "norm.")]);
+    let names = TensorNames::new(&[
+        ("transformer.", ""),
+        ("wte.", "embed_tokens."),
+        ("h.", "layers."),
+        ("ln_f.", "norm."),
+    ]);
     Ok(Family {
         stop_tokens: &["<|im_end|>", "<|im_start|>", "<|endoftext|>"],
         template: Some(TEMPLATE),
@@ -97,16 +117,25 @@ fn read_decoder(config: &Settings) -> Result<DecoderConfig> {
         out: "attn.c_proj",
         mlp_norm: "ln_2",
     };
-    (decoder.block.mlp.names, decoder.block.qkv_bias) = (MlpNames::gated("mlp.w2", "mlp.w1", "mlp.c_proj"), true);
+    (decoder.block.mlp.names, decoder.block.qkv_bias) =
+        (MlpNames::gated("mlp.w2", "mlp.w1", "mlp.c_proj"), true);
     decoder.log_scaled_after = config.or("use_logn_attn", true)?.then_some(trained);
     if config.or("use_dynamic_ntk", true)? {
         // Each doubling of the prompt past the trained length raises the base.
         let stretch = |doublings: i32| {
-            let theta = theta * (2_f64.powi(doublings + 2) - 1.0).powf(size as f64 / (size as f64 - 2.0));
-            (trained << doublings, geometric(theta as f32, size / 2).map(|frequency| (frequency, 0)).collect())
+            let theta =
+                theta * (2_f64.powi(doublings + 2) - 1.0).powf(size as f64 / (size as f64 - 2.0));
+            (
+                trained << doublings,
+                geometric(theta as f32, size / 2)
+                    .map(|frequency| (frequency, 0))
+                    .collect(),
+            )
         };
-        decoder.attention_kinds[0].rope.stretched =
-            (0..).map(stretch).take_while(|(length, _)| *length < decoder.context).collect();
+        decoder.attention_kinds[0].rope.stretched = (0..)
+            .map(stretch)
+            .take_while(|(length, _)| *length < decoder.context)
+            .collect();
     }
     Ok(decoder)
 }
@@ -118,7 +147,10 @@ impl Vision for QwenVl {
 
     fn layout(&self, size: Size, _: usize, _: &LayoutOptions) -> Layout {
         let mut layout = Layout::new(size);
-        let tile = layout.tile(Layout::ORIGINAL, Reframe::resize(Size::square(self.side), Filter::Bicubic));
+        let tile = layout.tile(
+            Layout::ORIGINAL,
+            Reframe::resize(Size::square(self.side), Filter::Bicubic),
+        );
         layout.text("<img>");
         layout.slots(tile, 0..self.pooling.queries);
         layout.text("</img>");

@@ -7,6 +7,12 @@ use crate::DecoderConfig;
 use crate::checkpoint::{Checkpoint, Settings, TensorNames};
 
 pub fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
-    let family = Family::text(DecoderConfig::read(config, "llama")?, TensorNames::new(&[("model.", "")]));
-    Ok(Family { obeys_tokenizer_class: config.get::<String>("model_type")? != "mistral", ..family })
+    let family = Family::text(
+        DecoderConfig::read(config, "llama")?,
+        TensorNames::new(&[("model.", "")]),
+    );
+    Ok(Family {
+        obeys_tokenizer_class: config.get::<String>("model_type")? != "mistral",
+        ..family
+    })
 }

@@ -45,7 +45,10 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let mut decoder = DecoderConfig::internlm2(config)?;
     decoder.block.picture_rank = Some(config.count_or("plora_rank", 256)?);
     let side = config.count("img_size")?;
-    let vision = config.section("vision_config").without("image_size").with_defaults(json!({"image_size": side}));
+    let vision = config
+        .section("vision_config")
+        .without("image_size")
+        .with_defaults(json!({"image_size": side}));
     let tower = TowerConfig::clip_large(&vision, PixelSettings::clip(Filter::Bicubic))?;
     let outputs = decoder.block.width;
     let mlp = MlpConfig {
@@ -56,14 +59,22 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     };
     let vision = XComposer {
         markers: Markers::named("<ImageHere>", "<unk>"),
-        projector: ProjectorConfig { norm: None, inputs: tower.block.width, projection: Projection::Mlp(mlp), outputs },
+        projector: ProjectorConfig {
+            norm: None,
+            inputs: tower.block.width,
+            projection: Projection::Mlp(mlp),
+            outputs,
+        },
         patches: tower.fixed_patches(Size::square(side))?,
         tower,
         side,
     };
     let names = TensorNames::new(&[&[("model.", "")][..], &DecoderConfig::META_PREFIXES].concat());
     // The 4-bit checkpoint keeps each layer's own weights one level down.
-    let names = TensorNames { infixes: &[(".linear.", ".")], ..names.ignoring(["post_layernorm"]) };
+    let names = TensorNames {
+        infixes: &[(".linear.", ".")],
+        ..names.ignoring(["post_layernorm"])
+    };
     Ok(Family {
         stop_tokens: &["[UNUSED_TOKEN_145]", "</s>"],
         own_template: Some(TEMPLATE.replace("SYSTEM", &Value::from(SYSTEM).to_string())),
@@ -79,7 +90,10 @@ impl Vision for XComposer {
     /// The text after each picture is tokenized on its own, with a BOS token.
     fn layout(&self, size: Size, _: usize, _: &LayoutOptions) -> Layout {
         let mut layout = Layout::new(size);
-        let tile = layout.tile(Layout::ORIGINAL, Reframe::resize(Size::square(self.side), Filter::Bicubic));
+        let tile = layout.tile(
+            Layout::ORIGINAL,
+            Reframe::resize(Size::square(self.side), Filter::Bicubic),
+        );
         layout.slots(tile, 0..self.patches);
         layout.text("<s>");
         layout
@@ -87,11 +101,18 @@ impl Vision for XComposer {
 
     /// Between two pictures there is no text, and so no such token. Matches overlap, so it takes two passes.
     fn tidy(&self, prompt: String) -> String {
-        (0..2).fold(prompt, |prompt, _| prompt.replace("<unk><s><unk>", "<unk><unk>"))
+        (0..2).fold(prompt, |prompt, _| {
+            prompt.replace("<unk><s><unk>", "<unk><unk>")
+        })
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
         let projector = Projector::load(loader, self.projector, self.patches)?;
-        Tower::load(&loader.at("vit.vision_tower.vision_model"), &self.tower, self.patches, projector)
+        Tower::load(
+            &loader.at("vit.vision_tower.vision_model"),
+            &self.tower,
+            self.patches,
+            projector,
+        )
     }
 }

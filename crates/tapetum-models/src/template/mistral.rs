@@ -27,15 +27,26 @@ impl<'a> Turn<'a> {
     }
 
     fn content(&self) -> String {
-        self.parts.iter().map(|part| part.as_deref().unwrap_or("[IMG]")).collect()
+        self.parts
+            .iter()
+            .map(|part| part.as_deref().unwrap_or("[IMG]"))
+            .collect()
     }
 
     fn user(mut self, system: &str) -> String {
         if matches!(self.parts[..], [Some(_), None]) {
             self.parts.reverse();
         }
-        let boundary = if self.parts.contains(&None) { BOUNDARY.to_string() } else { String::new() };
-        let opening = if system.is_empty() { String::new() } else { format!("{system}{PARAGRAPH}{boundary}") };
+        let boundary = if self.parts.contains(&None) {
+            BOUNDARY.to_string()
+        } else {
+            String::new()
+        };
+        let opening = if system.is_empty() {
+            String::new()
+        } else {
+            format!("{system}{PARAGRAPH}{boundary}")
+        };
         format!("[INST]{opening}{}[/INST]", self.content())
     }
 
@@ -47,17 +58,29 @@ impl<'a> Turn<'a> {
             }
             written
         };
-        let calls: Vec<Value> =
-            self.messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten().map(call).collect();
-        let calls = if calls.is_empty() { String::new() } else { format!("[TOOL_CALLS]{}", dumps(&calls.into())) };
+        let calls: Vec<Value> = self
+            .messages
+            .iter()
+            .filter_map(|message| message["tool_calls"].as_array())
+            .flatten()
+            .map(call)
+            .collect();
+        let calls = if calls.is_empty() {
+            String::new()
+        } else {
+            format!("[TOOL_CALLS]{}", dumps(&calls.into()))
+        };
         format!("{}{calls}</s>", self.content().trim_end_matches(' '))
     }
 
     /// The format has no place for pictures in a result, so they follow it.
     fn tool(&self) -> String {
         let text: String = self.parts.iter().flatten().map(String::as_str).collect();
-        let content =
-            if text.is_empty() { json!({}) } else { serde_json::from_str(&text).unwrap_or(Value::from(text)) };
+        let content = if text.is_empty() {
+            json!({})
+        } else {
+            serde_json::from_str(&text).unwrap_or(Value::from(text))
+        };
         let result = json!({"content": content, "call_id": self.messages[0]["tool_call_id"]});
         format!(
             "[TOOL_RESULTS]{}{}[/TOOL_RESULTS]",
@@ -69,8 +92,18 @@ impl<'a> Turn<'a> {
 
 /// The system text and the tools go with the last user turn.
 pub fn render(variables: &Map<String, Value>) -> Result<String, String> {
-    let list = |key: &str| variables.get(key).and_then(Value::as_array).into_iter().flatten();
-    let new_turn = |role| Turn { role, parts: Vec::new(), messages: Vec::new() };
+    let list = |key: &str| {
+        variables
+            .get(key)
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
+    };
+    let new_turn = |role| Turn {
+        role,
+        parts: Vec::new(),
+        messages: Vec::new(),
+    };
     let (mut system, mut turns) = (new_turn("system"), Vec::<Turn<'_>>::new());
     let mut previous = "system";
     for message in list("messages") {
@@ -78,20 +111,30 @@ pub fn render(variables: &Map<String, Value>) -> Result<String, String> {
         if (std::mem::replace(&mut previous, role) != role || role == "tool") && role != "system" {
             turns.push(new_turn(role));
         }
-        turns.last_mut().filter(|_| role != "system").unwrap_or(&mut system).add(message);
+        turns
+            .last_mut()
+            .filter(|_| role != "system")
+            .unwrap_or(&mut system)
+            .add(message);
     }
     if turns.first().is_none_or(|turn| turn.role != "user") {
         turns.insert(0, new_turn("user"));
     }
     let tool = |tool: &Value| {
-        let (function, description) = (&tool["function"], tool["function"]["description"].as_str().unwrap_or_default());
+        let (function, description) = (
+            &tool["function"],
+            tool["function"]["description"].as_str().unwrap_or_default(),
+        );
         json!({"type": "function", "function": {"name": function["name"], "description": description, "parameters": function["parameters"]}})
     };
     let tools: Vec<Value> = list("tools").map(tool).collect();
     let offer = if tools.is_empty() {
         String::new()
     } else {
-        format!("[AVAILABLE_TOOLS]{}[/AVAILABLE_TOOLS]", dumps(&tools.into()))
+        format!(
+            "[AVAILABLE_TOOLS]{}[/AVAILABLE_TOOLS]",
+            dumps(&tools.into())
+        )
     };
     let last_user = turns.iter().rposition(|turn| turn.role == "user");
     let write = |(index, turn): (usize, Turn<'_>)| match turn.role {
@@ -100,5 +143,8 @@ pub fn render(variables: &Map<String, Value>) -> Result<String, String> {
         "tool" => turn.tool(),
         _ => turn.user(""),
     };
-    Ok(["<s>".to_owned()].into_iter().chain(turns.into_iter().enumerate().map(write)).collect())
+    Ok(["<s>".to_owned()]
+        .into_iter()
+        .chain(turns.into_iter().enumerate().map(write))
+        .collect())
 }

@@ -36,11 +36,16 @@ impl ChatTemplate {
         if let Some(source) = checkpoint.text("chat_template.jinja")? {
             return Ok(Some(source));
         }
-        for file in ["chat_template.json", "processor_config.json", "tokenizer_config.json"] {
+        for file in [
+            "chat_template.json",
+            "processor_config.json",
+            "tokenizer_config.json",
+        ] {
             let source = match checkpoint.settings(file)?.value("chat_template") {
-                Some(Value::Array(named)) => {
-                    named.iter().find(|entry| entry["name"] == "default").map(|entry| entry["template"].clone())
-                }
+                Some(Value::Array(named)) => named
+                    .iter()
+                    .find(|entry| entry["name"] == "default")
+                    .map(|entry| entry["template"].clone()),
                 other => other.cloned(),
             };
             if let Some(Value::String(source)) = source {
@@ -55,12 +60,18 @@ impl ChatTemplate {
         let mut template = Self {
             constants,
             source: source.to_owned(),
-            ..Self::from_fn(source.contains("tool_calls"), move |variables| jinja.render(variables))
+            ..Self::from_fn(source.contains("tool_calls"), move |variables| {
+                jinja.render(variables)
+            })
         };
-        template.forms = [&["system", "user"][..], &["user"], &["user", "assistant"]].map(|roles| {
-            let shows = |list| template.shows(roles, list);
-            ContentForms { string: shows(false), list: shows(true) }
-        });
+        template.forms =
+            [&["system", "user"][..], &["user"], &["user", "assistant"]].map(|roles| {
+                let shows = |list| template.shows(roles, list);
+                ContentForms {
+                    string: shows(false),
+                    list: shows(true),
+                }
+            });
         Ok(template)
     }
 
@@ -69,8 +80,17 @@ impl ChatTemplate {
         knows_tools: bool,
         render: impl Fn(&Map<String, Value>) -> Result<String, String> + Send + Sync + 'static,
     ) -> Self {
-        let forms = [ContentForms { string: false, list: true }; 3];
-        Self { render: Box::new(render), source: String::new(), knows_tools, constants: Map::new(), forms }
+        let forms = [ContentForms {
+            string: false,
+            list: true,
+        }; 3];
+        Self {
+            render: Box::new(render),
+            source: String::new(),
+            knows_tools,
+            constants: Map::new(),
+            forms,
+        }
     }
 
     pub(crate) fn mistral() -> Self {
@@ -80,7 +100,13 @@ impl ChatTemplate {
     /// Tries one form of content on the last of `roles` that is not a user's, with a user turn in a form that works.
     fn shows(&self, roles: &[&str], list: bool) -> bool {
         const PROBE: &str = "tapetum-probe";
-        let content = |text: &str, list: bool| if list { json!([{"type": "text", "text": text}]) } else { json!(text) };
+        let content = |text: &str, list: bool| {
+            if list {
+                json!([{"type": "text", "text": text}])
+            } else {
+                json!(text)
+            }
+        };
         [false, true].into_iter().any(|user_list| {
             let message = |&role: &&str| {
                 let tested = role != "user" || roles.len() == 1;
@@ -96,13 +122,21 @@ impl ChatTemplate {
     /// What it writes around a conversation whose texts are all `x`, with a system message if it takes one.
     pub(crate) fn example(&self) -> Option<String> {
         let message = |role: &&str| {
-            let content = if self.forms(role).string { json!("x") } else { json!([{"type": "text", "text": "x"}]) };
+            let content = if self.forms(role).string {
+                json!("x")
+            } else {
+                json!([{"type": "text", "text": "x"}])
+            };
             json!({"role": role, "content": content})
         };
         let roles = ["system", "user", "assistant", "user"];
         [&roles[..], &roles[1..]].into_iter().find_map(|roles| {
             let messages = ("messages".to_owned(), roles.iter().map(message).collect());
-            self.render(Map::from_iter([messages, ("add_generation_prompt".to_owned(), true.into())])).ok()
+            self.render(Map::from_iter([
+                messages,
+                ("add_generation_prompt".to_owned(), true.into()),
+            ]))
+            .ok()
         })
     }
 

@@ -17,7 +17,10 @@ use crate::checkpoint::Settings;
 pub fn assemble(vocabulary: &str, merges: &str, config: &Settings) -> Result<String> {
     config.require("tokenizer_class", "Qwen2Tokenizer".to_owned())?;
     let vocabulary: Value = serde_json::from_str(vocabulary).context("vocab.json is not valid")?;
-    let merges: Vec<&str> = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
+    let merges: Vec<&str> = merges
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with("#version"))
+        .collect();
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     let words = json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
     let file = json!({
@@ -29,28 +32,56 @@ pub fn assemble(vocabulary: &str, merges: &str, config: &Settings) -> Result<Str
     Ok(file.to_string())
 }
 
-pub fn read(text: &str, config: &Settings, roles: BTreeMap<String, String>, obeys_class: bool) -> Result<Tokenizer> {
+pub fn read(
+    text: &str,
+    config: &Settings,
+    roles: BTreeMap<String, String>,
+    obeys_class: bool,
+) -> Result<Tokenizer> {
     let invalid = |error| anyhow!("tokenizer.json is not valid: {error}");
     let mut inner = tokenizers::Tokenizer::from_bytes(text).map_err(invalid)?;
-    inner.with_padding(None).with_truncation(None).map_err(invalid)?;
+    inner
+        .with_padding(None)
+        .with_truncation(None)
+        .map_err(invalid)?;
     let decoder = serde_json::to_string(&inner.get_decoder())?;
     let byte_level = decoder.contains("ByteLevel");
 
     if obeys_class {
         follow_class(&mut inner, config, byte_level)?;
     }
-    let mut listed: Vec<(u32, AddedToken)> =
-        config.or::<BTreeMap<u32, AddedToken>>("added_tokens_decoder", [].into())?.into_iter().collect();
-    listed.retain(|(_, token)| !inner.get_added_vocabulary().get_vocab().contains_key(&token.content));
-    inner.add_tokens(listed.into_iter().map(|(_, token)| token)).map_err(invalid)?;
+    let mut listed: Vec<(u32, AddedToken)> = config
+        .or::<BTreeMap<u32, AddedToken>>("added_tokens_decoder", [].into())?
+        .into_iter()
+        .collect();
+    listed.retain(|(_, token)| {
+        !inner
+            .get_added_vocabulary()
+            .get_vocab()
+            .contains_key(&token.content)
+    });
+    inner
+        .add_tokens(listed.into_iter().map(|(_, token)| token))
+        .map_err(invalid)?;
 
-    let probe = Encoding::from_tokens(vec![tokenizers::Token::new(u32::MAX, String::new(), (0, 0))], 0);
+    let probe = Encoding::from_tokens(
+        vec![tokenizers::Token::new(u32::MAX, String::new(), (0, 0))],
+        0,
+    );
     let framed = inner.post_process(probe, None, true).map_err(invalid)?;
-    let mut sides = framed.get_ids().split(|&token| token == u32::MAX).map(<[u32]>::to_vec);
+    let mut sides = framed
+        .get_ids()
+        .split(|&token| token == u32::MAX)
+        .map(<[u32]>::to_vec);
 
     Ok(Tokenizer {
         tokens: vocabulary(&inner, byte_level),
-        added: inner.get_added_vocabulary().get_vocab().iter().map(|(name, &token)| (name.clone(), token)).collect(),
+        added: inner
+            .get_added_vocabulary()
+            .get_vocab()
+            .iter()
+            .map(|(name, &token)| (name.clone(), token))
+            .collect(),
         adds_space: decoder.contains("Strip") || decoder.contains("Metaspace"),
         frame: [(); 2].map(|()| sides.next().unwrap_or_default()),
         roles,
@@ -59,13 +90,25 @@ pub fn read(text: &str, config: &Settings, roles: BTreeMap<String, String>, obey
 }
 
 /// For these two classes, `transformers` takes only the vocabulary from the file and builds the rest itself.
-fn follow_class(inner: &mut tokenizers::Tokenizer, config: &Settings, byte_level: bool) -> Result<()> {
-    match config.or("tokenizer_class", String::new())?.trim_end_matches("Fast") {
-        "GPT2Tokenizer" => {
-            inner.with_pre_tokenizer(Some(ByteLevel::new(config.or("add_prefix_space", false)?, true, true)))
-        }
+fn follow_class(
+    inner: &mut tokenizers::Tokenizer,
+    config: &Settings,
+    byte_level: bool,
+) -> Result<()> {
+    match config
+        .or("tokenizer_class", String::new())?
+        .trim_end_matches("Fast")
+    {
+        "GPT2Tokenizer" => inner.with_pre_tokenizer(Some(ByteLevel::new(
+            config.or("add_prefix_space", false)?,
+            true,
+            true,
+        ))),
         "LlamaTokenizer" if !byte_level => {
-            let scheme = match (config.or("add_prefix_space", true)?, config.or("legacy", false)?) {
+            let scheme = match (
+                config.or("add_prefix_space", true)?,
+                config.or("legacy", false)?,
+            ) {
                 (false, _) => PrependScheme::Never,
                 (true, false) => PrependScheme::First,
                 (true, true) => PrependScheme::Always,
@@ -74,7 +117,9 @@ fn follow_class(inner: &mut tokenizers::Tokenizer, config: &Settings, byte_level
         }
         _ => return Ok(()),
     };
-    inner.with_normalizer(None::<NormalizerWrapper>).map_err(|error| anyhow!(error))?;
+    inner
+        .with_normalizer(None::<NormalizerWrapper>)
+        .map_err(|error| anyhow!(error))?;
     Ok(())
 }
 
@@ -82,22 +127,37 @@ fn vocabulary(inner: &tokenizers::Tokenizer, byte_level: bool) -> Vec<Token> {
     // A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on, in order.
     let (printable, hidden): (Vec<u8>, Vec<u8>) =
         (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..));
-    let alphabet: HashMap<char, u8> =
-        printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(hidden)).collect();
+    let alphabet: HashMap<char, u8> = printable
+        .into_iter()
+        .map(|byte| (char::from(byte), byte))
+        .chain(('\u{100}'..).zip(hidden))
+        .collect();
     let spelled_bytes = |name: &str| -> Option<Vec<u8>> {
         if byte_level {
-            return name.chars().map(|character| alphabet.get(&character).copied()).collect();
+            return name
+                .chars()
+                .map(|character| alphabet.get(&character).copied())
+                .collect();
         }
-        let fallback = name.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
+        let fallback = name
+            .strip_prefix("<0x")
+            .and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
         Some(fallback.map_or_else(|| name.replace('▁', " ").into_bytes(), |byte| vec![byte]))
     };
 
     let (names, added) = (inner.get_vocab(true), inner.get_added_tokens_decoder());
-    let mut tokens = vec![Token::default(); names.values().max().map_or(0, |&last| last as usize + 1)];
+    let mut tokens =
+        vec![Token::default(); names.values().max().map_or(0, |&last| last as usize + 1)];
     for (name, id) in names {
         let special = added.get(&id).is_some_and(|token| token.special);
-        let bytes = spelled_bytes(&name).filter(|_| !special).unwrap_or_else(|| name.clone().into_bytes());
-        tokens[id as usize] = Token { name, bytes, special };
+        let bytes = spelled_bytes(&name)
+            .filter(|_| !special)
+            .unwrap_or_else(|| name.clone().into_bytes());
+        tokens[id as usize] = Token {
+            name,
+            bytes,
+            special,
+        };
     }
     tokens
 }
@@ -106,7 +166,9 @@ impl Splitter for tokenizers::Tokenizer {
     /// The library's own steps, with the breaker dropped once added tokens have been matched.
     fn split(&self, text: &str, breaker: Option<char>) -> Result<Vec<u32>> {
         let steps = || -> tokenizers::Result<Encoding> {
-            let mut pieces = self.get_added_vocabulary().extract_and_normalize(self.get_normalizer(), text);
+            let mut pieces = self
+                .get_added_vocabulary()
+                .extract_and_normalize(self.get_normalizer(), text);
             if let Some(breaker) = breaker.filter(|&breaker| text.contains(breaker)) {
                 pieces.normalize(|piece| {
                     piece.filter(|character| character != breaker);
@@ -119,7 +181,8 @@ impl Splitter for tokenizers::Tokenizer {
             pieces.tokenize(|piece| self.get_model().tokenize(piece.get()))?;
             pieces.into_encoding(None, 0, OffsetType::None)
         };
-        let encoding = steps().map_err(|error| anyhow!("the text could not be tokenized: {error}"))?;
+        let encoding =
+            steps().map_err(|error| anyhow!("the text could not be tokenized: {error}"))?;
         Ok(encoding.get_ids().to_vec())
     }
 }

@@ -20,8 +20,16 @@ use crate::checkpoint::Checkpoint;
 /// For publishers who tokenize a prompt in parts. With their models no token spans it, and it gives none.
 pub const BOUNDARY: char = '\u{fdd0}';
 
-const ROLES: [&str; 8] =
-    ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "image_token", "boi_token", "eoi_token"];
+const ROLES: [&str; 8] = [
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "pad_token",
+    "sep_token",
+    "image_token",
+    "boi_token",
+    "eoi_token",
+];
 
 /// Settings give a token as its text, or as an object that has it.
 fn token_name(token: &Value) -> Option<&str> {
@@ -31,8 +39,11 @@ fn token_name(token: &Value) -> Option<&str> {
 /// Tokenizing takes hundreds of times the memory of a text, so long texts go one at a time. They queue by size, so that
 /// none waits for one that is far longer.
 fn wait_for_turn(bytes: usize) -> Option<MutexGuard<'static, ()>> {
-    static QUEUES: [(usize, Mutex<()>); 3] =
-        [(1 << 20, Mutex::new(())), (128 << 10, Mutex::new(())), (16 << 10, Mutex::new(()))];
+    static QUEUES: [(usize, Mutex<()>); 3] = [
+        (1 << 20, Mutex::new(())),
+        (128 << 10, Mutex::new(())),
+        (16 << 10, Mutex::new(())),
+    ];
     let (_, queue) = QUEUES.iter().find(|(least, _)| bytes >= *least)?;
     Some(queue.lock().unwrap_or_else(PoisonError::into_inner))
 }
@@ -47,7 +58,11 @@ struct InParts(Box<dyn Splitter>);
 
 impl Splitter for InParts {
     fn split(&self, text: &str, breaker: Option<char>) -> Result<Vec<u32>> {
-        Ok(text.split(BOUNDARY).map(|part| self.0.split(part, breaker)).collect::<Result<Vec<_>>>()?.concat())
+        Ok(text
+            .split(BOUNDARY)
+            .map(|part| self.0.split(part, breaker))
+            .collect::<Result<Vec<_>>>()?
+            .concat())
     }
 }
 
@@ -61,7 +76,11 @@ struct Token {
 
 impl Token {
     fn whole(name: &str, special: bool) -> Self {
-        Self { name: name.to_owned(), bytes: name.into(), special }
+        Self {
+            name: name.to_owned(),
+            bytes: name.into(),
+            special,
+        }
     }
 }
 
@@ -81,16 +100,28 @@ pub struct Tokenizer {
 impl Tokenizer {
     pub(crate) fn tekken(checkpoint: &Checkpoint) -> Result<Self> {
         tekken::read(
-            &checkpoint.text("tekken.json")?.with_context(|| format!("{} has no tekken.json", checkpoint.name()))?,
+            &checkpoint
+                .text("tekken.json")?
+                .with_context(|| format!("{} has no tekken.json", checkpoint.name()))?,
         )
     }
 
     /// Reads the first kind of file that the checkpoint has. With `obeys_class`, its class may change the pipeline.
     pub(crate) fn read(checkpoint: &Checkpoint, obeys_class: bool) -> Result<Self> {
         let config = checkpoint.settings("tokenizer_config.json")?;
-        let (extra, older) = (config.section("extra_special_tokens"), checkpoint.settings("special_tokens_map.json")?);
-        let name = |role| [&config, &extra, &older].into_iter().find_map(|file| token_name(file.value(role)?));
-        let roles = ROLES.into_iter().filter_map(|role| Some((role.to_owned(), name(role)?.to_owned()))).collect();
+        let (extra, older) = (
+            config.section("extra_special_tokens"),
+            checkpoint.settings("special_tokens_map.json")?,
+        );
+        let name = |role| {
+            [&config, &extra, &older]
+                .into_iter()
+                .find_map(|file| token_name(file.value(role)?))
+        };
+        let roles = ROLES
+            .into_iter()
+            .filter_map(|role| Some((role.to_owned(), name(role)?.to_owned())))
+            .collect();
         if let Some(text) = checkpoint.text("tokenizer.json")? {
             return json::read(&text, &config, roles, obeys_class);
         }
@@ -101,16 +132,29 @@ impl Tokenizer {
         if let Some(text) = checkpoint.text("qwen.tiktoken")? {
             return ranked::read_qwen(&text).context("qwen.tiktoken is not valid");
         }
-        match (checkpoint.text("vocab.json")?, checkpoint.text("merges.txt")?) {
-            (Some(vocabulary), Some(merges)) => {
-                json::read(&json::assemble(&vocabulary, &merges, &config)?, &config, roles, false)
-            }
-            _ => bail!("{} has no tokenizer.json, nor any other tokenizer file", checkpoint.name()),
+        match (
+            checkpoint.text("vocab.json")?,
+            checkpoint.text("merges.txt")?,
+        ) {
+            (Some(vocabulary), Some(merges)) => json::read(
+                &json::assemble(&vocabulary, &merges, &config)?,
+                &config,
+                roles,
+                false,
+            ),
+            _ => bail!(
+                "{} has no tokenizer.json, nor any other tokenizer file",
+                checkpoint.name()
+            ),
         }
     }
 
     /// Older checkpoints list added tokens only in `added_tokens.json`. Unknown here, they would be split as text.
-    pub(crate) fn check_added_tokens(&self, checkpoint: &Checkpoint, vocabulary: usize) -> Result<()> {
+    pub(crate) fn check_added_tokens(
+        &self,
+        checkpoint: &Checkpoint,
+        vocabulary: usize,
+    ) -> Result<()> {
         if checkpoint.file("tokenizer.json")?.is_some() {
             return Ok(());
         }
@@ -128,7 +172,10 @@ impl Tokenizer {
 
     /// Makes it obey [`BOUNDARY`].
     pub(crate) fn in_parts(self) -> Self {
-        Self { splitter: Box::new(InParts(self.splitter)), ..self }
+        Self {
+            splitter: Box::new(InParts(self.splitter)),
+            ..self
+        }
     }
 
     /// Special tokens in `text` count, unless `shield` has covered them.
@@ -144,25 +191,45 @@ impl Tokenizer {
 
     /// Empty for a row of the model's vocabulary that the tokenizer does not have.
     pub fn bytes(&self, token: u32) -> &[u8] {
-        self.tokens.get(token as usize).map_or(&[], |token| &token.bytes)
+        self.tokens
+            .get(token as usize)
+            .map_or(&[], |token| &token.bytes)
     }
 
     pub fn name(&self, token: u32) -> &str {
-        self.tokens.get(token as usize).map_or("", |token| &token.name)
+        self.tokens
+            .get(token as usize)
+            .map_or("", |token| &token.name)
     }
 
     pub fn is_special(&self, token: u32) -> bool {
-        self.tokens.get(token as usize).is_some_and(|token| token.special)
+        self.tokens
+            .get(token as usize)
+            .is_some_and(|token| token.special)
     }
 
     pub fn decode(&self, tokens: &[u32]) -> String {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.bytes(token)).copied().collect();
-        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.adds_space).unwrap_or(&bytes)).into_owned()
+        let bytes: Vec<u8> = tokens
+            .iter()
+            .flat_map(|&token| self.bytes(token))
+            .copied()
+            .collect();
+        String::from_utf8_lossy(
+            bytes
+                .strip_prefix(b" ")
+                .filter(|_| self.adds_space)
+                .unwrap_or(&bytes),
+        )
+        .into_owned()
     }
 
     /// The most bytes that one token stands for.
     pub fn longest_token(&self) -> usize {
-        self.tokens.iter().map(|token| token.bytes.len()).max().unwrap_or(1)
+        self.tokens
+            .iter()
+            .map(|token| token.bytes.len())
+            .max()
+            .unwrap_or(1)
     }
 
     pub fn added_token(&self, name: &str) -> Option<u32> {
@@ -170,7 +237,10 @@ impl Tokenizer {
     }
 
     pub fn special_names(&self) -> impl Iterator<Item = &str> {
-        self.added.iter().filter(|(_, token)| self.is_special(**token)).map(|(name, _)| name.as_str())
+        self.added
+            .iter()
+            .filter(|(_, token)| self.is_special(**token))
+            .map(|(name, _)| name.as_str())
     }
 
     pub fn roles(&self) -> &BTreeMap<String, String> {

@@ -14,14 +14,30 @@ pub struct Shield {
 
 impl Shield {
     /// `None` if `texts` leave no private-use character free.
-    pub fn new<'a>(guarded: impl Iterator<Item = &'a str>, texts: impl Iterator<Item = &'a str>) -> Option<Self> {
+    pub fn new<'a>(
+        guarded: impl Iterator<Item = &'a str>,
+        texts: impl Iterator<Item = &'a str>,
+    ) -> Option<Self> {
         let candidates = '\u{f0000}'..='\u{10fffd}';
-        let taken: HashSet<char> = texts.flat_map(str::chars).filter(|c| candidates.contains(c)).collect();
+        let taken: HashSet<char> = texts
+            .flat_map(str::chars)
+            .filter(|c| candidates.contains(c))
+            .collect();
         let breaker = candidates.into_iter().find(|c| !taken.contains(c))?;
-        let mut guarded: Vec<String> = guarded.filter(|name| name.chars().count() > 1).map(str::to_owned).collect();
+        let mut guarded: Vec<String> = guarded
+            .filter(|name| name.chars().count() > 1)
+            .map(str::to_owned)
+            .collect();
         guarded.sort_unstable();
-        let first_characters = guarded.iter().filter_map(|name| name.chars().next()).collect();
-        Some(Self { breaker, guarded, first_characters })
+        let first_characters = guarded
+            .iter()
+            .filter_map(|name| name.chars().next())
+            .collect();
+        Some(Self {
+            breaker,
+            guarded,
+            first_characters,
+        })
     }
 
     pub(super) fn breaker(&self) -> char {
@@ -33,7 +49,10 @@ impl Shield {
         let (end, mut covered) = (text.trim_end().len(), String::with_capacity(text.len()));
         for (index, character) in text.char_indices() {
             covered.push(character);
-            if index < end && self.first_characters.contains(&character) && self.begins_guarded(&text[index..end]) {
+            if index < end
+                && self.first_characters.contains(&character)
+                && self.begins_guarded(&text[index..end])
+            {
                 covered.push(self.breaker);
             }
         }
@@ -48,7 +67,10 @@ impl Shield {
     fn begins_guarded(&self, rest: &str) -> bool {
         for (index, character) in rest.char_indices() {
             let prefix = &rest[..index + character.len_utf8()];
-            match self.guarded.get(self.guarded.partition_point(|name| name.as_str() < prefix)) {
+            match self
+                .guarded
+                .get(self.guarded.partition_point(|name| name.as_str() < prefix))
+            {
                 Some(name) if name == prefix => return true,
                 Some(name) if name.starts_with(prefix) => {}
                 _ => return false,

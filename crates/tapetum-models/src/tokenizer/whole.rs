@@ -11,7 +11,12 @@ pub struct WholeTokens {
 impl WholeTokens {
     pub fn new<'a>(tokens: impl Iterator<Item = (&'a str, u32)>) -> Result<Self> {
         let (names, ids): (Vec<&str>, _) = tokens.filter(|(name, _)| !name.is_empty()).unzip();
-        Ok(Self { names: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(names)?, ids })
+        Ok(Self {
+            names: AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(names)?,
+            ids,
+        })
     }
 
     /// Each stretch of other text, which may be empty, with the token that follows it.

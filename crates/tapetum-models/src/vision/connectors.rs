@@ -18,7 +18,9 @@ pub struct TileContext<'a> {
 impl TileContext<'_> {
     /// Features of one depth.
     pub fn keep(&self, rows: &Matrix) -> Features {
-        Features { depths: vec![self.store.keep(self.backend, rows)] }
+        Features {
+            depths: vec![self.store.keep(self.backend, rows)],
+        }
     }
 }
 
@@ -33,7 +35,12 @@ pub trait Connector: Send {
     }
 
     /// Further depths, from the states after a layer, which it leaves as they are.
-    fn connect_layer(&mut self, _tile: &TileContext<'_>, _layer: usize, _states: &mut Matrix) -> Features {
+    fn connect_layer(
+        &mut self,
+        _tile: &TileContext<'_>,
+        _layer: usize,
+        _states: &mut Matrix,
+    ) -> Features {
         Features::default()
     }
 }
@@ -41,7 +48,12 @@ pub trait Connector: Send {
 /// Puts `rows` after the first `kept` rows of `out`, such as a separator after a tile's features.
 pub fn join_rows(backend: &dyn Backend, kept: usize, rows: &Matrix, out: &mut Matrix) {
     out.reshape(kept + rows.rows(), rows.width());
-    backend.scatter_rows(rows, &(kept as u32..out.rows() as u32).collect::<Vec<_>>(), Placement::Replace, out);
+    backend.scatter_rows(
+        rows,
+        &(kept as u32..out.rows() as u32).collect::<Vec<_>>(),
+        Placement::Replace,
+        out,
+    );
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,8 +82,16 @@ pub struct ProjectorSpace {
 }
 
 impl ProjectorSpace {
-    pub fn reserve(loader: &Loader<'_>, config: ProjectorConfig, max_tokens: usize) -> Result<Self> {
-        let inside = if let Projection::Mlp(mlp) = config.projection { mlp.width } else { 0 };
+    pub fn reserve(
+        loader: &Loader<'_>,
+        config: ProjectorConfig,
+        max_tokens: usize,
+    ) -> Result<Self> {
+        let inside = if let Projection::Mlp(mlp) = config.projection {
+            mlp.width
+        } else {
+            0
+        };
         Ok(Self {
             normed: loader.activations(max_tokens * config.norm.map_or(0, |_| config.inputs))?,
             wide: loader.activations(max_tokens * inside)?,
@@ -94,19 +114,37 @@ pub struct ProjectorLayers {
 
 impl ProjectorLayers {
     pub fn load(loader: &Loader<'_>, config: ProjectorConfig) -> Result<Self> {
-        let ProjectorConfig { inputs, outputs, .. } = config;
+        let ProjectorConfig {
+            inputs, outputs, ..
+        } = config;
         let layers = match config.projection {
-            Projection::Linear(name) => Layers::Linear(loader.linear(name, outputs, inputs, false)?),
+            Projection::Linear(name) => {
+                Layers::Linear(loader.linear(name, outputs, inputs, false)?)
+            }
             Projection::Mlp(mlp) => Layers::Mlp(Mlp::load(loader, mlp, inputs, outputs)?),
         };
-        let norm = config.norm.map(|(name, width, norm)| loader.norm(name, &[width], norm)).transpose()?;
-        Ok(Self { inputs, norm, layers })
+        let norm = config
+            .norm
+            .map(|(name, width, norm)| loader.norm(name, &[width], norm))
+            .transpose()?;
+        Ok(Self {
+            inputs,
+            norm,
+            layers,
+        })
     }
 
     /// `[tokens, outputs]`
-    pub fn apply<'a>(&self, backend: &dyn Backend, states: &mut Matrix, space: &'a mut ProjectorSpace) -> &'a Matrix {
-        let (ProjectorSpace { normed, wide, out }, rows, width) = (space, states.rows(), states.width());
-        let set_width = |matrix: &mut Matrix, columns: usize| matrix.reshape(rows * width / columns, columns);
+    pub fn apply<'a>(
+        &self,
+        backend: &dyn Backend,
+        states: &mut Matrix,
+        space: &'a mut ProjectorSpace,
+    ) -> &'a Matrix {
+        let (ProjectorSpace { normed, wide, out }, rows, width) =
+            (space, states.rows(), states.width());
+        let set_width =
+            |matrix: &mut Matrix, columns: usize| matrix.reshape(rows * width / columns, columns);
         let merged = match &self.norm {
             Some(norm) => {
                 set_width(states, norm.scale.width());
@@ -129,7 +167,10 @@ pub struct Projector(ProjectorLayers, ProjectorSpace);
 
 impl Projector {
     pub fn load(loader: &Loader<'_>, config: ProjectorConfig, max_tokens: usize) -> Result<Self> {
-        Ok(Self(ProjectorLayers::load(loader, config)?, ProjectorSpace::reserve(loader, config, max_tokens)?))
+        Ok(Self(
+            ProjectorLayers::load(loader, config)?,
+            ProjectorSpace::reserve(loader, config, max_tokens)?,
+        ))
     }
 
     /// `[tokens, outputs]`

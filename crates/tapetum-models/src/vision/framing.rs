@@ -15,7 +15,11 @@ pub struct Framing {
 
 impl Framing {
     pub fn stretch(size: Size, filter: Filter) -> Self {
-        Self { shortest_edge: None, size, filter }
+        Self {
+            shortest_edge: None,
+            size,
+            filter,
+        }
     }
 
     /// `default` is both the shorter side and the crop, where the settings give neither.
@@ -33,7 +37,11 @@ impl Framing {
             return Ok(Self::stretch(sides("size")?, filter));
         }
         image.require("do_center_crop", true)?;
-        Ok(Self { shortest_edge: Some(side("size", "shortest_edge")?), size: sides("crop_size")?, filter })
+        Ok(Self {
+            shortest_edge: Some(side("size", "shortest_edge")?),
+            size: sides("crop_size")?,
+            filter,
+        })
     }
 
     pub fn size(&self) -> Size {
@@ -41,11 +49,21 @@ impl Framing {
     }
 
     pub fn step(&self, from: Size) -> Reframe {
-        let Some(edge) = self.shortest_edge else { return Reframe::resize(self.size, self.filter) };
+        let Some(edge) = self.shortest_edge else {
+            return Reframe::resize(self.size, self.filter);
+        };
         let shorter = from.width.min(from.height);
         let scaled = Size::new(edge * from.width / shorter, edge * from.height / shorter);
         let margin = |all: usize, kept: usize| (all as isize - kept as isize).div_euclid(2);
-        let (left, top) = (margin(scaled.width, self.size.width), margin(scaled.height, self.size.height));
-        Reframe { left, top, window: self.size, ..Reframe::resize(scaled, self.filter) }
+        let (left, top) = (
+            margin(scaled.width, self.size.width),
+            margin(scaled.height, self.size.height),
+        );
+        Reframe {
+            left,
+            top,
+            window: self.size,
+            ..Reframe::resize(scaled, self.filter)
+        }
     }
 }

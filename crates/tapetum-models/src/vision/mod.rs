@@ -14,7 +14,8 @@ mod tower_config;
 use tapetum_kernels::Backend;
 
 pub use self::connectors::{
-    Connector, Projection, Projector, ProjectorConfig, ProjectorLayers, ProjectorSpace, TileContext, join_rows,
+    Connector, Projection, Projector, ProjectorConfig, ProjectorLayers, ProjectorSpace,
+    TileContext, join_rows,
 };
 pub use self::framing::Framing;
 pub use self::patches::{PatchGrid, PatchOrder};
@@ -34,5 +35,9 @@ pub trait Encoder: Send {
     fn start(&mut self, backend: &dyn Backend, tiles: &[&Tile]) -> usize;
 
     /// Does the next slice. Returns its cost in multiply-adds and, after the last one, each tile's features.
-    fn advance(&mut self, backend: &dyn Backend, store: &FeatureStore) -> (usize, Option<Vec<Features>>);
+    fn advance(
+        &mut self,
+        backend: &dyn Backend,
+        store: &FeatureStore,
+    ) -> (usize, Option<Vec<Features>>);
 }

@@ -21,7 +21,10 @@ pub struct PatchOrder {
 
 impl PatchOrder {
     pub const fn merged(merge: usize) -> Self {
-        Self { merge, window: None }
+        Self {
+            merge,
+            window: None,
+        }
     }
 }
 
@@ -48,15 +51,23 @@ fn cells(
 impl PatchGrid {
     /// Pixels that do not fill a patch are dropped, as a strided convolution drops them.
     pub fn new(size: Size, patch: usize, PatchOrder { merge, window }: PatchOrder) -> Self {
-        let mut grid = Self { columns: size.width / patch, rows: size.height / patch, ..Self::default() };
+        let mut grid = Self {
+            columns: size.width / patch,
+            rows: size.height / patch,
+            ..Self::default()
+        };
         let (across, down) = (grid.columns / merge, grid.rows / merge);
         let side = window.unwrap_or(across.max(down));
         for (top, left) in cells((0..down).step_by(side), (0..across).step_by(side)) {
             let first = grid.patches.len();
             for (row, column) in cells(top..down.min(top + side), left..across.min(left + side)) {
                 grid.tokens.push(row * across + column);
-                let square = cells(row * merge..(row + 1) * merge, column * merge..(column + 1) * merge);
-                grid.patches.extend(square.map(|(row, column)| [row as u32, column as u32]));
+                let square = cells(
+                    row * merge..(row + 1) * merge,
+                    column * merge..(column + 1) * merge,
+                );
+                grid.patches
+                    .extend(square.map(|(row, column)| [row as u32, column as u32]));
             }
             grid.windows.push(first..grid.patches.len());
         }
@@ -73,9 +84,19 @@ pub struct TilePixels<'a> {
 
 impl<'a> TilePixels<'a> {
     pub fn new(tile: &'a Tile, settings: &PixelSettings) -> Self {
-        let unrounded = if let Tile::Unrounded(_, levels) = tile { &levels[..] } else { &[] };
-        let normalized = unrounded.iter().enumerate().map(|(at, &level)| settings.normalize(at % 3, level.into()));
-        Self { tile, normalized: normalized.collect() }
+        let unrounded = if let Tile::Unrounded(_, levels) = tile {
+            &levels[..]
+        } else {
+            &[]
+        };
+        let normalized = unrounded
+            .iter()
+            .enumerate()
+            .map(|(at, &level)| settings.normalize(at % 3, level.into()));
+        Self {
+            tile,
+            normalized: normalized.collect(),
+        }
     }
 
     pub fn source<'s>(&'s self, patches: &'s [[u32; 2]]) -> PatchSource<'s> {
@@ -83,6 +104,10 @@ impl<'a> TilePixels<'a> {
             Tile::Levels(pixels) => Pixels::Levels(pixels.values()),
             Tile::Unrounded(..) => Pixels::Values(&self.normalized),
         };
-        PatchSource { pixels, width: self.tile.size().width, patches }
+        PatchSource {
+            pixels,
+            width: self.tile.size().width,
+            patches,
+        }
     }
 }

@@ -25,7 +25,12 @@ pub struct PixelSettings {
 impl PixelSettings {
     /// Maps levels to -1..=1.
     pub const fn symmetric(filter: Filter) -> Self {
-        Self { filter, rescale: 1.0 / 255.0, mean: [0.5; 3], deviation: [0.5; 3] }
+        Self {
+            filter,
+            rescale: 1.0 / 255.0,
+            mean: [0.5; 3],
+            deviation: [0.5; 3],
+        }
     }
 
     /// The mean as 8-bit levels, truncated as the processors that pad with it do.
@@ -43,7 +48,11 @@ impl PixelSettings {
     }
 
     pub const fn imagenet(filter: Filter) -> Self {
-        Self { mean: [0.485, 0.456, 0.406], deviation: [0.229, 0.224, 0.225], ..Self::symmetric(filter) }
+        Self {
+            mean: [0.485, 0.456, 0.406],
+            deviation: [0.229, 0.224, 0.225],
+            ..Self::symmetric(filter)
+        }
     }
 
     /// Reads what the checkpoint gives, with `self` as the defaults.
@@ -59,8 +68,14 @@ impl PixelSettings {
             })
         };
         Ok(Self {
-            filter: filter.unwrap_or(Some(self.filter)).ok_or_else(|| image.unsupported("resample"))?,
-            rescale: if image.or("do_rescale", true)? { image.or("rescale_factor", self.rescale)? } else { 1.0 },
+            filter: filter
+                .unwrap_or(Some(self.filter))
+                .ok_or_else(|| image.unsupported("resample"))?,
+            rescale: if image.or("do_rescale", true)? {
+                image.or("rescale_factor", self.rescale)?
+            } else {
+                1.0
+            },
             mean: channels("image_mean", self.mean, 0.0)?,
             deviation: channels("image_std", self.deviation, 1.0)?,
         })
@@ -68,8 +83,14 @@ impl PixelSettings {
 
     /// For patches of `side` pixels and `frames` equal frames.
     pub fn patch_format(&self, side: usize, frames: usize) -> PatchFormat {
-        let levels = std::array::from_fn(|channel| std::array::from_fn(|level| self.normalize(channel, level as f64)));
-        PatchFormat { side, frames, levels }
+        let levels = std::array::from_fn(|channel| {
+            std::array::from_fn(|level| self.normalize(channel, level as f64))
+        });
+        PatchFormat {
+            side,
+            frames,
+            levels,
+        }
     }
 
     /// With the roundings of `transformers`: rescaled in f64, then normalised in f32.

@@ -35,9 +35,23 @@ pub struct Pooling {
 
 impl Pooling {
     /// `last` holds the final norm and projection, and `loader` all the rest.
-    pub fn load(loader: &Loader<'_>, last: &Loader<'_>, config: PoolingConfig, max_patches: usize) -> Result<Self> {
-        let PoolingConfig { queries, inputs, width, .. } = config;
-        let (heads, side, norm) = (width / config.head_size, queries.isqrt(), NormConfig::layer(1e-6));
+    pub fn load(
+        loader: &Loader<'_>,
+        last: &Loader<'_>,
+        config: PoolingConfig,
+        max_patches: usize,
+    ) -> Result<Self> {
+        let PoolingConfig {
+            queries,
+            inputs,
+            width,
+            ..
+        } = config;
+        let (heads, side, norm) = (
+            width / config.head_size,
+            queries.isqrt(),
+            NormConfig::layer(1e-6),
+        );
         ensure!(
             heads > 0 && width.is_multiple_of(4 * heads),
             "a resampler of width {width} cannot be split into heads"
@@ -55,33 +69,60 @@ impl Pooling {
             loader.values("attn.in_proj_bias", &[3 * width])?,
         );
         let part = |index: usize| {
-            loader
-                .pack(&[&fused.select_rows(index * width..(index + 1) * width)], Some(&bias[index * width..][..width]))
+            loader.pack(
+                &[&fused.select_rows(index * width..(index + 1) * width)],
+                Some(&bias[index * width..][..width]),
+            )
         };
-        let (projection, for_rows) =
-            (last.transposed("proj", width, width)?, |rows: usize| loader.matrix(rows * width));
+        let (projection, for_rows) = (last.transposed("proj", width, width)?, |rows: usize| {
+            loader.matrix(rows * width)
+        });
         Ok(Self {
             heads: loader.attending_with(Heads::new(heads, heads, width / heads)),
             learned: loader.constant(&loader.values("query", &[queries, width])?, width)?,
-            table: table.map(|rows| PositionTable { kind: PositionKind::Bicubic, side, rows }),
-            widen: (inputs != width).then(|| loader.linear("kv_proj", width, inputs, false)).transpose()?,
+            table: table.map(|rows| PositionTable {
+                kind: PositionKind::Bicubic,
+                side,
+                rows,
+            }),
+            widen: (inputs != width)
+                .then(|| loader.linear("kv_proj", width, inputs, false))
+                .transpose()?,
             norms: [
                 loader.norm("ln_q", &[width], norm)?,
                 loader.norm("ln_kv", &[width], norm)?,
                 last.norm("ln_post", &[width], norm)?,
             ],
-            layers: [part(0)?, part(1)?, part(2)?, loader.linear("attn.out_proj", width, width, true)?, projection],
+            layers: [
+                part(0)?,
+                part(1)?,
+                part(2)?,
+                loader.linear("attn.out_proj", width, width, true)?,
+                projection,
+            ],
             for_queries: [for_rows(queries)?, for_rows(queries)?],
-            for_patches: [for_rows(max_patches)?, for_rows(max_patches)?, for_rows(max_patches)?],
+            for_patches: [
+                for_rows(max_patches)?,
+                for_rows(max_patches)?,
+                for_rows(max_patches)?,
+            ],
         })
     }
 }
 
 /// For each index along an axis, `count` sines and then as many cosines.
 fn waves(length: usize, count: usize) -> Vec<Vec<f32>> {
-    let angles =
-        |index: usize| (0..count).map(move |wave| index as f32 * 1e4_f32.powf(wave as f32 / count as f32).recip());
-    (0..length).map(|index| angles(index).map(f32::sin).chain(angles(index).map(f32::cos)).collect()).collect()
+    let angles = |index: usize| {
+        (0..count).map(move |wave| index as f32 * 1e4_f32.powf(wave as f32 / count as f32).recip())
+    };
+    (0..length)
+        .map(|index| {
+            angles(index)
+                .map(f32::sin)
+                .chain(angles(index).map(f32::cos))
+                .collect()
+        })
+        .collect()
 }
 
 /// Writes one row for each patch. `spare` has as much room as `out`.
@@ -99,8 +140,16 @@ fn place_keys(
         return backend.blend_rows(&table.rows, &taps, table.taps_per_patch(), out);
     }
     // A patch has the waves of its column and then those of its row, which are two rows of half the width.
-    backend.upload(&waves(grid.rows.max(grid.columns), width / 4).concat(), width / 2, spare);
-    let halves: Vec<u32> = grid.patches.iter().flat_map(|&[row, column]| [column, row]).collect();
+    backend.upload(
+        &waves(grid.rows.max(grid.columns), width / 4).concat(),
+        width / 2,
+        spare,
+    );
+    let halves: Vec<u32> = grid
+        .patches
+        .iter()
+        .flat_map(|&[row, column]| [column, row])
+        .collect();
     backend.gather_rows(spare, &halves, out);
     out.reshape(grid.patches.len(), width);
 }
@@ -108,18 +157,42 @@ fn place_keys(
 impl Connector for Pooling {
     fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
         let backend = tile.backend;
-        let Self { norms, layers, for_queries: [first, second], for_patches: [normed, keys, values], .. } = self;
-        self.widen.iter().for_each(|widen| backend.linear(states, widen, Finish::Store, keys));
-        backend.norm(if self.widen.is_some() { keys } else { states }, &norms[1], normed);
-        place_keys(backend, self.table.as_ref(), tile.grid, normed.width(), values, keys);
+        let Self {
+            norms,
+            layers,
+            for_queries: [first, second],
+            for_patches: [normed, keys, values],
+            ..
+        } = self;
+        self.widen
+            .iter()
+            .for_each(|widen| backend.linear(states, widen, Finish::Store, keys));
+        backend.norm(
+            if self.widen.is_some() { keys } else { states },
+            &norms[1],
+            normed,
+        );
+        place_keys(
+            backend,
+            self.table.as_ref(),
+            tile.grid,
+            normed.width(),
+            values,
+            keys,
+        );
         backend.linear(normed, &layers[2], Finish::Store, values);
         backend.add(keys, normed);
         backend.linear(normed, &layers[1], Finish::Store, keys);
 
         backend.norm(&self.learned, &norms[0], first);
-        self.table.iter().for_each(|table| backend.add(&table.rows, first));
+        self.table
+            .iter()
+            .for_each(|table| backend.add(&table.rows, first));
         backend.linear(first, &layers[0], Finish::Store, second);
-        let segment = Segment { queries: 0..second.rows(), keys: 0..keys.rows() };
+        let segment = Segment {
+            queries: 0..second.rows(),
+            keys: 0..keys.rows(),
+        };
         backend.attend(
             [&*second, keys, values].map(|matrix| Columns { matrix, first: 0 }),
             self.heads,

@@ -41,7 +41,10 @@ impl PositionTable {
         for &[row, column] in &grid.patches {
             for (y, y_weight) in &down[row as usize] {
                 for (x, x_weight) in &across[column as usize] {
-                    out.push(Tap { row: (y * self.side + x) as u32, weight: y_weight * x_weight });
+                    out.push(Tap {
+                        row: (y * self.side + x) as u32,
+                        weight: y_weight * x_weight,
+                    });
                 }
             }
         }
@@ -50,8 +53,14 @@ impl PositionTable {
     /// For each of `count` patches along an axis, the table's entries that it blends, with their weights.
     fn axis(&self, count: usize) -> Vec<Vec<(usize, f32)>> {
         let cubic = tapetum_media::cubic_taps(self.side, count);
-        let bucket =
-            |fraction: f32| vec![(boundaries(self.side).take_while(|&boundary| boundary <= fraction).count(), 1.0)];
+        let bucket = |fraction: f32| {
+            vec![(
+                boundaries(self.side)
+                    .take_while(|&boundary| boundary <= fraction)
+                    .count(),
+                1.0,
+            )]
+        };
         let taps = |index: usize| match self.kind {
             PositionKind::Exact => vec![(index, 1.0)],
             PositionKind::Bilinear => {
@@ -63,12 +72,23 @@ impl PositionTable {
             }
             // Nearly `index * side / count`. The models compare rounded fractions instead, and were trained with the
             // cases in which that gives one less.
-            PositionKind::Buckets => bucket((index as f32 * (count as f32).recip()).min(1.0 - 1e-6)),
+            PositionKind::Buckets => {
+                bucket((index as f32 * (count as f32).recip()).min(1.0 - 1e-6))
+            }
             PositionKind::SteppedBuckets => {
                 // Whole runs of 16 are filled by vectors of 8, each counted from its rounded first value.
-                let (step, in_run) =
-                    (f64::from((count as f32).recip()), if index < count / 16 * 16 { index % 8 } else { 0 });
-                bucket((f64::from((step * (index - in_run) as f64) as f32) + step * in_run as f64) as f32)
+                let (step, in_run) = (
+                    f64::from((count as f32).recip()),
+                    if index < count / 16 * 16 {
+                        index % 8
+                    } else {
+                        0
+                    },
+                );
+                bucket(
+                    (f64::from((step * (index - in_run) as f64) as f32) + step * in_run as f64)
+                        as f32,
+                )
             }
             PositionKind::Bicubic => cubic[index].to_vec(),
         };
@@ -81,5 +101,6 @@ impl PositionTable {
 fn boundaries(side: usize) -> impl Iterator<Item = f32> {
     let step = (side as f64).recip();
     let first_of_run = move |index: usize| (step + step * (index / 8 * 8) as f64) as f32;
-    (0..side - 1).map(move |index| (f64::from(first_of_run(index)) + step * (index % 8) as f64) as f32)
+    (0..side - 1)
+        .map(move |index| (f64::from(first_of_run(index)) + step * (index % 8) as f64) as f32)
 }

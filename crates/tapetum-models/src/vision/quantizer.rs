@@ -3,7 +3,9 @@
 //! A picture is a matrix with one row a pixel. A convolution is one product for each tap, over shifted rows.
 
 use anyhow::{Result, ensure};
-use tapetum_kernels::{Activation, Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Tensor, Weights, ZERO_ROW};
+use tapetum_kernels::{
+    Activation, Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Tensor, Weights, ZERO_ROW,
+};
 use tapetum_media::Size;
 
 use super::patches::TilePixels;
@@ -31,17 +33,25 @@ impl QuantizerConfig {
     pub fn read(config: &Settings, pixels: PixelSettings, size: Size) -> Result<Self> {
         config.require("attn_type", "vanilla".to_owned())?;
         config.require("double_latent", false)?;
-        let (base, resolution) = (config.count_or("base_channels", 128)?, config.count_or("resolution", 512)?);
+        let (base, resolution) = (
+            config.count_or("base_channels", 128)?,
+            config.count_or("resolution", 512)?,
+        );
         let multipliers: Vec<u8> = config.or("channel_multiplier", vec![1, 1, 2, 2, 4])?;
         let attended: Vec<usize> = config.or("attn_resolutions", Vec::new())?;
-        let valid = (1..=8).contains(&multipliers.len()) && !multipliers.contains(&0) && base.is_multiple_of(GROUPS);
+        let valid = (1..=8).contains(&multipliers.len())
+            && !multipliers.contains(&0)
+            && base.is_multiple_of(GROUPS);
         ensure!(
             valid,
             "{} must give 1 to 8 levels, of a multiple of {GROUPS} channels",
             config.name("channel_multiplier")
         );
         let level = |(level, &multiplier): (usize, &u8)| {
-            (base * usize::from(multiplier), attended.contains(&(resolution >> level)))
+            (
+                base * usize::from(multiplier),
+                attended.contains(&(resolution >> level)),
+            )
         };
         Ok(Self {
             pixels,
@@ -69,12 +79,22 @@ struct Convolution(Vec<Weights>);
 
 impl Convolution {
     fn load(loader: &Loader<'_>, outputs: usize, inputs: usize, side: usize) -> Result<Self> {
-        let (kernel, bias) =
-            (loader.tensor("weight", &[outputs, inputs, side, side])?, loader.values("bias", &[outputs])?);
+        let (kernel, bias) = (
+            loader.tensor("weight", &[outputs, inputs, side, side])?,
+            loader.values("bias", &[outputs])?,
+        );
         let values = kernel.to_f32();
         let tap = |tap: usize| {
-            let weights: Vec<f32> = values.iter().skip(tap).step_by(side * side).copied().collect();
-            loader.pack(&[&Tensor::from_f32(kernel.dtype(), &weights, inputs)], (tap == 0).then_some(&bias))
+            let weights: Vec<f32> = values
+                .iter()
+                .skip(tap)
+                .step_by(side * side)
+                .copied()
+                .collect();
+            loader.pack(
+                &[&Tensor::from_f32(kernel.dtype(), &weights, inputs)],
+                (tap == 0).then_some(&bias),
+            )
         };
         Ok(Self((0..side * side).map(tap).collect::<Result<_>>()?))
     }
@@ -89,22 +109,34 @@ impl Convolution {
         shifted: &mut Matrix,
         out: &mut Matrix,
     ) -> usize {
-        let (side, outputs) = (self.0.len().isqrt(), Size::new(size.width / stride, size.height / stride));
+        let (side, outputs) = (
+            self.0.len().isqrt(),
+            Size::new(size.width / stride, size.height / stride),
+        );
         let padding = if stride == 1 { side / 2 } else { 0 };
         for (tap, weights) in self.0.iter().enumerate() {
             let source = |pixel: usize| {
-                let x =
-                    (pixel % outputs.width * stride + tap % side).checked_sub(padding).filter(|&x| x < size.width)?;
-                let y =
-                    (pixel / outputs.width * stride + tap / side).checked_sub(padding).filter(|&y| y < size.height)?;
+                let x = (pixel % outputs.width * stride + tap % side)
+                    .checked_sub(padding)
+                    .filter(|&x| x < size.width)?;
+                let y = (pixel / outputs.width * stride + tap / side)
+                    .checked_sub(padding)
+                    .filter(|&y| y < size.height)?;
                 Some((y * size.width + x) as u32)
             };
             backend.gather_rows(
                 input,
-                &(0..outputs.pixels()).map(|pixel| source(pixel).unwrap_or(ZERO_ROW)).collect::<Vec<_>>(),
+                &(0..outputs.pixels())
+                    .map(|pixel| source(pixel).unwrap_or(ZERO_ROW))
+                    .collect::<Vec<_>>(),
                 shifted,
             );
-            backend.linear(shifted, weights, if tap == 0 { finish } else { Finish::Add }, out);
+            backend.linear(
+                shifted,
+                weights,
+                if tap == 0 { finish } else { Finish::Add },
+                out,
+            );
         }
         outputs.pixels() * self.0.len() * self.0[0].cost()
     }
@@ -132,7 +164,10 @@ fn group_norm(loader: &Loader<'_>, name: &str, channels: usize) -> Result<Norm> 
 impl Stage {
     fn residual(loader: &Loader<'_>, inputs: usize, outputs: usize) -> Result<Self> {
         Ok(Self::Residual {
-            norms: [group_norm(loader, "norm1", inputs)?, group_norm(loader, "norm2", outputs)?],
+            norms: [
+                group_norm(loader, "norm1", inputs)?,
+                group_norm(loader, "norm2", outputs)?,
+            ],
             convolutions: [
                 Convolution::load(&loader.at("conv1"), outputs, inputs, 3)?,
                 Convolution::load(&loader.at("conv2"), outputs, outputs, 3)?,
@@ -144,12 +179,19 @@ impl Stage {
     }
 
     fn attention(loader: &Loader<'_>, channels: usize) -> Result<Self> {
-        let weight = |name| loader.at(name).tensor("weight", &[channels, channels, 1, 1]);
+        let weight = |name| {
+            loader
+                .at(name)
+                .tensor("weight", &[channels, channels, 1, 1])
+        };
         let biases = loader.biases(&[("q", channels), ("k", channels), ("v", channels)], true)?;
         loader.attending_with(Heads::new(1, 1, channels));
         Ok(Self::Attention {
             norm: group_norm(loader, "norm", channels)?,
-            fused: loader.pack(&[&weight("q")?, &weight("k")?, &weight("v")?], biases.as_deref())?,
+            fused: loader.pack(
+                &[&weight("q")?, &weight("k")?, &weight("v")?],
+                biases.as_deref(),
+            )?,
             out: Convolution::load(&loader.at("proj_out"), channels, channels, 1)?,
         })
     }
@@ -169,24 +211,47 @@ pub struct Quantizer {
 }
 
 impl Quantizer {
-    pub fn load(loader: &Loader<'_>, config: &QuantizerConfig, embeddings: &Tensor) -> Result<Box<dyn Encoder>> {
+    pub fn load(
+        loader: &Loader<'_>,
+        config: &QuantizerConfig,
+        embeddings: &Tensor,
+    ) -> Result<Box<dyn Encoder>> {
         let (encoder, mut channels) = (loader.at("encoder"), config.first_channels);
-        let mut stages = vec![Stage::Plain(None, Convolution::load(&encoder.at("conv_in"), channels, 3, 3)?, 1)];
+        let mut stages = vec![Stage::Plain(
+            None,
+            Convolution::load(&encoder.at("conv_in"), channels, 3, 3)?,
+            1,
+        )];
         let mut room = config.tokens()
-            * [config.codes, config.latent_channels, config.code_width, embeddings.width()]
-                .into_iter()
-                .fold(0, usize::max);
+            * [
+                config.codes,
+                config.latent_channels,
+                config.code_width,
+                embeddings.width(),
+            ]
+            .into_iter()
+            .fold(0, usize::max);
         for (level, &(outputs, attends)) in config.levels.iter().enumerate() {
-            let (scope, is_last) = (encoder.at("down").at(level), level + 1 == config.levels.len());
-            room = room
-                .max(config.size_at(level).pixels() * channels.max(outputs) * if attends || is_last { 3 } else { 1 });
+            let (scope, is_last) = (
+                encoder.at("down").at(level),
+                level + 1 == config.levels.len(),
+            );
+            room = room.max(
+                config.size_at(level).pixels()
+                    * channels.max(outputs)
+                    * if attends || is_last { 3 } else { 1 },
+            );
             for block in 0..config.blocks {
                 stages.push(Stage::residual(
                     &scope.at("block").at(block),
                     std::mem::replace(&mut channels, outputs),
                     outputs,
                 )?);
-                stages.extend(attends.then(|| Stage::attention(&scope.at("attn").at(block), outputs)).transpose()?);
+                stages.extend(
+                    attends
+                        .then(|| Stage::attention(&scope.at("attn").at(block), outputs))
+                        .transpose()?,
+                );
             }
             if !is_last {
                 stages.push(Stage::Plain(
@@ -204,11 +269,19 @@ impl Quantizer {
             Stage::Plain(Some(group_norm(&encoder, "norm_out", channels)?), last, 1),
             Stage::Plain(
                 None,
-                Convolution::load(&loader.at("quant_conv"), config.code_width, config.latent_channels, 1)?,
+                Convolution::load(
+                    &loader.at("quant_conv"),
+                    config.code_width,
+                    config.latent_channels,
+                    1,
+                )?,
                 1,
             ),
         ]);
-        let codes = loader.tensor("quantize.embedding.weight", &[config.codes, config.code_width])?;
+        let codes = loader.tensor(
+            "quantize.embedding.weight",
+            &[config.codes, config.code_width],
+        )?;
         let bias: Vec<f32> = codes
             .to_f32()
             .chunks(config.code_width)
@@ -218,7 +291,12 @@ impl Quantizer {
             stages,
             codebook: loader.pack(&[&codes], Some(&bias))?,
             embeddings: loader.pack(&[embeddings], None)?,
-            matrices: [loader.matrix(room)?, loader.matrix(room)?, loader.matrix(room)?, loader.matrix(room)?],
+            matrices: [
+                loader.matrix(room)?,
+                loader.matrix(room)?,
+                loader.matrix(room)?,
+                loader.matrix(room)?,
+            ],
             size: config.size,
             next_stage: 0,
             config: config.clone(),
@@ -229,15 +307,24 @@ impl Quantizer {
         let ([hidden, out, ..], mut closeness) = (&mut self.matrices, Vec::new());
         backend.linear(hidden, &self.codebook, Finish::Store, out);
         backend.download(out, &mut closeness);
-        let nearest =
-            |row: &[f32]| (0..row.len()).fold(0, |best, code| if row[code] > row[best] { code } else { best }) as u32;
+        let nearest = |row: &[f32]| {
+            (0..row.len()).fold(
+                0,
+                |best, code| if row[code] > row[best] { code } else { best },
+            ) as u32
+        };
         backend.lookup(
             &self.embeddings,
-            &closeness.chunks(self.config.codes).map(nearest).collect::<Vec<_>>(),
+            &closeness
+                .chunks(self.config.codes)
+                .map(nearest)
+                .collect::<Vec<_>>(),
             1.0,
             out,
         );
-        Features { depths: vec![store.keep(backend, out)] }
+        Features {
+            depths: vec![store.keep(backend, out)],
+        }
     }
 }
 
@@ -256,13 +343,21 @@ impl Encoder for Quantizer {
         1
     }
 
-    fn advance(&mut self, backend: &dyn Backend, store: &FeatureStore) -> (usize, Option<Vec<Features>>) {
-        let Some(stage) = self.stages.get(self.next_stage) else { return (0, Some(vec![self.finish(backend, store)])) };
-        let ([hidden, normed, next, shifted], size, silu) = (&mut self.matrices, self.size, Some(Activation::Silu));
+    fn advance(
+        &mut self,
+        backend: &dyn Backend,
+        store: &FeatureStore,
+    ) -> (usize, Option<Vec<Features>>) {
+        let Some(stage) = self.stages.get(self.next_stage) else {
+            return (0, Some(vec![self.finish(backend, store)]));
+        };
+        let ([hidden, normed, next, shifted], size, silu) =
+            (&mut self.matrices, self.size, Some(Activation::Silu));
         self.next_stage += 1;
         let cost = match stage {
             Stage::Plain(norm, convolution, stride) => {
-                norm.iter().for_each(|norm| backend.norm_groups(hidden, GROUPS, norm, silu, normed));
+                norm.iter()
+                    .for_each(|norm| backend.norm_groups(hidden, GROUPS, norm, silu, normed));
                 let cost = convolution.apply(
                     backend,
                     (if norm.is_some() { normed } else { hidden }, size),
@@ -275,22 +370,43 @@ impl Encoder for Quantizer {
                 self.size = Size::new(size.width / stride, size.height / stride);
                 cost
             }
-            Stage::Residual { norms, convolutions, shortcut } => {
+            Stage::Residual {
+                norms,
+                convolutions,
+                shortcut,
+            } => {
                 backend.norm_groups(hidden, GROUPS, &norms[0], silu, normed);
-                let cost = convolutions[0].apply(backend, (normed, size), 1, Finish::Store, shifted, next);
+                let cost =
+                    convolutions[0].apply(backend, (normed, size), 1, Finish::Store, shifted, next);
                 backend.norm_groups(next, GROUPS, &norms[1], silu, normed);
                 if let Some(shortcut) = shortcut {
                     shortcut.apply(backend, (hidden, size), 1, Finish::Store, shifted, next);
                     std::mem::swap(hidden, next);
                 }
-                cost + convolutions[1].apply(backend, (normed, size), 1, Finish::Add, shifted, hidden)
+                cost + convolutions[1].apply(
+                    backend,
+                    (normed, size),
+                    1,
+                    Finish::Add,
+                    shifted,
+                    hidden,
+                )
             }
             Stage::Attention { norm, fused, out } => {
-                let (channels, all) = (hidden.width(), Segment { queries: 0..size.pixels(), keys: 0..size.pixels() });
+                let (channels, all) = (
+                    hidden.width(),
+                    Segment {
+                        queries: 0..size.pixels(),
+                        keys: 0..size.pixels(),
+                    },
+                );
                 backend.norm_groups(hidden, GROUPS, norm, None, normed);
                 backend.linear(normed, fused, Finish::Store, next);
                 backend.attend(
-                    [0, 1, 2].map(|part| Columns { matrix: next, first: part * channels }),
+                    [0, 1, 2].map(|part| Columns {
+                        matrix: next,
+                        first: part * channels,
+                    }),
                     Heads::new(1, 1, channels),
                     &[all],
                     normed,

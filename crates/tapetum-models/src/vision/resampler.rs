@@ -48,7 +48,13 @@ pub struct Resampler {
 
 impl Resampler {
     pub fn load(loader: &Loader<'_>, config: ResamplerConfig, max_patches: usize) -> Result<Self> {
-        let ResamplerConfig { latents, width, heads, projections: [query, key, value, out], .. } = config;
+        let ResamplerConfig {
+            latents,
+            width,
+            heads,
+            projections: [query, key, value, out],
+            ..
+        } = config;
         ensure!(
             heads.query.is_multiple_of(heads.key_value),
             "the resampler's heads cannot share their key heads evenly"
@@ -57,12 +63,22 @@ impl Resampler {
             let scope = loader.at(config.layers.0).at(index);
             let norm = |name, width| scope.norm(name, &[width], config.norm);
             Ok(Layer {
-                norms: [norm(config.norms[0], width)?, norm(config.norms[1], width)?, norm(config.norms[2], width)?],
+                norms: [
+                    norm(config.norms[0], width)?,
+                    norm(config.norms[1], width)?,
+                    norm(config.norms[2], width)?,
+                ],
                 queries: scope.linear(query, heads.query_width(), width, false)?,
-                keys_and_values: scope.fused(&[key, value].map(|name| (name, heads.key_width())), width, false)?,
+                keys_and_values: scope.fused(
+                    &[key, value].map(|name| (name, heads.key_width())),
+                    width,
+                    false,
+                )?,
                 head_norms: config
                     .head_norms
-                    .map(|[query, key]| anyhow::Ok([norm(query, heads.size)?, norm(key, heads.size)?]))
+                    .map(|[query, key]| {
+                        anyhow::Ok([norm(query, heads.size)?, norm(key, heads.size)?])
+                    })
                     .transpose()?,
                 out: scope.linear(out, width, heads.query_width(), false)?,
                 mlp: Mlp::load(&scope, config.mlp, width, width)?,
@@ -84,9 +100,21 @@ impl Resampler {
 
     /// `[latents, width]`
     pub fn resample(&mut self, backend: &dyn Backend, patches: &Matrix) -> &Matrix {
-        let Self { heads, latents, normed, both, queries, wide, .. } = self;
+        let Self {
+            heads,
+            latents,
+            normed,
+            both,
+            queries,
+            wide,
+            ..
+        } = self;
         let (count, rows) = (self.initial.rows(), patches.rows() + self.initial.rows());
-        backend.gather_rows(&self.initial, &(0..count as u32).collect::<Vec<_>>(), latents);
+        backend.gather_rows(
+            &self.initial,
+            &(0..count as u32).collect::<Vec<_>>(),
+            latents,
+        );
         let latent_rows: Vec<u32> = (patches.rows() as u32..rows as u32).collect();
         for layer in &self.layers {
             backend.norm(patches, &layer.norms[0], both);
@@ -99,9 +127,17 @@ impl Resampler {
                 backend.norm_heads(queries, 0..heads.query_width(), query_norm);
                 backend.norm_heads(wide, 0..heads.key_width(), key_norm);
             }
-            let inputs =
-                [(&*queries, 0), (wide, 0), (wide, heads.key_width())].map(|(matrix, first)| Columns { matrix, first });
-            backend.attend(inputs, *heads, &[Segment { queries: 0..count, keys: 0..rows }], normed);
+            let inputs = [(&*queries, 0), (wide, 0), (wide, heads.key_width())]
+                .map(|(matrix, first)| Columns { matrix, first });
+            backend.attend(
+                inputs,
+                *heads,
+                &[Segment {
+                    queries: 0..count,
+                    keys: 0..rows,
+                }],
+                normed,
+            );
             backend.linear(normed, &layer.out, Finish::Add, latents);
             backend.norm(latents, &layer.norms[2], normed);
             layer.mlp.apply(backend, normed, wide, Finish::Add, latents);

@@ -67,12 +67,20 @@ impl TowerConfig {
     }
 
     /// SigLIP's tower, as `transformers` names it. `defaults` holds those that differ from SigLIP's.
-    pub fn siglip(vision: &Settings, defaults: Value, pixels: PixelSettings, kind: PositionKind) -> Result<Self> {
+    pub fn siglip(
+        vision: &Settings,
+        defaults: Value,
+        pixels: PixelSettings,
+        kind: PositionKind,
+    ) -> Result<Self> {
         let vision = vision.clone().with_defaults(defaults).with_defaults(json!({
             "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
             "image_size": 224, "patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
         }));
-        let (width, heads) = (vision.count("hidden_size")?, vision.count("num_attention_heads")?);
+        let (width, heads) = (
+            vision.count("hidden_size")?,
+            vision.count("num_attention_heads")?,
+        );
         let names = BlockNames {
             attention_norm: "layer_norm1",
             qkv: QkvNames::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
@@ -86,13 +94,31 @@ impl TowerConfig {
             bias: true,
         };
         let norm = NormConfig::layer(vision.get("layer_norm_eps")?);
-        let block = BlockConfig::new(names, width, Heads::new(heads, heads, width / heads), norm, mlp)?;
-        let (patch, blocks) = (vision.count("patch_size")?, ("encoder.layers", vision.count("num_hidden_layers")?));
+        let block = BlockConfig::new(
+            names,
+            width,
+            Heads::new(heads, heads, width / heads),
+            norm,
+            mlp,
+        )?;
+        let (patch, blocks) = (
+            vision.count("patch_size")?,
+            ("encoder.layers", vision.count("num_hidden_layers")?),
+        );
         Ok(Self {
             patch_bias: true,
-            positions: Some(("embeddings.position_embedding.weight", vision.count("image_size")? / patch, kind)),
+            positions: Some((
+                "embeddings.position_embedding.weight",
+                vision.count("image_size")? / patch,
+                kind,
+            )),
             last_norm: Some("post_layernorm"),
-            ..Self::new(pixels, ("embeddings.patch_embedding", patch), blocks, block.with_attention_bias(true))
+            ..Self::new(
+                pixels,
+                ("embeddings.patch_embedding", patch),
+                blocks,
+                block.with_attention_bias(true),
+            )
         })
     }
 
@@ -103,7 +129,12 @@ impl TowerConfig {
             patch_bias: false,
             class_token: Some("embeddings.class_embedding"),
             first_norm: Some("pre_layrnorm"),
-            ..Self::siglip(&vision.clone().with_defaults(defaults), clip, pixels, PositionKind::Exact)?
+            ..Self::siglip(
+                &vision.clone().with_defaults(defaults),
+                clip,
+                pixels,
+                PositionKind::Exact,
+            )?
         })
     }
 
@@ -113,7 +144,11 @@ impl TowerConfig {
             "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16,
             "patch_size": 14, "image_size": 336,
         });
-        Ok(Self { last_norm: None, drops_class_row: true, ..Self::clip(vision, large, pixels)? })
+        Ok(Self {
+            last_norm: None,
+            drops_class_row: true,
+            ..Self::clip(vision, large, pixels)?
+        })
     }
 
     /// The patches in a tile of `size`, which must be those of the position table.

@@ -54,7 +54,9 @@ const MAX_COPIED_BYTES: usize = 8 << 20;
 
 /// The result is always an object.
 pub fn restate(given: &Value) -> Result<Value, String> {
-    let draft = Draft::Draft202012.detect(given).unwrap_or(Draft::Draft202012);
+    let draft = Draft::Draft202012
+        .detect(given)
+        .unwrap_or(Draft::Draft202012);
     let mut contents = given.clone();
     if let Some(keywords) = contents.as_object_mut() {
         // The registry would want to fetch a metaschema that it does not know.
@@ -62,17 +64,28 @@ pub fn restate(given: &Value) -> Result<Value, String> {
     }
     let resource = draft.create_resource(contents);
     let uri = resource.id().unwrap_or(ROOT_URI).to_owned();
-    let registry = Registry::options().draft(draft).build([(uri.as_str(), resource)]).map_err(bad_reference)?;
+    let registry = Registry::options()
+        .draft(draft)
+        .build([(uri.as_str(), resource)])
+        .map_err(bad_reference)?;
     let resolver = registry.try_resolver(&uri).map_err(bad_reference)?;
 
-    let mut restater = Restater { draft, numbers: HashMap::new(), pending: VecDeque::new(), copied_bytes: 0 };
+    let mut restater = Restater {
+        draft,
+        numbers: HashMap::new(),
+        pending: VecDeque::new(),
+        copied_bytes: 0,
+    };
     let mut root = match restater.restate(given, &resolver)? {
         Value::Bool(allows) => json!({"allOf": [allows]}),
         root => root,
     };
     let mut definitions = Keywords::new();
     while let Some((schema, resolver)) = restater.pending.pop_front() {
-        definitions.insert(definitions.len().to_string(), restater.restate(schema, &resolver)?);
+        definitions.insert(
+            definitions.len().to_string(),
+            restater.restate(schema, &resolver)?,
+        );
     }
     root["$defs"] = definitions.into();
     Ok(root)
@@ -97,7 +110,11 @@ impl<'a> Restater<'a> {
         let keywords = match schema {
             Value::Object(keywords) => keywords,
             Value::Bool(_) => return Ok(schema.clone()),
-            _ => return Err(format!("{schema} stands where a schema must, which is an object or a boolean")),
+            _ => {
+                return Err(format!(
+                    "{schema} stands where a schema must, which is an object or a boolean"
+                ));
+            }
         };
         // Before draft 2020-12, a tuple was a list in `items`, and the rest of it was `additionalItems`.
         let is_old_tuple = keywords.get("items").is_some_and(Value::is_array);
@@ -111,16 +128,26 @@ impl<'a> Restater<'a> {
             let value = match keyword {
                 "$ref" => self.refer(value, resolver)?,
                 "uniqueItems" if value == false => continue,
-                _ if UNENFORCED.contains(&keyword) => return Err(format!("the keyword `{keyword}` is not supported")),
+                _ if UNENFORCED.contains(&keyword) => {
+                    return Err(format!("the keyword `{keyword}` is not supported"));
+                }
                 _ if ASSERTIONS.contains(&keyword) => value.clone(),
                 _ if NESTED.contains(&keyword) => self.enter(value, resolver)?,
                 _ if keyword == "prefixItems" || COMBINERS.contains(&keyword) => {
-                    let list = value.as_array().ok_or_else(|| format!("`{keyword}` must be a list"))?;
-                    list.iter().map(|schema| self.enter(schema, resolver)).collect::<Result<_, _>>()?
+                    let list = value
+                        .as_array()
+                        .ok_or_else(|| format!("`{keyword}` must be a list"))?;
+                    list.iter()
+                        .map(|schema| self.enter(schema, resolver))
+                        .collect::<Result<_, _>>()?
                 }
                 "properties" | "patternProperties" => {
-                    let named = value.as_object().ok_or_else(|| format!("`{keyword}` must be an object"))?;
-                    let entries = named.iter().map(|(name, schema)| Ok((name.clone(), self.enter(schema, resolver)?)));
+                    let named = value
+                        .as_object()
+                        .ok_or_else(|| format!("`{keyword}` must be an object"))?;
+                    let entries = named
+                        .iter()
+                        .map(|(name, schema)| Ok((name.clone(), self.enter(schema, resolver)?)));
                     entries.collect::<Result<Value, String>>()?
                 }
                 _ => continue,
@@ -132,19 +159,26 @@ impl<'a> Restater<'a> {
 
     /// Restates a schema inside another, whose `$id` may change what its references mean.
     fn enter(&mut self, schema: &Value, outer: &Resolver<'a>) -> Result<Value, String> {
-        let resolver = outer.in_subresource(self.draft.create_resource_ref(schema)).map_err(bad_reference)?;
+        let resolver = outer
+            .in_subresource(self.draft.create_resource_ref(schema))
+            .map_err(bad_reference)?;
         self.restate(schema, &resolver)
     }
 
     fn refer(&mut self, reference: &Value, resolver: &Resolver<'a>) -> Result<Value, String> {
         let reference = reference.as_str().ok_or("`$ref` must be a string")?;
-        let (target, resolver, _) = resolver.lookup(reference).map_err(bad_reference)?.into_inner();
+        let (target, resolver, _) = resolver
+            .lookup(reference)
+            .map_err(bad_reference)?
+            .into_inner();
         let count = self.numbers.len();
         let number = *self.numbers.entry(target).or_insert(count);
         if number == count {
             self.copied_bytes += target.to_string().len();
             if self.copied_bytes > MAX_COPIED_BYTES {
-                return Err(format!("the targets of `$ref` take more than {MAX_COPIED_BYTES} bytes in all"));
+                return Err(format!(
+                    "the targets of `$ref` take more than {MAX_COPIED_BYTES} bytes in all"
+                ));
             }
             self.pending.push_back((target, resolver));
         }

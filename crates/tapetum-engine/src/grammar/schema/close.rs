@@ -14,8 +14,15 @@ const MAX_SEPARATION_STEPS: usize = 200_000;
 
 /// `exact` is the canonical schema, of which `schema` is a copy.
 pub fn close_objects(schema: &mut Value, exact: &Value) -> Result<(), String> {
-    let mut closer = Closer { exact, inlined_bytes: 0, inlined_depth: 0, separation_steps: 0 };
-    schema.as_object_mut().map_or(Ok(()), |schema| closer.close(schema))
+    let mut closer = Closer {
+        exact,
+        inlined_bytes: 0,
+        inlined_depth: 0,
+        separation_steps: 0,
+    };
+    schema
+        .as_object_mut()
+        .map_or(Ok(()), |schema| closer.close(schema))
 }
 
 struct Closer<'a> {
@@ -36,7 +43,10 @@ struct Keys {
 impl Closer<'_> {
     fn close(&mut self, schema: &mut Keywords) -> Result<(), String> {
         let parts = list(schema, "allOf").len();
-        let others = ["properties", "$ref", "anyOf", "oneOf"].iter().filter(|key| schema.contains_key(**key)).count();
+        let others = ["properties", "$ref", "anyOf", "oneOf"]
+            .iter()
+            .filter(|key| schema.contains_key(**key))
+            .count();
         if parts + others <= 1 && !schema.contains_key("properties") {
             branches(schema).try_for_each(|branch| self.close(branch))?;
             return members(schema).try_for_each(|member| self.close(member));
@@ -79,15 +89,24 @@ impl Closer<'_> {
 
     /// Forbids in each branch of a choice the keys that only its siblings name. The whole allows those keys, and this
     /// branch says nothing of their values, so they could otherwise take any.
-    fn separate(&mut self, schema: &mut Keywords, outer_names: &HashSet<String>) -> Result<(), String> {
+    fn separate(
+        &mut self,
+        schema: &mut Keywords,
+        outer_names: &HashSet<String>,
+    ) -> Result<(), String> {
         if branches(schema).next().is_none() {
             return Ok(());
         }
         let mut common = outer_names.clone();
         common.extend(names(schema, &["allOf"]));
         for keyword in COMBINERS {
-            let Some(Value::Array(list)) = schema.get_mut(keyword) else { continue };
-            let all = list.iter().filter_map(Value::as_object).flat_map(|branch| names(branch, &COMBINERS));
+            let Some(Value::Array(list)) = schema.get_mut(keyword) else {
+                continue;
+            };
+            let all = list
+                .iter()
+                .filter_map(Value::as_object)
+                .flat_map(|branch| names(branch, &COMBINERS));
             let particular: BTreeSet<String> = all.filter(|name| !common.contains(name)).collect();
             self.separation_steps += list.len() * particular.len() + common.len();
             if self.separation_steps > MAX_SEPARATION_STEPS {
@@ -95,11 +114,16 @@ impl Closer<'_> {
             }
             for branch in list.iter_mut().filter_map(Value::as_object_mut) {
                 self.separate(branch, &common)?;
-                let may_describe_more =
-                    ["additionalProperties", "patternProperties", "$ref"].iter().any(|key| branch.contains_key(*key));
+                let may_describe_more = ["additionalProperties", "patternProperties", "$ref"]
+                    .iter()
+                    .any(|key| branch.contains_key(*key));
                 if keyword != "allOf" && !may_describe_more {
                     let own: HashSet<String> = names(branch, &COMBINERS).into_iter().collect();
-                    let foreign = particular.iter().filter(|name| !own.contains(*name)).cloned().collect();
+                    let foreign = particular
+                        .iter()
+                        .filter(|name| !own.contains(*name))
+                        .cloned()
+                        .collect();
                     add_properties(branch, foreign, &false.into());
                 }
             }
@@ -110,16 +134,34 @@ impl Closer<'_> {
 
 /// The keys that a schema lists or requires, with those of its branches under the given keywords.
 fn names(schema: &Keywords, combiners: &[&str]) -> Vec<String> {
-    let listed = schema.get("properties").and_then(Value::as_object).into_iter().flat_map(Keywords::keys).cloned();
-    let required = list(schema, "required").iter().filter_map(Value::as_str).map(str::to_owned);
-    let branches = combiners.iter().flat_map(|keyword| list(schema, keyword)).filter_map(Value::as_object);
-    listed.chain(required).chain(branches.flat_map(|branch| names(branch, combiners))).collect()
+    let listed = schema
+        .get("properties")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flat_map(Keywords::keys)
+        .cloned();
+    let required = list(schema, "required")
+        .iter()
+        .filter_map(Value::as_str)
+        .map(str::to_owned);
+    let branches = combiners
+        .iter()
+        .flat_map(|keyword| list(schema, keyword))
+        .filter_map(Value::as_object);
+    listed
+        .chain(required)
+        .chain(branches.flat_map(|branch| names(branch, combiners)))
+        .collect()
 }
 
 /// Keys that are listed already keep their schemas.
 fn add_properties(schema: &mut Keywords, names: Vec<String>, value: &Value) {
     for name in names {
-        if let Some(properties) = schema.entry("properties").or_insert(json!({})).as_object_mut() {
+        if let Some(properties) = schema
+            .entry("properties")
+            .or_insert(json!({}))
+            .as_object_mut()
+        {
             properties.entry(name).or_insert_with(|| value.clone());
         }
     }

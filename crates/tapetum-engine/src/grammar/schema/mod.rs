@@ -38,7 +38,10 @@ pub fn prepare(given: &Value) -> Result<Value, String> {
 }
 
 fn list<'a>(schema: &'a Keywords, keyword: &str) -> &'a [Value] {
-    schema.get(keyword).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    schema
+        .get(keyword)
+        .and_then(Value::as_array)
+        .map_or(&[], Vec::as_slice)
 }
 
 /// What the `$ref` of a canonical schema points to.
@@ -48,8 +51,13 @@ fn target<'a>(schema: &Keywords, root: &'a Value) -> Option<&'a Value> {
 
 /// The schemas that describe the same value as this one.
 fn branches(schema: &mut Keywords) -> impl Iterator<Item = &mut Keywords> {
-    let lists = schema.iter_mut().filter(|(keyword, _)| COMBINERS.contains(&keyword.as_str()));
-    lists.filter_map(|(_, list)| list.as_array_mut()).flatten().filter_map(Value::as_object_mut)
+    let lists = schema
+        .iter_mut()
+        .filter(|(keyword, _)| COMBINERS.contains(&keyword.as_str()));
+    lists
+        .filter_map(|(_, list)| list.as_array_mut())
+        .flatten()
+        .filter_map(Value::as_object_mut)
 }
 
 /// The schemas that describe other values: this one's items and properties, and the definitions.
@@ -58,7 +66,9 @@ fn members(schema: &mut Keywords) -> impl Iterator<Item = &mut Keywords> {
     for (keyword, value) in schema {
         match value {
             member if NESTED.contains(&keyword.as_str()) => members.push(member),
-            Value::Object(named) if NAMED.contains(&keyword.as_str()) => members.extend(named.values_mut()),
+            Value::Object(named) if NAMED.contains(&keyword.as_str()) => {
+                members.extend(named.values_mut())
+            }
             Value::Array(items) if keyword == "prefixItems" => members.extend(items),
             _ => {}
         }

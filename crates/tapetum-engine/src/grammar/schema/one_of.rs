@@ -18,7 +18,12 @@ const OBJECT: Types = 1;
 const ALL_TYPES: Types = 0b11_1111;
 
 pub fn check(exact: &Value, narrowed: &Value) -> Result<(), String> {
-    Prover { exact, narrowed, steps: 0 }.check(exact, narrowed, &Conjunction::ANY)
+    Prover {
+        exact,
+        narrowed,
+        steps: 0,
+    }
+    .check(exact, narrowed, &Conjunction::ANY)
 }
 
 /// What is known to hold of a value. Leaving something out can fail a proof, but cannot make a wrong one.
@@ -32,7 +37,11 @@ struct Conjunction<'a> {
 }
 
 impl<'a> Conjunction<'a> {
-    const ANY: Self = Self { types: ALL_TYPES, parts: Vec::new(), choices: Vec::new() };
+    const ANY: Self = Self {
+        types: ALL_TYPES,
+        parts: Vec::new(),
+        choices: Vec::new(),
+    };
 
     /// Adds a schema, with its `allOf` and its `$ref`, which is resolved in `root`.
     fn and(mut self, schema: &'a Value, root: &'a Value, steps: &mut usize) -> Self {
@@ -43,7 +52,9 @@ impl<'a> Conjunction<'a> {
             if schema == false {
                 self.types = 0;
             }
-            let Some(part) = schema.as_object() else { continue };
+            let Some(part) = schema.as_object() else {
+                continue;
+            };
             *steps += self.parts.len() + constants(part).map_or(0, <[_]>::len);
             // References may form a circle.
             if self.parts.iter().any(|known| std::ptr::eq(*known, part)) {
@@ -51,7 +62,11 @@ impl<'a> Conjunction<'a> {
             }
             self.types &= types(part);
             self.parts.push(part);
-            self.choices.extend([list(part, "anyOf"), list(part, "oneOf")].into_iter().filter(|list| !list.is_empty()));
+            self.choices.extend(
+                [list(part, "anyOf"), list(part, "oneOf")]
+                    .into_iter()
+                    .filter(|list| !list.is_empty()),
+            );
             pending.extend(list(part, "allOf").iter().chain(target(part, root)));
         }
         self
@@ -61,29 +76,45 @@ impl<'a> Conjunction<'a> {
     fn property(&self, key: &str, root: &'a Value, steps: &mut usize) -> Self {
         *steps += self.parts.len();
         let schemas = self.parts.iter().filter_map(|part| {
-            let listed = part.get("properties").and_then(|properties| properties.get(key));
-            listed.or(part.get("additionalProperties").filter(|_| !part.contains_key("patternProperties")))
+            let listed = part
+                .get("properties")
+                .and_then(|properties| properties.get(key));
+            listed.or(part
+                .get("additionalProperties")
+                .filter(|_| !part.contains_key("patternProperties")))
         });
         schemas.fold(Self::ANY, |known, schema| known.and(schema, root, steps))
     }
 
     fn required(&self) -> impl Iterator<Item = &'a str> {
-        self.parts.iter().flat_map(|part| list(part, "required")).filter_map(Value::as_str)
+        self.parts
+            .iter()
+            .flat_map(|part| list(part, "required"))
+            .filter_map(Value::as_str)
     }
 
     /// The shortest list that the value is known to be in.
     fn constants(&self) -> Option<&'a [Value]> {
-        self.parts.iter().filter_map(|part| constants(part)).min_by_key(|constants| constants.len())
+        self.parts
+            .iter()
+            .filter_map(|part| constants(part))
+            .min_by_key(|constants| constants.len())
     }
 }
 
 fn constants(schema: &Keywords) -> Option<&[Value]> {
-    schema.get("const").map(std::slice::from_ref).or_else(|| Some(schema.get("enum")?.as_array()?))
+    schema
+        .get("const")
+        .map(std::slice::from_ref)
+        .or_else(|| Some(schema.get("enum")?.as_array()?))
 }
 
 fn type_named(name: &str) -> Types {
     let name = if name == "integer" { "number" } else { name };
-    TYPE_NAMES.iter().position(|known| *known == name).map_or(ALL_TYPES, |bit| 1 << bit)
+    TYPE_NAMES
+        .iter()
+        .position(|known| *known == name)
+        .map_or(ALL_TYPES, |bit| 1 << bit)
 }
 
 fn type_of(value: &Value) -> Types {
@@ -100,10 +131,16 @@ fn type_of(value: &Value) -> Types {
 fn types(schema: &Keywords) -> Types {
     let declared = match schema.get("type") {
         Some(Value::String(name)) => type_named(name),
-        Some(Value::Array(names)) => names.iter().filter_map(Value::as_str).fold(0, |all, name| all | type_named(name)),
+        Some(Value::Array(names)) => names
+            .iter()
+            .filter_map(Value::as_str)
+            .fold(0, |all, name| all | type_named(name)),
         _ => ALL_TYPES,
     };
-    declared & constants(schema).map_or(ALL_TYPES, |values| values.iter().fold(0, |all, value| all | type_of(value)))
+    declared
+        & constants(schema).map_or(ALL_TYPES, |values| {
+            values.iter().fold(0, |all, value| all | type_of(value))
+        })
 }
 
 /// JSON Schema compares numbers by value, so that 1 equals 1.0.
@@ -111,11 +148,17 @@ fn equal(first: &Value, second: &Value) -> bool {
     match (first, second) {
         (Value::Number(first), Value::Number(second)) => first.as_f64() == second.as_f64(),
         (Value::Array(first), Value::Array(second)) => {
-            first.len() == second.len() && first.iter().zip(second).all(|(first, second)| equal(first, second))
+            first.len() == second.len()
+                && first
+                    .iter()
+                    .zip(second)
+                    .all(|(first, second)| equal(first, second))
         }
         (Value::Object(first), Value::Object(second)) => {
             first.len() == second.len()
-                && first.iter().all(|(key, value)| second.get(key).is_some_and(|other| equal(value, other)))
+                && first
+                    .iter()
+                    .all(|(key, value)| second.get(key).is_some_and(|other| equal(value, other)))
         }
         _ => first == second,
     }
@@ -129,18 +172,28 @@ struct Prover<'a> {
 
 impl<'a> Prover<'a> {
     /// Walks a schema and its narrowed form together. `outer` is what the enclosing schemas say of the same value.
-    fn check(&mut self, exact: &'a Value, narrowed: &'a Value, outer: &Conjunction<'a>) -> Result<(), String> {
-        let Some(keywords) = exact.as_object() else { return Ok(()) };
+    fn check(
+        &mut self,
+        exact: &'a Value,
+        narrowed: &'a Value,
+        outer: &Conjunction<'a>,
+    ) -> Result<(), String> {
+        let Some(keywords) = exact.as_object() else {
+            return Ok(());
+        };
         for (keyword, value) in keywords {
             let counterpart = &narrowed[keyword];
             let members = match value {
                 _ if NESTED.contains(&keyword.as_str()) => vec![(value, counterpart)],
-                Value::Object(named) if NAMED.contains(&keyword.as_str()) => {
-                    named.iter().map(|(name, member)| (member, &counterpart[name])).collect()
-                }
-                Value::Array(items) if keyword == "prefixItems" => {
-                    items.iter().enumerate().map(|(index, item)| (item, &counterpart[index])).collect()
-                }
+                Value::Object(named) if NAMED.contains(&keyword.as_str()) => named
+                    .iter()
+                    .map(|(name, member)| (member, &counterpart[name]))
+                    .collect(),
+                Value::Array(items) if keyword == "prefixItems" => items
+                    .iter()
+                    .enumerate()
+                    .map(|(index, item)| (item, &counterpart[index]))
+                    .collect(),
                 _ => Vec::new(),
             };
             for (exact, narrowed) in members {
@@ -149,7 +202,11 @@ impl<'a> Prover<'a> {
         }
 
         let inlined = target(keywords, self.exact).filter(|_| narrowed.get("$ref").is_none());
-        if inlined.is_none() && COMBINERS.iter().all(|keyword| !keywords.contains_key(*keyword)) {
+        if inlined.is_none()
+            && COMBINERS
+                .iter()
+                .all(|keyword| !keywords.contains_key(*keyword))
+        {
             return Ok(());
         }
         let mut known = outer.clone().and(narrowed, self.narrowed, &mut self.steps);
@@ -169,14 +226,21 @@ impl<'a> Prover<'a> {
         narrowed: &'a Value,
         known: &Conjunction<'a>,
     ) -> Result<(), String> {
-        let others: Vec<_> =
-            exact.iter().map(|other| Conjunction::ANY.and(other, self.exact, &mut self.steps)).collect();
+        let others: Vec<_> = exact
+            .iter()
+            .map(|other| Conjunction::ANY.and(other, self.exact, &mut self.steps))
+            .collect();
         for index in 0..exact.len() {
-            let answer = known.clone().and(&narrowed[index], self.narrowed, &mut self.steps);
+            let answer = known
+                .clone()
+                .and(&narrowed[index], self.narrowed, &mut self.steps);
             for (other_index, other) in others.iter().enumerate() {
                 if other_index != index && !self.excludes(&answer, other, 0) {
                     if self.steps > MAX_STEPS {
-                        return Err("a `oneOf` is too large to show that its branches differ; use `anyOf`".to_owned());
+                        return Err(
+                            "a `oneOf` is too large to show that its branches differ; use `anyOf`"
+                                .to_owned(),
+                        );
                     }
                     return Err(format!(
                         "an answer to branch {index} of a `oneOf` may match branch {other_index} too; use `anyOf`, or \
@@ -189,7 +253,12 @@ impl<'a> Prover<'a> {
     }
 
     /// Whether no value can satisfy both. `answer` is of the narrowed schema, and `other` of the exact one.
-    fn excludes(&mut self, answer: &Conjunction<'a>, other: &Conjunction<'a>, depth: usize) -> bool {
+    fn excludes(
+        &mut self,
+        answer: &Conjunction<'a>,
+        other: &Conjunction<'a>,
+        depth: usize,
+    ) -> bool {
         self.steps += 1 + answer.parts.len() + other.parts.len();
         if self.steps > MAX_STEPS || depth > MAX_DEPTH {
             return false;
@@ -202,12 +271,22 @@ impl<'a> Prover<'a> {
     }
 
     fn constants_differ(&mut self, answer: &Conjunction<'a>, other: &Conjunction<'a>) -> bool {
-        let (Some(answers), Some(others)) = (answer.constants(), other.constants()) else { return false };
+        let (Some(answers), Some(others)) = (answer.constants(), other.constants()) else {
+            return false;
+        };
         self.steps += answers.len() * others.len();
-        self.steps <= MAX_STEPS && !answers.iter().any(|answer| others.iter().any(|other| equal(answer, other)))
+        self.steps <= MAX_STEPS
+            && !answers
+                .iter()
+                .any(|answer| others.iter().any(|other| equal(answer, other)))
     }
 
-    fn a_required_property_differs(&mut self, answer: &Conjunction<'a>, other: &Conjunction<'a>, depth: usize) -> bool {
+    fn a_required_property_differs(
+        &mut self,
+        answer: &Conjunction<'a>,
+        other: &Conjunction<'a>,
+        depth: usize,
+    ) -> bool {
         let mut deeper = Vec::new();
         // A tag is looked for among all keys first, since another key may lead into a recursive schema.
         for key in answer.required().chain(other.required()) {
@@ -221,10 +300,17 @@ impl<'a> Prover<'a> {
             }
             deeper.push((answer, other));
         }
-        deeper.iter().any(|(answer, other)| self.excludes(answer, other, depth + 1))
+        deeper
+            .iter()
+            .any(|(answer, other)| self.excludes(answer, other, depth + 1))
     }
 
-    fn every_branch_differs(&mut self, answer: &Conjunction<'a>, other: &Conjunction<'a>, depth: usize) -> bool {
+    fn every_branch_differs(
+        &mut self,
+        answer: &Conjunction<'a>,
+        other: &Conjunction<'a>,
+        depth: usize,
+    ) -> bool {
         let mut answer = answer.clone();
         let mut other = other.clone();
         if let Some(branches) = answer.choices.pop() {
@@ -233,7 +319,9 @@ impl<'a> Prover<'a> {
                 self.excludes(&answer, &other, depth + 1)
             });
         }
-        let Some(branches) = other.choices.pop() else { return false };
+        let Some(branches) = other.choices.pop() else {
+            return false;
+        };
         branches.iter().all(|branch| {
             let other = other.clone().and(branch, self.exact, &mut self.steps);
             self.excludes(&answer, &other, depth + 1)

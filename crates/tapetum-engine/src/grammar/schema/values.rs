@@ -35,17 +35,30 @@ fn narrow_keywords(schema: &mut Keywords) -> Result<(), String> {
             return Err(format!("`{keyword}` holds {fault}"));
         }
     }
-    if schema.get("pattern").and_then(Value::as_str).is_some_and(spells_control_character) {
+    if schema
+        .get("pattern")
+        .and_then(Value::as_str)
+        .is_some_and(spells_control_character)
+    {
         return Err("`pattern` holds a control character".to_owned());
     }
     let key_patterns = schema.get("patternProperties").and_then(Value::as_object);
-    if key_patterns.is_some_and(|patterns| patterns.keys().any(|pattern| spells_control_character(pattern))) {
+    if key_patterns.is_some_and(|patterns| {
+        patterns
+            .keys()
+            .any(|pattern| spells_control_character(pattern))
+    }) {
         return Err("`patternProperties` holds a control character".to_owned());
     }
     // A grammar cannot keep additional keys from repeating, and a repeated key counts once.
-    let least_keys = schema.get("minProperties").and_then(Value::as_u64).unwrap_or(0);
+    let least_keys = schema
+        .get("minProperties")
+        .and_then(Value::as_u64)
+        .unwrap_or(0);
     if least_keys > list(schema, "required").len() as u64 + 1 {
-        return Err("`minProperties` may ask for only one key more than `required` lists".to_owned());
+        return Err(
+            "`minProperties` may ask for only one key more than `required` lists".to_owned(),
+        );
     }
     Ok(())
 }
@@ -67,10 +80,19 @@ fn narrow_format(schema: &mut Keywords) {
 /// llguidance allows a whole exclusive bound itself if the other bound is less than 1 further from zero, such as 0 in
 /// the range (0, 0.5]. The other bound may come from another schema, so every such bound is moved off the whole number.
 fn narrow_exclusive_bounds(schema: &mut Keywords) {
-    for (keyword, inclusive, sign) in [("exclusiveMinimum", "minimum", 1.0), ("exclusiveMaximum", "maximum", -1.0)] {
+    for (keyword, inclusive, sign) in [
+        ("exclusiveMinimum", "minimum", 1.0),
+        ("exclusiveMaximum", "maximum", -1.0),
+    ] {
         // In draft 4, the keyword is a flag on the inclusive bound.
-        let source = if schema.get(keyword) == Some(&Value::Bool(true)) { inclusive } else { keyword };
-        let Some(bound) = schema.get(source) else { continue };
+        let source = if schema.get(keyword) == Some(&Value::Bool(true)) {
+            inclusive
+        } else {
+            keyword
+        };
+        let Some(bound) = schema.get(source) else {
+            continue;
+        };
         let distance = bound.as_f64().map(|bound| bound * sign);
         schema[keyword] = match distance {
             Some(distance) if distance >= 0.0 && distance.fract() == 0.0 && !is_inexact(bound) => {
@@ -82,15 +104,27 @@ fn narrow_exclusive_bounds(schema: &mut Keywords) {
 }
 
 fn is_inexact(number: &Value) -> bool {
-    !number.is_f64() && number.as_f64().is_some_and(|number| number.abs() > MAX_EXACT_INTEGER as f64)
+    !number.is_f64()
+        && number
+            .as_f64()
+            .is_some_and(|number| number.abs() > MAX_EXACT_INTEGER as f64)
 }
 
 /// A bound that a double would round is drawn in, such as that of a 64-bit integer.
 fn narrow_large_bounds(schema: &mut Keywords) -> Result<(), String> {
-    for (keyword, sign) in [("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)] {
-        let Some(bound) = schema.get_mut(keyword).filter(|bound| is_inexact(bound)) else { continue };
+    for (keyword, sign) in [
+        ("minimum", -1),
+        ("exclusiveMinimum", -1),
+        ("maximum", 1),
+        ("exclusiveMaximum", 1),
+    ] {
+        let Some(bound) = schema.get_mut(keyword).filter(|bound| is_inexact(bound)) else {
+            continue;
+        };
         if bound.as_f64().map(f64::signum) != Some(sign as f64) {
-            return Err(format!("`{keyword}` allows only numbers beyond ±{MAX_EXACT_INTEGER}"));
+            return Err(format!(
+                "`{keyword}` allows only numbers beyond ±{MAX_EXACT_INTEGER}"
+            ));
         }
         *bound = (sign * MAX_EXACT_INTEGER).into();
     }
@@ -100,8 +134,12 @@ fn narrow_large_bounds(schema: &mut Keywords) -> Result<(), String> {
 /// Says what in a constant could not be written as it is.
 fn unwritable(constant: &Value) -> Option<String> {
     match constant {
-        Value::Number(_) if is_inexact(constant) => Some(format!("a whole number beyond ±{MAX_EXACT_INTEGER}")),
-        Value::String(text) if text.contains(needs_unicode_escape) => Some("a control character".to_owned()),
+        Value::Number(_) if is_inexact(constant) => {
+            Some(format!("a whole number beyond ±{MAX_EXACT_INTEGER}"))
+        }
+        Value::String(text) if text.contains(needs_unicode_escape) => {
+            Some("a control character".to_owned())
+        }
         Value::Array(items) => items.iter().find_map(unwritable),
         Value::Object(properties) => properties.values().find_map(unwritable),
         _ => None,
@@ -115,7 +153,9 @@ fn needs_unicode_escape(letter: char) -> bool {
 
 /// A pattern that does not parse is left for llguidance to explain.
 fn spells_control_character(pattern: &str) -> bool {
-    ast::parse::Parser::new().parse(pattern).is_ok_and(|tree| ast::visit(&tree, ControlFinder).is_err())
+    ast::parse::Parser::new()
+        .parse(pattern)
+        .is_ok_and(|tree| ast::visit(&tree, ControlFinder).is_err())
 }
 
 /// Fails at the first literal that needs a `\u` escape. A class of one character is a literal too.
@@ -138,6 +178,10 @@ impl ast::Visitor for ControlFinder {
             },
             _ => return Ok(()),
         };
-        if needs_unicode_escape(letter) { Err(()) } else { Ok(()) }
+        if needs_unicode_escape(letter) {
+            Err(())
+        } else {
+            Ok(())
+        }
     }
 }

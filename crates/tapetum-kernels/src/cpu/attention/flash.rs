@@ -47,7 +47,10 @@ impl<'a, S: Simd> Flash<'a, S> {
         let (scores, rest) = rest.split_at_mut(QUERY_BLOCK * LEFT_STRIDE);
         let (sums, widened) = rest.split_at_mut(QUERY_BLOCK * stride);
         // Finite, so that a row which has seen no key yet still has a defined correction.
-        let softmax = [Softmax { largest: f32::MIN, total: 0.0 }; QUERY_BLOCK];
+        let softmax = [Softmax {
+            largest: f32::MIN,
+            total: 0.0,
+        }; QUERY_BLOCK];
         Self {
             simd,
             heads,
@@ -69,7 +72,9 @@ impl<'a, S: Simd> Flash<'a, S> {
         simd.enter(
             #[inline(always)]
             || {
-                row.iter_mut().zip(query).for_each(|(out, x)| *out = x * scale);
+                row.iter_mut()
+                    .zip(query)
+                    .for_each(|(out, x)| *out = x * scale);
                 F::prepare_row(simd, row);
             },
         );
@@ -80,20 +85,42 @@ impl<'a, S: Simd> Flash<'a, S> {
 
     /// `page(i)` gives the page that holds the keys from `i * layout.tokens` on.
     pub fn run<'p, F: Format>(&mut self, page: impl Fn(usize) -> &'p [F::Value]) {
-        let Self { simd, layout, rows, stride, .. } = *self;
-        let first = self.visible[..rows].iter().map(|visible| visible.0).min().unwrap_or(0);
-        let end = self.visible[..rows].iter().map(|visible| visible.1).max().unwrap_or(0);
+        let Self {
+            simd,
+            layout,
+            rows,
+            stride,
+            ..
+        } = *self;
+        let first = self.visible[..rows]
+            .iter()
+            .map(|visible| visible.0)
+            .min()
+            .unwrap_or(0);
+        let end = self.visible[..rows]
+            .iter()
+            .map(|visible| visible.1)
+            .max()
+            .unwrap_or(0);
         for block in (first / KEY_BLOCK * KEY_BLOCK..end).step_by(KEY_BLOCK) {
             let keys = block.max(first / layout.tokens * layout.tokens)..end.min(block + KEY_BLOCK);
             let pages = keys.clone().step_by(layout.tokens);
-            let pages =
-                pages.map(|key| (page(key / layout.tokens), key - keys.start, layout.tokens.min(keys.end - key)));
+            let pages = pages.map(|key| {
+                (
+                    page(key / layout.tokens),
+                    key - keys.start,
+                    layout.tokens.min(keys.end - key),
+                )
+            });
             for (keys_page, column, count) in pages.clone() {
                 // A product asks ahead only within its page, and the next one lies elsewhere.
                 let next = keys.start + column + count;
                 if next < end {
                     let next = page(next / layout.tokens);
-                    request(simd, &next[..next.len().min(STREAM_AHEAD / size_of::<F::Value>())]);
+                    request(
+                        simd,
+                        &next[..next.len().min(STREAM_AHEAD / size_of::<F::Value>())],
+                    );
                 }
                 Product::<F> {
                     rows,
@@ -140,19 +167,27 @@ impl<'a, S: Simd> Flash<'a, S> {
                 for row in 0..self.rows {
                     let scores = &mut self.scores[row * LEFT_STRIDE..][..width];
                     let (first, end) = self.visible[row];
-                    scores[..first.clamp(keys.start, keys.end) - keys.start].fill(f32::NEG_INFINITY);
+                    scores[..first.clamp(keys.start, keys.end) - keys.start]
+                        .fill(f32::NEG_INFINITY);
                     scores[end.clamp(keys.start, keys.end) - keys.start..].fill(f32::NEG_INFINITY);
 
                     let softmax = &mut self.softmax[row];
                     let largest = largest(simd, scores, softmax.largest);
                     if largest > softmax.largest {
-                        let correction = simd.largest(exp2(simd, simd.splat(softmax.largest - largest)));
-                        self.sums[row * self.stride..][..self.stride].iter_mut().for_each(|sum| *sum *= correction);
-                        *softmax = Softmax { largest, total: softmax.total * correction };
+                        let correction =
+                            simd.largest(exp2(simd, simd.splat(softmax.largest - largest)));
+                        self.sums[row * self.stride..][..self.stride]
+                            .iter_mut()
+                            .for_each(|sum| *sum *= correction);
+                        *softmax = Softmax {
+                            largest,
+                            total: softmax.total * correction,
+                        };
                     }
                     let mut total = simd.splat(0.0);
                     for scores in scores.chunks_exact_mut(S::LANES) {
-                        let weights = exp2(simd, simd.sub(simd.read(scores, 0.0), simd.splat(largest)));
+                        let weights =
+                            exp2(simd, simd.sub(simd.read(scores, 0.0), simd.splat(largest)));
                         total = simd.add(total, weights);
                         simd.write(scores, weights);
                     }
@@ -165,7 +200,9 @@ impl<'a, S: Simd> Flash<'a, S> {
 
     pub fn write_row(&self, row: usize, out: &mut [f32]) {
         let factor = self.softmax[row].total.recip();
-        out.iter_mut().zip(&self.sums[row * self.stride..]).for_each(|(out, sum)| *out = sum * factor);
+        out.iter_mut()
+            .zip(&self.sums[row * self.stride..])
+            .for_each(|(out, sum)| *out = sum * factor);
     }
 }
 
@@ -173,7 +210,10 @@ impl<'a, S: Simd> Flash<'a, S> {
 fn largest<S: Simd>(simd: S, strips: &[f32], so_far: f32) -> f32 {
     let mut pair = [simd.splat(so_far); 2];
     for strip in strips.chunks_exact(2 * S::LANES) {
-        pair = [simd.max(simd.read(strip, 0.0), pair[0]), simd.max(simd.read(&strip[S::LANES..], 0.0), pair[1])];
+        pair = [
+            simd.max(simd.read(strip, 0.0), pair[0]),
+            simd.max(simd.read(&strip[S::LANES..], 0.0), pair[1]),
+        ];
     }
     simd.largest(simd.max(pair[0], pair[1]))
 }

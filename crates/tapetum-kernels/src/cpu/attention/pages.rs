@@ -18,14 +18,31 @@ pub struct PageLayout {
 impl PageLayout {
     pub fn new<S: Simd, F: Format>(tokens: usize, head_size: usize) -> Self {
         assert!(tokens.is_multiple_of(strip_width::<S>()));
-        let (key_strip, value_strip) = (F::strip_length::<S>(head_size), F::strip_length::<S>(tokens));
+        let (key_strip, value_strip) = (
+            F::strip_length::<S>(head_size),
+            F::strip_length::<S>(tokens),
+        );
         let values_offset = tokens / strip_width::<S>() * key_strip;
         let value_strips = head_size.div_ceil(strip_width::<S>());
         let length = values_offset + value_strips * value_strip;
-        Self { tokens, key_strip, values_offset, value_strip, value_strips, length }
+        Self {
+            tokens,
+            key_strip,
+            values_offset,
+            value_strip,
+            value_strips,
+            length,
+        }
     }
 
-    pub fn write<S: Simd, F: Format>(&self, simd: S, page: &mut [F::Value], token: usize, key: &[f32], value: &[f32]) {
+    pub fn write<S: Simd, F: Format>(
+        &self,
+        simd: S,
+        page: &mut [F::Value],
+        token: usize,
+        key: &[f32],
+        value: &[f32],
+    ) {
         let width = strip_width::<S>();
         let (keys, values) = page.split_at_mut(self.values_offset);
         let keys = &mut keys[token / width * self.key_strip..];
@@ -34,14 +51,19 @@ impl PageLayout {
             || {
                 for (part, key) in key.chunks(width).enumerate() {
                     let rounded = round::<S, F>(key);
-                    let steps = &mut keys[part * width * width..][..F::strip_length::<S>(key.len())];
-                    for (step, terms) in steps.chunks_exact_mut(F::TERMS * width).zip(rounded.chunks_exact(F::TERMS)) {
+                    let steps =
+                        &mut keys[part * width * width..][..F::strip_length::<S>(key.len())];
+                    for (step, terms) in steps
+                        .chunks_exact_mut(F::TERMS * width)
+                        .zip(rounded.chunks_exact(F::TERMS))
+                    {
                         step[F::index::<S>(0, token % width)..][..F::TERMS].copy_from_slice(terms);
                     }
                 }
                 for (strip, value) in value.chunks(width).enumerate() {
                     let rounded = round::<S, F>(value);
-                    let step = &mut values[strip * self.value_strip + token / F::TERMS * F::TERMS * width..];
+                    let step = &mut values
+                        [strip * self.value_strip + token / F::TERMS * F::TERMS * width..];
                     let step = &mut step[..F::TERMS * width];
                     for column in 0..width {
                         step[F::index::<S>(token % F::TERMS, column)] = rounded[column];
@@ -58,7 +80,10 @@ fn round<S: Simd, F: Format>(values: &[f32]) -> [F::Value; 2 * MAX_LANES] {
     let mut rounded = [F::round(0.0); 2 * MAX_LANES];
     match values.get(..strip_width::<S>()) {
         Some(whole) => (0..strip_width::<S>()).for_each(|at| rounded[at] = F::round(whole[at])),
-        None => rounded.iter_mut().zip(values).for_each(|(out, &x)| *out = F::round(x)),
+        None => rounded
+            .iter_mut()
+            .zip(values)
+            .for_each(|(out, &x)| *out = F::round(x)),
     }
     rounded
 }

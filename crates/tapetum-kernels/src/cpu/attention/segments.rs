@@ -29,22 +29,51 @@ pub struct Segments<'a, S> {
 impl<S: Simd> Segments<'_, S> {
     /// `room` is kept between calls, and grows to the largest need.
     pub fn run<F: Format>(&self, pool: &Pool, room: &mut Vec<CacheLine>, out: &mut Matrix) {
-        let Self { simd, inputs: [queries, keys, values], heads, segments } = *self;
+        let Self {
+            simd,
+            inputs: [queries, keys, values],
+            heads,
+            segments,
+        } = *self;
         assert!(segments.is_sorted_by(|a, b| a.queries.end <= b.queries.start));
-        assert!(segments.iter().all(|segment| segment.queries.start <= segment.queries.end));
+        assert!(
+            segments
+                .iter()
+                .all(|segment| segment.queries.start <= segment.queries.end)
+        );
         out.reshape(queries.matrix.rows(), heads.query_width());
-        if segments.iter().map(|segment| segment.queries.len()).sum::<usize>() < out.rows() {
+        if segments
+            .iter()
+            .map(|segment| segment.queries.len())
+            .sum::<usize>()
+            < out.rows()
+        {
             values_mut(out).fill(0.0);
         }
-        let Some(longest) = segments.iter().map(|segment| segment.keys.len()).max() else { return };
-        let most_queries = segments.iter().map(|segment| segment.queries.len()).max().unwrap_or(0);
-        let layout = PageLayout::new::<S, F>(longest.next_multiple_of(strip_width::<S>()).min(KEY_BLOCK), heads.size);
+        let Some(longest) = segments.iter().map(|segment| segment.keys.len()).max() else {
+            return;
+        };
+        let most_queries = segments
+            .iter()
+            .map(|segment| segment.queries.len())
+            .max()
+            .unwrap_or(0);
+        let layout = PageLayout::new::<S, F>(
+            longest.next_multiple_of(strip_width::<S>()).min(KEY_BLOCK),
+            heads.size,
+        );
         let out = Disjoint::new(values_mut(out));
 
         // A unit is one key head of one segment.
-        let (units, group) = (segments.len() * heads.key_value, heads.query / heads.key_value);
+        let (units, group) = (
+            segments.len() * heads.key_value,
+            heads.query / heads.key_value,
+        );
         let unit_parts = |unit: usize| (&segments[unit / heads.key_value], unit % heads.key_value);
-        let (unit_pages, unit_blocks) = (longest.div_ceil(layout.tokens), (most_queries * group).div_ceil(QUERY_BLOCK));
+        let (unit_pages, unit_blocks) = (
+            longest.div_ceil(layout.tokens),
+            (most_queries * group).div_ceil(QUERY_BLOCK),
+        );
         let unit_bytes = unit_pages * layout.length * size_of::<F::Value>();
         let units_at_once = (PACKED_BYTES / unit_bytes).clamp(1, units);
         let lines = (units_at_once * unit_bytes).div_ceil(size_of::<CacheLine>());
@@ -56,7 +85,11 @@ impl<S: Simd> Segments<'_, S> {
             let pages = Disjoint::new(packed);
             pool.run(count * unit_pages, |task, _| {
                 let (segment, head) = unit_parts(first_unit + task / unit_pages);
-                let rows = segment.keys.clone().skip(task % unit_pages * layout.tokens).take(layout.tokens);
+                let rows = segment
+                    .keys
+                    .clone()
+                    .skip(task % unit_pages * layout.tokens)
+                    .take(layout.tokens);
                 // SAFETY: each page belongs to one task.
                 let page = unsafe { pages.part(task * layout.length, layout.length) };
                 if F::TERMS > 1 {
@@ -66,7 +99,15 @@ impl<S: Simd> Segments<'_, S> {
                 for (token, row) in rows.enumerate() {
                     let [key, value] = [keys, values].map(|columns| {
                         // Rows lie too far apart for the CPU to foresee.
-                        request(simd, head_of(columns, (row + ROWS_AHEAD).min(segment.keys.end - 1), head, heads.size));
+                        request(
+                            simd,
+                            head_of(
+                                columns,
+                                (row + ROWS_AHEAD).min(segment.keys.end - 1),
+                                head,
+                                heads.size,
+                            ),
+                        );
                         head_of(columns, row, head, heads.size)
                     });
                     layout.write::<S, F>(simd, page, token, key, value);
@@ -77,17 +118,32 @@ impl<S: Simd> Segments<'_, S> {
                 let unit = task / unit_blocks;
                 let (segment, key_head) = unit_parts(first_unit + unit);
                 let first = task % unit_blocks * QUERY_BLOCK;
-                let block = (first..(segment.queries.len() * group).min(first + QUERY_BLOCK))
-                    .map(|index| (segment.queries.start + index / group, key_head * group + index % group));
+                let block = (first..(segment.queries.len() * group).min(first + QUERY_BLOCK)).map(
+                    |index| {
+                        (
+                            segment.queries.start + index / group,
+                            key_head * group + index % group,
+                        )
+                    },
+                );
                 let mut flash = Flash::new(simd, heads, layout, scratch);
-                block.clone().for_each(|(row, head)| request(simd, head_of(queries, row, head, heads.size)));
+                block
+                    .clone()
+                    .for_each(|(row, head)| request(simd, head_of(queries, row, head, heads.size)));
                 for (row, head) in block.clone() {
-                    flash.push_query::<F>(head_of(queries, row, head, heads.size), 0..segment.keys.len());
+                    flash.push_query::<F>(
+                        head_of(queries, row, head, heads.size),
+                        0..segment.keys.len(),
+                    );
                 }
-                flash.run::<F>(|page| &packed[(unit * unit_pages + page) * layout.length..][..layout.length]);
+                flash.run::<F>(|page| {
+                    &packed[(unit * unit_pages + page) * layout.length..][..layout.length]
+                });
                 for (index, (row, head)) in block.enumerate() {
                     // SAFETY: segments do not overlap, so each head of each row belongs to one task.
-                    flash.write_row(index, unsafe { out.part((row * heads.query + head) * heads.size, heads.size) });
+                    flash.write_row(index, unsafe {
+                        out.part((row * heads.query + head) * heads.size, heads.size)
+                    });
                 }
             });
         }

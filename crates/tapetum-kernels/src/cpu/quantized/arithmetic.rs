@@ -47,7 +47,12 @@ pub trait Arithmetic {
     fn unpack<S: Simd>(simd: S, lanes: S::Vector, step: usize) -> S::Vector;
 
     #[inline(always)]
-    fn accumulate<S: Simd>(simd: S, inputs: S::Vector, codes: S::Vector, sums: S::Vector) -> S::Vector {
+    fn accumulate<S: Simd>(
+        simd: S,
+        inputs: S::Vector,
+        codes: S::Vector,
+        sums: S::Vector,
+    ) -> S::Vector {
         simd.mul_add(inputs, codes, sums)
     }
 
@@ -68,9 +73,17 @@ fn round<T: bytemuck::Pod + Into<i32>>(
     out: &mut [f32],
 ) -> (f32, f32) {
     // By their bits, so that a NaN comes out on top and reaches the output.
-    let largest = f32::from_bits(inputs.iter().fold(0, |largest, x| largest.max(x.abs().to_bits())).max(1 << 27));
+    let largest = f32::from_bits(
+        inputs
+            .iter()
+            .fold(0, |largest, x| largest.max(x.abs().to_bits()))
+            .max(1 << 27),
+    );
     let (units, mut sum) = (top / largest, 0);
-    for (out, x) in bytemuck::cast_slice_mut::<f32, T>(out).iter_mut().zip(inputs) {
+    for (out, x) in bytemuck::cast_slice_mut::<f32, T>(out)
+        .iter_mut()
+        .zip(inputs)
+    {
         *out = narrow((x * units + ROUNDER).to_bits());
         sum += (*out).into();
     }
@@ -115,13 +128,25 @@ impl<const BITS: usize, const VNNI: bool> Arithmetic for Words<BITS, VNNI> {
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, lanes: S::Vector, step: usize) -> S::Vector {
-        simd.and(simd.shift_right(lanes, step * BITS), ((1 << BITS) - 1) * 0x1_0001)
+        simd.and(
+            simd.shift_right(lanes, step * BITS),
+            ((1 << BITS) - 1) * 0x1_0001,
+        )
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd>(simd: S, inputs: S::Vector, codes: S::Vector, sums: S::Vector) -> S::Vector {
+    fn accumulate<S: Simd>(
+        simd: S,
+        inputs: S::Vector,
+        codes: S::Vector,
+        sums: S::Vector,
+    ) -> S::Vector {
         // SAFETY: with VNNI, `product::accumulate` runs this arithmetic inside `enter_with_bytes`.
-        if VNNI { unsafe { simd.dot_words_at_once(inputs, codes, sums) } } else { simd.dot_words(inputs, codes, sums) }
+        if VNNI {
+            unsafe { simd.dot_words_at_once(inputs, codes, sums) }
+        } else {
+            simd.dot_words(inputs, codes, sums)
+        }
     }
 
     #[inline(always)]
@@ -143,7 +168,12 @@ impl Arithmetic for Bytes {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd>(simd: S, inputs: S::Vector, codes: S::Vector, sums: S::Vector) -> S::Vector {
+    fn accumulate<S: Simd>(
+        simd: S,
+        inputs: S::Vector,
+        codes: S::Vector,
+        sums: S::Vector,
+    ) -> S::Vector {
         // SAFETY: `product::accumulate` runs this arithmetic inside `enter_with_bytes`.
         unsafe { simd.dot_bytes(codes, inputs, sums) }
     }

@@ -27,20 +27,33 @@ pub fn accumulate<S: Simd, A: Arithmetic>(
     sums: &mut [f32],
     outputs: Upcoming,
 ) {
-    let (rows, length, sums_stride) =
-        (input.len() / width, block_length::<S>(blocks), strips.len() * strip_width::<S>());
+    let (rows, length, sums_stride) = (
+        input.len() / width,
+        block_length::<S>(blocks),
+        strips.len() * strip_width::<S>(),
+    );
     // A prepared block is its steps, the worth of a unit, and minus the sum.
     let (steps, count) = (blocks.size / A::TERMS, blocks.groups.len());
-    let at_once = if rows > TILE_ROWS { CACHED_WORDS } else { LEFT_STRIDE } / (steps + 2);
-    let (left, sums) = (&mut left[..rows * LEFT_STRIDE], &mut sums[..rows * sums_stride]);
+    let at_once = if rows > TILE_ROWS {
+        CACHED_WORDS
+    } else {
+        LEFT_STRIDE
+    } / (steps + 2);
+    let (left, sums) = (
+        &mut left[..rows * LEFT_STRIDE],
+        &mut sums[..rows * sums_stride],
+    );
     sums.fill(0.0);
     for first in (0..count).step_by(at_once) {
         let taken = first..count.min(first + at_once);
         prepare::<S, A>(simd, (input, width), blocks, taken.clone(), left);
         let mut upcoming = match taken.end * blocks.size {
-            next if next < width => {
-                Upcoming::rows(&input[next], rows, width, (at_once * blocks.size).min(width - next))
-            }
+            next if next < width => Upcoming::rows(
+                &input[next],
+                rows,
+                width,
+                (at_once * blocks.size).min(width - next),
+            ),
             _ => outputs,
         };
         let (mut strip, mut row) = (strips.start, 0);
@@ -61,7 +74,9 @@ pub fn accumulate<S: Simd, A: Arithmetic>(
                 tile.run::<S, A, 1, 1>(simd)
             } else {
                 match rows - row {
-                    1 if rows == 1 => with_streams!(S, strips.end - strip, |N| tile.run::<S, A, 1, N>(simd)),
+                    1 if rows == 1 => {
+                        with_streams!(S, strips.end - strip, |N| tile.run::<S, A, 1, N>(simd))
+                    }
                     1 => tile.run::<S, A, 1, 1>(simd),
                     2 | 3 => tile.run::<S, A, 2, 1>(simd),
                     // With AVX2's 16 registers, more than five rows would leave some sums in memory.
@@ -72,7 +87,11 @@ pub fn accumulate<S: Simd, A: Arithmetic>(
                     _ => tile.run::<S, A, 8, 1>(simd),
                 }
             };
-            (strip, row) = if row + rows_done == rows { (strip + strips_done, 0) } else { (strip, row + rows_done) };
+            (strip, row) = if row + rows_done == rows {
+                (strip + strips_done, 0)
+            } else {
+                (strip, row + rows_done)
+            };
         }
     }
 }
@@ -89,11 +108,16 @@ fn prepare<S: Simd, A: Arithmetic>(
         #[inline(always)]
         || {
             for (row, left) in input.chunks(width).zip(left.chunks_mut(LEFT_STRIDE)) {
-                for (block, out) in taken.clone().zip(left.chunks_exact_mut(size / A::TERMS + 2)) {
+                for (block, out) in taken
+                    .clone()
+                    .zip(left.chunks_exact_mut(size / A::TERMS + 2))
+                {
                     let inputs = match &blocks.order {
                         None => &row[block * size..][..size],
                         Some(order) => {
-                            for (value, &column) in gathered.iter_mut().zip(&order[block * size..][..size]) {
+                            for (value, &column) in
+                                gathered.iter_mut().zip(&order[block * size..][..size])
+                            {
                                 *value = row.get(column as usize).copied().unwrap_or(0.0);
                             }
                             &gathered[..size]
@@ -125,7 +149,10 @@ struct Tile<'a> {
 impl Tile<'_> {
     /// Returns the numbers of rows and strips done.
     #[inline(always)]
-    fn run<S: Simd, A: Arithmetic, const ROWS: usize, const STRIPS: usize>(self, simd: S) -> (usize, usize) {
+    fn run<S: Simd, A: Arithmetic, const ROWS: usize, const STRIPS: usize>(
+        self,
+        simd: S,
+    ) -> (usize, usize) {
         assert!((ROWS - 1) * LEFT_STRIDE + self.blocks * (self.steps + 2) <= self.left.len());
         assert!((STRIPS - 1) * self.strip_stride + self.blocks * self.length <= self.right.len());
         assert!((ROWS - 1) * self.sums_stride + STRIPS * strip_width::<S>() <= self.sums.len());
@@ -145,14 +172,29 @@ impl Tile<'_> {
     }
 
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-    unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize, const STRIPS: usize>(mut self, simd: S) {
-        let (mut left, mut right, steps_in_lane) = (self.left.as_ptr(), self.right.as_ptr(), 32 / A::BITS / A::TERMS);
+    #[allow(
+        clippy::needless_range_loop,
+        reason = "constant indices keep the sums in registers"
+    )]
+    unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize, const STRIPS: usize>(
+        mut self,
+        simd: S,
+    ) {
+        let (mut left, mut right, steps_in_lane) = (
+            self.left.as_ptr(),
+            self.right.as_ptr(),
+            32 / A::BITS / A::TERMS,
+        );
         macro_rules! prefetch {
             ($values:expr) => {
                 for s in 0..STRIPS {
                     for line in (0..4 * $values).step_by(CACHE_LINE) {
-                        simd.prefetch(right.add(s * self.strip_stride).cast::<u8>().wrapping_add(STREAM_AHEAD + line));
+                        simd.prefetch(
+                            right
+                                .add(s * self.strip_stride)
+                                .cast::<u8>()
+                                .wrapping_add(STREAM_AHEAD + line),
+                        );
                     }
                 }
             };
@@ -178,7 +220,8 @@ impl Tile<'_> {
                             for r in 0..ROWS {
                                 let inputs = simd.splat(*left.add(r * LEFT_STRIDE + step));
                                 for half in 0..2 {
-                                    parts[r][s][half] = A::accumulate(simd, inputs, codes[half], parts[r][s][half]);
+                                    parts[r][s][half] =
+                                        A::accumulate(simd, inputs, codes[half], parts[r][s][half]);
                                 }
                             }
                         }
@@ -190,12 +233,21 @@ impl Tile<'_> {
                     let zeros = simd.split_bf16(simd.load(header.add(strip_width::<S>())));
                     let factors = [simd.load(header), simd.load(header.add(S::LANES))];
                     for r in 0..ROWS {
-                        let (unit, minus_sum) =
-                            (simd.splat(*left.add(r * LEFT_STRIDE)), simd.splat(*left.add(r * LEFT_STRIDE + 1)));
+                        let (unit, minus_sum) = (
+                            simd.splat(*left.add(r * LEFT_STRIDE)),
+                            simd.splat(*left.add(r * LEFT_STRIDE + 1)),
+                        );
                         for half in 0..2 {
-                            let part = if A::TERMS > 1 { simd.to_float(parts[r][s][half]) } else { parts[r][s][half] };
+                            let part = if A::TERMS > 1 {
+                                simd.to_float(parts[r][s][half])
+                            } else {
+                                parts[r][s][half]
+                            };
                             let scaled = simd.mul(simd.mul_add(zeros[half], minus_sum, part), unit);
-                            let out = self.sums.as_mut_ptr().add(r * self.sums_stride + (2 * s + half) * S::LANES);
+                            let out = self
+                                .sums
+                                .as_mut_ptr()
+                                .add(r * self.sums_stride + (2 * s + half) * S::LANES);
                             simd.store(out, simd.mul_add(scaled, factors[half], simd.load(out)));
                         }
                     }

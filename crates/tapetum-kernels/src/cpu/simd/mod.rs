@@ -76,14 +76,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// Only inside [`Simd::enter_with_bytes`].
     #[inline(always)]
-    unsafe fn dot_words_at_once(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector {
+    unsafe fn dot_words_at_once(
+        self,
+        a: Self::Vector,
+        b: Self::Vector,
+        sums: Self::Vector,
+    ) -> Self::Vector {
         self.dot_words(a, b, sums)
     }
     /// Adds the dot product of each lane's four bytes to `sums`.
     ///
     /// # Safety
     /// Only inside [`Simd::enter_with_bytes`].
-    unsafe fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector, sums: Self::Vector) -> Self::Vector;
+    unsafe fn dot_bytes(
+        self,
+        unsigned: Self::Vector,
+        signed: Self::Vector,
+        sums: Self::Vector,
+    ) -> Self::Vector;
 
     /// Rounds two vectors to bf16, in order, so that neighbours share a lane.
     #[inline(always)]
@@ -92,7 +102,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.write(&mut values[..Self::LANES], first);
         self.write(&mut values[Self::LANES..], second);
         let bits = |index: usize| u32::from(half::bf16::from_f32(values[index]).to_bits());
-        let words: [f32; MAX_LANES] = std::array::from_fn(|i| f32::from_bits(bits(2 * i) | bits(2 * i + 1) << 16));
+        let words: [f32; MAX_LANES] =
+            std::array::from_fn(|i| f32::from_bits(bits(2 * i) | bits(2 * i + 1) << 16));
         self.read(&words, 0.0)
     }
 

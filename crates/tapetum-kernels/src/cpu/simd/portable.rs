@@ -131,10 +131,19 @@ impl<const LANES: usize, const DOT_PAIRS: bool> Simd for Portable<LANES, DOT_PAI
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector, sums: Self::Vector) -> Self::Vector {
+    unsafe fn dot_bytes(
+        self,
+        unsigned: Self::Vector,
+        signed: Self::Vector,
+        sums: Self::Vector,
+    ) -> Self::Vector {
         from_fn(|lane| {
-            let terms = cast::<f32, [u8; 4]>(unsigned[lane]).into_iter().zip(cast::<f32, [i8; 4]>(signed[lane]));
-            cast(terms.fold(cast::<f32, i32>(sums[lane]), |sum, (a, b)| sum + i32::from(a) * i32::from(b)))
+            let terms = cast::<f32, [u8; 4]>(unsigned[lane])
+                .into_iter()
+                .zip(cast::<f32, [i8; 4]>(signed[lane]));
+            cast(terms.fold(cast::<f32, i32>(sums[lane]), |sum, (a, b)| {
+                sum + i32::from(a) * i32::from(b)
+            }))
         })
     }
 

@@ -75,12 +75,22 @@ macro_rules! integer_intrinsics {
         }
 
         #[inline(always)]
-        unsafe fn dot_words_at_once(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector {
+        unsafe fn dot_words_at_once(
+            self,
+            a: Self::Vector,
+            b: Self::Vector,
+            sums: Self::Vector,
+        ) -> Self::Vector {
             unsafe { $floats($words_at_once($ints(sums), $ints(a), $ints(b))) }
         }
 
         #[inline(always)]
-        unsafe fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector, sums: Self::Vector) -> Self::Vector {
+        unsafe fn dot_bytes(
+            self,
+            unsigned: Self::Vector,
+            signed: Self::Vector,
+            sums: Self::Vector,
+        ) -> Self::Vector {
             unsafe { $floats($bytes($ints(sums), $ints(unsigned), $ints(signed))) }
         }
     };
@@ -93,15 +103,22 @@ pub struct Avx2 {
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
-            .then_some(Self { vnni: is_x86_feature_detected!("avxvnni") })
+        (is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c"))
+        .then_some(Self {
+            vnni: is_x86_feature_detected!("avxvnni"),
+        })
     }
 }
 
 macro_rules! fold_lanes {
     ($vector:expr, $combine:ident) => {
         unsafe {
-            let four = $combine(_mm256_castps256_ps128($vector), _mm256_extractf128_ps::<1>($vector));
+            let four = $combine(
+                _mm256_castps256_ps128($vector),
+                _mm256_extractf128_ps::<1>($vector),
+            );
             let two = $combine(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32($combine(two, _mm_movehdup_ps(two)))
         }
@@ -200,8 +217,9 @@ impl<const BF16: bool> Avx512<BF16> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        (base && (!BF16 || is_x86_feature_detected!("avx512bf16")))
-            .then_some(Self { vnni: is_x86_feature_detected!("avx512vnni") })
+        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self {
+            vnni: is_x86_feature_detected!("avx512vnni"),
+        })
     }
 }
 
@@ -222,7 +240,13 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn compiled_with_bf16<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        unsafe { if BF16 { compiled_with_bf16(kernel) } else { compiled(kernel) } }
+        unsafe {
+            if BF16 {
+                compiled_with_bf16(kernel)
+            } else {
+                compiled(kernel)
+            }
+        }
     }
 
     #[inline(always)]
@@ -299,6 +323,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     #[inline(always)]
     fn dot_pairs(self, a: __m512, b: __m512, sums: __m512) -> __m512 {
         assert!(BF16);
-        unsafe { _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
+        unsafe {
+            _mm512_dpbf16_ps(
+                sums,
+                transmute::<__m512, __m512bh>(a),
+                transmute::<__m512, __m512bh>(b),
+            )
+        }
     }
 }

@@ -3,35 +3,78 @@ use std::ops::Range;
 use proptest::prelude::*;
 
 use super::{DTYPES, Kit, Subject, bits, every_subject, noise, seeded, subjects};
-use crate::{Columns, DType, Fused, Heads, KvShape, PAGE_TOKENS, PagedBatch, PagedRun, Segment, reference};
+use crate::{
+    Columns, DType, Fused, Heads, KvShape, PAGE_TOKENS, PagedBatch, PagedRun, Segment, reference,
+};
 
 /// Query heads, key heads, head size.
-const HEADS: [(usize, usize, usize); 6] = [(1, 1, 1), (2, 2, 13), (9, 3, 64), (2, 1, 72), (7, 1, 104), (1, 1, 256)];
+const HEADS: [(usize, usize, usize); 6] = [
+    (1, 1, 1),
+    (2, 2, 13),
+    (9, 3, 64),
+    (2, 1, 72),
+    (7, 1, 104),
+    (1, 1, 256),
+];
 const TOLERANCE: f32 = 1e-5;
 /// Queries and softmax weights are each rounded to bf16's 8 bits.
 const PAIRS_TOLERANCE: f32 = 1.0 / 64.0;
 
 /// A sharp softmax, in which the running maximum matters.
 fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
-    Heads { scale: 6.0 / (size as f32).sqrt(), ..Heads::new(query, key_value, size) }
+    Heads {
+        scale: 6.0 / (size as f32).sqrt(),
+        ..Heads::new(query, key_value, size)
+    }
 }
 
-fn expected(fused: &[f32], heads: Heads, visible: impl Fn(usize) -> Option<Range<usize>>) -> Vec<f32> {
+fn expected(
+    fused: &[f32],
+    heads: Heads,
+    visible: impl Fn(usize) -> Option<Range<usize>>,
+) -> Vec<f32> {
     let rows = || fused.chunks(heads.fused_width());
-    let part = |first: usize| rows().flat_map(|row| &row[first..][..heads.key_width()]).copied().collect::<Vec<_>>();
-    let (keys, values) = (part(heads.query_width()), part(heads.query_width() + heads.key_width()));
+    let part = |first: usize| {
+        rows()
+            .flat_map(|row| &row[first..][..heads.key_width()])
+            .copied()
+            .collect::<Vec<_>>()
+    };
+    let (keys, values) = (
+        part(heads.query_width()),
+        part(heads.query_width() + heads.key_width()),
+    );
     let attend = |(index, row): (usize, &[f32])| match visible(index) {
-        Some(visible) => reference::attend(&row[..heads.query_width()], &keys, &values, heads, visible),
+        Some(visible) => {
+            reference::attend(&row[..heads.query_width()], &keys, &values, heads, visible)
+        }
         None => vec![0.0; heads.query_width()],
     };
     rows().enumerate().flat_map(attend).collect()
 }
 
-fn attend_segments(subject: &Subject, fused: &[f32], heads: Heads, segments: &[Segment]) -> Vec<f32> {
+fn attend_segments(
+    subject: &Subject,
+    fused: &[f32],
+    heads: Heads,
+    segments: &[Segment],
+) -> Vec<f32> {
     let matrix = subject.matrix(fused, heads.fused_width());
-    let firsts = [0, heads.query_width(), heads.query_width() + heads.key_width()];
+    let firsts = [
+        0,
+        heads.query_width(),
+        heads.query_width() + heads.key_width(),
+    ];
     let mut out = subject.output(matrix.rows() * heads.query_width());
-    subject.backend.attend(firsts.map(|first| Columns { matrix: &matrix, first }), heads, segments, &mut out);
+    subject.backend.attend(
+        firsts.map(|first| Columns {
+            matrix: &matrix,
+            first,
+        }),
+        heads,
+        segments,
+        &mut out,
+    );
     subject.read(&out)
 }
 
@@ -45,29 +88,69 @@ fn attend_paged(
 ) -> Vec<Vec<f32>> {
     const PAGES: u32 = 64;
     let (backend, width) = (&subject.backend, heads.fused_width());
-    let shape = KvShape { layers: 2, heads: heads.key_value, head_size: heads.size };
+    let shape = KvShape {
+        layers: 2,
+        heads: heads.key_value,
+        head_size: heads.size,
+    };
     let mut cache = backend.kv_cache(shape, PAGES as usize).unwrap();
     let mut out = subject.output((sequences.len() * chunk).max(PAGE_TOKENS) * heads.query_width());
 
-    let runs = [PagedRun { rows: 0..PAGE_TOKENS, start: 0, pages: &[0] }];
+    let runs = [PagedRun {
+        rows: 0..PAGE_TOKENS,
+        start: 0,
+        pages: &[0],
+    }];
     let mut poison = subject.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width);
-    let batch = PagedBatch { runs: &runs, visible: &vec![0..1; PAGE_TOKENS] };
-    backend.attend_paged(Fused { matrix: &mut poison, heads, angles: None }, batch, &mut cache, 1, &mut out);
+    let batch = PagedBatch {
+        runs: &runs,
+        visible: &vec![0..1; PAGE_TOKENS],
+    };
+    backend.attend_paged(
+        Fused {
+            matrix: &mut poison,
+            heads,
+            angles: None,
+        },
+        batch,
+        &mut cache,
+        1,
+        &mut out,
+    );
     (1..PAGES).for_each(|page| backend.copy_page(&mut cache, 0, page));
 
-    let tables: Vec<Vec<u32>> = (0..sequences.len()).map(|s| (0..PAGES).rev().skip(s).step_by(3).collect()).collect();
+    let tables: Vec<Vec<u32>> = (0..sequences.len())
+        .map(|s| (0..PAGES).rev().skip(s).step_by(3).collect())
+        .collect();
     let mut results = vec![Vec::new(); sequences.len()];
-    for start in (0..sequences.iter().map(|tokens| tokens.len() / width).max().unwrap()).step_by(chunk) {
+    for start in (0..sequences
+        .iter()
+        .map(|tokens| tokens.len() / width)
+        .max()
+        .unwrap())
+        .step_by(chunk)
+    {
         let (mut fused, mut runs, mut sights) = (Vec::new(), Vec::new(), Vec::new());
         for (tokens, pages) in sequences.iter().zip(&tables) {
             let count = (tokens.len() / width).saturating_sub(start).min(chunk);
             fused.extend(tokens.iter().skip(start * width).take(count * width));
-            runs.push(PagedRun { rows: sights.len()..sights.len() + count, start, pages });
+            runs.push(PagedRun {
+                rows: sights.len()..sights.len() + count,
+                start,
+                pages,
+            });
             sights.extend((start..start + count).map(&visible));
         }
-        let batch = PagedBatch { runs: &runs, visible: &sights };
+        let batch = PagedBatch {
+            runs: &runs,
+            visible: &sights,
+        };
         backend.attend_paged(
-            Fused { matrix: &mut subject.matrix(&fused, width), heads, angles: None },
+            Fused {
+                matrix: &mut subject.matrix(&fused, width),
+                heads,
+                angles: None,
+            },
             batch,
             &mut cache,
             1,
@@ -75,7 +158,9 @@ fn attend_paged(
         );
         let values = subject.read(&out);
         for (result, run) in results.iter_mut().zip(&runs) {
-            result.extend(&values[run.rows.start * heads.query_width()..run.rows.end * heads.query_width()]);
+            result.extend(
+                &values[run.rows.start * heads.query_width()..run.rows.end * heads.query_width()],
+            );
         }
     }
     results
@@ -84,12 +169,29 @@ fn attend_paged(
 #[test]
 fn segments_match_the_reference() {
     let segment = |queries, keys| Segment { queries, keys };
-    let segments = [segment(0..1, 0..1), segment(1..60, 1..60), segment(62..69, 3..300), segment(290..300, 17..50)];
+    let segments = [
+        segment(0..1, 0..1),
+        segment(1..60, 1..60),
+        segment(62..69, 3..300),
+        segment(290..300, 17..50),
+    ];
     for subject in every_subject() {
         for case in HEADS {
-            let (heads, tolerance) = (heads(case), if subject.pairs { PAIRS_TOLERANCE } else { TOLERANCE });
+            let (heads, tolerance) = (
+                heads(case),
+                if subject.pairs {
+                    PAIRS_TOLERANCE
+                } else {
+                    TOLERANCE
+                },
+            );
             let fused = noise(1, 300 * heads.fused_width(), subject.backend.dtype());
-            let keys_of = |row| segments.iter().find(|s| s.queries.contains(&row)).map(|s| s.keys.clone());
+            let keys_of = |row| {
+                segments
+                    .iter()
+                    .find(|s| s.queries.contains(&row))
+                    .map(|s| s.keys.clone())
+            };
             let actual = attend_segments(&subject, &fused, heads, &segments);
             subject.assert_close(&actual, &expected(&fused, heads, keys_of), tolerance, case);
         }
@@ -99,11 +201,19 @@ fn segments_match_the_reference() {
 #[test]
 fn a_segment_too_large_to_pack_at_once_matches_the_reference() {
     let (heads, rows) = (heads((3, 3, 128)), 6000);
-    let segments = [Segment { queries: 0..3, keys: 0..rows }];
+    let segments = [Segment {
+        queries: 0..3,
+        keys: 0..rows,
+    }];
     for subject in subjects(DType::F32, 2) {
         let fused = noise(1, rows * heads.fused_width(), DType::F32);
         let expected = expected(&fused, heads, |row| (row < 3).then_some(0..rows));
-        subject.assert_close(&attend_segments(&subject, &fused, heads, &segments), &expected, TOLERANCE, rows);
+        subject.assert_close(
+            &attend_segments(&subject, &fused, heads, &segments),
+            &expected,
+            TOLERANCE,
+            rows,
+        );
     }
 }
 
@@ -113,7 +223,13 @@ fn paged_attention_matches_the_reference_under_each_mask() {
     let masks: [(&str, Mask); 3] = [
         ("causal", |token| 0..token + 1),
         ("sliding", |token| token.saturating_sub(20)..token + 1),
-        ("two-way in a picture", |token| 0..if (105..190).contains(&token) { 190 } else { token + 1 }),
+        ("two-way in a picture", |token| {
+            0..if (105..190).contains(&token) {
+                190
+            } else {
+                token + 1
+            }
+        }),
     ];
     for dtype in DTYPES {
         for (case, (name, mask)) in HEADS.into_iter().zip(masks.into_iter().cycle()) {

@@ -28,20 +28,38 @@ fn products_match_the_reference() {
     for subject in every_subject() {
         let (backend, dtype) = (&subject.backend, subject.backend.dtype());
         for shape @ (rows, inputs, outputs) in SHAPES {
-            let (x, w) = (noise(1, rows * inputs, dtype), noise(2, outputs * inputs, dtype));
-            let (bias, residual) = (noise(3, outputs, DType::F32), noise(4, rows * outputs, DType::F32));
+            let (x, w) = (
+                noise(1, rows * inputs, dtype),
+                noise(2, outputs * inputs, dtype),
+            );
+            let (bias, residual) = (
+                noise(3, outputs, DType::F32),
+                noise(4, rows * outputs, DType::F32),
+            );
             let whole = Tensor::from_f32(DType::F32, &w, inputs);
-            let parts = [whole.select_rows(0..outputs / 3), whole.select_rows(outputs / 3..outputs)];
+            let parts = [
+                whole.select_rows(0..outputs / 3),
+                whole.select_rows(outputs / 3..outputs),
+            ];
             let weights = backend.pack(&[&parts[0], &parts[1]], Some(&bias)).unwrap();
             let sums = reference::linear(&x, &w, Some(&bias), inputs);
 
             let mut out = subject.output(rows * outputs);
-            backend.linear(&subject.matrix(&x, inputs), &weights, Finish::Store, &mut out);
+            backend.linear(
+                &subject.matrix(&x, inputs),
+                &weights,
+                Finish::Store,
+                &mut out,
+            );
             subject.assert_close(&subject.read(&out), &sums, tolerance(inputs), shape);
 
             let mut out = subject.matrix(&residual, outputs);
             backend.linear(&subject.matrix(&x, inputs), &weights, Finish::Add, &mut out);
-            let added: Vec<f32> = sums.iter().zip(&residual).map(|(sum, residual)| sum + residual).collect();
+            let added: Vec<f32> = sums
+                .iter()
+                .zip(&residual)
+                .map(|(sum, residual)| sum + residual)
+                .collect();
             subject.assert_close(&subject.read(&out), &added, tolerance(inputs), shape);
         }
     }
@@ -52,19 +70,36 @@ fn gated_products_match_the_reference() {
     for subject in every_subject() {
         let (backend, dtype) = (&subject.backend, subject.backend.dtype());
         for shape @ (rows, inputs, outputs) in SHAPES {
-            let (x, bias) = (noise(1, rows * inputs, dtype), noise(2, 2 * outputs, DType::F32));
+            let (x, bias) = (
+                noise(1, rows * inputs, dtype),
+                noise(2, 2 * outputs, DType::F32),
+            );
             let halves = [3, 4].map(|seed| noise(seed, outputs * inputs, dtype));
             let [gate, up] = [0, 1].map(|half| Tensor::from_f32(dtype, &halves[half], inputs));
             let weights = backend.pack_gated(&gate, &up, Some(&bias)).unwrap();
             let mut out = subject.output(rows * outputs);
-            backend.linear(&subject.matrix(&x, inputs), &weights, Finish::Activate(Activation::Silu), &mut out);
+            backend.linear(
+                &subject.matrix(&x, inputs),
+                &weights,
+                Finish::Activate(Activation::Silu),
+                &mut out,
+            );
 
-            let [gate, up] =
-                [0, 1].map(|half| reference::linear(&x, &halves[half], Some(&bias[half * outputs..]), inputs));
-            let expected: Vec<f32> =
-                gate.iter().zip(up).map(|(&gate, up)| reference::activate(Activation::Silu, gate) * up).collect();
+            let [gate, up] = [0, 1].map(|half| {
+                reference::linear(&x, &halves[half], Some(&bias[half * outputs..]), inputs)
+            });
+            let expected: Vec<f32> = gate
+                .iter()
+                .zip(up)
+                .map(|(&gate, up)| reference::activate(Activation::Silu, gate) * up)
+                .collect();
             // Each factor's error is multiplied by the other factor.
-            subject.assert_close(&subject.read(&out), &expected, tolerance(inputs) * (inputs as f32).sqrt(), shape);
+            subject.assert_close(
+                &subject.read(&out),
+                &expected,
+                tolerance(inputs) * (inputs as f32).sqrt(),
+                shape,
+            );
         }
     }
 }
@@ -72,13 +107,27 @@ fn gated_products_match_the_reference() {
 #[test]
 fn activations_match_the_reference_over_their_whole_range() {
     use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
-    let inputs: Vec<f32> = (-3000..=3000).map(|step| step as f32 / 200.0).chain([-1e9, -300.0, 300.0, 1e9]).collect();
+    let inputs: Vec<f32> = (-3000..=3000)
+        .map(|step| step as f32 / 200.0)
+        .chain([-1e9, -300.0, 300.0, 1e9])
+        .collect();
     for subject in subjects(DType::F32, 1) {
-        let identity = subject.backend.pack(&[&Tensor::from_f32(DType::F32, &[1.0], 1)], None).unwrap();
+        let identity = subject
+            .backend
+            .pack(&[&Tensor::from_f32(DType::F32, &[1.0], 1)], None)
+            .unwrap();
         for activation in [Gelu, GeluTanh, QuickGelu, Silu, Relu] {
             let mut out = subject.output(inputs.len());
-            subject.backend.linear(&subject.matrix(&inputs, 1), &identity, Finish::Activate(activation), &mut out);
-            let expected: Vec<f32> = inputs.iter().map(|&x| reference::activate(activation, x)).collect();
+            subject.backend.linear(
+                &subject.matrix(&inputs, 1),
+                &identity,
+                Finish::Activate(activation),
+                &mut out,
+            );
+            let expected: Vec<f32> = inputs
+                .iter()
+                .map(|&x| reference::activate(activation, x))
+                .collect();
             subject.assert_close(&subject.read(&out), &expected, 5e-7, activation);
         }
     }
@@ -89,12 +138,22 @@ fn lookup_reads_packed_rows_back_exactly() {
     let (width, rows) = (301, [36, 0, 17, 36, 8]);
     for subject in every_subject() {
         // Stored as bf16, which float32 keeps as it is.
-        let stored = if subject.backend.dtype() == DType::F16 { DType::F16 } else { DType::Bf16 };
+        let stored = if subject.backend.dtype() == DType::F16 {
+            DType::F16
+        } else {
+            DType::Bf16
+        };
         let table = noise(1, 37 * width, stored);
-        let packed = subject.backend.pack(&[&Tensor::from_f32(stored, &table, width)], None).unwrap();
+        let packed = subject
+            .backend
+            .pack(&[&Tensor::from_f32(stored, &table, width)], None)
+            .unwrap();
         let mut out = subject.output(rows.len() * width);
         subject.backend.lookup(&packed, &rows, 3.0, &mut out);
-        let expected = rows.iter().flat_map(|&row| &table[row as usize * width..][..width]).map(|x| x * 3.0);
+        let expected = rows
+            .iter()
+            .flat_map(|&row| &table[row as usize * width..][..width])
+            .map(|x| x * 3.0);
         assert_eq!(subject.read(&out), expected.collect::<Vec<_>>());
     }
 }
@@ -103,18 +162,35 @@ fn lookup_reads_packed_rows_back_exactly() {
 fn few_rows_have_a_batch_s_bits_over_any_number_of_strips() {
     let (rows, inputs) = (50, 136);
     let x = noise(1, rows * inputs, DType::F32);
-    for (subject, outputs) in subjects(DType::Bf16, 1).iter().flat_map(|s| (1..20).map(move |n| (s, 32 * n - 5))) {
+    for (subject, outputs) in subjects(DType::Bf16, 1)
+        .iter()
+        .flat_map(|s| (1..20).map(move |n| (s, 32 * n - 5)))
+    {
         let w = Tensor::from_f32(DType::F32, &noise(2, outputs * inputs, DType::F32), inputs);
-        for w in [w.quantize(Code::Int4), w.quantize(Code::Int8), w.quantize(Code::Int8).with_byte_inputs(), w] {
+        for w in [
+            w.quantize(Code::Int4),
+            w.quantize(Code::Int8),
+            w.quantize(Code::Int8).with_byte_inputs(),
+            w,
+        ] {
             let weights = subject.backend.pack(&[&w], None).unwrap();
             let run = |rows: usize| {
                 let mut out = subject.output(rows * outputs);
-                subject.backend.linear(&subject.matrix(&x[..rows * inputs], inputs), &weights, Finish::Store, &mut out);
+                subject.backend.linear(
+                    &subject.matrix(&x[..rows * inputs], inputs),
+                    &weights,
+                    Finish::Store,
+                    &mut out,
+                );
                 bits(&subject.read(&out))
             };
             let batch = run(rows);
             for few in [1, 2] {
-                assert!(run(few) == batch[..few * outputs], "{}, {few}x{outputs}", subject.backend.describe());
+                assert!(
+                    run(few) == batch[..few * outputs],
+                    "{}, {few}x{outputs}",
+                    subject.backend.describe()
+                );
             }
         }
     }

@@ -23,12 +23,41 @@ struct Subject {
 }
 
 fn subjects(dtype: DType, threads: usize) -> Vec<Subject> {
-    let native = |set| (Cpu::new(set, threads).unwrap().backend(dtype), set == InstructionSet::Avx512Bf16);
-    let mut all: Vec<_> = InstructionSet::available().into_iter().map(native).collect();
+    let native = |set| {
+        (
+            Cpu::new(set, threads).unwrap().backend(dtype),
+            set == InstructionSet::Avx512Bf16,
+        )
+    };
+    let mut all: Vec<_> = InstructionSet::available()
+        .into_iter()
+        .map(native)
+        .collect();
     let pool = Arc::new(Pool::new(threads).unwrap());
-    all.push((Arc::new(CpuBackend::new(Portable::<16, false>, "16 lanes", dtype, pool.clone())), false));
-    all.push((Arc::new(CpuBackend::new(Portable::<16, true>, "16 lanes in pairs", dtype, pool)), true));
-    all.into_iter().map(|(backend, pairs)| Subject { backend, pairs: pairs && dtype == DType::Bf16 }).collect()
+    all.push((
+        Arc::new(CpuBackend::new(
+            Portable::<16, false>,
+            "16 lanes",
+            dtype,
+            pool.clone(),
+        )),
+        false,
+    ));
+    all.push((
+        Arc::new(CpuBackend::new(
+            Portable::<16, true>,
+            "16 lanes in pairs",
+            dtype,
+            pool,
+        )),
+        true,
+    ));
+    all.into_iter()
+        .map(|(backend, pairs)| Subject {
+            backend,
+            pairs: pairs && dtype == DType::Bf16,
+        })
+        .collect()
 }
 
 const DTYPES: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
@@ -38,7 +67,12 @@ fn every_subject() -> impl Iterator<Item = Subject> {
 }
 
 fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 impl Kit for Subject {
@@ -49,11 +83,21 @@ impl Kit for Subject {
 
 impl Subject {
     #[track_caller]
-    fn assert_close(&self, actual: &[f32], expected: &[f32], tolerance: f32, case: impl std::fmt::Debug) {
+    fn assert_close(
+        &self,
+        actual: &[f32],
+        expected: &[f32],
+        tolerance: f32,
+        case: impl std::fmt::Debug,
+    ) {
         assert_eq!(actual.len(), expected.len());
         for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
             let close = (actual - expected).abs() <= tolerance * expected.abs().max(1.0);
-            assert!(close, "{}, {case:?}: value {index} is {actual}, not {expected}", self.backend.describe());
+            assert!(
+                close,
+                "{}, {case:?}: value {index} is {actual}, not {expected}",
+                self.backend.describe()
+            );
         }
     }
 }
@@ -74,7 +118,9 @@ fn every_operation_matches_the_reference() {
 #[test]
 fn a_panic_in_a_task_reaches_the_caller_and_the_pool_goes_on() {
     let pool = Pool::new(3).unwrap();
-    let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| pool.run(9, |task, _| assert_ne!(task, 4))));
+    let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        pool.run(9, |task, _| assert_ne!(task, 4))
+    }));
     assert!(failed.is_err());
     let done = std::sync::Mutex::new(Vec::new());
     pool.run(100, |task, _| done.lock().unwrap().push(task));

@@ -21,11 +21,17 @@ pub fn decompress(tiff: &Tiff<'_>) -> Result<Vec<u8>, Error> {
     if tiff.is_tiled() && !(tiff.chunk.width * tiff.layout.bits).is_multiple_of(8) {
         return Err(unsupported("a TIFF whose tiles do not end on a byte"));
     }
-    if tiff.compression == Compression::Jpeg && tiff.chunk.width.max(tiff.chunk.height) > MAX_JPEG_SIDE {
-        return Err(unsupported(format!("a TIFF with JPEG strips of more than {MAX_JPEG_SIDE} pixels a side")));
+    if tiff.compression == Compression::Jpeg
+        && tiff.chunk.width.max(tiff.chunk.height) > MAX_JPEG_SIDE
+    {
+        return Err(unsupported(format!(
+            "a TIFF with JPEG strips of more than {MAX_JPEG_SIDE} pixels a side"
+        )));
     }
     read(tiff).map_err(|error| match error {
-        TiffError::UnsupportedError(feature) => unsupported(format!("a rare kind of TIFF ({feature})")),
+        TiffError::UnsupportedError(feature) => {
+            unsupported(format!("a rare kind of TIFF ({feature})"))
+        }
         TiffError::LimitsExceeded => unsupported("a TIFF with very many strips or tiles"),
         other => damaged(other),
     })
@@ -37,10 +43,14 @@ fn read(tiff: &Tiff<'_>) -> TiffResult<Vec<u8>> {
     if tiff.is_tiled() {
         // It fails on tiles that reach past the picture, under LZW or in planes, so the copy's picture fills them.
         let covered = tiff.covered();
-        changes.extend([(Tag::ImageWidth, covered.width), (Tag::ImageLength, covered.height)]);
+        changes.extend([
+            (Tag::ImageWidth, covered.width),
+            (Tag::ImageLength, covered.height),
+        ]);
     }
     // The sizes of the picture and of its chunks have been checked.
-    let mut decoder = Decoder::new(Cursor::new(tiff.page.rewritten(&changes)))?.with_limits(Limits::unlimited());
+    let mut decoder =
+        Decoder::new(Cursor::new(tiff.page.rewritten(&changes)))?.with_limits(Limits::unlimited());
     if tiff.is_reversed() {
         // The tags have been read by now, so it does no harm that they are reversed too.
         for byte in decoder.inner().get_mut() {
@@ -58,7 +68,10 @@ fn read(tiff: &Tiff<'_>) -> TiffResult<Vec<u8>> {
 
 fn read_tiles(tiff: &Tiff<'_>, decoder: &mut FileDecoder, bytes: &mut [u8]) -> TiffResult<()> {
     let row_bytes = tiff.layout.row_bytes();
-    let tile_layout = Layout { size: tiff.chunk, ..tiff.layout };
+    let tile_layout = Layout {
+        size: tiff.chunk,
+        ..tiff.layout
+    };
     let tile_row_bytes = tile_layout.row_bytes();
     let mut tile = vec![0; tile_layout.plane_bytes()];
     let mut index = 0;
@@ -68,7 +81,10 @@ fn read_tiles(tiff: &Tiff<'_>, decoder: &mut FileDecoder, bytes: &mut [u8]) -> T
                 decoder.read_chunk_bytes(index, &mut tile)?;
                 index += 1;
                 let shown_bytes = tile_row_bytes.min(row_bytes - left);
-                for (row, tile_row) in band.chunks_exact_mut(row_bytes).zip(tile.chunks_exact(tile_row_bytes)) {
+                for (row, tile_row) in band
+                    .chunks_exact_mut(row_bytes)
+                    .zip(tile.chunks_exact(tile_row_bytes))
+                {
                     row[left..][..shown_bytes].copy_from_slice(&tile_row[..shown_bytes]);
                 }
             }

@@ -26,20 +26,32 @@ pub fn decode(tiff: &Tiff<'_>, coding: Coding, chunks: &[Range<usize>]) -> Resul
     let file = tiff.page.container.bytes;
     let size = tiff.layout.size;
     if tiff.layout.bits != 1 || tiff.layout.channels != 1 {
-        return Err(damaged("it is coded as a fax, but has more than one bit a pixel"));
+        return Err(damaged(
+            "it is coded as a fax, but has more than one bit a pixel",
+        ));
     }
     // Chunks that overlap could make a small file cost any amount of work. Blank tiles may share their few bytes.
     if chunks.iter().map(Range::len).sum::<usize>() > file.len() + size.pixels() / 8 {
         return Err(damaged("its strips overlap"));
     }
-    let options = tiff.page.number(if coding == Coding::Group4 { T6_OPTIONS } else { T4_OPTIONS }).unwrap_or(0);
+    let options = tiff
+        .page
+        .number(if coding == Coding::Group4 {
+            T6_OPTIONS
+        } else {
+            T4_OPTIONS
+        })
+        .unwrap_or(0);
     let is_reversed = tiff.is_reversed();
     let chunks_across = size.width.div_ceil(tiff.chunk.width);
     let mut bits = vec![0; tiff.layout.plane_bytes()];
     for (index, chunk) in chunks.iter().enumerate() {
         let top = index / chunks_across * tiff.chunk.height;
         let left = index % chunks_across * tiff.chunk.width;
-        let shown = Size::new(tiff.chunk.width.min(size.width - left), tiff.chunk.height.min(size.height - top));
+        let shown = Size::new(
+            tiff.chunk.width.min(size.width - left),
+            tiff.chunk.height.min(size.height - top),
+        );
         let settings = DecodeSettings {
             columns: tiff.chunk.width as u32,
             rows: shown.height as u32,
@@ -60,10 +72,15 @@ pub fn decode(tiff: &Tiff<'_>, coding: Coding, chunks: &[Range<usize>]) -> Resul
         }
         let row_bytes = tiff.layout.row_bytes();
         let rows = bits[top * row_bytes..][..shown.height * row_bytes].chunks_exact_mut(row_bytes);
-        let mut window = Window { rows, columns: left..left + shown.width };
-        hayro_ccitt::decode(&code, &mut window, &settings).map_err(|error| match options & UNCOMPRESSED_MODE {
-            0 => damaged(format!("{error:?}")),
-            _ => unsupported("a fax in uncompressed mode"),
+        let mut window = Window {
+            rows,
+            columns: left..left + shown.width,
+        };
+        hayro_ccitt::decode(&code, &mut window, &settings).map_err(|error| {
+            match options & UNCOMPRESSED_MODE {
+                0 => damaged(format!("{error:?}")),
+                _ => unsupported("a fax in uncompressed mode"),
+            }
         })?;
         if window.rows.len() > 0 {
             return Err(damaged("it has fewer rows than it declares"));

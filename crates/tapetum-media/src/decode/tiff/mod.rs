@@ -80,18 +80,32 @@ impl<'a> Tiff<'a> {
         let size = layout.size;
         let chunk = match page.number(Tag::TileWidth) {
             Some(width) => Size::new(width, page.number(Tag::TileLength).unwrap_or(0)),
-            None => Size::new(size.width, page.number(Tag::RowsPerStrip).unwrap_or(usize::MAX).min(size.height)),
+            None => Size::new(
+                size.width,
+                page.number(Tag::RowsPerStrip)
+                    .unwrap_or(usize::MAX)
+                    .min(size.height),
+            ),
         };
         if chunk.width == 0 || chunk.height == 0 {
             return Err(damaged("its strips or tiles are empty"));
         }
-        Ok(Self { page, compression, layout, colours, chunk })
+        Ok(Self {
+            page,
+            compression,
+            layout,
+            colours,
+            chunk,
+        })
     }
 
     pub fn header(&self) -> Header {
         let dots = |tag| self.page.fractions(tag).next();
         let resolution = dots(Tag::XResolution).zip(dots(Tag::YResolution));
-        let turn = self.page.number(Tag::Orientation).or_else(|| xmp_orientation(self.page.bytes(XMP)?));
+        let turn = self
+            .page
+            .number(Tag::Orientation)
+            .or_else(|| xmp_orientation(self.page.bytes(XMP)?));
         Header {
             stored: self.layout.size,
             resolution: resolution.map(|(across, down)| Resolution { across, down }),
@@ -102,8 +116,13 @@ impl<'a> Tiff<'a> {
     /// The samples are held beside a copy of the file and one tile, and then beside the RGB pixels.
     pub fn bytes_a_pixel(&self) -> u64 {
         let samples = (self.layout.channels * self.layout.bits).div_ceil(8);
-        let tile_pixels = if self.is_tiled() { self.chunk.width.saturating_mul(self.chunk.height) } else { 0 };
-        let tile = samples.saturating_mul(tile_pixels) / self.layout.size.pixels().max(PADDING_PIXELS);
+        let tile_pixels = if self.is_tiled() {
+            self.chunk.width.saturating_mul(self.chunk.height)
+        } else {
+            0
+        };
+        let tile =
+            samples.saturating_mul(tile_pixels) / self.layout.size.pixels().max(PADDING_PIXELS);
         (samples + (samples + tile).max(3)) as u64
     }
 
@@ -115,7 +134,10 @@ impl<'a> Tiff<'a> {
     fn covered(&self) -> Size {
         let round_up = |side: usize, chunk: usize| side.div_ceil(chunk).saturating_mul(chunk);
         let size = self.layout.size;
-        Size::new(round_up(size.width, self.chunk.width), round_up(size.height, self.chunk.height))
+        Size::new(
+            round_up(size.width, self.chunk.width),
+            round_up(size.height, self.chunk.height),
+        )
     }
 
     pub fn decode(&self) -> Result<RgbImage, Error> {
@@ -132,18 +154,26 @@ impl<'a> Tiff<'a> {
         let size = self.layout.size;
         let covered = self.covered();
         if covered.width.saturating_mul(covered.height) > 4 * (size.pixels() + PADDING_PIXELS) {
-            return Err(unsupported("a TIFF whose tiles are far larger than its picture"));
+            return Err(unsupported(
+                "a TIFF whose tiles are far larger than its picture",
+            ));
         }
         let [offsets, lengths] = if self.is_tiled() {
             [Tag::TileOffsets, Tag::TileByteCounts]
         } else {
             [Tag::StripOffsets, Tag::StripByteCounts]
         };
-        let count =
-            size.width.div_ceil(self.chunk.width) * size.height.div_ceil(self.chunk.height) * self.layout.planes();
+        let count = size.width.div_ceil(self.chunk.width)
+            * size.height.div_ceil(self.chunk.height)
+            * self.layout.planes();
         let is_plain_lzw = self.compression == Compression::Lzw && !self.is_reversed();
         let mut chunks = Vec::new();
-        for (offset, length) in self.page.numbers(offsets).zip(self.page.numbers(lengths)).take(count) {
+        for (offset, length) in self
+            .page
+            .numbers(offsets)
+            .zip(self.page.numbers(lengths))
+            .take(count)
+        {
             let chunk = offset..offset.saturating_add(length);
             match self.page.container.bytes.get(chunk.clone()) {
                 None => break,

@@ -31,13 +31,18 @@ fn is_imagej_stack(directory: Directory<'_>) -> bool {
 
 /// A page that is cut out of a stack may keep the stack's description, but its file has no room for a second frame.
 fn pixels_fill_at_most_half(directory: Directory<'_>) -> bool {
-    let pixel_bytes = directory.numbers(Tag::StripByteCounts).fold(0, usize::saturating_add);
-    directory.number(Tag::Compression).unwrap_or(1) == 1 && pixel_bytes <= directory.container.bytes.len() / 2
+    let pixel_bytes = directory
+        .numbers(Tag::StripByteCounts)
+        .fold(0, usize::saturating_add);
+    directory.number(Tag::Compression).unwrap_or(1) == 1
+        && pixel_bytes <= directory.container.bytes.len() / 2
 }
 
 pub fn only_page(file: Container<'_>) -> Result<Directory<'_>, Error> {
     let whole = |directory: Option<_>| {
-        directory.filter(|found: &Directory<'_>| !found.is_cut_short()).ok_or_else(|| damaged("a directory is missing"))
+        directory
+            .filter(|found: &Directory<'_>| !found.is_cut_short())
+            .ok_or_else(|| damaged("a directory is missing"))
     };
     let first = whole(file.first())?;
     if first.has(DNG_VERSION) || file.bytes.get(8..11) == Some(b"CR\x02") {
@@ -47,9 +52,12 @@ pub fn only_page(file: Container<'_>) -> Result<Directory<'_>, Error> {
     let mut page = Some(first).filter(|&first| is_page(first));
     let mut next = first.next_start();
     // A chain that loops has nothing more to show.
-    while let Some(start) = next.filter(|&start| directories.iter().all(|seen| seen.start != start)) {
+    while let Some(start) = next.filter(|&start| directories.iter().all(|seen| seen.start != start))
+    {
         if directories.len() == MAX_DIRECTORIES {
-            return Err(unsupported(format!("a TIFF of more than {MAX_DIRECTORIES} pages or thumbnails")));
+            return Err(unsupported(format!(
+                "a TIFF of more than {MAX_DIRECTORIES} pages or thumbnails"
+            )));
         }
         let directory = whole(file.directory(start))?;
         if is_page(directory) && page.replace(directory).is_some() {
@@ -61,7 +69,9 @@ pub fn only_page(file: Container<'_>) -> Result<Directory<'_>, Error> {
     match page {
         Some(page) if is_imagej_stack(page) => Err(Error::SeveralPages),
         Some(page) => Ok(page),
-        None if first.has(Tag::SubIfd) => Err(unsupported("a camera's raw file, or a TIFF that is laid out like one")),
+        None if first.has(Tag::SubIfd) => Err(unsupported(
+            "a camera's raw file, or a TIFF that is laid out like one",
+        )),
         None => Ok(first),
     }
 }

@@ -26,7 +26,10 @@ impl Layout {
         const UNSIGNED: usize = 1;
         const SIGNED: usize = 2;
         const FLOAT: usize = 3;
-        let side = |tag| page.number(tag).filter(|side| (1..=u32::MAX as usize).contains(side));
+        let side = |tag| {
+            page.number(tag)
+                .filter(|side| (1..=u32::MAX as usize).contains(side))
+        };
         let (Some(width), Some(height)) = (side(Tag::ImageWidth), side(Tag::ImageLength)) else {
             return Err(damaged("it has no size"));
         };
@@ -35,20 +38,31 @@ impl Layout {
             return Err(unsupported(format!("a TIFF with {channels} channels")));
         }
         let bits = page.number(Tag::BitsPerSample).unwrap_or(1);
-        if page.numbers(Tag::BitsPerSample).take(channels).any(|other| other != bits) {
+        if page
+            .numbers(Tag::BitsPerSample)
+            .take(channels)
+            .any(|other| other != bits)
+        {
             return Err(unsupported("a TIFF whose channels differ in depth"));
         }
         let is_planar = channels > 1 && page.number(Tag::PlanarConfiguration) == Some(2);
         let kind = match (page.number(Tag::SampleFormat).unwrap_or(UNSIGNED), bits) {
             (UNSIGNED, 1 | 2 | 4 | 8 | 16) | (FLOAT, 32) => {
-                return Ok(Self { size: Size::new(width, height), channels, bits, is_planar });
+                return Ok(Self {
+                    size: Size::new(width, height),
+                    channels,
+                    bits,
+                    is_planar,
+                });
             }
             (UNSIGNED, _) => "integer",
             (SIGNED, _) => "signed",
             (FLOAT, _) => "floating-point",
             _ => "complex or untyped",
         };
-        Err(unsupported(format!("a TIFF with {bits}-bit {kind} samples")))
+        Err(unsupported(format!(
+            "a TIFF with {bits}-bit {kind} samples"
+        )))
     }
 
     pub fn planes(&self) -> usize {
@@ -77,17 +91,35 @@ impl Samples {
     }
 
     pub fn check_range(&self) -> Result<(), Error> {
-        let mut floats = self.bytes.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes));
-        if self.layout.bits == 32 && floats.any(|value| !value.is_nan() && !FLOAT_RANGE.contains(&value)) {
-            return Err(unsupported("a TIFF with floating-point samples outside the range from 0 to 1"));
+        let mut floats = self
+            .bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| f32::from_ne_bytes(bytes));
+        if self.layout.bits == 32
+            && floats.any(|value| !value.is_nan() && !FLOAT_RANGE.contains(&value))
+        {
+            return Err(unsupported(
+                "a TIFF with floating-point samples outside the range from 0 to 1",
+            ));
         }
         Ok(())
     }
 
     /// Reads one channel of one row. Floats are scaled to 16 bits.
     pub fn read_row(&self, y: usize, channel: usize, values: &mut [u16]) {
-        let Layout { channels, bits, is_planar, .. } = self.layout;
-        let plane_start = if is_planar { channel * self.layout.plane_bytes() } else { 0 };
+        let Layout {
+            channels,
+            bits,
+            is_planar,
+            ..
+        } = self.layout;
+        let plane_start = if is_planar {
+            channel * self.layout.plane_bytes()
+        } else {
+            0
+        };
         let row = &self.bytes[plane_start + y * self.layout.row_bytes()..];
         let first = if is_planar { 0 } else { channel };
         let step = if is_planar { 1 } else { channels };
@@ -97,7 +129,10 @@ impl Samples {
                 8 => row[index].into(),
                 16 => u16::from_ne_bytes(row.as_chunks().0[index]),
                 32 => (f32::from_ne_bytes(row.as_chunks().0[index]) * 65535.0).round() as u16,
-                _ => u16::from(row[index * bits / 8] >> (8 - bits - index * bits % 8)) & ((1 << bits) - 1),
+                _ => {
+                    u16::from(row[index * bits / 8] >> (8 - bits - index * bits % 8))
+                        & ((1 << bits) - 1)
+                }
             };
         }
     }

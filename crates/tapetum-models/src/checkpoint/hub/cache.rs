@@ -45,7 +45,10 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(root: PathBuf, repository: &str) -> Self {
-        Self { root, folder_name: format!("models--{}", repository.replace('/', "--")) }
+        Self {
+            root,
+            folder_name: format!("models--{}", repository.replace('/', "--")),
+        }
     }
 
     pub fn root(&self) -> &Path {
@@ -79,7 +82,10 @@ impl Cache {
     }
 
     pub fn snapshot<'a>(&'a self, commit: &'a str) -> Snapshot<'a> {
-        Snapshot { cache: self, commit }
+        Snapshot {
+            cache: self,
+            commit,
+        }
     }
 
     pub fn blob(&self, etag: &str) -> PathBuf {
@@ -88,7 +94,11 @@ impl Cache {
 
     /// Takes the lock that `huggingface_hub` holds while it writes this blob. Closing the file releases it.
     pub fn lock(&self, etag: &str, file: &str) -> Result<File> {
-        let path = self.root.join(".locks").join(&self.folder_name).join(format!("{etag}.lock"));
+        let path = self
+            .root
+            .join(".locks")
+            .join(&self.folder_name)
+            .join(format!("{etag}.lock"));
         create_parent(&path)?;
         let lock = File::create(&path).with_context(|| path.display().to_string())?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
@@ -115,8 +125,14 @@ impl Snapshot<'_> {
         if link.exists() {
             // Where a file system has no links, the file itself lies here, and the cache does not have its hash.
             let blob = link.read_link().unwrap_or_default();
-            let Some(etag) = blob.file_name().and_then(|name| name.to_str()) else { return Ok(Entry::Intact(link)) };
-            return Ok(if self.verify(file, &link, etag)? { Entry::Intact(link) } else { Entry::Damaged });
+            let Some(etag) = blob.file_name().and_then(|name| name.to_str()) else {
+                return Ok(Entry::Intact(link));
+            };
+            return Ok(if self.verify(file, &link, etag)? {
+                Entry::Intact(link)
+            } else {
+                Entry::Damaged
+            });
         }
         if link.is_symlink() || self.path(".verified", file).exists() {
             return Ok(Entry::Lacking);
@@ -133,7 +149,10 @@ impl Snapshot<'_> {
     pub fn verify(&self, file: &str, content: &Path, etag: &str) -> Result<bool> {
         let record = self.path(".verified", file);
         let metadata = content.metadata()?;
-        let modified = metadata.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let modified = metadata
+            .modified()?
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
         let stamp = format!("{etag} {} {}\n", metadata.len(), modified.as_nanos());
         if fs::read_to_string(&record).is_ok_and(|recorded| recorded == stamp) {
             return Ok(true);
@@ -150,11 +169,17 @@ impl Snapshot<'_> {
 
     /// Whether the weights are all there: one whole file, or every shard of an index.
     pub fn has_weights(&self) -> bool {
-        let Ok(entries) = self.path("snapshots", "").read_dir() else { return false };
-        let mut names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let Ok(entries) = self.path("snapshots", "").read_dir() else {
+            return false;
+        };
+        let mut names = entries
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
         let is_there = |file: &str| self.path("snapshots", file).exists();
         names.any(|name| match name.strip_suffix(".index.json") {
-            Some(_) => self.shards(&name).is_ok_and(|shards| shards.values().all(|shard| is_there(shard))),
+            Some(_) => self
+                .shards(&name)
+                .is_ok_and(|shards| shards.values().all(|shard| is_there(shard))),
             None => is_weights(&name) && !name.contains("-of-") && is_there(&name),
         })
     }
@@ -179,7 +204,9 @@ impl Snapshot<'_> {
     /// Makes the blob the content of `file`.
     pub fn link(&self, file: &str, etag: &str) -> Result<PathBuf> {
         let link = self.path("snapshots", file);
-        let target = Path::new(&"../".repeat(file.split('/').count() + 1)).join("blobs").join(etag);
+        let target = Path::new(&"../".repeat(file.split('/').count() + 1))
+            .join("blobs")
+            .join(etag);
         // Another process may be about to open a link that is right.
         if link.read_link().is_ok_and(|current| current == target) {
             return Ok(link);
@@ -199,7 +226,9 @@ pub fn is_weights(file: &str) -> bool {
 }
 
 pub fn create_parent(path: &Path) -> Result<()> {
-    let Some(folder) = path.parent() else { return Ok(()) };
+    let Some(folder) = path.parent() else {
+        return Ok(());
+    };
     fs::create_dir_all(folder).with_context(|| folder.display().to_string())
 }
 

@@ -49,7 +49,9 @@ struct Sibling {
 
 impl Listing {
     pub fn has(&self, file: &str) -> bool {
-        self.siblings.iter().any(|sibling| sibling.rfilename == file)
+        self.siblings
+            .iter()
+            .any(|sibling| sibling.rfilename == file)
     }
 }
 
@@ -68,7 +70,10 @@ pub struct Client {
 
 impl Client {
     pub fn new(repository: &str, token: Option<String>) -> Self {
-        Self { repository: repository.to_owned(), token }
+        Self {
+            repository: repository.to_owned(),
+            token,
+        }
     }
 
     pub fn head(&self, revision: &str, file: &str, timeout: Duration) -> Result<Reply, Failure> {
@@ -86,15 +91,17 @@ impl Client {
         let reply = block_on(async { Ok(request.send().await?) })?;
         let headers = reply.headers();
         match (reply.status(), text(headers, "x-error-code")) {
-            (StatusCode::NOT_FOUND, Some("EntryNotFound")) => {
-                Ok(Reply::EntryNotFound { commit: identifier(headers, &["x-repo-commit"]).ok() })
-            }
+            (StatusCode::NOT_FOUND, Some("EntryNotFound")) => Ok(Reply::EntryNotFound {
+                commit: identifier(headers, &["x-repo-commit"]).ok(),
+            }),
             (StatusCode::NOT_FOUND, Some("RevisionNotFound")) => {
                 Err(anyhow!("the hub has no revision {revision:?} of it").into())
             }
             (StatusCode::NOT_FOUND, Some("RepoNotFound")) => Err(refusal()),
             (StatusCode::NOT_FOUND, _) if retry_after(&reply).is_none() => Ok(Reply::NotFound),
-            (status, _) if status.is_client_error() || status.is_server_error() => Err(status_failure(&reply)),
+            (status, _) if status.is_client_error() || status.is_server_error() => {
+                Err(status_failure(&reply))
+            }
             _ => Ok(Reply::Found(Metadata {
                 commit: identifier(headers, &["x-repo-commit"])?,
                 etag: identifier(headers, &["x-linked-etag", "etag"])?,
@@ -106,11 +113,22 @@ impl Client {
     }
 
     /// Streams a file from `offset` on. Each call asks the hub anew, so its signed URL is fresh.
-    pub fn get(&self, commit: &str, file: &str, offset: u64, sink: &mut impl Sink) -> Result<(), Failure> {
+    pub fn get(
+        &self,
+        commit: &str,
+        file: &str,
+        offset: u64,
+        sink: &mut impl Sink,
+    ) -> Result<(), Failure> {
         let url = self.file_url(commit, file)?;
         let hub = url.origin();
         let redirects = redirect::Policy::limited(MAX_REDIRECTS);
-        let mut request = self.request(Method::GET, url, redirects, environment::download_timeout()?)?;
+        let mut request = self.request(
+            Method::GET,
+            url,
+            redirects,
+            environment::download_timeout()?,
+        )?;
         if offset > 0 {
             request = request.header(header::RANGE, format!("bytes={offset}-"));
         }
@@ -124,7 +142,9 @@ impl Client {
                     return Err(transient(&reply));
                 }
                 // The hub has granted access, so this is a signature that has expired.
-                StatusCode::FORBIDDEN if reply.url().origin() != hub => return Err(transient(&reply)),
+                StatusCode::FORBIDDEN if reply.url().origin() != hub => {
+                    return Err(transient(&reply));
+                }
                 _ => return Err(status_failure(&reply)),
             }
             while let Some(chunk) = reply.chunk().await? {
@@ -136,16 +156,27 @@ impl Client {
 
     /// `None` if the request fails, since not every mirror serves this route.
     pub fn listing(&self, revision: &str, timeout: Duration) -> Option<Listing> {
-        let path = ["api", "models"].into_iter().chain(self.repository.split('/')).chain(["revision", revision]);
+        let path = ["api", "models"]
+            .into_iter()
+            .chain(self.repository.split('/'))
+            .chain(["revision", revision]);
         let redirects = redirect::Policy::limited(MAX_REDIRECTS);
-        let request = self.request(Method::GET, hub_url(path).ok()?, redirects, timeout).ok()?;
-        let body = block_on(async { Ok(request.send().await?.error_for_status()?.bytes().await?) }).ok()?;
+        let request = self
+            .request(Method::GET, hub_url(path).ok()?, redirects, timeout)
+            .ok()?;
+        let body = block_on(async { Ok(request.send().await?.error_for_status()?.bytes().await?) })
+            .ok()?;
         let listing: Listing = serde_json::from_slice(&body).ok()?;
         (is_identifier(&listing.commit) && !listing.siblings.is_empty()).then_some(listing)
     }
 
     fn file_url(&self, revision: &str, file: &str) -> Result<Url> {
-        hub_url(self.repository.split('/').chain(["resolve", revision]).chain(file.split('/')))
+        hub_url(
+            self.repository
+                .split('/')
+                .chain(["resolve", revision])
+                .chain(file.split('/')),
+        )
     }
 
     /// The token does not follow a redirect to another host.
@@ -162,7 +193,10 @@ impl Client {
             .read_timeout(timeout)
             .redirect(redirects)
             .referer(false);
-        let request = builder.build()?.request(method, url).header(header::ACCEPT_ENCODING, "identity");
+        let request = builder
+            .build()?
+            .request(method, url)
+            .header(header::ACCEPT_ENCODING, "identity");
         Ok(match &self.token {
             Some(token) => request.bearer_auth(token),
             None => request,
@@ -172,14 +206,22 @@ impl Client {
 
 fn hub_url<'a>(path: impl Iterator<Item = &'a str>) -> Result<Url> {
     let mut url = environment::endpoint()?;
-    url.path_segments_mut().ok().context("HF_ENDPOINT is no web address")?.pop_if_empty().extend(path);
+    url.path_segments_mut()
+        .ok()
+        .context("HF_ENDPOINT is no web address")?
+        .pop_if_empty()
+        .extend(path);
     Ok(url)
 }
 
 /// Runs a request with the log off, because the HTTP libraries write addresses to it at their debug levels.
 fn block_on<T>(request: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(anyhow::Error::new)?;
-    let result = tracing::subscriber::with_default(NoSubscriber::new(), || runtime.block_on(request));
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(anyhow::Error::new)?;
+    let result =
+        tracing::subscriber::with_default(NoSubscriber::new(), || runtime.block_on(request));
     // Dropping the runtime would wait for a DNS lookup that has timed out.
     runtime.shutdown_background();
     result
@@ -189,16 +231,24 @@ impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
         let is_permanent = error.is_builder() || error.is_redirect();
         // The outer errors quote the URL, and the innermost says what went wrong.
-        let cause = anyhow::Error::new(error.without_url()).root_cause().to_string();
+        let cause = anyhow::Error::new(error.without_url())
+            .root_cause()
+            .to_string();
         let reason = format!("the request failed ({cause})");
-        if is_permanent { anyhow!(reason).into() } else { Self::transient(reason) }
+        if is_permanent {
+            anyhow!(reason).into()
+        } else {
+            Self::transient(reason)
+        }
     }
 }
 
 fn status_failure(reply: &Response) -> Failure {
     match reply.status() {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => refusal(),
-        StatusCode::NOT_FOUND | StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => transient(reply),
+        StatusCode::NOT_FOUND | StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => {
+            transient(reply)
+        }
         status if status.is_server_error() => transient(reply),
         status => anyhow!("the hub answered {status}").into(),
     }
@@ -210,7 +260,10 @@ fn refusal() -> Failure {
 }
 
 fn transient(reply: &Response) -> Failure {
-    Failure::Transient { reason: format!("the hub answered {}", reply.status()), retry_after: retry_after(reply) }
+    Failure::Transient {
+        reason: format!("the hub answered {}", reply.status()),
+        retry_after: retry_after(reply),
+    }
 }
 
 /// `Retry-After` holds seconds or a date. The hub's rate limiter sends `RateLimit: "resolvers";r=0;t=SECONDS` instead.
@@ -222,8 +275,11 @@ fn retry_after(reply: &Response) -> Option<Duration> {
         let date = DateTime::parse_from_rfc2822(value).ok()?;
         return date.signed_duration_since(Utc::now()).to_std().ok();
     }
-    let limit = text(reply.headers(), "ratelimit").filter(|_| reply.status() == StatusCode::TOO_MANY_REQUESTS)?;
-    let seconds = limit.split(';').find_map(|field| field.trim().strip_prefix("t="))?;
+    let limit = text(reply.headers(), "ratelimit")
+        .filter(|_| reply.status() == StatusCode::TOO_MANY_REQUESTS)?;
+    let seconds = limit
+        .split(';')
+        .find_map(|field| field.trim().strip_prefix("t="))?;
     seconds.parse().ok().map(Duration::from_secs)
 }
 

@@ -18,7 +18,12 @@ use super::retry::{Backoff, Failure, Patience};
 const MAX_DOWNLOADS: usize = 2;
 
 /// Returns the file's path in the snapshot.
-pub fn download(client: &Client, cache: &Cache, file: &str, metadata: &Metadata) -> Result<PathBuf> {
+pub fn download(
+    client: &Client,
+    cache: &Cache,
+    file: &str,
+    metadata: &Metadata,
+) -> Result<PathBuf> {
     let Metadata { commit, etag, .. } = metadata;
     let snapshot = cache.snapshot(commit);
     snapshot.mark_present(file);
@@ -43,7 +48,9 @@ pub fn download(client: &Client, cache: &Cache, file: &str, metadata: &Metadata)
         tracing::warn!("{file} arrived damaged, and is discarded");
         fs::remove_file(&partial)?;
     }
-    bail!("it arrived damaged {MAX_DOWNLOADS} times: it does not match its hash {etag}; check any proxy or mirror")
+    bail!(
+        "it arrived damaged {MAX_DOWNLOADS} times: it does not match its hash {etag}; check any proxy or mirror"
+    )
 }
 
 /// Before a cached copy that does not match its hash is replaced. Settings may have been edited, so those are kept.
@@ -70,7 +77,9 @@ fn transfer(client: &Client, file: &str, metadata: &Metadata, path: &Path) -> Re
     while partial.held < metadata.bytes {
         let failure = match client.get(&metadata.commit, file, partial.held, &mut partial) {
             Ok(()) if partial.held == metadata.bytes => break,
-            Ok(()) => Failure::transient(format!("{} of {} bytes came", partial.held, metadata.bytes)),
+            Ok(()) => {
+                Failure::transient(format!("{} of {} bytes came", partial.held, metadata.bytes))
+            }
             Err(failure) => failure,
         };
         // A large file may be interrupted any number of times, as long as it gets further.
@@ -94,11 +103,24 @@ struct Partial<'a> {
 
 impl<'a> Partial<'a> {
     fn open(path: &'a Path, name: &str, total: u64) -> Result<Self> {
-        let file = File::options().append(true).create(true).open(path).with_context(|| path.display().to_string())?;
+        let file = File::options()
+            .append(true)
+            .create(true)
+            .open(path)
+            .with_context(|| path.display().to_string())?;
         let held = file.metadata()?.len();
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
-        let progress = ProgressBar::new(total).with_style(style).with_message(name.to_owned());
-        let mut partial = Self { path, file, held, total, progress };
+        let style =
+            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
+        let progress = ProgressBar::new(total)
+            .with_style(style)
+            .with_message(name.to_owned());
+        let mut partial = Self {
+            path,
+            file,
+            held,
+            total,
+            progress,
+        };
         if held > total {
             partial.start_at(0)?;
         }
@@ -121,7 +143,9 @@ impl Sink for Partial<'_> {
             self.start_at(0)?;
             bail!("more came than the {} bytes that it has", self.total);
         }
-        self.file.write_all(chunk).with_context(|| format!("could not write {}", self.path.display()))?;
+        self.file
+            .write_all(chunk)
+            .with_context(|| format!("could not write {}", self.path.display()))?;
         self.held = held;
         self.progress.set_position(held);
         Ok(())

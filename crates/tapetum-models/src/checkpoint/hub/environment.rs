@@ -15,8 +15,12 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn number(name: &str, default: u32) -> Result<u32> {
-    let Some(value) = variable(name) else { return Ok(default) };
-    value.parse().with_context(|| format!("{name} is {value:?}, but must be a whole number"))
+    let Some(value) = variable(name) else {
+        return Ok(default);
+    };
+    value
+        .parse()
+        .with_context(|| format!("{name} is {value:?}, but must be a whole number"))
 }
 
 fn timeout(name: &str) -> Result<Duration> {
@@ -29,7 +33,11 @@ fn timeout(name: &str) -> Result<Duration> {
 
 fn home() -> PathBuf {
     let user_cache = || std::env::home_dir().unwrap_or_default().join(".cache");
-    let default_home = || variable("XDG_CACHE_HOME").map_or_else(user_cache, PathBuf::from).join("huggingface");
+    let default_home = || {
+        variable("XDG_CACHE_HOME")
+            .map_or_else(user_cache, PathBuf::from)
+            .join("huggingface")
+    };
     variable("HF_HOME").map_or_else(default_home, PathBuf::from)
 }
 
@@ -43,7 +51,9 @@ pub fn token(from_flag: Option<String>) -> Option<String> {
         .or_else(|| variable("HF_TOKEN"))
         .or_else(|| variable("HUGGING_FACE_HUB_TOKEN"))
         .or_else(|| std::fs::read_to_string(home().join("token")).ok());
-    token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())
+    token
+        .map(|token| token.trim().to_owned())
+        .filter(|token| !token.is_empty())
 }
 
 /// It may hold a password, so no message repeats it.
@@ -53,7 +63,8 @@ pub fn endpoint() -> Result<Url> {
 }
 
 pub fn is_offline() -> bool {
-    variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+    variable("HF_HUB_OFFLINE")
+        .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
 /// How long the hub may take to describe a file.

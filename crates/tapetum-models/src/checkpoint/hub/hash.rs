@@ -12,8 +12,8 @@ const BUFFER_BYTES: usize = 1 << 20;
 /// Whether the file has the content that `etag` stands for. An ETag that is no known hash rules nothing out.
 pub fn matches(path: &Path, etag: &str) -> Result<bool> {
     let has_digest = |algorithm, prefix: &str| {
-        let digest =
-            hex_digest(algorithm, prefix, path).with_context(|| format!("could not read {}", path.display()))?;
+        let digest = hex_digest(algorithm, prefix, path)
+            .with_context(|| format!("could not read {}", path.display()))?;
         anyhow::Ok(digest.eq_ignore_ascii_case(etag))
     };
     match etag.len() {
@@ -37,5 +37,10 @@ fn hex_digest(algorithm: &'static Algorithm, prefix: &str, path: &Path) -> std::
         hasher.update(reader.buffer());
         reader.consume(reader.buffer().len());
     }
-    Ok(hasher.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hasher
+        .finish()
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect())
 }

@@ -31,7 +31,13 @@ pub struct Finder {
 }
 
 impl Finder {
-    pub fn find(&self, client: &Client, revision: &str, file: &str, patience: Patience) -> Result<Lookup> {
+    pub fn find(
+        &self,
+        client: &Client,
+        revision: &str,
+        file: &str,
+        patience: Patience,
+    ) -> Result<Lookup> {
         let mut backoff = Backoff::new(patience);
         loop {
             match self.attempt(client, revision, file, patience.timeout) {
@@ -41,20 +47,38 @@ impl Finder {
         }
     }
 
-    fn attempt(&self, client: &Client, revision: &str, file: &str, timeout: Duration) -> Result<Lookup, Failure> {
-        let ask = |file| client.head(revision, file, timeout).map(|reply| self.interpret(reply));
+    fn attempt(
+        &self,
+        client: &Client,
+        revision: &str,
+        file: &str,
+        timeout: Duration,
+    ) -> Result<Lookup, Failure> {
+        let ask = |file| {
+            client
+                .head(revision, file, timeout)
+                .map(|reply| self.interpret(reply))
+        };
         if let Some(lookup) = ask(file)? {
             return Ok(lookup);
         }
 
         // The 404 gave no reason. The list of the commit's files settles it, if there is one.
-        let stray =
-            || Failure::transient("the hub answered 404 Not Found for a file that it does not report as absent");
-        if let Some(listing) = self.listing.get_or_init(|| client.listing(revision, timeout)) {
+        let stray = || {
+            Failure::transient(
+                "the hub answered 404 Not Found for a file that it does not report as absent",
+            )
+        };
+        if let Some(listing) = self
+            .listing
+            .get_or_init(|| client.listing(revision, timeout))
+        {
             return if listing.has(file) {
                 Err(stray())
             } else {
-                Ok(Lookup::Absent { commit: listing.commit.clone() })
+                Ok(Lookup::Absent {
+                    commit: listing.commit.clone(),
+                })
             };
         }
         if self.explains_absence.load(Ordering::Relaxed) || ask(NO_SUCH_FILE)?.is_some() {

@@ -33,7 +33,9 @@ pub struct HubOptions {
 pub fn is_repository_name(name: &str) -> bool {
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && word
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     name.split('/').count() <= 2 && name.split('/').all(is_word)
 }
@@ -54,14 +56,23 @@ pub struct Hub {
 
 impl Hub {
     pub fn new(name: &str, options: &HubOptions) -> Self {
-        let revision = options.revision.clone().unwrap_or_else(|| "main".to_owned());
-        let cache = Cache::new(options.cache.clone().unwrap_or_else(environment::cache), name);
+        let revision = options
+            .revision
+            .clone()
+            .unwrap_or_else(|| "main".to_owned());
+        let cache = Cache::new(
+            options.cache.clone().unwrap_or_else(environment::cache),
+            name,
+        );
         let offline = environment::is_offline().then(|| "HF_HUB_OFFLINE is set".to_owned());
         Self {
             name: name.to_owned(),
             client: Client::new(name, environment::token(options.token.clone())),
             finder: Finder::default(),
-            commit: cache.commit(&revision).map(OnceLock::from).unwrap_or_default(),
+            commit: cache
+                .commit(&revision)
+                .map(OnceLock::from)
+                .unwrap_or_default(),
             offline: offline.map(OnceLock::from).unwrap_or_default(),
             files: Mutex::default(),
             revision,
@@ -89,7 +100,9 @@ impl Hub {
         if let Some(path) = files.get(file) {
             return Ok(path.clone());
         }
-        let path = self.resolve(file).with_context(|| format!("could not download {file} of {}", self.name))?;
+        let path = self
+            .resolve(file)
+            .with_context(|| format!("could not download {file} of {}", self.name))?;
         files.insert(file.to_owned(), path.clone());
         Ok(path)
     }
@@ -97,15 +110,24 @@ impl Hub {
     fn resolve(&self, file: &str) -> Result<Option<PathBuf>> {
         let Some(commit) = self.commit.get() else {
             if let Some(reason) = self.offline.get() {
-                bail!("it is not in the cache at {}, and {reason}", self.cache.root().display());
+                bail!(
+                    "it is not in the cache at {}, and {reason}",
+                    self.cache.root().display()
+                );
             }
             return self.fetch(file);
         };
         let snapshot = self.cache.snapshot(commit);
         match snapshot.entry(file)? {
             Entry::Intact(path) => Ok(Some(path)),
-            Entry::Damaged => self.fetch_known(file).context("the cached copy does not match its hash").map(Some),
-            Entry::Lacking => self.fetch_known(file).context("it exists, but the cache lacks it").map(Some),
+            Entry::Damaged => self
+                .fetch_known(file)
+                .context("the cached copy does not match its hash")
+                .map(Some),
+            Entry::Lacking => self
+                .fetch_known(file)
+                .context("it exists, but the cache lacks it")
+                .map(Some),
             _ if self.offline.get().is_some() => Ok(None),
             // Until the weights are there, no start has succeeded, and a wrong mark may be the reason.
             Entry::Absent if snapshot.has_weights() => Ok(None),
@@ -116,7 +138,12 @@ impl Hub {
     }
 
     fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
-        let lookup = self.finder.find(&self.client, self.pinned_revision(), file, Patience::full()?)?;
+        let lookup = self.finder.find(
+            &self.client,
+            self.pinned_revision(),
+            file,
+            Patience::full()?,
+        )?;
         self.store(file, lookup)
     }
 
@@ -132,7 +159,10 @@ impl Hub {
     /// asked, but a hub that refuses or is down does not prevent the start.
     fn fetch_or_trust_cache(&self, file: &str) -> Result<Option<PathBuf>> {
         let revision = self.pinned_revision();
-        match self.finder.find(&self.client, revision, file, Patience::brief()?) {
+        match self
+            .finder
+            .find(&self.client, revision, file, Patience::brief()?)
+        {
             Ok(lookup) => self.store(file, lookup),
             // A hub that can report absent files, and does not report this one, may well have it.
             Err(_) if lookup::reports_absence(&self.client, revision) => self.fetch(file),
@@ -167,7 +197,10 @@ impl Hub {
 
     fn pin(&self, commit: &str) -> Result<()> {
         let pinned = self.commit.get_or_init(|| commit.to_owned());
-        ensure!(pinned == commit, "the hub answered for commit {commit}, but the other files are from {pinned}");
+        ensure!(
+            pinned == commit,
+            "the hub answered for commit {commit}, but the other files are from {pinned}"
+        );
         Ok(())
     }
 }

@@ -13,14 +13,20 @@ const MAX_DELAY: Duration = Duration::from_secs(8);
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{reason}")]
-    Transient { reason: String, retry_after: Option<Duration> },
+    Transient {
+        reason: String,
+        retry_after: Option<Duration>,
+    },
     #[error(transparent)]
     Permanent(#[from] anyhow::Error),
 }
 
 impl Failure {
     pub fn transient(reason: impl Into<String>) -> Self {
-        Self::Transient { reason: reason.into(), retry_after: None }
+        Self::Transient {
+            reason: reason.into(),
+            retry_after: None,
+        }
     }
 }
 
@@ -65,24 +71,41 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn new(patience: Patience) -> Self {
-        Self { patience, started: Instant::now(), retries: 0, delay: FIRST_DELAY }
+        Self {
+            patience,
+            started: Instant::now(),
+            retries: 0,
+            delay: FIRST_DELAY,
+        }
     }
 
     /// Sleeps until the next attempt at `file` is due, or returns the failure if there is to be none.
     pub fn wait(&mut self, file: &str, failure: Failure) -> Result<()> {
         let (reason, retry_after) = match failure {
-            Failure::Transient { reason, retry_after } => (reason, retry_after.unwrap_or_default()),
+            Failure::Transient {
+                reason,
+                retry_after,
+            } => (reason, retry_after.unwrap_or_default()),
             Failure::Permanent(error) => return Err(error),
         };
-        let time_left = self.patience.deadline.saturating_sub(self.started.elapsed());
+        let time_left = self
+            .patience
+            .deadline
+            .saturating_sub(self.started.elapsed());
         if retry_after > self.patience.deadline {
-            bail!("{reason}, and asks for a wait of {} seconds; try again then", retry_after.as_secs());
+            bail!(
+                "{reason}, and asks for a wait of {} seconds; try again then",
+                retry_after.as_secs()
+            );
         }
         let delay = self.delay.max(retry_after);
         if self.retries == self.patience.retries || delay > time_left {
             bail!("{reason}; check the network, or give a folder");
         }
-        tracing::warn!("{file}: {reason}; trying again in {:.1} s", delay.as_secs_f32());
+        tracing::warn!(
+            "{file}: {reason}; trying again in {:.1} s",
+            delay.as_secs_f32()
+        );
         std::thread::sleep(delay);
         self.retries += 1;
         self.delay = MAX_DELAY.min(2 * self.delay);

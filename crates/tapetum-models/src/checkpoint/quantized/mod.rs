@@ -79,14 +79,22 @@ pub struct Scheme {
 }
 
 fn lower_case(settings: &Settings, keys: &[&str]) -> Result<Option<String>> {
-    let text = keys.iter().find(|key| settings.has(key)).map(|key| settings.get::<String>(key));
+    let text = keys
+        .iter()
+        .find(|key| settings.has(key))
+        .map(|key| settings.get::<String>(key));
     Ok(text.transpose()?.map(|text| text.to_lowercase()))
 }
 
 /// Refuses the first of `keys` that is set, unless it has one of these values.
 fn require_among(settings: &Settings, keys: &[&str], implemented: &[&str]) -> Result<()> {
-    match (keys.iter().find(|key| settings.has(key)), lower_case(settings, keys)?) {
-        (Some(key), Some(value)) if !implemented.contains(&value.as_str()) => Err(settings.unsupported(key)),
+    match (
+        keys.iter().find(|key| settings.has(key)),
+        lower_case(settings, keys)?,
+    ) {
+        (Some(key), Some(value)) if !implemented.contains(&value.as_str()) => {
+            Err(settings.unsupported(key))
+        }
         _ => Ok(()),
     }
 }
@@ -104,9 +112,9 @@ fn require_bits(settings: &Settings, key: &str, implemented: &[u64]) -> Result<u
 /// `[128, 128]` or `"128x128"`
 fn read_block(settings: &Settings, key: &str) -> Result<Option<[usize; 2]>> {
     let block: Option<[usize; 2]> = match settings.value(key) {
-        Some(Value::String(text)) => {
-            text.split_once('x').and_then(|(rows, columns)| Some([rows.parse().ok()?, columns.parse().ok()?]))
-        }
+        Some(Value::String(text)) => text
+            .split_once('x')
+            .and_then(|(rows, columns)| Some([rows.parse().ok()?, columns.parse().ok()?])),
         _ => settings.optional(key)?,
     };
     if settings.has(key) && block.is_none_or(|block| block.contains(&0)) {
@@ -118,9 +126,14 @@ fn read_block(settings: &Settings, key: &str) -> Result<Option<[usize; 2]>> {
 
 impl Scheme {
     pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Self> {
-        let places = [config.clone(), config.section("text_config"), config.section("llm_config")];
-        let keys =
-            places.iter().flat_map(|place| ["quantization_config", "compression_config"].map(|key| (place, key)));
+        let places = [
+            config.clone(),
+            config.section("text_config"),
+            config.section("llm_config"),
+        ];
+        let keys = places.iter().flat_map(|place| {
+            ["quantization_config", "compression_config"].map(|key| (place, key))
+        });
         // Older tools keep the settings in a file of their own, which does not name the method.
         let (settings, implied) = match keys.into_iter().find(|(place, key)| place.has(key)) {
             Some((place, key)) => (place.section(key), "an unnamed method"),
@@ -133,9 +146,16 @@ impl Scheme {
                 (None, None) => return Ok(Self::default()),
             },
         };
-        let is_bitsandbytes = settings.or("load_in_4bit", false)? || settings.or("load_in_8bit", false)?;
-        let name = lower_case(&settings, &["quant_method"])?
-            .unwrap_or(if is_bitsandbytes { "bitsandbytes" } else { implied }.to_owned());
+        let is_bitsandbytes =
+            settings.or("load_in_4bit", false)? || settings.or("load_in_8bit", false)?;
+        let name = lower_case(&settings, &["quant_method"])?.unwrap_or(
+            if is_bitsandbytes {
+                "bitsandbytes"
+            } else {
+                implied
+            }
+            .to_owned(),
+        );
         let Some(method) = Method::named(&name).filter(|_| !name.contains("marlin")) else {
             bail!(
                 "{} is quantized with {name} (quantization_config), which tapetum does not implement; it reads gptq, awq, fp8 and compressed-tensors",
@@ -150,9 +170,13 @@ impl Scheme {
             ..Self::default()
         };
         match method {
-            Method::Gptq => scheme.read_gptq(&settings, &checkpoint.settings("quantize_config.json")?)?,
+            Method::Gptq => {
+                scheme.read_gptq(&settings, &checkpoint.settings("quantize_config.json")?)?
+            }
             Method::Awq => {
-                ["bits", "w_bit"].iter().try_for_each(|key| require_bits(&settings, key, &[4]).map(drop))?;
+                ["bits", "w_bit"]
+                    .iter()
+                    .try_for_each(|key| require_bits(&settings, key, &[4]).map(drop))?;
                 require_among(&settings, &["version", "format"], &["gemm"])?;
                 ensure!(
                     lower_case(&settings, &["backend"])?.is_none_or(|name| name != "llm-awq"),
@@ -173,7 +197,8 @@ impl Scheme {
     fn read_gptq(&mut self, settings: &Settings, own_file: &Settings) -> Result<()> {
         const FORMAT: [&str; 2] = ["checkpoint_format", "format"];
         let bits = require_bits(settings, "bits", &[4, 8])?;
-        (self.zeros_are_lowered, self.uniform_bits) = (true, (!settings.has("dynamic")).then_some(bits as usize));
+        (self.zeros_are_lowered, self.uniform_bits) =
+            (true, (!settings.has("dynamic")).then_some(bits as usize));
         for settings in [settings, own_file] {
             require_among(settings, &FORMAT, &["gptq", "gptq_v2"])?;
             require_among(settings, &["pack_dtype"], &["int32"])?;
@@ -181,17 +206,31 @@ impl Scheme {
             // GPTQModel adds the low-rank correction that this names, from a file of its own.
             settings.forbid("adapter")?;
             self.needs_order |= settings.or("desc_act", false)?;
-            self.zeros_are_lowered &= lower_case(settings, &FORMAT)?.is_none_or(|format| format == "gptq");
-            self.file_names.extend(settings.optional::<String>("model_file_base_name")?);
+            self.zeros_are_lowered &=
+                lower_case(settings, &FORMAT)?.is_none_or(|format| format == "gptq");
+            self.file_names
+                .extend(settings.optional::<String>("model_file_base_name")?);
         }
-        self.file_names.push(format!("gptq_model-{bits}bit-{}g", self.group.map_or(-1, |size| size as i64)));
+        self.file_names.push(format!(
+            "gptq_model-{bits}bit-{}g",
+            self.group.map_or(-1, |size| size as i64)
+        ));
         Ok(())
     }
 
     fn read_compressed(&mut self, settings: &Settings) -> Result<()> {
-        const FORMATS: [&str; 5] =
-            ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"];
-        require_among(&settings.section("sparsity_config"), &["format"], &["dense"])?;
+        const FORMATS: [&str; 5] = [
+            "pack-quantized",
+            "int-quantized",
+            "float-quantized",
+            "naive-quantized",
+            "mixed-precision",
+        ];
+        require_among(
+            &settings.section("sparsity_config"),
+            &["format"],
+            &["dense"],
+        )?;
         require_among(settings, &["format"], &FORMATS)?;
         ensure!(
             settings.section("transform_config").keys().next().is_none(),
@@ -202,17 +241,29 @@ impl Scheme {
         for group in groups.keys().map(|name| groups.section(name)) {
             let weights = group.section("weights");
             require_among(&group, &["format"], &FORMATS)?;
-            require_among(&weights, &["strategy"], &["tensor", "channel", "group", "block"])?;
+            require_among(
+                &weights,
+                &["strategy"],
+                &["tensor", "channel", "group", "block"],
+            )?;
             require_among(&weights, &["type"], &["int", "float"])?;
             require_bits(&weights, "num_bits", &[8, 4])?;
             self.block = read_block(&weights, "block_structure")?.or(self.block);
-            self.group =
-                usize::try_from(weights.or::<i64>("group_size", -1)?).ok().filter(|&size| size > 0).or(self.group);
+            self.group = usize::try_from(weights.or::<i64>("group_size", -1)?)
+                .ok()
+                .filter(|&size| size > 0)
+                .or(self.group);
         }
-        let schemes = groups.keys().map(|name| groups.section(name).section("weights"));
+        let schemes = groups
+            .keys()
+            .map(|name| groups.section(name).section("weights"));
         let schemes: Vec<Settings> = schemes.filter(|weights| weights.has("num_bits")).collect();
-        let all_have =
-            |key, value: Value| !schemes.is_empty() && schemes.iter().all(|weights| weights.value(key) == Some(&value));
+        let all_have = |key, value: Value| {
+            !schemes.is_empty()
+                && schemes
+                    .iter()
+                    .all(|weights| weights.value(key) == Some(&value))
+        };
         self.needs_zeros = all_have("symmetric", false.into());
         self.needs_order = all_have("actorder", "group".into());
         Ok(())
@@ -220,11 +271,18 @@ impl Scheme {
 
     /// A flag names the checkpoint's own method, or what to make of an ordinary checkpoint.
     pub fn reconcile(&self, flag: Option<&str>, checkpoint: &str) -> Result<Quantization> {
-        let only_decoder = |code| Quantization { decoder: Some(code), ..Quantization::default() };
+        let only_decoder = |code| Quantization {
+            decoder: Some(code),
+            ..Quantization::default()
+        };
         let all = Some(Code::Int8);
         Ok(match (flag, self.method) {
             (None, _) => Quantization::default(),
-            (Some("int8"), None) => Quantization { decoder: all, head: all, tower: all },
+            (Some("int8"), None) => Quantization {
+                decoder: all,
+                head: all,
+                tower: all,
+            },
             (Some("int4"), None) => only_decoder(Code::Int4),
             (Some("fp8"), None) => only_decoder(Code::Fp8),
             (Some(flag), None) => {
@@ -234,7 +292,10 @@ impl Scheme {
             }
             (Some(flag), method) if Method::named(flag) == method => Quantization::default(),
             (Some(flag), _) => {
-                bail!("--quantization is {flag}, but {checkpoint} is quantized with {}; remove the flag", self.name)
+                bail!(
+                    "--quantization is {flag}, but {checkpoint} is quantized with {}; remove the flag",
+                    self.name
+                )
             }
         })
     }
