@@ -1,8 +1,12 @@
 //! The Rust API: load, chat, stream.
 
-use serde_json::{Map, Value, json};
+use std::sync::Arc;
 
-use crate::server::{Embedded, Part, Reply};
+use tapetum_engine::{Constraint, Finish, OwnSize};
+
+use crate::service::{
+    self, Admission, Conversation, Format, Generation, GenerationOptions, Piece, Served, Service, Source, Tools, Turn,
+};
 
 /// What went wrong and what to do about it, in the words of the command or the server.
 #[derive(Clone, Debug)]
@@ -17,17 +21,9 @@ impl std::fmt::Display for Error {
 impl std::error::Error for Error {}
 
 impl Error {
-    fn new(error: anyhow::Error) -> Self {
-        Self(format!("{error:#}"))
+    fn new(error: service::Error) -> Self {
+        Self(error.message)
     }
-
-    fn in_reply(reply: &Value) -> Self {
-        Self(text(&reply["error"]["message"]))
-    }
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
 }
 
 /// One turn of a conversation.
@@ -60,39 +56,67 @@ impl Message {
         self.pictures.push(bytes.into());
         self
     }
+
+    fn turn(&self) -> Turn<'_> {
+        if self.pictures.is_empty() {
+            return Turn::text(self.role, &self.text);
+        }
+        let pictures =
+            self.pictures.iter().map(|bytes| Piece::Picture { source: Source::Bytes(bytes), size: OwnSize::default() });
+        Turn::parts(self.role, pictures.chain([Piece::Text(&self.text)]).collect())
+    }
 }
 
 /// How an answer is made. By default it is greedy, and as long as the model makes it.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
-    fields: Map<String, Value>,
+    max_tokens: Option<usize>,
+    temperature: f64,
+    seed: Option<u64>,
+    json_schema: Option<String>,
 }
 
 impl Options {
-    fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
-        self.fields.insert(field.to_owned(), value.into());
-        self
-    }
-
     /// The most tokens in the answer.
     pub fn max_tokens(self, tokens: usize) -> Self {
-        self.with("max_tokens", tokens)
+        Self { max_tokens: Some(tokens), ..self }
     }
 
     /// From 0, which is greedy, to 2.
     pub fn temperature(self, temperature: f64) -> Self {
-        self.with("temperature", temperature)
+        Self { temperature, ..self }
     }
 
     /// Fixes the draws.
     pub fn seed(self, seed: u64) -> Self {
-        self.with("seed", seed)
+        Self { seed: Some(seed), ..self }
     }
 
     /// Makes the answer follow a JSON Schema, which is given as JSON text.
     pub fn json_schema(self, schema: &str) -> Self {
-        self.with("guided_json", schema)
+        Self { json_schema: Some(schema.to_owned()), ..self }
+    }
+
+    fn for_service(&self, model: &Served) -> service::Result<GenerationOptions> {
+        if self.max_tokens == Some(0) {
+            return Err(service::Error::in_field("max_tokens", "is 0, but must be a whole number from 1 up"));
+        }
+        if !(0.0..=2.0).contains(&self.temperature) {
+            let problem = format!("is {:?}, but must be a number from 0 to 2", self.temperature);
+            return Err(service::Error::in_field("temperature", problem));
+        }
+        let mut options = GenerationOptions::default();
+        options.stopping.max_tokens = self.max_tokens.or(model.defaults.max_new_tokens);
+        options.sampling.temperature = Some(self.temperature as f32);
+        options.sampling.seed = self.seed;
+        if let Some(text) = &self.json_schema {
+            let schema = serde_json::from_str(text)
+                .map_err(|error| service::Error::in_field("json_schema", format!("is not valid JSON: {error}")))?;
+            options.format =
+                Some(Format { constraint: Constraint::JsonSchema(schema), field: "json_schema".to_owned() });
+        }
+        Ok(options)
     }
 }
 
@@ -111,7 +135,12 @@ pub struct Answer {
 }
 
 /// A loaded model. Dropping it ends its streams and frees its memory.
-pub struct Model(Embedded);
+pub struct Model(Arc<Service>);
+
+/// Tokio would otherwise make a future yield to the runtime that this thread may be a part of, and is blocking.
+fn wait<T>(work: impl Future<Output = T>) -> T {
+    futures_executor::block_on(tokio::task::unconstrained(work))
+}
 
 impl Model {
     /// Takes a name on the Hugging Face hub, or a folder.
@@ -122,80 +151,76 @@ impl Model {
     /// Also takes flags of `tapetum serve`, such as `["--quantization", "int8"]`.
     pub fn load_with(name: &str, flags: &[&str]) -> Result<Self, Error> {
         let flags = flags.iter().map(|flag| flag.to_string()).chain([format!("--model={name}")]);
-        crate::cli::embed(flags.collect(), true, false).map(Self).map_err(Error::new)
+        crate::cli::start_service(flags.collect()).map(Self).map_err(|error| Error(format!("{error:#}")))
     }
 
     /// Waits for the whole answer.
     pub fn chat(&self, messages: &[Message], options: &Options) -> Result<Answer, Error> {
-        let reply = self.ask(messages, options, false)?.json().map_err(Error::new)?;
-        let (choice, count) = (&reply["choices"][0], |kind: &str| reply["usage"][kind].as_u64().unwrap_or(0) as usize);
+        let mut generation = self.ask(messages, options)?;
+        let choices = wait(generation.collect()).map_err(Error::new)?;
         Ok(Answer {
-            text: text(&choice["message"]["content"]),
-            is_cut_off: choice["finish_reason"] == "length",
-            prompt_tokens: count("prompt_tokens"),
-            answer_tokens: count("completion_tokens"),
+            text: choices[0].text(),
+            is_cut_off: choices[0].finish() == Some(&Finish::Length),
+            prompt_tokens: generation.prompt.tokens().len(),
+            answer_tokens: generation.generated,
         })
     }
 
     /// Waits until the prompt has been read, and then gives the answer's text piece by piece.
     pub fn stream(&self, messages: &[Message], options: &Options) -> Result<Stream, Error> {
-        Ok(Stream { reply: Some(self.ask(messages, options, true)?), unread: Vec::new() })
+        let mut generation = self.ask(messages, options)?;
+        generation.release_model();
+        Ok(Stream(Some(generation)))
     }
 
-    fn ask(&self, messages: &[Message], options: &Options, stream: bool) -> Result<Reply, Error> {
-        let mut numbers = 0..;
-        let mut turn = |Message { role, text, pictures }: &Message| {
-            let parts = numbers
-                .by_ref()
-                .take(pictures.len())
-                .map(|number| json!({"image_url": format!("attachment:{number}")}));
-            let content =
-                if pictures.is_empty() { json!(text) } else { parts.chain([json!({"text": text})]).collect() };
-            json!({"role": role, "content": content})
-        };
-        let mut body =
-            json!({"messages": messages.iter().map(&mut turn).collect::<Value>(), "temperature": 0, "stream": stream});
-        options.fields.iter().for_each(|(field, value)| body[field] = value.clone());
-        let pictures = messages.iter().flat_map(|message| message.pictures.clone()).collect();
-        let reply = self.0.post("/v1/chat/completions", &body, pictures).map_err(Error::new)?;
-        match reply.status().map_err(Error::new)? {
-            200 => Ok(reply),
-            _ => Err(reply.json().map_or_else(Error::new, |reply| Error::in_reply(&reply))),
+    /// Returns once the prompt has been read.
+    fn ask(&self, messages: &[Message], options: &Options) -> Result<Generation, Error> {
+        let failed = || Error("preparing the request failed".to_owned());
+        let submitted = std::thread::scope(|scope| {
+            let builder = std::thread::Builder::new().stack_size(service::STACK_BYTES);
+            let thread = builder.spawn_scoped(scope, || self.submit(messages, options)).map_err(|_| failed())?;
+            thread.join().map_err(|_| failed())
+        });
+        let mut generation = submitted?.map_err(Error::new)?;
+        wait(generation.begin()).map_err(Error::new)?;
+        Ok(generation)
+    }
+
+    fn submit(&self, messages: &[Message], options: &Options) -> service::Result<Generation> {
+        if messages.is_empty() {
+            return Err(service::Error::in_field(
+                "messages",
+                "is a list of 0, but must be a list of at least one message",
+            ));
         }
+        let (admission, _waiting) = Admission::new(&self.0)?;
+        let model = self.0.models.get(None)?;
+        let plan = admission.plan(&model, options.for_service(&model)?, &Tools::default())?;
+        let conversation = Conversation { turns: messages.iter().map(Message::turn).collect(), ..Default::default() };
+        let prompt = admission.chat_prompt(&model, conversation, &self.0.settings.pictures)?;
+        plan.submit(&admission, prompt)
     }
 }
 
 /// The pieces of an answer's text. Dropping it stops the work.
-pub struct Stream {
+pub struct Stream(
     /// `None` after the end, or an error.
-    reply: Option<Reply>,
-    /// The start of a server-sent event.
-    unread: Vec<u8>,
-}
+    Option<Generation>,
+);
 
 impl Iterator for Stream {
     type Item = Result<String, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let reply = self.reply.take()?;
+        let mut generation = self.0.take()?;
         loop {
-            let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') else {
-                let Part::Body(bytes) = reply.next() else {
-                    return Some(Err(Error("the engine has stopped".to_owned())));
-                };
-                self.unread.extend(bytes);
-                continue;
+            let token = match wait(generation.next()) {
+                Ok(token) => token?,
+                Err(error) => return Some(Err(Error::new(error))),
             };
-            let line: Vec<u8> = self.unread.drain(..=end).collect();
-            let Some(data) = line.strip_prefix(b"data: ") else { continue };
-            // The last event, `[DONE]`, is the only one that is not JSON.
-            let event: Value = serde_json::from_slice(data).ok()?;
-            let piece = text(&event["choices"][0]["delta"]["content"]);
-            if event.get("error").is_some() {
-                return Some(Err(Error::in_reply(&event)));
-            } else if !piece.is_empty() {
-                self.reply = Some(reply);
-                return Some(Ok(piece));
+            if !token.text.is_empty() {
+                self.0 = Some(generation);
+                return Some(Ok(token.text));
             }
         }
     }

@@ -16,7 +16,9 @@
 
 mod api;
 mod cli;
+mod field;
 mod server;
+mod service;
 
 pub use api::{Answer, Error, Message, Model, Options, Stream};
 

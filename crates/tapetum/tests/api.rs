@@ -42,3 +42,29 @@ async fn errors_have_the_servers_words_and_a_runtime_does_no_harm() {
     let error = Model::load_with(FIXTURE, &["--dtyp=half"]).err().unwrap();
     assert!(error.to_string().contains("did you mean --dtype?"), "{error}");
 }
+
+#[tokio::test]
+async fn a_long_answer_comes_whole_inside_a_runtime() {
+    let options = Options::default().json_schema(r#"{"type": "string", "minLength": 900}"#).max_tokens(200);
+    let answer = load().chat(&[Message::user("Go on.")], &options).unwrap();
+    assert_eq!(answer.answer_tokens, 200);
+}
+
+#[test]
+fn options_out_of_range_are_named() {
+    let model = load();
+    let error = |options: Options| model.chat(&[Message::user("?")], &options).unwrap_err().to_string();
+    assert_eq!(error(Options::default().temperature(2.5)), "`temperature` is 2.5, but must be a number from 0 to 2");
+    assert!(error(Options::default().max_tokens(0)).starts_with("`max_tokens` is 0"));
+    assert!(error(Options::default().json_schema("{")).starts_with("`json_schema` is not valid JSON"));
+    assert!(error(Options::default().json_schema("7")).starts_with("`json_schema` is refused"));
+}
+
+#[test]
+fn a_stream_ends_when_its_model_is_dropped() {
+    let model = load();
+    let options = Options::default().json_schema(r#"{"type": "string", "minLength": 100000}"#);
+    let stream = model.stream(&[Message::user("Go on.")], &options).unwrap();
+    drop(model);
+    assert_eq!(stream.last().unwrap().unwrap_err().to_string(), "the engine has stopped");
+}

@@ -8,6 +8,7 @@ mod files;
 mod flags;
 mod localai_access;
 mod logging;
+mod model_files;
 mod run;
 mod serve;
 mod streams;
@@ -16,6 +17,7 @@ mod values;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -24,6 +26,7 @@ use tracing::level_filters::LevelFilter;
 pub use self::files::fetch;
 pub use self::streams::reserve_closed_streams;
 use crate::server::Embedded;
+use crate::service::Service;
 
 /// The status of a process that SIGPIPE ended, as a shell gives it.
 const BROKEN_PIPE_STATUS: u8 = 141;
@@ -92,19 +95,34 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
-/// Loads a model into this process, given the flags of `serve`. With `trusted`, the requests are the user's own.
-pub fn embed(flags: Vec<String>, trusted: bool, logs: bool) -> Result<Embedded> {
-    let translated =
-        translate(["tapetum".to_owned(), "serve".to_owned()].into_iter().chain(flags).map(OsString::from).collect())?;
+/// Reads the flags of `serve` for a caller in this process. Also returns the notices about them.
+fn parse_serve(flags: Vec<String>) -> Result<(Box<serve::ServeArgs>, Vec<String>)> {
+    let words = ["tapetum".to_owned(), "serve".to_owned()].into_iter().chain(flags);
+    let translated = translate(words.map(OsString::from).collect())?;
     let first_line = |error: clap::Error| {
         anyhow!("{}", error.to_string().trim_start_matches("error: ").lines().next().unwrap_or_default())
     };
-    let Command::Serve(arguments) = Cli::try_parse_from(translated.arguments).map_err(first_line)?.command else {
-        unreachable!("the command is serve")
-    };
+    match Cli::try_parse_from(translated.arguments).map_err(first_line)?.command {
+        Command::Serve(arguments) => Ok((arguments, translated.notices)),
+        _ => Err(anyhow!("these are not the flags of serve")),
+    }
+}
+
+/// Loads a model for the user's own requests, given the flags of `serve`.
+pub fn start_service(flags: Vec<String>) -> Result<Arc<Service>> {
+    let (arguments, _) = parse_serve(flags)?;
+    let (settings, models) = arguments.configure(true)?;
+    let service = Service::new(settings.service, models);
+    service.start()?;
+    Ok(service)
+}
+
+/// The same, with the server's routes in front. With `trusted`, the requests are the user's own.
+pub fn embed(flags: Vec<String>, trusted: bool, logs: bool) -> Result<Embedded> {
+    let (arguments, notices) = parse_serve(flags)?;
     if logs {
         reserve_closed_streams();
-        arguments.start_log(LevelFilter::WARN, &translated.notices);
+        arguments.start_log(LevelFilter::WARN, &notices);
     }
     let (settings, models) = arguments.configure(trusted)?;
     Embedded::new(settings, models)

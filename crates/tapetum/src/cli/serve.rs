@@ -11,8 +11,9 @@ use tapetum_media::FetchPolicy;
 use tracing::level_filters::LevelFilter;
 
 use super::flags::{EngineFlags, FileFlags, PictureFlags};
-use super::values;
-use crate::server::{self, Access, Dialect, Limits, ModelConfig, Models, Settings, ToolFormat, localai};
+use super::{model_files, values};
+use crate::server::{self, Access, Dialect, Limits, Settings};
+use crate::service::{self, ModelConfig, Models, ToolFormat};
 
 #[derive(Args)]
 pub struct ServeArgs {
@@ -152,6 +153,25 @@ pub fn serve(arguments: &ServeArgs, notices: &[String]) -> Result<()> {
     server::serve(settings, models)
 }
 
+/// Lifts what only guards a server against strangers.
+fn trust(settings: &mut Settings) {
+    const UNLIMITED: usize = u32::MAX as usize;
+    settings.dialect = Dialect::Vllm;
+    settings.access.keys.clear();
+    settings.limits.body_bytes = settings.limits.body_bytes.max(UNLIMITED);
+
+    let service = &mut settings.service;
+    service.concurrent_requests = UNLIMITED;
+    service.waiting_bytes = usize::MAX;
+    service.trusts_templates = true;
+    service.paces_fetches = true;
+
+    let own = super::files::own_pictures();
+    service.fetch.timeout = service.fetch.timeout.max(own.timeout);
+    service.fetch.max_bytes = service.fetch.max_bytes.max(own.max_bytes);
+    service.fetch.trusted = true;
+}
+
 impl ServeArgs {
     pub fn start_log(&self, default: LevelFilter, notices: &[String]) {
         super::logging::start(self.server.log_level.unwrap_or(default), self.server.json_output, notices);
@@ -159,21 +179,11 @@ impl ServeArgs {
 
     /// With `trusted`, the requests are the user's own, so what guards a server against strangers does not apply.
     pub fn configure(&self, trusted: bool) -> Result<(Settings, Models)> {
-        let (configs, mut settings) = (self.model_configs()?, self.settings()?);
-        let request_bytes = if trusted { 0 } else { settings.limits.waiting_bytes };
+        let configs = self.model_configs()?;
+        let mut settings = self.settings()?;
+        let request_bytes = if trusted { 0 } else { settings.service.waiting_bytes };
         if trusted {
-            let (most, own, given) = (u32::MAX as usize, super::files::own_pictures(), settings.fetch);
-            let body_bytes = most.max(settings.limits.body_bytes);
-            settings.limits =
-                Limits { concurrent_requests: most, body_bytes, waiting_bytes: usize::MAX, ..settings.limits };
-            settings.fetch = FetchPolicy {
-                timeout: own.timeout.max(given.timeout),
-                max_bytes: own.max_bytes.max(given.max_bytes),
-                trusted: true,
-                ..given
-            };
-            settings.access.keys.clear();
-            settings = Settings { dialect: Dialect::Vllm, trusts_templates: true, paces_fetches: true, ..settings };
+            trust(&mut settings);
         }
         let device = self.engine.device.open(configs.iter().filter_map(|config| config.threads).max())?;
         let (options, files) =
@@ -192,7 +202,7 @@ impl ServeArgs {
                 if self.served_model_name.is_empty() { vec![source.clone()] } else { self.served_model_name.clone() };
             configs.push(ModelConfig { names, source: source.clone(), ..ModelConfig::default() });
         }
-        configs.extend(localai::read_configs(self.models_path.as_deref(), self.config_file.as_deref())?);
+        configs.extend(model_files::read_configs(self.models_path.as_deref(), self.config_file.as_deref())?);
         ensure!(!configs.is_empty(), "no model is given; try: tapetum serve HuggingFaceTB/SmolVLM-256M-Instruct");
         Ok(configs)
     }
@@ -228,30 +238,32 @@ impl ServeArgs {
             )?,
             serves_playground: !flags.disable_webui,
             serves_metrics: !flags.disable_metrics_endpoint,
-            fetch: FetchPolicy {
-                timeout: limits.image_fetch_timeout,
-                max_bytes: limits.max_body_bytes,
-                hosts: values::list(&flags.allowed_media_domains),
-                follows_redirects: flags.media_url_allow_redirects,
-                folder: flags.allowed_local_media_path.clone(),
-                trusted: false,
-            },
-            paces_fetches: false,
-            pictures: self.pictures.options(),
-            trusts_templates: flags.trust_request_chat_template,
-            grammars: !flags.disable_grammar_support,
-            tool_format: flags.tool_call_parser,
-            seed: flags.seed,
-            logs_answers: !flags.disable_log_stats,
-            loads_at_start: single.is_some(),
-            limits: Limits {
+            service: service::Settings {
                 concurrent_requests: limits.max_concurrent_requests.or(queued).unwrap_or(if is_tgi {
                     128
                 } else {
                     1024
                 }),
-                body_bytes: limits.max_body_bytes,
                 waiting_bytes,
+                fetch: FetchPolicy {
+                    timeout: limits.image_fetch_timeout,
+                    max_bytes: limits.max_body_bytes,
+                    hosts: values::list(&flags.allowed_media_domains),
+                    follows_redirects: flags.media_url_allow_redirects,
+                    folder: flags.allowed_local_media_path.clone(),
+                    trusted: false,
+                },
+                paces_fetches: false,
+                pictures: self.pictures.options(),
+                trusts_templates: flags.trust_request_chat_template,
+                grammars: !flags.disable_grammar_support,
+                tool_format: flags.tool_call_parser,
+                seed: flags.seed,
+                logs_answers: !flags.disable_log_stats,
+                loads_at_start: single.is_some(),
+            },
+            limits: Limits {
+                body_bytes: limits.max_body_bytes,
                 body_timeout: limits.body_timeout,
                 json_depth: limits.max_json_depth.into(),
                 choices: limits.max_best_of,

@@ -8,7 +8,8 @@ use tapetum_models::LayoutOptions;
 use tapetum_models::checkpoint::is_quantization;
 use tracing::level_filters::LevelFilter;
 
-use crate::server::{Field, read_layout_options};
+use crate::field::Field;
+use crate::server::read_layout_options;
 
 /// At least 1. As in vLLM, `1k` is 1000 and `1K` is 1024.
 pub fn count(text: &str) -> Result<usize, String> {

@@ -1,28 +1,20 @@
-//! What all of a server's requests share.
+//! What all of a server's routes share.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use tapetum_media::{Budget, Fetcher};
-use tokio::sync::Semaphore;
-
-use super::backlog::Backlog;
-use super::error::{ApiError, ApiResult, Kind};
 use super::metrics::Metrics;
-use super::{Models, Settings};
+use super::settings::{Dialect, Settings};
+use crate::field::Field;
+use crate::service::{Error, Kind, Models, Result, Served, Service};
+
+const TGI_ROUTES: [&str; 5] = ["/", "/generate", "/generate_stream", "/chat_tokenize", "/info"];
 
 pub struct App {
+    pub service: Arc<Service>,
     pub settings: Settings,
-    pub models: Models,
     pub is_on_loopback: bool,
-    pub fetcher: Fetcher,
-    pub backlog: Option<Backlog>,
     pub metrics: Metrics,
     pub started: u64,
-    pub places: Arc<Semaphore>,
-    pub waiting_bytes: Budget,
-    seeds: Mutex<fastrand::Rng>,
-    ready: AtomicBool,
 }
 
 /// In seconds since 1970.
@@ -33,40 +25,29 @@ pub fn now() -> u64 {
 impl App {
     pub fn new(settings: Settings, models: Models, is_on_loopback: bool) -> anyhow::Result<Self> {
         Ok(Self {
-            fetcher: Fetcher::new(settings.fetch.clone()),
-            backlog: settings.paces_fetches.then(Backlog::new),
+            service: Service::new(settings.service.clone(), models),
+            settings,
+            is_on_loopback,
             metrics: Metrics::install()?,
             started: now(),
-            places: Arc::new(Semaphore::new(settings.limits.concurrent_requests)),
-            waiting_bytes: Budget::new(settings.limits.waiting_bytes),
-            seeds: Mutex::new(settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
-            ready: AtomicBool::new(false),
-            settings,
-            models,
-            is_on_loopback,
         })
     }
 
-    pub fn mark_ready(&self) {
-        self.ready.store(true, Relaxed);
+    pub fn dialect_of(&self, path: &str) -> Dialect {
+        if TGI_ROUTES.contains(&path) { Dialect::Tgi } else { self.settings.dialect }
     }
 
-    pub fn is_healthy(&self) -> bool {
-        self.ready.load(Relaxed) && self.models.loaded().iter().all(|model| model.engine.is_alive())
-    }
-
-    /// Whether any request is being read, prepared or run.
-    pub fn is_busy(&self) -> bool {
-        self.places.available_permits() < self.settings.limits.concurrent_requests
-    }
-
-    pub fn check_health(&self) -> ApiResult<()> {
-        let problem = if self.ready.load(Relaxed) { "the engine has stopped" } else { "the model is still loading" };
-        if self.is_healthy() { Ok(()) } else { Err(ApiError::new(Kind::Unavailable, problem)) }
-    }
-
-    /// For a request that brings none.
-    pub fn next_seed(&self) -> u64 {
-        self.seeds.lock().unwrap_or_else(PoisonError::into_inner).u64(..)
+    /// The model that a request's `model` field means. Blocks while it loads.
+    pub fn model(&self, field: &Field<'_>, dialect: Dialect) -> Result<Arc<Served>> {
+        let models = &self.service.models;
+        let name = field.text()?.filter(|name| !name.is_empty());
+        let means_any = dialect == Dialect::Tgi || matches!(name, Some("tgi" | "dummy"));
+        let name = if means_any && models.configs().len() == 1 { None } else { name };
+        models.get(name).map_err(|error| match error.kind {
+            Kind::NotFound => {
+                Error { kind: Kind::NotFound, ..field.wrong(format!("a model that is served: {}", models.names())) }
+            }
+            _ => error,
+        })
     }
 }

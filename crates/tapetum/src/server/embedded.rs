@@ -1,4 +1,4 @@
-//! The server's routes in this process, with no socket. Batches, the Rust API and Python all go through here, so their
+//! The server's routes in this process, with no socket. Batches and Python go through here, so their
 //! prompts, tokens and errors are the server's.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -16,8 +16,10 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 
 use super::app::App;
-use super::call::Attachments;
-use super::{Field, Models, Served, Settings, routes};
+use super::routes;
+use super::settings::Settings;
+use crate::field::Field;
+use crate::service::{Attachments, Models, Served};
 
 pub struct Embedded {
     app: Arc<App>,
@@ -43,10 +45,7 @@ impl Embedded {
     pub fn new(settings: Settings, models: Models) -> Result<Self> {
         // A caller that listens on other interfaces leaves `Host` out.
         let app = Arc::new(App::new(settings, models, true)?);
-        if app.settings.loads_at_start {
-            app.models.load(0)?;
-        }
-        app.mark_ready();
+        app.service.start()?;
         let (router, runtime) = (routes::router(&app), super::runtime()?);
         let upkept = Arc::clone(&app);
         runtime.spawn(async move {
@@ -59,12 +58,12 @@ impl Embedded {
     }
 
     pub fn models(&self) -> &Models {
-        &self.app.models
+        &self.app.service.models
     }
 
     /// The model that answers a request with this `model` field. May block while it loads.
     pub fn model(&self, name: Option<&str>) -> Option<Arc<Served>> {
-        self.app.models.get(&Field::root(&name.into()), self.app.settings.dialect).ok()
+        self.app.model(&Field::root(&name.into()), self.app.settings.dialect).ok()
     }
 
     /// Returns at once. In the body, the picture URL `attachment:N` means `pictures[N]`.

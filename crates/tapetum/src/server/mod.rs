@@ -1,25 +1,21 @@
-//! The HTTP server. Each dialect only translates to the engine's one request.
+//! The HTTP server. Each dialect only translates to and from the service's types.
 
 mod access;
 mod app;
-mod backlog;
 mod call;
 mod embedded;
 mod error;
 mod events;
-mod field;
-mod job;
-pub mod localai;
+mod guards;
 mod metrics;
-mod models;
 mod openai;
 mod openapi;
 mod pictures;
 mod playground;
 mod routes;
 mod settings;
+mod shrinking;
 mod tgi;
-mod turn_format;
 mod unsupported;
 
 use std::sync::Arc;
@@ -35,14 +31,10 @@ use tokio::net::TcpListener;
 pub use self::access::Access;
 use self::app::App;
 pub use self::embedded::{Embedded, Part, Reply};
-pub use self::field::Field;
-pub use self::models::{ModelConfig, Models, Served};
-pub use self::openai::ToolFormat;
 pub use self::pictures::read_layout_options;
 pub use self::settings::{Dialect, Limits, Settings};
+use crate::service::{Models, STACK_BYTES};
 
-/// Schemas and templates are compiled by recursion. A stack takes memory only as far as it is used.
-const STACK_BYTES: usize = 64 << 20;
 /// How long `/health` says 503 after an engine has died, before the process exits.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 /// How long a server that is stopping waits for clients to read answers that are complete.
@@ -71,15 +63,12 @@ async fn run(settings: Settings, models: Models) -> Result<()> {
     let server = accept(listener, routes::router(&app), &app);
 
     let supervise = async {
-        if app.settings.loads_at_start {
-            let app = Arc::clone(&app);
-            tokio::task::spawn_blocking(move || app.models.load(0)).await??;
-        }
-        app.mark_ready();
+        let service = Arc::clone(&app.service);
+        tokio::task::spawn_blocking(move || service.start()).await??;
         let hint =
             if address.ip().is_loopback() { ", for this machine only (--host 0.0.0.0 opens it to others)" } else { "" };
         tracing::info!("listening on http://{address}{hint}");
-        while app.is_healthy() {
+        while app.service.check_health().is_ok() {
             app.metrics.upkeep();
             tokio::time::sleep(UPKEEP_INTERVAL).await;
         }
@@ -117,7 +106,7 @@ async fn accept(mut listener: TcpListener, router: axum::Router, app: &App) {
         let mut last_busy = Instant::now();
         while last_busy.elapsed() < LAST_READ {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
-            if app.is_busy() {
+            if app.service.is_busy() {
                 last_busy = Instant::now();
             }
         }

@@ -12,49 +12,46 @@ use serde_json::{Value, json};
 
 use super::app::App;
 use super::call::Call;
-use super::error::{ApiError, ApiResult, Kind};
-use super::{Dialect, access, metrics, openai, openapi, playground, tgi};
-
-pub const HEALTH_ROUTES: [&str; 4] = ["/health", "/ping", "/readyz", "/v1/health"];
-const TGI_ROUTES: [&str; 5] = ["/", "/generate", "/generate_stream", "/chat_tokenize", "/info"];
-
-pub fn dialect_of(app: &App, request: &Request) -> Dialect {
-    if TGI_ROUTES.contains(&request.uri().path()) { Dialect::Tgi } else { app.settings.dialect }
-}
-
-pub fn refuse(error: &ApiError, dialect: Dialect) -> Response {
-    metrics::refused(error.class(Dialect::Tgi).1);
-    tracing::debug!(status = error.class(dialect).0, "refused a request");
-    error.response(dialect)
-}
+use super::error::{self, Refusal};
+use super::guards::{self, HEALTH_ROUTES};
+use super::settings::Dialect;
+use super::{openai, openapi, playground, tgi};
+use crate::service::{Error, Kind, Result};
 
 /// A route in two stages: `prepare` may block, and `respond` waits for the engine.
-fn staged<Prepared: Send + 'static, Reply: Future<Output = ApiResult<Response>> + Send + 'static>(
-    prepare: fn(&Call) -> ApiResult<Prepared>,
+fn staged<Prepared, E, Reply>(
+    prepare: fn(&Call) -> Result<Prepared, E>,
     respond: fn(Prepared) -> Reply,
-) -> MethodRouter<Arc<App>> {
+) -> MethodRouter<Arc<App>>
+where
+    Prepared: Send + 'static,
+    E: Into<Refusal> + 'static,
+    Reply: Future<Output = Result<Response>> + Send + 'static,
+{
     post(move |State(app): State<Arc<App>>, request: Request| async move {
-        let dialect = dialect_of(&app, &request);
-        let reply = async { respond(Call::prepare(app, request, prepare).await?).await };
-        reply.await.unwrap_or_else(|error| refuse(&error, dialect))
+        let dialect = app.dialect_of(request.uri().path());
+        let reply = async { Ok(respond(Call::prepare(app, request, prepare).await?).await?) };
+        reply.await.unwrap_or_else(|refusal: Refusal| refusal.respond(dialect))
     })
 }
 
-fn immediate(answer: fn(&Call) -> ApiResult<Value>) -> MethodRouter<Arc<App>> {
+fn immediate<E: Into<Refusal> + 'static>(answer: fn(&Call) -> Result<Value, E>) -> MethodRouter<Arc<App>> {
     staged(answer, |json| async { Ok(Json(json).into_response()) })
 }
 
-fn tokenize(call: &Call) -> ApiResult<Value> {
-    let is_tgi = call.body().get("inputs").is_set();
-    if is_tgi {
-        tgi::tokenize(call).map_err(|error| ApiError { dialect: Some(Dialect::Tgi), ..error })
+fn tokenize(call: &Call) -> Result<Value, Refusal> {
+    if call.body().get("inputs").is_set() {
+        tgi::tokenize(call).map_err(|error| Refusal { dialect: Some(Dialect::Tgi), ..error.into() })
     } else {
-        openai::tokenize(call)
+        Ok(openai::tokenize(call)?)
     }
 }
 
 async fn health(State(app): State<Arc<App>>) -> Response {
-    app.check_health().map_or_else(|error| error.response(app.settings.dialect), IntoResponse::into_response)
+    match app.service.check_health() {
+        Ok(()) => ().into_response(),
+        Err(problem) => error::response(&problem, app.settings.dialect),
+    }
 }
 
 async fn root(app: State<Arc<App>>, headers: HeaderMap) -> Response {
@@ -68,7 +65,7 @@ async fn root(app: State<Arc<App>>, headers: HeaderMap) -> Response {
 pub fn router(app: &Arc<App>) -> Router {
     let no_route = |kind, problem: &'static str| {
         move |State(app): State<Arc<App>>, request: Request| async move {
-            ApiError::new(kind, problem).response(dialect_of(&app, &request))
+            error::response(&Error::new(kind, problem), app.dialect_of(request.uri().path()))
         }
     };
 
@@ -77,7 +74,8 @@ pub fn router(app: &Arc<App>) -> Router {
         router = playground::add_files(router).route("/ui/preview", immediate(playground::preview));
     }
     if app.settings.serves_metrics {
-        router = router.route("/metrics", get(async |State(app): State<Arc<App>>| app.metrics.render(&app.models)));
+        router =
+            router.route("/metrics", get(async |State(app): State<Arc<App>>| app.metrics.render(&app.service.models)));
     }
     for prefix in ["/v1", ""] {
         router = router
@@ -101,8 +99,8 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/openapi.json", get(async || Json(openapi::document())))
         .fallback(no_route(Kind::NotFound, "there is no such route; /openapi.json lists them"))
         .method_not_allowed_fallback(no_route(Kind::WrongMethod, "this route does not take that method"))
-        .layer(middleware::from_fn_with_state(Arc::clone(app), access::check_key))
-        .layer(access::cors(app))
-        .layer(middleware::from_fn_with_state(Arc::clone(app), access::check_caller))
+        .layer(middleware::from_fn_with_state(Arc::clone(app), guards::check_key))
+        .layer(guards::cors(app))
+        .layer(middleware::from_fn_with_state(Arc::clone(app), guards::check_caller))
         .with_state(Arc::clone(app))
 }

@@ -2,8 +2,8 @@
 //!
 //! Null, false and empty values pass, since many clients send every field that they know.
 
-use super::Field;
-use super::error::ApiResult;
+use crate::field::Field;
+use crate::service::Result;
 
 /// Of the requests that generate, by the server that has them.
 const GENERATION: [&str; 30] = [
@@ -83,16 +83,16 @@ const MEDIA: [&str; 20] = [
     "videos",
 ];
 
-fn refuse_number(field: &Field<'_>, neutral: f64) -> ApiResult<()> {
+fn refuse_number(field: &Field<'_>, neutral: f64) -> Result<()> {
     let is_neutral = !field.is_set() || field.value.as_f64() == Some(neutral);
     if is_neutral { Ok(()) } else { Err(field.unimplemented()) }
 }
 
-fn refuse_text(field: &Field<'_>, neutral: &str) -> ApiResult<()> {
+fn refuse_text(field: &Field<'_>, neutral: &str) -> Result<()> {
     if !field.is_set() || field.value == neutral { Ok(()) } else { Err(field.unimplemented()) }
 }
 
-pub fn check_generation(body: &Field<'_>) -> ApiResult<()> {
+pub fn check_generation(body: &Field<'_>) -> Result<()> {
     body.refuse(&GENERATION)?;
     NUMBERS.iter().try_for_each(|&(key, neutral)| refuse_number(&body.get(key), neutral))?;
     refuse_number(&body.get("repetition_detection").get("max_pattern_size"), 0.0)?;
@@ -102,7 +102,7 @@ pub fn check_generation(body: &Field<'_>) -> ApiResult<()> {
 }
 
 /// Refuses media in any field of `object` but those that the caller has `read`.
-pub fn check_media(object: &Field<'_>, read: &[&str]) -> ApiResult<()> {
+pub fn check_media(object: &Field<'_>, read: &[&str]) -> Result<()> {
     // Responses has a setting named `image`.
     let is_setting = |field: &Field<'_>| field.value.get("context_compression").is_some();
     let present = MEDIA.iter().filter(|key| !read.contains(key) && object.value.get(key).is_some());
@@ -116,7 +116,7 @@ pub fn check_media(object: &Field<'_>, read: &[&str]) -> ApiResult<()> {
 }
 
 /// vLLM's settings for decoding pictures. Those of other media change nothing, since such media are refused.
-pub fn check_media_io(kwargs: &Field<'_>) -> ApiResult<()> {
+pub fn check_media_io(kwargs: &Field<'_>) -> Result<()> {
     let image = kwargs.clone().section()?.get("image");
     for (key, value) in image.object()?.into_iter().flatten() {
         let is_default = match key.as_str() {

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use tapetum_models::GenerationDefaults;
 use tapetum_models::checkpoint::Checkpoint;
 
-use crate::server::{self, Embedded, ModelConfig, Models, Served};
+use crate::server::Embedded;
+use crate::service::{self, ModelConfig, Models, Served};
 
 /// The first 128 bits of a BLAKE3 hash. It is stored as hexadecimal text.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -85,7 +86,7 @@ impl Job {
 
     /// Adds the flags that `batch` shares with `serve`. Limits are left out, since they only refuse a request, and so are
     /// the device and the scheduler's settings, which change at most the rounding.
-    pub fn set_engine_flags(&mut self, settings: &server::Settings, models: &Models) {
+    pub fn set_engine_flags(&mut self, settings: &service::Settings, models: &Models) {
         let options = models.options();
         let pictures = &settings.pictures;
         self.set("--dtype", options.dtype);

@@ -147,7 +147,7 @@ impl BatchArgs {
     fn start_engine(&self) -> Result<(Embedded, Job)> {
         let (settings, models) = self.serve.configure(true)?;
         let mut job = Job::default();
-        job.set_engine_flags(&settings, &models);
+        job.set_engine_flags(&settings.service, &models);
         Ok((Embedded::new(settings, models)?, job))
     }
 }

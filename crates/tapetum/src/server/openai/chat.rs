@@ -7,20 +7,17 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tapetum_engine::Token;
 
-use super::generation::{Generation, best};
 use super::reply::{Reply, usage};
-use super::tool_calls::{CallReader, Said};
-use super::tools::{self, Tools};
-use super::{format, messages};
+use super::{generation, messages, tools};
 use crate::server::call::Call;
-use crate::server::error::ApiResult;
-use crate::server::job::Job;
-use crate::server::pictures::Piece;
+use crate::server::shrinking;
+use crate::service::{CallReader, Generation, Plan, Result, Said};
 
 pub struct Prepared {
-    job: Job,
-    reply: Reply,
     generation: Generation,
+    reply: Reply,
+    plan: Plan,
+    is_streamed: bool,
     /// One for each choice.
     readers: Vec<CallReader>,
     /// Goes before each answer.
@@ -28,49 +25,51 @@ pub struct Prepared {
     returns_prompt_text: bool,
 }
 
-pub fn prepare(call: &Call) -> ApiResult<Prepared> {
-    let (body, limits) = (call.body(), &call.app.settings.limits);
-    let model = call.app.models.get(&body.get("model"), call.app.settings.dialect)?;
-    let (turns, tools, reply) =
-        (messages::read_turns(call)?, Tools::read(&body)?, Reply::read(call, &model, "chatcmpl-")?);
-    let mut generation = Generation::read(call, &model, model.defaults.max_new_tokens, 1)?;
-    let (wanted, top) =
-        (body.get("logprobs").flag()?, body.get("top_logprobs").count(0..=limits.top_logprobs)?.unwrap_or(0));
-    if top > 0 && !wanted {
+pub fn prepare(call: &Call) -> Result<Prepared> {
+    let body = call.body();
+    let model = call.model()?;
+    let turns = messages::read_turns(call)?;
+    let tools = tools::read(&body)?;
+    let reply = Reply::read(call, &model, "chatcmpl-")?;
+    let mut options = generation::read(call, model.defaults.max_new_tokens, 1)?;
+    let wants_logprobs = body.get("logprobs").flag()?;
+    let top = body.get("top_logprobs").count(0..=call.app.settings.limits.top_logprobs)?.unwrap_or(0);
+    if top > 0 && !wants_logprobs {
         return Err(body.get("top_logprobs").error("needs `logprobs` to be true"));
     }
-    generation.scoring.answer = wanted.then_some(top);
+    options.scoring.answer = wants_logprobs.then_some(top);
     if body.get("modalities").texts(8)?.iter().any(|modality| modality != "text") {
         return Err(body.get("modalities").error("may hold only text"));
     }
-    let (constraint, reader) = tools.plan(&body, tools::format_of(call, &model), format::read_constraint(call)?)?;
-    generation.grammar = format::compile(call, &model, constraint)?;
+    let plan = call.admission.plan(&model, options, &tools)?;
 
     // As in vLLM, `echo` repeats the last message if the answer goes on in its role.
-    let echoes = body.get("echo").flag()?;
-    let echoed =
-        turns.last().filter(|turn| echoes && turn.role == "assistant").into_iter().flat_map(|turn| &turn.pieces);
-    let echo = echoed.map(|piece| if let Piece::Text(text) = piece { *text } else { "" }).collect();
-    let prompt = messages::build_prompt(call, &model, turns, &tools)?;
+    let echo = match turns.last() {
+        Some(last) if body.get("echo").flag()? && last.role == "assistant" => last.joined_text(),
+        _ => String::new(),
+    };
+    let prompt = messages::build_prompt(call, &model, turns, tools)?;
     Ok(Prepared {
-        job: Job::submit(call, &model, generation.request(prompt)?)?,
-        readers: vec![reader; generation.n],
         reply,
-        generation,
+        is_streamed: body.get("stream").flag()?,
+        readers: vec![plan.call_reader.clone(); plan.options.choices],
         echo,
         returns_prompt_text: body.get("return_prompt_text").flag()?,
+        generation: plan.submit(&call.admission, prompt)?,
+        plan,
     })
 }
 
 impl Prepared {
     /// A choice whose `key` is `message` or `delta`.
     fn choice(&mut self, key: &str, index: usize, tokens: &[Token]) -> Value {
-        let Said { text, calls } = self.readers[index].read(tokens, &self.job.model.spec().tokenizer);
+        let Said { text, calls } = self.readers[index].read(tokens, &self.generation.spec.tokenizer);
         let logprobs = self
-            .generation
+            .plan
+            .options
             .scoring
             .answer
-            .map(|_| json!({"content": self.reply.logprobs(&self.job.model).chat(tokens)}));
+            .map(|_| json!({"content": self.reply.logprobs(&self.generation.spec).chat(tokens)}));
         let mut message = match key {
             "delta" => json!({"content": text}),
             _ => {
@@ -87,57 +86,59 @@ impl Prepared {
         if !calls.is_empty() && self.readers[index].model_chose() && choice["finish_reason"] == "stop" {
             choice["finish_reason"] = "tool_calls".into();
         }
-        self.reply.add_details(&mut choice, &self.job, tokens);
+        self.reply.add_details(&mut choice, &self.generation, tokens);
         choice
     }
 
     /// What is said once: in the whole reply, or in the first chunk.
     fn describe_prompt(&self, reply: &mut Value) {
         if self.reply.token_ids {
-            reply["prompt_token_ids"] = self.job.prompt.tokens().into();
+            reply["prompt_token_ids"] = self.generation.prompt.tokens().into();
         }
         if self.returns_prompt_text {
-            reply["prompt_text"] = self.job.prompt.text().into();
+            reply["prompt_text"] = self.generation.prompt.text().into();
         }
-        if self.generation.scoring.prompt.is_some() {
-            reply["prompt_logprobs"] =
-                self.reply.logprobs(&self.job.model).prompt(self.job.prompt.tokens(), &self.job.start.prompt_scores);
+        if self.plan.options.scoring.prompt.is_some() {
+            reply["prompt_logprobs"] = self
+                .reply
+                .logprobs(&self.generation.spec)
+                .prompt(self.generation.prompt.tokens(), &self.generation.start.prompt_scores);
         }
-        self.job.note_shrinking(reply);
+        shrinking::note(&self.generation.prompt, reply);
     }
 
     fn chunk(&self, choices: Vec<Value>) -> Value {
         let with_usage = choices.is_empty() || self.reply.usage_in_each;
         let mut chunk = self.reply.envelope("chat.completion.chunk", choices);
         if with_usage {
-            chunk["usage"] = usage([&self.job]);
+            chunk["usage"] = usage([&self.generation]);
         }
         chunk
     }
 }
 
-pub async fn respond(mut chat: Prepared) -> ApiResult<Response> {
-    chat.job.begin().await?;
-    let headers = chat.job.headers();
-    if !chat.generation.stream {
-        let choices = best(chat.job.collect().await?, chat.generation.n);
+pub async fn respond(mut chat: Prepared) -> Result<Response> {
+    chat.generation.begin().await?;
+    let headers = shrinking::headers(&chat.generation.prompt);
+    if !chat.is_streamed {
+        let choices = chat.generation.collect().await?;
         let choices =
             choices.iter().enumerate().map(|(index, choice)| chat.choice("message", index, &choice.tokens)).collect();
         let mut reply = chat.reply.envelope("chat.completion", choices);
-        reply["usage"] = usage([&chat.job]);
+        reply["usage"] = usage([&chat.generation]);
         chat.describe_prompt(&mut reply);
         return Ok((headers, Json(reply)).into_response());
     }
     Ok(chat.reply.clone().stream(
         headers,
         async_stream::try_stream! {
-            for index in 0..chat.generation.n {
+            for index in 0..chat.plan.options.choices {
                 let opening = json!({"delta": {"role": "assistant", "content": chat.echo}, "logprobs": null});
                 let mut chunk = chat.chunk(vec![chat.reply.choice(opening, index, &[])]);
                 chat.describe_prompt(&mut chunk);
                 yield chunk;
             }
-            while let Some(token) = chat.job.next().await? {
+            while let Some(token) = chat.generation.next().await? {
                 let choice = chat.choice("delta", token.choice, slice::from_ref(&token));
                 yield chat.chunk(vec![choice]);
             }

@@ -9,14 +9,12 @@ use futures_util::future::select_all;
 use serde_json::{Value, json};
 use tapetum_engine::{Input, Prompt, Token};
 
-use super::format;
-use super::generation::{Generation, best};
+use super::generation;
 use super::reply::{Reply, usage};
+use crate::field::Field;
 use crate::server::call::Call;
-use crate::server::error::{ApiError, ApiResult, Kind};
-use crate::server::job::Job;
-use crate::server::models::Served;
-use crate::server::{Dialect, Field, pictures, turn_format, unsupported};
+use crate::server::{Dialect, pictures, shrinking, unsupported};
+use crate::service::{Error, Generation, Kind, Plan, Result, Served, Tools, split_raw};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 /// Limits on what the prompts and choices of one request multiply to.
@@ -24,9 +22,10 @@ const MAX_ANSWERS: usize = 2048;
 const MAX_PROMPT_SCORES: usize = 1_000_000;
 
 pub struct Prepared {
-    jobs: Vec<Job>,
+    generations: Vec<Generation>,
     reply: Reply,
-    generation: Generation,
+    plan: Plan,
+    is_streamed: bool,
     echo: bool,
     /// `echo` with `max_tokens` 0, which scores a prompt.
     echo_only: bool,
@@ -35,7 +34,7 @@ pub struct Prepared {
     offsets: Vec<Option<usize>>,
 }
 
-pub fn read_prompt(call: &Call, model: &Served, prompt: &Field<'_>) -> ApiResult<Prompt> {
+pub fn read_prompt(call: &Call, model: &Served, prompt: &Field<'_>) -> Result<Prompt> {
     let (body, options) = (call.body(), pictures::read_options(call, &call.body())?);
     unsupported::check_media(&body, &["multi_modal_data"])?;
     let media = body.get("multi_modal_data");
@@ -52,118 +51,119 @@ pub fn read_prompt(call: &Call, model: &Served, prompt: &Field<'_>) -> ApiResult
     };
     let images = media.get("image");
     let images = if images.value.is_string() { vec![images] } else { images.items()? };
-    let attached: Vec<&str> = images.iter().map(Field::required_text).collect::<ApiResult<_>>()?;
-    let text = model.config.templates.completion(text).map_err(|problem| ApiError::new(Kind::Template, problem))?;
+    let attached: Vec<&str> = images.iter().map(Field::required_text).collect::<Result<_>>()?;
+    let text = model.config.templates.completion(text).map_err(|problem| Error::new(Kind::Template, problem))?;
     let add_special_tokens = body.get("add_special_tokens").boolean()?.unwrap_or(true);
-    pictures::raw_prompt(call, model, pictures::split_raw(&text, &attached, model)?, add_special_tokens, &options)
+    call.admission.raw_prompt(model, &split_raw(&text, &attached, model)?, add_special_tokens, &options)
 }
 
-pub fn prepare(call: &Call) -> ApiResult<Prepared> {
-    let (body, settings) = (call.body(), &call.app.settings);
-    let model = call.app.models.get(&body.get("model"), settings.dialect)?;
+pub fn prepare(call: &Call) -> Result<Prepared> {
+    let body = call.body();
+    let limits = &call.app.settings.limits;
+    let model = call.model()?;
     let echo = body.get("echo").flag()?;
-    let default_length = model
-        .config
-        .defaults
-        .max_new_tokens
-        .or((settings.dialect == Dialect::Vllm && !model.config.from_file).then_some(DEFAULT_MAX_TOKENS));
-    let mut generation = Generation::read(call, &model, default_length, usize::from(!echo))?;
-    let prompt_logprobs = generation.scoring.prompt.is_some();
+    let has_vllms_default = call.app.settings.dialect == Dialect::Vllm && !model.config.from_file;
+    let default_tokens = model.config.defaults.max_new_tokens.or(has_vllms_default.then_some(DEFAULT_MAX_TOKENS));
+    let mut options = generation::read(call, default_tokens, usize::from(!echo))?;
+    let prompt_logprobs = options.scoring.prompt.is_some();
     let logprobs = body.get("logprobs");
-    generation.scoring.answer =
-        if logprobs.value == false { None } else { logprobs.count(0..=settings.limits.top_logprobs)? };
-    generation.scoring.prompt = generation.scoring.prompt.or(generation.scoring.answer.filter(|_| echo));
-    generation.grammar = format::compile(call, &model, format::read_constraint(call)?)?;
+    options.scoring.answer = if logprobs.value == false { None } else { logprobs.count(0..=limits.top_logprobs)? };
+    if echo && !prompt_logprobs {
+        options.scoring.prompt = options.scoring.answer;
+    }
+    let plan = call.admission.plan(&model, options, &Tools::default())?;
+    let options = &plan.options;
 
     let field = body.get("prompt");
-    let prompts =
-        if field.value[0].is_string() || field.value[0].is_array() { field.items()? } else { vec![field.clone()] };
-    if prompts.len() > settings.limits.prompts {
-        return Err(field.wrong(format!("at most {} prompts (--max-client-batch-size)", settings.limits.prompts)));
+    let is_list = field.value[0].is_string() || field.value[0].is_array();
+    let prompts = if is_list { field.items()? } else { vec![field.clone()] };
+    if prompts.len() > limits.prompts {
+        return Err(field.wrong(format!("at most {} prompts (--max-client-batch-size)", limits.prompts)));
     }
-    if prompts.len() * generation.best_of > MAX_ANSWERS.max(settings.limits.prompts).max(settings.limits.choices) {
+    if prompts.len() * options.drawn_choices() > MAX_ANSWERS.max(limits.prompts).max(limits.choices) {
         return Err(field.error(format!("and `n` ask for more than {MAX_ANSWERS} answers together")));
     }
     let mut scores = 0;
-    let submit = |prompt: &Field<'_>| {
-        let request = generation.request(read_prompt(call, &model, prompt)?)?;
-        if prompt.value.is_string() {
-            turn_format::warn_if_unformatted(&model, request.prompt.text());
+    let submit = |given: &Field<'_>| {
+        let mut prompt = read_prompt(call, &model, given)?;
+        plan.truncate(&mut prompt)?;
+        if given.value.is_string() {
+            model.warn_if_unformatted(prompt.text());
         }
-        scores += generation.scoring.prompt.map_or(0, |top| request.prompt.tokens().len() * generation.n * (top + 1));
+        scores += options.scoring.prompt.map_or(0, |top| prompt.tokens().len() * options.choices * (top + 1));
         if scores > MAX_PROMPT_SCORES {
-            return Err(
-                field.error(format!("would be given more than {MAX_PROMPT_SCORES} log-probabilities; ask for fewer"))
-            );
+            let problem = format!("would be given more than {MAX_PROMPT_SCORES} log-probabilities; ask for fewer");
+            return Err(field.error(problem));
         }
-        Job::submit(call, &model, request)
+        plan.submit(&call.admission, prompt)
     };
     Ok(Prepared {
-        jobs: prompts.iter().map(submit).collect::<ApiResult<_>>()?,
+        generations: prompts.iter().map(submit).collect::<Result<_>>()?,
         reply: Reply::read(call, &model, "cmpl-")?,
-        echo_only: generation.stopping.max_tokens == Some(0),
-        offsets: vec![None; prompts.len() * generation.n],
-        generation,
+        is_streamed: body.get("stream").flag()?,
         echo,
+        echo_only: options.stopping.max_tokens == Some(0),
         prompt_logprobs,
+        offsets: vec![None; prompts.len() * options.choices],
+        plan,
     })
 }
 
 impl Prepared {
     /// `tokens` are a whole choice, or its latest part.
     fn choice(&mut self, prompt: usize, choice: usize, tokens: &[Token]) -> Value {
-        let (job, index) = (&mut self.jobs[prompt], prompt * self.generation.n + choice);
+        let (generation, index) = (&mut self.generations[prompt], prompt * self.plan.options.choices + choice);
         let tokens = if self.echo_only { &[] } else { tokens };
-        job.generated *= usize::from(!self.echo_only);
-        let (is_first, logprobs) = (self.offsets[index].is_none(), self.reply.logprobs(&job.model));
+        generation.generated *= usize::from(!self.echo_only);
+        let (is_first, logprobs) = (self.offsets[index].is_none(), self.reply.logprobs(&generation.spec));
         let (echoed, echoed_text) =
-            if self.echo && is_first { (job.prompt.tokens(), job.prompt.text()) } else { (&[][..], "") };
+            if self.echo && is_first { (generation.prompt.tokens(), generation.prompt.text()) } else { (&[][..], "") };
 
         let text: String = [echoed_text].into_iter().chain(tokens.iter().map(|token| token.text.as_str())).collect();
-        let prompt_scores = [None].into_iter().chain(job.start.prompt_scores.iter().map(Some));
+        let prompt_scores = [None].into_iter().chain(generation.start.prompt_scores.iter().map(Some));
         let scored = echoed
             .iter()
             .copied()
             .zip(prompt_scores)
             .chain(tokens.iter().map(|token| (token.id, token.score.as_ref())));
         let offset = self.offsets[index].get_or_insert(0);
-        let scores = self.generation.scoring.answer.map(|_| logprobs.completion(scored, offset));
+        let scores = self.plan.options.scoring.answer.map(|_| logprobs.completion(scored, offset));
         let mut choice = self.reply.choice(json!({"text": text, "logprobs": scores}), index, tokens);
         if self.echo_only {
             choice["finish_reason"] = "length".into();
         }
         if self.reply.token_ids && is_first {
-            choice["prompt_token_ids"] = job.prompt.tokens().into();
+            choice["prompt_token_ids"] = generation.prompt.tokens().into();
         }
         if self.prompt_logprobs {
-            choice["prompt_logprobs"] = logprobs.prompt(job.prompt.tokens(), &job.start.prompt_scores);
+            choice["prompt_logprobs"] = logprobs.prompt(generation.prompt.tokens(), &generation.start.prompt_scores);
         }
-        self.reply.add_details(&mut choice, job, tokens);
+        self.reply.add_details(&mut choice, generation, tokens);
         choice
     }
 
     fn envelope(&self, choices: Vec<Value>, with_usage: bool) -> Value {
         let mut reply = self.reply.envelope("text_completion", choices);
         if with_usage {
-            reply["usage"] = usage(&self.jobs);
+            reply["usage"] = usage(&self.generations);
         }
-        self.jobs.iter().for_each(|job| job.note_shrinking(&mut reply));
+        self.generations.iter().for_each(|generation| shrinking::note(&generation.prompt, &mut reply));
         reply
     }
 }
 
-pub async fn respond(mut completions: Prepared) -> ApiResult<Response> {
-    futures_util::future::try_join_all(completions.jobs.iter_mut().map(Job::begin)).await?;
+pub async fn respond(mut completions: Prepared) -> Result<Response> {
+    futures_util::future::try_join_all(completions.generations.iter_mut().map(Generation::begin)).await?;
     let headers = completions
-        .jobs
+        .generations
         .iter()
-        .flat_map(|job| job.headers())
+        .flat_map(|generation| shrinking::headers(&generation.prompt))
         .filter_map(|(name, value)| Some((name?, value)))
         .collect();
-    if !completions.generation.stream {
+    if !completions.is_streamed {
         let mut choices = Vec::new();
-        for prompt in 0..completions.jobs.len() {
-            let kept = best(completions.jobs[prompt].collect().await?, completions.generation.n);
+        for prompt in 0..completions.generations.len() {
+            let kept = completions.generations[prompt].collect().await?;
             choices.extend(
                 kept.iter().enumerate().map(|(index, choice)| completions.choice(prompt, index, &choice.tokens)),
             );
@@ -171,10 +171,10 @@ pub async fn respond(mut completions: Prepared) -> ApiResult<Response> {
         return Ok((headers, Json(completions.envelope(choices, true))).into_response());
     }
     Ok(completions.reply.clone().stream(headers, async_stream::try_stream! {
-        let mut running = vec![true; completions.jobs.len()];
+        let mut running = vec![true; completions.generations.len()];
         while running.contains(&true) {
-            let jobs = completions.jobs.iter_mut().enumerate().filter(|(prompt, _)| running[*prompt]);
-            let (prompt, token) = select_all(jobs.map(|(prompt, job)| job.next().map(move |token| (prompt, token)).boxed())).await.0;
+            let generations = completions.generations.iter_mut().enumerate().filter(|(prompt, _)| running[*prompt]);
+            let (prompt, token) = select_all(generations.map(|(prompt, generation)| generation.next().map(move |token| (prompt, token)).boxed())).await.0;
             match token? {
                 Some(token) => {
                     let choice = completions.choice(prompt, token.choice, slice::from_ref(&token));

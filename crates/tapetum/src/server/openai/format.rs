@@ -1,19 +1,18 @@
 //! Structured output, in all its spellings.
 
 use serde_json::{Value, json};
-use tapetum_engine::{Constraint, Grammar};
+use tapetum_engine::Constraint;
 
-use crate::server::Field;
+use crate::field::Field;
 use crate::server::call::{Call, depth};
-use crate::server::error::ApiResult;
-use crate::server::models::Served;
+use crate::service::{Format, Result};
 
 fn any_object() -> Constraint {
     Constraint::JsonSchema(json!({"type": "object"}))
 }
 
 /// An object, or a string that holds one.
-fn schema(field: &Field<'_>) -> ApiResult<Constraint> {
+fn schema(field: &Field<'_>) -> Result<Constraint> {
     let schema = match field.value {
         Value::String(text) => {
             serde_json::from_str(text).map_err(|error| field.error(format!("is not valid JSON: {error}")))?
@@ -28,20 +27,20 @@ fn schema(field: &Field<'_>) -> ApiResult<Constraint> {
 }
 
 /// A schema in a string has not been through the body's own check.
-fn check_depth<'a>(call: &Call, field: &Field<'a>, constraint: Constraint) -> ApiResult<Format<'a>> {
+fn check_depth(call: &Call, field: &Field<'_>, constraint: Constraint) -> Result<Format> {
     let most = call.app.settings.limits.json_depth;
     if matches!(&constraint, Constraint::JsonSchema(schema) if depth(schema) > most) {
         return Err(field.error(format!("nests more than {most} levels deep (--max-json-depth)")));
     }
-    Ok((field.clone(), constraint))
+    Ok(Format { constraint, field: field.path().to_owned() })
 }
 
-pub fn read_tgi_grammar<'a>(call: &Call, field: &Field<'a>) -> ApiResult<Option<Format<'a>>> {
+pub fn read_tgi_grammar(call: &Call, field: &Field<'_>) -> Result<Option<Format>> {
     field.is_set().then(|| check_depth(call, field, tgi_grammar(field)?)).transpose()
 }
 
 /// `{type, value}`
-fn tgi_grammar(field: &Field<'_>) -> ApiResult<Constraint> {
+fn tgi_grammar(field: &Field<'_>) -> Result<Constraint> {
     const TYPES: [&str; 4] = ["json", "json_object", "json_schema", "regex"];
     let (kind, value) = (field.clone().section()?.get("type"), field.get("value"));
     match kind.one_of(&TYPES)?.ok_or_else(|| kind.wrong(format!("one of: {}", TYPES.join(", "))))? {
@@ -52,7 +51,7 @@ fn tgi_grammar(field: &Field<'_>) -> ApiResult<Constraint> {
 }
 
 /// `response_format`, or the `text.format` of responses, which has its schema one level up.
-fn response_format(field: &Field<'_>) -> ApiResult<Option<Constraint>> {
+fn response_format(field: &Field<'_>) -> Result<Option<Constraint>> {
     if field.get("value").is_set() {
         return tgi_grammar(field).map(Some);
     }
@@ -67,13 +66,13 @@ fn response_format(field: &Field<'_>) -> ApiResult<Option<Constraint>> {
     }
 }
 
-pub fn read_constraint(call: &Call) -> ApiResult<Option<Format<'_>>> {
+pub fn read_constraint(call: &Call) -> Result<Option<Format>> {
     let body = call.body();
     let nested = body.get("structured_outputs").section()?;
     body.refuse(&["guided_whitespace_pattern", "structural_tag"])?;
     nested.refuse(&["whitespace_pattern", "structural_tag"])?;
 
-    type Reader = fn(&Field<'_>) -> ApiResult<Option<Constraint>>;
+    type Reader = fn(&Field<'_>) -> Result<Option<Constraint>>;
     let json: Reader = |field| schema(field).map(Some);
     let regex: Reader = |field| Ok(field.text()?.map(|pattern| Constraint::Regex(pattern.to_owned())));
     let grammar: Reader =
@@ -105,20 +104,4 @@ pub fn read_constraint(call: &Call) -> ApiResult<Option<Format<'_>>> {
         found = found.or(constraint.map(|constraint| check_depth(call, field, constraint)).transpose()?);
     }
     Ok(found)
-}
-
-/// An output format, and the field that asked for it.
-pub type Format<'a> = (Field<'a>, Constraint);
-
-pub fn compile(call: &Call, model: &Served, format: Option<Format<'_>>) -> ApiResult<Option<Grammar>> {
-    let Some((field, constraint)) = format else { return Ok(None) };
-    if !call.app.settings.grammars {
-        return Err(field.error("needs structured output, which is turned off (--disable-grammar-support)"));
-    }
-    model
-        .engine
-        .grammars()
-        .compile(&constraint, call.key.0)
-        .map(Some)
-        .map_err(|error| field.error(format!("is refused: {error}")))
 }

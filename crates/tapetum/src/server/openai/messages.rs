@@ -1,16 +1,13 @@
 //! From a chat request's messages to a prompt.
 
-use std::sync::Arc;
-
 use serde_json::{Map, Value, json};
-use tapetum_engine::{Content, Input, Message, OwnSize, Prompt};
+use tapetum_engine::{OwnSize, Prompt};
 
-use super::tools::{self, Tools};
+use super::tools;
+use crate::field::Field;
 use crate::server::call::Call;
-use crate::server::error::{ApiError, ApiResult};
-use crate::server::models::Served;
-use crate::server::pictures::{self, Piece};
-use crate::server::{Dialect, Field, unsupported};
+use crate::server::{Dialect, pictures, unsupported};
+use crate::service::{Conversation, Piece, Result, Served, Source, Tools, Turn, split_markdown};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 /// Where Ollama's and LocalAI's clients list a message's pictures.
@@ -18,73 +15,57 @@ const PICTURE_LISTS: [&str; 2] = ["images", "string_images"];
 const REASONING: [&str; 2] = ["reasoning_content", "reasoning"];
 const MAX_PIXELS: usize = 1 << 30;
 
-/// A message whose pictures are not loaded yet.
-pub struct Turn<'a> {
-    pub role: &'static str,
-    pub pieces: Vec<Piece<'a>>,
-    /// Whether the content was a string, which some templates treat differently.
-    pub plain: bool,
-    pub fields: Map<String, Value>,
+pub fn read_turn<'a>(message: &Field<'a>, dialect: Dialect) -> Result<Turn<'a>> {
+    let (role, content) = (message.clone().section()?.get("role"), message.get("content"));
+    let role = role.one_of(&ROLES)?.ok_or_else(|| role.wrong(format!("one of: {}", ROLES.join(", "))))?;
+    let mut turn = read_content(if role == "developer" { "system" } else { role }, &content, dialect)?;
+    message.refuse(&["audio", "function_call", "tools"])?;
+    unsupported::check_media(message, &PICTURE_LISTS)?;
+    let beside = read_pictures_beside(message)?;
+    let has_pictures_beside = !beside.is_empty();
+    turn.plain &= !has_pictures_beside;
+    turn.pieces.splice(..0, beside);
+    if let Some(refusal) = message.get("refusal").text()?.filter(|_| content.is_off()) {
+        turn.pieces.push(Piece::Text(refusal));
+    }
+    for key in ["name", "tool_call_id"] {
+        turn.fields.extend(message.get(key).text()?.map(|text| (key.to_owned(), text.into())));
+    }
+    // Templates read it under either name.
+    if let Some(reasoning) = message.first(&REASONING).text()? {
+        turn.fields.extend(REASONING.map(|key| (key.to_owned(), reasoning.into())));
+    }
+    let calls: Vec<Value> = message.get("tool_calls").items()?.iter().map(read_call).collect::<Result<_>>()?;
+    if !calls.is_empty() {
+        turn.fields.insert("tool_calls".to_owned(), calls.into());
+    } else if !content.is_set() && role != "assistant" && !has_pictures_beside {
+        return Err(content.wrong("a string or a list of parts"));
+    }
+    Ok(turn)
 }
 
-impl<'a> Turn<'a> {
-    pub fn text(role: &'static str, text: &'a str) -> Self {
-        Self { role, pieces: vec![Piece::Text(text)], plain: true, fields: Map::new() }
-    }
-
-    pub fn read(message: &Field<'a>, dialect: Dialect) -> ApiResult<Self> {
-        let (role, content) = (message.clone().section()?.get("role"), message.get("content"));
-        let role = role.one_of(&ROLES)?.ok_or_else(|| role.wrong(format!("one of: {}", ROLES.join(", "))))?;
-        let mut turn = Self::with_content(if role == "developer" { "system" } else { role }, &content, dialect)?;
-        message.refuse(&["audio", "function_call", "tools"])?;
-        unsupported::check_media(message, &PICTURE_LISTS)?;
-        let beside = read_pictures_beside(message)?;
-        let has_pictures_beside = !beside.is_empty();
-        turn.plain &= !has_pictures_beside;
-        turn.pieces.splice(..0, beside);
-        if let Some(refusal) = message.get("refusal").text()?.filter(|_| content.is_off()) {
-            turn.pieces.push(Piece::Text(refusal));
-        }
-        for key in ["name", "tool_call_id"] {
-            turn.fields.extend(message.get(key).text()?.map(|text| (key.to_owned(), text.into())));
-        }
-        // Templates read it under either name.
-        if let Some(reasoning) = message.first(&REASONING).text()? {
-            turn.fields.extend(REASONING.map(|key| (key.to_owned(), reasoning.into())));
-        }
-        let calls: Vec<Value> = message.get("tool_calls").items()?.iter().map(read_call).collect::<ApiResult<_>>()?;
-        if !calls.is_empty() {
-            turn.fields.insert("tool_calls".to_owned(), calls.into());
-        } else if !content.is_set() && role != "assistant" && !has_pictures_beside {
-            return Err(content.wrong("a string or a list of parts"));
-        }
-        Ok(turn)
-    }
-
-    pub fn with_content(role: &'static str, content: &Field<'a>, dialect: Dialect) -> ApiResult<Self> {
-        let text =
-            |text| if dialect == Dialect::Tgi { pictures::split_markdown(text) } else { vec![Piece::Text(text)] };
-        let mut pieces = Vec::new();
-        match content.value {
-            Value::Null => {}
-            Value::String(whole) => pieces = text(whole),
-            Value::Array(_) => {
-                for part in content.items()? {
-                    match read_part(&part)? {
-                        Piece::Text(part) => pieces.extend(text(part)),
-                        picture => pieces.push(picture),
-                    }
+pub fn read_content<'a>(role: &'static str, content: &Field<'a>, dialect: Dialect) -> Result<Turn<'a>> {
+    let text = |text| if dialect == Dialect::Tgi { split_markdown(text) } else { vec![Piece::Text(text)] };
+    let mut pieces = Vec::new();
+    match content.value {
+        Value::Null => {}
+        Value::String(whole) => pieces = text(whole),
+        Value::Array(_) => {
+            for part in content.items()? {
+                match read_part(&part)? {
+                    Piece::Text(part) => pieces.extend(text(part)),
+                    picture => pieces.push(picture),
                 }
             }
-            _ => return Err(content.wrong("a string or a list of parts")),
         }
-        let plain = !content.value.is_array() && matches!(pieces[..], [] | [Piece::Text(_)]);
-        Ok(Self { role, pieces, plain, fields: Map::new() })
+        _ => return Err(content.wrong("a string or a list of parts")),
     }
+    let plain = !content.value.is_array() && matches!(pieces[..], [] | [Piece::Text(_)]);
+    Ok(Turn { plain, ..Turn::parts(role, pieces) })
 }
 
 /// They go before the message's content.
-fn read_pictures_beside<'a>(message: &Field<'a>) -> ApiResult<Vec<Piece<'a>>> {
+fn read_pictures_beside<'a>(message: &Field<'a>) -> Result<Vec<Piece<'a>>> {
     let mut pictures = Vec::new();
     for list in PICTURE_LISTS.map(|key| message.get(key)).into_iter().filter(|list| !list.is_off()) {
         for item in if list.value.is_array() { list.items()? } else { vec![list] } {
@@ -99,7 +80,7 @@ fn read_pictures_beside<'a>(message: &Field<'a>) -> ApiResult<Vec<Piece<'a>>> {
 }
 
 /// Clients put a picture's settings beside `image_url`, or inside it.
-fn read_picture<'a>(part: &Field<'a>) -> ApiResult<Piece<'a>> {
+fn read_picture<'a>(part: &Field<'a>) -> Result<Piece<'a>> {
     let image = part.get("image_url");
     let setting = |key: &str| Some(part.get(key)).filter(Field::is_set).unwrap_or_else(|| image.get(key));
     unsupported::check_media(part, &["image_url"])?;
@@ -123,11 +104,11 @@ fn read_picture<'a>(part: &Field<'a>) -> ApiResult<Piece<'a>> {
         max_pixels: setting("max_pixels").count(1..=MAX_PIXELS)?,
     };
     let url = if image.value.is_object() { image.get("url") } else { image.clone() };
-    Ok(Piece::Picture { source: url.required_text()?, size })
+    Ok(Piece::Picture { source: Source::Url(url.required_text()?), size })
 }
 
 /// The parts of chat completions, and those of responses.
-fn read_part<'a>(part: &Field<'a>) -> ApiResult<Piece<'a>> {
+fn read_part<'a>(part: &Field<'a>) -> Result<Piece<'a>> {
     if let Value::String(text) = part.value {
         return Ok(Piece::Text(text));
     }
@@ -143,7 +124,7 @@ fn read_part<'a>(part: &Field<'a>) -> ApiResult<Piece<'a>> {
 }
 
 /// Templates expect a call's arguments as an object, and clients send them as a string of JSON.
-pub fn call_json(id: Option<&str>, function: &Field<'_>) -> ApiResult<Value> {
+pub fn call_json(id: Option<&str>, function: &Field<'_>) -> Result<Value> {
     let arguments = match function.get("arguments").value {
         Value::String(text) if !text.trim().is_empty() => {
             serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into())
@@ -156,36 +137,30 @@ pub fn call_json(id: Option<&str>, function: &Field<'_>) -> ApiResult<Value> {
     )
 }
 
-fn read_call(call: &Field<'_>) -> ApiResult<Value> {
+fn read_call(call: &Field<'_>) -> Result<Value> {
     call_json(call.get("id").text()?, &call.get("function"))
 }
 
-pub fn read_turns<'a>(call: &'a Call) -> ApiResult<Vec<Turn<'a>>> {
+pub fn read_turns<'a>(call: &'a Call) -> Result<Vec<Turn<'a>>> {
     let field = call.body().get("messages");
     pictures::check_markdown(&field, call.app.settings.dialect)?;
-    let turns: Vec<Turn<'_>> = field
-        .items()?
-        .iter()
-        .map(|message| Turn::read(message, call.app.settings.dialect))
-        .collect::<ApiResult<_>>()?;
+    let turns: Vec<Turn<'_>> =
+        field.items()?.iter().map(|message| read_turn(message, call.app.settings.dialect)).collect::<Result<_>>()?;
     if turns.is_empty() { Err(field.wrong("a list of at least one message")) } else { Ok(turns) }
 }
 
-pub fn chat_prompt(call: &Call, model: &Served) -> ApiResult<Prompt> {
-    build_prompt(call, model, read_turns(call)?, &Tools::read(&call.body())?)
+pub fn chat_prompt(call: &Call, model: &Served) -> Result<Prompt> {
+    build_prompt(call, model, read_turns(call)?, tools::read(&call.body())?)
 }
 
-/// Whether the answer goes on from the last message, where the request does not say.
-fn continues_by_default(call: &Call, turns: &[Turn<'_>]) -> bool {
-    let body = call.body();
-    let last_item = body.value["input"].as_array().and_then(|items| items.last());
+/// TGI continues any last message of the assistant's, and responses one that is marked as unfinished.
+fn continues_assistant(call: &Call) -> bool {
+    let last_item = call.body().value["input"].as_array().and_then(|items| items.last());
     let is_unfinished = last_item.is_some_and(|item| item["status"] == "in_progress" || item["status"] == "incomplete");
-    (call.app.settings.dialect == Dialect::Tgi || is_unfinished)
-        && body.value["add_generation_prompt"] != true
-        && turns.last().is_some_and(|turn| turn.role == "assistant")
+    call.app.settings.dialect == Dialect::Tgi || is_unfinished
 }
 
-fn read_variables(body: &Field<'_>) -> ApiResult<Map<String, Value>> {
+fn read_variables(body: &Field<'_>) -> Result<Map<String, Value>> {
     let mut variables = body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default();
     if body.get("documents").is_set() {
         variables.insert("documents".to_owned(), body.get("documents").value.clone());
@@ -197,46 +172,18 @@ fn read_variables(body: &Field<'_>) -> ApiResult<Map<String, Value>> {
     Ok(variables)
 }
 
-pub fn build_prompt(call: &Call, model: &Served, turns: Vec<Turn<'_>>, tools: &Tools) -> ApiResult<Prompt> {
+pub fn build_prompt(call: &Call, model: &Served, turns: Vec<Turn<'_>>, tools: Tools) -> Result<Prompt> {
     let body = call.body();
     unsupported::check_media(&body, &[])?;
-    let continues = body.get("continue_final_message").boolean()?.unwrap_or_else(|| continues_by_default(call, &turns));
-    let opens_turn = body.get("add_generation_prompt").boolean()?.unwrap_or(!continues);
-    if continues && opens_turn {
-        return Err(ApiError::invalid("`continue_final_message` and `add_generation_prompt` cannot both be true"));
-    }
-    let mut variables = read_variables(&body)?;
-    let add_special_tokens = body.get("add_special_tokens").flag()?;
-    let field = body.get("chat_template");
-    let own_template = match field.text()? {
-        Some(_) if !call.app.settings.trusts_templates => {
-            return Err(field.error("needs the server to run with --trust-request-chat-template"));
-        }
-        Some(source) => {
-            Some(model.spec().compile_template(source).map_err(|error| field.error(format!("failed: {error:#}")))?)
-        }
-        None => None,
+    let conversation = Conversation {
+        turns,
+        tools,
+        continue_final_message: body.get("continue_final_message").boolean()?,
+        add_generation_prompt: body.get("add_generation_prompt").boolean()?,
+        continues_assistant: continues_assistant(call),
+        variables: read_variables(&body)?,
+        template: body.get("chat_template").text()?,
+        add_special_tokens: body.get("add_special_tokens").flag()?,
     };
-
-    let options = pictures::read_options(call, &body)?;
-    let contents = pictures::load(call, model, &turns.iter().map(|turn| turn.pieces.clone()).collect::<Vec<_>>())?;
-    let message = |(Turn { role, pieces, plain, fields }, parts)| {
-        let text = || pieces.iter().map(|piece| if let Piece::Text(text) = piece { *text } else { "" }).collect();
-        Message { fields, ..Message::new(role, if plain { Content::Text(text()) } else { Content::Parts(parts) }) }
-    };
-    let mut chat = model.chat(turns.into_iter().zip(contents).map(message).collect());
-    if let Some(template) = own_template {
-        chat.template = Some(Arc::new(template));
-        chat.add_special_tokens = false;
-    } else if chat.template.is_some() {
-        // A model file's template writes this variable as the operator's own words.
-        variables.shift_remove("system_prompt");
-    }
-    variables.append(&mut chat.variables);
-    chat.variables = variables;
-    chat.add_special_tokens |= add_special_tokens;
-    chat.continue_final_message = continues;
-    chat.add_generation_prompt = opens_turn;
-    tools::show_to_model(tools, tools::format_of(call, model), &mut chat, model.spec());
-    Ok(model.engine.prompts().build(&Input::Chat(chat), &options)?)
+    call.admission.chat_prompt(model, conversation, &pictures::read_options(call, &body)?)
 }

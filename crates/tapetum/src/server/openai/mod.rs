@@ -8,7 +8,6 @@ mod logprobs;
 mod messages;
 mod reply;
 pub mod responses;
-mod tool_calls;
 mod tools;
 
 use std::sync::Arc;
@@ -17,17 +16,16 @@ use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 
-pub use self::format::{compile, read_tgi_grammar};
+pub use self::format::read_tgi_grammar;
 pub use self::generation::read_stop_texts;
 pub use self::messages::chat_prompt;
-pub use self::tools::ToolFormat;
 use super::app::App;
 use super::call::Call;
-use super::error::ApiResult;
+use crate::service::Result;
 
 pub async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    let loaded = app.models.loaded();
-    let entries = app.models.configs().iter().flat_map(|config| {
+    let loaded = app.service.models.loaded();
+    let entries = app.service.models.configs().iter().flat_map(|config| {
         let served = loaded.iter().find(|served| Arc::ptr_eq(&served.config, config));
         let (created, context) =
             (app.started, served.map(|served| served.engine.prompts().context()).or(config.context));
@@ -41,9 +39,9 @@ pub async fn models(State(app): State<Arc<App>>) -> Json<Value> {
     Json(json!({"object": "list", "data": entries.collect::<Value>()}))
 }
 
-pub fn tokenize(call: &Call) -> ApiResult<Value> {
+pub fn tokenize(call: &Call) -> Result<Value> {
     let body = call.body();
-    let model = call.app.models.get(&body.get("model"), call.app.settings.dialect)?;
+    let model = call.model()?;
     let prompt = if body.get("messages").is_set() {
         chat_prompt(call, &model)?
     } else if body.get("prompt").is_set() {
@@ -60,9 +58,9 @@ pub fn tokenize(call: &Call) -> ApiResult<Value> {
     }))
 }
 
-pub fn detokenize(call: &Call) -> ApiResult<Value> {
-    let (body, field) = (call.body(), call.body().get("tokens"));
-    let model = call.app.models.get(&body.get("model"), call.app.settings.dialect)?;
+pub fn detokenize(call: &Call) -> Result<Value> {
+    let field = call.body().get("tokens");
+    let model = call.model()?;
     let tokens = field.tokens()?.ok_or_else(|| field.wrong("a list of token ids"))?;
     model.engine.prompts().check_tokens("`tokens`", &tokens)?;
     Ok(json!({"prompt": model.spec().tokenizer.decode(&tokens)}))

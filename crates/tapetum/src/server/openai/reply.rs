@@ -5,15 +5,14 @@ use axum::response::{Response, sse};
 use futures_util::{Stream, StreamExt};
 use serde_json::{Value, json};
 use tapetum_engine::{Finish, Token};
+use tapetum_models::ModelSpec;
 
 use super::logprobs::Logprobs;
-use crate::server::Dialect;
 use crate::server::app::now;
 use crate::server::call::Call;
-use crate::server::error::ApiResult;
 use crate::server::events::{data, event_stream};
-use crate::server::job::Job;
-use crate::server::models::Served;
+use crate::server::{Dialect, error};
+use crate::service::{Generation, Result, Served};
 
 pub fn new_id(prefix: &str) -> String {
     format!("{prefix}{:032x}", fastrand::u128(..))
@@ -33,12 +32,12 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn read(call: &Call, model: &Served, id_prefix: &str) -> ApiResult<Self> {
+    pub fn read(call: &Call, model: &Served, id_prefix: &str) -> Result<Self> {
         let (body, options) = (call.body(), call.body().get("stream_options").section()?);
         Ok(Self {
             id: new_id(id_prefix),
             created: now(),
-            model: model.name_for(&body).to_owned(),
+            model: model.name_for(body.value["model"].as_str()).to_owned(),
             dialect: call.app.settings.dialect,
             token_ids: body.get("return_token_ids").flag()?,
             tokens_as_ids: body.get("return_tokens_as_token_ids").flag()?,
@@ -48,8 +47,8 @@ impl Reply {
         })
     }
 
-    pub fn logprobs<'a>(&self, model: &'a Served) -> Logprobs<'a> {
-        Logprobs { tokenizer: &model.spec().tokenizer, as_ids: self.tokens_as_ids }
+    pub fn logprobs<'a>(&self, spec: &'a ModelSpec) -> Logprobs<'a> {
+        Logprobs { tokenizer: &spec.tokenizer, as_ids: self.tokens_as_ids }
     }
 
     pub fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
@@ -76,33 +75,29 @@ impl Reply {
     }
 
     /// What the Python package's outputs hold beyond the other fields of a whole choice.
-    pub fn add_details(&self, choice: &mut Value, job: &Job, tokens: &[Token]) {
+    pub fn add_details(&self, choice: &mut Value, generation: &Generation, tokens: &[Token]) {
         if self.details {
-            let logprobs = self.logprobs(&job.model);
+            let logprobs = self.logprobs(&generation.spec);
             let ranked = tokens.iter().filter_map(|token| Some(logprobs.ranked(token.id, token.score.as_ref()?)));
             choice["details"] = json!({
-                "prompt": job.prompt.text(),
+                "prompt": generation.prompt.text(),
                 "logprobs": ranked.collect::<Value>(),
-                "queued_seconds": job.start.queued.as_secs_f64(),
-                "first_token_seconds": job.first_token.as_secs_f64(),
-                "total_seconds": job.arrived.elapsed().as_secs_f64(),
+                "queued_seconds": generation.start.queued.as_secs_f64(),
+                "first_token_seconds": generation.first_token.as_secs_f64(),
+                "total_seconds": generation.arrived.elapsed().as_secs_f64(),
             });
         }
     }
 
     /// An error after the stream has begun becomes an event, and `[DONE]` comes last in any case.
-    pub fn stream(
-        &self,
-        headers: HeaderMap,
-        chunks: impl Stream<Item = ApiResult<Value>> + Send + 'static,
-    ) -> Response {
+    pub fn stream(&self, headers: HeaderMap, chunks: impl Stream<Item = Result<Value>> + Send + 'static) -> Response {
         let dialect = self.dialect;
-        let event = move |chunk: ApiResult<Value>| match (chunk, dialect) {
+        let event = move |chunk: Result<Value>| match (chunk, dialect) {
             (Ok(chunk), _) => data(&chunk),
-            (Err(error), Dialect::Vllm) => data(&error.body(dialect)),
-            (Err(error), Dialect::Tgi) => {
-                data(&json!({"error": {"message": error.message, "http_status_code": error.class(dialect).0}}))
-            }
+            (Err(problem), Dialect::Vllm) => data(&error::body(&problem, dialect)),
+            (Err(problem), Dialect::Tgi) => data(
+                &json!({"error": {"message": problem.message, "http_status_code": error::class(&problem, dialect).0}}),
+            ),
         };
         event_stream(
             headers,
@@ -111,11 +106,15 @@ impl Reply {
     }
 }
 
-pub fn usage<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Value {
-    let sum = |[prompt, cached, generated]: [usize; 3], job: &Job| {
-        [prompt + job.prompt.tokens().len(), cached + job.start.cached_tokens, generated + job.generated]
+pub fn usage<'a>(generations: impl IntoIterator<Item = &'a Generation>) -> Value {
+    let sum = |[prompt, cached, generated]: [usize; 3], generation: &Generation| {
+        [
+            prompt + generation.prompt.tokens().len(),
+            cached + generation.start.cached_tokens,
+            generated + generation.generated,
+        ]
     };
-    let [prompt, cached, generated] = jobs.into_iter().fold([0; 3], sum);
+    let [prompt, cached, generated] = generations.into_iter().fold([0; 3], sum);
     json!({
         "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": cached},

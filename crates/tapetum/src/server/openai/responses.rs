@@ -7,22 +7,19 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tapetum_engine::{Finish, Token};
 
-use super::format;
-use super::generation::Generation;
 use super::logprobs::Logprobs;
-use super::messages::{self, Turn, call_json};
+use super::messages::{self, call_json, read_content, read_turn};
 use super::reply::new_id;
-use super::tool_calls::{CallReader, ToolCall};
-use super::tools::{self, Tools};
+use super::{generation, tools};
+use crate::field::Field;
 use crate::server::app::now;
 use crate::server::call::Call;
-use crate::server::error::ApiResult;
 use crate::server::events::{data, event_stream};
-use crate::server::job::Job;
-use crate::server::{Dialect, Field, pictures};
+use crate::server::{Dialect, pictures, shrinking};
+use crate::service::{CallReader, Generation, Result, ToolCall, Turn};
 
 pub struct Prepared {
-    job: Job,
+    generation: Generation,
     stream: bool,
     reader: CallReader,
     /// The response object, as it stands before any output.
@@ -35,13 +32,13 @@ pub struct Prepared {
     cut_off: bool,
 }
 
-fn read_turns<'a>(body: &Field<'a>, dialect: Dialect) -> ApiResult<Vec<Turn<'a>>> {
+fn read_turns<'a>(body: &Field<'a>, dialect: Dialect) -> Result<Vec<Turn<'a>>> {
     let mut turns: Vec<Turn<'_>> =
         body.get("instructions").text()?.map(|text| Turn::text("system", text)).into_iter().collect();
     let input = body.get("input");
     pictures::check_markdown(&input, dialect)?;
     if input.value.is_string() {
-        turns.push(Turn::with_content("user", &input, dialect)?);
+        turns.push(read_content("user", &input, dialect)?);
         return Ok(turns);
     }
     let items = input
@@ -61,18 +58,18 @@ fn read_turns<'a>(body: &Field<'a>, dialect: Dialect) -> ApiResult<Vec<Turn<'a>>
                 }
             }
             Some("function_call_output") => {
-                let mut turn = Turn::with_content("tool", &item.get("output"), dialect)?;
+                let mut turn = read_content("tool", &item.get("output"), dialect)?;
                 turn.fields.insert("tool_call_id".to_owned(), item.get("call_id").required_text()?.into());
                 turns.push(turn);
             }
-            _ => turns.push(Turn::read(&item, dialect)?),
+            _ => turns.push(read_turn(&item, dialect)?),
         }
     }
     Ok(turns)
 }
 
 /// How many of the likeliest tokens to report, if `include` asks for log-probabilities.
-fn read_logprobs(call: &Call) -> ApiResult<Option<usize>> {
+fn read_logprobs(call: &Call) -> Result<Option<usize>> {
     const LOGPROBS: &str = "message.output_text.logprobs";
     // These ask for more about items that no response here has.
     const OF_ABSENT_ITEMS: [&str; 7] = [
@@ -94,19 +91,19 @@ fn read_logprobs(call: &Call) -> ApiResult<Option<usize>> {
     Ok((is_included || top > 0).then_some(top))
 }
 
-pub fn prepare(call: &Call) -> ApiResult<Prepared> {
-    let (body, dialect) = (call.body(), call.app.settings.dialect);
-    let model = call.app.models.get(&body.get("model"), dialect)?;
+pub fn prepare(call: &Call) -> Result<Prepared> {
+    let body = call.body();
+    let model = call.model()?;
     body.refuse(&["previous_response_id", "conversation", "background", "prompt", "n", "best_of"])?;
-    let (turns, tools) = (read_turns(&body, dialect)?, Tools::read(&body)?);
-    let mut generation = Generation::read(call, &model, model.defaults.max_new_tokens, 1)?;
-    generation.scoring.answer = read_logprobs(call)?;
-    let (constraint, reader) = tools.plan(&body, tools::format_of(call, &model), format::read_constraint(call)?)?;
-    generation.grammar = format::compile(call, &model, constraint)?;
-    let request = generation.request(messages::build_prompt(call, &model, turns, &tools)?)?;
+    let turns = read_turns(&body, call.app.settings.dialect)?;
+    let tools = tools::read(&body)?;
+    let mut options = generation::read(call, model.defaults.max_new_tokens, 1)?;
+    options.scoring.answer = read_logprobs(call)?;
+    let plan = call.admission.plan(&model, options, &tools)?;
+    let prompt = messages::build_prompt(call, &model, turns, tools)?;
 
     let mut opening = json!({
-        "id": new_id("resp_"), "object": "response", "created_at": now(), "model": model.name_for(&body), "status": "in_progress",
+        "id": new_id("resp_"), "object": "response", "created_at": now(), "model": model.name_for(body.value["model"].as_str()), "status": "in_progress",
         "output": [], "error": null, "incomplete_details": null, "usage": null, "store": false, "tools": [],
         "tool_choice": "auto", "parallel_tool_calls": true, "text": {"format": {"type": "text"}},
     });
@@ -128,12 +125,12 @@ pub fn prepare(call: &Call) -> ApiResult<Prepared> {
             opening[key] = body.get(key).value.clone();
         }
     }
-    let job = Job::submit(call, &model, request)?;
-    job.note_shrinking(&mut opening);
+    let generation = plan.submit(&call.admission, prompt)?;
+    shrinking::note(&generation.prompt, &mut opening);
     Ok(Prepared {
-        job,
-        stream: generation.stream,
-        reader,
+        generation,
+        stream: body.get("stream").flag()?,
+        reader: plan.call_reader,
         opening,
         message_id: new_id("msg_"),
         text: String::new(),
@@ -150,8 +147,8 @@ fn text_part(text: &str, logprobs: &[Value]) -> Value {
 impl Prepared {
     /// Returns the new text.
     fn absorb(&mut self, tokens: &[Token]) -> String {
-        let said = self.reader.read(tokens, &self.job.model.spec().tokenizer);
-        self.logprobs.extend(Logprobs { tokenizer: &self.job.model.spec().tokenizer, as_ids: false }.chat(tokens));
+        let said = self.reader.read(tokens, &self.generation.spec.tokenizer);
+        self.logprobs.extend(Logprobs { tokenizer: &self.generation.spec.tokenizer, as_ids: false }.chat(tokens));
         self.cut_off = tokens.last().is_some_and(|token| token.finish == Some(Finish::Length));
         self.calls.extend(said.calls);
         self.text += &said.text;
@@ -167,13 +164,13 @@ impl Prepared {
         let message = (self.calls.is_empty() || !self.text.is_empty())
             .then(|| self.message(status, &[text_part(&self.text, &self.logprobs)]));
         let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"type": "function_call", "id": format!("fc_{id}"), "call_id": id, "name": name, "arguments": arguments, "status": status});
-        let (input, output) = (self.job.prompt.tokens().len(), self.job.generated);
+        let (input, output) = (self.generation.prompt.tokens().len(), self.generation.generated);
         response["status"] = status.into();
         response["incomplete_details"] = json!(self.cut_off.then(|| json!({"reason": "max_output_tokens"})));
         response["output"] = message.into_iter().chain(self.calls.iter().map(call)).collect();
         response["usage"] = json!({
             "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
-            "input_tokens_details": {"cached_tokens": self.job.start.cached_tokens, "cache_write_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.generation.start.cached_tokens, "cache_write_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0},
         });
         response
     }
@@ -218,11 +215,11 @@ impl Prepared {
     }
 }
 
-pub async fn respond(mut response: Prepared) -> ApiResult<Response> {
-    response.job.begin().await?;
-    let headers = response.job.headers();
+pub async fn respond(mut response: Prepared) -> Result<Response> {
+    response.generation.begin().await?;
+    let headers = shrinking::headers(&response.generation.prompt);
     if !response.stream {
-        let choices = response.job.collect().await?;
+        let choices = response.generation.collect().await?;
         response.absorb(&choices[0].tokens);
         return Ok((headers, Json(response.finished())).into_response());
     }
@@ -231,7 +228,7 @@ pub async fn respond(mut response: Prepared) -> ApiResult<Response> {
             yield json!({"type": kind, "response": response.opening});
         }
         let mut reported = 0;
-        while let Some(token) = response.job.next().await? {
+        while let Some(token) = response.generation.next().await? {
             let text = response.absorb(slice::from_ref(&token));
             if !text.is_empty() {
                 for event in response.open_message().into_iter().filter(|_| text.len() == response.text.len()) {
@@ -247,7 +244,7 @@ pub async fn respond(mut response: Prepared) -> ApiResult<Response> {
             yield event;
         }
     };
-    let numbered = |(number, event): (usize, ApiResult<Value>)| {
+    let numbered = |(number, event): (usize, Result<Value>)| {
         let mut event = event.unwrap_or_else(
             |error| json!({"type": "error", "code": null, "message": error.message, "param": error.param}),
         );

@@ -8,8 +8,8 @@ use tapetum_media::{Filter, Reframe, Size};
 use tapetum_models::{LayoutOptions, View};
 
 use crate::server::call::Call;
-use crate::server::error::ApiResult;
 use crate::server::{openai, pictures};
+use crate::service::Result;
 
 /// Views are scaled down to this many pixels a side, and to fewer if there are many.
 const LARGEST_SIDE: usize = 768;
@@ -25,11 +25,11 @@ fn describe(View { pixels, tiles }: View, largest_side: usize) -> Value {
     json!({"width": width, "height": height, "image": image, "tiles": tiles})
 }
 
-pub fn preview(call: &Call) -> ApiResult<Value> {
-    let model = call.app.models.get(&call.body().get("model"), call.app.settings.dialect)?;
+pub fn preview(call: &Call) -> Result<Value> {
+    let model = call.model()?;
     let (prompt, prompts) = (openai::chat_prompt(call, &model)?, model.engine.prompts());
     // What a request gets that has no budget of its own.
-    let max_tokens = call.app.settings.pictures.max_tokens;
+    let max_tokens = call.app.service.settings.pictures.max_tokens;
     let largest = PictureOptions { max_tokens, ..pictures::read_options(call, &call.body())? };
     let smallest = PictureOptions {
         layout: LayoutOptions { side_limit: Some(1), ..largest.layout.clone() },
@@ -41,7 +41,7 @@ pub fn preview(call: &Call) -> ApiResult<Value> {
     for (index, ((picture, layout), cost)) in prompt.pictures().zip(prompt.picture_costs()).enumerate() {
         let _turn = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
         let decode = async { picture.decode().map_err(|error| tapetum_engine::Error::picture(index, error).into()) };
-        let pixels = call.while_awaited(decode)?;
+        let pixels = call.admission.while_awaited(decode)?;
         let tokens = |options| prompts.picture_cost(cost.size, index, options).map_or(cost.tokens, |cost| cost.tokens);
         let views: Vec<Value> = layout.views(pixels).into_iter().map(|view| describe(view, side)).collect();
         described.push(json!({

@@ -9,13 +9,12 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tapetum_engine::{Choice, Finish, Token};
 
-use crate::server::Dialect;
-use crate::server::error::ApiResult;
 use crate::server::events::{data, event_stream};
-use crate::server::job::Job;
+use crate::server::{Dialect, error, shrinking};
+use crate::service::{Generation, Result};
 
 pub struct Prepared {
-    pub job: Job,
+    pub generation: Generation,
     pub stream: bool,
     pub details: bool,
     /// Goes before the answer: the prompt, if `return_full_text` is set.
@@ -38,7 +37,7 @@ fn finish_reason(finish: Option<&Finish>) -> &'static str {
 impl Prepared {
     /// `text` is what the token added to the answer, if it is a generated one. Clients leave special tokens out.
     fn token(&self, id: u32, logprob: Option<f32>, text: Option<&str>) -> Value {
-        let spec = self.job.model.spec();
+        let spec = &self.generation.spec;
         let special = spec.hides(id);
         let text =
             text.filter(|_| !special).map_or_else(|| String::from_utf8_lossy(spec.tokenizer.bytes(id)), Into::into);
@@ -59,14 +58,14 @@ impl Prepared {
     }
 
     fn describe(&self, choice: &Choice) -> Value {
-        let scores = &self.job.start.prompt_scores;
+        let scores = &self.generation.start.prompt_scores;
         let logprobs =
             [None].into_iter().chain(scores.iter().map(|score| Some(score.logprob))).filter(|_| !scores.is_empty());
         let mut details = json!({
             "finish_reason": finish_reason(choice.finish()),
             "generated_tokens": choice.tokens.len(),
             "seed": self.seed,
-            "prefill": self.job.prompt.tokens().iter().zip(logprobs).map(|(&id, logprob)| self.token(id, logprob, None)).collect::<Value>(),
+            "prefill": self.generation.prompt.tokens().iter().zip(logprobs).map(|(&id, logprob)| self.token(id, logprob, None)).collect::<Value>(),
             "tokens": choice.tokens.iter().map(|token| self.generated(token)).collect::<Value>(),
         });
         let top_tokens: Vec<Vec<Value>> = choice.tokens.iter().map(|token| self.top_tokens(token)).collect();
@@ -77,7 +76,7 @@ impl Prepared {
     }
 
     fn headers(&self, finished: bool) -> HeaderMap {
-        let job = &self.job;
+        let generation = &self.generation;
         // TGI's router says this when its launcher has not named the cards.
         let compute_type = if self.is_on_gpu { "gpu+optimized" } else { "cpu" };
         let mut headers =
@@ -86,21 +85,21 @@ impl Prepared {
             headers.push(("x-chat-template", "applied".to_owned()));
         }
         if finished {
-            let (total, validation) = (job.arrived.elapsed(), job.submitted - job.arrived);
-            let inference = total.saturating_sub(validation + job.start.queued);
+            let (total, validation) = (generation.arrived.elapsed(), generation.submitted - generation.arrived);
+            let inference = total.saturating_sub(validation + generation.start.queued);
             let milliseconds = |time: Duration| time.as_millis().to_string();
             headers.extend([
                 ("x-compute-time", total.as_secs_f64().to_string()),
                 ("x-total-time", milliseconds(total)),
                 ("x-validation-time", milliseconds(validation)),
-                ("x-queue-time", milliseconds(job.start.queued)),
+                ("x-queue-time", milliseconds(generation.start.queued)),
                 ("x-inference-time", milliseconds(inference)),
-                ("x-time-per-token", milliseconds(inference.div_f64(job.generated as f64))),
-                ("x-prompt-tokens", job.prompt.tokens().len().to_string()),
-                ("x-generated-tokens", job.generated.to_string()),
+                ("x-time-per-token", milliseconds(inference.div_f64(generation.generated as f64))),
+                ("x-prompt-tokens", generation.prompt.tokens().len().to_string()),
+                ("x-generated-tokens", generation.generated.to_string()),
             ]);
         }
-        let mut all = job.headers();
+        let mut all = shrinking::headers(&generation.prompt);
         all.extend(
             headers
                 .into_iter()
@@ -109,9 +108,9 @@ impl Prepared {
         all
     }
 
-    async fn whole(mut self) -> ApiResult<(HeaderMap, Value)> {
-        self.job.begin().await?;
-        let mut choices = self.job.collect().await?;
+    async fn whole(mut self) -> Result<(HeaderMap, Value)> {
+        self.generation.begin().await?;
+        let mut choices = self.generation.collect().await?;
         let mean_logprob = |choice: &Choice| choice.logprob() / choice.tokens.len() as f32;
         choices.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
         let text = |choice: &Choice| Value::from(self.prefix.clone() + &choice.text());
@@ -128,18 +127,18 @@ impl Prepared {
                 reply["details"]["best_of_sequences"] = choices[1..].iter().map(other).collect();
             }
         }
-        self.job.note_shrinking(&mut reply);
+        shrinking::note(&self.generation.prompt, &mut reply);
         Ok((self.headers(true), reply))
     }
 
     fn stream(mut self) -> Response {
         let headers = self.headers(false);
         let events = async_stream::try_stream! {
-            self.job.begin().await?;
+            self.generation.begin().await?;
             let mut text = std::mem::take(&mut self.prefix);
-            while let Some(token) = self.job.next().await? {
+            while let Some(token) = self.generation.next().await? {
                 text += &token.text;
-                let mut event = json!({"index": self.job.generated, "token": self.generated(&token), "generated_text": null, "details": null});
+                let mut event = json!({"index": self.generation.generated, "token": self.generated(&token), "generated_text": null, "details": null});
                 let top_tokens = self.top_tokens(&token);
                 if !top_tokens.is_empty() {
                     event["top_tokens"] = top_tokens.into();
@@ -147,22 +146,23 @@ impl Prepared {
                 if token.finish.is_some() {
                     event["generated_text"] = text.as_str().into();
                     event["details"] = json!(self.details.then(|| json!({
-                        "finish_reason": finish_reason(token.finish.as_ref()), "generated_tokens": self.job.generated,
-                        "seed": self.seed, "input_length": self.job.prompt.tokens().len(),
+                        "finish_reason": finish_reason(token.finish.as_ref()), "generated_tokens": self.generation.generated,
+                        "seed": self.seed, "input_length": self.generation.prompt.tokens().len(),
                     })));
-                    self.job.note_shrinking(&mut event);
+                    shrinking::note(&self.generation.prompt, &mut event);
                 }
                 yield event;
             }
         };
         event_stream(
             headers,
-            events.map(|event: ApiResult<Value>| data(&event.unwrap_or_else(|error| error.body(Dialect::Tgi)))),
+            events
+                .map(|event: Result<Value>| data(&event.unwrap_or_else(|problem| error::body(&problem, Dialect::Tgi)))),
         )
     }
 }
 
-pub async fn respond(prepared: Prepared) -> ApiResult<Response> {
+pub async fn respond(prepared: Prepared) -> Result<Response> {
     if prepared.stream {
         Ok(prepared.stream())
     } else {
@@ -171,7 +171,7 @@ pub async fn respond(prepared: Prepared) -> ApiResult<Response> {
 }
 
 /// `/` gives a list of one reply.
-pub async fn respond_at_root(prepared: Prepared) -> ApiResult<Response> {
+pub async fn respond_at_root(prepared: Prepared) -> Result<Response> {
     if prepared.stream {
         Ok(prepared.stream())
     } else {

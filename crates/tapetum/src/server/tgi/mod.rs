@@ -15,29 +15,27 @@ pub use self::generate::{respond, respond_at_root};
 pub use self::parameters::{prepare, prepare_stream, prepare_whole};
 use super::app::App;
 use super::call::Call;
-use super::error::{ApiError, ApiResult, Kind};
-use super::models::Served;
-use super::{Dialect, Field, openai, pictures, unsupported};
+use super::settings::Dialect;
+use super::{error, openai, pictures, unsupported};
+use crate::service::{Error, Kind, Result, Served, split_markdown};
 
 /// Each takes some hundred bytes in a reply.
 const MAX_DESCRIBED_TOKENS: usize = 1 << 18;
 
 pub async fn info(State(app): State<Arc<App>>) -> Response {
-    let loader = Arc::clone(&app);
-    let first = tokio::task::spawn_blocking(move || {
-        loader.check_health().and_then(|()| loader.models.get(&Field::root(&Value::Null), Dialect::Tgi))
-    });
-    let model =
-        match first.await.unwrap_or_else(|_| Err(ApiError::new(Kind::Unavailable, "the model could not be loaded"))) {
-            Ok(model) => model,
-            Err(error) => return error.response(Dialect::Tgi),
-        };
+    let service = Arc::clone(&app.service);
+    let loading = tokio::task::spawn_blocking(move || service.check_health().and_then(|()| service.models.get(None)));
+    let loaded = loading.await.unwrap_or_else(|_| Err(Error::new(Kind::Unavailable, "the model could not be loaded")));
+    let model = match loaded {
+        Ok(model) => model,
+        Err(problem) => return error::response(&problem, Dialect::Tgi),
+    };
     let (prompts, limits) = (model.engine.prompts(), &app.settings.limits);
     Json(json!({
         "model_id": model.name(),
         "model_sha": model.spec().checkpoint.commit(),
         "model_pipeline_tag": if model.spec().vision().is_some() { "image-text-to-text" } else { "text-generation" },
-        "max_concurrent_requests": limits.concurrent_requests,
+        "max_concurrent_requests": app.service.settings.concurrent_requests,
         "max_best_of": limits.choices,
         "max_stop_sequences": limits.stop_texts,
         "max_input_tokens": prompts.longest_prompt(),
@@ -54,10 +52,10 @@ pub async fn info(State(app): State<Arc<App>>) -> Response {
 
 /// Offsets count bytes of the prompt's text. A token that is not in that text, such as a BOS or a picture's, has an
 /// empty range.
-fn describe_tokens(model: &Served, prompt: &Prompt) -> ApiResult<Value> {
+fn describe_tokens(model: &Served, prompt: &Prompt) -> Result<Value> {
     if prompt.tokens().len() > MAX_DESCRIBED_TOKENS {
         let count = prompt.tokens().len();
-        return Err(ApiError::invalid(format!(
+        return Err(Error::invalid(format!(
             "the prompt has {count} tokens, and at most {MAX_DESCRIBED_TOKENS} are described"
         )));
     }
@@ -89,25 +87,19 @@ fn describe_tokens(model: &Served, prompt: &Prompt) -> ApiResult<Value> {
     Ok(prompt.tokens().iter().enumerate().map(describe).collect())
 }
 
-pub fn tokenize(call: &Call) -> ApiResult<Value> {
-    let (body, model) = (call.body(), call.app.models.get(&call.body().get("model"), Dialect::Tgi)?);
+pub fn tokenize(call: &Call) -> Result<Value> {
+    let body = call.body();
+    let model = call.model_in(Dialect::Tgi)?;
     unsupported::check_media(&body, &[])?;
-    let (pieces, options) = (
-        pictures::split_markdown(body.get("inputs").required_text()?),
-        pictures::read_options(call, &body.get("parameters"))?,
-    );
-    let prompt = pictures::raw_prompt(
-        call,
-        &model,
-        pieces,
-        body.get("add_special_tokens").boolean()?.unwrap_or(true),
-        &options,
-    )?;
+    let pieces = split_markdown(body.get("inputs").required_text()?);
+    let options = pictures::read_options(call, &body.get("parameters"))?;
+    let add_special_tokens = body.get("add_special_tokens").boolean()?.unwrap_or(true);
+    let prompt = call.admission.raw_prompt(&model, &pieces, add_special_tokens, &options)?;
     describe_tokens(&model, &prompt)
 }
 
-pub fn chat_tokenize(call: &Call) -> ApiResult<Value> {
-    let model = call.app.models.get(&call.body().get("model"), Dialect::Tgi)?;
+pub fn chat_tokenize(call: &Call) -> Result<Value> {
+    let model = call.model_in(Dialect::Tgi)?;
     let prompt = openai::chat_prompt(call, &model)?;
     Ok(json!({"tokenize_response": describe_tokens(&model, &prompt)?, "templated_text": prompt.text()}))
 }

@@ -1,8 +1,5 @@
 //! LocalAI's model files. Its routes are OpenAI's, so only the files are particular to it.
 
-mod functions;
-mod templates;
-
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,9 +10,8 @@ use serde_json::Value;
 use tapetum_models::GenerationDefaults;
 use tapetum_models::checkpoint::read_text;
 
-pub use self::templates::Templates;
-use super::error::ApiResult;
-use super::{Field, ModelConfig};
+use crate::field::Field;
+use crate::service::{self, GoTemplate, ModelConfig, Templates};
 
 /// Keys that change nothing here.
 const IDLE_KEYS: [&str; 9] =
@@ -95,12 +91,33 @@ fn read_file(path: &Path, folder: &Path) -> Result<Vec<ModelConfig>> {
                 tracing::warn!("in {:?}, the keys {keys:?} {what}", config.names[0]);
             }
         }
-        Ok(ModelConfig { templates: Arc::new(Templates::read(&fields, folder)?), ..config })
+        Ok(ModelConfig { templates: Arc::new(read_templates(&fields, folder)?), ..config })
     };
     models.iter().map(read).collect()
 }
 
-fn read_model(model: &Field<'_>, folder: &Path) -> ApiResult<ModelConfig> {
+fn read_templates(model: &Field<'_>, folder: &Path) -> Result<Templates> {
+    let section = model.get("template").section().map_err(|error| anyhow!(error.message))?;
+    let text = |key: &str| section.get(key).text().map_err(|error| anyhow!(error.message));
+    let uses_checkpoints = section.get("use_tokenizer_template").flag().map_err(|error| anyhow!(error.message))?;
+    let template = |key: &str| -> Result<Option<GoTemplate>> {
+        let text = text(key)?.filter(|text| !text.is_empty() && (key == "completion" || !uses_checkpoints));
+        text.map(|text| GoTemplate::read(text, folder).with_context(|| format!("`template.{key}`"))).transpose()
+    };
+    Ok(Templates {
+        chat: template("chat")?,
+        chat_message: template("chat_message")?,
+        function: template("function")?,
+        multimodal: template("multimodal")?,
+        completion: template("completion")?,
+        roles: serde_json::from_value::<Option<_>>(model.get("roles").value.clone())
+            .context("`roles`")?
+            .unwrap_or_default(),
+        separator: text("join_chat_messages_by_character")?.unwrap_or("\n").to_owned(),
+    })
+}
+
+fn read_model(model: &Field<'_>, folder: &Path) -> service::Result<ModelConfig> {
     model.refuse(&[
         "lora_adapter",
         "lora_adapters",
@@ -127,9 +144,7 @@ fn read_model(model: &Field<'_>, folder: &Path) -> ApiResult<ModelConfig> {
     let name = if name.value.is_number() { name.value.to_string() } else { name.required_text()?.to_owned() };
     // LocalAI takes 0 and -1 for "not set".
     let count = |field: Field<'_>| {
-        Ok::<_, super::error::ApiError>(
-            field.integer(-1..=i64::MAX)?.filter(|&count| count > 0).map(|count| count as usize),
-        )
+        Ok::<_, service::Error>(field.integer(-1..=i64::MAX)?.filter(|&count| count > 0).map(|count| count as usize))
     };
     Ok(ModelConfig {
         names: [name].into_iter().chain(model.get("aliases").texts(1000)?).collect(),

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tapetum_engine::Token;
 use tapetum_models::tokenizer::Tokenizer;
 
-use super::ToolFormat;
+use super::format::ToolFormat;
 
 #[derive(Clone, PartialEq, Eq)]
 pub enum Expect {

@@ -9,10 +9,9 @@ use tapetum_engine::{Chat, Content, Engine, EngineOptions, MemoryShort, Message,
 use tapetum_kernels::Device;
 use tapetum_models::{GenerationDefaults, ModelSpec};
 
-use super::error::{ApiError, ApiResult, Kind};
-use super::localai::Templates;
+use super::error::{Error, Kind};
+use super::go_templates::Templates;
 use super::turn_format::TurnFormat;
-use super::{Dialect, Field};
 
 #[derive(Default)]
 pub struct ModelConfig {
@@ -39,7 +38,7 @@ pub struct Served {
     pub config: Arc<ModelConfig>,
     pub engine: Engine,
     pub defaults: GenerationDefaults,
-    pub raw_prompt_warning: Once,
+    raw_prompt_warning: Once,
     turn_format: OnceLock<Option<TurnFormat>>,
 }
 
@@ -48,9 +47,9 @@ impl Served {
         &self.config.names[0]
     }
 
-    /// For the reply to `body`: the name that it gave, if that is one of this model's.
-    pub fn name_for(&self, body: &Field<'_>) -> &str {
-        self.config.names.iter().find(|name| body.value["model"] == **name).unwrap_or(&self.config.names[0])
+    /// For a reply: the name that its request gave, if that is one of this model's.
+    pub fn name_for(&self, asked: Option<&str>) -> &str {
+        self.config.names.iter().find(|name| Some(name.as_str()) == asked).unwrap_or(&self.config.names[0])
     }
 
     pub fn spec(&self) -> &ModelSpec {
@@ -58,8 +57,26 @@ impl Served {
     }
 
     /// `None` if it has no chat template.
-    pub fn turn_format(&self) -> Option<&TurnFormat> {
-        self.turn_format.get_or_init(|| TurnFormat::of(self)).as_ref()
+    pub(super) fn turn_format(&self) -> Option<&TurnFormat> {
+        self.turn_format
+            .get_or_init(|| TurnFormat::find(self.engine.prompts(), |messages| self.chat(messages)))
+            .as_ref()
+    }
+
+    /// Warns once if a raw prompt has no turn markers, since users take a bad answer for the server's fault.
+    pub fn warn_if_unformatted(&self, text: &str) {
+        if self.raw_prompt_warning.is_completed() {
+            return;
+        }
+        if let Some(format) = self.turn_format().filter(|format| !format.is_used_in(text)) {
+            self.raw_prompt_warning.call_once(|| {
+                tracing::warn!(
+                    "a raw prompt has none of {}'s turn markers, and runs as written; its turn format is {:?}",
+                    self.name(),
+                    format.example
+                );
+            });
+        }
     }
 
     /// With the template and the system prompt of its model file, if it has one.
@@ -129,25 +146,22 @@ impl Models {
         self.lock().clone()
     }
 
-    /// The model that a request's `model` field means. May block while it loads.
-    pub fn get(&self, field: &Field<'_>, dialect: Dialect) -> ApiResult<Arc<Served>> {
-        let name = field.text()?.filter(|name| !name.is_empty());
-        let named =
-            self.configs.iter().position(|config| config.names.iter().any(|known| Some(known.as_str()) == name));
-        let is_any = dialect == Dialect::Tgi || matches!(name, None | Some("tgi" | "dummy"));
-        let index =
-            named.or((is_any && (self.configs.len() == 1 || name.is_none())).then_some(0)).ok_or_else(|| {
-                let names: Vec<&str> =
-                    self.configs.iter().flat_map(|config| &config.names).map(String::as_str).collect();
-                ApiError {
-                    kind: Kind::NotFound,
-                    ..field.wrong(format!("a model that is served: {}", names.join(", ")))
-                }
-            })?;
+    /// The names that requests may use, as a list in a sentence.
+    pub fn names(&self) -> String {
+        self.configs.iter().flat_map(|config| config.names.clone()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The model of that name, or with no name the first. Blocks while it loads.
+    pub fn get(&self, name: Option<&str>) -> Result<Arc<Served>, Error> {
+        let has_name =
+            |config: &Arc<ModelConfig>| name.is_none_or(|name| config.names.iter().any(|known| known == name));
+        let Some(index) = self.configs.iter().position(has_name) else {
+            return Err(Error::new(Kind::NotFound, format!("no model has that name; there are: {}", self.names())));
+        };
         self.load(index).map_err(|error| {
             let message = format!("{} could not be loaded: {error:#}", self.configs[index].names[0]);
             tracing::error!("{message}");
-            ApiError::new(Kind::Unavailable, message)
+            Error::new(Kind::Unavailable, message)
         })
     }
 

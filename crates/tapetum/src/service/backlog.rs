@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::call::Lease;
+use super::lease::Lease;
 
 /// No request begins to fetch while others hold this much.
 const MOST_BYTES: usize = 256 << 20;

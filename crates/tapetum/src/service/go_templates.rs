@@ -4,28 +4,27 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use gtmpl_ng::Template;
 use serde_json::{Map, Value, json};
 use tapetum_models::ModelSpec;
 use tapetum_models::checkpoint::read_text;
 use tapetum_models::template::ChatTemplate;
 
-use super::functions::{self, to_go};
-use crate::server::Field;
+use super::sprig::{self, to_go};
 
 const PICTURE_MARK: &str = "\0picture\0";
 /// Stands for a message's text while `[img-N]` is replaced, so that one typed in the text stays text.
 const TEXT_MARK: &str = "\0text\0";
 
-struct GoTemplate {
+pub struct GoTemplate {
     template: Template,
     source: String,
 }
 
 impl GoTemplate {
     /// `text` is the template itself, or the name of a `.tmpl` file in `folder`.
-    fn read(text: &str, folder: &Path) -> Result<Self> {
+    pub fn read(text: &str, folder: &Path) -> Result<Self> {
         let file = folder.join(format!("{}.tmpl", text.trim_end_matches(".tmpl")));
         let source = if file.is_file() { read_text(&file)?.replace("\r\n", "\n") } else { text.to_owned() };
         ensure!(
@@ -34,7 +33,7 @@ impl GoTemplate {
             file.display()
         );
         let mut template = Template::default();
-        template.add_funcs(functions::SPRIG);
+        template.add_funcs(sprig::SPRIG);
         template.parse(&source)?;
         Ok(Self { template, source })
     }
@@ -46,38 +45,17 @@ impl GoTemplate {
 
 #[derive(Default)]
 pub struct Templates {
-    chat: Option<GoTemplate>,
-    chat_message: Option<GoTemplate>,
-    function: Option<GoTemplate>,
-    multimodal: Option<GoTemplate>,
-    completion: Option<GoTemplate>,
+    pub chat: Option<GoTemplate>,
+    pub chat_message: Option<GoTemplate>,
+    pub function: Option<GoTemplate>,
+    pub multimodal: Option<GoTemplate>,
+    pub completion: Option<GoTemplate>,
     /// What goes before a message of each role.
-    roles: BTreeMap<String, String>,
-    separator: String,
+    pub roles: BTreeMap<String, String>,
+    pub separator: String,
 }
 
 impl Templates {
-    pub fn read(model: &Field<'_>, folder: &Path) -> Result<Self> {
-        let section = model.get("template").section().map_err(|error| anyhow!(error.message))?;
-        let text = |key: &str| section.get(key).text().map_err(|error| anyhow!(error.message));
-        let uses_checkpoints = section.get("use_tokenizer_template").flag().map_err(|error| anyhow!(error.message))?;
-        let template = |key: &str| -> Result<Option<GoTemplate>> {
-            let text = text(key)?.filter(|text| !text.is_empty() && (key == "completion" || !uses_checkpoints));
-            text.map(|text| GoTemplate::read(text, folder).with_context(|| format!("`template.{key}`"))).transpose()
-        };
-        Ok(Self {
-            chat: template("chat")?,
-            chat_message: template("chat_message")?,
-            function: template("function")?,
-            multimodal: template("multimodal")?,
-            completion: template("completion")?,
-            roles: serde_json::from_value::<Option<_>>(model.get("roles").value.clone())
-                .context("`roles`")?
-                .unwrap_or_default(),
-            separator: text("join_chat_messages_by_character")?.unwrap_or("\n").to_owned(),
-        })
-    }
-
     /// All that they were read from, for telling whether they have changed.
     pub fn definition(&self) -> Value {
         let templates = [&self.chat, &self.chat_message, &self.function, &self.multimodal, &self.completion];

@@ -1,0 +1,135 @@
+//! One prompt's answers on their way from the engine, with their timings for the metrics and the log.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tapetum_engine::{Choice, Event, Finish, Prompt, Request, Start, Token};
+use tapetum_models::ModelSpec;
+
+use super::admission::Admission;
+use super::error::Result;
+use super::metrics::{self, Outcome};
+use super::models::Served;
+
+#[derive(Clone, Default)]
+struct Progress {
+    last_token: Option<Instant>,
+    finish: Option<Finish>,
+}
+
+/// Dropping it cancels the work.
+pub struct Generation {
+    pub spec: Arc<ModelSpec>,
+    pub prompt: Arc<Prompt>,
+    pub start: Start,
+    pub arrived: Instant,
+    pub submitted: Instant,
+    /// Since it arrived.
+    pub first_token: Duration,
+    /// The tokens so far, of all choices.
+    pub generated: usize,
+    /// It keeps the model loaded.
+    model: Option<Arc<Served>>,
+    model_name: String,
+    logs_answer: bool,
+    events: tapetum_engine::Generation,
+    /// One for each choice that is drawn.
+    progress: Vec<Progress>,
+    returned_choices: usize,
+}
+
+impl Generation {
+    pub(super) fn start(
+        admission: &Admission,
+        model: &Arc<Served>,
+        request: Request,
+        returned_choices: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            spec: Arc::clone(model.engine.prompts().spec()),
+            prompt: Arc::clone(&request.prompt),
+            start: Start::default(),
+            arrived: admission.arrived,
+            submitted: Instant::now(),
+            first_token: Duration::ZERO,
+            generated: 0,
+            model: Some(Arc::clone(model)),
+            model_name: model.name().to_owned(),
+            logs_answer: admission.service.settings.logs_answers,
+            progress: vec![Progress::default(); request.choices],
+            returned_choices,
+            events: model.engine.generate(request)?,
+        })
+    }
+
+    /// From now on it does not keep the model loaded, and ends with an error if the model is dropped.
+    pub fn release_model(&mut self) {
+        self.model = None;
+    }
+
+    /// Waits until the prompt is done, so that a picture which cannot be decoded fails before any token is passed on.
+    pub async fn begin(&mut self) -> Result<()> {
+        while let Some(event) = self.events.next().await {
+            if let Event::Start(start) = event? {
+                self.start = start;
+                self.first_token = self.arrived.elapsed();
+                metrics::record_first_token(&self.model_name, self.first_token);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The next token of any choice, or `None` once all have finished.
+    pub async fn next(&mut self) -> Result<Option<Token>> {
+        while let Some(event) = self.events.next().await {
+            let Event::Token(token) = event? else { continue };
+            let progress = &mut self.progress[token.choice];
+            let since_last = progress.last_token.replace(Instant::now()).map(|last| last.elapsed());
+            metrics::record_token(&self.model_name, since_last);
+            progress.finish.clone_from(&token.finish);
+            self.generated += 1;
+            return Ok(Some(token));
+        }
+        Ok(None)
+    }
+
+    /// Waits for the whole answers. If more were drawn than are to be returned, it keeps the likeliest.
+    pub async fn collect(&mut self) -> Result<Vec<Choice>> {
+        let mut choices = vec![Choice::default(); self.progress.len()];
+        while let Some(token) = self.next().await? {
+            choices[token.choice].tokens.push(token);
+        }
+        if choices.len() > self.returned_choices {
+            choices.sort_by(|a, b| b.logprob().total_cmp(&a.logprob()));
+            choices.truncate(self.returned_choices);
+        }
+        Ok(choices)
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        let reason = |progress: &Progress| match progress.finish {
+            Some(Finish::Length) => "length",
+            Some(_) => "stop",
+            None => "abort",
+        };
+        let outcome = Outcome {
+            model: &self.model_name,
+            reasons: self.progress.iter().map(reason).collect(),
+            prompt_tokens: self.prompt.tokens().len(),
+            cached_tokens: self.start.cached_tokens,
+            generated: self.generated,
+            queued: self.start.queued,
+            total: self.arrived.elapsed(),
+        };
+        metrics::record_outcome(&outcome);
+        if self.logs_answer {
+            let Outcome { model, prompt_tokens, cached_tokens, generated, total, .. } = outcome;
+            let finish = outcome.reasons[0];
+            let seconds = total.as_millis() as f64 / 1e3;
+            tracing::info!(model, prompt_tokens, cached_tokens, generated, finish, seconds, "answered");
+        }
+    }
+}
