@@ -32,10 +32,14 @@ fn in_background<T: Send + 'static, E: std::fmt::Display>(
 ) -> PyResult<T> {
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
-    thread.spawn(move || drop(sender.send(work().map_err(|error| PyValueError::new_err(format!("{error:#}"))))))?;
+    thread.spawn(move || {
+        drop(sender.send(work().map_err(|error| PyValueError::new_err(format!("{error:#}")))))
+    })?;
     wait(py, move || match receiver.recv_timeout(PATIENCE) {
         Err(RecvTimeoutError::Timeout) => None,
-        received => Some(received.unwrap_or_else(|_| Err(PyRuntimeError::new_err("tapetum has panicked")))),
+        received => {
+            Some(received.unwrap_or_else(|_| Err(PyRuntimeError::new_err("tapetum has panicked"))))
+        }
     })?
 }
 
@@ -48,8 +52,13 @@ fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 fn fetch_pixels(py: Python<'_>, source: String) -> PyResult<((usize, usize), Bound<'_, PyBytes>)> {
     let bytes = in_background(py, move || internal::fetch(&source))?;
     let decode = || Picture::new(bytes, Picture::DEFAULT_MAX_PIXELS)?.decode();
-    let pixels = in_background(py, || decode().map_err(|error| format!("the picture {error}")))?;
-    Ok(((pixels.size().width, pixels.size().height), PyBytes::new(py, pixels.values())))
+    let pixels = in_background(py, || {
+        decode().map_err(|error| format!("the picture {error}"))
+    })?;
+    Ok((
+        (pixels.size().width, pixels.size().height),
+        PyBytes::new(py, pixels.values()),
+    ))
 }
 
 #[pyclass(frozen, module = "tapetum._native")]
@@ -72,8 +81,12 @@ impl Engine {
         pictures: Vec<PyBackedBytes>,
     ) -> PyResult<Reply> {
         let pictures = pictures.iter().map(|bytes| bytes.to_vec()).collect();
-        let reply = self.0.request(method, path, &headers, body.to_vec(), pictures);
-        reply.map(Reply).map_err(|error| PyValueError::new_err(error.to_string()))
+        let reply = self
+            .0
+            .request(method, path, &headers, body.to_vec(), pictures);
+        reply
+            .map(Reply)
+            .map_err(|error| PyValueError::new_err(error.to_string()))
     }
 }
 

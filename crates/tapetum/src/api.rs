@@ -5,7 +5,8 @@ use std::sync::Arc;
 use tapetum_engine::{Constraint, Finish, OwnSize};
 
 use crate::service::{
-    self, Admission, Conversation, Format, Generation, GenerationOptions, Piece, Served, Service, Source, Tools, Turn,
+    self, Admission, Conversation, Format, Generation, GenerationOptions, Piece, Served, Service,
+    Source, Tools, Turn,
 };
 
 /// What went wrong and what to do about it, in the words of the command or the server.
@@ -37,17 +38,27 @@ pub struct Message {
 impl Message {
     /// Instructions for the whole conversation.
     pub fn system(text: impl Into<String>) -> Self {
-        Self { role: "system", ..Self::user(text) }
+        Self {
+            role: "system",
+            ..Self::user(text)
+        }
     }
 
     /// What the user says.
     pub fn user(text: impl Into<String>) -> Self {
-        Self { role: "user", text: text.into(), pictures: Vec::new() }
+        Self {
+            role: "user",
+            text: text.into(),
+            pictures: Vec::new(),
+        }
     }
 
     /// An earlier answer.
     pub fn assistant(text: impl Into<String>) -> Self {
-        Self { role: "assistant", ..Self::user(text) }
+        Self {
+            role: "assistant",
+            ..Self::user(text)
+        }
     }
 
     /// Adds a picture file's bytes. A message's pictures come in order, before its text.
@@ -61,9 +72,14 @@ impl Message {
         if self.pictures.is_empty() {
             return Turn::text(self.role, &self.text);
         }
-        let pictures =
-            self.pictures.iter().map(|bytes| Piece::Picture { source: Source::Bytes(bytes), size: OwnSize::default() });
-        Turn::parts(self.role, pictures.chain([Piece::Text(&self.text)]).collect())
+        let pictures = self.pictures.iter().map(|bytes| Piece::Picture {
+            source: Source::Bytes(bytes),
+            size: OwnSize::default(),
+        });
+        Turn::parts(
+            self.role,
+            pictures.chain([Piece::Text(&self.text)]).collect(),
+        )
     }
 }
 
@@ -80,30 +96,48 @@ pub struct Options {
 impl Options {
     /// The most tokens in the answer.
     pub fn max_tokens(self, tokens: usize) -> Self {
-        Self { max_tokens: Some(tokens), ..self }
+        Self {
+            max_tokens: Some(tokens),
+            ..self
+        }
     }
 
     /// From 0, which is greedy, to 2.
     pub fn temperature(self, temperature: f64) -> Self {
-        Self { temperature, ..self }
+        Self {
+            temperature,
+            ..self
+        }
     }
 
     /// Fixes the draws.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
+        Self {
+            seed: Some(seed),
+            ..self
+        }
     }
 
     /// Makes the answer follow a JSON Schema, which is given as JSON text.
     pub fn json_schema(self, schema: &str) -> Self {
-        Self { json_schema: Some(schema.to_owned()), ..self }
+        Self {
+            json_schema: Some(schema.to_owned()),
+            ..self
+        }
     }
 
     fn for_service(&self, model: &Served) -> service::Result<GenerationOptions> {
         if self.max_tokens == Some(0) {
-            return Err(service::Error::in_field("max_tokens", "is 0, but must be a whole number from 1 up"));
+            return Err(service::Error::in_field(
+                "max_tokens",
+                "is 0, but must be a whole number from 1 up",
+            ));
         }
         if !(0.0..=2.0).contains(&self.temperature) {
-            let problem = format!("is {:?}, but must be a number from 0 to 2", self.temperature);
+            let problem = format!(
+                "is {:?}, but must be a number from 0 to 2",
+                self.temperature
+            );
             return Err(service::Error::in_field("temperature", problem));
         }
         let mut options = GenerationOptions::default();
@@ -111,10 +145,13 @@ impl Options {
         options.sampling.temperature = Some(self.temperature as f32);
         options.sampling.seed = self.seed;
         if let Some(text) = &self.json_schema {
-            let schema = serde_json::from_str(text)
-                .map_err(|error| service::Error::in_field("json_schema", format!("is not valid JSON: {error}")))?;
-            options.format =
-                Some(Format { constraint: Constraint::JsonSchema(schema), field: "json_schema".to_owned() });
+            let schema = serde_json::from_str(text).map_err(|error| {
+                service::Error::in_field("json_schema", format!("is not valid JSON: {error}"))
+            })?;
+            options.format = Some(Format {
+                constraint: Constraint::JsonSchema(schema),
+                field: "json_schema".to_owned(),
+            });
         }
         Ok(options)
     }
@@ -150,8 +187,13 @@ impl Model {
 
     /// Also takes flags of `tapetum serve`, such as `["--quantization", "int8"]`.
     pub fn load_with(name: &str, flags: &[&str]) -> Result<Self, Error> {
-        let flags = flags.iter().map(|flag| flag.to_string()).chain([format!("--model={name}")]);
-        crate::cli::start_service(flags.collect()).map(Self).map_err(|error| Error(format!("{error:#}")))
+        let flags = flags
+            .iter()
+            .map(|flag| flag.to_string())
+            .chain([format!("--model={name}")]);
+        crate::cli::start_service(flags.collect())
+            .map(Self)
+            .map_err(|error| Error(format!("{error:#}")))
     }
 
     /// Waits for the whole answer.
@@ -178,7 +220,9 @@ impl Model {
         let failed = || Error("preparing the request failed".to_owned());
         let submitted = std::thread::scope(|scope| {
             let builder = std::thread::Builder::new().stack_size(service::STACK_BYTES);
-            let thread = builder.spawn_scoped(scope, || self.submit(messages, options)).map_err(|_| failed())?;
+            let thread = builder
+                .spawn_scoped(scope, || self.submit(messages, options))
+                .map_err(|_| failed())?;
             thread.join().map_err(|_| failed())
         });
         let mut generation = submitted?.map_err(Error::new)?;
@@ -196,7 +240,10 @@ impl Model {
         let (admission, _waiting) = Admission::new(&self.0)?;
         let model = self.0.models.get(None)?;
         let plan = admission.plan(&model, options.for_service(&model)?, &Tools::default())?;
-        let conversation = Conversation { turns: messages.iter().map(Message::turn).collect(), ..Default::default() };
+        let conversation = Conversation {
+            turns: messages.iter().map(Message::turn).collect(),
+            ..Default::default()
+        };
         let prompt = admission.chat_prompt(&model, conversation, &self.0.settings.pictures)?;
         plan.submit(&admission, prompt)
     }

@@ -18,17 +18,30 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     pub fn root(value: &'a Value) -> Self {
-        Self { path: String::new(), value }
+        Self {
+            path: String::new(),
+            value,
+        }
     }
 
     pub fn get(&self, key: &str) -> Self {
-        let path = if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) };
-        Self { path, value: self.value.get(key).unwrap_or(&Value::Null) }
+        let path = if self.path.is_empty() {
+            key.to_owned()
+        } else {
+            format!("{}.{key}", self.path)
+        };
+        Self {
+            path,
+            value: self.value.get(key).unwrap_or(&Value::Null),
+        }
     }
 
     /// The first of several spellings that is set.
     pub fn first(&self, keys: &[&str]) -> Self {
-        keys.iter().map(|key| self.get(key)).find(Field::is_set).unwrap_or_else(|| self.get(keys[0]))
+        keys.iter()
+            .map(|key| self.get(key))
+            .find(Field::is_set)
+            .unwrap_or_else(|| self.get(keys[0]))
     }
 
     pub fn path(&self) -> &str {
@@ -51,7 +64,9 @@ impl<'a> Field<'a> {
     pub fn wrong(&self, allowed: impl std::fmt::Display) -> Error {
         let shown = match self.value {
             Value::Null => "missing".to_owned(),
-            Value::String(text) if text.len() > SHOWN_BYTES => format!("a string of {} bytes", text.len()),
+            Value::String(text) if text.len() > SHOWN_BYTES => {
+                format!("a string of {} bytes", text.len())
+            }
             Value::Array(items) => format!("a list of {}", items.len()),
             Value::Object(_) => "an object".to_owned(),
             short => short.to_string(),
@@ -59,8 +74,14 @@ impl<'a> Field<'a> {
         self.error(format!("is {shown}, but must be {allowed}"))
     }
 
-    fn read<T>(&self, allowed: impl Fn() -> String, read: impl FnOnce(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        self.is_set().then(|| read(self.value).ok_or_else(|| self.wrong(allowed()))).transpose()
+    fn read<T>(
+        &self,
+        allowed: impl Fn() -> String,
+        read: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.is_set()
+            .then(|| read(self.value).ok_or_else(|| self.wrong(allowed())))
+            .transpose()
     }
 
     pub fn boolean(&self) -> Result<Option<bool>> {
@@ -89,7 +110,12 @@ impl<'a> Field<'a> {
 
     pub fn number(&self, range: RangeInclusive<f64>) -> Result<Option<f32>> {
         let allowed = || format!("a number from {} to {}", range.start(), range.end());
-        self.read(allowed, |value| value.as_f64().filter(|number| range.contains(number)).map(|number| number as f32))
+        self.read(allowed, |value| {
+            value
+                .as_f64()
+                .filter(|number| range.contains(number))
+                .map(|number| number as f32)
+        })
     }
 
     pub fn positive(&self, most: f64) -> Result<Option<f32>> {
@@ -107,21 +133,28 @@ impl<'a> Field<'a> {
             end => format!("a whole number from {} to {end}", range.start()),
         };
         let whole = |value: &Value| {
-            value.as_i64().or(value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64))
+            value.as_i64().or(value
+                .as_f64()
+                .filter(|number| number.fract() == 0.0)
+                .map(|number| number as i64))
         };
-        self.read(allowed, |value| whole(value).filter(|number| range.contains(number)))
+        self.read(allowed, |value| {
+            whole(value).filter(|number| range.contains(number))
+        })
     }
 
     pub fn count(&self, range: RangeInclusive<usize>) -> Result<Option<usize>> {
-        let [first, last] = [*range.start(), *range.end()].map(|end| end.try_into().unwrap_or(i64::MAX));
+        let [first, last] =
+            [*range.start(), *range.end()].map(|end| end.try_into().unwrap_or(i64::MAX));
         Ok(self.integer(first..=last)?.map(|count| count as usize))
     }
 
     /// Signed, as in OpenAI's API, or unsigned, as in TGI's.
     pub fn seed(&self) -> Result<Option<u64>> {
-        self.value
-            .as_u64()
-            .map_or_else(|| Ok(self.integer(i64::MIN..=i64::MAX)?.map(i64::cast_unsigned)), |seed| Ok(Some(seed)))
+        self.value.as_u64().map_or_else(
+            || Ok(self.integer(i64::MIN..=i64::MAX)?.map(i64::cast_unsigned)),
+            |seed| Ok(Some(seed)),
+        )
     }
 
     pub fn object(&self) -> Result<Option<&'a Map<String, Value>>> {
@@ -135,17 +168,28 @@ impl<'a> Field<'a> {
 
     /// None unless set.
     pub fn items(&self) -> Result<Vec<Self>> {
-        let items = self.read(|| "a list".to_owned(), Value::as_array)?.into_iter().flatten();
-        Ok(items.enumerate().map(|(index, value)| Self { path: format!("{}[{index}]", self.path), value }).collect())
+        let items = self
+            .read(|| "a list".to_owned(), Value::as_array)?
+            .into_iter()
+            .flatten();
+        Ok(items
+            .enumerate()
+            .map(|(index, value)| Self {
+                path: format!("{}[{index}]", self.path),
+                value,
+            })
+            .collect())
     }
 
     /// A string, or a list of at most `most`.
     pub fn texts(&self, most: usize) -> Result<Vec<String>> {
         match self.value {
             Value::String(text) if most > 0 => Ok(vec![text.clone()]),
-            Value::Array(items) if items.len() <= most => {
-                self.items()?.iter().map(|item| item.required_text().map(str::to_owned)).collect()
-            }
+            Value::Array(items) if items.len() <= most => self
+                .items()?
+                .iter()
+                .map(|item| item.required_text().map(str::to_owned))
+                .collect(),
             Value::Null => Ok(Vec::new()),
             _ => Err(self.wrong(format!("a string or a list of at most {most}"))),
         }
@@ -153,9 +197,13 @@ impl<'a> Field<'a> {
 
     pub fn tokens(&self) -> Result<Option<Vec<u32>>> {
         let token = |item: &Self| {
-            item.count(0..=u32::MAX as usize)?.map(|token| token as u32).ok_or_else(|| item.wrong("a token id"))
+            item.count(0..=u32::MAX as usize)?
+                .map(|token| token as u32)
+                .ok_or_else(|| item.wrong("a token id"))
         };
-        self.is_set().then(|| self.items()?.iter().map(token).collect()).transpose()
+        self.is_set()
+            .then(|| self.items()?.iter().map(token).collect())
+            .transpose()
     }
 
     /// Whether it is null, false or empty, and so asks for nothing.

@@ -3,7 +3,10 @@
 use serde_json::Value;
 use tapetum::{Message, Model, Options};
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/families/idefics3");
+const FIXTURE: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../../tests/fixtures/families/idefics3"
+);
 const PICTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/sample.png");
 
 fn load() -> Model {
@@ -12,40 +15,86 @@ fn load() -> Model {
 
 #[test]
 fn a_prompt_has_the_recorded_length_and_a_stream_has_the_answers_text() {
-    let cases: Value = serde_json::from_slice(&std::fs::read(format!("{FIXTURE}/cases.json")).unwrap()).unwrap();
+    let cases: Value =
+        serde_json::from_slice(&std::fs::read(format!("{FIXTURE}/cases.json")).unwrap()).unwrap();
     let case = &cases["cases"][0];
     let question = Message::user(case["messages"][0]["content"][0]["text"].as_str().unwrap());
     let (model, options) = (load(), Options::default().max_tokens(1));
-    let answer = model.chat(std::slice::from_ref(&question), &options).unwrap();
+    let answer = model
+        .chat(std::slice::from_ref(&question), &options)
+        .unwrap();
     let expected = (case["prompt_token_ids"].as_array().unwrap().len(), 1, true);
-    assert_eq!((answer.prompt_tokens, answer.answer_tokens, answer.is_cut_off), expected);
+    assert_eq!(
+        (
+            answer.prompt_tokens,
+            answer.answer_tokens,
+            answer.is_cut_off
+        ),
+        expected
+    );
 
     let bytes = std::fs::read(PICTURE).unwrap();
-    let messages = [question.picture(bytes.clone()), Message::assistant("Yes."), Message::user("And?").picture(bytes)];
+    let messages = [
+        question.picture(bytes.clone()),
+        Message::assistant("Yes."),
+        Message::user("And?").picture(bytes),
+    ];
     let (options, model) = (options.max_tokens(30).temperature(1.0).seed(1), &model);
     let streamed = std::thread::scope(|scope| {
-        scope.spawn(|| model.stream(&messages, &options).unwrap().collect::<Result<String, _>>()).join().unwrap()
+        scope
+            .spawn(|| {
+                model
+                    .stream(&messages, &options)
+                    .unwrap()
+                    .collect::<Result<String, _>>()
+            })
+            .join()
+            .unwrap()
     });
-    assert_eq!(streamed.unwrap(), model.chat(&messages, &options).unwrap().text);
+    assert_eq!(
+        streamed.unwrap(),
+        model.chat(&messages, &options).unwrap().text
+    );
 }
 
 #[test]
 fn an_answer_follows_its_schema() {
     let options = Options::default().json_schema(r#"{"enum": ["yes"]}"#);
-    assert_eq!(load().chat(&[Message::user("Well?")], &options).unwrap().text, r#""yes""#);
+    assert_eq!(
+        load()
+            .chat(&[Message::user("Well?")], &options)
+            .unwrap()
+            .text,
+        r#""yes""#
+    );
 }
 
 #[tokio::test]
 async fn errors_have_the_servers_words_and_a_runtime_does_no_harm() {
-    let error = load().chat(&[Message::user("?").picture("no picture")], &Options::default()).unwrap_err();
-    assert!(error.to_string().starts_with("picture 1 is not in a picture format"), "{error}");
+    let error = load()
+        .chat(
+            &[Message::user("?").picture("no picture")],
+            &Options::default(),
+        )
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .starts_with("picture 1 is not in a picture format"),
+        "{error}"
+    );
     let error = Model::load_with(FIXTURE, &["--dtyp=half"]).err().unwrap();
-    assert!(error.to_string().contains("did you mean --dtype?"), "{error}");
+    assert!(
+        error.to_string().contains("did you mean --dtype?"),
+        "{error}"
+    );
 }
 
 #[tokio::test]
 async fn a_long_answer_comes_whole_inside_a_runtime() {
-    let options = Options::default().json_schema(r#"{"type": "string", "minLength": 900}"#).max_tokens(200);
+    let options = Options::default()
+        .json_schema(r#"{"type": "string", "minLength": 900}"#)
+        .max_tokens(200);
     let answer = load().chat(&[Message::user("Go on.")], &options).unwrap();
     assert_eq!(answer.answer_tokens, 200);
 }
@@ -53,10 +102,20 @@ async fn a_long_answer_comes_whole_inside_a_runtime() {
 #[test]
 fn options_out_of_range_are_named() {
     let model = load();
-    let error = |options: Options| model.chat(&[Message::user("?")], &options).unwrap_err().to_string();
-    assert_eq!(error(Options::default().temperature(2.5)), "`temperature` is 2.5, but must be a number from 0 to 2");
+    let error = |options: Options| {
+        model
+            .chat(&[Message::user("?")], &options)
+            .unwrap_err()
+            .to_string()
+    };
+    assert_eq!(
+        error(Options::default().temperature(2.5)),
+        "`temperature` is 2.5, but must be a number from 0 to 2"
+    );
     assert!(error(Options::default().max_tokens(0)).starts_with("`max_tokens` is 0"));
-    assert!(error(Options::default().json_schema("{")).starts_with("`json_schema` is not valid JSON"));
+    assert!(
+        error(Options::default().json_schema("{")).starts_with("`json_schema` is not valid JSON")
+    );
     assert!(error(Options::default().json_schema("7")).starts_with("`json_schema` is refused"));
 }
 
@@ -66,5 +125,8 @@ fn a_stream_ends_when_its_model_is_dropped() {
     let options = Options::default().json_schema(r#"{"type": "string", "minLength": 100000}"#);
     let stream = model.stream(&[Message::user("Go on.")], &options).unwrap();
     drop(model);
-    assert_eq!(stream.last().unwrap().unwrap_err().to_string(), "the engine has stopped");
+    assert_eq!(
+        stream.last().unwrap().unwrap_err().to_string(),
+        "the engine has stopped"
+    );
 }

@@ -78,8 +78,14 @@ pub const TGI: &[(&str, Meaning)] = &[
     ("shard-uds-path", Idle(ONE_PROCESS)),
     ("master-addr", Idle(ONE_PROCESS)),
     ("master-port", Idle(ONE_PROCESS)),
-    ("prometheus-port", Idle("/metrics is on the server's own port")),
-    ("graceful-termination-timeout", Idle("running requests finish, until a second signal")),
+    (
+        "prometheus-port",
+        Idle("/metrics is on the server's own port"),
+    ),
+    (
+        "graceful-termination-timeout",
+        Idle("running requests finish, until a second signal"),
+    ),
     ("otlp-endpoint", Idle(TELEMETRY)),
     ("otlp-service-name", Idle(TELEMETRY)),
     ("usage-stats", Idle(TELEMETRY)),
@@ -93,7 +99,10 @@ pub const OTHERS: &[(&str, Meaning)] = &[
     ("pipeline-parallel-size", Only(&["1"])),
     ("data-parallel-size", Only(&["1"])),
     ("task", Only(&["auto", "generate"])),
-    ("load-format", Only(&["auto", "safetensors", "pt", "mistral"])),
+    (
+        "load-format",
+        Only(&["auto", "safetensors", "pt", "mistral"]),
+    ),
     ("config-format", Only(&["auto", "hf", "mistral"])),
     ("chat-template-content-format", Only(&["auto"])),
     ("reasoning-parser", Only(&[])),
@@ -118,12 +127,18 @@ pub const OTHERS: &[(&str, Meaning)] = &[
     ("disable-frontend-multiprocessing", IdleSwitch(ONE_PROCESS)),
     ("speculative-config", Idle(SPECULATION)),
     ("speculative-max-model-len", Idle(SPECULATION)),
-    ("guided-decoding-backend", Idle("there is one grammar engine")),
+    (
+        "guided-decoding-backend",
+        Idle("there is one grammar engine"),
+    ),
     ("enable-chunked-prefill", IdleSwitch(ALWAYS)),
     ("enable-prefix-caching", IdleSwitch("that is the default")),
     ("enable-auto-tool-choice", IdleSwitch(ALWAYS)),
     ("enable-prompt-tokens-details", IdleSwitch(ALWAYS)),
-    ("trust-request-mm-kwargs", IdleSwitch("size settings are always accepted, within the limits")),
+    (
+        "trust-request-mm-kwargs",
+        IdleSwitch("size settings are always accepted, within the limits"),
+    ),
     ("disable-log-requests", IdleSwitch(QUIET)),
     ("enable-log-requests", IdleSwitch(QUIET)),
     ("disable-uvicorn-access-log", IdleSwitch(QUIET)),
@@ -133,7 +148,10 @@ pub const OTHERS: &[(&str, Meaning)] = &[
     ("context-size", Ours("max-model-len")),
     ("api-keys", Ours("api-key")),
     ("cors-allow-origins", Ours("allowed-origins")),
-    ("cors", IdleSwitch("only the origins that --allowed-origins names may call")),
+    (
+        "cors",
+        IdleSwitch("only the origins that --allowed-origins names may call"),
+    ),
     ("f16", IdleSwitch("weights keep their 16 bits")),
     ("debug", IdleSwitch("see --log-level")),
 ];
@@ -149,4 +167,10 @@ pub const SHORT: &[(&str, &str)] = &[
 ];
 
 /// Read, with or without `LOCALAI_` in front, when no single model is given.
-pub const LOCALAI_VARIABLES: &[&str] = &["models-path", "config-file", "address", "threads", "context-size"];
+pub const LOCALAI_VARIABLES: &[&str] = &[
+    "models-path",
+    "config-file",
+    "address",
+    "threads",
+    "context-size",
+];

@@ -30,18 +30,32 @@ pub struct CountArgs {
 pub fn count(arguments: &CountArgs) -> Result<()> {
     logging::start(LevelFilter::WARN, false, &[]);
     let spec = Arc::new(arguments.files.read_spec(&arguments.model)?);
-    let prompts = PromptBuilder::new(Arc::clone(&spec), spec.decoder().context, arguments.picture_flags.limits());
+    let prompts = PromptBuilder::new(
+        Arc::clone(&spec),
+        spec.decoder().context,
+        arguments.picture_flags.limits(),
+    );
     let options = arguments.picture_flags.options();
     let mut out = Stdout::open()?;
-    let plural = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let plural =
+        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
 
     let (mut total, mut failed) = (0, 0);
     for path in &arguments.pictures {
         match read_picture(path, prompts.limits().picture_pixels) {
             Ok(picture) => {
-                let PictureCost { size, tiles, tokens } = prompts.picture_cost(picture.size(), 0, &options)?;
+                let PictureCost {
+                    size,
+                    tiles,
+                    tokens,
+                } = prompts.picture_cost(picture.size(), 0, &options)?;
                 let name = display_name(path);
-                writeln!(out, "{name}: {size}, {}, {}", plural(tiles, "tile"), plural(tokens, "token"))?;
+                writeln!(
+                    out,
+                    "{name}: {size}, {}, {}",
+                    plural(tiles, "tile"),
+                    plural(tokens, "token")
+                )?;
                 total += tokens;
             }
             Err(error) if arguments.pictures.len() == 1 => return Err(error),
@@ -51,9 +65,17 @@ pub fn count(arguments: &CountArgs) -> Result<()> {
             }
         }
     }
-    ensure!(failed == 0, "{failed} of {} pictures could not be read", arguments.pictures.len());
+    ensure!(
+        failed == 0,
+        "{failed} of {} pictures could not be read",
+        arguments.pictures.len()
+    );
     if arguments.pictures.len() > 1 {
-        writeln!(out, "total: {total} tokens, of a context of {}", prompts.context())?;
+        writeln!(
+            out,
+            "total: {total} tokens, of a context of {}",
+            prompts.context()
+        )?;
     }
     Ok(())
 }

@@ -45,7 +45,10 @@ impl FileFlags {
             cache: self.download_dir.clone(),
             token: self.hf_token.clone().flatten(),
         };
-        let unpinned = HubOptions { revision: None, ..hub.clone() };
+        let unpinned = HubOptions {
+            revision: None,
+            ..hub.clone()
+        };
         let chat_template = match &self.chat_template {
             Some(path) if Path::new(path).is_file() => Some(read_text(Path::new(path))?),
             Some(text) if !text.contains('{') => {
@@ -57,13 +60,24 @@ impl FileFlags {
             "auto" => None,
             "vllm" => Some(Settings::empty("--generation-config")),
             folder => {
-                let settings = Checkpoint::open(folder, &unpinned)?.optional_settings("generation_config.json")?;
-                Some(settings.with_context(|| format!("--generation-config {folder} has no generation_config.json"))?)
+                let settings = Checkpoint::open(folder, &unpinned)?
+                    .optional_settings("generation_config.json")?;
+                Some(settings.with_context(|| {
+                    format!("--generation-config {folder} has no generation_config.json")
+                })?)
             }
         };
-        let tokenizer = self.tokenizer.as_ref().map(|name| Checkpoint::open(name, &unpinned)).transpose()?;
-        let overrides =
-            SpecOverrides { tokenizer, tekken: self.tokenizer_mode == "mistral", chat_template, generation };
+        let tokenizer = self
+            .tokenizer
+            .as_ref()
+            .map(|name| Checkpoint::open(name, &unpinned))
+            .transpose()?;
+        let overrides = SpecOverrides {
+            tokenizer,
+            tekken: self.tokenizer_mode == "mistral",
+            chat_template,
+            generation,
+        };
         ModelSpec::read(Checkpoint::open(model, &hub)?, overrides)
     }
 }
@@ -91,13 +105,24 @@ pub struct PictureFlags {
 impl PictureFlags {
     pub fn options(&self) -> PictureOptions {
         let layout = self.mm_processor_kwargs.clone().unwrap_or_default();
-        PictureOptions { layout, max_tokens: self.max_image_tokens, fit: self.fit_images }
+        PictureOptions {
+            layout,
+            max_tokens: self.max_image_tokens,
+            fit: self.fit_images,
+        }
     }
 
     pub fn limits(&self) -> PromptLimits {
         let defaults = PromptLimits::default();
-        let pictures = self.limit_mm_per_prompt.and_then(|limit| limit.0).unwrap_or(defaults.pictures);
-        PromptLimits { pictures, picture_pixels: self.max_image_pixels as u64, ..defaults }
+        let pictures = self
+            .limit_mm_per_prompt
+            .and_then(|limit| limit.0)
+            .unwrap_or(defaults.pictures);
+        PromptLimits {
+            pictures,
+            picture_pixels: self.max_image_pixels as u64,
+            ..defaults
+        }
     }
 }
 
@@ -155,7 +180,10 @@ impl EngineFlags {
                 ..pictures.limits()
             },
             quantization: self.quantization.clone().filter(|method| method != "none"),
-            gpu_memory_share: self.device.gpu_memory_utilization.unwrap_or(EngineOptions::default().gpu_memory_share),
+            gpu_memory_share: self
+                .device
+                .gpu_memory_utilization
+                .unwrap_or(EngineOptions::default().gpu_memory_share),
             step_tokens: self.max_num_batched_tokens,
             sequences: self.max_num_seqs,
             cache_tokens: self.max_batch_total_tokens,
@@ -191,19 +219,34 @@ impl DeviceFlags {
     /// `threads` applies if the flag is not given.
     pub fn open(&self, threads: Option<usize>) -> Result<Device> {
         let cpu = || {
-            let (cores, threads) =
-                (std::thread::available_parallelism().map_or(1, usize::from), self.threads.or(threads));
+            let (cores, threads) = (
+                std::thread::available_parallelism().map_or(1, usize::from),
+                self.threads.or(threads),
+            );
             if let Some(threads) = threads.filter(|&threads| threads > cores) {
-                tracing::warn!("{threads} threads are more than the {cores} cores here, so {cores} are used");
+                tracing::warn!(
+                    "{threads} threads are more than the {cores} cores here, so {cores} are used"
+                );
             }
             if self.gpu_memory_utilization.is_some() {
-                tracing::warn!("--gpu-memory-utilization has no effect here: the model runs on the CPU");
+                tracing::warn!(
+                    "--gpu-memory-utilization has no effect here: the model runs on the CPU"
+                );
             }
-            Cpu::new(InstructionSet::choose()?, threads.unwrap_or(cores).min(cores))
+            Cpu::new(
+                InstructionSet::choose()?,
+                threads.unwrap_or(cores).min(cores),
+            )
         };
-        let ranks = self.tensor_parallel_size.map(usize::from).or((!self.sharded).then_some(1));
+        let ranks = self
+            .tensor_parallel_size
+            .map(usize::from)
+            .or((!self.sharded).then_some(1));
         let (device, reason) = Device::open(self.device, ranks, cpu)?;
-        tracing::info!("using the {}, as {reason}", if device.is_gpu() { "GPU" } else { "CPU" });
+        tracing::info!(
+            "using the {}, as {reason}",
+            if device.is_gpu() { "GPU" } else { "CPU" }
+        );
         Ok(device)
     }
 }

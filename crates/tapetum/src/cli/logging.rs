@@ -20,11 +20,19 @@ pub fn show(text: &str) {
 
 /// A line for the user, at any log level. A log that is JSON stays JSON.
 pub fn note(message: impl Display) {
-    if JSON.load(Relaxed) { tracing::warn!("{message}") } else { show(&format!("{message}\n")) }
+    if JSON.load(Relaxed) {
+        tracing::warn!("{message}")
+    } else {
+        show(&format!("{message}\n"))
+    }
 }
 
 pub fn report_error(error: &anyhow::Error) {
-    if JSON.load(Relaxed) { tracing::error!("{error:#}") } else { show(&format!("error: {error:#}\n")) }
+    if JSON.load(Relaxed) {
+        tracing::error!("{error:#}")
+    } else {
+        show(&format!("error: {error:#}\n"))
+    }
 }
 
 /// Gives a slow reader a last moment to take what is left of the log.
@@ -34,10 +42,14 @@ pub fn finish() {
 
 /// `RUST_LOG` overrides `level`. `notices` were gathered before there was a log.
 pub fn start(level: LevelFilter, json: bool, notices: &[String]) {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(format!("error,tapetum={level}")));
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| EnvFilter::new(format!("error,tapetum={level}")));
     // The subscriber would report its own errors with `eprintln!`.
     let logs = tracing_subscriber::fmt().log_internal_errors(false);
-    let logs = logs.with_env_filter(filter).with_target(false).with_writer(|| Stderr);
+    let logs = logs
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(|| Stderr);
     // A process may load several engines, and keeps the log of its first.
     let _ = if json {
         logs.json().flatten_event(true).try_init()
@@ -56,9 +68,15 @@ fn report_panics() {
         std::panic::set_hook(Box::new(|panic| {
             let thread = std::thread::current();
             let backtrace = Backtrace::capture();
-            let frames =
-                if backtrace.status() == BacktraceStatus::Captured { backtrace.to_string() } else { String::new() };
-            show(&format!("thread '{}' {panic}\n{frames}", thread.name().unwrap_or("<unnamed>")));
+            let frames = if backtrace.status() == BacktraceStatus::Captured {
+                backtrace.to_string()
+            } else {
+                String::new()
+            };
+            show(&format!(
+                "thread '{}' {panic}\n{frames}",
+                thread.name().unwrap_or("<unnamed>")
+            ));
         }));
     });
 }

@@ -44,7 +44,9 @@ enum Command {
     /// Answer a question about pictures, or chat
     Run(Box<run::RunArgs>),
     /// Serve the OpenAI, TGI and LocalAI APIs over HTTP
-    #[command(after_help = "The flags and variables of vLLM, TGI and LocalAI work too: see docs/flags.md.")]
+    #[command(
+        after_help = "The flags and variables of vLLM, TGI and LocalAI work too: see docs/flags.md."
+    )]
     Serve(Box<serve::ServeArgs>),
     /// Answer a file of requests, or one question about each picture in a folder
     #[command(visible_alias = "run-batch")]
@@ -64,8 +66,17 @@ fn run(arguments: Vec<OsString>) -> Result<()> {
     let matches = Cli::command().get_matches_from(&translated.arguments);
     match Cli::from_arg_matches(&matches)?.command {
         Command::Run(arguments) => {
-            let ends_with_question = translated.arguments.iter().rev().skip(1).any(|word| word == "--");
-            run::run(*arguments, matches.subcommand_matches("run").unwrap_or(&matches), ends_with_question)
+            let ends_with_question = translated
+                .arguments
+                .iter()
+                .rev()
+                .skip(1)
+                .any(|word| word == "--");
+            run::run(
+                *arguments,
+                matches.subcommand_matches("run").unwrap_or(&matches),
+                ends_with_question,
+            )
         }
         Command::Serve(arguments) => serve::serve(&arguments, &translated.notices),
         Command::Batch(arguments) => batch::batch(*arguments, &translated.notices),
@@ -92,17 +103,32 @@ pub fn run_command(arguments: Vec<OsString>) -> u8 {
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 /// Reads the flags of `serve` for a caller in this process. Also returns the notices about them.
 fn parse_serve(flags: Vec<String>) -> Result<(Box<serve::ServeArgs>, Vec<String>)> {
-    let words = ["tapetum".to_owned(), "serve".to_owned()].into_iter().chain(flags);
+    let words = ["tapetum".to_owned(), "serve".to_owned()]
+        .into_iter()
+        .chain(flags);
     let translated = translate(words.map(OsString::from).collect())?;
     let first_line = |error: clap::Error| {
-        anyhow!("{}", error.to_string().trim_start_matches("error: ").lines().next().unwrap_or_default())
+        anyhow!(
+            "{}",
+            error
+                .to_string()
+                .trim_start_matches("error: ")
+                .lines()
+                .next()
+                .unwrap_or_default()
+        )
     };
-    match Cli::try_parse_from(translated.arguments).map_err(first_line)?.command {
+    match Cli::try_parse_from(translated.arguments)
+        .map_err(first_line)?
+        .command
+    {
         Command::Serve(arguments) => Ok((arguments, translated.notices)),
         _ => Err(anyhow!("these are not the flags of serve")),
     }

@@ -78,7 +78,12 @@ struct ServerFlags {
     #[arg(long, value_name = "HOST", num_args = 1..)]
     allowed_media_domains: Vec<String>,
     /// Whether a picture's URL may redirect
-    #[arg(long, value_name = "BOOL", default_value = "true", env = "VLLM_MEDIA_URL_ALLOW_REDIRECTS")]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        default_value = "true",
+        env = "VLLM_MEDIA_URL_ALLOW_REDIRECTS"
+    )]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     media_url_allow_redirects: bool,
     /// The folder that file:// pictures may come from
@@ -174,21 +179,45 @@ fn trust(settings: &mut Settings) {
 
 impl ServeArgs {
     pub fn start_log(&self, default: LevelFilter, notices: &[String]) {
-        super::logging::start(self.server.log_level.unwrap_or(default), self.server.json_output, notices);
+        super::logging::start(
+            self.server.log_level.unwrap_or(default),
+            self.server.json_output,
+            notices,
+        );
     }
 
     /// With `trusted`, the requests are the user's own, so what guards a server against strangers does not apply.
     pub fn configure(&self, trusted: bool) -> Result<(Settings, Models)> {
         let configs = self.model_configs()?;
         let mut settings = self.settings()?;
-        let request_bytes = if trusted { 0 } else { settings.service.waiting_bytes };
+        let request_bytes = if trusted {
+            0
+        } else {
+            settings.service.waiting_bytes
+        };
         if trusted {
             trust(&mut settings);
         }
-        let device = self.engine.device.open(configs.iter().filter_map(|config| config.threads).max())?;
-        let (options, files) =
-            (EngineOptions { request_bytes, ..self.engine.options(&self.pictures) }, self.files.clone());
-        Ok((settings, Models::new(configs, device, options, Box::new(move |source| files.read_spec(source)))?))
+        let device = self
+            .engine
+            .device
+            .open(configs.iter().filter_map(|config| config.threads).max())?;
+        let (options, files) = (
+            EngineOptions {
+                request_bytes,
+                ..self.engine.options(&self.pictures)
+            },
+            self.files.clone(),
+        );
+        Ok((
+            settings,
+            Models::new(
+                configs,
+                device,
+                options,
+                Box::new(move |source| files.read_spec(source)),
+            )?,
+        ))
     }
 
     fn single_model(&self) -> Option<&String> {
@@ -198,29 +227,54 @@ impl ServeArgs {
     fn model_configs(&self) -> Result<Vec<ModelConfig>> {
         let mut configs = Vec::new();
         if let Some(source) = self.single_model() {
-            let names =
-                if self.served_model_name.is_empty() { vec![source.clone()] } else { self.served_model_name.clone() };
-            configs.push(ModelConfig { names, source: source.clone(), ..ModelConfig::default() });
+            let names = if self.served_model_name.is_empty() {
+                vec![source.clone()]
+            } else {
+                self.served_model_name.clone()
+            };
+            configs.push(ModelConfig {
+                names,
+                source: source.clone(),
+                ..ModelConfig::default()
+            });
         }
-        configs.extend(model_files::read_configs(self.models_path.as_deref(), self.config_file.as_deref())?);
-        ensure!(!configs.is_empty(), "no model is given; try: tapetum serve HuggingFaceTB/SmolVLM-256M-Instruct");
+        configs.extend(model_files::read_configs(
+            self.models_path.as_deref(),
+            self.config_file.as_deref(),
+        )?);
+        ensure!(
+            !configs.is_empty(),
+            "no model is given; try: tapetum serve HuggingFaceTB/SmolVLM-256M-Instruct"
+        );
         Ok(configs)
     }
 
     fn settings(&self) -> Result<Settings> {
-        let (Self { server: flags, limits, .. }, single) = (self, self.single_model());
+        let (
+            Self {
+                server: flags,
+                limits,
+                ..
+            },
+            single,
+        ) = (self, self.single_model());
         // One request of the largest size, as a body twice and then as pictures, must always find room.
         let waiting_bytes = limits
             .max_waiting_bytes
             .unwrap_or(DEFAULT_WAITING_BYTES.min(available_bytes() / 4))
             .max(3 * limits.max_body_bytes);
         if let Some(folder) = &flags.allowed_local_media_path {
-            folder
-                .read_dir()
-                .with_context(|| format!("could not open --allowed-local-media-path {}", folder.display()))?;
+            folder.read_dir().with_context(|| {
+                format!(
+                    "could not open --allowed-local-media-path {}",
+                    folder.display()
+                )
+            })?;
         }
         let is_tgi = flags.dialect == Dialect::Tgi;
-        let queued = limits.max_num_queued_reqs.map(|queued| queued as usize + self.engine.max_num_seqs);
+        let queued = limits
+            .max_num_queued_reqs
+            .map(|queued| queued as usize + self.engine.max_num_seqs);
         Ok(Settings {
             host: flags.host.clone(),
             port: flags.port.unwrap_or(if is_tgi {
@@ -239,11 +293,10 @@ impl ServeArgs {
             serves_playground: !flags.disable_webui,
             serves_metrics: !flags.disable_metrics_endpoint,
             service: service::Settings {
-                concurrent_requests: limits.max_concurrent_requests.or(queued).unwrap_or(if is_tgi {
-                    128
-                } else {
-                    1024
-                }),
+                concurrent_requests: limits
+                    .max_concurrent_requests
+                    .or(queued)
+                    .unwrap_or(if is_tgi { 128 } else { 1024 }),
                 waiting_bytes,
                 fetch: FetchPolicy {
                     timeout: limits.image_fetch_timeout,

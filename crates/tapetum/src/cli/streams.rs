@@ -71,8 +71,13 @@ struct Queue {
     is_stalled: bool,
 }
 
-static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, dropped: 0, is_draining: false, is_stalled: false });
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    lines: VecDeque::new(),
+    bytes: 0,
+    dropped: 0,
+    is_draining: false,
+    is_stalled: false,
+});
 static DRAINED: Condvar = Condvar::new();
 
 fn queue() -> MutexGuard<'static, Queue> {
@@ -94,7 +99,10 @@ impl Write for Stderr {
         }
         // The thread ends when the queue is empty, so that a Python process which forks does not leave it behind.
         if !queue.is_draining {
-            queue.is_draining = std::thread::Builder::new().name("log".to_owned()).spawn(drain).is_ok();
+            queue.is_draining = std::thread::Builder::new()
+                .name("log".to_owned())
+                .spawn(drain)
+                .is_ok();
         }
         if !queue.is_stalled {
             wait_until_drained(queue, STALL);

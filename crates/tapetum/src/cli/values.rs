@@ -13,8 +13,17 @@ use crate::server::read_layout_options;
 
 /// At least 1. As in vLLM, `1k` is 1000 and `1K` is 1024.
 pub fn count(text: &str) -> Result<usize, String> {
-    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1048576.0), ('g', 1e9), ('G', 1073741824.0)];
-    let suffixed = units.into_iter().find_map(|(suffix, unit)| Some((text.trim().strip_suffix(suffix)?, unit)));
+    let units = [
+        ('k', 1e3),
+        ('K', 1024.0),
+        ('m', 1e6),
+        ('M', 1048576.0),
+        ('g', 1e9),
+        ('G', 1073741824.0),
+    ];
+    let suffixed = units
+        .into_iter()
+        .find_map(|(suffix, unit)| Some((text.trim().strip_suffix(suffix)?, unit)));
     let (digits, unit) = suffixed.unwrap_or((text.trim(), 1.0));
     let number = digits
         .parse::<f64>()
@@ -32,12 +41,22 @@ pub fn count(text: &str) -> Result<usize, String> {
 pub struct Context(pub Option<usize>);
 
 pub fn context(text: &str) -> Result<Context, String> {
-    if ["auto", "-1"].contains(&text) { Ok(Context(None)) } else { count(text).map(|tokens| Context(Some(tokens))) }
+    if ["auto", "-1"].contains(&text) {
+        Ok(Context(None))
+    } else {
+        count(text).map(|tokens| Context(Some(tokens)))
+    }
 }
 
 pub fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse().ok().filter(|seconds| (1e-3..=1e6).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected seconds, from 0.001 to 1000000".to_owned())
+    let seconds = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|seconds| (1e-3..=1e6).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "expected seconds, from 0.001 to 1000000".to_owned())
 }
 
 #[derive(Clone, Copy)]
@@ -82,8 +101,12 @@ pub fn quantization(text: &str) -> Result<String, String> {
 }
 
 pub fn log_level(text: &str) -> Result<LevelFilter, String> {
-    let name = text.to_lowercase().replace("warning", "warn").replace("critical", "error");
-    name.parse().map_err(|_| "expected error, warning, info, debug or trace".to_owned())
+    let name = text
+        .to_lowercase()
+        .replace("warning", "warn")
+        .replace("critical", "error");
+    name.parse()
+        .map_err(|_| "expected error, warning, info, debug or trace".to_owned())
 }
 
 /// `None` where only other kinds of media are named.
@@ -92,32 +115,55 @@ pub struct PictureLimit(pub Option<usize>);
 
 /// `4`, `image=4,video=0`, `{"image": 4}` or `{"image": {"count": 4}}`.
 pub fn picture_limit(text: &str) -> Result<PictureLimit, String> {
-    let wrong = || r#"expected a number of pictures, such as 4, image=4 or {"image": 4}"#.to_owned();
-    let number =
-        |value: &Value| value.get("count").unwrap_or(value).to_string().trim_matches('"').parse().map_err(|_| wrong());
+    let wrong =
+        || r#"expected a number of pictures, such as 4, image=4 or {"image": 4}"#.to_owned();
+    let number = |value: &Value| {
+        value
+            .get("count")
+            .unwrap_or(value)
+            .to_string()
+            .trim_matches('"')
+            .parse()
+            .map_err(|_| wrong())
+    };
     let limit = match serde_json::from_str::<Value>(text) {
         Ok(Value::Object(kinds)) => kinds.get("image").map(number).transpose()?,
         Ok(other) => Some(number(&other)?),
         Err(_) => {
-            let pairs: Vec<(&str, &str)> =
-                text.split(',').map(|pair| pair.split_once('=')).collect::<Option<_>>().ok_or_else(wrong)?;
+            let pairs: Vec<(&str, &str)> = text
+                .split(',')
+                .map(|pair| pair.split_once('='))
+                .collect::<Option<_>>()
+                .ok_or_else(wrong)?;
             let pictures = pairs.iter().find(|(kind, _)| kind.trim() == "image");
-            pictures.map(|(_, count)| count.trim().parse().map_err(|_| wrong())).transpose()?
+            pictures
+                .map(|(_, count)| count.trim().parse().map_err(|_| wrong()))
+                .transpose()?
         }
     };
     Ok(PictureLimit(limit))
 }
 
 pub fn layout_options(text: &str) -> Result<LayoutOptions, String> {
-    let value: Value = serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))?;
-    read_layout_options(&Field::root(&value), LayoutOptions::default()).map_err(|error| error.message)
+    let value: Value =
+        serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))?;
+    read_layout_options(&Field::root(&value), LayoutOptions::default())
+        .map_err(|error| error.message)
 }
 
 /// Each value may itself be a JSON list, or be separated by commas.
 pub fn list(values: &[String]) -> Vec<String> {
     let split = |value: &String| {
-        serde_json::from_str(value)
-            .unwrap_or_else(|_| value.split(',').map(|item| item.trim().to_owned()).collect::<Vec<_>>())
+        serde_json::from_str(value).unwrap_or_else(|_| {
+            value
+                .split(',')
+                .map(|item| item.trim().to_owned())
+                .collect::<Vec<_>>()
+        })
     };
-    values.iter().flat_map(split).filter(|item| !item.is_empty()).collect()
+    values
+        .iter()
+        .flat_map(split)
+        .filter(|item| !item.is_empty())
+        .collect()
 }

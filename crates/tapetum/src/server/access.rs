@@ -28,8 +28,12 @@ fn read_origin(given: &str) -> Result<String> {
     if given == ANY || given == "null" {
         return Ok(given.to_owned());
     }
-    let url = url::Url::parse(given).ok().filter(|url| url.has_host() && ["", "/"].contains(&url.path()));
-    let origin = url.map(|url| url[..url::Position::BeforePath].to_lowercase()).unwrap_or_default();
+    let url = url::Url::parse(given)
+        .ok()
+        .filter(|url| url.has_host() && ["", "/"].contains(&url.path()));
+    let origin = url
+        .map(|url| url[..url::Position::BeforePath].to_lowercase())
+        .unwrap_or_default();
     ensure!(
         !origin.is_empty() && !origin.contains(ANY),
         "{given:?} is not an origin, such as https://app.example, or *"
@@ -39,18 +43,34 @@ fn read_origin(given: &str) -> Result<String> {
 
 fn host_name(authority: &str) -> Option<String> {
     let authority: Authority = authority.parse().ok()?;
-    Some(authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_lowercase())
+    Some(
+        authority
+            .host()
+            .trim_matches(['[', ']'])
+            .trim_end_matches('.')
+            .to_lowercase(),
+    )
 }
 
 fn read_host(given: &str) -> Result<String> {
-    let name = if given == ANY || given.parse::<IpAddr>().is_ok() { Some(given.to_owned()) } else { host_name(given) };
+    let name = if given == ANY || given.parse::<IpAddr>().is_ok() {
+        Some(given.to_owned())
+    } else {
+        host_name(given)
+    };
     name.filter(|name| name == ANY || !name.contains(ANY))
-        .ok_or_else(|| anyhow::anyhow!("--allowed-hosts has {given:?}, but takes names such as llm.example, or *"))
+        .ok_or_else(|| {
+            anyhow::anyhow!(
+                "--allowed-hosts has {given:?}, but takes names such as llm.example, or *"
+            )
+        })
 }
 
 /// Empty if it is not text.
 pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+    headers
+        .get(name)
+        .map(|value| value.to_str().unwrap_or_default())
 }
 
 /// Whether the server itself has served the page. A proxy may have changed `Host`, so there are other ways to tell.
@@ -62,18 +82,31 @@ pub fn is_own_page(origin: &str, headers: &HeaderMap) -> bool {
     let authority = origin.split_once("://").map(|(_, authority)| authority);
     let is_named_by = |name: &str| {
         let first = text(headers, name).and_then(|hosts| hosts.split(',').next());
-        first.zip(authority).is_some_and(|(host, authority)| host.trim().eq_ignore_ascii_case(authority))
+        first
+            .zip(authority)
+            .is_some_and(|(host, authority)| host.trim().eq_ignore_ascii_case(authority))
     };
-    is_named_by("host") || is_named_by("x-forwarded-host") || headers.contains_key(PLAYGROUND_HEADER)
+    is_named_by("host")
+        || is_named_by("x-forwarded-host")
+        || headers.contains_key(PLAYGROUND_HEADER)
 }
 
 impl Access {
     pub fn new(keys: Vec<String>, origins: &[String], hosts: &[String]) -> Result<Self> {
-        ensure!(keys.iter().all(|key| !key.trim().is_empty()), "--api-key is empty; give a key, or leave the flag out");
+        ensure!(
+            keys.iter().all(|key| !key.trim().is_empty()),
+            "--api-key is empty; give a key, or leave the flag out"
+        );
         Ok(Self {
             keys: keys.iter().map(|key| key.trim().to_owned()).collect(),
-            origins: origins.iter().map(|origin| read_origin(origin)).collect::<Result<_>>()?,
-            hosts: hosts.iter().map(|host| read_host(host)).collect::<Result<_>>()?,
+            origins: origins
+                .iter()
+                .map(|origin| read_origin(origin))
+                .collect::<Result<_>>()?,
+            hosts: hosts
+                .iter()
+                .map(|host| read_host(host))
+                .collect::<Result<_>>()?,
         })
     }
 
@@ -82,7 +115,9 @@ impl Access {
     }
 
     pub fn allows_origin(&self, origin: &str) -> bool {
-        self.origins.iter().any(|allowed| allowed == ANY || allowed.eq_ignore_ascii_case(origin))
+        self.origins
+            .iter()
+            .any(|allowed| allowed == ANY || allowed.eq_ignore_ascii_case(origin))
     }
 
     /// A page can point its own name at this machine, and is then of the server's origin. It cannot do so with an
@@ -92,7 +127,9 @@ impl Access {
         if !is_guarded || self.hosts.iter().any(|allowed| allowed == ANY) {
             return true;
         }
-        let Some(name) = host_name(authority) else { return false };
+        let Some(name) = host_name(authority) else {
+            return false;
+        };
         name.parse::<IpAddr>().is_ok()
             || name.rsplit('.').next() == Some("localhost")
             || name.eq_ignore_ascii_case(own_name)
@@ -101,8 +138,16 @@ impl Access {
     }
 
     pub fn key_number(&self, headers: &HeaderMap) -> Option<KeyNumber> {
-        let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
-        let is_sent = |key: &String| constant_time_eq::constant_time_eq(key.as_bytes(), token.trim_ascii());
-        self.keys.iter().position(is_sent).filter(|_| scheme.eq_ignore_ascii_case(b"Bearer ")).map(KeyNumber)
+        let (scheme, token) = headers
+            .get(header::AUTHORIZATION)?
+            .as_bytes()
+            .split_at_checked("Bearer ".len())?;
+        let is_sent =
+            |key: &String| constant_time_eq::constant_time_eq(key.as_bytes(), token.trim_ascii());
+        self.keys
+            .iter()
+            .position(is_sent)
+            .filter(|_| scheme.eq_ignore_ascii_case(b"Bearer "))
+            .map(KeyNumber)
     }
 }

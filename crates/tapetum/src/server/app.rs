@@ -7,7 +7,13 @@ use super::settings::{Dialect, Settings};
 use crate::field::Field;
 use crate::service::{Error, Kind, Models, Result, Served, Service};
 
-const TGI_ROUTES: [&str; 5] = ["/", "/generate", "/generate_stream", "/chat_tokenize", "/info"];
+const TGI_ROUTES: [&str; 5] = [
+    "/",
+    "/generate",
+    "/generate_stream",
+    "/chat_tokenize",
+    "/info",
+];
 
 pub struct App {
     pub service: Arc<Service>,
@@ -19,7 +25,10 @@ pub struct App {
 
 /// In seconds since 1970.
 pub fn now() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    std::time::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs()
 }
 
 impl App {
@@ -34,7 +43,11 @@ impl App {
     }
 
     pub fn dialect_of(&self, path: &str) -> Dialect {
-        if TGI_ROUTES.contains(&path) { Dialect::Tgi } else { self.settings.dialect }
+        if TGI_ROUTES.contains(&path) {
+            Dialect::Tgi
+        } else {
+            self.settings.dialect
+        }
     }
 
     /// The model that a request's `model` field means. Blocks while it loads.
@@ -42,11 +55,16 @@ impl App {
         let models = &self.service.models;
         let name = field.text()?.filter(|name| !name.is_empty());
         let means_any = dialect == Dialect::Tgi || matches!(name, Some("tgi" | "dummy"));
-        let name = if means_any && models.configs().len() == 1 { None } else { name };
+        let name = if means_any && models.configs().len() == 1 {
+            None
+        } else {
+            name
+        };
         models.get(name).map_err(|error| match error.kind {
-            Kind::NotFound => {
-                Error { kind: Kind::NotFound, ..field.wrong(format!("a model that is served: {}", models.names())) }
-            }
+            Kind::NotFound => Error {
+                kind: Kind::NotFound,
+                ..field.wrong(format!("a model that is served: {}", models.names()))
+            },
             _ => error,
         })
     }

@@ -54,7 +54,11 @@ impl Embedded {
                 upkept.metrics.upkeep();
             }
         });
-        Ok(Self { app, router, runtime: Some(runtime) })
+        Ok(Self {
+            app,
+            router,
+            runtime: Some(runtime),
+        })
     }
 
     pub fn models(&self) -> &Models {
@@ -63,7 +67,9 @@ impl Embedded {
 
     /// The model that answers a request with this `model` field. May block while it loads.
     pub fn model(&self, name: Option<&str>) -> Option<Arc<Served>> {
-        self.app.model(&Field::root(&name.into()), self.app.settings.dialect).ok()
+        self.app
+            .model(&Field::root(&name.into()), self.app.settings.dialect)
+            .ok()
     }
 
     /// Returns at once. In the body, the picture URL `attachment:N` means `pictures[N]`.
@@ -75,24 +81,42 @@ impl Embedded {
         body: Vec<u8>,
         pictures: Vec<Vec<u8>>,
     ) -> Result<Reply> {
-        let request = headers.iter().fold(Request::builder(), |request, (name, value)| request.header(name, value));
-        let request =
-            request.method(method).uri(path).extension(Attachments(pictures.into())).body(Body::from(body))?;
-        let (response, (sender, parts)) =
-            (TowerToHyperService::new(self.router.clone()).call(request), mpsc::channel());
-        let task = self.runtime.as_ref().context("the engine is closed")?.spawn(async move {
-            let Ok(response) = response.await;
-            let headers = response
-                .headers()
-                .iter()
-                .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
-            let _ = sender.send(Part::Head(response.status().as_u16(), headers.collect()));
-            let mut body = response.into_body().into_data_stream();
-            while let Some(Ok(bytes)) = body.next().await {
-                let _ = sender.send(Part::Body(bytes));
-            }
-        });
-        Ok(Reply { parts: Mutex::new(parts), task: task.abort_handle() })
+        let request = headers
+            .iter()
+            .fold(Request::builder(), |request, (name, value)| {
+                request.header(name, value)
+            });
+        let request = request
+            .method(method)
+            .uri(path)
+            .extension(Attachments(pictures.into()))
+            .body(Body::from(body))?;
+        let (response, (sender, parts)) = (
+            TowerToHyperService::new(self.router.clone()).call(request),
+            mpsc::channel(),
+        );
+        let task = self
+            .runtime
+            .as_ref()
+            .context("the engine is closed")?
+            .spawn(async move {
+                let Ok(response) = response.await;
+                let headers = response.headers().iter().map(|(name, value)| {
+                    (
+                        name.to_string(),
+                        String::from_utf8_lossy(value.as_bytes()).into(),
+                    )
+                });
+                let _ = sender.send(Part::Head(response.status().as_u16(), headers.collect()));
+                let mut body = response.into_body().into_data_stream();
+                while let Some(Ok(bytes)) = body.next().await {
+                    let _ = sender.send(Part::Body(bytes));
+                }
+            });
+        Ok(Reply {
+            parts: Mutex::new(parts),
+            task: task.abort_handle(),
+        })
     }
 
     pub fn post(&self, path: &str, body: &Value, pictures: Vec<Vec<u8>>) -> Result<Reply> {
@@ -104,31 +128,54 @@ impl Drop for Embedded {
     /// Waits until the model is freed. A runtime may not be dropped within another, which the caller may be in.
     fn drop(&mut self) {
         let runtime = self.runtime.take();
-        let _ = std::thread::spawn(|| runtime.map(|runtime| runtime.shutdown_timeout(Duration::from_secs(1)))).join();
+        let _ = std::thread::spawn(|| {
+            runtime.map(|runtime| runtime.shutdown_timeout(Duration::from_secs(1)))
+        })
+        .join();
     }
 }
 
 impl Reply {
     /// `None` if nothing has come in that time.
     pub fn next_within(&self, patience: Duration) -> Option<Part> {
-        match self.parts.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(patience) {
+        match self
+            .parts
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .recv_timeout(patience)
+        {
             Err(RecvTimeoutError::Timeout) => None,
             received => Some(received.unwrap_or(Part::End)),
         }
     }
 
     pub fn next(&self) -> Part {
-        self.parts.lock().unwrap_or_else(PoisonError::into_inner).recv().unwrap_or(Part::End)
+        self.parts
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .recv()
+            .unwrap_or(Part::End)
     }
 
     pub fn status(&self) -> Result<u16> {
-        if let Part::Head(status, _) = self.next() { Ok(status) } else { anyhow::bail!("the engine has stopped") }
+        if let Part::Head(status, _) = self.next() {
+            Ok(status)
+        } else {
+            anyhow::bail!("the engine has stopped")
+        }
     }
 
     /// Waits for the rest of the body.
     pub fn json(&self) -> Result<Value> {
-        let parts = std::iter::from_fn(|| if let Part::Body(bytes) = self.next() { Some(bytes) } else { None });
-        serde_json::from_slice(&parts.collect::<Vec<_>>().concat()).context("the engine has stopped")
+        let parts = std::iter::from_fn(|| {
+            if let Part::Body(bytes) = self.next() {
+                Some(bytes)
+            } else {
+                None
+            }
+        });
+        serde_json::from_slice(&parts.collect::<Vec<_>>().concat())
+            .context("the engine has stopped")
     }
 
     pub fn cancel(&self) {

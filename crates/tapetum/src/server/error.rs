@@ -62,7 +62,11 @@ pub struct Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        Self { error, dialect: None, as_event: false }
+        Self {
+            error,
+            dialect: None,
+            as_event: false,
+        }
     }
 }
 

@@ -8,9 +8,17 @@ use futures_util::{Stream, StreamExt};
 use serde_json::Value;
 
 /// A stream that no proxy should hold back.
-pub fn event_stream(headers: HeaderMap, events: impl Stream<Item = sse::Event> + Send + 'static) -> Response {
+pub fn event_stream(
+    headers: HeaderMap,
+    events: impl Stream<Item = sse::Event> + Send + 'static,
+) -> Response {
     let unbuffered = [("x-accel-buffering", HeaderValue::from_static("no"))];
-    (headers, unbuffered, Sse::new(events.map(Ok::<_, Infallible>))).into_response()
+    (
+        headers,
+        unbuffered,
+        Sse::new(events.map(Ok::<_, Infallible>)),
+    )
+        .into_response()
 }
 
 pub fn data(json: &Value) -> sse::Event {

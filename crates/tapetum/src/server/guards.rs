@@ -26,8 +26,10 @@ fn turn_away(app: &App, request: Request, error: Error) -> Response {
 pub async fn check_caller(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let access = &app.settings.access;
     let headers = request.headers();
-    let is_foreign_host = |host: &str| !access.allows_host(host, app.is_on_loopback, &app.settings.host);
-    let is_foreign_page = |origin: &str| !access.allows_origin(origin) && !is_own_page(origin, headers);
+    let is_foreign_host =
+        |host: &str| !access.allows_host(host, app.is_on_loopback, &app.settings.host);
+    let is_foreign_page =
+        |origin: &str| !access.allows_origin(origin) && !is_own_page(origin, headers);
     let problem = if text(headers, "host").is_some_and(is_foreign_host) {
         "this server does not answer to that `Host`; add it to --allowed-hosts"
     } else if text(headers, "origin").is_some_and(is_foreign_page) {
@@ -43,7 +45,11 @@ pub fn cors(app: &Arc<App>) -> CorsLayer {
     let origins = if app.settings.access.allows_any_origin() {
         AllowOrigin::any()
     } else {
-        AllowOrigin::predicate(move |origin, _| app.settings.access.allows_origin(origin.to_str().unwrap_or_default()))
+        AllowOrigin::predicate(move |origin, _| {
+            app.settings
+                .access
+                .allows_origin(origin.to_str().unwrap_or_default())
+        })
     };
     CorsLayer::new()
         .allow_origin(origins)
@@ -62,7 +68,10 @@ pub async fn check_key(State(app): State<Arc<App>>, mut request: Request, next: 
     if let Some(number) = access.key_number(request.headers()) {
         request.extensions_mut().insert(number);
     } else if !is_open && !access.keys.is_empty() {
-        let error = Error::new(Kind::Unauthorized, "send this server's key as `Authorization: Bearer KEY`");
+        let error = Error::new(
+            Kind::Unauthorized,
+            "send this server's key as `Authorization: Bearer KEY`",
+        );
         return turn_away(&app, request, error);
     }
     next.run(request).await

@@ -9,9 +9,13 @@ use tapetum_kernels::PAGE_TOKENS;
 
 use crate::service::{Models, labels};
 
-const SECONDS: [f64; 18] =
-    [0.001, 0.005, 0.01, 0.02, 0.04, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0];
-const TOKENS: [f64; 15] = [1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1e3, 2e3, 5e3, 1e4, 2e4, 1e5];
+const SECONDS: [f64; 18] = [
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0,
+    160.0, 640.0,
+];
+const TOKENS: [f64; 15] = [
+    1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1e3, 2e3, 5e3, 1e4, 2e4, 1e5,
+];
 
 pub struct Metrics(PrometheusHandle);
 
@@ -21,7 +25,9 @@ impl Metrics {
         static HANDLE: OnceLock<PrometheusHandle> = OnceLock::new();
         let builder = PrometheusBuilder::new().set_buckets(&SECONDS)?;
         let builder = builder.set_buckets_for_metric(Matcher::Suffix("_tokens".into()), &TOKENS)?;
-        let recorder = builder.set_buckets_for_metric(Matcher::Suffix("_length".into()), &TOKENS)?.build_recorder();
+        let recorder = builder
+            .set_buckets_for_metric(Matcher::Suffix("_length".into()), &TOKENS)?
+            .build_recorder();
         let install = || {
             let handle = recorder.handle();
             let _ = metrics::set_global_recorder(recorder);
@@ -39,8 +45,8 @@ impl Metrics {
         let (mut all_waiting, mut all_running, mut all_tokens) = (0.0, 0.0, 0.0);
         for model in models.loaded() {
             let (name, load) = (model.name(), model.engine.current_load());
-            let [waiting, running, pages] =
-                [&load.waiting, &load.running, &load.used_pages].map(|count| count.load(Relaxed) as f64);
+            let [waiting, running, pages] = [&load.waiting, &load.running, &load.used_pages]
+                .map(|count| count.load(Relaxed) as f64);
             gauge!("vllm:num_requests_waiting", labels(name)).set(waiting);
             gauge!("vllm:num_requests_running", labels(name)).set(running);
             gauge!("vllm:kv_cache_usage_perc", labels(name)).set(pages / load.pages as f64);
@@ -49,8 +55,11 @@ impl Metrics {
             shape.push(Label::new("block_size", PAGE_TOKENS.to_string()));
             shape.push(Label::new("num_gpu_blocks", load.pages.to_string()));
             gauge!("vllm:cache_config_info", shape).set(1);
-            (all_waiting, all_running, all_tokens) =
-                (all_waiting + waiting, all_running + running, all_tokens + pages * PAGE_TOKENS as f64);
+            (all_waiting, all_running, all_tokens) = (
+                all_waiting + waiting,
+                all_running + running,
+                all_tokens + pages * PAGE_TOKENS as f64,
+            );
         }
         gauge!("tgi_queue_size").set(all_waiting);
         gauge!("tgi_batch_current_size").set(all_running);

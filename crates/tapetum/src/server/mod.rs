@@ -43,7 +43,11 @@ const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The model has the cores. This runtime only moves bytes, and slower work goes to its blocking threads.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_multi_thread().worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build()
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build()
 }
 
 pub fn serve(settings: Settings, models: Models) -> Result<()> {
@@ -56,8 +60,9 @@ pub fn serve(settings: Settings, models: Models) -> Result<()> {
 async fn run(settings: Settings, models: Models) -> Result<()> {
     let Settings { host, port, .. } = &settings;
     let listener = TcpListener::bind((host.as_str(), *port)).await;
-    let listener =
-        listener.with_context(|| format!("could not listen on {host}:{port}; choose another --host or --port"))?;
+    let listener = listener.with_context(|| {
+        format!("could not listen on {host}:{port}; choose another --host or --port")
+    })?;
     let address = listener.local_addr()?;
     let app = Arc::new(App::new(settings, models, address.ip().is_loopback())?);
     let server = accept(listener, routes::router(&app), &app);
@@ -65,8 +70,11 @@ async fn run(settings: Settings, models: Models) -> Result<()> {
     let supervise = async {
         let service = Arc::clone(&app.service);
         tokio::task::spawn_blocking(move || service.start()).await??;
-        let hint =
-            if address.ip().is_loopback() { ", for this machine only (--host 0.0.0.0 opens it to others)" } else { "" };
+        let hint = if address.ip().is_loopback() {
+            ", for this machine only (--host 0.0.0.0 opens it to others)"
+        } else {
+            ""
+        };
         tracing::info!("listening on http://{address}{hint}");
         while app.service.check_health().is_ok() {
             app.metrics.upkeep();
@@ -88,17 +96,21 @@ async fn run(settings: Settings, models: Models) -> Result<()> {
 
 /// Serves connections until a signal comes, and then until their requests have finished.
 async fn accept(mut listener: TcpListener, router: axum::Router, app: &App) {
-    let (connections, mut http) = (GracefulShutdown::new(), hyper::server::conn::http1::Builder::new());
-    http.timer(TokioTimer::new()).header_read_timeout(app.settings.limits.body_timeout);
+    let (connections, mut http) = (
+        GracefulShutdown::new(),
+        hyper::server::conn::http1::Builder::new(),
+    );
+    http.timer(TokioTimer::new())
+        .header_read_timeout(app.settings.limits.body_timeout);
     let mut stop = std::pin::pin!(signal());
     loop {
-        let (stream, _) =
-            tokio::select! { accepted = Listener::accept(&mut listener) => accepted, () = &mut stop => break };
+        let (stream, _) = tokio::select! { accepted = Listener::accept(&mut listener) => accepted, () = &mut stop => break };
         // A token is a small write, which must not wait for the next.
         let _ = stream.set_nodelay(true);
-        tokio::spawn(
-            connections.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()))),
-        );
+        tokio::spawn(connections.watch(http.serve_connection(
+            TokioIo::new(stream),
+            TowerToHyperService::new(router.clone()),
+        )));
     }
     drop(listener);
     tracing::info!("finishing the running requests; signal again to stop at once");
@@ -118,7 +130,9 @@ async fn accept(mut listener: TcpListener, router: axum::Router, app: &App) {
 /// SIGTERM or Ctrl-C.
 async fn signal() {
     #[cfg(unix)]
-    if let Ok(mut terminate) = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()) {
+    if let Ok(mut terminate) =
+        tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())
+    {
         return tokio::select! { _ = terminate.recv() => {}, _ = tokio::signal::ctrl_c() => {} };
     }
     let _ = tokio::signal::ctrl_c().await;

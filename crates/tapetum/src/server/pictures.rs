@@ -30,10 +30,20 @@ pub fn check_markdown(conversation: &Field<'_>, dialect: Dialect) -> Result<()> 
 
 /// `mm_processor_kwargs`, on top of `base`.
 pub fn read_layout_options(kwargs: &Field<'_>, base: LayoutOptions) -> Result<LayoutOptions> {
-    const KNOWN: [&str; 7] =
-        ["size", "min_pixels", "max_pixels", "do_image_splitting", "max_dynamic_patch", "max_slice_nums", "num_crops"];
+    const KNOWN: [&str; 7] = [
+        "size",
+        "min_pixels",
+        "max_pixels",
+        "do_image_splitting",
+        "max_dynamic_patch",
+        "max_slice_nums",
+        "num_crops",
+    ];
     let size = kwargs.get("size");
-    for (field, known) in [(kwargs, &KNOWN[..]), (&size, &["longest_edge", "shortest_edge"])] {
+    for (field, known) in [
+        (kwargs, &KNOWN[..]),
+        (&size, &["longest_edge", "shortest_edge"]),
+    ] {
         if let Some((key, _)) = field
             .object()?
             .into_iter()
@@ -41,9 +51,10 @@ pub fn read_layout_options(kwargs: &Field<'_>, base: LayoutOptions) -> Result<La
             .find(|(key, value)| !known.contains(&key.as_str()) && !value.is_null())
         {
             let key: String = key.chars().take(60).collect();
-            return Err(field
-                .get(&key)
-                .error(format!("is not implemented for any family here; there are: {}", known.join(", "))));
+            return Err(field.get(&key).error(format!(
+                "is not implemented for any family here; there are: {}",
+                known.join(", ")
+            )));
         }
     }
     let number = |field: Field<'_>| field.count(1..=1 << 30);
@@ -52,10 +63,22 @@ pub fn read_layout_options(kwargs: &Field<'_>, base: LayoutOptions) -> Result<La
         shortest_edge: number(size.get("shortest_edge"))?.or(base.shortest_edge),
         min_pixels: number(kwargs.get("min_pixels"))?.or(base.min_pixels),
         max_pixels: number(kwargs.get("max_pixels"))?.or(base.max_pixels),
-        do_image_splitting: kwargs.get("do_image_splitting").boolean()?.or(base.do_image_splitting),
-        max_dynamic_patch: kwargs.get("max_dynamic_patch").count(1..=MAX_TILES)?.or(base.max_dynamic_patch),
-        max_slice_nums: kwargs.get("max_slice_nums").count(1..=MAX_TILES)?.or(base.max_slice_nums),
-        num_crops: kwargs.get("num_crops").count(1..=MAX_TILES)?.or(base.num_crops),
+        do_image_splitting: kwargs
+            .get("do_image_splitting")
+            .boolean()?
+            .or(base.do_image_splitting),
+        max_dynamic_patch: kwargs
+            .get("max_dynamic_patch")
+            .count(1..=MAX_TILES)?
+            .or(base.max_dynamic_patch),
+        max_slice_nums: kwargs
+            .get("max_slice_nums")
+            .count(1..=MAX_TILES)?
+            .or(base.max_slice_nums),
+        num_crops: kwargs
+            .get("num_crops")
+            .count(1..=MAX_TILES)?
+            .or(base.num_crops),
         ..base
     })
 }
@@ -66,7 +89,10 @@ pub fn read_options(call: &Call, fields: &Field<'_>) -> Result<PictureOptions> {
     unsupported::check_media_io(&fields.get("media_io_kwargs"))?;
     Ok(PictureOptions {
         layout: read_layout_options(&fields.get("mm_processor_kwargs"), base.layout.clone())?,
-        max_tokens: fields.get("max_image_tokens").count(1..=usize::MAX)?.or(base.max_tokens),
+        max_tokens: fields
+            .get("max_image_tokens")
+            .count(1..=usize::MAX)?
+            .or(base.max_tokens),
         fit: base.fit,
     })
 }

@@ -11,6 +11,11 @@ pub fn note(prompt: &Prompt, reply: &mut Value) {
 }
 
 pub fn headers(prompt: &Prompt) -> HeaderMap {
-    let header = prompt.shrunk_to().map(|budget| (HeaderName::from_static("x-images-shrunk-to-tokens"), budget.into()));
+    let header = prompt.shrunk_to().map(|budget| {
+        (
+            HeaderName::from_static("x-images-shrunk-to-tokens"),
+            budget.into(),
+        )
+    });
     header.into_iter().collect()
 }

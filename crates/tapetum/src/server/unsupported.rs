@@ -85,17 +85,30 @@ const MEDIA: [&str; 20] = [
 
 fn refuse_number(field: &Field<'_>, neutral: f64) -> Result<()> {
     let is_neutral = !field.is_set() || field.value.as_f64() == Some(neutral);
-    if is_neutral { Ok(()) } else { Err(field.unimplemented()) }
+    if is_neutral {
+        Ok(())
+    } else {
+        Err(field.unimplemented())
+    }
 }
 
 fn refuse_text(field: &Field<'_>, neutral: &str) -> Result<()> {
-    if !field.is_set() || field.value == neutral { Ok(()) } else { Err(field.unimplemented()) }
+    if !field.is_set() || field.value == neutral {
+        Ok(())
+    } else {
+        Err(field.unimplemented())
+    }
 }
 
 pub fn check_generation(body: &Field<'_>) -> Result<()> {
     body.refuse(&GENERATION)?;
-    NUMBERS.iter().try_for_each(|&(key, neutral)| refuse_number(&body.get(key), neutral))?;
-    refuse_number(&body.get("repetition_detection").get("max_pattern_size"), 0.0)?;
+    NUMBERS
+        .iter()
+        .try_for_each(|&(key, neutral)| refuse_number(&body.get(key), neutral))?;
+    refuse_number(
+        &body.get("repetition_detection").get("max_pattern_size"),
+        0.0,
+    )?;
     refuse_text(&body.get("verbosity"), "medium")?;
     refuse_text(&body.get("text").get("verbosity"), "medium")?;
     body.get("prompt_cache_options").refuse(&["prewarm"])
@@ -105,7 +118,9 @@ pub fn check_generation(body: &Field<'_>) -> Result<()> {
 pub fn check_media(object: &Field<'_>, read: &[&str]) -> Result<()> {
     // Responses has a setting named `image`.
     let is_setting = |field: &Field<'_>| field.value.get("context_compression").is_some();
-    let present = MEDIA.iter().filter(|key| !read.contains(key) && object.value.get(key).is_some());
+    let present = MEDIA
+        .iter()
+        .filter(|key| !read.contains(key) && object.value.get(key).is_some());
     match present.map(|key| object.get(key)).find(|field| !field.is_off() && !is_setting(field)) {
         None => Ok(()),
         Some(stray) => Err(stray.error(
@@ -126,7 +141,9 @@ pub fn check_media_io(kwargs: &Field<'_>) -> Result<()> {
             _ => false,
         };
         if !is_default {
-            return Err(image.get(&key.chars().take(60).collect::<String>()).unimplemented());
+            return Err(image
+                .get(&key.chars().take(60).collect::<String>())
+                .unimplemented());
         }
     }
     Ok(())

@@ -43,7 +43,12 @@ impl Admission {
             arrived: Instant::now(),
             caller,
         };
-        Ok((admission, Waiting { _receiver: receiver }))
+        Ok((
+            admission,
+            Waiting {
+                _receiver: receiver,
+            },
+        ))
     }
 
     /// Blocks on `work`, which is dropped, or never begun, if the caller leaves. Work that fetches needs a Tokio runtime.

@@ -21,7 +21,10 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn new() -> Self {
-        Self { turns: Semaphore::new(REQUESTS_AT_ONCE), leases: Mutex::default() }
+        Self {
+            turns: Semaphore::new(REQUESTS_AT_ONCE),
+            leases: Mutex::default(),
+        }
     }
 
     /// Waits for room. The permit is to be held while fetching.
@@ -41,7 +44,11 @@ impl Backlog {
     fn bytes(&self) -> usize {
         let mut leases = self.leases();
         leases.retain(|lease| lease.strong_count() > 0);
-        leases.iter().filter_map(Weak::upgrade).map(|lease| lease.fetched.bytes()).sum()
+        leases
+            .iter()
+            .filter_map(Weak::upgrade)
+            .map(|lease| lease.fetched.bytes())
+            .sum()
     }
 
     fn leases(&self) -> MutexGuard<'_, Vec<Weak<Lease>>> {

@@ -29,7 +29,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None }
+        Self {
+            kind,
+            message: message.into(),
+            param: None,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -38,7 +42,10 @@ impl Error {
 
     /// `problem` continues a sentence that begins with the field's name.
     pub fn in_field(name: &str, problem: impl std::fmt::Display) -> Self {
-        Self { param: Some(name.to_owned()), ..Self::invalid(format!("`{name}` {problem}")) }
+        Self {
+            param: Some(name.to_owned()),
+            ..Self::invalid(format!("`{name}` {problem}"))
+        }
     }
 }
 

@@ -83,9 +83,14 @@ impl Generation {
     /// The next token of any choice, or `None` once all have finished.
     pub async fn next(&mut self) -> Result<Option<Token>> {
         while let Some(event) = self.events.next().await {
-            let Event::Token(token) = event? else { continue };
+            let Event::Token(token) = event? else {
+                continue;
+            };
             let progress = &mut self.progress[token.choice];
-            let since_last = progress.last_token.replace(Instant::now()).map(|last| last.elapsed());
+            let since_last = progress
+                .last_token
+                .replace(Instant::now())
+                .map(|last| last.elapsed());
             metrics::record_token(&self.model_name, since_last);
             progress.finish.clone_from(&token.finish);
             self.generated += 1;
@@ -126,10 +131,25 @@ impl Drop for Generation {
         };
         metrics::record_outcome(&outcome);
         if self.logs_answer {
-            let Outcome { model, prompt_tokens, cached_tokens, generated, total, .. } = outcome;
+            let Outcome {
+                model,
+                prompt_tokens,
+                cached_tokens,
+                generated,
+                total,
+                ..
+            } = outcome;
             let finish = outcome.reasons[0];
             let seconds = total.as_millis() as f64 / 1e3;
-            tracing::info!(model, prompt_tokens, cached_tokens, generated, finish, seconds, "answered");
+            tracing::info!(
+                model,
+                prompt_tokens,
+                cached_tokens,
+                generated,
+                finish,
+                seconds,
+                "answered"
+            );
         }
     }
 }

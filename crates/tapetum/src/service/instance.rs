@@ -33,7 +33,11 @@ impl Service {
             fetcher: Fetcher::new(settings.fetch.clone()),
             backlog: settings.paces_fetches.then(Backlog::new),
             places: Arc::new(Semaphore::new(settings.concurrent_requests)),
-            seeds: Mutex::new(settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
+            seeds: Mutex::new(
+                settings
+                    .seed
+                    .map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            ),
             is_ready: AtomicBool::new(false),
             settings,
         })
@@ -52,7 +56,12 @@ impl Service {
         if !self.is_ready.load(Relaxed) {
             return Err(Error::new(Kind::Unavailable, "the model is still loading"));
         }
-        if !self.models.loaded().iter().all(|model| model.engine.is_alive()) {
+        if !self
+            .models
+            .loaded()
+            .iter()
+            .all(|model| model.engine.is_alive())
+        {
             return Err(Error::new(Kind::Unavailable, "the engine has stopped"));
         }
         Ok(())
@@ -67,18 +76,27 @@ impl Service {
         self.check_health()?;
         let Ok(place) = Arc::clone(&self.places).try_acquire_owned() else {
             let count = self.settings.concurrent_requests;
-            let message = format!("the server is overloaded: it has {count} requests already; try again");
+            let message =
+                format!("the server is overloaded: it has {count} requests already; try again");
             return Err(Error::new(Kind::Overloaded, message));
         };
-        Ok(Lease { _place: place, fetched: self.waiting_bytes.claim() })
+        Ok(Lease {
+            _place: place,
+            fetched: self.waiting_bytes.claim(),
+        })
     }
 
     /// For a request that brings none.
     pub fn next_seed(&self) -> u64 {
-        self.seeds.lock().unwrap_or_else(PoisonError::into_inner).u64(..)
+        self.seeds
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .u64(..)
     }
 
     pub(super) fn tool_format(&self, model: &Served) -> Option<ToolFormat> {
-        self.settings.tool_format.or_else(|| ToolFormat::of(model.spec()))
+        self.settings
+            .tool_format
+            .or_else(|| ToolFormat::of(model.spec()))
     }
 }

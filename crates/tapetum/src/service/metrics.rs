@@ -6,7 +6,10 @@ use metrics::{Label, counter, histogram};
 
 /// Those that every series of a model has.
 pub fn labels(model: &str) -> Vec<Label> {
-    vec![Label::new("model_name", model.to_owned()), Label::new("engine", "0")]
+    vec![
+        Label::new("model_name", model.to_owned()),
+        Label::new("engine", "0"),
+    ]
 }
 
 pub fn record_first_token(model: &str, wait: Duration) {
@@ -38,7 +41,15 @@ pub struct Outcome<'a> {
 }
 
 pub fn record_outcome(outcome: &Outcome<'_>) {
-    let Outcome { model, prompt_tokens, cached_tokens, generated, queued, total, .. } = *outcome;
+    let Outcome {
+        model,
+        prompt_tokens,
+        cached_tokens,
+        generated,
+        queued,
+        total,
+        ..
+    } = *outcome;
     counter!("tgi_request_count").increment(1);
     for reason in &outcome.reasons {
         let mut with_reason = labels(model);
@@ -62,7 +73,8 @@ pub fn record_outcome(outcome: &Outcome<'_>) {
     histogram!("tgi_request_duration").record(total);
     histogram!("tgi_request_queue_duration").record(queued);
     histogram!("tgi_request_inference_duration").record(inference);
-    histogram!("tgi_request_mean_time_per_token_duration").record(inference.div_f64(generated.max(1) as f64));
+    histogram!("tgi_request_mean_time_per_token_duration")
+        .record(inference.div_f64(generated.max(1) as f64));
     histogram!("tgi_request_input_length").record(prompt_tokens as f64);
     histogram!("tgi_request_generated_tokens").record(generated as f64);
 }

@@ -49,7 +49,11 @@ impl Served {
 
     /// For a reply: the name that its request gave, if that is one of this model's.
     pub fn name_for(&self, asked: Option<&str>) -> &str {
-        self.config.names.iter().find(|name| Some(name.as_str()) == asked).unwrap_or(&self.config.names[0])
+        self.config
+            .names
+            .iter()
+            .find(|name| Some(name.as_str()) == asked)
+            .unwrap_or(&self.config.names[0])
     }
 
     pub fn spec(&self) -> &ModelSpec {
@@ -86,9 +90,13 @@ impl Served {
         // LocalAI's templates leave the BOS token to the tokenizer.
         chat.add_special_tokens = chat.template.is_some();
         if let Some(text) = &self.config.system_prompt {
-            chat.variables.insert("system_prompt".to_owned(), text.as_str().into());
-            if chat.template.is_none() && chat.messages.iter().all(|message| message.role != "system") {
-                chat.messages.insert(0, Message::new("system", Content::Text(text.clone())));
+            chat.variables
+                .insert("system_prompt".to_owned(), text.as_str().into());
+            if chat.template.is_none()
+                && chat.messages.iter().all(|message| message.role != "system")
+            {
+                chat.messages
+                    .insert(0, Message::new("system", Content::Text(text.clone())));
             }
         }
         chat
@@ -121,9 +129,19 @@ impl Models {
         for name in configs.iter().flat_map(|config| &config.names) {
             ensure!(seen.insert(name), "two models are named {name:?}");
         }
-        let (configs, memory) =
-            (configs.into_iter().map(Arc::new).collect(), options.memory.unwrap_or_else(available_bytes));
-        Ok(Self { configs, device, options, read_spec, memory, loaded: Mutex::default(), loading: Mutex::default() })
+        let (configs, memory) = (
+            configs.into_iter().map(Arc::new).collect(),
+            options.memory.unwrap_or_else(available_bytes),
+        );
+        Ok(Self {
+            configs,
+            device,
+            options,
+            read_spec,
+            memory,
+            loaded: Mutex::default(),
+            loading: Mutex::default(),
+        })
     }
 
     pub fn configs(&self) -> &[Arc<ModelConfig>] {
@@ -148,18 +166,29 @@ impl Models {
 
     /// The names that requests may use, as a list in a sentence.
     pub fn names(&self) -> String {
-        self.configs.iter().flat_map(|config| config.names.clone()).collect::<Vec<_>>().join(", ")
+        self.configs
+            .iter()
+            .flat_map(|config| config.names.clone())
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     /// The model of that name, or with no name the first. Blocks while it loads.
     pub fn get(&self, name: Option<&str>) -> Result<Arc<Served>, Error> {
-        let has_name =
-            |config: &Arc<ModelConfig>| name.is_none_or(|name| config.names.iter().any(|known| known == name));
+        let has_name = |config: &Arc<ModelConfig>| {
+            name.is_none_or(|name| config.names.iter().any(|known| known == name))
+        };
         let Some(index) = self.configs.iter().position(has_name) else {
-            return Err(Error::new(Kind::NotFound, format!("no model has that name; there are: {}", self.names())));
+            return Err(Error::new(
+                Kind::NotFound,
+                format!("no model has that name; there are: {}", self.names()),
+            ));
         };
         self.load(index).map_err(|error| {
-            let message = format!("{} could not be loaded: {error:#}", self.configs[index].names[0]);
+            let message = format!(
+                "{} could not be loaded: {error:#}",
+                self.configs[index].names[0]
+            );
             tracing::error!("{message}");
             Error::new(Kind::Unavailable, message)
         })
@@ -167,7 +196,9 @@ impl Models {
 
     fn find(&self, config: &Arc<ModelConfig>) -> Option<Arc<Served>> {
         let mut loaded = self.lock();
-        let index = loaded.iter().position(|served| Arc::ptr_eq(&served.config, config))?;
+        let index = loaded
+            .iter()
+            .position(|served| Arc::ptr_eq(&served.config, config))?;
         loaded[index..].rotate_left(1);
         loaded.last().cloned()
     }
@@ -183,12 +214,23 @@ impl Models {
         }
         let (started, spec) = (Instant::now(), Arc::new((self.read_spec)(&config.source)?));
         let engine = loop {
-            let taken: usize = self.lock().iter().map(|served| served.engine.planned_bytes()).sum();
-            let (context, memory) = (config.context.or(self.options.context), Some(self.memory.saturating_sub(taken)));
+            let taken: usize = self
+                .lock()
+                .iter()
+                .map(|served| served.engine.planned_bytes())
+                .sum();
+            let (context, memory) = (
+                config.context.or(self.options.context),
+                Some(self.memory.saturating_sub(taken)),
+            );
             match Engine::load(
                 Arc::clone(&spec),
                 &self.device,
-                &EngineOptions { context, memory, ..self.options.clone() },
+                &EngineOptions {
+                    context,
+                    memory,
+                    ..self.options.clone()
+                },
             ) {
                 Err(error) if error.is::<MemoryShort>() && self.unload_idlest() => {}
                 result => break result?,
@@ -209,7 +251,14 @@ impl Models {
 
     /// A model is idle when no request holds it.
     fn unload_idlest(&self) -> bool {
-        let idlest = self.lock().extract_if(.., |served| Arc::strong_count(served) == 1).next();
-        idlest.inspect(|served| tracing::info!("unloading {}, which is idle, to make room", served.name())).is_some()
+        let idlest = self
+            .lock()
+            .extract_if(.., |served| Arc::strong_count(served) == 1)
+            .next();
+        idlest
+            .inspect(|served| {
+                tracing::info!("unloading {}, which is idle, to make room", served.name())
+            })
+            .is_some()
     }
 }

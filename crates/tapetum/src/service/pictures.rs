@@ -29,7 +29,10 @@ pub enum Piece<'a> {
 
 impl<'a> Piece<'a> {
     pub fn picture(url: &'a str) -> Self {
-        Self::Picture { source: Source::Url(url), size: OwnSize::default() }
+        Self::Picture {
+            source: Source::Url(url),
+            size: OwnSize::default(),
+        }
     }
 
     /// `None` for a picture.
@@ -44,8 +47,9 @@ impl<'a> Piece<'a> {
 /// Splits text at TGI's `![](source)`.
 pub fn split_markdown(mut text: &str) -> Vec<Piece<'_>> {
     let mut pieces = Vec::new();
-    while let Some((before, (source, after))) =
-        text.split_once("![](").and_then(|(before, rest)| Some((before, rest.split_once(')')?)))
+    while let Some((before, (source, after))) = text
+        .split_once("![](")
+        .and_then(|(before, rest)| Some((before, rest.split_once(')')?)))
     {
         pieces.extend([Piece::Text(before), Piece::picture(source)]);
         text = after;
@@ -60,17 +64,32 @@ pub fn split_markdown(mut text: &str) -> Vec<Piece<'_>> {
 
 /// Splits a raw prompt at `![](source)` and, if pictures are attached, at the placeholders that stand for them: the
 /// family's own or `<image>` for the next one, and `[img-N]` for the Nth from 0.
-pub fn split_raw<'a>(text: &'a str, attached: &[&'a str], model: &Served) -> Result<Vec<Piece<'a>>> {
+pub fn split_raw<'a>(
+    text: &'a str,
+    attached: &[&'a str],
+    model: &Served,
+) -> Result<Vec<Piece<'a>>> {
     model.engine.prompts().check_picture_count(attached.len())?;
     let markers = model.spec().vision().map(|vision| vision.markers());
     let own = markers.map_or("<image>", |markers| &markers.placeholder);
     let placeholder = |rest: &str| -> Option<(usize, Option<usize>)> {
-        let digits =
-            rest.strip_prefix("[img-").and_then(|rest| rest.get(..rest.bytes().take(8).position(|byte| byte == b']')?));
-        let numbered = digits.and_then(|digits| Some((digits.len() + "[img-]".len(), Some(digits.parse().ok()?))));
+        let digits = rest
+            .strip_prefix("[img-")
+            .and_then(|rest| rest.get(..rest.bytes().take(8).position(|byte| byte == b']')?));
+        let numbered = digits
+            .and_then(|digits| Some((digits.len() + "[img-]".len(), Some(digits.parse().ok()?))));
         // One that is closed at once is a mistyped placeholder of MiniCPM-V's.
-        let is_closed = |rest: &str| rest.as_bytes().windows(8).take(8).any(|next| next == b"</image>");
-        let general = || rest.strip_prefix("<image>").filter(|rest| !is_closed(rest)).map(|_| ("<image>".len(), None));
+        let is_closed = |rest: &str| {
+            rest.as_bytes()
+                .windows(8)
+                .take(8)
+                .any(|next| next == b"</image>")
+        };
+        let general = || {
+            rest.strip_prefix("<image>")
+                .filter(|rest| !is_closed(rest))
+                .map(|_| ("<image>".len(), None))
+        };
         numbered.or_else(|| markers?.read(rest)).or_else(general)
     };
     let (mut pieces, mut order, mut found) = (Vec::new(), Vec::new(), 0);
@@ -79,14 +98,18 @@ pub fn split_raw<'a>(text: &'a str, attached: &[&'a str], model: &Served) -> Res
             pieces.push(piece);
             continue;
         };
-        while let Some((start, (length, number))) =
-            text.char_indices().find_map(|(start, _)| Some((start, placeholder(&text[start..])?)))
+        while let Some((start, (length, number))) = text
+            .char_indices()
+            .find_map(|(start, _)| Some((start, placeholder(&text[start..])?)))
         {
             // Those that are too many are only counted.
             if found < attached.len() {
                 let index = number.unwrap_or(found);
                 order.push(index);
-                pieces.extend([Piece::Text(&text[..start]), Piece::picture(attached.get(index).unwrap_or(&""))]);
+                pieces.extend([
+                    Piece::Text(&text[..start]),
+                    Piece::picture(attached.get(index).unwrap_or(&"")),
+                ]);
             }
             (text, found) = (&text[start + length..], found + 1);
         }
@@ -105,9 +128,15 @@ pub fn split_raw<'a>(text: &'a str, attached: &[&'a str], model: &Served) -> Res
 
 /// The bytes that an `attachment:N` URL stands for, or else the source itself.
 fn resolve<'a>(admission: &'a Admission, source: Source<'a>) -> Source<'a> {
-    let Source::Url(url) = source else { return source };
-    let number = url.strip_prefix("attachment:").and_then(|number| number.parse::<usize>().ok());
-    number.and_then(|number| admission.attachments.0.get(number)).map_or(source, |bytes| Source::Bytes(bytes))
+    let Source::Url(url) = source else {
+        return source;
+    };
+    let number = url
+        .strip_prefix("attachment:")
+        .and_then(|number| number.parse::<usize>().ok());
+    number
+        .and_then(|number| admission.attachments.0.get(number))
+        .map_or(source, |bytes| Source::Bytes(bytes))
 }
 
 fn picture_error(index: usize, error: tapetum_media::Error) -> Error {
@@ -116,12 +145,21 @@ fn picture_error(index: usize, error: tapetum_media::Error) -> Error {
         tapetum_media::Error::NoRoom => Kind::Overloaded,
         _ => Kind::Invalid,
     };
-    Error { kind, ..tapetum_engine::Error::picture(index, error).into() }
+    Error {
+        kind,
+        ..tapetum_engine::Error::picture(index, error).into()
+    }
 }
 
-async fn read_all(admission: &Admission, sources: &[Source<'_>], max_pixels: u64) -> Result<Vec<Picture>> {
+async fn read_all(
+    admission: &Admission,
+    sources: &[Source<'_>],
+    max_pixels: u64,
+) -> Result<Vec<Picture>> {
     let service = &admission.service;
-    let has_urls = sources.iter().any(|source| matches!(source, Source::Url(_)));
+    let has_urls = sources
+        .iter()
+        .any(|source| matches!(source, Source::Url(_)));
     let _turn = match &service.backlog {
         Some(backlog) if has_urls => backlog.turn(&admission.lease).await,
         _ => None,
@@ -131,13 +169,23 @@ async fn read_all(admission: &Admission, sources: &[Source<'_>], max_pixels: u64
             Source::Bytes(bytes) => Ok(bytes.to_vec()),
             Source::Url(url) => service.fetcher.read(url, &admission.lease.fetched).await,
         };
-        bytes.and_then(|bytes| Picture::new(bytes, max_pixels)).map_err(|error| picture_error(index, error))
+        bytes
+            .and_then(|bytes| Picture::new(bytes, max_pixels))
+            .map_err(|error| picture_error(index, error))
     };
-    stream::iter(sources.iter().enumerate()).map(read).buffered(FETCHES_AT_ONCE).try_collect().await
+    stream::iter(sources.iter().enumerate())
+        .map(read)
+        .buffered(FETCHES_AT_ONCE)
+        .try_collect()
+        .await
 }
 
 /// Loads the pictures of one prompt, side by side. `groups` are its messages, or its one raw text.
-pub fn load(admission: &Admission, model: &Served, groups: &[&[Piece<'_>]]) -> Result<Vec<Vec<Part>>> {
+pub fn load(
+    admission: &Admission,
+    model: &Served,
+    groups: &[&[Piece<'_>]],
+) -> Result<Vec<Vec<Part>>> {
     let mut sources = Vec::new();
     for piece in groups.iter().copied().flatten() {
         if let Piece::Picture { source, .. } = *piece {
@@ -146,11 +194,21 @@ pub fn load(admission: &Admission, model: &Served, groups: &[&[Piece<'_>]]) -> R
     }
     let prompts = model.engine.prompts();
     prompts.check_picture_count(sources.len())?;
-    let mut pictures =
-        admission.while_awaited(read_all(admission, &sources, prompts.limits().picture_pixels))?.into_iter();
+    let mut pictures = admission
+        .while_awaited(read_all(
+            admission,
+            &sources,
+            prompts.limits().picture_pixels,
+        ))?
+        .into_iter();
     let mut part = |piece: &Piece<'_>| match *piece {
         Piece::Text(text) => Some(Part::Text(text.to_owned())),
-        Piece::Picture { size, .. } => pictures.next().map(|picture| Part::Picture(Attached { picture, size })),
+        Piece::Picture { size, .. } => pictures
+            .next()
+            .map(|picture| Part::Picture(Attached { picture, size })),
     };
-    Ok(groups.iter().map(|pieces| pieces.iter().filter_map(&mut part).collect()).collect())
+    Ok(groups
+        .iter()
+        .map(|pieces| pieces.iter().filter_map(&mut part).collect())
+        .collect())
 }

@@ -24,11 +24,21 @@ pub struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     pub fn text(role: &'static str, text: &'a str) -> Self {
-        Self { role, pieces: vec![Piece::Text(text)], plain: true, fields: Map::new() }
+        Self {
+            role,
+            pieces: vec![Piece::Text(text)],
+            plain: true,
+            fields: Map::new(),
+        }
     }
 
     pub fn parts(role: &'static str, pieces: Vec<Piece<'a>>) -> Self {
-        Self { role, pieces, plain: false, fields: Map::new() }
+        Self {
+            role,
+            pieces,
+            plain: false,
+            fields: Map::new(),
+        }
     }
 
     /// All its text, without the pictures.
@@ -37,8 +47,15 @@ impl<'a> Turn<'a> {
     }
 
     fn into_message(self, parts: Vec<Part>) -> Message {
-        let content = if self.plain { Content::Text(self.joined_text()) } else { Content::Parts(parts) };
-        Message { fields: self.fields, ..Message::new(self.role, content) }
+        let content = if self.plain {
+            Content::Text(self.joined_text())
+        } else {
+            Content::Parts(parts)
+        };
+        Message {
+            fields: self.fields,
+            ..Message::new(self.role, content)
+        }
     }
 }
 
@@ -59,8 +76,13 @@ pub struct Conversation<'a> {
 
 impl Conversation<'_> {
     fn continues(&self) -> bool {
-        let ends_with_assistant = self.turns.last().is_some_and(|turn| turn.role == "assistant");
-        let by_default = self.continues_assistant && ends_with_assistant && self.add_generation_prompt != Some(true);
+        let ends_with_assistant = self
+            .turns
+            .last()
+            .is_some_and(|turn| turn.role == "assistant");
+        let by_default = self.continues_assistant
+            && ends_with_assistant
+            && self.add_generation_prompt != Some(true);
         self.continue_final_message.unwrap_or(by_default)
     }
 }
@@ -76,7 +98,9 @@ impl Admission {
         let continues = conversation.continues();
         let opens_turn = conversation.add_generation_prompt.unwrap_or(!continues);
         if continues && opens_turn {
-            return Err(Error::invalid("`continue_final_message` and `add_generation_prompt` cannot both be true"));
+            return Err(Error::invalid(
+                "`continue_final_message` and `add_generation_prompt` cannot both be true",
+            ));
         }
         let compile = |source| {
             if !self.service.settings.trusts_templates {
@@ -90,9 +114,17 @@ impl Admission {
         };
         let own_template = conversation.template.map(compile).transpose()?;
 
-        let pieces: Vec<&[Piece<'_>]> = conversation.turns.iter().map(|turn| &turn.pieces[..]).collect();
+        let pieces: Vec<&[Piece<'_>]> = conversation
+            .turns
+            .iter()
+            .map(|turn| &turn.pieces[..])
+            .collect();
         let contents = pictures::load(self, model, &pieces)?;
-        let messages = conversation.turns.into_iter().zip(contents).map(|(turn, parts)| turn.into_message(parts));
+        let messages = conversation
+            .turns
+            .into_iter()
+            .zip(contents)
+            .map(|(turn, parts)| turn.into_message(parts));
         let mut chat = model.chat(messages.collect());
 
         let mut variables = conversation.variables;
@@ -108,7 +140,12 @@ impl Admission {
         chat.add_special_tokens |= conversation.add_special_tokens;
         chat.continue_final_message = continues;
         chat.add_generation_prompt = opens_turn;
-        tools::show_to_model(&conversation.tools, self.service.tool_format(model), &mut chat, model.spec());
+        tools::show_to_model(
+            &conversation.tools,
+            self.service.tool_format(model),
+            &mut chat,
+            model.spec(),
+        );
         Ok(model.engine.prompts().build(&Input::Chat(chat), options)?)
     }
 
@@ -121,7 +158,13 @@ impl Admission {
         options: &PictureOptions,
     ) -> Result<Prompt> {
         let parts = pictures::load(self, model, &[pieces])?.concat();
-        Ok(model.engine.prompts().build(&Input::Raw { parts, add_special_tokens }, options)?)
+        Ok(model.engine.prompts().build(
+            &Input::Raw {
+                parts,
+                add_special_tokens,
+            },
+            options,
+        )?)
     }
 
     /// A raw prompt as one turn of the user's. `None` unless it has a picture and none of the model's turn markers.
@@ -132,9 +175,15 @@ impl Admission {
         options: &PictureOptions,
     ) -> Result<Option<Prompt>> {
         let has_picture = pieces.iter().any(|piece| piece.text().is_none());
-        let is_plain =
-            |format: &&TurnFormat| !pieces.iter().filter_map(Piece::text).any(|text| format.is_used_in(text));
-        let Some(format) = model.turn_format().filter(is_plain) else { return Ok(None) };
+        let is_plain = |format: &&TurnFormat| {
+            !pieces
+                .iter()
+                .filter_map(Piece::text)
+                .any(|text| format.is_used_in(text))
+        };
+        let Some(format) = model.turn_format().filter(is_plain) else {
+            return Ok(None);
+        };
         if !has_picture {
             return Ok(None);
         }
@@ -147,7 +196,10 @@ impl Admission {
             *last = last.trim_end();
         }
         pieces.retain(|piece| piece.text() != Some(""));
-        let conversation = Conversation { turns: vec![Turn::parts("user", pieces)], ..Conversation::default() };
+        let conversation = Conversation {
+            turns: vec![Turn::parts("user", pieces)],
+            ..Conversation::default()
+        };
         self.chat_prompt(model, conversation, options).map(Some)
     }
 }

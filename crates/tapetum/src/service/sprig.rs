@@ -7,12 +7,17 @@ pub fn to_go(value: &Value) -> Go {
     match value {
         Value::Null => Go::Nil,
         Value::Bool(flag) => Go::from(*flag),
-        Value::Number(number) => {
-            number.as_i64().map_or_else(|| Go::from(number.as_f64().unwrap_or_default()), Go::from)
-        }
+        Value::Number(number) => number
+            .as_i64()
+            .map_or_else(|| Go::from(number.as_f64().unwrap_or_default()), Go::from),
         Value::String(text) => Go::from(text),
         Value::Array(items) => Go::Array(items.iter().map(to_go).collect()),
-        Value::Object(entries) => Go::Map(entries.iter().map(|(key, value)| (key.clone(), to_go(value))).collect()),
+        Value::Object(entries) => Go::Map(
+            entries
+                .iter()
+                .map(|(key, value)| (key.clone(), to_go(value)))
+                .collect(),
+        ),
     }
 }
 
@@ -23,7 +28,10 @@ fn to_json(value: &Go) -> Value {
         Go::String(text) => text.as_str().into(),
         Go::Array(items) => items.iter().map(to_json).collect(),
         Go::Map(entries) | Go::Object(entries) => {
-            let mut object: Value = entries.iter().map(|(key, value)| (key.clone(), to_json(value))).collect();
+            let mut object: Value = entries
+                .iter()
+                .map(|(key, value)| (key.clone(), to_json(value)))
+                .collect();
             // Go writes a map's keys in order.
             object.sort_all_objects();
             object
@@ -33,9 +41,12 @@ fn to_json(value: &Go) -> Value {
 }
 
 fn exactly<const N: usize>(arguments: &[Go]) -> Result<&[Go; N], FuncError> {
-    arguments
-        .try_into()
-        .map_err(|_| FuncError::Generic(format!("the function takes {N} argument(s), not {}", arguments.len())))
+    arguments.try_into().map_err(|_| {
+        FuncError::Generic(format!(
+            "the function takes {N} argument(s), not {}",
+            arguments.len()
+        ))
+    })
 }
 
 fn texts<const N: usize>(arguments: &[Go]) -> Result<[String; N], FuncError> {
@@ -43,25 +54,53 @@ fn texts<const N: usize>(arguments: &[Go]) -> Result<[String; N], FuncError> {
 }
 
 fn is_empty(value: &Go) -> bool {
-    [Value::Null, false.into(), 0.into(), "".into(), Value::Array(Vec::new()), Value::Object(Default::default())]
-        .contains(&to_json(value))
+    [
+        Value::Null,
+        false.into(),
+        0.into(),
+        "".into(),
+        Value::Array(Vec::new()),
+        Value::Object(Default::default()),
+    ]
+    .contains(&to_json(value))
 }
 
 fn integers(arguments: &[Go]) -> Result<[i64; 2], FuncError> {
-    Ok(exactly(arguments)?.each_ref().map(|number| to_json(number).as_i64().unwrap_or(0)))
+    Ok(exactly(arguments)?
+        .each_ref()
+        .map(|number| to_json(number).as_i64().unwrap_or(0)))
 }
 
 /// The piped value is the last argument.
 pub const SPRIG: &[(&str, Func)] = &[
-    ("toJson", |arguments| exactly(arguments).map(|[value]| to_json(value).to_string().into())),
-    ("toPrettyJson", |arguments| exactly(arguments).map(|[value]| format!("{:#}", to_json(value)).into())),
-    ("toString", |arguments| texts(arguments).map(|[text]| text.into())),
-    ("quote", |arguments| texts(arguments).map(|[text]| Value::from(text).to_string().into())),
-    ("trim", |arguments| texts(arguments).map(|[text]| text.trim().into())),
-    ("upper", |arguments| texts(arguments).map(|[text]| text.to_uppercase().into())),
-    ("lower", |arguments| texts(arguments).map(|[text]| text.to_lowercase().into())),
+    ("toJson", |arguments| {
+        exactly(arguments).map(|[value]| to_json(value).to_string().into())
+    }),
+    ("toPrettyJson", |arguments| {
+        exactly(arguments).map(|[value]| format!("{:#}", to_json(value)).into())
+    }),
+    ("toString", |arguments| {
+        texts(arguments).map(|[text]| text.into())
+    }),
+    ("quote", |arguments| {
+        texts(arguments).map(|[text]| Value::from(text).to_string().into())
+    }),
+    ("trim", |arguments| {
+        texts(arguments).map(|[text]| text.trim().into())
+    }),
+    ("upper", |arguments| {
+        texts(arguments).map(|[text]| text.to_uppercase().into())
+    }),
+    ("lower", |arguments| {
+        texts(arguments).map(|[text]| text.to_lowercase().into())
+    }),
     ("title", |arguments| {
-        texts(arguments).map(|[text]| text.split_inclusive(' ').map(capitalize).collect::<String>().into())
+        texts(arguments).map(|[text]| {
+            text.split_inclusive(' ')
+                .map(capitalize)
+                .collect::<String>()
+                .into()
+        })
     }),
     ("trimPrefix", |arguments| {
         texts(arguments).map(|[prefix, text]| text.strip_prefix(&prefix).unwrap_or(&text).into())
@@ -69,20 +108,42 @@ pub const SPRIG: &[(&str, Func)] = &[
     ("trimSuffix", |arguments| {
         texts(arguments).map(|[suffix, text]| text.strip_suffix(&suffix).unwrap_or(&text).into())
     }),
-    ("hasPrefix", |arguments| texts(arguments).map(|[prefix, text]| text.starts_with(&prefix).into())),
-    ("hasSuffix", |arguments| texts(arguments).map(|[suffix, text]| text.ends_with(&suffix).into())),
-    ("contains", |arguments| texts(arguments).map(|[part, text]| text.contains(&part).into())),
-    ("replace", |arguments| texts(arguments).map(|[old, new, text]| text.replace(&old, &new).into())),
-    ("empty", |arguments| exactly(arguments).map(|[value]| is_empty(value).into())),
-    ("default", |arguments| {
-        exactly(arguments).map(|[default, value]| if is_empty(value) { default } else { value }.clone())
+    ("hasPrefix", |arguments| {
+        texts(arguments).map(|[prefix, text]| text.starts_with(&prefix).into())
     }),
-    ("ternary", |arguments| exactly(arguments).map(|[yes, no, test]| if is_empty(test) { no } else { yes }.clone())),
-    ("add", |arguments| integers(arguments).map(|[a, b]| a.wrapping_add(b).into())),
-    ("sub", |arguments| integers(arguments).map(|[a, b]| a.wrapping_sub(b).into())),
+    ("hasSuffix", |arguments| {
+        texts(arguments).map(|[suffix, text]| text.ends_with(&suffix).into())
+    }),
+    ("contains", |arguments| {
+        texts(arguments).map(|[part, text]| text.contains(&part).into())
+    }),
+    ("replace", |arguments| {
+        texts(arguments).map(|[old, new, text]| text.replace(&old, &new).into())
+    }),
+    ("empty", |arguments| {
+        exactly(arguments).map(|[value]| is_empty(value).into())
+    }),
+    ("default", |arguments| {
+        exactly(arguments)
+            .map(|[default, value]| if is_empty(value) { default } else { value }.clone())
+    }),
+    ("ternary", |arguments| {
+        exactly(arguments).map(|[yes, no, test]| if is_empty(test) { no } else { yes }.clone())
+    }),
+    ("add", |arguments| {
+        integers(arguments).map(|[a, b]| a.wrapping_add(b).into())
+    }),
+    ("sub", |arguments| {
+        integers(arguments).map(|[a, b]| a.wrapping_sub(b).into())
+    }),
 ];
 
 fn capitalize(word: &str) -> String {
     let mut characters = word.chars();
-    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
+    characters
+        .next()
+        .into_iter()
+        .flat_map(char::to_uppercase)
+        .chain(characters)
+        .collect()
 }

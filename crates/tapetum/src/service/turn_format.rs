@@ -17,8 +17,15 @@ impl TurnFormat {
     /// `None` for a model with no chat template. `chat` gives messages the template that the model uses.
     pub fn find(prompts: &PromptBuilder, chat: impl Fn(Vec<Message>) -> Chat) -> Option<Self> {
         let prompt = |roles: &[&str]| {
-            let messages = roles.iter().map(|role| Message::new(role, Content::Text(QUESTION.to_owned())));
-            prompts.build(&Input::Chat(chat(messages.collect())), &PictureOptions::default()).ok()
+            let messages = roles
+                .iter()
+                .map(|role| Message::new(role, Content::Text(QUESTION.to_owned())));
+            prompts
+                .build(
+                    &Input::Chat(chat(messages.collect())),
+                    &PictureOptions::default(),
+                )
+                .ok()
         };
         let one_turn = prompt(&["user"])?;
         let example = one_turn.text().to_owned();
@@ -28,7 +35,10 @@ impl TurnFormat {
         // What comes before the first question may be a system prompt, whose words are no markers.
         let (opening, turns) = conversation.text().split_once(QUESTION)?;
         let mut words = turns.replace(QUESTION, " ");
-        let bos = tokenizer.role("bos_token").filter(|bos| !turns.contains(bos)).unwrap_or_default();
+        let bos = tokenizer
+            .role("bos_token")
+            .filter(|bos| !turns.contains(bos))
+            .unwrap_or_default();
         let mut markers = Vec::new();
         for name in tokenizer.special_names().filter(|&name| name != bos) {
             if opening.contains(name) || turns.contains(name) {
@@ -36,8 +46,17 @@ impl TurnFormat {
                 markers.push(name.to_owned());
             }
         }
-        markers.extend(words.split_whitespace().filter(|word| word.contains([':', ']', '>'])).map(str::to_owned));
-        Some(Self { example, markers, bos: bos.to_owned() })
+        markers.extend(
+            words
+                .split_whitespace()
+                .filter(|word| word.contains([':', ']', '>']))
+                .map(str::to_owned),
+        );
+        Some(Self {
+            example,
+            markers,
+            bos: bos.to_owned(),
+        })
     }
 
     pub fn is_used_in(&self, text: &str) -> bool {

@@ -15,11 +15,21 @@ pub enum Format {
 impl Format {
     pub fn of(request: &Value) -> Self {
         let has = |pointer: &&str| {
-            request.pointer(pointer).is_some_and(|value| !value.is_null() && value != false && value != "")
+            request
+                .pointer(pointer)
+                .is_some_and(|value| !value.is_null() && value != false && value != "")
         };
-        let kinds = [&request["response_format"]["type"], &request["text"]["format"]["type"]];
-        let is_json_kind = |kind: &&Value| kind.as_str().is_some_and(|kind| kind.starts_with("json"));
-        let json_fields = ["/guided_json", "/structured_outputs/json", "/structured_outputs/json_object"];
+        let kinds = [
+            &request["response_format"]["type"],
+            &request["text"]["format"]["type"],
+        ];
+        let is_json_kind =
+            |kind: &&Value| kind.as_str().is_some_and(|kind| kind.starts_with("json"));
+        let json_fields = [
+            "/guided_json",
+            "/structured_outputs/json",
+            "/structured_outputs/json_object",
+        ];
         let pattern_fields = [
             "/guided_regex",
             "/guided_choice",
@@ -29,7 +39,8 @@ impl Format {
             "/structured_outputs/choice",
             "/structured_outputs/grammar",
         ];
-        let forces_call = request["tool_choice"] == "required" || request["tool_choice"].is_object();
+        let forces_call =
+            request["tool_choice"] == "required" || request["tool_choice"].is_object();
         if forces_call || kinds.iter().any(is_json_kind) || json_fields.iter().any(has) {
             Self::Json
         } else if kinds.iter().any(|kind| *kind == "regex") || pattern_fields.iter().any(has) {
@@ -57,22 +68,41 @@ impl Ending {
     pub fn of(reply: &Value) -> Self {
         if reply["status"] == "incomplete" {
             let items = reply["output"].as_array().map_or(&[][..], Vec::as_slice);
-            let text: String = items.iter().filter_map(|item| item["content"][0]["text"].as_str()).collect();
-            return Self::at_limit(&text, items.iter().any(|item| item["type"] == "function_call"));
+            let text: String = items
+                .iter()
+                .filter_map(|item| item["content"][0]["text"].as_str())
+                .collect();
+            return Self::at_limit(
+                &text,
+                items.iter().any(|item| item["type"] == "function_call"),
+            );
         }
-        reply["choices"].as_array().into_iter().flatten().map(Self::of_choice).max().unwrap_or(Self::Whole)
+        reply["choices"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(Self::of_choice)
+            .max()
+            .unwrap_or(Self::Whole)
     }
 
     fn of_choice(choice: &Value) -> Self {
         let calls = &choice["message"]["tool_calls"];
-        let text = choice["message"]["content"].as_str().or(choice["text"].as_str()).unwrap_or_default();
+        let text = choice["message"]["content"]
+            .as_str()
+            .or(choice["text"].as_str())
+            .unwrap_or_default();
         if choice["finish_reason"] == "length" {
             Self::at_limit(text, calls.is_array())
         } else if choice["stop_reason"].is_null() {
             Self::Whole
         } else {
             let text = calls[0]["function"]["arguments"].as_str().unwrap_or(text);
-            if serde_json::from_str::<Value>(text).is_ok() { Self::Whole } else { Self::AtStop }
+            if serde_json::from_str::<Value>(text).is_ok() {
+                Self::Whole
+            } else {
+                Self::AtStop
+            }
         }
     }
 
@@ -96,9 +126,9 @@ impl Ending {
             (Self::InJson, _) | (Self::AtLimit, Format::Json) => Some(
                 "the answer's JSON was cut off at the limit on tokens; raise --max-tokens, or the request's own limit",
             ),
-            (Self::AtLimit, Format::Pattern) => {
-                Some("the answer was cut off before its format was complete; raise the request's limit on tokens")
-            }
+            (Self::AtLimit, Format::Pattern) => Some(
+                "the answer was cut off before its format was complete; raise the request's limit on tokens",
+            ),
             (Self::AtStop, Format::Json) => {
                 Some("the answer's JSON was cut off by one of the request's stop texts or tokens")
             }

@@ -32,7 +32,10 @@ impl Digest {
     }
 
     pub fn of_file(path: &Path) -> std::io::Result<Self> {
-        Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().into())
+        Ok(blake3::Hasher::new()
+            .update_reader(File::open(path)?)?
+            .finalize()
+            .into())
     }
 
     /// A record with no fingerprint has a mark instead: these 64 bits, which begin its `id`.
@@ -43,7 +46,9 @@ impl Digest {
 
 impl From<blake3::Hash> for Digest {
     fn from(hash: blake3::Hash) -> Self {
-        Self(u128::from_be_bytes(std::array::from_fn(|index| hash.as_bytes()[index])))
+        Self(u128::from_be_bytes(std::array::from_fn(|index| {
+            hash.as_bytes()[index]
+        })))
     }
 }
 
@@ -77,11 +82,15 @@ pub struct Job(BTreeMap<String, String>);
 
 impl Job {
     pub fn set(&mut self, name: &str, value: Option<impl ToString>) {
-        self.0.extend(value.map(|value| (name.to_owned(), value.to_string())));
+        self.0
+            .extend(value.map(|value| (name.to_owned(), value.to_string())));
     }
 
     pub fn set_digest(&mut self, name: &str, value: Option<Value>) {
-        self.set(name, value.map(|value| String::from(Digest::of_json(&value))));
+        self.set(
+            name,
+            value.map(|value| String::from(Digest::of_json(&value))),
+        );
     }
 
     /// Adds the flags that `batch` shares with `serve`. Limits are left out, since they only refuse a request, and so are
@@ -95,19 +104,42 @@ impl Job {
         self.set("--max-image-tokens", pictures.max_tokens);
         self.set("--fit-images", pictures.fit.then_some(true));
         // Pictures are shrunk to fit this limit.
-        self.set("--max-input-tokens", options.limits.tokens.filter(|_| pictures.fit));
+        self.set(
+            "--max-input-tokens",
+            options.limits.tokens.filter(|_| pictures.fit),
+        );
         self.set("--seed", settings.seed);
-        let tool_format = settings.tool_format.and_then(|format| format.to_possible_value());
-        self.set("--tool-call-parser", tool_format.as_ref().map(|format| format.get_name()));
+        let tool_format = settings
+            .tool_format
+            .and_then(|format| format.to_possible_value());
+        self.set(
+            "--tool-call-parser",
+            tool_format.as_ref().map(|format| format.get_name()),
+        );
 
         let layout = &pictures.layout;
-        self.set("--mm-processor-kwargs.size.longest_edge", layout.longest_edge);
-        self.set("--mm-processor-kwargs.size.shortest_edge", layout.shortest_edge);
+        self.set(
+            "--mm-processor-kwargs.size.longest_edge",
+            layout.longest_edge,
+        );
+        self.set(
+            "--mm-processor-kwargs.size.shortest_edge",
+            layout.shortest_edge,
+        );
         self.set("--mm-processor-kwargs.min_pixels", layout.min_pixels);
         self.set("--mm-processor-kwargs.max_pixels", layout.max_pixels);
-        self.set("--mm-processor-kwargs.do_image_splitting", layout.do_image_splitting);
-        self.set("--mm-processor-kwargs.max_dynamic_patch", layout.max_dynamic_patch);
-        self.set("--mm-processor-kwargs.max_slice_nums", layout.max_slice_nums);
+        self.set(
+            "--mm-processor-kwargs.do_image_splitting",
+            layout.do_image_splitting,
+        );
+        self.set(
+            "--mm-processor-kwargs.max_dynamic_patch",
+            layout.max_dynamic_patch,
+        );
+        self.set(
+            "--mm-processor-kwargs.max_slice_nums",
+            layout.max_slice_nums,
+        );
         self.set("--mm-processor-kwargs.num_crops", layout.num_crops);
     }
 
@@ -120,18 +152,38 @@ impl Job {
         let spec = model.spec();
         let overrides = &spec.overrides;
         self.set_digest("model", Some(describe_files(&spec.checkpoint)?));
-        self.set_digest("model file", model.config.from_file.then(|| describe_config(&model.config)));
-        self.set_digest("--tokenizer", overrides.tokenizer.as_ref().map(describe_files).transpose()?);
+        self.set_digest(
+            "model file",
+            model
+                .config
+                .from_file
+                .then(|| describe_config(&model.config)),
+        );
+        self.set_digest(
+            "--tokenizer",
+            overrides
+                .tokenizer
+                .as_ref()
+                .map(describe_files)
+                .transpose()?,
+        );
         self.set("--tokenizer-mode", overrides.tekken.then_some("mistral"));
-        self.set_digest("--chat-template", overrides.chat_template.clone().map(Value::from));
-        let generation = overrides.generation.as_ref().map(|_| describe_defaults(&spec.defaults));
+        self.set_digest(
+            "--chat-template",
+            overrides.chat_template.clone().map(Value::from),
+        );
+        let generation = overrides
+            .generation
+            .as_ref()
+            .map(|_| describe_defaults(&spec.defaults));
         self.set_digest("--generation-config", generation);
         Ok(())
     }
 
     /// Says how each setting differs from the one in `earlier`.
     pub fn differences(&self, earlier: &Self) -> Vec<String> {
-        let is_digest = |value: &str| value.len() == 32 && Digest::try_from(value.to_owned()).is_ok();
+        let is_digest =
+            |value: &str| value.len() == 32 && Digest::try_from(value.to_owned()).is_ok();
         let names: BTreeSet<&String> = self.0.keys().chain(earlier.0.keys()).collect();
         let describe = |name: &String| {
             let then = earlier.0.get(name).map_or("unset", String::as_str);
@@ -151,13 +203,19 @@ impl Job {
 /// The digest of each file that the model was loaded from. Shards are large, so each is read by a thread of its own.
 fn describe_files(checkpoint: &Checkpoint) -> Result<Value> {
     let describe = |name: String, path: PathBuf| {
-        let digest = Digest::of_file(&path).with_context(|| format!("could not read {}", path.display()))?;
+        let digest =
+            Digest::of_file(&path).with_context(|| format!("could not read {}", path.display()))?;
         Ok(json!([name, digest]))
     };
     std::thread::scope(|scope| {
         let files = checkpoint.used_files().into_iter();
-        let threads: Vec<_> = files.map(|(name, path)| scope.spawn(move || describe(name, path))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("hashing does not panic")).collect()
+        let threads: Vec<_> = files
+            .map(|(name, path)| scope.spawn(move || describe(name, path)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("hashing does not panic"))
+            .collect()
     })
 }
 
@@ -202,7 +260,12 @@ impl<'a> Jobs<'a> {
             [config] => Some(config.names[0].clone()),
             _ => None,
         };
-        Self { engine, without_model: Rc::new(without_model), only_model, by_model: HashMap::new() }
+        Self {
+            engine,
+            without_model: Rc::new(without_model),
+            only_model,
+            by_model: HashMap::new(),
+        }
     }
 
     /// `name` is the `model` of a request or of a reply. That model is loaded, since only this tells which files it uses.
@@ -212,7 +275,9 @@ impl<'a> Jobs<'a> {
             return Ok(Rc::clone(job));
         }
         // A request for a model that is not served gets its error from the server.
-        let Some(model) = self.engine.model(name.as_deref()) else { return Ok(Rc::clone(&self.without_model)) };
+        let Some(model) = self.engine.model(name.as_deref()) else {
+            return Ok(Rc::clone(&self.without_model));
+        };
         let mut job = Job::clone(&self.without_model);
         job.set_model(&model)?;
         Ok(Rc::clone(self.by_model.entry(name).or_insert(Rc::new(job))))

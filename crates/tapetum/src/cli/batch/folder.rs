@@ -27,9 +27,16 @@ impl Folder {
         let mut folder = Self::default();
         let unreadable = || format!("could not read {}", path.display());
         let root = path.canonicalize().with_context(unreadable)?;
-        folder.add(&root, "", output.canonicalize().ok().as_deref()).with_context(unreadable)?;
+        folder
+            .add(&root, "", output.canonicalize().ok().as_deref())
+            .with_context(unreadable)?;
         let has_pictures = folder.found.values().any(Result::is_ok);
-        ensure!(has_pictures, "{} holds no pictures{}", path.display(), folder.describe_skipped());
+        ensure!(
+            has_pictures,
+            "{} holds no pictures{}",
+            path.display(),
+            folder.describe_skipped()
+        );
         Ok(folder)
     }
 
@@ -39,7 +46,10 @@ impl Folder {
             let path = entry.path();
             let name = entry.file_name();
             // Escaping keeps two names that are not Unicode apart.
-            let name = name.to_str().map_or_else(|| name.as_encoded_bytes().escape_ascii().to_string(), str::to_owned);
+            let name = name.to_str().map_or_else(
+                || name.as_encoded_bytes().escape_ascii().to_string(),
+                str::to_owned,
+            );
             if Some(&*path) == output {
                 continue;
             }
@@ -48,7 +58,10 @@ impl Folder {
             } else if entry.file_type()?.is_dir() {
                 let prefix = format!("{prefix}{name}/");
                 if let Err(error) = self.add(&path, &prefix, output) {
-                    self.found.insert(prefix, Err(format!("the folder could not be read: {error}")));
+                    self.found.insert(
+                        prefix,
+                        Err(format!("the folder could not be read: {error}")),
+                    );
                 }
             } else if path.is_dir() {
                 self.skip("linked folder(s)");
@@ -68,7 +81,11 @@ impl Folder {
 
     /// A clause to end a sentence with, which is empty if nothing was skipped.
     pub fn describe_skipped(&self) -> String {
-        let reasons: Vec<String> = self.skipped.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
+        let reasons: Vec<String> = self
+            .skipped
+            .iter()
+            .map(|(reason, count)| format!("{count} {reason}"))
+            .collect();
         match self.skipped.values().sum::<u64>() {
             0 => String::new(),
             count => format!("; {count} file(s) skipped ({})", reasons.join(", ")),
@@ -81,7 +98,9 @@ impl Folder {
 
     /// Each picture is read when its turn comes.
     pub fn inputs<'a>(&'a self, question: &'a Value) -> impl Iterator<Item = Input> + 'a {
-        let read = |path| std::fs::read(path).map_err(|error| format!("the picture could not be read: {error}"));
+        let read = |path| {
+            std::fs::read(path).map_err(|error| format!("the picture could not be read: {error}"))
+        };
         self.found.iter().map(move |(name, path)| {
             let content = path.clone().and_then(read);
             Input {

@@ -63,21 +63,39 @@ pub struct BatchArgs {
 pub fn batch(arguments: BatchArgs, notices: &[String]) -> Result<()> {
     arguments.serve.start_log(LevelFilter::WARN, notices);
     let name = arguments.input_file.display();
-    let input = arguments.input_file.metadata().with_context(|| format!("could not read {name}"))?;
-    let is_output = arguments.output_file.metadata().is_ok_and(|output| is_same_file(&input, &output) == Some(true));
-    ensure!(!(is_output && input.is_file()), "{name} is both the input and the output; give another --output-file");
+    let input = arguments
+        .input_file
+        .metadata()
+        .with_context(|| format!("could not read {name}"))?;
+    let is_output = arguments
+        .output_file
+        .metadata()
+        .is_ok_and(|output| is_same_file(&input, &output) == Some(true));
+    ensure!(
+        !(is_output && input.is_file()),
+        "{name} is both the input and the output; give another --output-file"
+    );
     match (&arguments.prompt, input.is_dir()) {
         (Some(prompt), true) => answer_folder(&arguments, prompt),
         (None, false) => answer_lines(&arguments),
-        (None, true) => bail!("{name} is a folder, so give the question about each picture with --prompt"),
+        (None, true) => {
+            bail!("{name} is a folder, so give the question about each picture with --prompt")
+        }
         (Some(_), false) => bail!("--prompt is for a folder of pictures, and {name} is a file"),
     }
 }
 
 fn answer_folder(arguments: &BatchArgs, prompt: &str) -> Result<()> {
-    let schema = arguments.json_schema.as_deref().map(read_schema).transpose()?;
+    let schema = arguments
+        .json_schema
+        .as_deref()
+        .map(read_schema)
+        .transpose()?;
     let temperature = arguments.temperature.unwrap_or(0.0);
-    ensure!(temperature.is_finite(), "--temperature must be a number from 0 to 2");
+    ensure!(
+        temperature.is_finite(),
+        "--temperature must be a number from 0 to 2"
+    );
     let question = json!({
         "messages": [{"role": "user", "content": [{"image_url": "attachment:0"}, {"text": prompt}]}],
         "guided_json": schema,
@@ -91,7 +109,10 @@ fn answer_folder(arguments: &BatchArgs, prompt: &str) -> Result<()> {
     let (engine, mut job) = arguments.start_engine()?;
     job.set_digest("--prompt", Some(prompt.into()));
     // With a schema, an answer is whole or it is an error. So the limit changes none that is kept, and may be raised.
-    job.set("--max-tokens", arguments.max_tokens.filter(|_| schema.is_none()));
+    job.set(
+        "--max-tokens",
+        arguments.max_tokens.filter(|_| schema.is_none()),
+    );
     job.set_digest("--json-schema", schema);
     job.set("--temperature", Some(temperature));
     if temperature == 0.0 {
@@ -102,11 +123,21 @@ fn answer_folder(arguments: &BatchArgs, prompt: &str) -> Result<()> {
     check_question(&engine, question.clone())?;
 
     output.begin()?;
-    let pipeline = Pipeline { engine: &engine, jobs, earlier: &mut earlier, total: Some(folder.count()) };
+    let pipeline = Pipeline {
+        engine: &engine,
+        jobs,
+        earlier: &mut earlier,
+        total: Some(folder.count()),
+    };
     let tally = pipeline.run(folder.inputs(&question).map(Ok), &mut output)?;
     // A folder has no order of its own, so each record stays where it is, and the file is seldom rewritten.
     let orphans = earlier.orphans();
-    let mut order: Vec<usize> = tally.kept.iter().chain(&tally.written).map(|&(_, index)| index).collect();
+    let mut order: Vec<usize> = tally
+        .kept
+        .iter()
+        .chain(&tally.written)
+        .map(|&(_, index)| index)
+        .collect();
     order.extend(&orphans);
     order.sort_unstable();
     output.finish(&order)?;
@@ -128,11 +159,21 @@ fn answer_lines(arguments: &BatchArgs) -> Result<()> {
     earlier.check_job(&mut jobs, output.name())?;
 
     output.begin()?;
-    let tally = Pipeline { engine: &engine, jobs, earlier: &mut earlier, total }.run(inputs, &mut output)?;
+    let tally = Pipeline {
+        engine: &engine,
+        jobs,
+        earlier: &mut earlier,
+        total,
+    }
+    .run(inputs, &mut output)?;
     let orphans = earlier.orphans();
     let mut placed = [&tally.kept[..], &tally.written[..]].concat();
     placed.sort_unstable();
-    let order: Vec<usize> = placed.into_iter().map(|(_, index)| index).chain(orphans.iter().copied()).collect();
+    let order: Vec<usize> = placed
+        .into_iter()
+        .map(|(_, index)| index)
+        .chain(orphans.iter().copied())
+        .collect();
     output.finish(&order)?;
     summarize(&tally, orphans.len(), "")
 }
@@ -140,7 +181,11 @@ fn answer_lines(arguments: &BatchArgs) -> Result<()> {
 impl BatchArgs {
     fn open_output(&self) -> Result<(Output, Earlier)> {
         let mut output = Output::open(&self.output_file)?;
-        let earlier = if self.overwrite { Earlier::default() } else { Earlier::read(&mut output)? };
+        let earlier = if self.overwrite {
+            Earlier::default()
+        } else {
+            Earlier::read(&mut output)?
+        };
         Ok((output, earlier))
     }
 
@@ -154,23 +199,37 @@ impl BatchArgs {
 
 fn read_schema(path: &Path) -> Result<Value> {
     let name = path.display();
-    let schema: Value =
-        serde_json::from_str(&read_text(path)?).with_context(|| format!("--json-schema {name} is not valid JSON"))?;
-    ensure!(schema.is_object() || schema == true, "--json-schema {name} must hold an object");
+    let schema: Value = serde_json::from_str(&read_text(path)?)
+        .with_context(|| format!("--json-schema {name} is not valid JSON"))?;
+    ensure!(
+        schema.is_object() || schema == true,
+        "--json-schema {name} must hold an object"
+    );
     Ok(schema)
 }
 
 /// Fails if any record is an error, so that the exit status tells.
 fn summarize(tally: &Tally, orphans: usize, skipped: &str) -> Result<()> {
-    let Tally { kept, written, errors, first_error } = tally;
-    let orphans = if orphans > 0 { format!(", and {orphans} more whose inputs are gone") } else { String::new() };
+    let Tally {
+        kept,
+        written,
+        errors,
+        first_error,
+    } = tally;
+    let orphans = if orphans > 0 {
+        format!(", and {orphans} more whose inputs are gone")
+    } else {
+        String::new()
+    };
     logging::note(format_args!(
         "{} record(s) written, {errors} of them errors; {} were there already{orphans}{skipped}",
         written.len(),
         kept.len()
     ));
     match first_error {
-        Some(first) => bail!("{errors} input(s) failed, and the same command tries them again; the first is {first}"),
+        Some(first) => bail!(
+            "{errors} input(s) failed, and the same command tries them again; the first is {first}"
+        ),
         None => Ok(()),
     }
 }
@@ -179,14 +238,18 @@ fn summarize(tally: &Tally, orphans: usize, skipped: &str) -> Result<()> {
 fn check_question(engine: &Embedded, mut question: Value) -> Result<()> {
     let check = |route: &str, body: &Value| {
         let reply = engine.post(route, body, Vec::new())?;
-        let response = Response { status: reply.status()?, body: reply.json()? };
+        let response = Response {
+            status: reply.status()?,
+            body: reply.json()?,
+        };
         match response.error_message() {
             Some(message) => bail!(message.replace("`guided_json`", "--json-schema")),
             None => Ok(()),
         }
     };
     // The picture is only counted: it may take long to run, or cost more tokens than those in the folder.
-    question["messages"][0]["content"][0]["image_url"] = Rgb::new(Size::new(1, 1), vec![0; 3]).to_data_url().into();
+    question["messages"][0]["content"][0]["image_url"] =
+        Rgb::new(Size::new(1, 1), vec![0; 3]).to_data_url().into();
     check("/tokenize", &question)?;
     question["messages"][0]["content"] = question["messages"][0]["content"][1]["text"].take();
     question["max_tokens"] = 1.into();

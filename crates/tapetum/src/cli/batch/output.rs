@@ -56,7 +56,12 @@ impl Output {
         let name = path.display().to_string();
         let unwritable = || format!("could not write {name}");
         let is_stream = path.exists() && !path.is_file();
-        let file = File::options().read(!is_stream).append(true).create(true).open(path).with_context(unwritable)?;
+        let file = File::options()
+            .read(!is_stream)
+            .append(true)
+            .create(true)
+            .open(path)
+            .with_context(unwritable)?;
         if !is_stream {
             // Another batch's merge may have replaced the file between the opening and the locking.
             let is_locked = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
@@ -92,19 +97,31 @@ impl Output {
         if self.path.is_none() {
             return Ok(());
         }
-        let mut replacements =
-            self.read_journal().with_context(|| format!("could not read the journal of {}", self.name))?;
+        let mut replacements = self
+            .read_journal()
+            .with_context(|| format!("could not read the journal of {}", self.name))?;
         let mut offset = 0;
         let mut is_after_torn_line = false;
-        for (line, number) in BufReader::new(self.file.try_clone()?).split(b'\n').zip(1_u64..) {
+        for (line, number) in BufReader::new(self.file.try_clone()?)
+            .split(b'\n')
+            .zip(1_u64..)
+        {
             let line = line.with_context(|| format!("could not read {}", self.name))?;
-            let place = Place { in_journal: false, offset, length: line.len() };
+            let place = Place {
+                in_journal: false,
+                offset,
+                length: line.len(),
+            };
             offset += line.len() as u64 + 1;
             match record::parse(trim_line(&line)) {
                 Some(record) => {
                     let id = Digest::of_json(&record["id"]);
                     let place = replacements.remove(&id).unwrap_or(place);
-                    let record = if place.in_journal { serde_json::from_slice(&self.text(place)?)? } else { record };
+                    let record = if place.in_journal {
+                        serde_json::from_slice(&self.text(place)?)?
+                    } else {
+                        record
+                    };
                     visit(&record);
                     self.entries.push(Entry { id, place });
                     self.end = offset - 1;
@@ -131,11 +148,17 @@ impl Output {
         let mut offset = 0;
         for line in BufReader::new(&journal).split(b'\n') {
             let line = line?;
-            if let Some((id, text)) = str::from_utf8(&line).ok().and_then(|line| line.split_once('\t'))
+            if let Some((id, text)) = str::from_utf8(&line)
+                .ok()
+                .and_then(|line| line.split_once('\t'))
                 && let Ok(replaced) = Digest::try_from(id.to_owned())
                 && record::parse(text.as_bytes()).is_some()
             {
-                let place = Place { in_journal: true, offset: offset + id.len() as u64 + 1, length: text.len() };
+                let place = Place {
+                    in_journal: true,
+                    offset: offset + id.len() as u64 + 1,
+                    length: text.len(),
+                };
                 replacements.insert(replaced, place);
             }
             offset += line.len() as u64 + 1;
@@ -145,7 +168,11 @@ impl Output {
     }
 
     fn text(&self, place: Place) -> io::Result<Vec<u8>> {
-        let mut file = self.journal.as_ref().filter(|_| place.in_journal).unwrap_or(&self.file);
+        let mut file = self
+            .journal
+            .as_ref()
+            .filter(|_| place.in_journal)
+            .unwrap_or(&self.file);
         let mut text = vec![0; place.length];
         file.seek(SeekFrom::Start(place.offset))?;
         file.read_exact(&mut text)?;
@@ -165,7 +192,11 @@ impl Output {
             if output.has_gaps || output.entries.iter().any(|entry| entry.place.in_journal) {
                 return output.merge();
             }
-            let whole_length = if output.entries.is_empty() { 0 } else { output.end + 1 };
+            let whole_length = if output.entries.is_empty() {
+                0
+            } else {
+                output.end + 1
+            };
             match output.file.metadata()?.len() {
                 length if length > whole_length => output.file.set_len(whole_length)?,
                 // Only the last record's line end is missing.
@@ -193,7 +224,14 @@ impl Output {
         self.writing(|output| {
             let Some(index) = replaced else {
                 let offset = append(&output.file, &text)?;
-                output.entries.push(Entry { id, place: Place { in_journal: false, offset, length: text.len() } });
+                output.entries.push(Entry {
+                    id,
+                    place: Place {
+                        in_journal: false,
+                        offset,
+                        length: text.len(),
+                    },
+                });
                 return Ok(output.entries.len() - 1);
             };
             let journal = match output.journal.take() {
@@ -201,8 +239,13 @@ impl Output {
                 None => output.create_side_file(".redo")?,
             };
             let label = format!("{}\t", String::from(output.entries[index].id));
-            let offset = append(output.journal.insert(journal), &format!("{label}{text}"))? + label.len() as u64;
-            output.entries[index].place = Place { in_journal: true, offset, length: text.len() };
+            let offset = append(output.journal.insert(journal), &format!("{label}{text}"))?
+                + label.len() as u64;
+            output.entries[index].place = Place {
+                in_journal: true,
+                offset,
+                length: text.len(),
+            };
             if Instant::now() >= output.next_merge {
                 output.merge()?;
             }
@@ -212,7 +255,11 @@ impl Output {
 
     /// It holds answers, so no more people may read it than may read the output.
     fn create_side_file(&self, suffix: &str) -> io::Result<File> {
-        let file = File::options().read(true).append(true).create(true).open(self.side_path(suffix)?)?;
+        let file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(self.side_path(suffix)?)?;
         file.set_len(0)?;
         // Some file systems have no permissions to set.
         let _ = file.set_permissions(self.file.metadata()?.permissions());
@@ -246,8 +293,13 @@ impl Output {
         // The copy is locked before it has the output's name, so that there is no moment for another batch to begin.
         let _ = copy.try_lock();
         // A copy that filled the disk must not go on filling it.
-        let entries = self.copy_records(order, &copy).inspect_err(|_| drop(std::fs::remove_file(&copy_path)))?;
-        std::fs::rename(&copy_path, self.path.as_ref().ok_or(io::ErrorKind::NotSeekable)?)?;
+        let entries = self
+            .copy_records(order, &copy)
+            .inspect_err(|_| drop(std::fs::remove_file(&copy_path)))?;
+        std::fs::rename(
+            &copy_path,
+            self.path.as_ref().ok_or(io::ErrorKind::NotSeekable)?,
+        )?;
         self.file = copy;
         self.entries = entries;
         self.remove_side_files()
@@ -267,7 +319,14 @@ impl Output {
             } else {
                 entry.id
             };
-            entries.push(Entry { id, place: Place { in_journal: false, offset, length: text.len() } });
+            entries.push(Entry {
+                id,
+                place: Place {
+                    in_journal: false,
+                    offset,
+                    length: text.len(),
+                },
+            });
             offset += text.len() as u64 + 1;
         }
         writer.flush()?;
@@ -279,6 +338,7 @@ impl Output {
 /// Returns where the line begins. What a full disk took of it is removed again, so that the file stays readable.
 fn append(mut file: &File, line: &str) -> io::Result<u64> {
     let offset = file.metadata()?.len();
-    file.write_all(format!("{line}\n").as_bytes()).inspect_err(|_| drop(file.set_len(offset)))?;
+    file.write_all(format!("{line}\n").as_bytes())
+        .inspect_err(|_| drop(file.set_len(offset)))?;
     Ok(offset)
 }

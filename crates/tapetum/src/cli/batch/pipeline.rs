@@ -53,16 +53,30 @@ pub struct Pipeline<'a> {
 
 impl Pipeline<'_> {
     /// Records are written by a thread of their own, so that no answer waits unsaved while the input is slow to read.
-    pub fn run(mut self, inputs: impl Iterator<Item = Result<Input>>, output: &mut Output) -> Result<Tally> {
-        let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}, {per_sec}, {eta} left")?;
-        let bar = &self.total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style);
+    pub fn run(
+        mut self,
+        inputs: impl Iterator<Item = Result<Input>>,
+        output: &mut Output,
+    ) -> Result<Tally> {
+        let style = ProgressStyle::with_template(
+            "{wide_bar} {human_pos}/{human_len}, {per_sec}, {eta} left",
+        )?;
+        let bar = &self
+            .total
+            .map_or_else(ProgressBar::no_length, ProgressBar::new)
+            .with_style(style);
         let (pending_sender, pending) = mpsc::sync_channel(MAX_REQUESTS_AHEAD);
         let (freed_sender, freed) = mpsc::channel();
         let tally = std::thread::scope(|scope| {
             let writer = scope.spawn(move || write_records(pending, &freed_sender, output, bar));
             let kept = self.send_requests(inputs, pending_sender, &freed, bar);
-            let tally = writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            Ok(Tally { kept: kept?, ..tally })
+            let tally = writer
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            Ok(Tally {
+                kept: kept?,
+                ..tally
+            })
         });
         bar.finish_and_clear();
         tally
@@ -80,7 +94,11 @@ impl Pipeline<'_> {
         let mut bytes_ahead = 0;
         for (position, input) in inputs.enumerate() {
             let input = input?;
-            let model = input.request.as_ref().ok().and_then(|request| request.body["model"].as_str());
+            let model = input
+                .request
+                .as_ref()
+                .ok()
+                .and_then(|request| request.body["model"].as_str());
             let job = self.jobs.for_model(model)?;
             match self.earlier.claim(position, &input, &job) {
                 Step::Keep(index) => {
@@ -90,14 +108,19 @@ impl Pipeline<'_> {
                 }
                 Step::Answer { replaces } => {
                     bytes_ahead += input.bytes;
-                    if pending.send(self.send(position, input, &job, replaces)).is_err() {
+                    if pending
+                        .send(self.send(position, input, &job, replaces))
+                        .is_err()
+                    {
                         break;
                     }
                 }
             }
             bytes_ahead -= freed.try_iter().sum::<usize>();
             while bytes_ahead >= MAX_BYTES_AHEAD {
-                let Ok(bytes) = freed.recv() else { return Ok(kept) };
+                let Ok(bytes) = freed.recv() else {
+                    return Ok(kept);
+                };
                 bytes_ahead -= bytes;
             }
         }
@@ -105,14 +128,27 @@ impl Pipeline<'_> {
     }
 
     fn send(&self, position: usize, input: Input, job: &Job, replaces: Option<usize>) -> Pending {
-        let post = |Request { route, body, attachments }| {
-            self.engine.post(route, &body, attachments).map_err(|error| error.to_string())
+        let post = |Request {
+                        route,
+                        body,
+                        attachments,
+                    }| {
+            self.engine
+                .post(route, &body, attachments)
+                .map_err(|error| error.to_string())
         };
         Pending {
             position,
             custom_id: input.custom_id,
-            fingerprint: Fingerprint { request: input.request_digest, pictures: input.pictures, job: job.clone() },
-            format: input.request.as_ref().map_or(Format::Text, |request| Format::of(&request.body)),
+            fingerprint: Fingerprint {
+                request: input.request_digest,
+                pictures: input.pictures,
+                job: job.clone(),
+            },
+            format: input
+                .request
+                .as_ref()
+                .map_or(Format::Text, |request| Format::of(&request.body)),
             bytes: input.bytes,
             replaces,
             reply: input.request.and_then(post),
@@ -129,7 +165,11 @@ fn write_records(
     let mut tally = Tally::default();
     for request in pending {
         let response = match &request.reply {
-            Ok(reply) => Response { status: reply.status()?, body: reply.json()? }.checked(request.format),
+            Ok(reply) => Response {
+                status: reply.status()?,
+                body: reply.json()?,
+            }
+            .checked(request.format),
             Err(message) => Response::refusal(message),
         };
         if let Some(message) = response.error_message() {
@@ -138,10 +178,14 @@ fn write_records(
                 bail!("{message}; run the same command again to go on");
             }
             tally.errors += 1;
-            tally.first_error.get_or_insert_with(|| format!("{}: {message}", request.custom_id));
+            tally
+                .first_error
+                .get_or_insert_with(|| format!("{}: {message}", request.custom_id));
         }
         let record = record::new(&request.custom_id, &response, request.fingerprint);
-        tally.written.push((request.position, output.write(&record, request.replaces)?));
+        tally
+            .written
+            .push((request.position, output.write(&record, request.replaces)?));
         bar.inc(1);
         // The receiver outlives this thread.
         let _ = freed.send(request.bytes);

@@ -15,7 +15,10 @@ pub struct Response {
 
 impl Response {
     pub fn refusal(message: &str) -> Self {
-        Self { status: 400, body: json!({"error": error(message)}) }
+        Self {
+            status: 400,
+            body: json!({"error": error(message)}),
+        }
     }
 
     /// An answer that was cut off becomes an error. Its text stays in the body, for whoever wants to see how far it got.
@@ -61,7 +64,9 @@ pub fn parse(line: &[u8]) -> Option<Value> {
 /// Whether the line is what a kill or a full disk left of a record, or the zeros that a power cut can leave.
 pub fn is_torn(line: &[u8]) -> bool {
     let start = format!(r#"{{"id":"{ID_PREFIX}"#);
-    line.iter().zip(start.bytes()).all(|(&found, expected)| found == expected || found == 0)
+    line.iter()
+        .zip(start.bytes())
+        .all(|(&found, expected)| found == expected || found == 0)
 }
 
 /// What a record with no fingerprint knows its input by.

@@ -15,7 +15,8 @@ use super::output::Output;
 use super::record;
 use crate::cli::files::has_picture_extension;
 
-const ADVICE: &str = "give another --output-file, or --overwrite to discard its answers and start again";
+const ADVICE: &str =
+    "give another --output-file, or --overwrite to discard its answers and start again";
 
 enum Outcome {
     Failed,
@@ -69,24 +70,37 @@ impl Earlier {
     fn add(&mut self, record: &Value) {
         let reply = &record["response"]["body"];
         let fingerprint = Fingerprint::deserialize(&record["fingerprint"]).ok();
-        let request = fingerprint.as_ref().map_or_else(|| record::mark(record), |fingerprint| fingerprint.request);
+        let request = fingerprint
+            .as_ref()
+            .map_or_else(|| record::mark(record), |fingerprint| fingerprint.request);
         let outcome = match fingerprint {
             _ if !record["error"].is_null() => Outcome::Failed,
             Some(Fingerprint { pictures, job, .. }) => {
-                let jobs = self.jobs.entry(reply["model"].as_str().map(str::to_owned)).or_default();
+                let jobs = self
+                    .jobs
+                    .entry(reply["model"].as_str().map(str::to_owned))
+                    .or_default();
                 let job = jobs.get(&job).cloned().unwrap_or_else(|| Rc::new(job));
                 jobs.insert(Rc::clone(&job));
                 Outcome::Answered { pictures, job }
             }
             None => {
-                let is_picture = record["custom_id"].as_str().is_some_and(|id| has_picture_extension(Path::new(id)));
+                let is_picture = record["custom_id"]
+                    .as_str()
+                    .is_some_and(|id| has_picture_extension(Path::new(id)));
                 self.has_answers_to_lines |= !is_picture;
-                Outcome::AnsweredWithoutFingerprint { ending: Ending::of(reply) }
+                Outcome::AnsweredWithoutFingerprint {
+                    ending: Ending::of(reply),
+                }
             }
         };
         let name = Digest::of_json(&record["custom_id"]);
         self.unclaimed.insert((name, self.records.len()));
-        self.records.push(Record { name, request, outcome });
+        self.records.push(Record {
+            name,
+            request,
+            outcome,
+        });
     }
 
     pub fn is_empty(&self) -> bool {
@@ -98,65 +112,113 @@ impl Earlier {
         for (model, earlier_jobs) in &self.jobs {
             let job = jobs.for_model(model.as_deref())?;
             if let Some(other) = earlier_jobs.iter().find(|other| **other != job) {
-                bail!("{output} holds the answers of another job: {}; {ADVICE}", job.differences(other).join(", "));
+                bail!(
+                    "{output} holds the answers of another job: {}; {ADVICE}",
+                    job.differences(other).join(", ")
+                );
             }
         }
-        let is_unchecked = |record: &&Record| matches!(record.outcome, Outcome::AnsweredWithoutFingerprint { .. });
+        let is_unchecked =
+            |record: &&Record| matches!(record.outcome, Outcome::AnsweredWithoutFingerprint { .. });
         let unchecked = self.records.iter().filter(is_unchecked).count();
         if unchecked > 0 {
-            tracing::warn!("{unchecked} answer(s) in {output} have no fingerprint, and are taken to be this job's");
+            tracing::warn!(
+                "{unchecked} answer(s) in {output} have no fingerprint, and are taken to be this job's"
+            );
         }
         Ok(())
     }
 
     pub fn check_folder(&self, output: &str) -> Result<()> {
-        ensure!(!self.has_answers_to_lines, "{output} holds answers to a file of requests, not to a folder; {ADVICE}");
+        ensure!(
+            !self.has_answers_to_lines,
+            "{output} holds answers to a file of requests, not to a folder; {ADVICE}"
+        );
         Ok(())
     }
 
     /// Lines may share a `custom_id`, or have none. So those that have not changed get their own records first, before
     /// the others take what is left under their names.
-    pub fn reserve(&mut self, inputs: impl Iterator<Item = Result<Input>>, output: &str) -> Result<()> {
-        let mut by_request: BTreeSet<_> =
-            self.records.iter().enumerate().map(|(index, record)| (record.name, record.request, index)).collect();
-        let mut is_related = self.records.iter().all(|record| matches!(record.outcome, Outcome::Failed));
+    pub fn reserve(
+        &mut self,
+        inputs: impl Iterator<Item = Result<Input>>,
+        output: &str,
+    ) -> Result<()> {
+        let mut by_request: BTreeSet<_> = self
+            .records
+            .iter()
+            .enumerate()
+            .map(|(index, record)| (record.name, record.request, index))
+            .collect();
+        let mut is_related = self
+            .records
+            .iter()
+            .all(|record| matches!(record.outcome, Outcome::Failed));
         for (position, input) in inputs.enumerate() {
             let input = input?;
             let name = Digest::of_json(&input.custom_id);
             is_related |= input.request.is_ok() && self.first_unclaimed(name).is_some();
-            let find = |request| by_request.range((name, request, 0)..=(name, request, usize::MAX)).next().copied();
-            if let Some(found @ (_, _, index)) = find(input.request_digest).or_else(|| find(input.mark)) {
+            let find = |request| {
+                by_request
+                    .range((name, request, 0)..=(name, request, usize::MAX))
+                    .next()
+                    .copied()
+            };
+            if let Some(found @ (_, _, index)) =
+                find(input.request_digest).or_else(|| find(input.mark))
+            {
                 by_request.remove(&found);
                 self.unclaimed.remove(&(name, index));
                 self.reserved.insert(position, index);
             }
         }
-        ensure!(is_related, "{output} holds the answers to another input, with none of these `custom_id`s; {ADVICE}");
+        ensure!(
+            is_related,
+            "{output} holds the answers to another input, with none of these `custom_id`s; {ADVICE}"
+        );
         Ok(())
     }
 
     fn first_unclaimed(&self, name: Digest) -> Option<usize> {
-        self.unclaimed.range((name, 0)..=(name, usize::MAX)).next().map(|&(_, index)| index)
+        self.unclaimed
+            .range((name, 0)..=(name, usize::MAX))
+            .next()
+            .map(|&(_, index)| index)
     }
 
     pub fn claim(&mut self, position: usize, input: &Input, job: &Job) -> Step {
         let name = Digest::of_json(&input.custom_id);
-        let reserved = self.reserved.remove(&position).filter(|&index| self.records[index].name == name);
+        let reserved = self
+            .reserved
+            .remove(&position)
+            .filter(|&index| self.records[index].name == name);
         let Some(index) = reserved.or_else(|| self.first_unclaimed(name)) else {
             return Step::Answer { replaces: None };
         };
         self.unclaimed.remove(&(name, index));
         self.claimed_names.insert(name);
-        if self.records[index].answers(input, job) { Step::Keep(index) } else { Step::Answer { replaces: Some(index) } }
+        if self.records[index].answers(input, job) {
+            Step::Keep(index)
+        } else {
+            Step::Answer {
+                replaces: Some(index),
+            }
+        }
     }
 
     /// The answers whose inputs are gone. They stay, as their work cannot be done again. An error has nothing to keep, and
     /// a second record under an input's name would pass for its answer.
     pub fn orphans(&self) -> Vec<usize> {
         let stays = |&&(name, index): &&(Digest, usize)| {
-            !matches!(self.records[index].outcome, Outcome::Failed) && !self.claimed_names.contains(&name)
+            !matches!(self.records[index].outcome, Outcome::Failed)
+                && !self.claimed_names.contains(&name)
         };
-        let mut indices: Vec<usize> = self.unclaimed.iter().filter(stays).map(|&(_, index)| index).collect();
+        let mut indices: Vec<usize> = self
+            .unclaimed
+            .iter()
+            .filter(stays)
+            .map(|&(_, index)| index)
+            .collect();
         indices.sort_unstable();
         indices
     }
@@ -168,13 +230,19 @@ impl Record {
         match &self.outcome {
             Outcome::Failed => false,
             Outcome::Answered { pictures, job } => {
-                let has_same_pictures =
-                    pictures.iter().zip(&input.pictures).all(|(then, now)| now.is_none() || then == now);
+                let has_same_pictures = pictures
+                    .iter()
+                    .zip(&input.pictures)
+                    .all(|(then, now)| now.is_none() || then == now);
                 self.request == input.request_digest && has_same_pictures && **job == *current_job
             }
             Outcome::AnsweredWithoutFingerprint { ending } => {
-                let format = input.request.as_ref().map_or(Format::Text, |request| Format::of(&request.body));
-                (input.mark.is_none() || input.mark == self.request) && ending.problem(format).is_none()
+                let format = input
+                    .request
+                    .as_ref()
+                    .map_or(Format::Text, |request| Format::of(&request.body));
+                (input.mark.is_none() || input.mark == self.request)
+                    && ending.problem(format).is_none()
             }
         }
     }

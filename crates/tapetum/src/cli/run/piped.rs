@@ -23,14 +23,18 @@ pub enum Piped {
 }
 
 pub fn is_stdin(path: &Path) -> bool {
-    ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"].iter().any(|name| path == Path::new(name))
+    ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"]
+        .iter()
+        .any(|name| path == Path::new(name))
 }
 
 /// Repeats a read that found no bytes yet. A parent such as Node.js may have made stdin non-blocking.
 fn blocking<T>(mut read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match read() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => std::thread::sleep(POLL_INTERVAL),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                std::thread::sleep(POLL_INTERVAL)
+            }
             outcome => return outcome,
         }
     }
@@ -57,7 +61,8 @@ impl Reader {
     pub fn start() -> Self {
         let (sender, has_bytes) = mpsc::channel();
         let thread = std::thread::spawn(move || {
-            let has_bytes = blocking(|| Ok(!io::stdin().lock().fill_buf()?.is_empty())).unwrap_or(false);
+            let has_bytes =
+                blocking(|| Ok(!io::stdin().lock().fill_buf()?.is_empty())).unwrap_or(false);
             let _ = sender.send(has_bytes);
             read_all()
         });
@@ -91,12 +96,22 @@ impl Reader {
     }
 
     pub fn finish(self, max_pixels: u64) -> Result<Piped> {
-        let bytes = self.thread.join().map_err(|_| anyhow!("could not read stdin"))??;
+        let bytes = self
+            .thread
+            .join()
+            .map_err(|_| anyhow!("could not read stdin"))??;
         // Text can begin like a picture, as with "BM", but no picture file is text throughout.
-        match str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0')) {
+        match str::from_utf8(&bytes)
+            .ok()
+            .filter(|text| !text.contains('\0'))
+        {
             Some(text) => {
                 let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-                Ok(if text.trim().is_empty() { Piped::Nothing } else { Piped::Text(text.trim_end().to_owned()) })
+                Ok(if text.trim().is_empty() {
+                    Piped::Nothing
+                } else {
+                    Piped::Text(text.trim_end().to_owned())
+                })
             }
             None => match Picture::new(bytes, max_pixels) {
                 Ok(picture) => Ok(Piped::Picture(picture)),
@@ -112,9 +127,13 @@ fn is_in_pipeline() -> bool {
     #[cfg(target_os = "linux")]
     if let Ok(pipe) = std::fs::read_link("/proc/self/fd/0")
         && pipe.to_string_lossy().starts_with("pipe:")
-        && let Ok(held) = std::fs::read_dir(format!("/proc/{}/fd", std::os::unix::process::parent_id()))
+        && let Ok(held) =
+            std::fs::read_dir(format!("/proc/{}/fd", std::os::unix::process::parent_id()))
     {
-        let held: Vec<_> = held.flatten().filter_map(|entry| entry.path().read_link().ok()).collect();
+        let held: Vec<_> = held
+            .flatten()
+            .filter_map(|entry| entry.path().read_link().ok())
+            .collect();
         return !held.is_empty() && !held.contains(&pipe);
     }
     false

@@ -36,12 +36,17 @@ impl Words {
         }
         if let [first, second, ..] = &texts[..] {
             let [first, second] = [first, second].map(|word| display_name(Path::new(word)));
-            return Err(anyhow!("neither {first:?} nor {second:?} is a picture; put the whole question in quotes"));
+            return Err(anyhow!(
+                "neither {first:?} nor {second:?} is a picture; put the whole question in quotes"
+            ));
         }
         let question = texts.pop().map(OsString::into_string).transpose();
         ensure!(question.is_ok(), "the question is not valid UTF-8");
         pictures.sort_by_key(|&(index, _)| index);
-        Ok(Self { pictures: pictures.into_iter().map(|(_, path)| path).collect(), question: question.ok().flatten() })
+        Ok(Self {
+            pictures: pictures.into_iter().map(|(_, path)| path).collect(),
+            question: question.ok().flatten(),
+        })
     }
 }
 

@@ -33,12 +33,22 @@ pub fn prepare(call: &Call) -> Result<Prepared> {
     let reply = Reply::read(call, &model, "chatcmpl-")?;
     let mut options = generation::read(call, model.defaults.max_new_tokens, 1)?;
     let wants_logprobs = body.get("logprobs").flag()?;
-    let top = body.get("top_logprobs").count(0..=call.app.settings.limits.top_logprobs)?.unwrap_or(0);
+    let top = body
+        .get("top_logprobs")
+        .count(0..=call.app.settings.limits.top_logprobs)?
+        .unwrap_or(0);
     if top > 0 && !wants_logprobs {
-        return Err(body.get("top_logprobs").error("needs `logprobs` to be true"));
+        return Err(body
+            .get("top_logprobs")
+            .error("needs `logprobs` to be true"));
     }
     options.scoring.answer = wants_logprobs.then_some(top);
-    if body.get("modalities").texts(8)?.iter().any(|modality| modality != "text") {
+    if body
+        .get("modalities")
+        .texts(8)?
+        .iter()
+        .any(|modality| modality != "text")
+    {
         return Err(body.get("modalities").error("may hold only text"));
     }
     let plan = call.admission.plan(&model, options, &tools)?;
@@ -63,13 +73,12 @@ pub fn prepare(call: &Call) -> Result<Prepared> {
 impl Prepared {
     /// A choice whose `key` is `message` or `delta`.
     fn choice(&mut self, key: &str, index: usize, tokens: &[Token]) -> Value {
-        let Said { text, calls } = self.readers[index].read(tokens, &self.generation.spec.tokenizer);
-        let logprobs = self
-            .plan
-            .options
-            .scoring
-            .answer
-            .map(|_| json!({"content": self.reply.logprobs(&self.generation.spec).chat(tokens)}));
+        let Said { text, calls } =
+            self.readers[index].read(tokens, &self.generation.spec.tokenizer);
+        let logprobs =
+            self.plan.options.scoring.answer.map(
+                |_| json!({"content": self.reply.logprobs(&self.generation.spec).chat(tokens)}),
+            );
         let mut message = match key {
             "delta" => json!({"content": text}),
             _ => {
@@ -82,11 +91,17 @@ impl Prepared {
                 .filter(|_| key == "delta")
                 .for_each(|place| message["tool_calls"][place]["index"] = place.into());
         }
-        let mut choice = self.reply.choice(json!({key: message, "logprobs": logprobs}), index, tokens);
-        if !calls.is_empty() && self.readers[index].model_chose() && choice["finish_reason"] == "stop" {
+        let mut choice =
+            self.reply
+                .choice(json!({key: message, "logprobs": logprobs}), index, tokens);
+        if !calls.is_empty()
+            && self.readers[index].model_chose()
+            && choice["finish_reason"] == "stop"
+        {
             choice["finish_reason"] = "tool_calls".into();
         }
-        self.reply.add_details(&mut choice, &self.generation, tokens);
+        self.reply
+            .add_details(&mut choice, &self.generation, tokens);
         choice
     }
 
@@ -99,10 +114,10 @@ impl Prepared {
             reply["prompt_text"] = self.generation.prompt.text().into();
         }
         if self.plan.options.scoring.prompt.is_some() {
-            reply["prompt_logprobs"] = self
-                .reply
-                .logprobs(&self.generation.spec)
-                .prompt(self.generation.prompt.tokens(), &self.generation.start.prompt_scores);
+            reply["prompt_logprobs"] = self.reply.logprobs(&self.generation.spec).prompt(
+                self.generation.prompt.tokens(),
+                &self.generation.start.prompt_scores,
+            );
         }
         shrinking::note(&self.generation.prompt, reply);
     }
@@ -122,8 +137,11 @@ pub async fn respond(mut chat: Prepared) -> Result<Response> {
     let headers = shrinking::headers(&chat.generation.prompt);
     if !chat.is_streamed {
         let choices = chat.generation.collect().await?;
-        let choices =
-            choices.iter().enumerate().map(|(index, choice)| chat.choice("message", index, &choice.tokens)).collect();
+        let choices = choices
+            .iter()
+            .enumerate()
+            .map(|(index, choice)| chat.choice("message", index, &choice.tokens))
+            .collect();
         let mut reply = chat.reply.envelope("chat.completion", choices);
         reply["usage"] = usage([&chat.generation]);
         chat.describe_prompt(&mut reply);

@@ -38,23 +38,53 @@ pub fn read_prompt(call: &Call, model: &Served, prompt: &Field<'_>) -> Result<Pr
     let (body, options) = (call.body(), pictures::read_options(call, &call.body())?);
     unsupported::check_media(&body, &["multi_modal_data"])?;
     let media = body.get("multi_modal_data");
-    if media.object()?.into_iter().flatten().any(|(kind, _)| kind != "image" && !media.get(kind).is_off()) {
+    if media
+        .object()?
+        .into_iter()
+        .flatten()
+        .any(|(kind, _)| kind != "image" && !media.get(kind).is_off())
+    {
         return Err(media.error("may hold only `image`; video and audio are not read"));
     }
     let Value::String(text) = prompt.value else {
         if media.get("image").is_set() {
             return Err(media.error("needs a prompt of text, with a placeholder for each picture"));
         }
-        let tokens = prompt.value.is_array().then(|| prompt.tokens()).transpose()?.flatten();
-        let tokens = tokens.ok_or_else(|| prompt.wrong("a string, a list of token ids, or a list of either"))?;
-        return Ok(model.engine.prompts().build(&Input::Tokens(tokens), &options)?);
+        let tokens = prompt
+            .value
+            .is_array()
+            .then(|| prompt.tokens())
+            .transpose()?
+            .flatten();
+        let tokens = tokens
+            .ok_or_else(|| prompt.wrong("a string, a list of token ids, or a list of either"))?;
+        return Ok(model
+            .engine
+            .prompts()
+            .build(&Input::Tokens(tokens), &options)?);
     };
     let images = media.get("image");
-    let images = if images.value.is_string() { vec![images] } else { images.items()? };
-    let attached: Vec<&str> = images.iter().map(Field::required_text).collect::<Result<_>>()?;
-    let text = model.config.templates.completion(text).map_err(|problem| Error::new(Kind::Template, problem))?;
+    let images = if images.value.is_string() {
+        vec![images]
+    } else {
+        images.items()?
+    };
+    let attached: Vec<&str> = images
+        .iter()
+        .map(Field::required_text)
+        .collect::<Result<_>>()?;
+    let text = model
+        .config
+        .templates
+        .completion(text)
+        .map_err(|problem| Error::new(Kind::Template, problem))?;
     let add_special_tokens = body.get("add_special_tokens").boolean()?.unwrap_or(true);
-    call.admission.raw_prompt(model, &split_raw(&text, &attached, model)?, add_special_tokens, &options)
+    call.admission.raw_prompt(
+        model,
+        &split_raw(&text, &attached, model)?,
+        add_special_tokens,
+        &options,
+    )
 }
 
 pub fn prepare(call: &Call) -> Result<Prepared> {
@@ -63,11 +93,19 @@ pub fn prepare(call: &Call) -> Result<Prepared> {
     let model = call.model()?;
     let echo = body.get("echo").flag()?;
     let has_vllms_default = call.app.settings.dialect == Dialect::Vllm && !model.config.from_file;
-    let default_tokens = model.config.defaults.max_new_tokens.or(has_vllms_default.then_some(DEFAULT_MAX_TOKENS));
+    let default_tokens = model
+        .config
+        .defaults
+        .max_new_tokens
+        .or(has_vllms_default.then_some(DEFAULT_MAX_TOKENS));
     let mut options = generation::read(call, default_tokens, usize::from(!echo))?;
     let prompt_logprobs = options.scoring.prompt.is_some();
     let logprobs = body.get("logprobs");
-    options.scoring.answer = if logprobs.value == false { None } else { logprobs.count(0..=limits.top_logprobs)? };
+    options.scoring.answer = if logprobs.value == false {
+        None
+    } else {
+        logprobs.count(0..=limits.top_logprobs)?
+    };
     if echo && !prompt_logprobs {
         options.scoring.prompt = options.scoring.answer;
     }
@@ -76,12 +114,22 @@ pub fn prepare(call: &Call) -> Result<Prepared> {
 
     let field = body.get("prompt");
     let is_list = field.value[0].is_string() || field.value[0].is_array();
-    let prompts = if is_list { field.items()? } else { vec![field.clone()] };
+    let prompts = if is_list {
+        field.items()?
+    } else {
+        vec![field.clone()]
+    };
     if prompts.len() > limits.prompts {
-        return Err(field.wrong(format!("at most {} prompts (--max-client-batch-size)", limits.prompts)));
+        return Err(field.wrong(format!(
+            "at most {} prompts (--max-client-batch-size)",
+            limits.prompts
+        )));
     }
-    if prompts.len() * options.drawn_choices() > MAX_ANSWERS.max(limits.prompts).max(limits.choices) {
-        return Err(field.error(format!("and `n` ask for more than {MAX_ANSWERS} answers together")));
+    if prompts.len() * options.drawn_choices() > MAX_ANSWERS.max(limits.prompts).max(limits.choices)
+    {
+        return Err(field.error(format!(
+            "and `n` ask for more than {MAX_ANSWERS} answers together"
+        )));
     }
     let mut scores = 0;
     let submit = |given: &Field<'_>| {
@@ -90,9 +138,14 @@ pub fn prepare(call: &Call) -> Result<Prepared> {
         if given.value.is_string() {
             model.warn_if_unformatted(prompt.text());
         }
-        scores += options.scoring.prompt.map_or(0, |top| prompt.tokens().len() * options.choices * (top + 1));
+        scores += options
+            .scoring
+            .prompt
+            .map_or(0, |top| prompt.tokens().len() * options.choices * (top + 1));
         if scores > MAX_PROMPT_SCORES {
-            let problem = format!("would be given more than {MAX_PROMPT_SCORES} log-probabilities; ask for fewer");
+            let problem = format!(
+                "would be given more than {MAX_PROMPT_SCORES} log-probabilities; ask for fewer"
+            );
             return Err(field.error(problem));
         }
         plan.submit(&call.admission, prompt)
@@ -112,23 +165,44 @@ pub fn prepare(call: &Call) -> Result<Prepared> {
 impl Prepared {
     /// `tokens` are a whole choice, or its latest part.
     fn choice(&mut self, prompt: usize, choice: usize, tokens: &[Token]) -> Value {
-        let (generation, index) = (&mut self.generations[prompt], prompt * self.plan.options.choices + choice);
+        let (generation, index) = (
+            &mut self.generations[prompt],
+            prompt * self.plan.options.choices + choice,
+        );
         let tokens = if self.echo_only { &[] } else { tokens };
         generation.generated *= usize::from(!self.echo_only);
-        let (is_first, logprobs) = (self.offsets[index].is_none(), self.reply.logprobs(&generation.spec));
-        let (echoed, echoed_text) =
-            if self.echo && is_first { (generation.prompt.tokens(), generation.prompt.text()) } else { (&[][..], "") };
+        let (is_first, logprobs) = (
+            self.offsets[index].is_none(),
+            self.reply.logprobs(&generation.spec),
+        );
+        let (echoed, echoed_text) = if self.echo && is_first {
+            (generation.prompt.tokens(), generation.prompt.text())
+        } else {
+            (&[][..], "")
+        };
 
-        let text: String = [echoed_text].into_iter().chain(tokens.iter().map(|token| token.text.as_str())).collect();
-        let prompt_scores = [None].into_iter().chain(generation.start.prompt_scores.iter().map(Some));
+        let text: String = [echoed_text]
+            .into_iter()
+            .chain(tokens.iter().map(|token| token.text.as_str()))
+            .collect();
+        let prompt_scores = [None]
+            .into_iter()
+            .chain(generation.start.prompt_scores.iter().map(Some));
         let scored = echoed
             .iter()
             .copied()
             .zip(prompt_scores)
             .chain(tokens.iter().map(|token| (token.id, token.score.as_ref())));
         let offset = self.offsets[index].get_or_insert(0);
-        let scores = self.plan.options.scoring.answer.map(|_| logprobs.completion(scored, offset));
-        let mut choice = self.reply.choice(json!({"text": text, "logprobs": scores}), index, tokens);
+        let scores = self
+            .plan
+            .options
+            .scoring
+            .answer
+            .map(|_| logprobs.completion(scored, offset));
+        let mut choice =
+            self.reply
+                .choice(json!({"text": text, "logprobs": scores}), index, tokens);
         if self.echo_only {
             choice["finish_reason"] = "length".into();
         }
@@ -136,7 +210,8 @@ impl Prepared {
             choice["prompt_token_ids"] = generation.prompt.tokens().into();
         }
         if self.prompt_logprobs {
-            choice["prompt_logprobs"] = logprobs.prompt(generation.prompt.tokens(), &generation.start.prompt_scores);
+            choice["prompt_logprobs"] =
+                logprobs.prompt(generation.prompt.tokens(), &generation.start.prompt_scores);
         }
         self.reply.add_details(&mut choice, generation, tokens);
         choice
@@ -147,13 +222,16 @@ impl Prepared {
         if with_usage {
             reply["usage"] = usage(&self.generations);
         }
-        self.generations.iter().for_each(|generation| shrinking::note(&generation.prompt, &mut reply));
+        self.generations
+            .iter()
+            .for_each(|generation| shrinking::note(&generation.prompt, &mut reply));
         reply
     }
 }
 
 pub async fn respond(mut completions: Prepared) -> Result<Response> {
-    futures_util::future::try_join_all(completions.generations.iter_mut().map(Generation::begin)).await?;
+    futures_util::future::try_join_all(completions.generations.iter_mut().map(Generation::begin))
+        .await?;
     let headers = completions
         .generations
         .iter()
@@ -165,7 +243,9 @@ pub async fn respond(mut completions: Prepared) -> Result<Response> {
         for prompt in 0..completions.generations.len() {
             let kept = completions.generations[prompt].collect().await?;
             choices.extend(
-                kept.iter().enumerate().map(|(index, choice)| completions.choice(prompt, index, &choice.tokens)),
+                kept.iter()
+                    .enumerate()
+                    .map(|(index, choice)| completions.choice(prompt, index, &choice.tokens)),
             );
         }
         return Ok((headers, Json(completions.envelope(choices, true))).into_response());

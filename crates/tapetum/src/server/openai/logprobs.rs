@@ -27,23 +27,44 @@ impl Logprobs<'_> {
         let step = |token: &Token| {
             let score = token.score.as_ref()?;
             let mut step = entry(token.id, score.logprob);
-            step["top_logprobs"] = score.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
+            step["top_logprobs"] = score
+                .top
+                .iter()
+                .map(|&(token, logprob)| entry(token, logprob))
+                .collect();
             Some(step)
         };
         tokens.iter().filter_map(step).collect()
     }
 
     /// `offset` counts the characters before these tokens, and is moved past them.
-    pub fn completion<'t>(&self, tokens: impl Iterator<Item = (u32, Option<&'t Score>)>, offset: &mut usize) -> Value {
-        let (mut offsets, mut names, mut logprobs, mut tops) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    pub fn completion<'t>(
+        &self,
+        tokens: impl Iterator<Item = (u32, Option<&'t Score>)>,
+        offset: &mut usize,
+    ) -> Value {
+        let (mut offsets, mut names, mut logprobs, mut tops) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (token, score) in tokens {
             offsets.push(*offset);
-            *offset += self.tokenizer.bytes(token).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+            *offset += self
+                .tokenizer
+                .bytes(token)
+                .iter()
+                .filter(|&&byte| byte & 0xc0 != 0x80)
+                .count();
             names.push(self.name(token));
             logprobs.push(score.map(|score| score.logprob.max(FLOOR)));
-            let entry = |(token, logprob): (u32, f32)| (self.name(token), Value::from(logprob.max(FLOOR)));
+            let entry =
+                |(token, logprob): (u32, f32)| (self.name(token), Value::from(logprob.max(FLOOR)));
             tops.push(score.map(|score| {
-                score.top.iter().copied().chain([(token, score.logprob)]).map(entry).collect::<Map<_, _>>()
+                score
+                    .top
+                    .iter()
+                    .copied()
+                    .chain([(token, score.logprob)])
+                    .map(entry)
+                    .collect::<Map<_, _>>()
             }));
         }
         json!({"text_offset": offsets, "tokens": names, "token_logprobs": logprobs, "top_logprobs": tops})
@@ -59,13 +80,23 @@ impl Logprobs<'_> {
             .map(|(&(other, logprob), rank)| (other, logprob, rank));
         let entry = |(token, logprob, rank): (u32, f32, usize)| {
             let text = String::from_utf8_lossy(self.tokenizer.bytes(token));
-            (token.to_string(), json!({"logprob": logprob.max(FLOOR), "rank": rank, "decoded_token": text}))
+            (
+                token.to_string(),
+                json!({"logprob": logprob.max(FLOOR), "rank": rank, "decoded_token": text}),
+            )
         };
-        [(token, score.logprob, score.rank)].into_iter().chain(others).map(entry).collect()
+        [(token, score.logprob, score.rank)]
+            .into_iter()
+            .chain(others)
+            .map(entry)
+            .collect()
     }
 
     pub fn prompt(&self, tokens: &[u32], scores: &[Score]) -> Value {
-        let steps = tokens[1..].iter().zip(scores).map(|(&token, score)| self.ranked(token, score));
+        let steps = tokens[1..]
+            .iter()
+            .zip(scores)
+            .map(|(&token, score)| self.ranked(token, score));
         [Value::Null].into_iter().chain(steps).collect()
     }
 }

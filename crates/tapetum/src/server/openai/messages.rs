@@ -16,9 +16,18 @@ const REASONING: [&str; 2] = ["reasoning_content", "reasoning"];
 const MAX_PIXELS: usize = 1 << 30;
 
 pub fn read_turn<'a>(message: &Field<'a>, dialect: Dialect) -> Result<Turn<'a>> {
-    let (role, content) = (message.clone().section()?.get("role"), message.get("content"));
-    let role = role.one_of(&ROLES)?.ok_or_else(|| role.wrong(format!("one of: {}", ROLES.join(", "))))?;
-    let mut turn = read_content(if role == "developer" { "system" } else { role }, &content, dialect)?;
+    let (role, content) = (
+        message.clone().section()?.get("role"),
+        message.get("content"),
+    );
+    let role = role
+        .one_of(&ROLES)?
+        .ok_or_else(|| role.wrong(format!("one of: {}", ROLES.join(", "))))?;
+    let mut turn = read_content(
+        if role == "developer" { "system" } else { role },
+        &content,
+        dialect,
+    )?;
     message.refuse(&["audio", "function_call", "tools"])?;
     unsupported::check_media(message, &PICTURE_LISTS)?;
     let beside = read_pictures_beside(message)?;
@@ -29,13 +38,24 @@ pub fn read_turn<'a>(message: &Field<'a>, dialect: Dialect) -> Result<Turn<'a>> 
         turn.pieces.push(Piece::Text(refusal));
     }
     for key in ["name", "tool_call_id"] {
-        turn.fields.extend(message.get(key).text()?.map(|text| (key.to_owned(), text.into())));
+        turn.fields.extend(
+            message
+                .get(key)
+                .text()?
+                .map(|text| (key.to_owned(), text.into())),
+        );
     }
     // Templates read it under either name.
     if let Some(reasoning) = message.first(&REASONING).text()? {
-        turn.fields.extend(REASONING.map(|key| (key.to_owned(), reasoning.into())));
+        turn.fields
+            .extend(REASONING.map(|key| (key.to_owned(), reasoning.into())));
     }
-    let calls: Vec<Value> = message.get("tool_calls").items()?.iter().map(read_call).collect::<Result<_>>()?;
+    let calls: Vec<Value> = message
+        .get("tool_calls")
+        .items()?
+        .iter()
+        .map(read_call)
+        .collect::<Result<_>>()?;
     if !calls.is_empty() {
         turn.fields.insert("tool_calls".to_owned(), calls.into());
     } else if !content.is_set() && role != "assistant" && !has_pictures_beside {
@@ -44,8 +64,18 @@ pub fn read_turn<'a>(message: &Field<'a>, dialect: Dialect) -> Result<Turn<'a>> 
     Ok(turn)
 }
 
-pub fn read_content<'a>(role: &'static str, content: &Field<'a>, dialect: Dialect) -> Result<Turn<'a>> {
-    let text = |text| if dialect == Dialect::Tgi { split_markdown(text) } else { vec![Piece::Text(text)] };
+pub fn read_content<'a>(
+    role: &'static str,
+    content: &Field<'a>,
+    dialect: Dialect,
+) -> Result<Turn<'a>> {
+    let text = |text| {
+        if dialect == Dialect::Tgi {
+            split_markdown(text)
+        } else {
+            vec![Piece::Text(text)]
+        }
+    };
     let mut pieces = Vec::new();
     match content.value {
         Value::Null => {}
@@ -61,14 +91,25 @@ pub fn read_content<'a>(role: &'static str, content: &Field<'a>, dialect: Dialec
         _ => return Err(content.wrong("a string or a list of parts")),
     }
     let plain = !content.value.is_array() && matches!(pieces[..], [] | [Piece::Text(_)]);
-    Ok(Turn { plain, ..Turn::parts(role, pieces) })
+    Ok(Turn {
+        plain,
+        ..Turn::parts(role, pieces)
+    })
 }
 
 /// They go before the message's content.
 fn read_pictures_beside<'a>(message: &Field<'a>) -> Result<Vec<Piece<'a>>> {
     let mut pictures = Vec::new();
-    for list in PICTURE_LISTS.map(|key| message.get(key)).into_iter().filter(|list| !list.is_off()) {
-        for item in if list.value.is_array() { list.items()? } else { vec![list] } {
+    for list in PICTURE_LISTS
+        .map(|key| message.get(key))
+        .into_iter()
+        .filter(|list| !list.is_off())
+    {
+        for item in if list.value.is_array() {
+            list.items()?
+        } else {
+            vec![list]
+        } {
             pictures.push(match item.value {
                 Value::Object(_) if item.get("image_url").is_set() => read_picture(&item)?,
                 Value::Object(_) => Piece::picture(item.first(&["data", "url"]).required_text()?),
@@ -82,7 +123,11 @@ fn read_pictures_beside<'a>(message: &Field<'a>) -> Result<Vec<Piece<'a>>> {
 /// Clients put a picture's settings beside `image_url`, or inside it.
 fn read_picture<'a>(part: &Field<'a>) -> Result<Piece<'a>> {
     let image = part.get("image_url");
-    let setting = |key: &str| Some(part.get(key)).filter(Field::is_set).unwrap_or_else(|| image.get(key));
+    let setting = |key: &str| {
+        Some(part.get(key))
+            .filter(Field::is_set)
+            .unwrap_or_else(|| image.get(key))
+    };
     unsupported::check_media(part, &["image_url"])?;
     if !part.get("text").is_off() {
         return Err(part
@@ -103,8 +148,15 @@ fn read_picture<'a>(part: &Field<'a>) -> Result<Piece<'a>> {
         min_pixels: setting("min_pixels").count(1..=MAX_PIXELS)?,
         max_pixels: setting("max_pixels").count(1..=MAX_PIXELS)?,
     };
-    let url = if image.value.is_object() { image.get("url") } else { image.clone() };
-    Ok(Piece::Picture { source: Source::Url(url.required_text()?), size })
+    let url = if image.value.is_object() {
+        image.get("url")
+    } else {
+        image.clone()
+    };
+    Ok(Piece::Picture {
+        source: Source::Url(url.required_text()?),
+        size,
+    })
 }
 
 /// The parts of chat completions, and those of responses.
@@ -113,7 +165,11 @@ fn read_part<'a>(part: &Field<'a>) -> Result<Piece<'a>> {
         return Ok(Piece::Text(text));
     }
     let kind = part.clone().section()?.get("type");
-    let text_key = match kind.text()?.unwrap_or(if part.get("image_url").is_set() { "image_url" } else { "text" }) {
+    let text_key = match kind.text()?.unwrap_or(if part.get("image_url").is_set() {
+        "image_url"
+    } else {
+        "text"
+    }) {
         "text" | "input_text" | "output_text" => "text",
         "refusal" => "refusal",
         "image_url" | "input_image" => return read_picture(part),
@@ -144,9 +200,16 @@ fn read_call(call: &Field<'_>) -> Result<Value> {
 pub fn read_turns<'a>(call: &'a Call) -> Result<Vec<Turn<'a>>> {
     let field = call.body().get("messages");
     pictures::check_markdown(&field, call.app.settings.dialect)?;
-    let turns: Vec<Turn<'_>> =
-        field.items()?.iter().map(|message| read_turn(message, call.app.settings.dialect)).collect::<Result<_>>()?;
-    if turns.is_empty() { Err(field.wrong("a list of at least one message")) } else { Ok(turns) }
+    let turns: Vec<Turn<'_>> = field
+        .items()?
+        .iter()
+        .map(|message| read_turn(message, call.app.settings.dialect))
+        .collect::<Result<_>>()?;
+    if turns.is_empty() {
+        Err(field.wrong("a list of at least one message"))
+    } else {
+        Ok(turns)
+    }
 }
 
 pub fn chat_prompt(call: &Call, model: &Served) -> Result<Prompt> {
@@ -155,24 +218,42 @@ pub fn chat_prompt(call: &Call, model: &Served) -> Result<Prompt> {
 
 /// TGI continues any last message of the assistant's, and responses one that is marked as unfinished.
 fn continues_assistant(call: &Call) -> bool {
-    let last_item = call.body().value["input"].as_array().and_then(|items| items.last());
-    let is_unfinished = last_item.is_some_and(|item| item["status"] == "in_progress" || item["status"] == "incomplete");
+    let last_item = call.body().value["input"]
+        .as_array()
+        .and_then(|items| items.last());
+    let is_unfinished = last_item
+        .is_some_and(|item| item["status"] == "in_progress" || item["status"] == "incomplete");
     call.app.settings.dialect == Dialect::Tgi || is_unfinished
 }
 
 fn read_variables(body: &Field<'_>) -> Result<Map<String, Value>> {
-    let mut variables = body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default();
+    let mut variables = body
+        .get("chat_template_kwargs")
+        .object()?
+        .cloned()
+        .unwrap_or_default();
     if body.get("documents").is_set() {
         variables.insert("documents".to_owned(), body.get("documents").value.clone());
     }
-    if let Some(effort) = body.get("reasoning_effort").text()?.or(body.get("reasoning").get("effort").text()?) {
+    if let Some(effort) = body
+        .get("reasoning_effort")
+        .text()?
+        .or(body.get("reasoning").get("effort").text()?)
+    {
         variables.insert("reasoning_effort".to_owned(), effort.into());
-        variables.entry("enable_thinking").or_insert((effort != "none").into());
+        variables
+            .entry("enable_thinking")
+            .or_insert((effort != "none").into());
     }
     Ok(variables)
 }
 
-pub fn build_prompt(call: &Call, model: &Served, turns: Vec<Turn<'_>>, tools: Tools) -> Result<Prompt> {
+pub fn build_prompt(
+    call: &Call,
+    model: &Served,
+    turns: Vec<Turn<'_>>,
+    tools: Tools,
+) -> Result<Prompt> {
     let body = call.body();
     unsupported::check_media(&body, &[])?;
     let conversation = Conversation {
@@ -185,5 +266,6 @@ pub fn build_prompt(call: &Call, model: &Served, turns: Vec<Turn<'_>>, tools: To
         template: body.get("chat_template").text()?,
         add_special_tokens: body.get("add_special_tokens").flag()?,
     };
-    call.admission.chat_prompt(model, conversation, &pictures::read_options(call, &body)?)
+    call.admission
+        .chat_prompt(model, conversation, &pictures::read_options(call, &body)?)
 }

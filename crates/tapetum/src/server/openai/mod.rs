@@ -49,7 +49,13 @@ pub fn tokenize(call: &Call) -> Result<Value> {
     } else {
         return Err(body.error("must have `prompt`, `messages` or `inputs`"));
     };
-    let names = || prompt.tokens().iter().map(|&token| model.spec().tokenizer.name(token)).collect::<Value>();
+    let names = || {
+        prompt
+            .tokens()
+            .iter()
+            .map(|&token| model.spec().tokenizer.name(token))
+            .collect::<Value>()
+    };
     Ok(json!({
         "count": prompt.tokens().len(),
         "max_model_len": model.engine.prompts().context(),
@@ -61,7 +67,9 @@ pub fn tokenize(call: &Call) -> Result<Value> {
 pub fn detokenize(call: &Call) -> Result<Value> {
     let field = call.body().get("tokens");
     let model = call.model()?;
-    let tokens = field.tokens()?.ok_or_else(|| field.wrong("a list of token ids"))?;
+    let tokens = field
+        .tokens()?
+        .ok_or_else(|| field.wrong("a list of token ids"))?;
     model.engine.prompts().check_tokens("`tokens`", &tokens)?;
     Ok(json!({"prompt": model.spec().tokenizer.decode(&tokens)}))
 }

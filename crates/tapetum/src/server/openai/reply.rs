@@ -48,7 +48,10 @@ impl Reply {
     }
 
     pub fn logprobs<'a>(&self, spec: &'a ModelSpec) -> Logprobs<'a> {
-        Logprobs { tokenizer: &spec.tokenizer, as_ids: self.tokens_as_ids }
+        Logprobs {
+            tokenizer: &spec.tokenizer,
+            as_ids: self.tokens_as_ids,
+        }
     }
 
     pub fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
@@ -67,7 +70,11 @@ impl Reply {
             Some(Finish::StopToken(token)) => (Some("stop"), json!(token)),
             Some(Finish::StopText(text)) => (Some("stop"), json!(text)),
         };
-        (choice["index"], choice["finish_reason"], choice["stop_reason"]) = (index.into(), reason.into(), detail);
+        (
+            choice["index"],
+            choice["finish_reason"],
+            choice["stop_reason"],
+        ) = (index.into(), reason.into(), detail);
         if self.token_ids {
             choice["token_ids"] = tokens.iter().map(|token| token.id).collect();
         }
@@ -78,7 +85,9 @@ impl Reply {
     pub fn add_details(&self, choice: &mut Value, generation: &Generation, tokens: &[Token]) {
         if self.details {
             let logprobs = self.logprobs(&generation.spec);
-            let ranked = tokens.iter().filter_map(|token| Some(logprobs.ranked(token.id, token.score.as_ref()?)));
+            let ranked = tokens
+                .iter()
+                .filter_map(|token| Some(logprobs.ranked(token.id, token.score.as_ref()?)));
             choice["details"] = json!({
                 "prompt": generation.prompt.text(),
                 "logprobs": ranked.collect::<Value>(),
@@ -90,7 +99,11 @@ impl Reply {
     }
 
     /// An error after the stream has begun becomes an event, and `[DONE]` comes last in any case.
-    pub fn stream(&self, headers: HeaderMap, chunks: impl Stream<Item = Result<Value>> + Send + 'static) -> Response {
+    pub fn stream(
+        &self,
+        headers: HeaderMap,
+        chunks: impl Stream<Item = Result<Value>> + Send + 'static,
+    ) -> Response {
         let dialect = self.dialect;
         let event = move |chunk: Result<Value>| match (chunk, dialect) {
             (Ok(chunk), _) => data(&chunk),
@@ -101,7 +114,9 @@ impl Reply {
         };
         event_stream(
             headers,
-            chunks.map(event).chain(futures_util::stream::iter([sse::Event::default().data("[DONE]")])),
+            chunks.map(event).chain(futures_util::stream::iter([
+                sse::Event::default().data("[DONE]")
+            ])),
         )
     }
 }

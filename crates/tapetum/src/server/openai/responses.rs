@@ -33,8 +33,12 @@ pub struct Prepared {
 }
 
 fn read_turns<'a>(body: &Field<'a>, dialect: Dialect) -> Result<Vec<Turn<'a>>> {
-    let mut turns: Vec<Turn<'_>> =
-        body.get("instructions").text()?.map(|text| Turn::text("system", text)).into_iter().collect();
+    let mut turns: Vec<Turn<'_>> = body
+        .get("instructions")
+        .text()?
+        .map(|text| Turn::text("system", text))
+        .into_iter()
+        .collect();
     let input = body.get("input");
     pictures::check_markdown(&input, dialect)?;
     if input.value.is_string() {
@@ -47,19 +51,30 @@ fn read_turns<'a>(body: &Field<'a>, dialect: Dialect) -> Result<Vec<Turn<'a>>> {
         .filter(|items| !items.is_empty())
         .ok_or_else(|| input.wrong("a string or a list of at least one item"))?;
     for item in items {
-        match item.get("type").one_of(&["message", "function_call", "function_call_output"])? {
+        match item
+            .get("type")
+            .one_of(&["message", "function_call", "function_call_output"])?
+        {
             Some("function_call") => {
                 if turns.last().is_none_or(|turn| turn.role != "assistant") {
                     turns.push(Turn::text("assistant", ""));
                 }
-                let (last, call) = (turns.len() - 1, call_json(item.get("call_id").text()?, &item)?);
-                if let Value::Array(calls) = turns[last].fields.entry("tool_calls").or_insert(json!([])) {
+                let (last, call) = (
+                    turns.len() - 1,
+                    call_json(item.get("call_id").text()?, &item)?,
+                );
+                if let Value::Array(calls) =
+                    turns[last].fields.entry("tool_calls").or_insert(json!([]))
+                {
                     calls.push(call);
                 }
             }
             Some("function_call_output") => {
                 let mut turn = read_content("tool", &item.get("output"), dialect)?;
-                turn.fields.insert("tool_call_id".to_owned(), item.get("call_id").required_text()?.into());
+                turn.fields.insert(
+                    "tool_call_id".to_owned(),
+                    item.get("call_id").required_text()?.into(),
+                );
                 turns.push(turn);
             }
             _ => turns.push(read_turn(&item, dialect)?),
@@ -87,14 +102,24 @@ fn read_logprobs(call: &Call) -> Result<Option<usize>> {
     for item in body.get("include").items()? {
         is_included |= item.one_of(&known)? == Some(LOGPROBS);
     }
-    let top = body.get("top_logprobs").count(0..=call.app.settings.limits.top_logprobs)?.unwrap_or(0);
+    let top = body
+        .get("top_logprobs")
+        .count(0..=call.app.settings.limits.top_logprobs)?
+        .unwrap_or(0);
     Ok((is_included || top > 0).then_some(top))
 }
 
 pub fn prepare(call: &Call) -> Result<Prepared> {
     let body = call.body();
     let model = call.model()?;
-    body.refuse(&["previous_response_id", "conversation", "background", "prompt", "n", "best_of"])?;
+    body.refuse(&[
+        "previous_response_id",
+        "conversation",
+        "background",
+        "prompt",
+        "n",
+        "best_of",
+    ])?;
     let turns = read_turns(&body, call.app.settings.dialect)?;
     let tools = tools::read(&body)?;
     let mut options = generation::read(call, model.defaults.max_new_tokens, 1)?;
@@ -148,8 +173,16 @@ impl Prepared {
     /// Returns the new text.
     fn absorb(&mut self, tokens: &[Token]) -> String {
         let said = self.reader.read(tokens, &self.generation.spec.tokenizer);
-        self.logprobs.extend(Logprobs { tokenizer: &self.generation.spec.tokenizer, as_ids: false }.chat(tokens));
-        self.cut_off = tokens.last().is_some_and(|token| token.finish == Some(Finish::Length));
+        self.logprobs.extend(
+            Logprobs {
+                tokenizer: &self.generation.spec.tokenizer,
+                as_ids: false,
+            }
+            .chat(tokens),
+        );
+        self.cut_off = tokens
+            .last()
+            .is_some_and(|token| token.finish == Some(Finish::Length));
         self.calls.extend(said.calls);
         self.text += &said.text;
         said.text
@@ -160,14 +193,32 @@ impl Prepared {
     }
 
     fn finished(&self) -> Value {
-        let (mut response, status) = (self.opening.clone(), if self.cut_off { "incomplete" } else { "completed" });
+        let (mut response, status) = (
+            self.opening.clone(),
+            if self.cut_off {
+                "incomplete"
+            } else {
+                "completed"
+            },
+        );
         let message = (self.calls.is_empty() || !self.text.is_empty())
             .then(|| self.message(status, &[text_part(&self.text, &self.logprobs)]));
-        let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"type": "function_call", "id": format!("fc_{id}"), "call_id": id, "name": name, "arguments": arguments, "status": status});
-        let (input, output) = (self.generation.prompt.tokens().len(), self.generation.generated);
+        let call = |ToolCall {
+                        id,
+                        name,
+                        arguments,
+                    }: &ToolCall| json!({"type": "function_call", "id": format!("fc_{id}"), "call_id": id, "name": name, "arguments": arguments, "status": status});
+        let (input, output) = (
+            self.generation.prompt.tokens().len(),
+            self.generation.generated,
+        );
         response["status"] = status.into();
-        response["incomplete_details"] = json!(self.cut_off.then(|| json!({"reason": "max_output_tokens"})));
-        response["output"] = message.into_iter().chain(self.calls.iter().map(call)).collect();
+        response["incomplete_details"] =
+            json!(self.cut_off.then(|| json!({"reason": "max_output_tokens"})));
+        response["output"] = message
+            .into_iter()
+            .chain(self.calls.iter().map(call))
+            .collect();
         response["usage"] = json!({
             "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
             "input_tokens_details": {"cached_tokens": self.generation.start.cached_tokens, "cache_write_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0},
@@ -181,17 +232,32 @@ impl Prepared {
     }
 
     fn open_message(&self) -> [Value; 2] {
-        let item =
-            json!({"type": "response.output_item.added", "output_index": 0, "item": self.message("in_progress", &[])});
-        [item, self.text_event("response.content_part.added", "part", text_part("", &[]))]
+        let item = json!({"type": "response.output_item.added", "output_index": 0, "item": self.message("in_progress", &[])});
+        [
+            item,
+            self.text_event("response.content_part.added", "part", text_part("", &[])),
+        ]
     }
 
     fn closing_events(&self) -> Vec<Value> {
         let (response, mut events) = (self.finished(), Vec::new());
-        for (index, item) in response["output"].as_array().into_iter().flatten().enumerate() {
+        for (index, item) in response["output"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+        {
             if item["type"] == "message" {
-                events.extend(self.open_message().into_iter().filter(|_| self.text.is_empty()));
-                let mut done = self.text_event("response.output_text.done", "text", self.text.as_str().into());
+                events.extend(
+                    self.open_message()
+                        .into_iter()
+                        .filter(|_| self.text.is_empty()),
+                );
+                let mut done = self.text_event(
+                    "response.output_text.done",
+                    "text",
+                    self.text.as_str().into(),
+                );
                 done["logprobs"] = self.logprobs.clone().into();
                 events.push(done);
                 events.push(self.text_event(
@@ -208,7 +274,9 @@ impl Prepared {
                     events.push(json!({"type": kind, "output_index": index, "item_id": item["id"], "name": item["name"], key: item["arguments"]}));
                 }
             }
-            events.push(json!({"type": "response.output_item.done", "output_index": index, "item": item}));
+            events.push(
+                json!({"type": "response.output_item.done", "output_index": index, "item": item}),
+            );
         }
         events.push(json!({"type": if self.cut_off { "response.incomplete" } else { "response.completed" }, "response": response}));
         events
@@ -251,5 +319,8 @@ pub async fn respond(mut response: Prepared) -> Result<Response> {
         event["sequence_number"] = number.into();
         data(&event).event(event["type"].as_str().unwrap_or_default())
     };
-    Ok(event_stream(headers, futures_util::StreamExt::map(futures_util::StreamExt::enumerate(events), numbered)))
+    Ok(event_stream(
+        headers,
+        futures_util::StreamExt::map(futures_util::StreamExt::enumerate(events), numbered),
+    ))
 }

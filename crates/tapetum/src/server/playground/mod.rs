@@ -47,7 +47,10 @@ pub fn is_browser(headers: &HeaderMap) -> bool {
 }
 
 pub fn add_files<State: Clone + Send + Sync + 'static>(router: Router<State>) -> Router<State> {
-    let router = router.route("/ui/", get(async || axum::response::Redirect::temporary("../ui")));
+    let router = router.route(
+        "/ui/",
+        get(async || axum::response::Redirect::temporary("../ui")),
+    );
     FILES.into_iter().fold(router, |router, (path, text)| {
         let kind = match path.rsplit('.').next() {
             Some("js") => "text/javascript; charset=utf-8",

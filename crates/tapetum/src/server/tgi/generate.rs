@@ -39,13 +39,19 @@ impl Prepared {
     fn token(&self, id: u32, logprob: Option<f32>, text: Option<&str>) -> Value {
         let spec = &self.generation.spec;
         let special = spec.hides(id);
-        let text =
-            text.filter(|_| !special).map_or_else(|| String::from_utf8_lossy(spec.tokenizer.bytes(id)), Into::into);
+        let text = text.filter(|_| !special).map_or_else(
+            || String::from_utf8_lossy(spec.tokenizer.bytes(id)),
+            Into::into,
+        );
         json!({"id": id, "text": text, "logprob": logprob, "special": special})
     }
 
     fn generated(&self, token: &Token) -> Value {
-        self.token(token.id, token.score.as_ref().map(|score| score.logprob), Some(&token.text))
+        self.token(
+            token.id,
+            token.score.as_ref().map(|score| score.logprob),
+            Some(&token.text),
+        )
     }
 
     fn top_tokens(&self, token: &Token) -> Vec<Value> {
@@ -59,8 +65,10 @@ impl Prepared {
 
     fn describe(&self, choice: &Choice) -> Value {
         let scores = &self.generation.start.prompt_scores;
-        let logprobs =
-            [None].into_iter().chain(scores.iter().map(|score| Some(score.logprob))).filter(|_| !scores.is_empty());
+        let logprobs = [None]
+            .into_iter()
+            .chain(scores.iter().map(|score| Some(score.logprob)))
+            .filter(|_| !scores.is_empty());
         let mut details = json!({
             "finish_reason": finish_reason(choice.finish()),
             "generated_tokens": choice.tokens.len(),
@@ -68,7 +76,11 @@ impl Prepared {
             "prefill": self.generation.prompt.tokens().iter().zip(logprobs).map(|(&id, logprob)| self.token(id, logprob, None)).collect::<Value>(),
             "tokens": choice.tokens.iter().map(|token| self.generated(token)).collect::<Value>(),
         });
-        let top_tokens: Vec<Vec<Value>> = choice.tokens.iter().map(|token| self.top_tokens(token)).collect();
+        let top_tokens: Vec<Vec<Value>> = choice
+            .tokens
+            .iter()
+            .map(|token| self.top_tokens(token))
+            .collect();
         if top_tokens.iter().any(|top| !top.is_empty()) {
             details["top_tokens"] = top_tokens.into();
         }
@@ -78,14 +90,23 @@ impl Prepared {
     fn headers(&self, finished: bool) -> HeaderMap {
         let generation = &self.generation;
         // TGI's router says this when its launcher has not named the cards.
-        let compute_type = if self.is_on_gpu { "gpu+optimized" } else { "cpu" };
-        let mut headers =
-            vec![("x-compute-type", compute_type.to_owned()), ("x-compute-characters", self.characters.to_string())];
+        let compute_type = if self.is_on_gpu {
+            "gpu+optimized"
+        } else {
+            "cpu"
+        };
+        let mut headers = vec![
+            ("x-compute-type", compute_type.to_owned()),
+            ("x-compute-characters", self.characters.to_string()),
+        ];
         if self.is_templated {
             headers.push(("x-chat-template", "applied".to_owned()));
         }
         if finished {
-            let (total, validation) = (generation.arrived.elapsed(), generation.submitted - generation.arrived);
+            let (total, validation) = (
+                generation.arrived.elapsed(),
+                generation.submitted - generation.arrived,
+            );
             let inference = total.saturating_sub(validation + generation.start.queued);
             let milliseconds = |time: Duration| time.as_millis().to_string();
             headers.extend([
@@ -94,17 +115,24 @@ impl Prepared {
                 ("x-validation-time", milliseconds(validation)),
                 ("x-queue-time", milliseconds(generation.start.queued)),
                 ("x-inference-time", milliseconds(inference)),
-                ("x-time-per-token", milliseconds(inference.div_f64(generation.generated as f64))),
-                ("x-prompt-tokens", generation.prompt.tokens().len().to_string()),
+                (
+                    "x-time-per-token",
+                    milliseconds(inference.div_f64(generation.generated as f64)),
+                ),
+                (
+                    "x-prompt-tokens",
+                    generation.prompt.tokens().len().to_string(),
+                ),
                 ("x-generated-tokens", generation.generated.to_string()),
             ]);
         }
         let mut all = shrinking::headers(&generation.prompt);
-        all.extend(
-            headers
-                .into_iter()
-                .filter_map(|(name, value)| Some((HeaderName::from_static(name), HeaderValue::try_from(value).ok()?))),
-        );
+        all.extend(headers.into_iter().filter_map(|(name, value)| {
+            Some((
+                HeaderName::from_static(name),
+                HeaderValue::try_from(value).ok()?,
+            ))
+        }));
         all
     }
 
@@ -156,8 +184,9 @@ impl Prepared {
         };
         event_stream(
             headers,
-            events
-                .map(|event: Result<Value>| data(&event.unwrap_or_else(|problem| error::body(&problem, Dialect::Tgi)))),
+            events.map(|event: Result<Value>| {
+                data(&event.unwrap_or_else(|problem| error::body(&problem, Dialect::Tgi)))
+            }),
         )
     }
 }
@@ -166,7 +195,10 @@ pub async fn respond(prepared: Prepared) -> Result<Response> {
     if prepared.stream {
         Ok(prepared.stream())
     } else {
-        prepared.whole().await.map(|(headers, reply)| (headers, Json(reply)).into_response())
+        prepared
+            .whole()
+            .await
+            .map(|(headers, reply)| (headers, Json(reply)).into_response())
     }
 }
 
@@ -175,6 +207,9 @@ pub async fn respond_at_root(prepared: Prepared) -> Result<Response> {
     if prepared.stream {
         Ok(prepared.stream())
     } else {
-        prepared.whole().await.map(|(headers, reply)| (headers, Json([reply])).into_response())
+        prepared
+            .whole()
+            .await
+            .map(|(headers, reply)| (headers, Json([reply])).into_response())
     }
 }

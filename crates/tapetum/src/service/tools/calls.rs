@@ -28,12 +28,27 @@ pub struct ToolCall {
 impl ToolCall {
     fn new(name: &str, arguments: String) -> Self {
         // Mistral's templates accept only nine letters and digits.
-        Self { id: std::iter::repeat_with(fastrand::alphanumeric).take(9).collect(), name: name.to_owned(), arguments }
+        Self {
+            id: std::iter::repeat_with(fastrand::alphanumeric)
+                .take(9)
+                .collect(),
+            name: name.to_owned(),
+            arguments,
+        }
     }
 
     fn from_json(call: &Value) -> Option<Self> {
-        let arguments = call.get("arguments").or(call.get("parameters")).cloned().unwrap_or(json!({}));
-        Some(Self::new(call["name"].as_str()?, arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned)))
+        let arguments = call
+            .get("arguments")
+            .or(call.get("parameters"))
+            .cloned()
+            .unwrap_or(json!({}));
+        Some(Self::new(
+            call["name"].as_str()?,
+            arguments
+                .as_str()
+                .map_or_else(|| arguments.to_string(), str::to_owned),
+        ))
     }
 
     pub fn json(&self) -> Value {
@@ -57,7 +72,11 @@ pub struct CallReader {
 
 impl CallReader {
     pub fn new(expect: Expect, parallel: bool) -> Self {
-        Self { expect, parallel, held: String::new() }
+        Self {
+            expect,
+            parallel,
+            held: String::new(),
+        }
     }
 
     /// A call to a function that the request named finishes with `stop`, as in OpenAI's API.
@@ -70,7 +89,8 @@ impl CallReader {
             self.held += &token.text;
             // Special tokens are left out of an answer's text, but these ones give it its structure.
             let name = tokenizer.name(token.id);
-            let is_marker = ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>"].contains(&name);
+            let is_marker =
+                ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>"].contains(&name);
             if matches!(self.expect, Expect::Marked(_))
                 && is_marker
                 && tokenizer.is_special(token.id)
@@ -88,16 +108,25 @@ impl CallReader {
             Expect::List | Expect::Arguments(_) => 0,
             Expect::Marked(format) => {
                 let (marker, held) = (format.marker(), &self.held);
-                let partial = (1..marker.len()).rev().find(|&length| held.ends_with(&marker[..length])).unwrap_or(0);
+                let partial = (1..marker.len())
+                    .rev()
+                    .find(|&length| held.ends_with(&marker[..length]))
+                    .unwrap_or(0);
                 held.find(marker).unwrap_or(held.len() - partial)
             }
         };
-        let mut said = Said { text: self.held.drain(..certain).collect(), calls: Vec::new() };
+        let mut said = Said {
+            text: self.held.drain(..certain).collect(),
+            calls: Vec::new(),
+        };
         if finished {
             let rest = std::mem::take(&mut self.held);
             match self.parse(&rest).filter(|calls| !calls.is_empty()) {
                 Some(calls) => {
-                    said.calls = calls.into_iter().take(if self.parallel { usize::MAX } else { 1 }).collect()
+                    said.calls = calls
+                        .into_iter()
+                        .take(if self.parallel { usize::MAX } else { 1 })
+                        .collect()
                 }
                 // What is not a well-formed call is still the model's answer.
                 None => said.text += &rest,
@@ -113,7 +142,8 @@ impl CallReader {
             // If the answer was cut off, the calls that are whole still count.
             Expect::List => {
                 let mut rest = text;
-                let calls = std::iter::from_fn(|| ToolCall::from_json(&take_json(&mut rest, "[, ")?));
+                let calls =
+                    std::iter::from_fn(|| ToolCall::from_json(&take_json(&mut rest, "[, ")?));
                 Some(calls.collect())
             }
             Expect::Marked(format) => {
@@ -127,9 +157,11 @@ impl CallReader {
                         arguments if !name.is_empty() && *format == ToolFormat::Mistral => {
                             calls.push(ToolCall::new(name, arguments.to_string()))
                         }
-                        Value::Array(list) => {
-                            calls.extend(list.iter().map(ToolCall::from_json).collect::<Option<Vec<_>>>()?)
-                        }
+                        Value::Array(list) => calls.extend(
+                            list.iter()
+                                .map(ToolCall::from_json)
+                                .collect::<Option<Vec<_>>>()?,
+                        ),
                         call => calls.push(ToolCall::from_json(&call)?),
                     }
                 }
@@ -160,12 +192,21 @@ mod tests {
             text += &reader.release(false).text;
         }
         let last = reader.release(true);
-        (text + &last.text, last.calls.iter().map(|call| format!("{} {}", call.name, call.arguments)).collect())
+        (
+            text + &last.text,
+            last.calls
+                .iter()
+                .map(|call| format!("{} {}", call.name, call.arguments))
+                .collect(),
+        )
     }
 
     #[test]
     fn calls_are_found_in_each_format() {
-        let (hermes, mistral) = (Expect::Marked(ToolFormat::Hermes), Expect::Marked(ToolFormat::Mistral));
+        let (hermes, mistral) = (
+            Expect::Marked(ToolFormat::Hermes),
+            Expect::Marked(ToolFormat::Mistral),
+        );
         for (expect, answer) in [
             (
                 hermes,
@@ -175,28 +216,43 @@ mod tests {
                 mistral.clone(),
                 r#"So <b>.[TOOL_CALLS] [{"name": "a", "arguments": {"x": "<tool_call>"}}, {"name": "b", "arguments": {}}]"#,
             ),
-            (mistral, r#"So <b>.[TOOL_CALLS]a[ARGS]{"x": "<tool_call>"}[TOOL_CALLS]b{}"#),
+            (
+                mistral,
+                r#"So <b>.[TOOL_CALLS]a[ARGS]{"x": "<tool_call>"}[TOOL_CALLS]b{}"#,
+            ),
         ] {
             assert_eq!(
                 read(expect, answer),
-                ("So <b>.".to_owned(), vec![r#"a {"x":"<tool_call>"}"#.to_owned(), "b {}".to_owned()])
+                (
+                    "So <b>.".to_owned(),
+                    vec![r#"a {"x":"<tool_call>"}"#.to_owned(), "b {}".to_owned()]
+                )
             );
         }
     }
 
     #[test]
     fn what_is_not_a_call_stays_text() {
-        for answer in
-            ["a <tool", "a <tool_call>{\"name\": \"cut", "<tool_call>{\"x\": 1}</tool_call>", "<tool_call> is a tag"]
-        {
-            assert_eq!(read(Expect::Marked(ToolFormat::Hermes), answer), (answer.to_owned(), Vec::new()));
+        for answer in [
+            "a <tool",
+            "a <tool_call>{\"name\": \"cut",
+            "<tool_call>{\"x\": 1}</tool_call>",
+            "<tool_call> is a tag",
+        ] {
+            assert_eq!(
+                read(Expect::Marked(ToolFormat::Hermes), answer),
+                (answer.to_owned(), Vec::new())
+            );
         }
     }
 
     #[test]
     fn a_list_that_is_cut_off_keeps_its_whole_calls() {
         assert_eq!(
-            read(Expect::List, r#"[{"name":"a","arguments":{}}, {"name":"b","argu"#),
+            read(
+                Expect::List,
+                r#"[{"name":"a","arguments":{}}, {"name":"b","argu"#
+            ),
             (String::new(), vec!["a {}".to_owned()])
         );
     }

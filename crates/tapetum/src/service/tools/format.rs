@@ -23,7 +23,10 @@ impl ToolFormat {
     pub fn of(spec: &ModelSpec) -> Option<Self> {
         let is_known = |format: &Self| {
             spec.tokenizer.added_token(format.marker()).is_some()
-                || spec.template.as_ref().is_some_and(|template| template.mentions(format.marker()))
+                || spec
+                    .template
+                    .as_ref()
+                    .is_some_and(|template| template.mentions(format.marker()))
         };
         let found = [Self::Mistral, Self::Hermes].into_iter().find(is_known);
         found.or(spec.calls_in_tags().then_some(Self::Hermes))

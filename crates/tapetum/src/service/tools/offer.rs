@@ -29,7 +29,11 @@ pub struct Tools {
 impl Tools {
     /// Returns the constraint that forces a call, if one is forced, and the reader of an answer. `has_format` says whether
     /// the request has an output format of its own.
-    pub fn plan(&self, format: Option<ToolFormat>, has_format: bool) -> Result<(Option<Constraint>, CallReader)> {
+    pub fn plan(
+        &self,
+        format: Option<ToolFormat>,
+        has_format: bool,
+    ) -> Result<(Option<Constraint>, CallReader)> {
         let (schema, expect) = match self.choice {
             ToolChoice::None => (None, Expect::Text),
             ToolChoice::Auto if has_format => (None, Expect::Text),
@@ -42,7 +46,10 @@ impl Tools {
             ToolChoice::Auto => {
                 let advice = "`tool_choice` is auto, but this model has no known way to write a call; use required or a \
                               named function, or start with --tool-call-parser";
-                (None, Expect::Marked(format.ok_or_else(|| Error::new(Kind::Tool, advice))?))
+                (
+                    None,
+                    Expect::Marked(format.ok_or_else(|| Error::new(Kind::Tool, advice))?),
+                )
             }
             ToolChoice::Named(index) => {
                 let function = &self.functions[index];
@@ -51,13 +58,19 @@ impl Tools {
             }
             ToolChoice::Required => (Some(self.calls_schema()), Expect::List),
         };
-        Ok((schema.map(Constraint::JsonSchema), CallReader::new(expect, self.parallel)))
+        Ok((
+            schema.map(Constraint::JsonSchema),
+            CallReader::new(expect, self.parallel),
+        ))
     }
 
     fn calls_schema(&self) -> Value {
         let call = |(index, function): (usize, &Value)| {
             let mut arguments = parameters(function);
-            move_references(&mut arguments, &format!("#/items/anyOf/{index}/properties/arguments"));
+            move_references(
+                &mut arguments,
+                &format!("#/items/anyOf/{index}/properties/arguments"),
+            );
             let properties = json!({"name": {"const": function["name"]}, "arguments": arguments});
             json!({"type": "object", "properties": properties, "required": ["name", "arguments"]})
         };
@@ -83,7 +96,9 @@ fn parameters(function: &Value) -> Value {
 /// Local references count from the root, which is another once a schema is nested.
 fn move_references(schema: &mut Value, root: &str) {
     match schema {
-        Value::Array(items) => items.iter_mut().for_each(|item| move_references(item, root)),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| move_references(item, root)),
         Value::Object(entries) => entries.iter_mut().for_each(|(key, value)| match value {
             Value::String(path) if key == "$ref" && (path == "#" || path.starts_with("#/")) => {
                 path.replace_range(..1, root)
