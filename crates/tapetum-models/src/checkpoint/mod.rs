@@ -63,6 +63,10 @@ impl Checkpoint {
         &self.name
     }
 
+    pub(crate) fn is_folder(&self) -> bool {
+        matches!(self.source, Source::Folder(_))
+    }
+
     /// The name, with whatever else decides which files can be found.
     pub(crate) fn describe(&self) -> String {
         match &self.source {
