@@ -35,6 +35,15 @@ pub enum Part {
     Picture(Attached),
 }
 
+impl Part {
+    pub(crate) fn as_text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Picture(_) => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Content {
     Text(String),
@@ -55,6 +64,13 @@ impl Message {
             role: role.to_owned(),
             content,
             fields: Map::new(),
+        }
+    }
+
+    pub(crate) fn texts(&self) -> Vec<&str> {
+        match &self.content {
+            Content::Text(text) => vec![text],
+            Content::Parts(parts) => parts.iter().filter_map(Part::as_text).collect(),
         }
     }
 }

@@ -9,6 +9,7 @@ use tapetum_models::tokenizer::Shield;
 use tapetum_models::{Markers, ModelSpec};
 
 use super::repair::REPAIRS;
+use super::shields::{Shields, cover_entries};
 use crate::error::Error;
 use crate::input::{Attached, Chat, Content, Message, Part};
 
@@ -36,16 +37,6 @@ pub fn pictures(parts: &[Part]) -> impl Iterator<Item = Attached> {
     })
 }
 
-fn texts(parts: &[Part]) -> impl Iterator<Item = &str> {
-    parts.iter().filter_map(|part| {
-        if let Part::Text(text) = part {
-            Some(text.as_str())
-        } else {
-            None
-        }
-    })
-}
-
 /// Empty content is one empty text: templates index the first part.
 fn parts(message: &Message) -> Vec<Part> {
     match &message.content {
@@ -55,26 +46,10 @@ fn parts(message: &Message) -> Vec<Part> {
     }
 }
 
-fn cover_json(shield: &Shield, value: &Value) -> Value {
-    match value {
-        Value::String(text) => shield.cover(text).into(),
-        Value::Array(items) => items.iter().map(|item| cover_json(shield, item)).collect(),
-        Value::Object(entries) => cover_entries(shield, entries).into(),
-        other => other.clone(),
-    }
-}
-
-fn cover_entries(shield: &Shield, entries: &Map<String, Value>) -> Map<String, Value> {
-    entries
-        .iter()
-        .map(|(key, value)| (shield.cover(key), cover_json(shield, value)))
-        .collect()
-}
-
 #[derive(Clone, Copy)]
 struct Writer<'a> {
     template: &'a ChatTemplate,
-    shield: &'a Shield,
+    shields: &'a Shields,
     markers: Option<&'a Markers>,
     chat: &'a Chat,
     /// The user has typed the placeholder once for each picture.
@@ -85,7 +60,7 @@ impl Writer<'_> {
     fn refusal(&self, reason: &str) -> Error {
         Error::Template(format!(
             "the chat template refused these messages: {}",
-            self.shield.uncover(reason)
+            self.shields.general.uncover(reason)
         ))
     }
 
@@ -97,7 +72,7 @@ impl Writer<'_> {
             written.push(self.message(message, parts, first_picture));
             first_picture += pictures(parts).count();
         }
-        let mut variables = cover_entries(self.shield, &self.chat.variables);
+        let mut variables = cover_entries(&self.shields.general, &self.chat.variables);
         variables.insert("messages".into(), written.into());
         variables.insert(
             "add_generation_prompt".into(),
@@ -179,6 +154,7 @@ impl Writer<'_> {
     }
 
     fn message(&self, message: &Message, parts: &[Part], first_picture: usize) -> Value {
+        let shield = self.shields.for_role(&message.role);
         let forms = self.template.forms(&message.role);
         let is_plain = matches!(message.content, Content::Text(_))
             || message.role == "tool" && pictures(parts).count() == 0;
@@ -188,24 +164,24 @@ impl Writer<'_> {
             forms.string && !forms.list
         };
         let part = |part: &Part| match part {
-            Part::Text(text) => json!({"type": "text", "text": self.shield.cover(text)}),
+            Part::Text(text) => json!({"type": "text", "text": shield.cover(text)}),
             Part::Picture(_) => json!({"type": "image"}),
         };
         let content = if as_string {
-            self.string(parts, first_picture).into()
+            self.string(shield, parts, first_picture).into()
         } else {
             parts.iter().map(part).collect()
         };
         let mut entries = Map::from_iter([
-            ("role".into(), self.shield.cover(&message.role).into()),
+            ("role".into(), shield.cover(&message.role).into()),
             ("content".into(), content),
         ]);
-        entries.extend(cover_entries(self.shield, &message.fields));
+        entries.extend(cover_entries(shield, &message.fields));
         entries.into()
     }
 
     /// As vLLM has it: the placeholders go first, unless they were typed, and each part takes a line.
-    fn string(&self, parts: &[Part], first_picture: usize) -> String {
+    fn string(&self, shield: &Shield, parts: &[Part], first_picture: usize) -> String {
         let mut indices = first_picture..;
         let mut ordered: Vec<&Part> = parts.iter().collect();
         ordered.sort_by_key(|part| {
@@ -223,11 +199,11 @@ impl Writer<'_> {
                     texts
                         .into_iter()
                         .zip(placeholders)
-                        .map(|(text, placeholder)| self.shield.cover(text) + &placeholder)
+                        .map(|(text, placeholder)| shield.cover(text) + &placeholder)
                         .collect(),
                 )
             }
-            (Part::Text(text), _) => Some(self.shield.cover(text)),
+            (Part::Text(text), _) => Some(shield.cover(text)),
             (Part::Picture(_), markers) => Some(
                 markers
                     .filter(|_| !self.typed_placeholders)?
@@ -289,26 +265,10 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<Draft, Error> {
     }
     let contents: Vec<Vec<Part>> = chat.messages.iter().map(parts).collect();
     let picture_count = contents.iter().flat_map(|parts| pictures(parts)).count();
-    let all_texts = || contents.iter().flat_map(|parts| texts(parts));
+    let all_texts = || chat.messages.iter().flat_map(Message::texts);
 
     let markers = spec.vision().map(|vision| vision.markers());
-    let other_text = json!([
-        chat.variables,
-        chat.messages
-            .iter()
-            .map(|m| json!([m.role, m.fields]))
-            .collect::<Value>()
-    ])
-    .to_string();
-    let guarded = spec.tokenizer.special_names().chain(
-        markers
-            .into_iter()
-            .flat_map(|markers| [markers.opening(), spec.tokenizer.name(spec.slot)]),
-    );
-    let shield =
-        Shield::new(guarded, all_texts().chain([other_text.as_str()])).ok_or_else(|| {
-            Error::Invalid("the messages use every private-use character; remove some".to_owned())
-        })?;
+    let shields = Shields::new(spec, chat)?;
 
     let typed_placeholders = !template.forms("user").list
         && picture_count > 0
@@ -318,7 +278,7 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<Draft, Error> {
             == picture_count;
     let writer = Writer {
         template,
-        shield: &shield,
+        shields: &shields,
         markers,
         chat,
         typed_placeholders,
@@ -354,7 +314,7 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<Draft, Error> {
     Ok(Draft {
         pictures: in_order_of_placeholders(pictures, &text, markers)?,
         text,
-        shield: Some(shield),
+        shield: Some(shields.general),
         add_special_tokens: chat.add_special_tokens || spec.vision().is_some(),
     })
 }

@@ -4,6 +4,7 @@ mod builder;
 mod chat;
 mod fitting;
 mod repair;
+mod shields;
 mod tokenized;
 mod too_long;
 

@@ -8,12 +8,13 @@ const PARAGRAPH: &str = "\n\n";
 type Repair = fn(&mut Vec<Message>) -> bool;
 
 /// Each is applied on top of those before it, until the template shows everything. The gentlest come first.
-pub const REPAIRS: [Repair; 5] = [
+pub const REPAIRS: [Repair; 6] = [
     join_texts,
     join_turns,
     gather_system,
     give_system_to_user,
     move_text_before_calls,
+    start_with_user,
 ];
 
 fn into_parts(content: Content) -> Vec<Part> {
@@ -27,23 +28,38 @@ fn take_content(message: &mut Message) -> Content {
     std::mem::replace(&mut message.content, Content::Parts(Vec::new()))
 }
 
+/// Puts a blank line between the texts of two messages that are about to be merged.
+///
+/// A picture that stands between them is not enough, since many templates move the pictures to the
+/// front of a turn and write its texts back to back.
+fn separate_texts(earlier: &mut [Part], later: &mut [Part]) {
+    let has_text = |part: &Part| matches!(part, Part::Text(text) if !text.is_empty());
+    if !earlier.iter().any(has_text) {
+        return;
+    }
+    let Some(Part::Text(later_text)) = later.iter_mut().find(|part| has_text(part)) else {
+        return;
+    };
+    match earlier.last_mut() {
+        Some(Part::Text(earlier_text)) => earlier_text.push_str(PARAGRAPH),
+        _ => later_text.insert_str(0, PARAGRAPH),
+    }
+}
+
 /// Moves the content of `next` into `message`, as a further paragraph.
 fn append(message: &mut Message, next: &mut Message) {
-    let are_plain = [&message.content, &next.content]
-        .iter()
-        .all(|content| matches!(content, Content::Text(_)));
+    let are_plain =
+        matches!(message.content, Content::Text(_)) && matches!(next.content, Content::Text(_));
     let mut parts = into_parts(take_content(message));
-    for (index, part) in into_parts(take_content(next)).into_iter().enumerate() {
-        match (parts.last_mut(), part) {
-            (Some(Part::Text(earlier)), Part::Text(text)) if index == 0 => {
-                if !earlier.is_empty() && !text.is_empty() {
-                    earlier.push_str(PARAGRAPH);
-                }
-                earlier.push_str(&text);
-            }
-            (_, part) => parts.push(part),
-        }
+    let mut later = into_parts(take_content(next));
+    separate_texts(&mut parts, &mut later);
+    if let Some(Part::Text(earlier_text)) = parts.last_mut()
+        && let Some(Part::Text(later_text)) = later.first()
+    {
+        earlier_text.push_str(later_text);
+        later.remove(0);
     }
+    parts.append(&mut later);
     message.content = match &mut parts[..] {
         [Part::Text(text)] if are_plain => Content::Text(std::mem::take(text)),
         _ => Content::Parts(parts),
@@ -124,4 +140,16 @@ fn move_text_before_calls(messages: &mut Vec<Message>) -> bool {
         messages.push(message);
     }
     messages.len() > count
+}
+
+/// For templates in which the user must speak first. An assistant's greeting gets an empty turn to
+/// answer. The repairs before this one have left no system message in front of it.
+fn start_with_user(messages: &mut Vec<Message>) -> bool {
+    let is_greeting = messages
+        .first()
+        .is_some_and(|first| first.role == "assistant");
+    if is_greeting {
+        messages.insert(0, Message::new("user", Content::Text(String::new())));
+    }
+    is_greeting
 }
