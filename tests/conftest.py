@@ -6,12 +6,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from reference.server import ROOT, serve
-from tests import cuda_shim
-
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FAMILIES = ROOT / "tests/fixtures/families"
-TINY = FAMILIES / "idefics3/checkpoint"
+from reference.server import serve
+from tests.support import cuda_shim
+from tests.support.checkpoints import SMOLVLM, TINY
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from bench.gpu import families, load, timeline, timing
 from bench.gpu.report import Report, Row
 from bench.gpu.timeline import Activity, Gap, Usage
 from reference.server import BINARY, ROOT
-from tests.conftest import FAMILIES
+from tests.support.checkpoints import FAMILIES
 
 # `transformers` cannot share the tests' environment: `text-generation` holds `huggingface_hub` back.
 TORCH_PYTHON = os.environ.get("TAPETUM_TORCH_PYTHON", ROOT / ".venv-torch/bin/python")

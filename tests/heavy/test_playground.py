@@ -19,8 +19,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from reference.pictures import picture
-from tests.conftest import FAMILIES, TINY
-from tests.launch import LIMIT_SECONDS, PICTURE, QUESTION, launch, ok, recorded
+from tests.support.checkpoints import FAMILIES, TINY
+from tests.support.launch import LIMIT_SECONDS, PICTURE, QUESTION, launch, ok, recorded
 
 OFFLINE_FLAGS = [
     "--disable-gpu",

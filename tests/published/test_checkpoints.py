@@ -22,8 +22,7 @@ from reference.cases import image, request_messages, text
 from reference.server import BINARY, free_port, serve
 from reference.templates import render
 from reference.token_cases import CLOCK, WEATHER, call, real_tekken, result, says
-from tests.conftest import FAMILIES
-from tests.openai_kit import edit_json
+from tests.support.checkpoints import FAMILIES, edit_json
 
 INDEX = "model.safetensors.index.json"
 

@@ -11,7 +11,7 @@ import ray
 from reference.pictures import picture
 from tapetum import LLM, SamplingParams
 from tapetum.ray.data import chat
-from tests.conftest import TINY
+from tests.support.checkpoints import TINY
 
 ROWS, BAD_ROWS, FATAL_ROW = 64, {5: b"not a picture", 40: "no such file.png"}, 34
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)

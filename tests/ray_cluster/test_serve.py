@@ -9,8 +9,8 @@ from ray import serve
 
 from reference.pictures import data_url, picture
 from tapetum.ray.serve import build_app
-from tests.conftest import TINY
-from tests.launch import HELLO, PICTURE_PART, PICTURE_URL, QUESTION, answer_ids, events, ok, recorded, wait_for
+from tests.support.checkpoints import TINY
+from tests.support.launch import HELLO, PICTURE_PART, PICTURE_URL, QUESTION, answer_ids, events, ok, recorded, wait_for
 
 CHAT, MAX_BODY_BYTES = "/v1/chat/completions", 100_000
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}

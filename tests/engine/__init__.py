@@ -1,0 +1,1 @@
+"""Caches, beam search, structured output and tensor parallelism."""

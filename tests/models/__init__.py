@@ -1,0 +1,1 @@
+"""Families, tokenizers, quantization and downloading checkpoints."""

@@ -1,0 +1,35 @@
+"""Small requests that would multiply into great work or memory are refused, and the server goes on."""
+
+import json
+
+import pytest
+
+from tests.support.openai_api import TEXT, chat, refusal
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+def nested(depth, schema):
+    return schema if depth == 0 else {"items": nested(depth - 1, schema)}
+
+
+@pytest.mark.parametrize(
+    "route, body, named",
+    [
+        (CHAT, {"guided_json": json.dumps(nested(120, {"$ref": "#", "properties": {}}))}, "guided_json"),
+        (CHAT, {"use_beam_search": True, "n": 2, "stop_token_ids": list(range(400))}, "stop_token_ids"),
+        (COMPLETIONS, {"prompt": ["a"] * 200, "cache_salt": "s" * 100_000}, "cache_salt"),
+        (COMPLETIONS, {"prompt": ["a"] * 200, "n": 100}, "answers"),
+        (COMPLETIONS, {"prompt": [5] * 900, "n": 128, "max_tokens": 1, "prompt_logprobs": 20}, "log-probabilities"),
+    ],
+)
+def test_refused_by_name(tiny, route, body, named):
+    assert named in json.dumps(refusal(tiny, route, **body))
+    assert chat(tiny).usage.completion_tokens > 0
+
+
+def test_a_schema_that_merges_itself_ends(tiny):
+    schema = nested(40, {"$ref": "#", "properties": {}})
+    reply = tiny.http.post(CHAT, json={"messages": TEXT, "max_tokens": 2, "guided_json": schema})
+    assert reply.status_code in (200, 400)
+    assert chat(tiny).usage.completion_tokens > 0

@@ -1,0 +1,24 @@
+"""Ways to reach a server below its clients: a bare socket, and its metrics."""
+
+import json
+import re
+import socket
+
+from tests.support.launch import LIMIT_SECONDS
+from tests.support.pictures import CHAT
+
+
+def connect(server, body, declared=None):
+    """Sends a chat request and reads nothing."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.settimeout(LIMIT_SECONDS)
+    client.connect(("127.0.0.1", server.http.base_url.port))
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {declared or len(data)}\r\n\r\n"
+    client.sendall(head.encode() + data)
+    return client
+
+
+def metric(server, name):
+    return sum(map(float, re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", server.http.get("/metrics").text, re.M)))

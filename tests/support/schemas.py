@@ -1,0 +1,30 @@
+"""JSON schemas for tests of structured output, and ways to sample answers and to check them."""
+
+import json
+import re
+
+import jsonschema
+
+from tests.support.openai_api import TEXT, chat
+
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def sample(server, messages=TEXT, **fields):
+    """Varied answers, none of them cut off."""
+    choices = chat(server, messages, **{"n": 12, "temperature": 2, "seed": 0, "max_tokens": 600} | fields).choices
+    assert {choice.finish_reason for choice in choices} == {"stop"}
+    return [choice.message.content for choice in choices]
+
+
+def valid(answers, schema):
+    values = [json.loads(answer) for answer in answers]
+    for answer, value in zip(answers, values, strict=True):
+        jsonschema.Draft202012Validator(schema).validate(value)
+        assert not re.search(r"\s\s", STRING.sub('""', answer)), answer
+    return values
