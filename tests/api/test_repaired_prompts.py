@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.conftest import TINY
-from tests.launch import PICTURE_PART, copy_of_tiny, launch, ok
+from tests.support.checkpoints import TINY, copy_of_tiny
+from tests.support.launch import PICTURE_PART, launch, ok
 
 TEXTS = "{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}"
 # Like llava-v1.6-mistral's, this has no system role, and writes a turn's pictures before its texts.
