@@ -4,35 +4,6 @@ use std::ops::Range;
 
 use tapetum_media::{Reframe, Rgb, Size};
 
-/// A request's own size settings, under the names that `transformers` gives them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct LayoutOptions {
-    pub longest_edge: Option<usize>,
-    pub shortest_edge: Option<usize>,
-    pub min_pixels: Option<usize>,
-    pub max_pixels: Option<usize>,
-    pub do_image_splitting: Option<bool>,
-    pub max_dynamic_patch: Option<usize>,
-    pub max_slice_nums: Option<usize>,
-    pub num_crops: Option<usize>,
-    /// The longest side, in pixels, that the model should see. A family goes as near as its layouts allow.
-    pub side_limit: Option<usize>,
-}
-
-impl LayoutOptions {
-    /// `side`, or less if a limit is set.
-    pub(crate) fn limit(&self, side: usize) -> usize {
-        side.min(self.side_limit.unwrap_or(side))
-    }
-
-    /// `count` square tiles of `side`, or as many as have the area of the limit's square.
-    pub(crate) fn limit_tiles(&self, count: usize, side: usize) -> usize {
-        self.side_limit.map_or(count, |limit| {
-            (limit * limit / (side * side)).clamp(1, count)
-        })
-    }
-}
-
 /// A part of a picture's place in the prompt.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Piece {

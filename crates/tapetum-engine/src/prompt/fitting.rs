@@ -20,12 +20,10 @@ pub fn with_own_size(options: &LayoutOptions, own: OwnSize, picture: Size) -> La
         own.low_detail.then_some(LOW_DETAIL_SIDE),
         own.max_pixels.map(longer_side),
     ];
-    LayoutOptions {
-        min_pixels: own.min_pixels.or(options.min_pixels),
-        max_pixels: own.max_pixels.or(options.max_pixels),
-        side_limit: side_limits.into_iter().flatten().min(),
-        ..options.clone()
-    }
+    options
+        .clone()
+        .with_pixel_bounds(own.min_pixels, own.max_pixels)
+        .with_side_limit(side_limits.into_iter().flatten().min())
 }
 
 /// The options of the largest layout that costs at most `budget`, or of the smallest if none does.
@@ -37,10 +35,7 @@ pub fn within<E>(
     if cost(options)? <= budget {
         return Ok(options.clone());
     }
-    let capped = |side| LayoutOptions {
-        side_limit: Some(side),
-        ..options.clone()
-    };
+    let capped = |side| options.clone().with_side_limit(Some(side));
     let (mut fits, mut too_large) = (1, options.side_limit.unwrap_or(LARGEST_SIDE));
     while too_large - fits > 1 {
         let middle = fits.midpoint(too_large);

@@ -6,11 +6,17 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tapetum_media::{Filter, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{HeadNorms, NormConfig, NormReach};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::vision::{Framing, PixelSettings, Quantizer, QuantizerConfig};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["chameleon"],
+    options: &[],
+    read,
+};
 
 /// The checkpoints have no chat template. The processor takes one text, and adds the separator that asks for an answer.
 const TEMPLATE: &str = "{% for message in messages %}{% for part in message.content %}\
@@ -37,7 +43,7 @@ fn code_of(name: &str) -> Option<usize> {
         .ok()
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     config.require("swin_norm", false)?;
     let defaults = json!({"vocab_size": 65536, "num_key_value_heads": 32, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5});
     let mut decoder = DecoderConfig::llama(config, defaults)?;

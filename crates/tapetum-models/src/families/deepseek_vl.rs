@@ -4,11 +4,17 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision, llava};
+use super::{Family, Markers, Registration, Vision, llava};
 use crate::block::MlpNames;
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::vision::{PixelSettings, PositionKind, Projector, ProjectorConfig, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["deepseek_vl"],
+    options: &[],
+    read,
+};
 
 struct DeepseekVl {
     markers: Markers,
@@ -20,7 +26,7 @@ struct DeepseekVl {
     patches: usize,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let decoder = DecoderConfig {
         tied: config.or("tie_word_embeddings", true)?,
         ..DecoderConfig::read(&config.section("text_config"), "llama")?

@@ -5,7 +5,7 @@ use serde_json::json;
 use tapetum_kernels::{Finish, Matrix, Norm, Weights};
 use tapetum_media::{Filter, Size};
 
-use super::{Attachment, Family, Markers, Vision, llava};
+use super::{Attachment, Family, Markers, Registration, Vision, llava};
 use crate::block::NormConfig;
 use crate::checkpoint::{Checkpoint, Loader, Settings};
 use crate::decoder::{AttentionKind, Rope};
@@ -13,6 +13,12 @@ use crate::vision::{
     Connector, Framing, PatchOrder, PixelSettings, PositionKind, TileContext, Tower, TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["gemma3"],
+    options: &[],
+    read,
+};
 
 struct Gemma3 {
     markers: Markers,
@@ -22,7 +28,7 @@ struct Gemma3 {
     decoder_width: usize,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let decoder = DecoderConfig {
         tied: config.or("tie_word_embeddings", true)?,
         ..read_decoder(&config.section("text_config"))?

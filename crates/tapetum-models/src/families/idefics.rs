@@ -6,7 +6,7 @@ use tapetum_kernels::{Activation, Heads, Matrix};
 use tapetum_media::{Filter, Size};
 
 use super::idefics3::WRAPPER;
-use super::{Attachment, Family, Markers, Vision};
+use super::{Attachment, Family, Markers, Registration, Vision};
 use crate::block::{MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::{CrossConfig, CrossKeys};
@@ -14,6 +14,12 @@ use crate::vision::{
     Connector, Framing, PixelSettings, Resampler, ResamplerConfig, TileContext, Tower, TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["idefics"],
+    options: &[],
+    read,
+};
 
 /// The checkpoints have no chat template. This is the format that the instruction-tuned ones were trained on.
 const TEMPLATE: &str = "{{ bos_token }}{% for message in messages %}{{ message.role | capitalize }}: \
@@ -29,7 +35,7 @@ struct Idefics {
     decoder: DecoderConfig,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let (image, vision) = (
         checkpoint.image_settings()?,
         config.section("vision_config"),

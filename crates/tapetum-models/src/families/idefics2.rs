@@ -6,14 +6,21 @@ use tapetum_kernels::{Heads, Matrix};
 use tapetum_media::{Filter, Reframe, Size};
 
 use super::idefics3::{WRAPPER, with_long_side};
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::options::{DO_IMAGE_SPLITTING, LONGEST_EDGE, SHORTEST_EDGE};
 use crate::vision::{
     Connector, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Resampler,
     ResamplerConfig, TileContext, Tower, TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["idefics2"],
+    options: &[],
+    read,
+};
 
 struct Idefics2 {
     markers: Markers,
@@ -25,7 +32,7 @@ struct Idefics2 {
     splits: bool,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let (decoder, image) = (
         DecoderConfig::read(&config.section("text_config"), "mistral")?.tied_by(config)?,
         checkpoint.image_settings()?,
@@ -120,11 +127,11 @@ impl Vision for Idefics2 {
 
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
         let (shortest, longest) = (
-            options.shortest_edge.unwrap_or(self.shortest_edge),
-            options.longest_edge.unwrap_or(self.longest_edge),
+            options.count(SHORTEST_EDGE).unwrap_or(self.shortest_edge),
+            options.count(LONGEST_EDGE).unwrap_or(self.longest_edge),
         );
         let (mut layout, mut canvases) = (Layout::new(size), Vec::new());
-        if options.do_image_splitting.unwrap_or(self.splits)
+        if options.flag(DO_IMAGE_SPLITTING).unwrap_or(self.splits)
             && options.limit(2 * longest) == 2 * longest
         {
             // The reference fails on a side of one pixel. Here both halves are that pixel.

@@ -4,13 +4,20 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::options::{DO_IMAGE_SPLITTING, LONGEST_EDGE};
 use crate::vision::{
     PatchOrder, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Tower,
     TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["idefics3", "smolvlm"],
+    options: &[],
+    read,
+};
 
 /// The reference never scales a picture beyond this, whatever its settings say.
 const MAX_EDGE: usize = 4096;
@@ -26,7 +33,7 @@ struct Idefics3 {
     splits: bool,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let decoder = DecoderConfig::read(&config.section("text_config"), "llama")?.tied_by(config)?;
     let image = checkpoint.image_settings()?;
     let image = image.with_defaults(
@@ -102,7 +109,7 @@ impl Vision for Idefics3 {
         let (tile, resize) = (Size::square(self.tile), |to| {
             Reframe::resize(to, self.tower.pixels.filter)
         });
-        let asked = options.longest_edge.unwrap_or(self.longest_edge);
+        let asked = options.count(LONGEST_EDGE).unwrap_or(self.longest_edge);
         let longest_edge = options.limit(asked).max(asked.min(self.tile));
         let mut scaled = with_long_side(size, longest_edge, |side| side.next_multiple_of(2));
         if longest_edge > MAX_EDGE {
@@ -111,7 +118,7 @@ impl Vision for Idefics3 {
         let mut layout = Layout::new(size);
         let mut canvas = layout.step(Layout::ORIGINAL, resize(scaled));
 
-        if options.do_image_splitting.unwrap_or(self.splits) {
+        if options.flag(DO_IMAGE_SPLITTING).unwrap_or(self.splits) {
             let whole_tiles = |side: usize| side.max(1).next_multiple_of(self.tile);
             let grid = with_long_side(
                 scaled,

@@ -5,16 +5,25 @@ use serde_json::{Value, json};
 use tapetum_kernels::{Activation, Heads};
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{
     BlockConfig, BlockNames, HeadNorms, MlpConfig, MlpNames, NormConfig, NormReach, QkvNames,
 };
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::options::ProcessorOption;
 use crate::vision::{
     PatchOrder, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Tower,
     TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["internvl_chat", "NVLM_D"],
+    options: &[MAX_DYNAMIC_PATCH],
+    read,
+};
+
+const MAX_DYNAMIC_PATCH: ProcessorOption = ProcessorOption::tiles("max_dynamic_patch");
 
 const INTERNVL_SYSTEM: &str = "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。";
 const NVLM_SYSTEM: &str = "Answer the questions.";
@@ -33,7 +42,7 @@ struct InternVl {
     is_nvlm: bool,
 }
 
-pub fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
     let config = config
         .clone()
         .with_defaults(json!({"ps_version": "v1", "template": "none"}));
@@ -229,7 +238,7 @@ impl InternVl {
     fn grid(&self, size: Size, options: &LayoutOptions) -> Size {
         let most = if self.is_dynamic {
             options.limit_tiles(
-                options.max_dynamic_patch.unwrap_or(self.tiles[1]),
+                options.count(MAX_DYNAMIC_PATCH).unwrap_or(self.tiles[1]),
                 self.side,
             )
         } else {

@@ -8,14 +8,21 @@ use serde_json::json;
 use tapetum_kernels::Matrix;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{MlpConfig, MlpNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::options::DO_IMAGE_SPLITTING;
 use crate::vision::{
     Connector, Framing, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig,
     TileContext, Tower, TowerConfig, join_rows,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["llava", "llava_next"],
+    options: &[],
+    read,
+};
 
 struct Llava {
     markers: Markers,
@@ -85,7 +92,7 @@ pub const PROJECTOR_NAMES: MlpNames = MlpNames::plain(
     "multi_modal_projector.linear_2",
 );
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let (vision, is_next) = (
         config.section("vision_config"),
         config.get::<String>("model_type")? == "llava_next",
@@ -276,7 +283,7 @@ impl Vision for Llava {
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
         if let Some(grids) = &self.grids {
             let allowed = |grid: &Size| {
-                options.do_image_splitting != Some(false)
+                options.flag(DO_IMAGE_SPLITTING) != Some(false)
                     && grid.width.max(grid.height) <= options.limit(usize::MAX)
             };
             return self.grid_layout(size, best_grid(size, grids.iter().copied().filter(allowed)));

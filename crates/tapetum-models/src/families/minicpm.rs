@@ -4,10 +4,19 @@ use anyhow::Result;
 use serde_json::json;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::options::ProcessorOption;
 use crate::vision::{PixelSettings, Pooling, PoolingConfig, PositionKind, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["minicpmv"],
+    options: &[MAX_SLICE_NUMS],
+    read,
+};
+
+const MAX_SLICE_NUMS: ProcessorOption = ProcessorOption::tiles("max_slice_nums");
 
 struct MiniCpm {
     markers: Markers,
@@ -19,7 +28,7 @@ struct MiniCpm {
     numbers_pictures: bool,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     // Other versions have the same model type.
     config
         .clone()
@@ -104,7 +113,7 @@ impl MiniCpm {
 
     fn grid(&self, size: Size, options: &LayoutOptions) -> Option<Size> {
         let most = options.limit_tiles(
-            options.max_slice_nums.unwrap_or(self.most_slices),
+            options.count(MAX_SLICE_NUMS).unwrap_or(self.most_slices),
             self.side,
         );
         let ideal = size.pixels().div_ceil(self.side * self.side).min(most);

@@ -23,37 +23,54 @@ use tapetum_media::Size;
 pub(crate) use self::markers::Slot;
 pub use self::markers::{Attachment, Markers};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::options::{ProcessorOption, SHARED_OPTIONS};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
 
-type Reader = fn(&Checkpoint, &Settings) -> Result<Family>;
+/// What a family tells the registry about itself.
+pub(crate) struct Registration {
+    /// The values of `model_type` in `config.json` that it reads.
+    model_types: &'static [&'static str],
+    /// The keys of `mm_processor_kwargs` that its layout reads, besides the shared ones.
+    options: &'static [ProcessorOption],
+    read: fn(&Checkpoint, &Settings) -> Result<Family>,
+}
 
-/// By `model_type`.
-const REGISTRY: &[(&str, Reader)] = &[
-    ("chameleon", chameleon::read),
-    ("deepseek_vl", deepseek_vl::read),
-    ("gemma3", gemma3::read),
-    ("idefics", idefics::read),
-    ("idefics2", idefics2::read),
-    ("idefics3", idefics3::read),
-    ("internlm", xcomposer::read),
-    ("internlm2", xcomposer::read),
-    ("internlmxcomposer2", xcomposer::read),
-    ("internvl_chat", internvl::read),
-    ("llama", text::read),
-    ("llava", llava::read),
-    ("llava_next", llava::read),
-    ("minicpmv", minicpm::read),
-    ("mistral", text::read),
-    ("NVLM_D", internvl::read),
-    ("phi3_v", phi3::read),
-    ("qwen", qwen_vl::read),
-    ("qwen2", text::read),
-    ("qwen2_5_vl", qwen2_vl::read),
-    ("qwen2_vl", qwen2_vl::read),
-    ("qwen3", text::read),
-    ("qwen3_vl", qwen2_vl::read),
-    ("smolvlm", idefics3::read),
+const REGISTRY: &[Registration] = &[
+    chameleon::REGISTRATION,
+    deepseek_vl::REGISTRATION,
+    gemma3::REGISTRATION,
+    idefics::REGISTRATION,
+    idefics2::REGISTRATION,
+    idefics3::REGISTRATION,
+    internvl::REGISTRATION,
+    llava::REGISTRATION,
+    minicpm::REGISTRATION,
+    phi3::REGISTRATION,
+    qwen2_vl::REGISTRATION,
+    qwen_vl::REGISTRATION,
+    text::REGISTRATION,
+    xcomposer::REGISTRATION,
 ];
+
+/// Every option that some family reads, each once.
+pub fn processor_options() -> Vec<ProcessorOption> {
+    let mut options = SHARED_OPTIONS.to_vec();
+    for option in REGISTRY.iter().flat_map(|family| family.options) {
+        if !options.contains(option) {
+            options.push(*option);
+        }
+    }
+    options
+}
+
+fn supported_model_types() -> Vec<&'static str> {
+    let mut model_types = Vec::new();
+    for family in REGISTRY {
+        model_types.extend(family.model_types);
+    }
+    model_types.sort_by_key(|name: &&str| name.to_lowercase());
+    model_types
+}
 
 /// The family, and the settings file that named it.
 pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
@@ -70,19 +87,21 @@ pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
         return Ok((pixtral::read_params(checkpoint, &params)?, params));
     };
     let model_type: String = config.or("model_type", "unnamed".to_owned())?;
-    let Some((_, read)) = REGISTRY.iter().find(|(name, _)| *name == model_type) else {
+    let registration = REGISTRY
+        .iter()
+        .find(|family| family.model_types.contains(&model_type.as_str()));
+    let Some(registration) = registration else {
         let architecture = config
             .or::<Vec<String>>("architectures", Vec::new())?
             .pop()
             .unwrap_or(model_type.clone());
-        let supported: Vec<&str> = REGISTRY.iter().map(|(name, _)| *name).collect();
         bail!(
             "{} is a {architecture} (model type {model_type:?}), which tapetum does not run; it runs {}",
             checkpoint.name(),
-            supported.join(", ")
+            supported_model_types().join(", ")
         );
     };
-    Ok((read(checkpoint, &config)?, config))
+    Ok(((registration.read)(checkpoint, &config)?, config))
 }
 
 /// `transformers` applies an adapter that lies beside the weights, so to run them without it gives another model.

@@ -5,14 +5,23 @@ use serde_json::json;
 use tapetum_kernels::{Activation, Matrix};
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{MlpConfig, MlpNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::options::ProcessorOption;
 use crate::vision::{
     Connector, PatchOrder, PixelSettings, Projection, Projector, ProjectorConfig, TileContext,
     Tower, TowerConfig, join_rows,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["phi3_v"],
+    options: &[NUM_CROPS],
+    read,
+};
+
+const NUM_CROPS: ProcessorOption = ProcessorOption::tiles("num_crops");
 
 struct Phi3 {
     markers: Markers,
@@ -23,7 +32,7 @@ struct Phi3 {
     crops: usize,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let decoder = DecoderConfig::phi3(config)?;
     let embedding = config.section("embd_layer").with_defaults(json!({
         "use_hd_transform": false, "with_learnable_separator": false, "hd_transform_order": "glb_sub", "projection_cls": "linear",
@@ -102,7 +111,7 @@ impl Vision for Phi3 {
             2 * self.tokens * self.tower.patch,
             size.height > size.width,
         );
-        let crops = options.limit_tiles(options.num_crops.unwrap_or(self.crops), side);
+        let crops = options.limit_tiles(options.count(NUM_CROPS).unwrap_or(self.crops), side);
         let ratio = size.width.max(size.height) as f64 / size.width.min(size.height) as f64;
         let along = (1..=crops)
             .take_while(|&along| along * (along as f64 / ratio).ceil() as usize <= crops)

@@ -9,6 +9,7 @@ use super::{Family, Markers, Vision, llava};
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::{Rope, geometric};
+use crate::options::LONGEST_EDGE;
 use crate::vision::{PixelSettings, Projector, ProjectorConfig, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
 
@@ -182,7 +183,7 @@ impl Vision for Pixtral {
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
         let (patch, longest_edge) = (
             self.tower.patch,
-            options.limit(options.longest_edge.unwrap_or(self.longest_edge)),
+            options.limit(options.count(LONGEST_EDGE).unwrap_or(self.longest_edge)),
         );
         let excess = (size.width.max(size.height) as f64 / longest_edge as f64).max(1.0);
         let round = if self.mistral_pixels {

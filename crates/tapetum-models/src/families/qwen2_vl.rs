@@ -5,15 +5,22 @@ use serde_json::json;
 use tapetum_kernels::{Activation, Heads, Matrix};
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::{Rope, geometric};
+use crate::options::{LONGEST_EDGE, MAX_PIXELS, MIN_PIXELS, SHORTEST_EDGE};
 use crate::vision::{
     Connector, PatchOrder, PixelSettings, PositionKind, Projection, ProjectorConfig,
     ProjectorLayers, ProjectorSpace, TileContext, Tower, TowerConfig,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["qwen2_vl", "qwen2_5_vl", "qwen3_vl"],
+    options: &[],
+    read,
+};
 
 /// The published checkpoints' most tokens a picture. There is always room for this, whatever a fine-tune has set.
 const PUBLISHED_MAX_TOKENS: usize = 16_384;
@@ -35,7 +42,7 @@ struct Qwen2Vl {
     max_pixels: usize,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let version = match config.get::<String>("model_type")?.as_str() {
         "qwen2_vl" => Version::Two,
         "qwen2_5_vl" => Version::TwoAndAHalf,
@@ -271,14 +278,14 @@ impl Vision for Qwen2Vl {
         });
         let most = limit.min(
             options
-                .max_pixels
-                .or(options.longest_edge)
+                .count(MAX_PIXELS)
+                .or(options.count(LONGEST_EDGE))
                 .unwrap_or(self.max_pixels) as f64,
         );
         let least = limit.min(
             options
-                .min_pixels
-                .or(options.shortest_edge)
+                .count(MIN_PIXELS)
+                .or(options.count(SHORTEST_EDGE))
                 .unwrap_or(self.min_pixels) as f64,
         );
 

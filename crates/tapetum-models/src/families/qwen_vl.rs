@@ -5,12 +5,18 @@ use serde_json::json;
 use tapetum_kernels::{Activation, Heads};
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::geometric;
 use crate::vision::{PixelSettings, Pooling, PoolingConfig, PositionKind, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["qwen"],
+    options: &[],
+    read,
+};
 
 /// The publisher tokenizes a message apart from its role, which U+FDD0 stands for here.
 const TEMPLATE: &str = "{% set count = namespace(pictures=0) %}\
@@ -30,7 +36,7 @@ struct QwenVl {
     side: usize,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     ensure!(
         config.has("visual"),
         "{} is a first-generation Qwen with no vision tower, which tapetum does not run",

@@ -2,11 +2,17 @@
 
 use anyhow::Result;
 
-use super::Family;
+use super::{Family, Registration};
 use crate::DecoderConfig;
 use crate::checkpoint::{Checkpoint, Settings, TensorNames};
 
-pub fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["llama", "mistral", "qwen2", "qwen3"],
+    options: &[],
+    read,
+};
+
+fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
     let family = Family::text(
         DecoderConfig::read(config, "llama")?,
         TensorNames::new(&[("model.", "")]),

@@ -5,11 +5,17 @@ use serde_json::{Value, json};
 use tapetum_kernels::Activation;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision};
+use super::{Family, Markers, Registration, Vision};
 use crate::block::{MlpConfig, MlpNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::vision::{PixelSettings, Projection, Projector, ProjectorConfig, Tower, TowerConfig};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+pub const REGISTRATION: Registration = Registration {
+    model_types: &["internlm", "internlm2", "internlmxcomposer2"],
+    options: &[],
+    read,
+};
 
 /// The model was trained with this system message.
 const SYSTEM: &str = "You are an AI assistant whose name is InternLM-XComposer (浦语·灵笔).\n\
@@ -36,7 +42,7 @@ struct XComposer {
     patches: usize,
 }
 
-pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     ensure!(
         config.has("img_size"),
         "{} has no img_size in its config.json: of the InternLM models, tapetum runs XComposer2-VL, and neither 4KHD nor the text ones",

@@ -1,6 +1,7 @@
 //! The OpenAPI document: every route, and the fields of its request.
 
 use serde_json::{Map, Value, json};
+use tapetum_models::{OptionKind, processor_options};
 
 fn object(required: &[&str], groups: &[Value]) -> Value {
     let properties: Map<String, Value> = groups
@@ -42,17 +43,20 @@ fn share() -> Value {
 
 fn picture_fields() -> Value {
     let count = number("integer", 1.0, None);
-    let size = object(&[], &[each("longest_edge shortest_edge", &count)]);
-    let kwargs = object(
-        &[],
-        &[
-            each(
-                "min_pixels max_pixels max_dynamic_patch max_slice_nums num_crops",
-                &count,
-            ),
-            json!({"size": size, "do_image_splitting": of("boolean")}),
-        ],
-    );
+    let mut kwargs = object(&[], &[]);
+    for option in processor_options() {
+        let mut schema = &mut kwargs;
+        for key in option.name.split('.') {
+            if schema.is_null() {
+                *schema = object(&[], &[]);
+            }
+            schema = &mut schema["properties"][key];
+        }
+        *schema = match option.kind {
+            OptionKind::Flag => of("boolean"),
+            OptionKind::Count { .. } => count.clone(),
+        };
+    }
     json!({"mm_processor_kwargs": kwargs, "max_image_tokens": count})
 }
 

@@ -117,30 +117,9 @@ impl Job {
             tool_format.as_ref().map(|format| format.get_name()),
         );
 
-        let layout = &pictures.layout;
-        self.set(
-            "--mm-processor-kwargs.size.longest_edge",
-            layout.longest_edge,
-        );
-        self.set(
-            "--mm-processor-kwargs.size.shortest_edge",
-            layout.shortest_edge,
-        );
-        self.set("--mm-processor-kwargs.min_pixels", layout.min_pixels);
-        self.set("--mm-processor-kwargs.max_pixels", layout.max_pixels);
-        self.set(
-            "--mm-processor-kwargs.do_image_splitting",
-            layout.do_image_splitting,
-        );
-        self.set(
-            "--mm-processor-kwargs.max_dynamic_patch",
-            layout.max_dynamic_patch,
-        );
-        self.set(
-            "--mm-processor-kwargs.max_slice_nums",
-            layout.max_slice_nums,
-        );
-        self.set("--mm-processor-kwargs.num_crops", layout.num_crops);
+        for (name, value) in pictures.layout.iter() {
+            self.set(&format!("--mm-processor-kwargs.{name}"), Some(value));
+        }
     }
 
     pub fn unset(&mut self, name: &str) {

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use serde_json::{Value, json};
 use tapetum_engine::PictureOptions;
 use tapetum_media::{Filter, Reframe, Size};
-use tapetum_models::{LayoutOptions, View};
+use tapetum_models::View;
 
 use crate::server::call::Call;
 use crate::server::{openai, pictures};
@@ -40,10 +40,7 @@ pub fn preview(call: &Call) -> Result<Value> {
         ..pictures::read_options(call, &call.body())?
     };
     let smallest = PictureOptions {
-        layout: LayoutOptions {
-            side_limit: Some(1),
-            ..largest.layout.clone()
-        },
+        layout: largest.layout.clone().with_side_limit(Some(1)),
         max_tokens: None,
         ..largest
     };
