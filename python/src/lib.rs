@@ -80,10 +80,8 @@ impl Engine {
         headers: Vec<(String, String)>,
         pictures: Vec<PyBackedBytes>,
     ) -> PyResult<Reply> {
-        let pictures = pictures.iter().map(|bytes| bytes.to_vec()).collect();
-        let reply = self
-            .0
-            .request(method, path, &headers, body.to_vec(), pictures);
+        drop(pictures);
+        let reply = self.0.request(method, path, &headers, body.to_vec());
         reply
             .map(Reply)
             .map_err(|error| PyValueError::new_err(error.to_string()))

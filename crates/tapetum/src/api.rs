@@ -1,12 +1,10 @@
 //! The Rust API: load, chat, stream.
 
-use std::sync::Arc;
-
-use tapetum_engine::{Constraint, Finish, OwnSize};
+use tapetum_engine::{Constraint, Finish};
 
 use crate::service::{
-    self, Admission, Conversation, Format, Generation, GenerationOptions, Piece, Served, Service,
-    Source, Tools, Turn,
+    self, Conversation, Format, Generation, GenerationOptions, Input, LocalService, Piece, Role,
+    Source, Turn, block_on,
 };
 
 /// What went wrong and what to do about it, in the words of the command or the server.
@@ -30,7 +28,7 @@ impl Error {
 /// One turn of a conversation.
 #[derive(Clone, Debug)]
 pub struct Message {
-    role: &'static str,
+    role: Role,
     text: String,
     pictures: Vec<Vec<u8>>,
 }
@@ -39,7 +37,7 @@ impl Message {
     /// Instructions for the whole conversation.
     pub fn system(text: impl Into<String>) -> Self {
         Self {
-            role: "system",
+            role: Role::System,
             ..Self::user(text)
         }
     }
@@ -47,7 +45,7 @@ impl Message {
     /// What the user says.
     pub fn user(text: impl Into<String>) -> Self {
         Self {
-            role: "user",
+            role: Role::User,
             text: text.into(),
             pictures: Vec::new(),
         }
@@ -56,7 +54,7 @@ impl Message {
     /// An earlier answer.
     pub fn assistant(text: impl Into<String>) -> Self {
         Self {
-            role: "assistant",
+            role: Role::Assistant,
             ..Self::user(text)
         }
     }
@@ -68,18 +66,14 @@ impl Message {
         self
     }
 
-    fn turn(&self) -> Turn<'_> {
+    fn turn(&self) -> Turn {
         if self.pictures.is_empty() {
             return Turn::text(self.role, &self.text);
         }
-        let pictures = self.pictures.iter().map(|bytes| Piece::Picture {
-            source: Source::Bytes(bytes),
-            size: OwnSize::default(),
-        });
-        Turn::parts(
-            self.role,
-            pictures.chain([Piece::Text(&self.text)]).collect(),
-        )
+        let picture = |bytes: &Vec<u8>| Piece::picture(Source::Bytes(bytes.clone()));
+        let mut pieces: Vec<Piece> = self.pictures.iter().map(picture).collect();
+        pieces.push(Piece::Text(self.text.clone()));
+        Turn::parts(self.role, pieces)
     }
 }
 
@@ -126,7 +120,7 @@ impl Options {
         }
     }
 
-    fn for_service(&self, model: &Served) -> service::Result<GenerationOptions> {
+    fn apply_to(&self, options: &mut GenerationOptions) -> service::Result<()> {
         if self.max_tokens == Some(0) {
             return Err(service::Error::in_field(
                 "max_tokens",
@@ -140,8 +134,7 @@ impl Options {
             );
             return Err(service::Error::in_field("temperature", problem));
         }
-        let mut options = GenerationOptions::default();
-        options.stopping.max_tokens = self.max_tokens.or(model.defaults.max_new_tokens);
+        options.stopping.max_tokens = self.max_tokens.or(options.stopping.max_tokens);
         options.sampling.temperature = Some(self.temperature as f32);
         options.sampling.seed = self.seed;
         if let Some(text) = &self.json_schema {
@@ -153,7 +146,7 @@ impl Options {
                 field: "json_schema".to_owned(),
             });
         }
-        Ok(options)
+        Ok(())
     }
 }
 
@@ -172,12 +165,7 @@ pub struct Answer {
 }
 
 /// A loaded model. Dropping it ends its streams and frees its memory.
-pub struct Model(Arc<Service>);
-
-/// Tokio would otherwise make a future yield to the runtime that this thread may be a part of, and is blocking.
-fn wait<T>(work: impl Future<Output = T>) -> T {
-    futures_executor::block_on(tokio::task::unconstrained(work))
-}
+pub struct Model(LocalService);
 
 impl Model {
     /// Takes a name on the Hugging Face hub, or a folder.
@@ -198,8 +186,8 @@ impl Model {
 
     /// Waits for the whole answer.
     pub fn chat(&self, messages: &[Message], options: &Options) -> Result<Answer, Error> {
-        let mut generation = self.ask(messages, options)?;
-        let choices = wait(generation.collect()).map_err(Error::new)?;
+        let mut generation = self.begin(messages, options).map_err(Error::new)?;
+        let choices = block_on(generation.collect()).map_err(Error::new)?;
         Ok(Answer {
             text: choices[0].text(),
             is_cut_off: choices[0].finish() == Some(&Finish::Length),
@@ -210,42 +198,23 @@ impl Model {
 
     /// Waits until the prompt has been read, and then gives the answer's text piece by piece.
     pub fn stream(&self, messages: &[Message], options: &Options) -> Result<Stream, Error> {
-        let mut generation = self.ask(messages, options)?;
+        let mut generation = self.begin(messages, options).map_err(Error::new)?;
         generation.release_model();
         Ok(Stream(Some(generation)))
     }
 
     /// Returns once the prompt has been read.
-    fn ask(&self, messages: &[Message], options: &Options) -> Result<Generation, Error> {
-        let failed = || Error("preparing the request failed".to_owned());
-        let submitted = std::thread::scope(|scope| {
-            let builder = std::thread::Builder::new().stack_size(service::STACK_BYTES);
-            let thread = builder
-                .spawn_scoped(scope, || self.submit(messages, options))
-                .map_err(|_| failed())?;
-            thread.join().map_err(|_| failed())
-        });
-        let mut generation = submitted?.map_err(Error::new)?;
-        wait(generation.begin()).map_err(Error::new)?;
-        Ok(generation)
-    }
-
-    fn submit(&self, messages: &[Message], options: &Options) -> service::Result<Generation> {
+    fn begin(&self, messages: &[Message], options: &Options) -> service::Result<Generation> {
         if messages.is_empty() {
-            return Err(service::Error::in_field(
-                "messages",
-                "is a list of 0, but must be a list of at least one message",
-            ));
+            let problem = "is a list of 0, but must be a list of at least one message";
+            return Err(service::Error::in_field("messages", problem));
         }
-        let (admission, _waiting) = Admission::new(&self.0)?;
-        let model = self.0.models.get(None)?;
-        let plan = admission.plan(&model, options.for_service(&model)?, &Tools::default())?;
-        let conversation = Conversation {
-            turns: messages.iter().map(Message::turn).collect(),
-            ..Default::default()
-        };
-        let prompt = admission.chat_prompt(&model, conversation, &self.0.settings.pictures)?;
-        plan.submit(&admission, prompt)
+        let conversation = Conversation::new(messages.iter().map(Message::turn).collect());
+        let mut request = self.0.service().request(Input::Chat(conversation))?;
+        options.apply_to(&mut request.options)?;
+        let mut generation = block_on(self.0.submit(request))?;
+        block_on(generation.begin())?;
+        Ok(generation)
     }
 }
 
@@ -261,7 +230,7 @@ impl Iterator for Stream {
     fn next(&mut self) -> Option<Self::Item> {
         let mut generation = self.0.take()?;
         loop {
-            let token = match wait(generation.next()) {
+            let token = match block_on(generation.next()) {
                 Ok(token) => token?,
                 Err(error) => return Some(Err(Error::new(error))),
             };

@@ -17,6 +17,8 @@
 mod api;
 mod cli;
 mod field;
+mod fields;
+mod json;
 mod server;
 mod service;
 

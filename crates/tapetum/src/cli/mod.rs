@@ -17,7 +17,6 @@ mod values;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -26,7 +25,7 @@ use tracing::level_filters::LevelFilter;
 pub use self::files::fetch;
 pub use self::streams::reserve_closed_streams;
 use crate::server::Embedded;
-use crate::service::Service;
+use crate::service::LocalService;
 
 /// The status of a process that SIGPIPE ended, as a shell gives it.
 const BROKEN_PIPE_STATUS: u8 = 141;
@@ -135,12 +134,10 @@ fn parse_serve(flags: Vec<String>) -> Result<(Box<serve::ServeArgs>, Vec<String>
 }
 
 /// Loads a model for the user's own requests, given the flags of `serve`.
-pub fn start_service(flags: Vec<String>) -> Result<Arc<Service>> {
+pub fn start_service(flags: Vec<String>) -> Result<LocalService> {
     let (arguments, _) = parse_serve(flags)?;
     let (settings, models) = arguments.configure(true)?;
-    let service = Service::new(settings.service, models);
-    service.start()?;
-    Ok(service)
+    LocalService::start(settings.service, models)
 }
 
 /// The same, with the server's routes in front. With `trusted`, the requests are the user's own.

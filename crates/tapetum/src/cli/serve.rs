@@ -293,6 +293,13 @@ impl ServeArgs {
             serves_playground: !flags.disable_webui,
             serves_metrics: !flags.disable_metrics_endpoint,
             service: service::Settings {
+                limits: service::Limits {
+                    json_depth: limits.max_json_depth.into(),
+                    choices: limits.max_best_of,
+                    prompts: limits.max_client_batch_size,
+                    stop_texts: limits.max_stop_sequences.into(),
+                    top_logprobs: limits.max_logprobs as usize,
+                },
                 concurrent_requests: limits
                     .max_concurrent_requests
                     .or(queued)
@@ -318,11 +325,6 @@ impl ServeArgs {
             limits: Limits {
                 body_bytes: limits.max_body_bytes,
                 body_timeout: limits.body_timeout,
-                json_depth: limits.max_json_depth.into(),
-                choices: limits.max_best_of,
-                prompts: limits.max_client_batch_size,
-                stop_texts: limits.max_stop_sequences.into(),
-                top_logprobs: limits.max_logprobs as usize,
             },
         })
     }

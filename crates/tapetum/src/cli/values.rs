@@ -8,9 +8,6 @@ use tapetum_models::LayoutOptions;
 use tapetum_models::checkpoint::is_quantization;
 use tracing::level_filters::LevelFilter;
 
-use crate::field::Field;
-use crate::server::read_layout_options;
-
 /// At least 1. As in vLLM, `1k` is 1000 and `1K` is 1024.
 pub fn count(text: &str) -> Result<usize, String> {
     let units = [
@@ -147,8 +144,9 @@ pub fn picture_limit(text: &str) -> Result<PictureLimit, String> {
 pub fn layout_options(text: &str) -> Result<LayoutOptions, String> {
     let value: Value =
         serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))?;
-    read_layout_options(&Field::root(&value), LayoutOptions::default())
-        .map_err(|error| error.message)
+    let kwargs = value.as_object().ok_or("expected a JSON object")?;
+    let options = LayoutOptions::default().with_kwargs(kwargs);
+    options.map_err(|error| format!("`{}` {}", error.key, error.complaint))
 }
 
 /// Each value may itself be a JSON list, or be separated by commas.

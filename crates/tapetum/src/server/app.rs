@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::metrics::Metrics;
 use super::settings::{Dialect, Settings};
-use crate::field::Field;
-use crate::service::{Error, Kind, Models, Result, Served, Service};
+use crate::json::FieldError;
+use crate::service::{Kind, Models, Result, Served, Service};
 
 const TGI_ROUTES: [&str; 5] = [
     "/",
@@ -51,21 +51,19 @@ impl App {
     }
 
     /// The model that a request's `model` field means. Blocks while it loads.
-    pub fn model(&self, field: &Field<'_>, dialect: Dialect) -> Result<Arc<Served>> {
+    pub fn model(&self, name: Option<&str>, dialect: Dialect) -> Result<Arc<Served>> {
         let models = &self.service.models;
-        let name = field.text()?.filter(|name| !name.is_empty());
-        let means_any = dialect == Dialect::Tgi || matches!(name, Some("tgi" | "dummy"));
-        let name = if means_any && models.configs().len() == 1 {
-            None
-        } else {
-            name
-        };
-        models.get(name).map_err(|error| match error.kind {
-            Kind::NotFound => Error {
-                kind: Kind::NotFound,
-                ..field.wrong(format!("a model that is served: {}", models.names()))
-            },
-            _ => error,
+        // TGI takes any name, and its clients send one of these two.
+        let is_placeholder = dialect == Dialect::Tgi || matches!(name, Some("tgi" | "dummy"));
+        let means_first = name == Some("") || is_placeholder && models.configs().len() == 1;
+        let wanted = if means_first { None } else { name };
+        models.get(wanted).map_err(|error| {
+            if error.kind != Kind::NotFound {
+                return error;
+            }
+            let allowed = format!("a model that is served: {}", models.names());
+            let unknown = FieldError::wrong("model", &name.into(), allowed);
+            unknown.with_kind(Kind::NotFound).into()
         })
     }
 }

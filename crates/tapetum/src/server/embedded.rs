@@ -1,30 +1,31 @@
-//! The server's routes in this process, with no socket. Batches and Python go through here, so their
-//! prompts, tokens and errors are the server's.
+//! The server's routes in this process, with no socket. Ray Serve and files of batch requests go through here, since what
+//! they carry is HTTP's own requests.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
+use axum::response::Response;
 use futures_util::StreamExt;
-use hyper::service::Service;
+use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 use serde_json::Value;
-use tokio::runtime::Runtime;
 
 use super::app::App;
+use super::metrics::UPKEEP_INTERVAL;
 use super::routes;
 use super::settings::Settings;
-use crate::field::Field;
-use crate::service::{Attachments, Models, Served};
+use crate::service::{Models, OwnRuntime, Served};
 
+/// Dropping it waits until the model is freed.
 pub struct Embedded {
     app: Arc<App>,
     router: Router,
-    runtime: Option<Runtime>,
+    runtime: OwnRuntime,
 }
 
 pub enum Part {
@@ -37,8 +38,22 @@ pub enum Part {
 
 /// Dropping it cancels the work.
 pub struct Reply {
-    parts: Mutex<mpsc::Receiver<Part>>,
+    parts: Mutex<Receiver<Part>>,
     task: tokio::task::AbortHandle,
+}
+
+/// Whoever has dropped the receiver has also aborted this task, so a failure to send needs no handling.
+async fn forward(response: Response, sender: Sender<Part>) {
+    let mut headers = Vec::new();
+    for (name, value) in response.headers() {
+        let value = String::from_utf8_lossy(value.as_bytes());
+        headers.push((name.to_string(), value.into_owned()));
+    }
+    let _ = sender.send(Part::Head(response.status().as_u16(), headers));
+    let mut body = response.into_body().into_data_stream();
+    while let Some(Ok(bytes)) = body.next().await {
+        let _ = sender.send(Part::Body(bytes));
+    }
 }
 
 impl Embedded {
@@ -46,18 +61,18 @@ impl Embedded {
         // A caller that listens on other interfaces leaves `Host` out.
         let app = Arc::new(App::new(settings, models, true)?);
         app.service.start()?;
-        let (router, runtime) = (routes::router(&app), super::runtime()?);
-        let upkept = Arc::clone(&app);
-        runtime.spawn(async move {
+        let runtime = OwnRuntime::new()?;
+        let metrics = app.metrics.clone();
+        runtime.handle().spawn(async move {
             loop {
-                tokio::time::sleep(super::UPKEEP_INTERVAL).await;
-                upkept.metrics.upkeep();
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
+                metrics.upkeep();
             }
         });
         Ok(Self {
+            router: routes::router(&app),
             app,
-            router,
-            runtime: Some(runtime),
+            runtime,
         })
     }
 
@@ -67,115 +82,71 @@ impl Embedded {
 
     /// The model that answers a request with this `model` field. May block while it loads.
     pub fn model(&self, name: Option<&str>) -> Option<Arc<Served>> {
-        self.app
-            .model(&Field::root(&name.into()), self.app.settings.dialect)
-            .ok()
+        self.app.model(name, self.app.settings.dialect).ok()
     }
 
-    /// Returns at once. In the body, the picture URL `attachment:N` means `pictures[N]`.
+    /// Returns at once.
     pub fn request(
         &self,
         method: &str,
         path: &str,
         headers: &[(String, String)],
         body: Vec<u8>,
-        pictures: Vec<Vec<u8>>,
     ) -> Result<Reply> {
-        let request = headers
-            .iter()
-            .fold(Request::builder(), |request, (name, value)| {
-                request.header(name, value)
-            });
-        let request = request
-            .method(method)
-            .uri(path)
-            .extension(Attachments(pictures.into()))
-            .body(Body::from(body))?;
-        let (response, (sender, parts)) = (
-            TowerToHyperService::new(self.router.clone()).call(request),
-            mpsc::channel(),
-        );
-        let task = self
-            .runtime
-            .as_ref()
-            .context("the engine is closed")?
-            .spawn(async move {
-                let Ok(response) = response.await;
-                let headers = response.headers().iter().map(|(name, value)| {
-                    (
-                        name.to_string(),
-                        String::from_utf8_lossy(value.as_bytes()).into(),
-                    )
-                });
-                let _ = sender.send(Part::Head(response.status().as_u16(), headers.collect()));
-                let mut body = response.into_body().into_data_stream();
-                while let Some(Ok(bytes)) = body.next().await {
-                    let _ = sender.send(Part::Body(bytes));
-                }
-            });
+        let mut request = Request::builder().method(method).uri(path);
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
+        let request = request.body(Body::from(body))?;
+        let response = TowerToHyperService::new(self.router.clone()).call(request);
+        let (sender, parts) = mpsc::channel();
+        let task = self.runtime.handle().spawn(async move {
+            let Ok(response) = response.await;
+            forward(response, sender).await;
+        });
         Ok(Reply {
             parts: Mutex::new(parts),
             task: task.abort_handle(),
         })
     }
 
-    pub fn post(&self, path: &str, body: &Value, pictures: Vec<Vec<u8>>) -> Result<Reply> {
-        self.request("POST", path, &[], body.to_string().into(), pictures)
-    }
-}
-
-impl Drop for Embedded {
-    /// Waits until the model is freed. A runtime may not be dropped within another, which the caller may be in.
-    fn drop(&mut self) {
-        let runtime = self.runtime.take();
-        let _ = std::thread::spawn(|| {
-            runtime.map(|runtime| runtime.shutdown_timeout(Duration::from_secs(1)))
-        })
-        .join();
+    pub fn post(&self, path: &str, body: &Value, _: Vec<Vec<u8>>) -> Result<Reply> {
+        self.request("POST", path, &[], body.to_string().into())
     }
 }
 
 impl Reply {
+    fn parts(&self) -> MutexGuard<'_, Receiver<Part>> {
+        self.parts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// `None` if nothing has come in that time.
-    pub fn next_within(&self, patience: Duration) -> Option<Part> {
-        match self
-            .parts
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .recv_timeout(patience)
-        {
+    pub fn next_within(&self, timeout: Duration) -> Option<Part> {
+        match self.parts().recv_timeout(timeout) {
+            Ok(part) => Some(part),
             Err(RecvTimeoutError::Timeout) => None,
-            received => Some(received.unwrap_or(Part::End)),
+            Err(RecvTimeoutError::Disconnected) => Some(Part::End),
         }
     }
 
     pub fn next(&self) -> Part {
-        self.parts
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .recv()
-            .unwrap_or(Part::End)
+        self.parts().recv().unwrap_or(Part::End)
     }
 
     pub fn status(&self) -> Result<u16> {
-        if let Part::Head(status, _) = self.next() {
-            Ok(status)
-        } else {
-            anyhow::bail!("the engine has stopped")
-        }
+        let Part::Head(status, _) = self.next() else {
+            bail!("the engine has stopped");
+        };
+        Ok(status)
     }
 
     /// Waits for the rest of the body.
     pub fn json(&self) -> Result<Value> {
-        let parts = std::iter::from_fn(|| {
-            if let Part::Body(bytes) = self.next() {
-                Some(bytes)
-            } else {
-                None
-            }
-        });
-        serde_json::from_slice(&parts.collect::<Vec<_>>().concat())
-            .context("the engine has stopped")
+        let mut body = Vec::new();
+        while let Part::Body(bytes) = self.next() {
+            body.extend_from_slice(&bytes);
+        }
+        serde_json::from_slice(&body).context("the engine has stopped")
     }
 
     pub fn cancel(&self) {

@@ -10,7 +10,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::access::{is_own_page, text};
 use super::app::App;
-use super::call::discard;
+use super::body;
 use super::error::Refusal;
 use super::playground;
 use crate::service::{Error, Kind};
@@ -19,7 +19,8 @@ pub const HEALTH_ROUTES: [&str; 4] = ["/health", "/ping", "/readyz", "/v1/health
 
 fn turn_away(app: &App, request: Request, error: Error) -> Response {
     let dialect = app.dialect_of(request.uri().path());
-    Refusal::from(discard(request.into_body(), &app.settings.limits, error)).respond(dialect)
+    body::discard(request.into_body(), &app.settings.limits);
+    Refusal::from(error).respond(dialect)
 }
 
 /// CORS alone would only keep a page from reading the reply, and would let it make the server work.

@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use metrics::{Label, gauge};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
@@ -9,6 +10,10 @@ use tapetum_kernels::PAGE_TOKENS;
 
 use crate::service::{Models, labels};
 
+/// How often [`Metrics::upkeep`] is called.
+pub const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
+
+/// The upper bounds of the histograms' buckets.
 const SECONDS: [f64; 18] = [
     0.001, 0.005, 0.01, 0.02, 0.04, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0,
     160.0, 640.0,
@@ -17,6 +22,7 @@ const TOKENS: [f64; 15] = [
     1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1e3, 2e3, 5e3, 1e4, 2e4, 1e5,
 ];
 
+#[derive(Clone)]
 pub struct Metrics(PrometheusHandle);
 
 impl Metrics {
@@ -42,11 +48,15 @@ impl Metrics {
     }
 
     pub fn render(&self, models: &Models) -> String {
-        let (mut all_waiting, mut all_running, mut all_tokens) = (0.0, 0.0, 0.0);
+        let mut all_waiting = 0.0;
+        let mut all_running = 0.0;
+        let mut all_tokens = 0.0;
         for model in models.loaded() {
-            let (name, load) = (model.name(), model.engine.current_load());
-            let [waiting, running, pages] = [&load.waiting, &load.running, &load.used_pages]
-                .map(|count| count.load(Relaxed) as f64);
+            let name = model.name();
+            let load = model.engine.current_load();
+            let waiting = load.waiting.load(Relaxed) as f64;
+            let running = load.running.load(Relaxed) as f64;
+            let pages = load.used_pages.load(Relaxed) as f64;
             gauge!("vllm:num_requests_waiting", labels(name)).set(waiting);
             gauge!("vllm:num_requests_running", labels(name)).set(running);
             gauge!("vllm:kv_cache_usage_perc", labels(name)).set(pages / load.pages as f64);
@@ -55,11 +65,9 @@ impl Metrics {
             shape.push(Label::new("block_size", PAGE_TOKENS.to_string()));
             shape.push(Label::new("num_gpu_blocks", load.pages.to_string()));
             gauge!("vllm:cache_config_info", shape).set(1);
-            (all_waiting, all_running, all_tokens) = (
-                all_waiting + waiting,
-                all_running + running,
-                all_tokens + pages * PAGE_TOKENS as f64,
-            );
+            all_waiting += waiting;
+            all_running += running;
+            all_tokens += pages * PAGE_TOKENS as f64;
         }
         gauge!("tgi_queue_size").set(all_waiting);
         gauge!("tgi_batch_current_size").set(all_running);

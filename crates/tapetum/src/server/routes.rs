@@ -1,59 +1,43 @@
-//! The routes.
+//! The table of routes, from which both the router and the OpenAPI document are made.
 
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::HeaderMap;
-use axum::middleware;
 use axum::response::{IntoResponse, Redirect, Response};
-use axum::routing::{MethodRouter, get, post};
-use axum::{Json, Router};
-use serde_json::{Value, json};
+use axum::routing::post;
+use axum::{Json, Router, middleware};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
 
 use super::app::App;
 use super::call::Call;
 use super::error::{self, Refusal};
 use super::guards::{self, HEALTH_ROUTES};
-use super::settings::Dialect;
+use super::route::{Route, immediate};
+use super::settings::{Dialect, Settings};
 use super::{openai, openapi, playground, tgi};
 use crate::service::{Error, Kind, Result};
 
-/// A route in two stages: `prepare` may block, and `respond` waits for the engine.
-fn staged<Prepared, E, Reply>(
-    prepare: fn(&Call) -> Result<Prepared, E>,
-    respond: fn(Prepared) -> Reply,
-) -> MethodRouter<Arc<App>>
-where
-    Prepared: Send + 'static,
-    E: Into<Refusal> + 'static,
-    Reply: Future<Output = Result<Response>> + Send + 'static,
-{
-    post(
-        move |State(app): State<Arc<App>>, request: Request| async move {
-            let dialect = app.dialect_of(request.uri().path());
-            let reply = async { Ok(respond(Call::prepare(app, request, prepare).await?).await?) };
-            reply
-                .await
-                .unwrap_or_else(|refusal: Refusal| refusal.respond(dialect))
-        },
-    )
+/// A value of either type. It is only ever described.
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
+#[expect(dead_code)]
+enum Either<A, B> {
+    First(A),
+    Second(B),
 }
 
-fn immediate<E: Into<Refusal> + 'static>(
-    answer: fn(&Call) -> Result<Value, E>,
-) -> MethodRouter<Arc<App>> {
-    staged(answer, |json| async { Ok(Json(json).into_response()) })
-}
-
-fn tokenize(call: &Call) -> Result<Value, Refusal> {
-    if call.body().get("inputs").is_set() {
-        tgi::tokenize(call).map_err(|error| Refusal {
-            dialect: Some(Dialect::Tgi),
-            ..error.into()
-        })
-    } else {
-        Ok(openai::tokenize(call)?)
+/// vLLM and TGI have a route of this name, and only the body tells them apart.
+fn tokenize(call: &Call, body: Value) -> Result<Response, Refusal> {
+    if body["inputs"].is_null() {
+        return Ok(openai::tokens::tokenize(call, body)?);
     }
+    tgi::tokens::tokenize(call, body).map_err(|error| Refusal {
+        dialect: Some(Dialect::Tgi),
+        ..error.into()
+    })
 }
 
 async fn health(State(app): State<Arc<App>>) -> Response {
@@ -71,79 +55,83 @@ async fn root(app: State<Arc<App>>, headers: HeaderMap) -> Response {
     }
 }
 
+#[derive(Serialize, JsonSchema)]
+struct Version {
+    version: &'static str,
+}
+
+async fn version() -> Json<Version> {
+    Json(Version {
+        version: env!("CARGO_PKG_VERSION"),
+    })
+}
+
+async fn metrics(State(app): State<Arc<App>>) -> String {
+    app.metrics.render(&app.service.models)
+}
+
+async fn describe_api(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(openapi::document(&table(&app.settings)))
+}
+
+fn table(settings: &Settings) -> Vec<Route> {
+    let mut routes = openai::routes();
+    routes.extend(tgi::routes());
+    routes.push(
+        Route::post::<Either<openai::tokens::TokenizeRequest, tgi::tokens::TokenizeRequest>>(
+            "/tokenize",
+            "Tokenize a `prompt`, `messages`, or TGI's `inputs`",
+            immediate(tokenize),
+        )
+        .replying::<Either<openai::tokens::Tokenized, Vec<tgi::tokens::PromptToken>>>(),
+    );
+    for path in HEALTH_ROUTES {
+        let mut route = Route::get(path, "200 once the model is loaded, else 503", health);
+        route.handler = route.handler.merge(post(health));
+        routes.push(route);
+    }
+    routes.extend([
+        Route::get("/", "The same as /health; a browser is sent to /ui", root),
+        Route::get("/healthz", "200 while the process runs", async || {}),
+        Route::get("/version", "The server's version", version).replying::<Version>(),
+        Route::get("/openapi.json", "This document", describe_api).replying::<Value>(),
+    ]);
+    if settings.serves_metrics {
+        routes.push(Route::get("/metrics", "Prometheus metrics", metrics));
+    }
+    if settings.serves_playground {
+        routes.extend(playground::routes());
+    }
+    routes
+}
+
 pub fn router(app: &Arc<App>) -> Router {
+    let mut router = Router::new();
+    for route in table(&app.settings) {
+        router = router.route(&route.path, route.handler);
+    }
+    if app.settings.serves_playground {
+        router = playground::add_assets(router);
+    }
     let no_route = |kind, problem: &'static str| {
         move |State(app): State<Arc<App>>, request: Request| async move {
-            error::response(
-                &Error::new(kind, problem),
-                app.dialect_of(request.uri().path()),
-            )
+            let dialect = app.dialect_of(request.uri().path());
+            error::response(&Error::new(kind, problem), dialect)
         }
     };
-
-    let mut router = Router::new();
-    if app.settings.serves_playground {
-        router = playground::add_files(router).route("/ui/preview", immediate(playground::preview));
-    }
-    if app.settings.serves_metrics {
-        router = router.route(
-            "/metrics",
-            get(async |State(app): State<Arc<App>>| app.metrics.render(&app.service.models)),
-        );
-    }
-    for prefix in ["/v1", ""] {
-        router = router
-            .route(
-                &format!("{prefix}/chat/completions"),
-                staged(openai::chat::prepare, openai::chat::respond),
-            )
-            .route(
-                &format!("{prefix}/completions"),
-                staged(openai::completions::prepare, openai::completions::respond),
-            )
-            .route(&format!("{prefix}/models"), get(openai::models));
-    }
-    HEALTH_ROUTES
-        .iter()
-        .fold(router, |router, path| {
-            router.route(path, get(health).post(health))
-        })
-        .route(
-            "/v1/responses",
-            staged(openai::responses::prepare, openai::responses::respond),
-        )
-        .route("/tokenize", immediate(tokenize))
-        .route("/detokenize", immediate(openai::detokenize))
-        .route("/", staged(tgi::prepare, tgi::respond_at_root).get(root))
-        .route("/generate", staged(tgi::prepare_whole, tgi::respond))
-        .route(
-            "/generate_stream",
-            staged(tgi::prepare_stream, tgi::respond),
-        )
-        .route("/chat_tokenize", immediate(tgi::chat_tokenize))
-        .route("/info", get(tgi::info))
-        .route("/healthz", get(async || {}))
-        .route(
-            "/version",
-            get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))),
-        )
-        .route("/openapi.json", get(async || Json(openapi::document())))
-        .fallback(no_route(
-            Kind::NotFound,
-            "there is no such route; /openapi.json lists them",
-        ))
-        .method_not_allowed_fallback(no_route(
-            Kind::WrongMethod,
-            "this route does not take that method",
-        ))
-        .layer(middleware::from_fn_with_state(
-            Arc::clone(app),
-            guards::check_key,
-        ))
+    let not_found = no_route(
+        Kind::NotFound,
+        "there is no such route; /openapi.json lists them",
+    );
+    let wrong_method = no_route(Kind::WrongMethod, "this route does not take that method");
+    let check_key = middleware::from_fn_with_state(Arc::clone(app), guards::check_key);
+    let check_caller = middleware::from_fn_with_state(Arc::clone(app), guards::check_caller);
+    // A request passes through the layers from the last to the first.
+    router
+        .fallback(not_found)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(check_key)
         .layer(guards::cors(app))
-        .layer(middleware::from_fn_with_state(
-            Arc::clone(app),
-            guards::check_caller,
-        ))
+        .layer(check_caller)
         .with_state(Arc::clone(app))
 }

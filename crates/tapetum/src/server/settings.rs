@@ -11,14 +11,10 @@ pub enum Dialect {
     Tgi,
 }
 
+/// The limits on a request's body. The service has those on what it asks for.
 pub struct Limits {
     pub body_bytes: usize,
     pub body_timeout: Duration,
-    pub json_depth: usize,
-    pub choices: usize,
-    pub prompts: usize,
-    pub stop_texts: usize,
-    pub top_logprobs: usize,
 }
 
 pub struct Settings {

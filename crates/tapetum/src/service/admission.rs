@@ -13,20 +13,15 @@ use super::lease::Lease;
 #[derive(Clone, Copy, Default)]
 pub struct KeyNumber(pub usize);
 
-/// Pictures that a caller in this process hands over beside a body. The URL `attachment:N` means the Nth.
-#[derive(Clone, Default)]
-pub struct Attachments(pub Arc<[Vec<u8>]>);
-
 pub struct Admission {
     pub service: Arc<Service>,
     pub key: KeyNumber,
-    pub attachments: Attachments,
     pub(super) lease: Arc<Lease>,
     pub(super) arrived: Instant,
     caller: watch::Sender<()>,
 }
 
-/// A caller holds this for as long as it waits.
+/// A caller holds this for as long as it waits. Dropping it stops the fetching of the request's pictures.
 pub struct Waiting {
     _receiver: watch::Receiver<()>,
 }
@@ -38,21 +33,18 @@ impl Admission {
         let admission = Self {
             service: Arc::clone(service),
             key: KeyNumber::default(),
-            attachments: Attachments::default(),
             lease: Arc::new(service.lease()?),
             arrived: Instant::now(),
             caller,
         };
-        Ok((
-            admission,
-            Waiting {
-                _receiver: receiver,
-            },
-        ))
+        let waiting = Waiting {
+            _receiver: receiver,
+        };
+        Ok((admission, waiting))
     }
 
     /// Blocks on `work`, which is dropped, or never begun, if the caller leaves. Work that fetches needs a Tokio runtime.
-    pub fn while_awaited<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub fn block_on<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         futures_executor::block_on(async {
             tokio::select! {
                 biased;

@@ -8,47 +8,45 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::lease::Lease;
 
-/// No request begins to fetch while others hold this much.
-const MOST_BYTES: usize = 256 << 20;
-/// Those that have begun may go over it.
-const REQUESTS_AT_ONCE: usize = 8;
+/// No request begins to fetch while the others hold this many bytes of pictures.
+const MAX_HELD_BYTES: usize = 256 << 20;
+/// How many requests may fetch at once. A fetch that has started may exceed the byte budget, so this also bounds the
+/// overshoot.
+const MAX_FETCHING_REQUESTS: usize = 8;
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Backlog {
-    turns: Semaphore,
+    permits: Semaphore,
     leases: Mutex<Vec<Weak<Lease>>>,
 }
 
 impl Backlog {
     pub fn new() -> Self {
         Self {
-            turns: Semaphore::new(REQUESTS_AT_ONCE),
+            permits: Semaphore::new(MAX_FETCHING_REQUESTS),
             leases: Mutex::default(),
         }
     }
 
-    /// Waits for room. The permit is to be held while fetching.
-    pub async fn turn(&self, lease: &Arc<Lease>) -> Option<SemaphorePermit<'_>> {
+    /// The permit is to be held while fetching.
+    pub async fn wait_for_room(&self, lease: &Arc<Lease>) -> Option<SemaphorePermit<'_>> {
         // A request of several prompts must not wait for the bytes that it holds itself.
         if lease.fetched.bytes() > 0 {
             return None;
         }
-        let turn = self.turns.acquire().await.ok();
-        while self.bytes() >= MOST_BYTES {
+        let permit = self.permits.acquire().await.ok();
+        while self.held_bytes() >= MAX_HELD_BYTES {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         self.leases().push(Arc::downgrade(lease));
-        turn
+        permit
     }
 
-    fn bytes(&self) -> usize {
+    fn held_bytes(&self) -> usize {
         let mut leases = self.leases();
         leases.retain(|lease| lease.strong_count() > 0);
-        leases
-            .iter()
-            .filter_map(Weak::upgrade)
-            .map(|lease| lease.fetched.bytes())
-            .sum()
+        let alive = leases.iter().filter_map(Weak::upgrade);
+        alive.map(|lease| lease.fetched.bytes()).sum()
     }
 
     fn leases(&self) -> MutexGuard<'_, Vec<Weak<Lease>>> {

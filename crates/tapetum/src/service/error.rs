@@ -3,6 +3,10 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Invalid,
+    /// The prompt is empty or too long. It may even leave no room in the context for one token of an answer.
+    PromptLength {
+        fills_context: bool,
+    },
     Template,
     Tool,
     Unfetchable,

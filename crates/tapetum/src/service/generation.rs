@@ -3,16 +3,24 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tapetum_engine::{Choice, Event, Finish, Prompt, Request, Start, Token};
+use tapetum_engine::{Choice, Event, Finish, Prompt, Request, Scoring, Start, Token};
 use tapetum_models::ModelSpec;
 
 use super::admission::Admission;
 use super::error::Result;
 use super::metrics::{self, Outcome};
 use super::models::Served;
+use super::tools::{CallReader, Output};
+
+/// How much of a prompt is done.
+#[derive(Clone, Copy)]
+pub struct PromptProgress {
+    pub tiles: usize,
+    pub tokens: usize,
+}
 
 #[derive(Clone, Default)]
-struct Progress {
+struct ChoiceProgress {
     last_token: Option<Instant>,
     finish: Option<Finish>,
 }
@@ -21,10 +29,15 @@ struct Progress {
 pub struct Generation {
     pub spec: Arc<ModelSpec>,
     pub prompt: Arc<Prompt>,
+    /// Whether a raw prompt has been made a user's turn.
+    pub is_wrapped_in_turn: bool,
+    /// The log-probabilities that the request has asked for.
+    pub scoring: Scoring,
+    /// It is known once [`Generation::begin`] has returned.
     pub start: Start,
     pub arrived: Instant,
     pub submitted: Instant,
-    /// Since it arrived.
+    /// The time from its arrival to its first token.
     pub first_token: Duration,
     /// The tokens so far, of all choices.
     pub generated: usize,
@@ -34,8 +47,9 @@ pub struct Generation {
     logs_answer: bool,
     events: tapetum_engine::Generation,
     /// One for each choice that is drawn.
-    progress: Vec<Progress>,
-    returned_choices: usize,
+    progress: Vec<ChoiceProgress>,
+    /// One for each choice that is returned.
+    readers: Vec<CallReader>,
 }
 
 impl Generation {
@@ -43,11 +57,13 @@ impl Generation {
         admission: &Admission,
         model: &Arc<Served>,
         request: Request,
-        returned_choices: usize,
+        readers: Vec<CallReader>,
     ) -> Result<Self> {
         Ok(Self {
             spec: Arc::clone(model.engine.prompts().spec()),
             prompt: Arc::clone(&request.prompt),
+            is_wrapped_in_turn: false,
+            scoring: request.scoring,
             start: Start::default(),
             arrived: admission.arrived,
             submitted: Instant::now(),
@@ -56,10 +72,24 @@ impl Generation {
             model: Some(Arc::clone(model)),
             model_name: model.name().to_owned(),
             logs_answer: admission.service.settings.logs_answers,
-            progress: vec![Progress::default(); request.choices],
-            returned_choices,
+            progress: vec![ChoiceProgress::default(); request.choices],
+            readers,
             events: model.engine.generate(request)?,
         })
+    }
+
+    /// How many choices are returned.
+    pub fn choices(&self) -> usize {
+        self.readers.len()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.progress.iter().all(|choice| choice.finish.is_some())
+    }
+
+    /// Splits the next tokens of a returned choice into text for the user and calls of tools.
+    pub fn read_output(&mut self, choice: usize, tokens: &[Token]) -> Output {
+        self.readers[choice].read(tokens, &self.spec.tokenizer)
     }
 
     /// From now on it does not keep the model loaded, and ends with an error if the model is dropped.
@@ -69,12 +99,21 @@ impl Generation {
 
     /// Waits until the prompt is done, so that a picture which cannot be decoded fails before any token is passed on.
     pub async fn begin(&mut self) -> Result<()> {
+        self.begin_reporting(|_| {}).await
+    }
+
+    /// Like [`Generation::begin`], and reports how far the prompt has come after each step.
+    pub async fn begin_reporting(&mut self, mut report: impl FnMut(PromptProgress)) -> Result<()> {
         while let Some(event) = self.events.next().await {
-            if let Event::Start(start) = event? {
-                self.start = start;
-                self.first_token = self.arrived.elapsed();
-                metrics::record_first_token(&self.model_name, self.first_token);
-                break;
+            match event? {
+                Event::Progress { tiles, tokens } => report(PromptProgress { tiles, tokens }),
+                Event::Start(start) => {
+                    self.start = start;
+                    self.first_token = self.arrived.elapsed();
+                    metrics::record_first_token(&self.model_name, self.first_token);
+                    break;
+                }
+                Event::Token(_) => {}
             }
         }
         Ok(())
@@ -87,10 +126,8 @@ impl Generation {
                 continue;
             };
             let progress = &mut self.progress[token.choice];
-            let since_last = progress
-                .last_token
-                .replace(Instant::now())
-                .map(|last| last.elapsed());
+            let last_token = progress.last_token.replace(Instant::now());
+            let since_last = last_token.map(|last| last.elapsed());
             metrics::record_token(&self.model_name, since_last);
             progress.finish.clone_from(&token.finish);
             self.generated += 1;
@@ -105,9 +142,9 @@ impl Generation {
         while let Some(token) = self.next().await? {
             choices[token.choice].tokens.push(token);
         }
-        if choices.len() > self.returned_choices {
+        if choices.len() > self.choices() {
             choices.sort_by(|a, b| b.logprob().total_cmp(&a.logprob()));
-            choices.truncate(self.returned_choices);
+            choices.truncate(self.choices());
         }
         Ok(choices)
     }
@@ -115,7 +152,7 @@ impl Generation {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        let reason = |progress: &Progress| match progress.finish {
+        let reason = |progress: &ChoiceProgress| match progress.finish {
             Some(Finish::Length) => "length",
             Some(_) => "stop",
             None => "abort",
@@ -131,23 +168,13 @@ impl Drop for Generation {
         };
         metrics::record_outcome(&outcome);
         if self.logs_answer {
-            let Outcome {
-                model,
-                prompt_tokens,
-                cached_tokens,
-                generated,
-                total,
-                ..
-            } = outcome;
-            let finish = outcome.reasons[0];
-            let seconds = total.as_millis() as f64 / 1e3;
             tracing::info!(
-                model,
-                prompt_tokens,
-                cached_tokens,
-                generated,
-                finish,
-                seconds,
+                model = outcome.model,
+                prompt_tokens = outcome.prompt_tokens,
+                cached_tokens = outcome.cached_tokens,
+                generated = outcome.generated,
+                finish = outcome.reasons[0],
+                seconds = outcome.total.as_millis() as f64 / 1e3,
                 "answered"
             );
         }

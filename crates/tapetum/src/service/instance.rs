@@ -27,17 +27,17 @@ pub struct Service {
 impl Service {
     /// It admits no request until [`Service::start`] has returned.
     pub fn new(settings: Settings, models: Models) -> Arc<Self> {
+        let seeds = match settings.seed {
+            Some(seed) => fastrand::Rng::with_seed(seed),
+            None => fastrand::Rng::new(),
+        };
         Arc::new(Self {
             models,
             waiting_bytes: Budget::new(settings.waiting_bytes),
             fetcher: Fetcher::new(settings.fetch.clone()),
             backlog: settings.paces_fetches.then(Backlog::new),
             places: Arc::new(Semaphore::new(settings.concurrent_requests)),
-            seeds: Mutex::new(
-                settings
-                    .seed
-                    .map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
-            ),
+            seeds: Mutex::new(seeds),
             is_ready: AtomicBool::new(false),
             settings,
         })
@@ -56,12 +56,8 @@ impl Service {
         if !self.is_ready.load(Relaxed) {
             return Err(Error::new(Kind::Unavailable, "the model is still loading"));
         }
-        if !self
-            .models
-            .loaded()
-            .iter()
-            .all(|model| model.engine.is_alive())
-        {
+        let models = self.models.loaded();
+        if !models.iter().all(|model| model.engine.is_alive()) {
             return Err(Error::new(Kind::Unavailable, "the engine has stopped"));
         }
         Ok(())

@@ -1,38 +1,48 @@
 //! The core that every way in calls: typed requests go in, and tokens and errors come out. It knows nothing of HTTP.
 //!
-//! A caller asks the [`Service`] for an [`Admission`] and a model. With both it builds a prompt, makes a [`Plan`] from its
-//! [`GenerationOptions`], and submits the two to get a [`Generation`].
+//! A [`Request`] is an [`Input`] with [`GenerationOptions`], and its answers arrive through a [`Generation`]. Callers in this
+//! process hand it to a [`LocalService`]. The server first takes an [`Admission`], so that a request which is one too many is
+//! refused before its body is read.
 
 mod admission;
 mod backlog;
 mod error;
 mod generation;
 mod go_templates;
+mod input;
 mod instance;
 mod lease;
+mod local;
 mod metrics;
 mod models;
+mod options;
 mod pictures;
+mod placeholders;
 mod plan;
 mod prompts;
+mod request;
+mod runtime;
+mod scores;
 mod settings;
 mod sprig;
 mod tools;
 mod turn_format;
 
-pub use self::admission::{Admission, Attachments, KeyNumber};
+pub use self::admission::{Admission, KeyNumber};
 pub use self::error::{Error, Kind, Result};
-pub use self::generation::Generation;
+pub use self::generation::{Generation, PromptProgress};
 pub use self::go_templates::{GoTemplate, Templates};
+pub use self::input::{
+    Conversation, EarlierCall, Formatting, Input, Piece, RawPrompt, Role, Source, Turn,
+};
 pub use self::instance::Service;
+pub use self::local::{LocalService, block_on};
 pub use self::metrics::{labels, record_refusal};
 pub use self::models::{ModelConfig, Models, Served};
-pub use self::pictures::{MAX_SPLITS, Piece, Source, split_markdown, split_raw};
-pub use self::plan::{Format, GenerationOptions, Plan, SamplingOptions, Truncation};
-pub use self::prompts::{Conversation, Turn};
-pub use self::settings::Settings;
-pub use self::tools::{CallReader, Said, ToolCall, ToolChoice, ToolFormat, Tools};
-
-/// Schemas and templates are compiled by recursion, so a thread that prepares requests needs this much. A stack takes
-/// memory only as far as it is used.
-pub const STACK_BYTES: usize = 64 << 20;
+pub use self::options::{Format, GenerationOptions, SamplingOptions, Truncation};
+pub use self::placeholders::{MAX_SPLITS, split_markdown};
+pub use self::request::Request;
+pub use self::runtime::{OwnRuntime, new_runtime, prepare_on};
+pub use self::scores::{RankedToken, finite_logprob, ranked_tokens};
+pub use self::settings::{Limits, Settings};
+pub use self::tools::{Function, Output, ToolCall, ToolChoice, ToolFormat, Tools};

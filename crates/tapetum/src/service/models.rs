@@ -49,15 +49,18 @@ impl Served {
 
     /// For a reply: the name that its request gave, if that is one of this model's.
     pub fn name_for(&self, asked: Option<&str>) -> &str {
-        self.config
-            .names
-            .iter()
-            .find(|name| Some(name.as_str()) == asked)
-            .unwrap_or(&self.config.names[0])
+        let mut names = self.config.names.iter().map(String::as_str);
+        let known = names.find(|&name| Some(name) == asked);
+        known.unwrap_or(self.name())
     }
 
     pub fn spec(&self) -> &ModelSpec {
         self.engine.prompts().spec()
+    }
+
+    pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
+        self.engine.prompts().check_tokens("`tokens`", tokens)?;
+        Ok(self.spec().tokenizer.decode(tokens))
     }
 
     /// `None` if it has no chat template.
@@ -68,11 +71,13 @@ impl Served {
     }
 
     /// Warns once if a raw prompt has no turn markers, since users take a bad answer for the server's fault.
-    pub fn warn_if_unformatted(&self, text: &str) {
+    pub(super) fn warn_if_unformatted(&self, text: &str) {
         if self.raw_prompt_warning.is_completed() {
             return;
         }
-        if let Some(format) = self.turn_format().filter(|format| !format.is_used_in(text)) {
+        if let Some(format) = self.turn_format()
+            && !format.is_used_in(text)
+        {
             self.raw_prompt_warning.call_once(|| {
                 tracing::warn!(
                     "a raw prompt has none of {}'s turn markers, and runs as written; its turn format is {:?}",
@@ -92,11 +97,10 @@ impl Served {
         if let Some(text) = &self.config.system_prompt {
             chat.variables
                 .insert("system_prompt".to_owned(), text.as_str().into());
-            if chat.template.is_none()
-                && chat.messages.iter().all(|message| message.role != "system")
-            {
-                chat.messages
-                    .insert(0, Message::new("system", Content::Text(text.clone())));
+            let has_system_message = chat.messages.iter().any(|message| message.role == "system");
+            if chat.template.is_none() && !has_system_message {
+                let message = Message::new("system", Content::Text(text.clone()));
+                chat.messages.insert(0, message);
             }
         }
         chat
@@ -129,12 +133,9 @@ impl Models {
         for name in configs.iter().flat_map(|config| &config.names) {
             ensure!(seen.insert(name), "two models are named {name:?}");
         }
-        let (configs, memory) = (
-            configs.into_iter().map(Arc::new).collect(),
-            options.memory.unwrap_or_else(available_bytes),
-        );
+        let memory = options.memory.unwrap_or_else(available_bytes);
         Ok(Self {
-            configs,
+            configs: configs.into_iter().map(Arc::new).collect(),
             device,
             options,
             read_spec,
@@ -212,30 +213,9 @@ impl Models {
         if let Some(served) = self.find(config) {
             return Ok(served);
         }
-        let (started, spec) = (Instant::now(), Arc::new((self.read_spec)(&config.source)?));
-        let engine = loop {
-            let taken: usize = self
-                .lock()
-                .iter()
-                .map(|served| served.engine.planned_bytes())
-                .sum();
-            let (context, memory) = (
-                config.context.or(self.options.context),
-                Some(self.memory.saturating_sub(taken)),
-            );
-            match Engine::load(
-                Arc::clone(&spec),
-                &self.device,
-                &EngineOptions {
-                    context,
-                    memory,
-                    ..self.options.clone()
-                },
-            ) {
-                Err(error) if error.is::<MemoryShort>() && self.unload_idlest() => {}
-                result => break result?,
-            }
-        };
+        let started = Instant::now();
+        let spec = Arc::new((self.read_spec)(&config.source)?);
+        let engine = self.load_engine(config, &spec)?;
         tracing::info!("loaded {} in {:.2?}", config.names[0], started.elapsed());
         let defaults = config.defaults.clone().or(&spec.defaults);
         let served = Arc::new(Served {
@@ -249,16 +229,31 @@ impl Models {
         Ok(served)
     }
 
-    /// A model is idle when no request holds it.
-    fn unload_idlest(&self) -> bool {
-        let idlest = self
-            .lock()
-            .extract_if(.., |served| Arc::strong_count(served) == 1)
-            .next();
-        idlest
-            .inspect(|served| {
-                tracing::info!("unloading {}, which is idle, to make room", served.name())
-            })
-            .is_some()
+    /// Unloads idle models for as long as memory is short.
+    fn load_engine(&self, config: &ModelConfig, spec: &Arc<ModelSpec>) -> Result<Engine> {
+        loop {
+            let planned_bytes = |served: &Arc<Served>| served.engine.planned_bytes();
+            let taken: usize = self.lock().iter().map(planned_bytes).sum();
+            let options = EngineOptions {
+                context: config.context.or(self.options.context),
+                memory: Some(self.memory.saturating_sub(taken)),
+                ..self.options.clone()
+            };
+            let loaded = Engine::load(Arc::clone(spec), &self.device, &options);
+            let is_short = matches!(&loaded, Err(error) if error.is::<MemoryShort>());
+            if !is_short || !self.unload_least_recently_used() {
+                return loaded;
+            }
+        }
+    }
+
+    /// Returns false if no model is idle. A model is idle when no request holds it.
+    fn unload_least_recently_used(&self) -> bool {
+        let is_idle = |served: &mut Arc<Served>| Arc::strong_count(served) == 1;
+        let idle = self.lock().extract_if(.., is_idle).next();
+        if let Some(served) = &idle {
+            tracing::info!("unloading {}, which is idle, to make room", served.name());
+        }
+        idle.is_some()
     }
 }

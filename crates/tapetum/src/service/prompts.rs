@@ -1,131 +1,162 @@
-//! Builds a request's prompt, from a conversation or from raw text.
+//! Builds a request's prompt, from a conversation, raw text or tokens.
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
-use tapetum_engine::{Content, Input, Message, Part, PictureOptions, Prompt};
+use serde_json::{Map, Value, json};
+use tapetum_engine::{Content, Message, Part, PictureOptions, Prompt};
+use tapetum_models::template::ChatTemplate;
 
 use super::admission::Admission;
-use super::error::{Error, Result};
+use super::error::{Error, Kind, Result};
+use super::input::{Conversation, EarlierCall, Formatting, Input, Piece, RawPrompt, Role, Turn};
 use super::models::Served;
-use super::pictures::{self, Piece};
-use super::tools::{self, Tools};
+use super::placeholders::split_raw;
 use super::turn_format::TurnFormat;
+use super::{pictures, tools};
 
-/// A message whose pictures are not loaded yet.
-pub struct Turn<'a> {
-    pub role: &'static str,
-    pub pieces: Vec<Piece<'a>>,
-    /// Whether the content was a string, which some templates treat differently.
-    pub plain: bool,
-    /// What the template is given beside the role and the content, such as `tool_calls`.
-    pub fields: Map<String, Value>,
+/// How a prompt has come about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// It is what the request has asked for.
+    AsAsked,
+    /// It is raw text, whose sender may not know that it needs turn markers.
+    UncheckedText,
+    /// Raw text has been made a user's turn.
+    WrappedInTurn,
 }
 
-impl<'a> Turn<'a> {
-    pub fn text(role: &'static str, text: &'a str) -> Self {
-        Self {
-            role,
-            pieces: vec![Piece::Text(text)],
-            plain: true,
-            fields: Map::new(),
+/// What the template is given beside a message's role and content.
+fn template_fields(turn: &Turn) -> Map<String, Value> {
+    // Templates read reasoning under either name.
+    let texts = [
+        ("name", &turn.name),
+        ("tool_call_id", &turn.tool_call_id),
+        ("reasoning_content", &turn.reasoning),
+        ("reasoning", &turn.reasoning),
+    ];
+    let mut fields = Map::new();
+    for (key, text) in texts {
+        if let Some(text) = text {
+            fields.insert(key.to_owned(), text.as_str().into());
         }
     }
-
-    pub fn parts(role: &'static str, pieces: Vec<Piece<'a>>) -> Self {
-        Self {
-            role,
-            pieces,
-            plain: false,
-            fields: Map::new(),
-        }
-    }
-
-    /// All its text, without the pictures.
-    pub fn joined_text(&self) -> String {
-        self.pieces.iter().filter_map(Piece::text).collect()
-    }
-
-    fn into_message(self, parts: Vec<Part>) -> Message {
-        let content = if self.plain {
-            Content::Text(self.joined_text())
-        } else {
-            Content::Parts(parts)
+    if !turn.calls.is_empty() {
+        let describe = |call: &EarlierCall| {
+            let function = json!({"name": call.name, "arguments": call.arguments});
+            json!({"id": call.id, "type": "function", "function": function})
         };
-        Message {
-            fields: self.fields,
-            ..Message::new(self.role, content)
-        }
+        let calls = turn.calls.iter().map(describe).collect();
+        fields.insert("tool_calls".to_owned(), calls);
+    }
+    fields
+}
+
+fn to_message(turn: &Turn, parts: Vec<Part>) -> Message {
+    let content = if turn.is_plain_text {
+        let text = |part: Part| match part {
+            Part::Text(text) => Some(text),
+            Part::Picture(_) => None,
+        };
+        Content::Text(parts.into_iter().filter_map(text).collect())
+    } else {
+        Content::Parts(parts)
+    };
+    Message {
+        fields: template_fields(turn),
+        ..Message::new(turn.role.name(), content)
     }
 }
 
-#[derive(Default)]
-pub struct Conversation<'a> {
-    pub turns: Vec<Turn<'a>>,
-    pub tools: Tools,
-    pub continue_final_message: Option<bool>,
-    pub add_generation_prompt: Option<bool>,
-    /// Whether a last turn of the assistant's is continued where neither of those two says.
-    pub continues_assistant: bool,
-    /// More variables for the template.
-    pub variables: Map<String, Value>,
-    /// The source of a template, in place of the model's.
-    pub template: Option<&'a str>,
-    pub add_special_tokens: bool,
+fn continues_last_turn(conversation: &Conversation) -> bool {
+    if let Some(continues) = conversation.continue_final_message {
+        return continues;
+    }
+    let last_role = conversation.turns.last().map(|turn| turn.role);
+    conversation.continues_assistant
+        && last_role == Some(Role::Assistant)
+        && conversation.add_generation_prompt != Some(true)
 }
 
-impl Conversation<'_> {
-    fn continues(&self) -> bool {
-        let ends_with_assistant = self
-            .turns
-            .last()
-            .is_some_and(|turn| turn.role == "assistant");
-        let by_default = self.continues_assistant
-            && ends_with_assistant
-            && self.add_generation_prompt != Some(true);
-        self.continue_final_message.unwrap_or(by_default)
+/// The model's turn format, if the pieces hold a picture and none of its markers.
+fn missing_format<'a>(model: &'a Served, pieces: &[Piece]) -> Option<&'a TurnFormat> {
+    let format = model.turn_format()?;
+    let has_picture = pieces.iter().any(|piece| piece.text().is_none());
+    let mut texts = pieces.iter().filter_map(Piece::text);
+    let has_markers = texts.any(|text| format.is_used_in(text));
+    (has_picture && !has_markers).then_some(format)
+}
+
+/// The template writes its own BOS token, and its own white space around the turn.
+fn as_user_turn(mut pieces: Vec<Piece>, format: &TurnFormat) -> Turn {
+    if let Some(Piece::Text(first)) = pieces.first_mut() {
+        *first = format.without_bos(first).trim_start().to_owned();
     }
+    if let Some(Piece::Text(last)) = pieces.last_mut() {
+        last.truncate(last.trim_end().len());
+    }
+    pieces.retain(|piece| piece.text() != Some(""));
+    Turn::parts(Role::User, pieces)
 }
 
 impl Admission {
-    /// Blocks while it loads the pictures.
-    pub fn chat_prompt(
+    /// Blocks while it loads the pictures. The prompt may be longer than the model takes.
+    pub fn prompt(&self, model: &Served, input: Input, options: &PictureOptions) -> Result<Prompt> {
+        let (prompt, _) = self.prompt_with_origin(model, input, options)?;
+        Ok(prompt)
+    }
+
+    pub(super) fn prompt_with_origin(
         &self,
         model: &Served,
-        conversation: Conversation<'_>,
+        input: Input,
+        options: &PictureOptions,
+    ) -> Result<(Prompt, Origin)> {
+        let prompt = match input {
+            Input::Raw(raw) => return self.raw_prompt(model, raw, options),
+            Input::Chat(conversation) => self.chat_prompt(model, conversation, options)?,
+            Input::Tokens(tokens) => {
+                let input = tapetum_engine::Input::Tokens(tokens);
+                model.engine.prompts().build(&input, options)?
+            }
+        };
+        Ok((prompt, Origin::AsAsked))
+    }
+
+    fn compile_template(&self, model: &Served, source: &str) -> Result<ChatTemplate> {
+        if !self.service.settings.trusts_templates {
+            let problem = "needs the server to run with --trust-request-chat-template";
+            return Err(Error::in_field("chat_template", problem));
+        }
+        let template = model.spec().compile_template(source);
+        template.map_err(|error| Error::in_field("chat_template", format!("failed: {error:#}")))
+    }
+
+    fn load_messages(&self, model: &Served, mut turns: Vec<Turn>) -> Result<Vec<Message>> {
+        let take_pieces = |turn: &mut Turn| std::mem::take(&mut turn.pieces);
+        let pieces = turns.iter_mut().map(take_pieces).collect();
+        let contents = pictures::load(self, model, pieces)?;
+        let pairs = turns.iter().zip(contents);
+        Ok(pairs.map(|(turn, parts)| to_message(turn, parts)).collect())
+    }
+
+    fn chat_prompt(
+        &self,
+        model: &Served,
+        conversation: Conversation,
         options: &PictureOptions,
     ) -> Result<Prompt> {
-        let continues = conversation.continues();
+        let continues = continues_last_turn(&conversation);
         let opens_turn = conversation.add_generation_prompt.unwrap_or(!continues);
         if continues && opens_turn {
             return Err(Error::invalid(
                 "`continue_final_message` and `add_generation_prompt` cannot both be true",
             ));
         }
-        let compile = |source| {
-            if !self.service.settings.trusts_templates {
-                return Err(Error::in_field(
-                    "chat_template",
-                    "needs the server to run with --trust-request-chat-template",
-                ));
-            }
-            let template = model.spec().compile_template(source);
-            template.map_err(|error| Error::in_field("chat_template", format!("failed: {error:#}")))
+        let own_template = match &conversation.template {
+            Some(source) => Some(self.compile_template(model, source)?),
+            None => None,
         };
-        let own_template = conversation.template.map(compile).transpose()?;
-
-        let pieces: Vec<&[Piece<'_>]> = conversation
-            .turns
-            .iter()
-            .map(|turn| &turn.pieces[..])
-            .collect();
-        let contents = pictures::load(self, model, &pieces)?;
-        let messages = conversation
-            .turns
-            .into_iter()
-            .zip(contents)
-            .map(|(turn, parts)| turn.into_message(parts));
-        let mut chat = model.chat(messages.collect());
+        let mut chat = model.chat(self.load_messages(model, conversation.turns)?);
 
         let mut variables = conversation.variables;
         if let Some(template) = own_template {
@@ -140,66 +171,46 @@ impl Admission {
         chat.add_special_tokens |= conversation.add_special_tokens;
         chat.continue_final_message = continues;
         chat.add_generation_prompt = opens_turn;
-        tools::show_to_model(
-            &conversation.tools,
-            self.service.tool_format(model),
-            &mut chat,
-            model.spec(),
-        );
-        Ok(model.engine.prompts().build(&Input::Chat(chat), options)?)
+
+        let tool_format = self.service.tool_format(model);
+        tools::show_to_model(&conversation.tools, tool_format, &mut chat, model.spec());
+        let input = tapetum_engine::Input::Chat(chat);
+        Ok(model.engine.prompts().build(&input, options)?)
     }
 
-    /// A prompt that runs as written, with no chat template.
-    pub fn raw_prompt(
+    fn raw_prompt(
         &self,
         model: &Served,
-        pieces: &[Piece<'_>],
-        add_special_tokens: bool,
+        mut raw: RawPrompt,
         options: &PictureOptions,
-    ) -> Result<Prompt> {
-        let parts = pictures::load(self, model, &[pieces])?.concat();
-        Ok(model.engine.prompts().build(
-            &Input::Raw {
-                parts,
-                add_special_tokens,
-            },
-            options,
-        )?)
-    }
+    ) -> Result<(Prompt, Origin)> {
+        let prompts = model.engine.prompts();
+        if raw.formatting == Formatting::CompletionTemplate {
+            let text = model.config.templates.completion(&raw.text);
+            raw.text = text.map_err(|problem| Error::new(Kind::Template, problem))?;
+        }
+        prompts.check_picture_count(raw.pictures.len())?;
+        let markers = model.spec().vision().map(|vision| vision.markers());
+        let pieces = split_raw(&raw.text, raw.pictures, markers)?;
+        // The text may hold whole pictures, which the pieces now have too.
+        drop(raw.text);
 
-    /// A raw prompt as one turn of the user's. `None` unless it has a picture and none of the model's turn markers.
-    pub fn prompt_as_turn(
-        &self,
-        model: &Served,
-        pieces: &[Piece<'_>],
-        options: &PictureOptions,
-    ) -> Result<Option<Prompt>> {
-        let has_picture = pieces.iter().any(|piece| piece.text().is_none());
-        let is_plain = |format: &&TurnFormat| {
-            !pieces
-                .iter()
-                .filter_map(Piece::text)
-                .any(|text| format.is_used_in(text))
-        };
-        let Some(format) = model.turn_format().filter(is_plain) else {
-            return Ok(None);
-        };
-        if !has_picture {
-            return Ok(None);
+        if raw.formatting == Formatting::TurnIfUnmarked
+            && let Some(format) = missing_format(model, &pieces)
+        {
+            let conversation = Conversation::new(vec![as_user_turn(pieces, format)]);
+            let prompt = self.chat_prompt(model, conversation, options)?;
+            return Ok((prompt, Origin::WrappedInTurn));
         }
-        // The template writes its own BOS token, and its own white space around the turn.
-        let mut pieces = pieces.to_vec();
-        if let Some(Piece::Text(first)) = pieces.first_mut() {
-            *first = format.without_bos(first).trim_start();
-        }
-        if let Some(Piece::Text(last)) = pieces.last_mut() {
-            *last = last.trim_end();
-        }
-        pieces.retain(|piece| piece.text() != Some(""));
-        let conversation = Conversation {
-            turns: vec![Turn::parts("user", pieces)],
-            ..Conversation::default()
+        let groups = pictures::load(self, model, vec![pieces])?;
+        let input = tapetum_engine::Input::Raw {
+            parts: groups.into_iter().flatten().collect(),
+            add_special_tokens: raw.add_special_tokens,
         };
-        self.chat_prompt(model, conversation, options).map(Some)
+        let origin = match raw.formatting {
+            Formatting::AsWritten => Origin::AsAsked,
+            Formatting::CompletionTemplate | Formatting::TurnIfUnmarked => Origin::UncheckedText,
+        };
+        Ok((prompts.build(&input, options)?, origin))
     }
 }

@@ -5,8 +5,22 @@ use tapetum_media::FetchPolicy;
 
 use super::tools::ToolFormat;
 
+/// The most that one request may ask for.
+#[derive(Clone)]
+pub struct Limits {
+    /// Levels of nesting in a body or a schema.
+    pub json_depth: usize,
+    /// Answers or beams for one prompt.
+    pub choices: usize,
+    pub prompts: usize,
+    pub stop_texts: usize,
+    /// Likeliest tokens to report at one position.
+    pub top_logprobs: usize,
+}
+
 #[derive(Clone)]
 pub struct Settings {
+    pub limits: Limits,
     pub concurrent_requests: usize,
     /// Of all waiting requests together: their bodies, and their encoded pictures.
     pub waiting_bytes: usize,

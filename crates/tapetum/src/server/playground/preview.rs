@@ -2,78 +2,122 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use serde_json::{Value, json};
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
 use tapetum_engine::PictureOptions;
-use tapetum_media::{Filter, Reframe, Size};
+use tapetum_media::{Filter, Picture, Reframe, Rgb, Size};
 use tapetum_models::View;
 
 use crate::server::call::Call;
-use crate::server::{openai, pictures};
+use crate::server::openai::chat::ChatPrompt;
 use crate::service::Result;
 
 /// Views are scaled down to this many pixels a side, and to fewer if there are many.
 const LARGEST_SIDE: usize = 768;
-const MOST_PIXELS: usize = 16 * LARGEST_SIDE * LARGEST_SIDE;
+const MAX_PIXELS: usize = 16 * LARGEST_SIDE * LARGEST_SIDE;
 
 /// Previews decode one picture at a time, however many are asked for.
 static DECODING: Mutex<()> = Mutex::new(());
 
-fn describe(View { pixels, tiles }: View, largest_side: usize) -> Value {
-    let Size { width, height } = pixels.size();
-    let shown = |side: usize| side.min(side * largest_side / width.max(height)).max(1);
-    let image = pixels
-        .reframe(&Reframe::resize(
-            Size::new(shown(width), shown(height)),
-            Filter::Bicubic,
-        ))
-        .to_data_url();
-    json!({"width": width, "height": height, "image": image, "tiles": tiles})
+#[derive(Serialize, JsonSchema)]
+pub struct Preview {
+    /// The tokens of the whole prompt.
+    count: usize,
+    max_model_len: usize,
+    pictures: Vec<PicturePreview>,
 }
 
-pub fn preview(call: &Call) -> Result<Value> {
-    let model = call.model()?;
-    let (prompt, prompts) = (openai::chat_prompt(call, &model)?, model.engine.prompts());
-    // What a request gets that has no budget of its own.
-    let max_tokens = call.app.service.settings.pictures.max_tokens;
+#[derive(Serialize, JsonSchema)]
+struct PicturePreview {
+    width: usize,
+    height: usize,
+    tokens: usize,
+    /// What it costs with the lowest budget.
+    min_tokens: usize,
+    /// What it costs with no budget but the server's.
+    max_tokens: usize,
+    views: Vec<ViewPreview>,
+}
+
+/// The picture at one of the sizes at which the model sees it.
+#[derive(Serialize, JsonSchema)]
+struct ViewPreview {
+    width: usize,
+    height: usize,
+    /// A `data:` URL, which may be scaled down.
+    image: String,
+    /// Each is a left edge, a top edge, a width and a height, in pixels.
+    tiles: Vec<[usize; 4]>,
+}
+
+impl ViewPreview {
+    fn new(view: View, largest_side: usize) -> Self {
+        let Size { width, height } = view.pixels.size();
+        let scaled = |side: usize| (side * largest_side / width.max(height)).clamp(1, side);
+        let shown = Size::new(scaled(width), scaled(height));
+        let pixels = view
+            .pixels
+            .reframe(&Reframe::resize(shown, Filter::Bicubic));
+        Self {
+            width,
+            height,
+            image: pixels.to_data_url(),
+            tiles: view.tiles,
+        }
+    }
+}
+
+/// It does not begin if the client has left.
+fn decode(call: &Call, picture: &Picture, index: usize) -> Result<Rgb> {
+    call.admission.block_on(async {
+        let pixels = picture.decode();
+        pixels.map_err(|error| tapetum_engine::Error::picture(index, error).into())
+    })
+}
+
+pub fn preview(call: &Call, body: Value) -> Result<Response> {
+    let request = ChatPrompt::read(&body)?;
+    drop(body);
     let largest = PictureOptions {
-        max_tokens,
-        ..pictures::read_options(call, &call.body())?
+        max_tokens: call.app.service.settings.pictures.max_tokens,
+        ..call.picture_options(&request.pictures)?
     };
     let smallest = PictureOptions {
         layout: largest.layout.clone().with_side_limit(Some(1)),
         max_tokens: None,
-        ..largest
+        fit: largest.fit,
     };
-    let side = (MOST_PIXELS / prompt.pictures().count().max(1))
-        .isqrt()
-        .clamp(1, LARGEST_SIDE);
-    let mut described = Vec::new();
-    for (index, ((picture, layout), cost)) in
-        prompt.pictures().zip(prompt.picture_costs()).enumerate()
-    {
-        let _turn = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
-        let decode = async {
-            picture
-                .decode()
-                .map_err(|error| tapetum_engine::Error::picture(index, error).into())
+    let (model, prompt) = request.build(call, call.dialect())?;
+    let prompts = model.engine.prompts();
+    let pixels_each = MAX_PIXELS / prompt.pictures().count().max(1);
+    let largest_side = pixels_each.isqrt().clamp(1, LARGEST_SIDE);
+
+    let mut pictures = Vec::new();
+    let costed = prompt.pictures().zip(prompt.picture_costs());
+    for (index, ((picture, layout), cost)) in costed.enumerate() {
+        let _decoding = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
+        let views = layout.views(decode(call, picture, index)?);
+        let tokens_with = |options| match prompts.picture_cost(cost.size, index, options) {
+            Ok(other) => other.tokens,
+            Err(_) => cost.tokens,
         };
-        let pixels = call.admission.while_awaited(decode)?;
-        let tokens = |options| {
-            prompts
-                .picture_cost(cost.size, index, options)
-                .map_or(cost.tokens, |cost| cost.tokens)
-        };
-        let views: Vec<Value> = layout
-            .views(pixels)
-            .into_iter()
-            .map(|view| describe(view, side))
-            .collect();
-        described.push(json!({
-            "width": cost.size.width, "height": cost.size.height, "tokens": cost.tokens,
-            "min_tokens": tokens(&smallest), "max_tokens": tokens(&largest), "views": views,
-        }));
+        let describe = |view| ViewPreview::new(view, largest_side);
+        pictures.push(PicturePreview {
+            width: cost.size.width,
+            height: cost.size.height,
+            tokens: cost.tokens,
+            min_tokens: tokens_with(&smallest),
+            max_tokens: tokens_with(&largest),
+            views: views.into_iter().map(describe).collect(),
+        });
     }
-    Ok(
-        json!({"count": prompt.tokens().len(), "max_model_len": prompts.context(), "pictures": described}),
-    )
+    let preview = Preview {
+        count: prompt.tokens().len(),
+        max_model_len: prompts.context(),
+        pictures,
+    };
+    Ok(Json(preview).into_response())
 }

@@ -1,11 +1,14 @@
 //! Splits an answer, as it arrives, into text for the user and tool calls.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tapetum_engine::Token;
 use tapetum_models::tokenizer::Tokenizer;
 
 use super::format::ToolFormat;
 
+const MARKERS: [&str; 4] = ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>"];
+
+/// What an answer may be.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Expect {
     Text,
@@ -27,46 +30,40 @@ pub struct ToolCall {
 
 impl ToolCall {
     fn new(name: &str, arguments: String) -> Self {
-        // Mistral's templates accept only nine letters and digits.
+        // Mistral's templates accept only ids of nine letters and digits.
+        let characters = std::iter::repeat_with(fastrand::alphanumeric);
         Self {
-            id: std::iter::repeat_with(fastrand::alphanumeric)
-                .take(9)
-                .collect(),
+            id: characters.take(9).collect(),
             name: name.to_owned(),
             arguments,
         }
     }
 
     fn from_json(call: &Value) -> Option<Self> {
-        let arguments = call
-            .get("arguments")
-            .or(call.get("parameters"))
-            .cloned()
-            .unwrap_or(json!({}));
-        Some(Self::new(
-            call["name"].as_str()?,
-            arguments
-                .as_str()
-                .map_or_else(|| arguments.to_string(), str::to_owned),
-        ))
-    }
-
-    pub fn json(&self) -> Value {
-        json!({"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}})
+        let arguments = match call.get("arguments").or(call.get("parameters")) {
+            None => "{}".to_owned(),
+            Some(Value::String(text)) => text.clone(),
+            Some(arguments) => arguments.to_string(),
+        };
+        Some(Self::new(call["name"].as_str()?, arguments))
     }
 }
 
+/// What some tokens of an answer have added.
 #[derive(Default, Debug, PartialEq, Eq)]
-pub struct Said {
+pub struct Output {
     pub text: String,
     /// Calls come whole, with the last token.
     pub calls: Vec<ToolCall>,
+    /// Whether the model has chosen the calls, where the request has not named their function.
+    pub calls_are_chosen: bool,
 }
 
 #[derive(Clone)]
 pub struct CallReader {
     expect: Expect,
     parallel: bool,
+    /// Text that may yet turn out to be a call.
     held: String,
 }
 
@@ -79,96 +76,101 @@ impl CallReader {
         }
     }
 
-    /// A call to a function that the request named finishes with `stop`, as in OpenAI's API.
-    pub fn model_chose(&self) -> bool {
-        !matches!(self.expect, Expect::Arguments(_))
-    }
-
-    pub fn read(&mut self, tokens: &[Token], tokenizer: &Tokenizer) -> Said {
+    pub fn read(&mut self, tokens: &[Token], tokenizer: &Tokenizer) -> Output {
         for token in tokens {
             self.held += &token.text;
             // Special tokens are left out of an answer's text, but these ones give it its structure.
             let name = tokenizer.name(token.id);
-            let is_marker =
-                ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>"].contains(&name);
-            if matches!(self.expect, Expect::Marked(_))
-                && is_marker
+            let is_skipped_marker = MARKERS.contains(&name)
                 && tokenizer.is_special(token.id)
-                && !token.text.ends_with(name)
-            {
+                && !token.text.ends_with(name);
+            if is_skipped_marker && matches!(self.expect, Expect::Marked(_)) {
                 self.held += name;
             }
         }
-        self.release(tokens.last().is_some_and(|token| token.finish.is_some()))
+        let is_finished = tokens.last().is_some_and(|token| token.finish.is_some());
+        self.release(is_finished)
     }
 
-    fn release(&mut self, finished: bool) -> Said {
-        let certain = match &self.expect {
-            Expect::Text => self.held.len(),
-            Expect::List | Expect::Arguments(_) => 0,
-            Expect::Marked(format) => {
-                let (marker, held) = (format.marker(), &self.held);
-                let partial = (1..marker.len())
-                    .rev()
-                    .find(|&length| held.ends_with(&marker[..length]))
-                    .unwrap_or(0);
-                held.find(marker).unwrap_or(held.len() - partial)
-            }
+    /// How many bytes of the held text cannot be part of a call.
+    fn certain_bytes(&self) -> usize {
+        let marker = match &self.expect {
+            Expect::Text => return self.held.len(),
+            Expect::List | Expect::Arguments(_) => return 0,
+            Expect::Marked(format) => format.marker(),
         };
-        let mut said = Said {
-            text: self.held.drain(..certain).collect(),
-            calls: Vec::new(),
-        };
-        if finished {
-            let rest = std::mem::take(&mut self.held);
-            match self.parse(&rest).filter(|calls| !calls.is_empty()) {
-                Some(calls) => {
-                    said.calls = calls
-                        .into_iter()
-                        .take(if self.parallel { usize::MAX } else { 1 })
-                        .collect()
-                }
-                // What is not a well-formed call is still the model's answer.
-                None => said.text += &rest,
-            }
+        if let Some(start) = self.held.find(marker) {
+            return start;
         }
-        said
+        let begins_marker = |&length: &usize| self.held.ends_with(&marker[..length]);
+        let partial = (1..marker.len()).rev().find(begins_marker);
+        self.held.len() - partial.unwrap_or(0)
     }
 
-    fn parse(&self, text: &str) -> Option<Vec<ToolCall>> {
+    fn release(&mut self, is_finished: bool) -> Output {
+        let mut output = Output {
+            text: self.held.drain(..self.certain_bytes()).collect(),
+            ..Output::default()
+        };
+        if !is_finished {
+            return output;
+        }
+        let rest = std::mem::take(&mut self.held);
+        output.calls = self.parse(&rest);
+        if !self.parallel {
+            output.calls.truncate(1);
+        }
+        if output.calls.is_empty() {
+            // What is not a well-formed call is still the model's answer.
+            output.text += &rest;
+        } else {
+            output.calls_are_chosen = !matches!(self.expect, Expect::Arguments(_));
+        }
+        output
+    }
+
+    fn parse(&self, text: &str) -> Vec<ToolCall> {
         match &self.expect {
-            Expect::Text => None,
-            Expect::Arguments(name) => Some(vec![ToolCall::new(name, text.to_owned())]),
-            // If the answer was cut off, the calls that are whole still count.
-            Expect::List => {
-                let mut rest = text;
-                let calls =
-                    std::iter::from_fn(|| ToolCall::from_json(&take_json(&mut rest, "[, ")?));
-                Some(calls.collect())
-            }
-            Expect::Marked(format) => {
-                let (mut rest, mut calls) = (text, Vec::new());
-                while let Some((_, after)) = rest.split_once(format.marker()) {
-                    rest = after;
-                    let start = rest.find(['[', '{'])?;
-                    let name = rest[..start].trim();
-                    rest = rest[start..].trim_start_matches("[ARGS]");
-                    match take_json(&mut rest, "")? {
-                        arguments if !name.is_empty() && *format == ToolFormat::Mistral => {
-                            calls.push(ToolCall::new(name, arguments.to_string()))
-                        }
-                        Value::Array(list) => calls.extend(
-                            list.iter()
-                                .map(ToolCall::from_json)
-                                .collect::<Option<Vec<_>>>()?,
-                        ),
-                        call => calls.push(ToolCall::from_json(&call)?),
-                    }
-                }
-                Some(calls)
-            }
+            Expect::Text => Vec::new(),
+            Expect::Arguments(name) => vec![ToolCall::new(name, text.to_owned())],
+            Expect::List => parse_list(text),
+            Expect::Marked(format) => parse_marked(text, *format).unwrap_or_default(),
         }
     }
+}
+
+/// If the list was cut off, the calls that are whole still count.
+fn parse_list(mut text: &str) -> Vec<ToolCall> {
+    let mut calls = Vec::new();
+    while let Some(item) = take_json(&mut text, "[, ")
+        && let Some(call) = ToolCall::from_json(&item)
+    {
+        calls.push(call);
+    }
+    calls
+}
+
+/// `None` if any marker is not followed by a well-formed call.
+fn parse_marked(mut text: &str, format: ToolFormat) -> Option<Vec<ToolCall>> {
+    let mut calls = Vec::new();
+    while let Some((_, after_marker)) = text.split_once(format.marker()) {
+        let start = after_marker.find(['[', '{'])?;
+        // Mistral's newer models write the name before the arguments, outside the JSON.
+        let name = after_marker[..start].trim();
+        text = after_marker[start..].trim_start_matches("[ARGS]");
+        match take_json(&mut text, "")? {
+            arguments if !name.is_empty() && format == ToolFormat::Mistral => {
+                calls.push(ToolCall::new(name, arguments.to_string()));
+            }
+            Value::Array(list) => {
+                for call in &list {
+                    calls.push(ToolCall::from_json(call)?);
+                }
+            }
+            call => calls.push(ToolCall::from_json(&call)?),
+        }
+    }
+    Some(calls)
 }
 
 /// Reads one JSON value from the start of `text`, after any of the `skipped` characters.
@@ -186,7 +188,8 @@ mod tests {
 
     /// Feeds one character at a time, and gives the text and each call's name and arguments.
     fn read(expect: Expect, answer: &str) -> (String, Vec<String>) {
-        let (mut reader, mut text) = (CallReader::new(expect, true), String::new());
+        let mut reader = CallReader::new(expect, true);
+        let mut text = String::new();
         for character in answer.chars() {
             reader.held.push(character);
             text += &reader.release(false).text;
@@ -203,10 +206,8 @@ mod tests {
 
     #[test]
     fn calls_are_found_in_each_format() {
-        let (hermes, mistral) = (
-            Expect::Marked(ToolFormat::Hermes),
-            Expect::Marked(ToolFormat::Mistral),
-        );
+        let hermes = Expect::Marked(ToolFormat::Hermes);
+        let mistral = Expect::Marked(ToolFormat::Mistral);
         for (expect, answer) in [
             (
                 hermes,

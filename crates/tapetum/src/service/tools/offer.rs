@@ -1,11 +1,33 @@
 //! The tools that a request offers, and the grammar that forces a call.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tapetum_engine::Constraint;
 
 use super::calls::{CallReader, Expect};
 use super::format::ToolFormat;
 use crate::service::error::{Error, Kind, Result};
+
+#[derive(Clone)]
+pub struct Function {
+    pub name: String,
+    /// The JSON Schema of its arguments. It is empty if there are none.
+    pub parameters: Map<String, Value>,
+    /// The whole object that the request has for it, which is what the model is shown.
+    pub definition: Value,
+}
+
+impl Function {
+    /// Arguments are always an object.
+    fn arguments_schema(&self) -> Value {
+        let mut schema = if self.parameters.is_empty() {
+            json!({"properties": {}})
+        } else {
+            self.parameters.clone().into()
+        };
+        schema["type"] = "object".into();
+        schema
+    }
+}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum ToolChoice {
@@ -19,8 +41,7 @@ pub enum ToolChoice {
 
 #[derive(Clone, Default)]
 pub struct Tools {
-    /// Each has a `name`, and may have a `description` and `parameters`.
-    pub functions: Vec<Value>,
+    pub functions: Vec<Function>,
     pub choice: ToolChoice,
     /// Whether an answer may have several calls.
     pub parallel: bool,
@@ -29,7 +50,7 @@ pub struct Tools {
 impl Tools {
     /// Returns the constraint that forces a call, if one is forced, and the reader of an answer. `has_format` says whether
     /// the request has an output format of its own.
-    pub fn plan(
+    pub(in crate::service) fn plan(
         &self,
         format: Option<ToolFormat>,
         has_format: bool,
@@ -38,43 +59,40 @@ impl Tools {
             ToolChoice::None => (None, Expect::Text),
             ToolChoice::Auto if has_format => (None, Expect::Text),
             _ if has_format => {
-                return Err(Error::new(
-                    Kind::Tool,
-                    "a forced `tool_choice` and an output format cannot be used together",
-                ));
+                let problem = "a forced `tool_choice` and an output format cannot be used together";
+                return Err(Error::new(Kind::Tool, problem));
             }
             ToolChoice::Auto => {
                 let advice = "`tool_choice` is auto, but this model has no known way to write a call; use required or a \
                               named function, or start with --tool-call-parser";
-                (
-                    None,
-                    Expect::Marked(format.ok_or_else(|| Error::new(Kind::Tool, advice))?),
-                )
+                let format = format.ok_or_else(|| Error::new(Kind::Tool, advice))?;
+                (None, Expect::Marked(format))
             }
             ToolChoice::Named(index) => {
                 let function = &self.functions[index];
-                let name = function["name"].as_str().unwrap_or_default().to_owned();
-                (Some(parameters(function)), Expect::Arguments(name))
+                let expect = Expect::Arguments(function.name.clone());
+                (Some(function.arguments_schema()), expect)
             }
             ToolChoice::Required => (Some(self.calls_schema()), Expect::List),
         };
-        Ok((
-            schema.map(Constraint::JsonSchema),
-            CallReader::new(expect, self.parallel),
-        ))
+        let reader = CallReader::new(expect, self.parallel);
+        Ok((schema.map(Constraint::JsonSchema), reader))
     }
 
+    /// The schema of a list of one or more calls.
     fn calls_schema(&self) -> Value {
-        let call = |(index, function): (usize, &Value)| {
-            let mut arguments = parameters(function);
-            move_references(
-                &mut arguments,
-                &format!("#/items/anyOf/{index}/properties/arguments"),
-            );
-            let properties = json!({"name": {"const": function["name"]}, "arguments": arguments});
-            json!({"type": "object", "properties": properties, "required": ["name", "arguments"]})
-        };
-        let mut schema = json!({"type": "array", "items": {"anyOf": self.functions.iter().enumerate().map(call).collect::<Value>()}, "minItems": 1});
+        let mut calls = Vec::new();
+        for (index, function) in self.functions.iter().enumerate() {
+            let mut arguments = function.arguments_schema();
+            let place = format!("#/items/anyOf/{index}/properties/arguments");
+            move_references(&mut arguments, &place);
+            calls.push(json!({
+                "type": "object",
+                "properties": {"name": {"const": function.name}, "arguments": arguments},
+                "required": ["name", "arguments"],
+            }));
+        }
+        let mut schema = json!({"type": "array", "items": {"anyOf": calls}, "minItems": 1});
         if !self.parallel {
             schema["maxItems"] = 1.into();
         }
@@ -82,29 +100,28 @@ impl Tools {
     }
 }
 
-/// Arguments are always an object.
-fn parameters(function: &Value) -> Value {
-    let mut schema = function["parameters"]
-        .as_object()
-        .filter(|schema| !schema.is_empty())
-        .cloned()
-        .map_or(json!({"properties": {}}), Value::from);
-    schema["type"] = "object".into();
-    schema
-}
-
 /// Local references count from the root, which is another once a schema is nested.
 fn move_references(schema: &mut Value, root: &str) {
     match schema {
-        Value::Array(items) => items
-            .iter_mut()
-            .for_each(|item| move_references(item, root)),
-        Value::Object(entries) => entries.iter_mut().for_each(|(key, value)| match value {
-            Value::String(path) if key == "$ref" && (path == "#" || path.starts_with("#/")) => {
-                path.replace_range(..1, root)
+        Value::Array(items) => {
+            for item in items {
+                move_references(item, root);
             }
-            _ => move_references(value, root),
-        }),
+        }
+        Value::Object(entries) => {
+            for (key, value) in entries {
+                match value {
+                    Value::String(path) if key == "$ref" && is_local(path) => {
+                        path.replace_range(..1, root);
+                    }
+                    _ => move_references(value, root),
+                }
+            }
+        }
         _ => {}
     }
+}
+
+fn is_local(reference: &str) -> bool {
+    reference == "#" || reference.starts_with("#/")
 }

@@ -1,0 +1,23 @@
+//! The fields of OpenAI's and vLLM's requests, as serde types that convert to the service's.
+//!
+//! They know nothing of HTTP. The routes share them with the Python package, whose messages and parameters have the same
+//! names. The doc comment of a field is its description in the OpenAPI document.
+
+mod content;
+mod conversation;
+mod formats;
+mod generation;
+mod messages;
+mod pictures;
+mod sampling;
+mod stopping;
+mod tools;
+pub mod unsupported;
+
+pub use self::content::{Content, TextRule};
+pub use self::conversation::{ConversationFields, TemplateFields};
+pub use self::formats::TgiGrammar;
+pub use self::generation::GenerationFields;
+pub use self::messages::{FunctionCall, Message, check_markdown_pictures};
+pub use self::pictures::PictureFields;
+pub use self::stopping::{AnswerLength, check_stop_texts};

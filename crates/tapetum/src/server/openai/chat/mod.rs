@@ -1,0 +1,96 @@
+//! `/v1/chat/completions`
+
+mod reply;
+mod request;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use serde_json::Value;
+
+pub use self::reply::{ChatChunk, ChatCompletion, ChatWriter};
+pub use self::request::{ChatPrompt, ChatRequest};
+use super::reply::{ReplySettings, chunk_stream};
+use crate::fields::AnswerLength;
+use crate::server::call::Call;
+use crate::server::events::data;
+use crate::server::settings::Dialect;
+use crate::server::shrinking::Shrinking;
+use crate::service::{Conversation, Generation, Input, Request, Result, Role};
+
+pub struct Prepared {
+    generation: Generation,
+    writer: ChatWriter,
+    dialect: Dialect,
+}
+
+/// As in vLLM, `echo` repeats the last message if the answer goes on in its role.
+fn echoed_text(conversation: &Conversation) -> String {
+    match conversation.turns.last() {
+        Some(last) if last.role == Role::Assistant => last.joined_text(),
+        _ => String::new(),
+    }
+}
+
+pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
+    let request = ChatRequest::read(body)?;
+    let model = call.model(&request.prompt.model, call.dialect())?;
+    let model_name = model.name_for(request.prompt.model.model.as_deref());
+    let is_streamed = request.generation.is_streamed();
+    let settings = ReplySettings::new(request.reply, reply::ID_PREFIX, model_name, is_streamed);
+
+    let (conversation, pictures) = request.prompt.into_conversation(call)?;
+    let length = AnswerLength {
+        default: model.defaults.max_new_tokens,
+        minimum: 1,
+    };
+    let mut options = request.generation.into_options(length, call.limits())?;
+    options.scoring.answer = request.chat.scoring(call.limits())?;
+    request.chat.check_modalities()?;
+
+    let echo = match request.chat.echo {
+        Some(true) => echoed_text(&conversation),
+        _ => String::new(),
+    };
+    let generation = call.admission.submit(Request {
+        model,
+        input: Input::Chat(conversation),
+        pictures,
+        options,
+    })?;
+    Ok(Prepared {
+        generation,
+        writer: ChatWriter {
+            settings,
+            echo,
+            has_prompt_text: request.chat.return_prompt_text.unwrap_or(false),
+        },
+        dialect: call.dialect(),
+    })
+}
+
+pub async fn respond(prepared: Prepared) -> Result<Response> {
+    let Prepared {
+        mut generation,
+        writer,
+        dialect,
+    } = prepared;
+    generation.begin().await?;
+    let headers = Shrinking::of(&generation.prompt).headers();
+    if !writer.settings.is_streamed {
+        let answers = generation.collect().await?;
+        let completion = writer.whole(&mut generation, &answers);
+        return Ok((headers, Json(completion)).into_response());
+    }
+    let chunks = async_stream::try_stream! {
+        for index in 0..generation.choices() {
+            yield data(&writer.opening_chunk(&generation, index));
+        }
+        while let Some(token) = generation.next().await? {
+            yield data(&writer.token_chunk(&mut generation, &token));
+        }
+        if writer.settings.usage_at_end {
+            yield data(&writer.usage_chunk(&generation));
+        }
+    };
+    Ok(chunk_stream(headers, dialect, chunks))
+}

@@ -1,0 +1,134 @@
+//! `/v1/completions`
+
+mod reply;
+mod request;
+
+use std::slice;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use futures_util::future::{select_all, try_join_all};
+use serde_json::Value;
+use tapetum_engine::Token;
+
+pub use self::reply::Completion;
+use self::reply::{CompletionWriter, Echo};
+pub use self::request::{CompletionPrompts, CompletionRequest};
+use super::reply::{ReplySettings, chunk_stream};
+use crate::fields::AnswerLength;
+use crate::server::call::Call;
+use crate::server::events::data;
+use crate::server::settings::Dialect;
+use crate::service::{Generation, Result, Served};
+
+/// vLLM's default, and OpenAI's. TGI and LocalAI have none.
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+pub struct Prepared {
+    /// One for each prompt.
+    generations: Vec<Generation>,
+    writer: CompletionWriter,
+    dialect: Dialect,
+}
+
+fn answer_length(call: &Call, model: &Served, echoes: bool) -> AnswerLength {
+    let follows_vllm = call.dialect() == Dialect::Vllm && !model.config.from_file;
+    let configured = model.config.defaults.max_new_tokens;
+    AnswerLength {
+        default: configured.or(follows_vllm.then_some(DEFAULT_MAX_TOKENS)),
+        minimum: if echoes { 0 } else { 1 },
+    }
+}
+
+pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
+    let request = CompletionRequest::read(body)?;
+    let prompts = request.prompts;
+    let model = call.model(&prompts.model, call.dialect())?;
+    let model_name = model.name_for(prompts.model.model.as_deref());
+    let is_streamed = request.generation.is_streamed();
+
+    let echoes = request.completion.echo.unwrap_or(false);
+    let length = answer_length(call, &model, echoes);
+    let mut options = request.generation.into_options(length, call.limits())?;
+    let has_prompt_logprobs = options.scoring.prompt.is_some();
+    options.scoring.answer = request.completion.scoring(call.limits())?;
+    if echoes && !has_prompt_logprobs {
+        options.scoring.prompt = options.scoring.answer;
+    }
+    let echo = match options.stopping.max_tokens {
+        Some(0) => Echo::WithoutAnswer,
+        _ if echoes => Echo::BeforeAnswer,
+        _ => Echo::Off,
+    };
+
+    let pictures = call.picture_options(&prompts.pictures)?;
+    let inputs = prompts.inputs.into_inputs()?;
+    let generations = call
+        .admission
+        .submit_each(&model, inputs, &pictures, options)?;
+    let choices = generations.iter().map(Generation::choices).sum();
+    Ok(Prepared {
+        generations,
+        writer: CompletionWriter {
+            settings: ReplySettings::new(request.reply, "cmpl-", model_name, is_streamed),
+            echo,
+            has_prompt_logprobs,
+            offsets: vec![None; choices],
+        },
+        dialect: call.dialect(),
+    })
+}
+
+/// Waits for the next token of any prompt, and gives that prompt's index with it. `None` means that all have finished.
+async fn next_token(generations: &mut [Generation]) -> Result<Option<(usize, Token)>> {
+    let mut running = Vec::new();
+    for (prompt, generation) in generations.iter_mut().enumerate() {
+        if !generation.is_finished() {
+            running.push(Box::pin(async move {
+                let token = generation.next().await?;
+                Ok(token.map(|token| (prompt, token)))
+            }));
+        }
+    }
+    if running.is_empty() {
+        return Ok(None);
+    }
+    let (first, _, _) = select_all(running).await;
+    first
+}
+
+pub async fn respond(prepared: Prepared) -> Result<Response> {
+    let Prepared {
+        mut generations,
+        mut writer,
+        dialect,
+    } = prepared;
+    try_join_all(generations.iter_mut().map(Generation::begin)).await?;
+    let headers = reply::shrinking(&generations).headers();
+    if !writer.settings.is_streamed {
+        let mut answers = Vec::new();
+        for generation in &mut generations {
+            answers.push(generation.collect().await?);
+        }
+        let mut choices = Vec::new();
+        for (generation, answers) in generations.iter().zip(&answers) {
+            for answer in answers {
+                choices.push(writer.choice(generation, choices.len(), &answer.tokens));
+            }
+        }
+        let completion = writer.completion(&generations, choices);
+        return Ok((headers, Json(completion)).into_response());
+    }
+    let chunks = async_stream::try_stream! {
+        while let Some((prompt, token)) = next_token(&mut generations).await? {
+            let generation = &generations[prompt];
+            let index = prompt * generation.choices() + token.choice;
+            let choice = writer.choice(generation, index, slice::from_ref(&token));
+            yield data(&writer.completion(&generations, vec![choice]));
+        }
+        if writer.settings.usage_at_end {
+            yield data(&writer.completion(&generations, Vec::new()));
+        }
+    };
+    Ok(chunk_stream(headers, dialect, chunks))
+}

@@ -1,0 +1,105 @@
+//! One route: its handler, and the types from which its part of the OpenAPI document is derived.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::handler::Handler;
+use axum::response::Response;
+use axum::routing::{MethodRouter, get, post};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::Value;
+
+use super::app::App;
+use super::call::Call;
+use super::error::Refusal;
+use crate::service::Result;
+
+pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
+
+pub struct Route {
+    pub path: String,
+    pub summary: &'static str,
+    pub handler: MethodRouter<Arc<App>>,
+    /// A route that has a body is a POST, and any other is a GET.
+    pub body: Option<SchemaOf>,
+    /// `None` if the reply is not JSON.
+    pub reply: Option<SchemaOf>,
+    /// The data of each server-sent event, if the reply may be a stream.
+    pub event: Option<SchemaOf>,
+}
+
+impl Route {
+    pub fn get<T: 'static>(
+        path: &str,
+        summary: &'static str,
+        handler: impl Handler<T, Arc<App>>,
+    ) -> Self {
+        Self {
+            path: path.to_owned(),
+            summary,
+            handler: get(handler),
+            body: None,
+            reply: None,
+            event: None,
+        }
+    }
+
+    pub fn post<Body: JsonSchema>(
+        path: &str,
+        summary: &'static str,
+        handler: MethodRouter<Arc<App>>,
+    ) -> Self {
+        Self {
+            path: path.to_owned(),
+            summary,
+            handler,
+            body: Some(SchemaGenerator::subschema_for::<Body>),
+            reply: None,
+            event: None,
+        }
+    }
+
+    pub fn replying<Reply: JsonSchema>(self) -> Self {
+        Self {
+            reply: Some(SchemaGenerator::subschema_for::<Reply>),
+            ..self
+        }
+    }
+
+    pub fn streaming<Event: JsonSchema>(self) -> Self {
+        Self {
+            event: Some(SchemaGenerator::subschema_for::<Event>),
+            ..self
+        }
+    }
+}
+
+/// A handler in two stages: `prepare` may block, and `respond` waits for the engine.
+pub fn staged<Prepared, E, Reply>(
+    prepare: fn(&Call, Value) -> Result<Prepared, E>,
+    respond: fn(Prepared) -> Reply,
+) -> MethodRouter<Arc<App>>
+where
+    Prepared: Send + 'static,
+    E: Into<Refusal> + 'static,
+    Reply: Future<Output = Result<Response>> + Send + 'static,
+{
+    let answer = move |app, request| async move {
+        let prepared = Call::prepare(app, request, prepare).await?;
+        Ok::<_, Refusal>(respond(prepared).await?)
+    };
+    post(
+        move |State(app): State<Arc<App>>, request: Request| async move {
+            let dialect = app.dialect_of(request.uri().path());
+            let reply = answer(app, request).await;
+            reply.unwrap_or_else(|refusal| refusal.respond(dialect))
+        },
+    )
+}
+
+/// A handler that may block, and does not run the model.
+pub fn immediate<E: Into<Refusal> + 'static>(
+    answer: fn(&Call, Value) -> Result<Response, E>,
+) -> MethodRouter<Arc<App>> {
+    staged(answer, |response| async { Ok(response) })
+}

@@ -1,0 +1,167 @@
+//! What a request's prompt is made from. Its pictures are not loaded yet.
+
+use serde_json::{Map, Value};
+use tapetum_engine::OwnSize;
+use tapetum_media::Picture;
+
+use super::tools::Tools;
+
+pub enum Input {
+    Chat(Conversation),
+    Raw(RawPrompt),
+    Tokens(Vec<u32>),
+}
+
+#[derive(Clone)]
+pub enum Source {
+    /// A URL of any kind, or bare base64.
+    Url(String),
+    /// A file's content.
+    Bytes(Vec<u8>),
+    /// The caller has read it already, within the model's limit on pixels.
+    Picture(Picture),
+}
+
+#[derive(Clone)]
+pub enum Piece {
+    Text(String),
+    Picture { source: Source, size: OwnSize },
+}
+
+impl Piece {
+    pub fn picture(source: Source) -> Self {
+        Self::Picture {
+            source,
+            size: OwnSize::default(),
+        }
+    }
+
+    /// `None` for a picture.
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Picture { .. } => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+impl Role {
+    /// As chat templates spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
+/// A call of a tool in an earlier answer.
+#[derive(Clone)]
+pub struct EarlierCall {
+    pub id: Option<String>,
+    pub name: String,
+    pub arguments: Value,
+}
+
+/// One message of a conversation.
+#[derive(Clone)]
+pub struct Turn {
+    pub role: Role,
+    pub pieces: Vec<Piece>,
+    /// Whether the template is given a string instead of a list of parts. Some treat the two differently.
+    pub is_plain_text: bool,
+    /// The speaker's name.
+    pub name: Option<String>,
+    /// The call that a tool's turn answers.
+    pub tool_call_id: Option<String>,
+    pub reasoning: Option<String>,
+    pub calls: Vec<EarlierCall>,
+}
+
+impl Turn {
+    pub fn empty(role: Role) -> Self {
+        Self {
+            role,
+            pieces: Vec::new(),
+            is_plain_text: true,
+            name: None,
+            tool_call_id: None,
+            reasoning: None,
+            calls: Vec::new(),
+        }
+    }
+
+    pub fn text(role: Role, text: impl Into<String>) -> Self {
+        Self {
+            pieces: vec![Piece::Text(text.into())],
+            ..Self::empty(role)
+        }
+    }
+
+    pub fn parts(role: Role, pieces: Vec<Piece>) -> Self {
+        Self {
+            pieces,
+            is_plain_text: false,
+            ..Self::empty(role)
+        }
+    }
+
+    /// All its text, without the pictures.
+    pub fn joined_text(&self) -> String {
+        self.pieces.iter().filter_map(Piece::text).collect()
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Conversation {
+    pub turns: Vec<Turn>,
+    pub tools: Tools,
+    pub continue_final_message: Option<bool>,
+    pub add_generation_prompt: Option<bool>,
+    /// Whether a last turn of the assistant's is continued where neither of those two says.
+    pub continues_assistant: bool,
+    /// More variables for the template.
+    pub variables: Map<String, Value>,
+    /// The source of a template, in place of the model's.
+    pub template: Option<String>,
+    pub add_special_tokens: bool,
+}
+
+impl Conversation {
+    pub fn new(turns: Vec<Turn>) -> Self {
+        Self {
+            turns,
+            ..Self::default()
+        }
+    }
+}
+
+/// Text to which no chat template applies. `![](source)` in it is a picture.
+pub struct RawPrompt {
+    pub text: String,
+    /// Each needs a placeholder in the text.
+    pub pictures: Vec<Source>,
+    pub add_special_tokens: bool,
+    pub formatting: Formatting,
+}
+
+/// What may be written around a raw prompt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Formatting {
+    /// Nothing.
+    AsWritten,
+    /// The completion template of the model's LocalAI file, if it has one.
+    CompletionTemplate,
+    /// A user's turn, if the prompt has a picture and none of the model's turn markers.
+    TurnIfUnmarked,
+}
