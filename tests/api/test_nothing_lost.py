@@ -132,6 +132,32 @@ def test_a_picture_where_none_is_read_is_refused(tiny, name):
     ok(chat(tiny, [say("user", "Hi", **{name: []})], **{name: None}))
 
 
+def test_a_picture_is_refused_under_any_name_that_is_not_read(tiny):
+    stray = {"screenshot": {"source": [PICTURE_URL]}}
+    replies = [
+        chat(tiny, **stray),
+        chat(tiny, [say("user", "Hi", **stray)]),
+        chat(tiny, [say("user", {"type": "text", "text": "Hi"} | stray)]),
+        generate(tiny, "Hi", **stray),
+    ]
+    assert all("screenshot` is not read" in refusal(reply) for reply in replies)
+    ok(chat(tiny, metadata=stray))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "unread"),
+    [
+        *((CHAT, {"messages": HELLO}, name) for name in ["system", "system_prompt", "instructions", "prompt", "input"]),
+        ("/v1/completions", {"prompt": "Hi"}, "messages"),
+        ("/v1/responses", {"input": "Hi"}, "messages"),
+        ("/generate", {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}, "system"),
+    ],
+)
+def test_text_where_none_is_read_is_refused(tiny, path, body, unread):
+    assert f"`{unread}` is not read" in refusal(tiny.http.post(path, json=body | {unread: "Answer in French."}))
+    ok(tiny.http.post(path, json=body | {unread: "", "max_tokens": 1}))
+
+
 def test_other_strays_are_refused(tiny):
     assert "multi_modal_data" in refusal(chat(tiny, multi_modal_data={"image": [PICTURE_URL]}))
     assert "content[0].text" in refusal(chat(tiny, [say("user", PICTURE_PART | {"text": QUESTION})]))
@@ -248,6 +274,10 @@ def test_a_refusal_is_an_assistants_text(templated):
         ("tool_prompt", "Call one.", ""),
         ("negative_prompt", "cats", ""),
         ("mirostat", 2, 0),
+        ("num_beams", 4, 1),
+        ("num_predict", 10, -1),
+        ("truncate", 100, None),
+        ("function_call", "auto", "none"),
         ("truncation_side", "middle", "left"),
     ],
 )
@@ -255,6 +285,30 @@ def test_a_field_that_is_not_implemented_is_refused_unless_it_asks_for_nothing(t
     for path, body in [(CHAT, {"messages": HELLO}), ("/v1/responses", {"input": "Hi"})]:
         assert name in refusal(tiny.http.post(path, json=body | {name: value}))
         ok(tiny.http.post(path, json=body | {name: neutral, "max_tokens": 1}))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("response_format", {"type": "json_object"}), ("guided_regex", "a"), ("logit_bias", {"5": 9}), ("num_beams", 2)],
+)
+def test_another_servers_field_among_tgis_parameters_is_refused(tiny, name, value):
+    assert f"`parameters.{name}` is not implemented" in refusal(generate(tiny, "Hi", **{name: value}))
+
+
+def test_tgis_names_for_the_length_and_the_stop_texts_work_in_chat(tiny):
+    body = {"messages": HELLO, "guided_choice": ["abcdefghijkl"]}
+    assert ok(tiny.http.post(CHAT, json=body | {"max_new_tokens": 1}))["usage"]["completion_tokens"] == 1
+    [choice] = ok(tiny.http.post(CHAT, json=body | {"stop_sequences": ["d"]}))["choices"]
+    assert choice["message"]["content"] == "abc"
+
+
+def test_a_reasoning_item_is_accepted_only_if_it_holds_nothing(tiny):
+    def respond(summary):
+        items = [{"type": "reasoning", "id": "rs_1", "summary": summary}, *HELLO]
+        return tiny.http.post("/v1/responses", json={"input": items, "max_output_tokens": 1})
+
+    ok(respond([]))
+    assert "`input[0].summary`" in refusal(respond([{"type": "summary_text", "text": "Hm."}]))
 
 
 def test_responses_include_log_probabilities(tiny):

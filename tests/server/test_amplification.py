@@ -1,9 +1,13 @@
 """Small requests that would multiply into great work or memory are refused, and the server goes on."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints import TINY
+from tests.support.launch import launch
 from tests.support.openai_api import TEXT, chat, refusal
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -33,3 +37,19 @@ def test_a_schema_that_merges_itself_ends(tiny):
     reply = tiny.http.post(CHAT, json={"messages": TEXT, "max_tokens": 2, "guided_json": schema})
     assert reply.status_code in (200, 400)
     assert chat(tiny).usage.completion_tokens > 0
+
+
+def peak_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) << 10
+
+
+def test_a_large_reply_takes_little_more_memory_than_its_text():
+    """The same answers are first made without log-probabilities, so that the KV cache has already been touched."""
+    body = {"messages": TEXT, "n": 64, "max_tokens": 300, "ignore_eos": True}
+    with launch("serve", TINY) as server:
+        assert server.http.post(CHAT, json=body).status_code == 200
+        before = peak_bytes(server)
+        reply = server.http.post(CHAT, json=body | {"logprobs": True, "top_logprobs": 20})
+        assert len(reply.content) > 20e6
+        assert peak_bytes(server) - before < 4 * len(reply.content)

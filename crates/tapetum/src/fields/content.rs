@@ -1,13 +1,14 @@
 //! The content of a message: text and pictures, in the spellings of chat completions and of responses.
 
 use schemars::JsonSchema;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_untagged::UntaggedEnumVisitor;
 use tapetum_engine::OwnSize;
 use tapetum_models::LayoutOptions;
 
 use super::unsupported::{self, OtherFields};
-use crate::json::{FieldError, FieldResult, Keyword, Whole, Within, convert_each, required};
+use crate::json::{self, FieldError, FieldResult, Keyword, Whole, Within, convert_each, required};
 use crate::service::{Piece, Role, Source, Turn, split_markdown};
 
 /// Other servers' settings of one picture.
@@ -164,6 +165,9 @@ enum Detail {
 enum ImageUrl {
     Url(String),
     Object(ImageFields),
+    /// It is never read, and the part's type decides what the error says.
+    #[schemars(skip)]
+    List(Vec<IgnoredAny>),
 }
 
 impl<'de> Deserialize<'de> for ImageUrl {
@@ -171,6 +175,7 @@ impl<'de> Deserialize<'de> for ImageUrl {
         UntaggedEnumVisitor::new()
             .expecting("a string")
             .string(|url| Ok(Self::Url(url.to_owned())))
+            .seq(|items| items.deserialize().map(Self::List))
             .map(|fields| fields.deserialize().map(Self::Object))
             .deserialize(deserializer)
     }
@@ -180,6 +185,7 @@ impl ImageUrl {
     fn is_empty(&self) -> bool {
         match self {
             Self::Url(url) => url.is_empty(),
+            Self::List(items) => items.is_empty(),
             Self::Object(image) => image.url.is_none() && image.other.is_empty(),
         }
     }
@@ -233,6 +239,13 @@ impl PartFields {
 
         let (url, inner) = match required(self.image_url, "image_url", "a string")? {
             ImageUrl::Url(url) => (url, ImageFields::default()),
+            ImageUrl::List(items) => {
+                return Err(FieldError::wrong_length(
+                    "image_url",
+                    items.len(),
+                    "a string",
+                ));
+            }
             ImageUrl::Object(mut inner) => {
                 unsupported::refuse(&inner.other, &UNSUPPORTED_SETTINGS).within("image_url")?;
                 let url = required(inner.url.take(), "image_url.url", "a string")?;
@@ -258,7 +271,7 @@ impl PartFields {
         let has = |key: &&str| self.other.get(*key).is_some_and(|value| !value.is_null());
         let key = ["data", "url"].into_iter().find(has).unwrap_or("data");
         let source = self.other.remove(key).unwrap_or_default();
-        let url = crate::json::read(&source).within(key)?;
+        let url = json::read(&source).within(key)?;
         Ok(Piece::picture(Source::Url(url)))
     }
 }
@@ -278,6 +291,10 @@ impl<'de> Deserialize<'de> for PictureList {
             .string(|url| match url {
                 "" => Ok(Self::Many(Vec::new())),
                 url => Ok(Self::One(Part::Text(url.to_owned()))),
+            })
+            .bool(|is_set| match is_set {
+                false => Ok(Self::Many(Vec::new())),
+                true => Err(json::expected("a string")),
             })
             .map(|fields| fields.deserialize().map(Self::One))
             .seq(|items| items.deserialize().map(Self::Many))

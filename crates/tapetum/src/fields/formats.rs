@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tapetum_engine::Constraint;
 
 use super::unsupported::{self, OtherFields};
-use crate::json::{FieldError, FieldResult, Keyword, Texts, Within, depth, required};
+use crate::json::{self, FieldError, FieldResult, Keyword, Texts, Within, depth, required};
 use crate::service::{Format, Limits};
 
 const MAX_CHOICES: usize = 100_000;
@@ -106,10 +106,10 @@ enum ResponseType {
 impl ResponseFormat {
     fn into_constraint(self) -> FieldResult<Option<Constraint>> {
         if let Some(value) = self.value {
-            let Keyword(kind) = crate::json::read(&self.kind).within("type")?;
+            let Keyword(kind) = json::read(&self.kind).within("type")?;
             return tgi_constraint(kind, value).map(Some);
         }
-        let Keyword(kind) = crate::json::read(&self.kind).within("type")?;
+        let Keyword(kind) = json::read(&self.kind).within("type")?;
         let constraint = match (kind, self.schema) {
             (ResponseType::Text, _) => return Ok(None),
             (_, Some(schema)) => schema.into_constraint().within("schema")?,
@@ -148,7 +148,7 @@ enum TgiGrammarType {
 fn tgi_constraint(kind: TgiGrammarType, mut value: Value) -> FieldResult<Constraint> {
     match kind {
         TgiGrammarType::Regex => {
-            let pattern = crate::json::read(&value).within("value")?;
+            let pattern = json::read(&value).within("value")?;
             Ok(Constraint::Regex(pattern))
         }
         TgiGrammarType::JsonSchema if !value["schema"].is_null() => {

@@ -57,7 +57,7 @@ struct PromptFields {
 }
 
 #[derive(Clone, Copy, JsonSchema)]
-#[schemars(transparent)]
+#[schemars(inline)]
 struct KeptTokens(#[schemars(with = "Whole<-1>")] usize);
 
 impl<'de> Deserialize<'de> for KeptTokens {

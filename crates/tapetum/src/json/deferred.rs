@@ -13,6 +13,7 @@ use super::read::read;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(inline)]
 pub struct Count(#[schemars(with = "Option<Whole<0>>")] Value);
 
 impl Count {
@@ -49,6 +50,7 @@ fn texts_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(inline)]
 pub struct Texts(#[schemars(schema_with = "texts_schema")] Value);
 
 impl Texts {

@@ -1,6 +1,8 @@
 //! A string that must be one of a few words.
 
-use schemars::JsonSchema;
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -8,8 +10,7 @@ use serde_json::Value;
 use super::read::expected;
 
 /// `T` is an enum without data. Its variants must have no doc comments, which would change the form of its schema.
-#[derive(Clone, Copy, PartialEq, Eq, JsonSchema)]
-#[schemars(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Keyword<T>(pub T);
 
 impl<T: JsonSchema> Keyword<T> {
@@ -23,6 +24,20 @@ impl<T: JsonSchema> Keyword<T> {
             .filter_map(Value::as_str)
             .collect();
         format!("one of: {}", words.join(", "))
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for Keyword<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        T::schema_name()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        T::json_schema(generator)
     }
 }
 

@@ -154,9 +154,8 @@ impl<'de> Deserialize<'de> for Seed {
     }
 }
 
-/// The engine checks that the vocabulary has it.
 #[derive(Clone, Copy, JsonSchema)]
-#[schemars(inline, description = "")]
+#[schemars(inline)]
 pub struct TokenId(u32);
 
 impl<'de> Deserialize<'de> for TokenId {

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, header};
+use constant_time_eq::constant_time_eq;
 
 use crate::service::KeyNumber;
 
@@ -28,12 +29,12 @@ fn read_origin(given: &str) -> Result<String> {
     if given == ANY || given == "null" {
         return Ok(given.to_owned());
     }
-    let url = url::Url::parse(given)
-        .ok()
-        .filter(|url| url.has_host() && ["", "/"].contains(&url.path()));
-    let origin = url
-        .map(|url| url[..url::Position::BeforePath].to_lowercase())
-        .unwrap_or_default();
+    let origin = match url::Url::parse(given) {
+        Ok(url) if url.has_host() && ["", "/"].contains(&url.path()) => {
+            url[..url::Position::BeforePath].to_lowercase()
+        }
+        _ => String::new(),
+    };
     ensure!(
         !origin.is_empty() && !origin.contains(ANY),
         "{given:?} is not an origin, such as https://app.example, or *"
@@ -43,30 +44,21 @@ fn read_origin(given: &str) -> Result<String> {
 
 fn host_name(authority: &str) -> Option<String> {
     let authority: Authority = authority.parse().ok()?;
-    Some(
-        authority
-            .host()
-            .trim_matches(['[', ']'])
-            .trim_end_matches('.')
-            .to_lowercase(),
-    )
+    let host = authority.host().trim_matches(['[', ']']);
+    Some(host.trim_end_matches('.').to_lowercase())
 }
 
 fn read_host(given: &str) -> Result<String> {
-    let name = if given == ANY || given.parse::<IpAddr>().is_ok() {
-        Some(given.to_owned())
-    } else {
-        host_name(given)
-    };
-    name.filter(|name| name == ANY || !name.contains(ANY))
-        .ok_or_else(|| {
-            anyhow::anyhow!(
-                "--allowed-hosts has {given:?}, but takes names such as llm.example, or *"
-            )
-        })
+    if given == ANY || given.parse::<IpAddr>().is_ok() {
+        return Ok(given.to_owned());
+    }
+    match host_name(given) {
+        Some(name) if name == ANY || !name.contains(ANY) => Ok(name),
+        _ => bail!("--allowed-hosts has {given:?}, but takes names such as llm.example, or *"),
+    }
 }
 
-/// Empty if it is not text.
+/// A header's value, which is empty if it is not text.
 pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers
         .get(name)
@@ -137,17 +129,15 @@ impl Access {
             || self.hosts.contains(&name)
     }
 
+    /// `None` unless the request has sent one of the keys.
     pub fn key_number(&self, headers: &HeaderMap) -> Option<KeyNumber> {
-        let (scheme, token) = headers
-            .get(header::AUTHORIZATION)?
-            .as_bytes()
-            .split_at_checked("Bearer ".len())?;
-        let is_sent =
-            |key: &String| constant_time_eq::constant_time_eq(key.as_bytes(), token.trim_ascii());
-        self.keys
-            .iter()
-            .position(is_sent)
-            .filter(|_| scheme.eq_ignore_ascii_case(b"Bearer "))
-            .map(KeyNumber)
+        const SCHEME: &[u8] = b"Bearer ";
+        let header = headers.get(header::AUTHORIZATION)?.as_bytes();
+        let (scheme, token) = header.split_at_checked(SCHEME.len())?;
+        if !scheme.eq_ignore_ascii_case(SCHEME) {
+            return None;
+        }
+        let is_sent = |key: &String| constant_time_eq(key.as_bytes(), token.trim_ascii());
+        self.keys.iter().position(is_sent).map(KeyNumber)
     }
 }

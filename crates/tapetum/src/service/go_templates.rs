@@ -1,18 +1,20 @@
 //! The Go templates of a LocalAI model file, and the order in which LocalAI applies them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use gtmpl_ng::Template;
 use serde_json::{Map, Value, json};
-use tapetum_models::ModelSpec;
 use tapetum_models::checkpoint::read_text;
 use tapetum_models::template::ChatTemplate;
+use tapetum_models::{Markers, ModelSpec};
 
 use super::sprig::{self, to_go};
 
+/// Stands for a picture until it gets the family's placeholder.
 const PICTURE_MARK: &str = "\0picture\0";
 /// Stands for a message's text while `[img-N]` is replaced, so that one typed in the text stays text.
 const TEXT_MARK: &str = "\0text\0";
@@ -76,131 +78,150 @@ impl Templates {
     }
 
     pub fn completion(&self, prompt: &str) -> Result<String, String> {
-        self.completion.as_ref().map_or_else(
-            || Ok(prompt.to_owned()),
-            |template| template.render(&json!({"Input": prompt, "SystemPrompt": ""})),
-        )
+        match &self.completion {
+            Some(template) => template.render(&json!({"Input": prompt, "SystemPrompt": ""})),
+            None => Ok(prompt.to_owned()),
+        }
     }
 
     /// `None` if the file has none, so that the checkpoint's applies.
     pub fn chat_template(self: &Arc<Self>, spec: &ModelSpec) -> Option<Arc<ChatTemplate>> {
-        self.chat.as_ref().or(self.chat_message.as_ref())?;
-        let (templates, markers) = (
-            Arc::clone(self),
-            spec.vision().map(|vision| vision.markers().clone()),
-        );
-        let knows_tools = self.function.is_some()
-            || self
-                .chat
-                .as_ref()
-                .is_some_and(|chat| chat.source.contains(".Functions"));
-        Some(Arc::new(ChatTemplate::from_fn(
-            knows_tools,
-            move |variables| {
-                templates.render_chat(variables, &|index| {
-                    markers
-                        .as_ref()
-                        .map(|markers| markers.placeholder_of(index))
-                        .unwrap_or_default()
-                })
-            },
-        )))
+        if self.chat.is_none() && self.chat_message.is_none() {
+            return None;
+        }
+        let lists_functions = |chat: &GoTemplate| chat.source.contains(".Functions");
+        let knows_tools =
+            self.function.is_some() || self.chat.as_ref().is_some_and(lists_functions);
+        let templates = Arc::clone(self);
+        let markers = spec.vision().map(|vision| vision.markers().clone());
+        let template = ChatTemplate::from_fn(knows_tools, move |variables| {
+            templates.render_chat(variables, markers.as_ref())
+        });
+        Some(Arc::new(template))
     }
 
+    /// Each message goes through `chat_message`, and then all of them together through `chat` or `function`.
     fn render_chat(
         &self,
         variables: &Map<String, Value>,
-        placeholder: &dyn Fn(usize) -> String,
+        markers: Option<&Markers>,
     ) -> Result<String, String> {
-        let list = |key: &str| {
-            variables
-                .get(key)
-                .and_then(Value::as_array)
-                .map_or(&[][..], Vec::as_slice)
-        };
-        let (messages, system_prompt) = (
-            list("messages"),
-            variables.get("system_prompt").cloned().unwrap_or("".into()),
-        );
-        let (mut turns, mut pictures) = (Vec::new(), 0);
+        let messages = items(variables.get("messages"));
+        let tools = items(variables.get("tools"));
+        let system_prompt = variables.get("system_prompt").cloned().unwrap_or("".into());
+
+        let mut turns = Vec::new();
+        let mut pictures = 0;
         for (index, message) in messages.iter().enumerate() {
-            let (role, content) = (
-                message["role"].as_str().unwrap_or_default(),
-                self.content(message, &mut pictures, placeholder)?,
-            );
-            let (prefix, calls) = (
-                self.roles.get(role).map_or("", String::as_str),
-                &message["tool_calls"],
-            );
+            let role = message["role"].as_str().unwrap_or_default();
+            let prefix = self.roles.get(role).map_or("", String::as_str);
+            let content = self.content(message, &mut pictures, markers)?;
+            let calls = &message["tool_calls"];
+            let is_last = index + 1 == messages.len();
             turns.push(match &self.chat_message {
                 Some(template) => template.render(&json!({
-                    "SystemPrompt": system_prompt, "Role": prefix, "RoleName": role, "Content": content, "FunctionCall": calls,
-                    "FunctionName": message["name"].as_str().unwrap_or_default(), "MessageIndex": index,
-                    "LastMessage": index + 1 == messages.len(), "Function": !list("tools").is_empty() && index + 1 == messages.len(),
+                    "SystemPrompt": system_prompt,
+                    "Role": prefix,
+                    "RoleName": role,
+                    "Content": content,
+                    "FunctionCall": calls,
+                    "FunctionName": message["name"].as_str().unwrap_or_default(),
+                    "MessageIndex": index,
+                    "LastMessage": is_last,
+                    "Function": is_last && !tools.is_empty(),
                 }))?,
                 None if calls.is_null() => format!("{prefix}{content}"),
                 None => format!("{prefix}{content}{calls}"),
             });
         }
         let input = turns.join(&self.separator);
-        let Some(outer) = self
-            .function
-            .as_ref()
-            .filter(|_| !list("tools").is_empty())
-            .or(self.chat.as_ref())
-        else {
-            return Ok(input);
+
+        let outer = match (&self.function, &self.chat) {
+            (Some(function), _) if !tools.is_empty() => function,
+            (_, Some(chat)) => chat,
+            (_, None) => return Ok(input),
         };
-        let function = |tool: &Value| {
-            let function = &tool["function"];
-            json!({"Name": function["name"], "Description": function["description"], "Parameters": function["parameters"]})
-        };
+        let functions: Value = tools.iter().map(describe_function).collect();
+        let has_system_message = messages.iter().any(|message| message["role"] == "system");
         outer.render(&json!({
-            "Input": input, "SystemPrompt": system_prompt, "Functions": list("tools").iter().map(function).collect::<Value>(),
-            "SuppressSystemPrompt": messages.iter().any(|message| message["role"] == "system"),
+            "Input": input,
+            "SystemPrompt": system_prompt,
+            "Functions": functions,
+            "SuppressSystemPrompt": has_system_message,
         }))
     }
 
-    /// A message's pictures go before its text, numbered from 0 across the conversation.
+    /// A message's pictures go before its text. They are numbered from 0 across the conversation, and `pictures` counts those
+    /// of the messages so far.
     fn content(
         &self,
         message: &Value,
         pictures: &mut usize,
-        placeholder: &dyn Fn(usize) -> String,
+        markers: Option<&Markers>,
     ) -> Result<String, String> {
-        let parts = || message["content"].as_array().into_iter().flatten();
-        let text = parts()
+        let parts = items(message.get("content"));
+        let text: String = parts
+            .iter()
             .filter_map(|part| part["text"].as_str())
-            .collect::<Vec<_>>()
-            .join("");
-        let numbers = *pictures..*pictures + parts().filter(|part| part["type"] == "image").count();
-        *pictures = numbers.end;
-        let Some(template) = self.multimodal.as_ref().filter(|_| !numbers.is_empty()) else {
-            return Ok(numbers.map(placeholder).collect::<String>() + &text);
-        };
-        let images: Value = numbers
-            .clone()
-            .map(|number| json!({"ID": number}))
             .collect();
-        let written = template
-            .render(&json!({"Text": TEXT_MARK, "Images": images, "Audio": [], "Video": []}))?;
-        // The family's own placeholder may have a general spelling inside it, so each is first set aside.
-        let mut spellings = vec![
-            placeholder(numbers.start),
-            "<__media__>".to_owned(),
-            "<image>".to_owned(),
-        ];
-        spellings.extend(numbers.clone().map(|number| format!("[img-{number}]")));
-        let marked = spellings.iter().fold(written, |text, spelling| {
-            text.replace(spelling, PICTURE_MARK)
-        });
-        let mut texts = marked.split(PICTURE_MARK);
-        let first = texts.next().unwrap_or_default().to_owned();
-        let placed = texts
-            .zip(numbers.start..)
-            .fold(first, |all, (text, number)| {
-                all + &placeholder(number) + text
-            });
+        let first = *pictures;
+        *pictures += parts.iter().filter(|part| part["type"] == "image").count();
+        let numbers = first..*pictures;
+
+        let written = match &self.multimodal {
+            Some(template) if !numbers.is_empty() => mark_pictures(template, numbers, markers)?,
+            _ => PICTURE_MARK.repeat(numbers.len()) + TEXT_MARK,
+        };
+        let mut placed = String::new();
+        for (index, piece) in written.split(PICTURE_MARK).enumerate() {
+            if index > 0 {
+                placed += &placeholder(markers, first + index - 1);
+            }
+            placed += piece;
+        }
         Ok(placed.replace(TEXT_MARK, &text))
     }
+}
+
+/// It is empty unless the value is a list.
+fn items(value: Option<&Value>) -> &[Value] {
+    value.and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}
+
+fn describe_function(tool: &Value) -> Value {
+    let function = &tool["function"];
+    json!({
+        "Name": function["name"],
+        "Description": function["description"],
+        "Parameters": function["parameters"],
+    })
+}
+
+fn placeholder(markers: Option<&Markers>, number: usize) -> String {
+    markers.map_or(String::new(), |markers| markers.placeholder_of(number))
+}
+
+/// Renders the `multimodal` template with a mark for the text, and turns each spelling of a picture in it into a mark.
+fn mark_pictures(
+    template: &GoTemplate,
+    numbers: Range<usize>,
+    markers: Option<&Markers>,
+) -> Result<String, String> {
+    let images: Value = numbers
+        .clone()
+        .map(|number| json!({"ID": number}))
+        .collect();
+    let data = json!({"Text": TEXT_MARK, "Images": images, "Audio": [], "Video": []});
+    let mut written = template.render(&data)?;
+    // The family's own placeholder may have a general spelling inside it, so it comes first.
+    let mut spellings = vec![
+        placeholder(markers, numbers.start),
+        "<__media__>".to_owned(),
+        "<image>".to_owned(),
+    ];
+    spellings.extend(numbers.map(|number| format!("[img-{number}]")));
+    for spelling in spellings {
+        written = written.replace(&spelling, PICTURE_MARK);
+    }
+    Ok(written)
 }

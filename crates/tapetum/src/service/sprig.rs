@@ -7,9 +7,10 @@ pub fn to_go(value: &Value) -> Go {
     match value {
         Value::Null => Go::Nil,
         Value::Bool(flag) => Go::from(*flag),
-        Value::Number(number) => number
-            .as_i64()
-            .map_or_else(|| Go::from(number.as_f64().unwrap_or_default()), Go::from),
+        Value::Number(number) => match number.as_i64() {
+            Some(whole) => Go::from(whole),
+            None => Go::from(number.as_f64().unwrap_or_default()),
+        },
         Value::String(text) => Go::from(text),
         Value::Array(items) => Go::Array(items.iter().map(to_go).collect()),
         Value::Object(entries) => Go::Map(
@@ -53,16 +54,17 @@ fn texts<const N: usize>(arguments: &[Go]) -> Result<[String; N], FuncError> {
     Ok(exactly(arguments)?.each_ref().map(Go::to_string))
 }
 
+/// Sprig counts the zero value of each type as empty.
 fn is_empty(value: &Go) -> bool {
-    [
-        Value::Null,
-        false.into(),
-        0.into(),
-        "".into(),
-        Value::Array(Vec::new()),
-        Value::Object(Default::default()),
-    ]
-    .contains(&to_json(value))
+    let value = to_json(value);
+    match value {
+        Value::Null => true,
+        Value::Bool(flag) => !flag,
+        Value::Number(_) => value == 0,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(entries) => entries.is_empty(),
+    }
 }
 
 fn integers(arguments: &[Go]) -> Result<[i64; 2], FuncError> {

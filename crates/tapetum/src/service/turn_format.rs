@@ -2,6 +2,7 @@
 
 use tapetum_engine::{Chat, Content, Input, Message, PictureOptions, PromptBuilder};
 
+/// Stands for each message's text in the prompts from which the format is found.
 const QUESTION: &str = "QUESTION";
 
 pub struct TurnFormat {
@@ -17,15 +18,9 @@ impl TurnFormat {
     /// `None` for a model with no chat template. `chat` gives messages the template that the model uses.
     pub fn find(prompts: &PromptBuilder, chat: impl Fn(Vec<Message>) -> Chat) -> Option<Self> {
         let prompt = |roles: &[&str]| {
-            let messages = roles
-                .iter()
-                .map(|role| Message::new(role, Content::Text(QUESTION.to_owned())));
-            prompts
-                .build(
-                    &Input::Chat(chat(messages.collect())),
-                    &PictureOptions::default(),
-                )
-                .ok()
+            let message = |role: &&str| Message::new(role, Content::Text(QUESTION.to_owned()));
+            let input = Input::Chat(chat(roles.iter().map(message).collect()));
+            prompts.build(&input, &PictureOptions::default()).ok()
         };
         let one_turn = prompt(&["user"])?;
         let example = one_turn.text().to_owned();
