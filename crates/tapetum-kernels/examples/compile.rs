@@ -1,4 +1,5 @@
-//! Compiles the CUDA kernels and prints the assembler's report on each. It needs NVRTC, but no card.
+//! Compiles the CUDA kernels and prints the assembler's report on each. It needs NVRTC, but no
+//! card.
 //!
 //!     cargo run --release -p tapetum-kernels --example compile -- 90 bfloat16
 
@@ -12,9 +13,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .into_iter()
         .find(|dtype| dtype.to_string() == *name)
         .ok_or("no such type")?;
-    println!(
-        "{}",
-        cuda::compile_all(capability.parse()?, dtype).inspect_err(|error| eprintln!("{error}"))?
-    );
+    let report =
+        cuda::compile_all(capability.parse()?, dtype).inspect_err(|error| eprintln!("{error}"))?;
+    println!("{report}");
     Ok(())
 }

@@ -1,10 +1,11 @@
-//! Prints this CPU's limits, and the rate of the kernels at the shapes of SmolVLM-256M, as one JSON object.
+//! Prints this CPU's limits, and the rate of the kernels at the shapes of SmolVLM-256M, as one JSON
+//! object.
 
 use std::time::Instant;
 
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
 use tapetum_kernels::{
-    Activation, Backend, Columns, DType, Error, Finish, Heads, Segment, Tensor, Weights,
+    Activation, Backend, Columns, DType, Error, Finish, Heads, Matrix, Segment, Tensor, Weights,
 };
 
 const PATCHES: usize = 1024;
@@ -25,20 +26,42 @@ fn shortest_seconds(mut work: impl FnMut()) -> f64 {
     (0..16).map(time).fold(f64::MAX, f64::min)
 }
 
-/// Multiplies `rows` rows through `layers` copies of `shapes`, so that weights come from memory as they do in a
-/// model. Returns GFLOP/s and the GB/s of weights read.
+struct Linear {
+    inputs: usize,
+    outputs: usize,
+    finish: Finish,
+}
+
+/// One [`Linear`] with its buffers, and a copy of its weights for each layer.
+struct Operation {
+    input: Matrix,
+    copies: Vec<Weights>,
+    finish: Finish,
+    out: Matrix,
+}
+
+struct Rates {
+    gflops: f64,
+    weight_gb_per_s: f64,
+}
+
+/// Multiplies `rows` rows through `layers` copies of `shapes`, so that weights come from memory as
+/// they do in a model.
 fn products(
     backend: &dyn Backend,
     rows: usize,
     layers: usize,
-    shapes: &[(usize, usize, Finish)],
-) -> Result<(f64, f64), Error> {
+    shapes: &[Linear],
+) -> Result<Rates, Error> {
     let mut operations = Vec::new();
-    for &(inputs, outputs, finish) in shapes {
-        let (mut input, mut out) = (
-            backend.matrix(rows * inputs)?,
-            backend.matrix(rows * outputs)?,
-        );
+    for &Linear {
+        inputs,
+        outputs,
+        finish,
+    } in shapes
+    {
+        let mut input = backend.matrix(rows * inputs)?;
+        let mut out = backend.matrix(rows * outputs)?;
         backend.upload(&noise(rows * inputs), inputs, &mut input);
         out.reshape(rows, outputs);
         let scaled: Vec<f32> = noise(inputs * outputs)
@@ -49,30 +72,39 @@ fn products(
         let copies: Vec<Weights> = (0..layers)
             .map(|_| backend.pack(&[&tensor], None))
             .collect::<Result<_, _>>()?;
-        operations.push((input, copies, finish, out));
+        operations.push(Operation {
+            input,
+            copies,
+            finish,
+            out,
+        });
     }
     let seconds = shortest_seconds(|| {
         for layer in 0..layers {
-            for (input, copies, finish, out) in &mut operations {
+            for Operation {
+                input,
+                copies,
+                finish,
+                out,
+            } in &mut operations
+            {
                 backend.linear(input, &copies[layer], *finish, out);
             }
         }
     });
     let weights: usize = shapes
         .iter()
-        .map(|(inputs, outputs, _)| layers * inputs * outputs)
+        .map(|shape| layers * shape.inputs * shape.outputs)
         .sum();
-    Ok((
-        (2 * rows * weights) as f64 / seconds / 1e9,
-        (2 * weights) as f64 / seconds / 1e9,
-    ))
+    Ok(Rates {
+        gflops: (2 * rows * weights) as f64 / seconds / 1e9,
+        weight_gb_per_s: (2 * weights) as f64 / seconds / 1e9,
+    })
 }
 
 fn tower_attention(backend: &dyn Backend) -> Result<f64, Error> {
-    let (mut fused, mut out) = (
-        backend.matrix(3 * PATCHES * TOWER_WIDTH)?,
-        backend.matrix(PATCHES * TOWER_WIDTH)?,
-    );
+    let mut fused = backend.matrix(3 * PATCHES * TOWER_WIDTH)?;
+    let mut out = backend.matrix(PATCHES * TOWER_WIDTH)?;
     backend.upload(
         &noise(3 * PATCHES * TOWER_WIDTH),
         3 * TOWER_WIDTH,
@@ -98,37 +130,40 @@ fn main() -> Result<(), Error> {
         std::thread::available_parallelism().map_or(1, usize::from),
     )?;
     let backend = &*cpu.backend(DType::Bf16);
-    let (gelu, silu) = (
-        Finish::Activate(Activation::GeluTanh),
-        Finish::Activate(Activation::Silu),
-    );
+    let gelu = Finish::Activate(Activation::GeluTanh);
+    let silu = Finish::Activate(Activation::Silu);
+    let linear = |inputs, outputs, finish| Linear {
+        inputs,
+        outputs,
+        finish,
+    };
     let tower = [
-        (768, 2304, Finish::Store),
-        (768, 768, Finish::Add),
-        (768, 3072, gelu),
-        (3072, 768, Finish::Add),
+        linear(768, 2304, Finish::Store),
+        linear(768, 768, Finish::Add),
+        linear(768, 3072, gelu),
+        linear(3072, 768, Finish::Add),
     ];
     let decoder = [
-        (576, 960, Finish::Store),
-        (576, 576, Finish::Add),
-        (576, 3072, silu),
-        (1536, 576, Finish::Add),
+        linear(576, 960, Finish::Store),
+        linear(576, 576, Finish::Add),
+        linear(576, 3072, silu),
+        linear(1536, 576, Finish::Add),
     ];
     let figures = [
         ("peak_gflops", cpu.measure_peak()),
         ("bandwidth_gb_per_s", cpu.measure_bandwidth()?),
         (
             "tower_products_gflops",
-            products(backend, PATCHES, 4, &tower)?.0,
+            products(backend, PATCHES, 4, &tower)?.gflops,
         ),
         ("tower_attention_gflops", tower_attention(backend)?),
         (
             "decode_products_gb_per_s",
-            products(backend, 1, 40, &decoder)?.1,
+            products(backend, 1, 40, &decoder)?.weight_gb_per_s,
         ),
         (
             "decode_16_products_gflops",
-            products(backend, 16, 40, &decoder)?.0,
+            products(backend, 16, 40, &decoder)?.gflops,
         ),
     ];
     let fields = figures

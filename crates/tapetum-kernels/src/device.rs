@@ -6,17 +6,19 @@ use crate::cpu::Cpu;
 use crate::cuda::{self, Cuda, Search};
 use crate::{Backend, DType, Error};
 
+/// The device that the user asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
     Auto,
     Cpu,
-    /// The first of the cards.
+    /// The number is that of the first card to use.
     Cuda(usize),
 }
 
 #[derive(Clone)]
 pub enum Device {
-    /// Ranks take turns on the one pool of threads, so several are never faster than one. They test the sharding.
+    /// The ranks take turns on one pool of threads, so several are never faster than one. They
+    /// exist to test the sharding.
     Cpu {
         cpu: Cpu,
         ranks: usize,
@@ -25,7 +27,8 @@ pub enum Device {
 }
 
 impl Device {
-    /// Without a number of ranks it takes every card. Also returns why it was chosen.
+    /// Returns the device, and the reason for choosing it. If `ranks` is not given, a GPU device
+    /// takes every card.
     ///
     /// A card that cannot be used is an error, never a reason to take the CPU.
     pub fn open(
@@ -43,13 +46,13 @@ impl Device {
             (Search::Nothing(reason), Choice::Cuda(_)) => Err(Error::Device(format!(
                 "--device cuda needs an NVIDIA GPU, but {reason}"
             ))),
-            (Search::Nothing(reason), _) => Ok((
-                Self::Cpu {
+            (Search::Nothing(reason), _) => {
+                let device = Self::Cpu {
                     cpu: cpu()?,
                     ranks: ranks.unwrap_or(1),
-                },
-                reason,
-            )),
+                };
+                Ok((device, reason))
+            }
             (Search::Found(cards), Choice::Cuda(first)) => {
                 Ok((Self::Cuda(cards.open(first, ranks)?), asked))
             }
@@ -63,14 +66,12 @@ impl Device {
         matches!(self, Self::Cuda(_))
     }
 
+    /// The types that the device can compute in.
     pub fn dtypes(&self) -> Vec<DType> {
-        let has = |dtype: &DType| {
-            *dtype != DType::Bf16 || !matches!(self, Self::Cuda(cuda) if !cuda.has_bf16())
-        };
-        [DType::Bf16, DType::F16, DType::F32]
-            .into_iter()
-            .filter(has)
-            .collect()
+        match self {
+            Self::Cuda(cuda) if !cuda.has_bf16() => vec![DType::F16, DType::F32],
+            _ => vec![DType::Bf16, DType::F16, DType::F32],
+        }
     }
 
     /// What `--dtype auto` means for weights stored as `stored`.
@@ -82,7 +83,7 @@ impl Device {
         }
     }
 
-    /// One for each rank.
+    /// Makes one backend for each rank.
     pub fn backends(&self, dtype: DType) -> Result<Vec<Arc<dyn Backend>>, Error> {
         match self {
             Self::Cpu { cpu, ranks } => Ok((0..*ranks).map(|_| cpu.backend(dtype)).collect()),

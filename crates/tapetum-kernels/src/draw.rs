@@ -5,13 +5,15 @@
 pub struct Edits {
     /// No token is named twice. A bias of minus infinity rules its token out.
     pub biases: Vec<(u32, f32)>,
-    /// The tokens that are penalised, each with how often the answer has it. One that only the prompt has counts 0.
+    /// The tokens that are penalised, each with the number of times that it occurs in the answer. A
+    /// token that occurs only in the prompt has a count of 0.
     pub counts: Vec<(u32, u32)>,
     pub repetition_penalty: f32,
-    /// These two apply to tokens of the answer.
+    /// The presence and frequency penalties apply only to tokens of the answer.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
-    /// Bit `t % 32` of word `t / 32` says whether token `t` may be drawn. It has just the words that the tokens need.
+    /// Bit `t % 32` of word `t / 32` says whether token `t` may be drawn. The mask has exactly as
+    /// many words as the vocabulary needs.
     pub allowed: Option<Vec<u32>>,
 }
 
@@ -30,12 +32,13 @@ impl Edits {
     }
 }
 
-/// They apply in the order of the fields, which is that of `transformers`. Tokens that tie stay together.
+/// The temperature and the filters that narrow the distribution. They apply in the order of the
+/// fields, which is that of `transformers`. Tokens that tie are kept or dropped together.
 #[derive(Clone, Copy, Debug)]
 pub struct Filters {
-    /// 0 takes the likeliest token.
+    /// A temperature of 0 takes the likeliest token.
     pub temperature: f32,
-    /// 0 is off.
+    /// A value of 0 turns this filter off.
     pub top_k: usize,
     pub top_p: f32,
     pub min_p: f32,
@@ -57,19 +60,22 @@ impl Filters {
     }
 }
 
+/// A request to choose one token from one row of logits.
 #[derive(Clone, Debug)]
 pub struct Draw {
-    /// Of the logits.
+    /// The index of the row of logits.
     pub row: u32,
-    /// A token that is only to be scored, such as one of a prompt.
+    /// If set, nothing is sampled and this token is only scored, as a prompt's tokens are.
     pub given: Option<u32>,
     pub edits: Edits,
     pub filters: Filters,
-    /// In [0, 1). The token is the one at which the probabilities, added up in the order of the ids, pass this.
+    /// A random number in [0, 1). The token drawn is the one at which the cumulative probability,
+    /// in the order of the ids, passes it.
     pub uniform: f64,
-    /// Asks for a score, with this many of the likeliest tokens.
+    /// If set, the result has a [`Score`] that lists this many of the likeliest tokens.
     pub top: Option<usize>,
-    /// Whether the score is that of the distribution that the token is drawn from, and not that of the raw logits.
+    /// Whether the score is that of the distribution that the token is drawn from, and not that of
+    /// the raw logits.
     pub scores_processed: bool,
 }
 
@@ -88,12 +94,13 @@ impl Draw {
     }
 }
 
+/// A token's log-probability, and how it compares with the others.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Score {
     pub logprob: f32,
-    /// 1 for the likeliest token.
+    /// The likeliest token has rank 1.
     pub rank: usize,
-    /// The likeliest first.
+    /// The likeliest tokens with their log-probabilities, in falling order.
     pub top: Vec<(u32, f32)>,
 }
 

@@ -5,6 +5,7 @@ use std::any::Any;
 /// Tokens in one page of the KV cache: a whole number of the widest CPU register tile's columns.
 pub const PAGE_TOKENS: usize = 32;
 
+/// A backend's own buffer, whose type only that backend knows.
 pub(crate) struct Storage(Box<dyn Any + Send + Sync>);
 
 impl Storage {
@@ -25,7 +26,8 @@ impl Storage {
     }
 }
 
-/// Row-major activations. An operation sets its output's shape, within the capacity reserved at load.
+/// Row-major activations. An operation sets its output's shape, within the capacity reserved at
+/// load.
 pub struct Matrix {
     rows: usize,
     width: usize,
@@ -61,7 +63,8 @@ impl Matrix {
             "a {rows}x{width} matrix does not fit the {} values reserved",
             self.capacity
         );
-        (self.rows, self.width) = (rows, width);
+        self.rows = rows;
+        self.width = width;
     }
 }
 
@@ -69,6 +72,7 @@ impl Matrix {
 pub struct Weights {
     pub(crate) inputs: usize,
     pub(crate) outputs: usize,
+    /// A gated layer holds two matrices of `outputs` rows each: the gate and the up projection.
     pub(crate) gated: bool,
     pub(crate) bytes: usize,
     pub(crate) storage: Storage,
@@ -83,12 +87,12 @@ impl Weights {
         self.outputs
     }
 
-    /// Memory held.
+    /// The device memory that the packed weights take.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Multiply-adds for one input row.
+    /// The number of multiply-adds for one input row.
     pub fn cost(&self) -> usize {
         self.inputs * self.outputs * if self.gated { 2 } else { 1 }
     }
@@ -105,7 +109,7 @@ pub enum NormKind {
 pub struct Norm {
     pub kind: NormKind,
     pub epsilon: f32,
-    /// `[1, width]`, or one row a head where each head has its own.
+    /// The shape is `[1, width]`, or `[heads, head size]` where each head has its own weights.
     pub scale: Matrix,
     pub shift: Option<Matrix>,
 }
@@ -136,7 +140,7 @@ impl<T: Send + 'static> Pending<T> {
         Self::new(|| value)
     }
 
-    /// Operations that were asked for after this one run on meanwhile.
+    /// Blocks until the result is ready. Operations that were queued later keep running meanwhile.
     pub fn wait(self) -> T {
         self.0()
     }

@@ -1,23 +1,26 @@
-//! The few bytes from which a backend makes a model's inputs itself: pixels for patches, and positions for angles.
+//! Compact descriptions from which a backend computes a model's inputs: pixels become patches, and
+//! positions become rotary angles.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::ZERO_ROW;
 
-/// In place of a patch's row and column, stands for a patch of zeros.
+/// In place of a patch's row and column, this stands for a patch of zeros.
 pub const BLANK_PATCH: [u32; 2] = [ZERO_ROW; 2];
 
 /// Rows of interleaved red, green and blue.
 #[derive(Clone, Copy)]
 pub enum Pixels<'a> {
+    /// Each value is an 8-bit level, which [`PatchFormat::levels`] normalises.
     Levels(&'a [u8]),
-    /// Already normalised.
+    /// The values are already normalised.
     Values(&'a [f32]),
 }
 
+/// One tile's pixels, and the patches to cut from them.
 pub struct PatchSource<'a> {
     pub pixels: Pixels<'a>,
-    /// In pixels.
+    /// The number of pixels in a row.
     pub width: usize,
     /// The row and the column of each patch that is wanted, counted in patches.
     pub patches: &'a [[u32; 2]],
@@ -25,7 +28,7 @@ pub struct PatchSource<'a> {
 
 /// A patch is laid out as a convolution's kernel is: channel, frame, row, column.
 pub struct PatchFormat {
-    /// In pixels.
+    /// The side of a square patch, in pixels.
     pub side: usize,
     /// A model that also reads video takes a still picture as several equal frames.
     pub frames: usize,
@@ -34,11 +37,12 @@ pub struct PatchFormat {
 }
 
 impl PatchFormat {
-    /// The values in a patch.
+    /// The number of values in a patch.
     pub fn width(&self) -> usize {
         3 * self.frames * self.side * self.side
     }
 
+    /// Writes one patch's normalised values to `out`. `patch` is its row and column in the grid.
     pub(crate) fn cut(&self, source: &PatchSource<'_>, patch: [u32; 2], out: &mut [f32]) {
         if patch == BLANK_PATCH {
             return out.fill(0.0);
@@ -67,15 +71,17 @@ pub struct Tap {
     pub weight: f32,
 }
 
-/// How one pair of a head's values turns.
+/// The rotary frequency of one pair of a head's values.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Frequency {
-    /// For each step along the axis.
+    /// The angle by which the pair turns for each step along its axis.
     pub radians: f32,
+    /// An index into [`Position::axes`].
     pub axis: u32,
 }
 
+/// A token's rotary position. Multimodal RoPE uses up to three axes.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Position {
@@ -84,18 +90,19 @@ pub struct Position {
     pub set: u32,
 }
 
+/// The frequencies of a rotary embedding.
 pub struct Rotary {
     /// Half of a head's size.
     pub pairs: usize,
     /// `[sets, pairs]`
     pub frequencies: Vec<Frequency>,
-    /// Multiplies the cosines and the sines.
+    /// The factor that multiplies the cosines and the sines.
     pub amplitude: f32,
 }
 
 impl Rotary {
-    /// Writes the cosines, then the sines. An angle is a product in f32, as in `transformers`, whose rounding the
-    /// models were trained with.
+    /// Writes the cosines, then the sines. An angle is a product in f32, as in `transformers`,
+    /// whose rounding the models were trained with.
     pub(crate) fn angles(&self, position: Position, out: &mut [f32]) {
         let frequencies = &self.frequencies[position.set as usize * self.pairs..][..self.pairs];
         let (cosines, sines) = out.split_at_mut(self.pairs);

@@ -3,18 +3,22 @@
 //! Internal to tapetum: nothing here is a stable API.
 
 mod backend;
+mod blocks;
 #[allow(unsafe_code)]
 pub mod cpu;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod device;
 mod draw;
+mod error;
 mod handles;
 mod inputs;
 mod quantized;
 pub mod reference;
 pub mod sampling;
 pub mod self_test;
+#[allow(unsafe_code)]
+mod simd;
 mod tensor;
 
 pub use backend::{
@@ -23,24 +27,8 @@ pub use backend::{
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};
+pub use error::Error;
 pub use handles::{KvCache, KvShape, Matrix, Norm, NormKind, PAGE_TOKENS, Pending, Weights};
 pub use inputs::{BLANK_PATCH, Frequency, PatchFormat, PatchSource, Pixels, Position, Rotary, Tap};
 pub use quantized::{Code, Quantized, Scale};
 pub use tensor::{DType, Precision, Tensor};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("could not reserve {bytes} bytes of memory: {source}")]
-    Memory {
-        bytes: usize,
-        source: std::io::Error,
-    },
-    #[error("{call} failed with status {status}: {text}")]
-    Cuda {
-        call: &'static str,
-        status: i32,
-        text: String,
-    },
-    #[error("{0}")]
-    Device(String),
-}

@@ -13,18 +13,14 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
 pub fn linear(input: &[f32], weights: &[f32], bias: Option<&[f32]>, inputs: usize) -> Vec<f32> {
-    let output = |row, (index, weights)| {
-        (dot(row, weights) + bias.map_or(0.0, |b: &[f32]| f64::from(b[index]))) as f32
-    };
-    input
-        .chunks(inputs)
-        .flat_map(|row| {
-            weights
-                .chunks(inputs)
-                .enumerate()
-                .map(move |w| output(row, w))
-        })
-        .collect()
+    let mut out = Vec::new();
+    for row in input.chunks(inputs) {
+        for (output, weights) in weights.chunks(inputs).enumerate() {
+            let bias = bias.map_or(0.0, |bias| f64::from(bias[output]));
+            out.push((dot(row, weights) + bias) as f32);
+        }
+    }
+    out
 }
 
 pub fn activate(activation: Activation, x: f32) -> f32 {
@@ -33,8 +29,8 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
     let y = match activation {
         Activation::Gelu => 0.5 * x * (1.0 + erf(x / std::f64::consts::SQRT_2)),
         Activation::GeluTanh => {
-            0.5 * x
-                * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+            0.5 * x * (1.0 + inner.tanh())
         }
         Activation::QuickGelu => x * sigmoid(1.702 * x),
         Activation::Silu => x * sigmoid(x),
@@ -43,7 +39,7 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
     y as f32
 }
 
-/// By the series whose terms are all positive. Past 6 the function is 1 to within 1e-16.
+/// The error function, by a series whose terms are all positive. Past 6 it is 1 to within 1e-16.
 fn erf(x: f64) -> f64 {
     let x = x.clamp(-6.0, 6.0);
     let terms = (1..200).scan(x, |term, n| {
@@ -78,7 +74,7 @@ pub fn norm(
         .collect()
 }
 
-/// One head. `angles` holds the cosines, then the sines.
+/// Rotary embedding of one head. `angles` holds the cosines, then the sines.
 pub fn rotate(head: &[f32], angles: &[f32]) -> Vec<f32> {
     let half = head.len() / 2;
     let (cos, sin) = angles.split_at(half);
@@ -97,24 +93,21 @@ pub fn attend(
 ) -> Vec<f32> {
     let mut out = Vec::new();
     for (head, query) in query.chunks(heads.size).enumerate() {
-        let at = |token: usize| {
-            token * heads.key_width() + head / (heads.query / heads.key_value) * heads.size
-        };
+        let key_head = head / heads.group_size();
+        let at = |token: usize| token * heads.key_width() + key_head * heads.size;
         let scores: Vec<f64> = visible
             .clone()
-            .map(|t| dot(query, &keys[at(t)..]) * f64::from(heads.scale))
+            .map(|token| dot(query, &keys[at(token)..]) * f64::from(heads.scale))
             .collect();
         let largest = scores.iter().copied().fold(f64::MIN, f64::max);
         let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
         let total: f64 = weights.iter().sum();
-        out.extend((0..heads.size).map(|i| {
-            let sum: f64 = visible
-                .clone()
-                .zip(&weights)
-                .map(|(t, w)| w * f64::from(values[at(t) + i]))
-                .sum();
-            (sum / total) as f32
-        }));
+        for column in 0..heads.size {
+            let tokens = visible.clone().zip(&weights);
+            let terms =
+                tokens.map(|(token, weight)| weight * f64::from(values[at(token) + column]));
+            out.push((terms.sum::<f64>() / total) as f32);
+        }
     }
     out
 }

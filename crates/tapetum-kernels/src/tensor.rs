@@ -33,16 +33,17 @@ impl std::fmt::Display for DType {
     }
 }
 
+/// How a tensor's values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     Float(DType),
-    /// With the number of weights that share a scale.
+    /// The tensor is quantized, and this many weights share a scale.
     Codes(Code, usize),
 }
 
 #[derive(Clone)]
 enum Bytes {
-    /// Words, so that the values are aligned for every type.
+    /// The bytes are held as words, so that they are aligned for every type.
     Owned(Vec<u32>),
     Mapped(Arc<Mmap>),
 }
@@ -51,7 +52,7 @@ enum Bytes {
 enum Values {
     Floats(DType, Bytes),
     Codes(Quantized),
-    /// Reads as zeros and takes no memory, for a dry run of loading.
+    /// The tensor reads as zeros and takes no memory, for a dry run of loading.
     ShapeOnly(Precision),
 }
 
@@ -65,10 +66,8 @@ pub struct Tensor {
 
 impl From<Quantized> for Tensor {
     fn from(quantized: Quantized) -> Self {
-        let (width, rows) = (
-            quantized.groups.len(),
-            quantized.scales.len() / quantized.group_count,
-        );
+        let width = quantized.groups.len();
+        let rows = quantized.scales.len() / quantized.group_count;
         assert_eq!(quantized.codes.len(), rows * width);
         Self {
             rows,
@@ -88,7 +87,8 @@ impl Tensor {
         }
     }
 
-    /// The values at `offset` in a file, without a copy. They must be aligned, and lie within the file.
+    /// Maps the values at `offset` in a file, without a copy. They must be aligned, and lie within
+    /// the file.
     #[allow(unsafe_code)]
     pub fn map(
         file: &File,
@@ -98,8 +98,8 @@ impl Tensor {
         width: usize,
     ) -> std::io::Result<Self> {
         assert!(offset.is_multiple_of(dtype.bytes() as u64));
-        // SAFETY: any bytes are valid floats. The mapping lasts only until the tensor is packed, and a checkpoint
-        // must not be overwritten while it loads.
+        // SAFETY: any bytes are valid floats. The mapping lasts only until the tensor is packed,
+        // and a checkpoint must not be overwritten while it loads.
         let mapping = unsafe {
             MmapOptions::new()
                 .offset(offset)
@@ -125,14 +125,13 @@ impl Tensor {
     /// Rounds `values` to `dtype`.
     pub fn from_f32(dtype: DType, values: &[f32], width: usize) -> Self {
         let mut tensor = Self::zeros(dtype, values.len() / width, width);
+        let bytes = tensor.bytes_mut();
         match dtype {
-            DType::F32 => tensor
-                .bytes_mut()
-                .copy_from_slice(bytemuck::cast_slice(values)),
-            DType::Bf16 => bytemuck::cast_slice_mut::<u8, bf16>(tensor.bytes_mut())
-                .convert_from_f32_slice(values),
-            DType::F16 => bytemuck::cast_slice_mut::<u8, f16>(tensor.bytes_mut())
-                .convert_from_f32_slice(values),
+            DType::F32 => bytes.copy_from_slice(bytemuck::cast_slice(values)),
+            DType::Bf16 => {
+                bytemuck::cast_slice_mut::<u8, bf16>(bytes).convert_from_f32_slice(values)
+            }
+            DType::F16 => bytemuck::cast_slice_mut::<u8, f16>(bytes).convert_from_f32_slice(values),
         }
         tensor
     }
@@ -172,29 +171,29 @@ impl Tensor {
         }
     }
 
-    /// Whether parts that are packed as one layer keep their codes. Otherwise they are packed as floats.
+    /// Whether parts that are packed as one layer keep their codes. Otherwise they are packed as
+    /// floats.
     pub fn can_stay_quantized(parts: &[&Tensor]) -> bool {
-        parts
-            .iter()
-            .all(|part| match (part.quantized(), parts[0].quantized()) {
-                (Some(part), Some(first)) => part.code == first.code && part.groups == first.groups,
-                _ => {
-                    matches!(part.precision(), Precision::Codes(..))
-                        && part.precision() == parts[0].precision()
-                }
-            })
+        let first = parts[0];
+        let is_like_first = |part: &Tensor| match (part.quantized(), first.quantized()) {
+            (Some(part), Some(first)) => part.code == first.code && part.groups == first.groups,
+            // In a dry run there are no codes, so only the precisions can be compared.
+            _ => {
+                matches!(part.precision(), Precision::Codes(..))
+                    && part.precision() == first.precision()
+            }
+        };
+        parts.iter().all(|part| is_like_first(part))
     }
 
     /// Rounds to the nearest codes.
     pub fn quantize(&self, code: Code) -> Self {
-        match self.values {
-            Values::ShapeOnly(_) => Self::shape_only(
-                Precision::Codes(code, code.group_at_load(self.width)),
-                self.rows,
-                self.width,
-            ),
-            _ => Quantized::round(self, code).into(),
+        if matches!(self.values, Values::ShapeOnly(_)) {
+            let precision = Precision::Codes(code, code.group_at_load(self.width));
+            return Self::shape_only(precision, self.rows, self.width);
         }
+        let read_row = |row, out: &mut [f32]| self.read_row(row, 0, out);
+        Quantized::round(code, self.rows, self.width, read_row).into()
     }
 
     /// Lets the inputs of its products be rounded to 8 bits, if its codes are 8-bit integers.
@@ -205,7 +204,7 @@ impl Tensor {
         self
     }
 
-    /// Only for a tensor from [`Tensor::zeros`].
+    /// The bytes of a tensor from [`Tensor::zeros`]. Panics for one that is mapped or quantized.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let Values::Floats(dtype, Bytes::Owned(words)) = &mut self.values else {
             panic!("the tensor owns no floats")
@@ -213,7 +212,7 @@ impl Tensor {
         &mut bytemuck::cast_slice_mut(words)[..self.rows * self.width * dtype.bytes()]
     }
 
-    /// `None` unless the tensor holds floats of type `wanted`.
+    /// Returns `None` unless the tensor holds floats of type `wanted`.
     pub(crate) fn bytes(&self, wanted: DType) -> Option<&[u8]> {
         let Values::Floats(dtype, bytes) = &self.values else {
             return None;
@@ -234,11 +233,11 @@ impl Tensor {
     pub fn read_row(&self, row: usize, first: usize, out: &mut [f32]) {
         let dtype = self.dtype();
         let Some(bytes) = self.row_bytes(row, dtype) else {
-            return if let Some(quantized) = self.quantized() {
-                quantized.read_row(row, first, out)
-            } else {
-                out.fill(0.0)
-            };
+            match self.quantized() {
+                Some(quantized) => quantized.read_row(row, first, out),
+                None => out.fill(0.0),
+            }
+            return;
         };
         let bytes = &bytes[first * dtype.bytes()..][..out.len() * dtype.bytes()];
         match dtype {
@@ -261,6 +260,7 @@ impl Tensor {
         self.select(rows, 0..self.width)
     }
 
+    /// A tensor of the given rows, cut to the given columns.
     pub fn select(&self, rows: impl IntoIterator<Item = usize>, columns: Range<usize>) -> Self {
         let rows: Vec<usize> = rows.into_iter().collect();
         let dtype = match &self.values {
@@ -274,14 +274,10 @@ impl Tensor {
         let sources = rows
             .into_iter()
             .filter_map(|row| self.row_bytes(row, dtype));
-        for (out, source) in selected
-            .bytes_mut()
-            .chunks_exact_mut(columns.len() * dtype.bytes())
-            .zip(sources)
-        {
-            out.copy_from_slice(
-                &source[columns.start * dtype.bytes()..columns.end * dtype.bytes()],
-            );
+        let kept_bytes = columns.start * dtype.bytes()..columns.end * dtype.bytes();
+        let targets = selected.bytes_mut().chunks_exact_mut(kept_bytes.len());
+        for (target, source) in targets.zip(sources) {
+            target.copy_from_slice(&source[kept_bytes.clone()]);
         }
         selected
     }
@@ -290,26 +286,51 @@ impl Tensor {
     pub fn scale_rows(mut self, factors: &[f32]) -> Self {
         match &mut self.values {
             Values::Floats(..) => {
-                let values = self
-                    .to_f32()
-                    .into_iter()
-                    .enumerate()
-                    .map(|(at, x)| x * factors[at / self.width]);
-                return Self::from_f32(DType::F32, &values.collect::<Vec<_>>(), self.width);
+                let mut values = self.to_f32();
+                for (index, value) in values.iter_mut().enumerate() {
+                    *value *= factors[index / self.width];
+                }
+                return Self::from_f32(DType::F32, &values, self.width);
             }
             Values::Codes(Quantized {
                 scales,
                 group_count,
                 ..
             }) => {
-                scales
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(at, scale)| scale.factor *= factors[at / *group_count]);
+                for (index, scale) in scales.iter_mut().enumerate() {
+                    scale.factor *= factors[index / *group_count];
+                }
             }
             Values::ShapeOnly(Precision::Float(dtype)) => *dtype = DType::F32,
             Values::ShapeOnly(Precision::Codes(..)) => {}
         }
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_at_load_moves_no_weight_by_more_than_half_a_step() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut values: Vec<f32> = (0..700 * 150).map(|_| 2.0 * random.f32() - 1.0).collect();
+        values[..150].fill(0.0);
+        for (code, step) in [
+            (Code::Int4, 2.0 / 15.0),
+            (Code::Int8, 2.0 / 255.0),
+            (Code::Fp8, 32.0 / 448.0),
+        ] {
+            let rounded = Tensor::from_f32(DType::F32, &values, 150)
+                .quantize(code)
+                .to_f32();
+            let worst = values
+                .iter()
+                .zip(rounded)
+                .map(|(x, rounded)| (x - rounded).abs())
+                .max_by(f32::total_cmp);
+            assert!(worst.unwrap() <= 0.5001 * step, "{code:?}: {worst:?}");
+        }
     }
 }

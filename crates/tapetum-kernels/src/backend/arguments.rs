@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use crate::handles::{KvCache, Matrix, Weights};
 
-/// Among the rows to gather, stands for a row of zeros.
+/// In a list of rows to gather, this stands for a row of zeros.
 pub const ZERO_ROW: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
-    /// With the error function.
+    /// The exact form, with the error function.
     Gelu,
     GeluTanh,
     /// `x * sigmoid(1.702 x)`, as CLIP has it.
@@ -24,7 +24,7 @@ pub enum Finish {
     Store,
     /// For gated weights the result is `activation(gate) * up`.
     Activate(Activation),
-    /// Added to what the output holds: the residual stream.
+    /// The result is added to what the output holds, which is usually the residual stream.
     Add,
 }
 
@@ -33,36 +33,41 @@ impl Weights {
     pub(crate) fn shape_output(&self, input: &Matrix, finish: Finish, out: &mut Matrix) {
         assert_eq!(input.width(), self.inputs);
         assert!(!self.gated || matches!(finish, Finish::Activate(_)));
-        assert!(finish != Finish::Add || (out.rows(), out.width()) == (input.rows(), self.outputs));
+        if finish == Finish::Add {
+            assert!(out.rows() == input.rows() && out.width() == self.outputs);
+        }
         out.reshape(input.rows(), self.outputs);
     }
 }
 
+/// Whether a row that is copied replaces its target or is added to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
     Replace,
     Add,
 }
 
-/// The columns of a matrix from `first` on, such as the keys in a fused query, key and value product.
+/// The columns of a matrix from `first` on, such as the keys in a fused query, key and value
+/// product.
 #[derive(Clone, Copy)]
 pub struct Columns<'a> {
     pub matrix: &'a Matrix,
     pub first: usize,
 }
 
+/// The numbers of attention heads, and their size.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
     pub query: usize,
-    /// Divides `query`: consecutive query heads share one.
+    /// This divides `query`. Consecutive query heads share one key and value head.
     pub key_value: usize,
     pub size: usize,
-    /// Multiplies the scores before the softmax.
+    /// The factor that multiplies the scores before the softmax.
     pub scale: f32,
 }
 
 impl Heads {
-    /// With the usual scale, `1 / sqrt(size)`.
+    /// Uses the usual scale, `1 / sqrt(size)`.
     pub fn new(query: usize, key_value: usize, size: usize) -> Self {
         Self {
             query,
@@ -70,6 +75,11 @@ impl Heads {
             size,
             scale: (size as f32).sqrt().recip(),
         }
+    }
+
+    /// The number of query heads that share one key and value head.
+    pub(crate) fn group_size(&self) -> usize {
+        self.query / self.key_value
     }
 
     pub fn query_width(&self) -> usize {
@@ -80,7 +90,7 @@ impl Heads {
         self.key_value * self.size
     }
 
-    /// Queries, keys and values side by side.
+    /// The width of a row that has its queries, keys and values side by side.
     pub fn fused_width(&self) -> usize {
         self.query_width() + 2 * self.key_width()
     }
@@ -90,11 +100,13 @@ impl Heads {
 pub struct Fused<'a> {
     pub matrix: &'a mut Matrix,
     pub heads: Heads,
-    /// If given, attention first rotates the queries and the keys in place, as the operation `rotate` does.
+    /// If given, attention first rotates the queries and the keys in place, as the operation
+    /// `rotate` does.
     pub angles: Option<&'a Matrix>,
 }
 
 impl Fused<'_> {
+    /// The columns of the queries, of the keys and of the values.
     pub(crate) fn columns(&self) -> [Columns<'_>; 3] {
         let first_key = self.heads.query_width();
         [0, first_key, first_key + self.heads.key_width()].map(|first| Columns {
@@ -115,26 +127,30 @@ pub struct Segment {
 #[derive(Clone, Debug)]
 pub struct PagedRun<'a> {
     pub rows: Range<usize>,
-    /// The first row's index in its sequence. This places it in the cache; rotary positions may differ.
+    /// The first row's index in its sequence. This places it in the cache; rotary positions may
+    /// differ.
     pub start: usize,
+    /// The sequence's page table.
     pub pages: &'a [u32],
 }
 
+/// The metadata that paged attention needs for one flat batch.
 #[derive(Clone, Copy)]
 pub struct PagedBatch<'a> {
-    /// In row order, covering every row.
+    /// The runs are in row order, and cover every row.
     pub runs: &'a [PagedRun<'a>],
-    /// For each row, the indices in its sequence that it sees. Causal, sliding and two-way masks are all of this form.
+    /// For each row, the indices in its sequence that it sees. Causal, sliding and two-way masks
+    /// are all of this form.
     pub visible: &'a [Range<usize>],
 }
 
 impl PagedBatch<'_> {
     pub(crate) fn check(&self, fused: &Matrix, heads: Heads, cache: &KvCache, layer: usize) {
         let shape = cache.shape;
-        assert!(
-            layer < shape.layers && (shape.heads, shape.head_size) == (heads.key_value, heads.size)
-        );
-        assert!(fused.width() == heads.fused_width() && self.visible.len() == fused.rows());
+        assert!(layer < shape.layers);
+        assert!(shape.heads == heads.key_value && shape.head_size == heads.size);
+        assert!(fused.width() == heads.fused_width());
+        assert!(self.visible.len() == fused.rows());
         assert!(self.runs.is_sorted_by(|a, b| a.rows.end == b.rows.start));
         assert!(self.runs.iter().all(|run| run.rows.start <= run.rows.end));
     }

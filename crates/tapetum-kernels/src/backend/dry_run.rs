@@ -1,13 +1,14 @@
-//! Memory that gives another's sizes but reserves nothing, so that a model can be measured before it is loaded.
+//! Memory that gives another's sizes but reserves nothing, so that a model can be measured before
+//! it is loaded.
 
 use super::memory::Memory;
 use crate::handles::{KvCache, KvShape, Matrix, Storage, Weights};
 use crate::{DType, Error, Tensor};
 
-/// No operation takes what it returns.
+/// The buffers that it returns have shapes but no contents, so no operation can take them.
 pub struct DryRun<'a>(pub &'a dyn Memory);
 
-fn unpacked(inputs: usize, outputs: usize, gated: bool) -> Weights {
+fn shape_only_weights(inputs: usize, outputs: usize, gated: bool) -> Weights {
     Weights {
         inputs,
         outputs,
@@ -31,11 +32,8 @@ impl Memory for DryRun<'_> {
     }
 
     fn pack(&self, parts: &[&Tensor], _bias: Option<&[f32]>) -> Result<Weights, Error> {
-        Ok(unpacked(
-            parts[0].width(),
-            parts.iter().map(|part| part.rows()).sum(),
-            false,
-        ))
+        let outputs = parts.iter().map(|part| part.rows()).sum();
+        Ok(shape_only_weights(parts[0].width(), outputs, false))
     }
 
     fn pack_gated(
@@ -44,7 +42,7 @@ impl Memory for DryRun<'_> {
         _up: &Tensor,
         _bias: Option<&[f32]>,
     ) -> Result<Weights, Error> {
-        Ok(unpacked(gate.width(), gate.rows(), true))
+        Ok(shape_only_weights(gate.width(), gate.rows(), true))
     }
 
     fn kv_page_bytes(&self, shape: KvShape) -> usize {

@@ -13,19 +13,19 @@ pub trait Memory {
         DType::F32
     }
 
-    /// Reserves room for values that only pass between two operations, and so may be rounded as a product's inputs are.
-    /// Every operation takes either kind of matrix.
+    /// Reserves room for values that only pass between two operations, and so may be rounded as a
+    /// product's inputs are. Every operation takes either kind of matrix.
     fn activations(&self, capacity: usize) -> Result<Matrix, Error> {
         self.matrix(capacity)
     }
 
-    /// About what a tensor will take once it is packed.
+    /// Estimates the bytes that a tensor will take once it is packed.
     fn packed_bytes(&self, tensor: &Tensor) -> usize;
 
     /// Packs `parts` as one layer whose outputs are their rows, one part after another.
     fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights, Error>;
 
-    /// Packs both halves of a gated layer. `bias` holds the gate's, then the other's.
+    /// Packs both halves of a gated layer. `bias` holds the gate's, then the up projection's.
     fn pack_gated(
         &self,
         gate: &Tensor,
@@ -33,9 +33,11 @@ pub trait Memory {
         bias: Option<&[f32]>,
     ) -> Result<Weights, Error>;
 
+    /// The bytes of one page of the KV cache, over all layers.
     fn kv_page_bytes(&self, shape: KvShape) -> usize;
 
     fn kv_cache(&self, shape: KvShape, pages: usize) -> Result<KvCache, Error>;
 
+    /// Copies rows of `width` values from the host, and sets the shape of `out`.
     fn upload(&self, values: &[f32], width: usize, out: &mut Matrix);
 }

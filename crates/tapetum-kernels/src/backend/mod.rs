@@ -23,7 +23,8 @@ pub struct Capabilities {
     pub is_asynchronous: bool,
     /// Whether a row's result has the same bits whatever shares its batch.
     pub is_batch_invariant: bool,
-    /// It reads a layer's weights in about the time that it multiplies this many rows by them.
+    /// Up to this many rows, a product is bound by reading the weights, so more rows add little
+    /// time.
     pub memory_bound_rows: usize,
 }
 
@@ -42,6 +43,7 @@ pub trait Backend: Memory + Operations + std::any::Any + Send + Sync {
         None
     }
 
-    /// Replaces each part with the sum of all. There is one from each rank of this backend's device, in order.
+    /// Replaces each part with the sum of all. There is one from each rank of this backend's
+    /// device, in order.
     fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]);
 }

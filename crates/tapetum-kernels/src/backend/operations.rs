@@ -8,25 +8,28 @@ use crate::{Draw, DrawResult, PatchFormat, PatchSource, Position, Rotary, Tap};
 
 /// Fused operations on `[rows, width]` matrices.
 ///
-/// Operations take effect in order, though perhaps only by the next `download`. On the CPU an output row's bits depend
-/// only on its own inputs: never on the other rows, their number or the thread count.
-/// A shape that does not fit is a fault in the caller, and panics.
+/// Operations take effect in order, though perhaps only by the next `download`. On the CPU an
+/// output row's bits depend only on its own inputs: never on the other rows, their number or the
+/// thread count. A shape that does not fit is a fault in the caller, and panics.
 pub trait Operations {
     /// Copies a matrix to the host, in place of what `out` holds.
     fn download(&self, matrix: &Matrix, out: &mut Vec<f32>);
 
-    /// One row for each patch of each source, in order.
+    /// Writes one row for each patch of each source, in order.
     fn cut_patches(&self, sources: &[PatchSource<'_>], format: &PatchFormat, out: &mut Matrix);
 
-    /// Row `i` of `out` becomes the weighted sum of the rows of `table` that the `i`th run of `count` taps names.
+    /// Row `i` of `out` becomes the weighted sum of the rows of `table` that the `i`th run of
+    /// `count` taps names.
     fn blend_rows(&self, table: &Matrix, taps: &[Tap], count: usize, out: &mut Matrix);
 
-    /// Rows of an embedding table, times `scale`.
+    /// Writes the given rows of an embedding table, times `scale`.
     fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix);
 
+    /// Multiplies `input` by the weights, adds their bias, and then does what `finish` says.
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix);
 
-    /// `activation(left half) * right half`, for a gated layer whose sums needed more than its own product.
+    /// Computes `activation(left half) * right half` of each row. It serves a gated layer whose
+    /// sums get further terms after its own product, so that the activation cannot be fused.
     fn gate(&self, input: &Matrix, activation: Activation, out: &mut Matrix);
 
     fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix);
@@ -34,8 +37,8 @@ pub trait Operations {
     /// Normalises each head in `columns` on its own, in place. The norm's width is the head size.
     fn norm_heads(&self, matrix: &mut Matrix, columns: Range<usize>, norm: &Norm);
 
-    /// Normalises each of `groups` runs of columns over all the rows, which are one picture's pixels. This alone of
-    /// the operations mixes rows.
+    /// Normalises each of `groups` runs of columns over all the rows, which are one picture's
+    /// pixels. This alone of the operations mixes rows.
     fn norm_groups(
         &self,
         input: &Matrix,
@@ -45,14 +48,15 @@ pub trait Operations {
         out: &mut Matrix,
     );
 
-    /// One row for each position, in the form that [`Operations::rotate`] takes.
+    /// Writes one row for each position, in the form that [`Operations::rotate`] takes.
     fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix);
 
-    /// Rotary embedding of the first `heads` heads, in place. Value `i` of a head pairs with value `i + size / 2`.
-    /// A row of `angles` has a head's size: the cosines, then the sines.
+    /// Rotary embedding of the first `heads` heads, in place. Value `i` of a head pairs with value
+    /// `i + size / 2`. A row of `angles` has a head's size: the cosines, then the sines.
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix);
 
-    /// Attention within segments, whose query ranges are in order and do not overlap. Rows in none come out zero.
+    /// Attention within segments, whose query ranges are in order and do not overlap. `inputs` are
+    /// the queries, the keys and the values. Rows that are in no segment come out zero.
     fn attend(
         &self,
         inputs: [Columns<'_>; 3],
@@ -61,7 +65,8 @@ pub trait Operations {
         out: &mut Matrix,
     );
 
-    /// The same, for rows that attend to each other.
+    /// Like [`Operations::attend`], for self-attention whose queries, keys and values are in one
+    /// matrix.
     fn attend_fused(&self, fused: Fused<'_>, segments: &[Segment], out: &mut Matrix);
 
     /// Writes the rows' keys and values to the cache, then attends over the cache.
@@ -74,6 +79,7 @@ pub trait Operations {
         out: &mut Matrix,
     );
 
+    /// Copies one page's keys and values, in every layer.
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32);
 
     /// Row `i` of `out` becomes row `rows[i]` of `input`.
@@ -85,6 +91,6 @@ pub trait Operations {
     /// `out += input`
     fn add(&self, input: &Matrix, out: &mut Matrix);
 
-    /// One result for each draw. The logits are in f32, and stay as they are.
+    /// Gives one result for each draw. The logits must be in f32, and are not changed.
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>>;
 }

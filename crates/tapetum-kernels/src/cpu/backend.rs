@@ -1,4 +1,5 @@
-//! The [`Backend`] for one vector type: checks shapes, picks the storage format, and calls the kernels.
+//! The [`Backend`] for one vector type: checks shapes, picks the storage format, and calls the
+//! kernels.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -10,13 +11,14 @@ use super::format::{Bfloat16Pairs, Float32, with_format};
 use super::linear::Linear;
 use super::memory::{Arena, Disjoint, Region, values, values_mut};
 use super::pool::Pool;
-use super::quantized::{self, Kind, with_arithmetic};
+use super::quantized;
+use super::quantized::arithmetic::{Kind, with_arithmetic};
 use super::rows::{self, for_each_row};
-use super::simd::Simd;
 use super::weights::{self, Column, Encoding, Packed};
+use crate::blocks::Blocks;
 use crate::handles::Storage;
-use crate::quantized::Blocks;
 use crate::sampling::Sampler;
+use crate::simd::Simd;
 use crate::{
     Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused,
     Heads, KvCache, KvShape, Matrix, Memory, Norm, Operations, PAGE_TOKENS, PagedBatch,
@@ -30,6 +32,7 @@ pub struct CpuBackend<S> {
     dtype: DType,
     pool: Arc<Pool>,
     arena: Arena,
+    /// The buffer in which attention without a cache packs its keys and values.
     packed_keys: Mutex<Vec<CacheLine>>,
     sampler: Mutex<Sampler>,
 }
@@ -55,37 +58,42 @@ impl<S: Simd> CpuBackend<S> {
 
     fn rotate_fused(&self, fused: &mut Fused<'_>) {
         if let Some(angles) = fused.angles {
-            self.rotate(
-                fused.matrix,
-                fused.heads.query + fused.heads.key_value,
-                angles,
-            );
+            let rotated_heads = fused.heads.query + fused.heads.key_value;
+            self.rotate(fused.matrix, rotated_heads, angles);
         }
     }
 
+    /// Packs a layer whose output columns come from the rows of `parts`, in the order of `columns`.
     fn pack_columns(
         &self,
         parts: &[&Tensor],
-        columns: &[Column<'_>],
+        columns: &[Option<Column<'_>>],
         gated: bool,
     ) -> Result<Weights, Error> {
-        let (inputs, stored) = (parts[0].width(), parts[0].dtype());
+        let inputs = parts[0].width();
+        let stored = parts[0].dtype();
         assert!(parts.iter().all(|part| part.width() == inputs));
         // Widening is exact, so float32 leaves 16-bit weights as they are and reads half the bytes.
-        let keep = self.dtype == DType::F32 && parts.iter().all(|part| part.dtype() == stored);
-        let dtype = if keep { stored } else { self.dtype };
-        let (simd, pool, arena) = (self.simd, &self.pool, &self.arena);
-        let bytes = simd.multiplies_bytes()
-            && parts[0]
-                .quantized()
-                .is_some_and(|quantized| quantized.byte_inputs);
+        let keeps_stored_type =
+            self.dtype == DType::F32 && parts.iter().all(|part| part.dtype() == stored);
+        let dtype = if keeps_stored_type {
+            stored
+        } else {
+            self.dtype
+        };
+        let simd = self.simd;
+        let pool = &self.pool;
+        let arena = &self.arena;
         let packed = match Blocks::plan(parts) {
             Some(blocks) => {
+                let byte_inputs = parts[0]
+                    .quantized()
+                    .is_some_and(|quantized| quantized.byte_inputs);
                 let kind = Kind::choose(
                     blocks.code,
-                    self.dtype == DType::F32,
+                    self.dtype,
                     simd.multiplies_bytes(),
-                    bytes,
+                    byte_inputs,
                 );
                 with_arithmetic!(kind, |A| quantized::pack::<S, A>(
                     pool, arena, columns, blocks, kind
@@ -121,11 +129,10 @@ impl<S: Simd> Backend for CpuBackend<S> {
         } else {
             ""
         };
+        let plural = if threads == 1 { "" } else { "s" };
         format!(
-            "CPU ({}{vnni}, {threads} thread{}), {}",
-            self.name,
-            if threads == 1 { "" } else { "s" },
-            self.dtype
+            "CPU ({}{vnni}, {threads} thread{plural}), {}",
+            self.name, self.dtype
         )
     }
 
@@ -143,40 +150,43 @@ impl<S: Simd> Backend for CpuBackend<S> {
 
     fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
         let ((_, total), others) = parts.split_first_mut().expect("there is a rank");
-        others.iter().for_each(|(_, part)| self.add(part, total));
-        others
-            .iter_mut()
-            .for_each(|(_, part)| values_mut(part).copy_from_slice(values(total)));
+        for (_, part) in others.iter() {
+            self.add(part, total);
+        }
+        for (_, part) in others {
+            values_mut(part).copy_from_slice(values(total));
+        }
     }
 }
 
 impl<S: Simd> Memory for CpuBackend<S> {
     fn matrix(&self, capacity: usize) -> Result<Matrix, Error> {
-        Ok(Matrix::new(
-            capacity,
-            Storage::new(Region::reserve(capacity * 4)?.with_huge_pages()),
-        ))
+        let region = Region::reserve(capacity * size_of::<f32>())?.with_huge_pages();
+        Ok(Matrix::new(capacity, Storage::new(region)))
     }
 
     fn packed_bytes(&self, tensor: &Tensor) -> usize {
         let count = tensor.rows() * tensor.width();
         match tensor.precision() {
             Precision::Float(dtype) => count * dtype.bytes().min(self.dtype.bytes()),
-            // A row that is not a whole number of the largest blocks often takes those of half the size.
             Precision::Codes(code, group) => {
-                count * code.bits() / 8 + count / group.min(Blocks::LARGEST / 2) * 6
+                // A row that is not a whole number of the largest blocks often takes blocks of half
+                // that size.
+                let num_blocks = count / group.min(Blocks::MAX_SIZE / 2);
+                // Each block has a factor in f32 and a zero in bf16.
+                count * code.bits() / 8 + num_blocks * 6
             }
         }
     }
 
     fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights, Error> {
-        let rows = parts
-            .iter()
-            .flat_map(|&part| (0..part.rows()).map(move |row| (part, row)));
-        let columns: Vec<Column<'_>> = rows
-            .enumerate()
-            .map(|(index, (part, row))| Some((part, row, bias.map_or(0.0, |bias| bias[index]))))
-            .collect();
+        let mut columns = Vec::new();
+        for &tensor in parts {
+            for row in 0..tensor.rows() {
+                let bias = bias.map_or(0.0, |bias| bias[columns.len()]);
+                columns.push(Some(Column { tensor, row, bias }));
+            }
+        }
         self.pack_columns(parts, &columns, false)
     }
 
@@ -188,20 +198,17 @@ impl<S: Simd> Memory for CpuBackend<S> {
     ) -> Result<Weights, Error> {
         let outputs = gate.rows();
         assert_eq!(outputs, up.rows());
+        // Each strip holds one vector of gates, and then the same outputs of the up projection.
         let column = |index: usize| {
-            let (half, row) = (
-                index / S::LANES % 2,
-                index / (2 * S::LANES) * S::LANES + index % S::LANES,
-            );
-            (row < outputs).then(|| {
-                (
-                    [gate, up][half],
-                    row,
-                    bias.map_or(0.0, |bias| bias[half * outputs + row]),
-                )
+            let half = index / S::LANES % 2;
+            let row = index / (2 * S::LANES) * S::LANES + index % S::LANES;
+            (row < outputs).then(|| Column {
+                tensor: [gate, up][half],
+                row,
+                bias: bias.map_or(0.0, |bias| bias[half * outputs + row]),
             })
         };
-        let columns: Vec<Column<'_>> = (0..2 * outputs.next_multiple_of(S::LANES))
+        let columns: Vec<_> = (0..2 * outputs.next_multiple_of(S::LANES))
             .map(column)
             .collect();
         self.pack_columns(&[gate, up], &columns, true)
@@ -254,9 +261,9 @@ impl<S: Simd> Operations for CpuBackend<S> {
             row.fill(0.0);
             for tap in &taps[index * count..][..count] {
                 let entry = &values(table)[tap.row as usize * width..][..width];
-                row.iter_mut()
-                    .zip(entry)
-                    .for_each(|(sum, value)| *sum += value * tap.weight);
+                for (sum, value) in row.iter_mut().zip(entry) {
+                    *sum += value * tap.weight;
+                }
             }
         });
     }
@@ -305,12 +312,8 @@ impl<S: Simd> Operations for CpuBackend<S> {
         let width = input.width();
         out.reshape(input.rows(), width / 2);
         for_each_row(&self.pool, values_mut(out), width / 2, |index, row| {
-            rows::gate(
-                self.simd,
-                &values(input)[index * width..][..width],
-                activation,
-                row,
-            );
+            let input = &values(input)[index * width..][..width];
+            rows::gate(self.simd, input, activation, row);
         });
     }
 
@@ -325,7 +328,8 @@ impl<S: Simd> Operations for CpuBackend<S> {
     }
 
     fn norm_heads(&self, matrix: &mut Matrix, columns: Range<usize>, norm: &Norm) {
-        let (width, size) = (matrix.width(), norm.scale.width());
+        let width = matrix.width();
+        let size = norm.scale.width();
         assert!(columns.len().is_multiple_of(size));
         for_each_row(&self.pool, values_mut(matrix), width, |_, row| {
             for (index, head) in row[columns.clone()].chunks_mut(size).enumerate() {
@@ -347,36 +351,26 @@ impl<S: Simd> Operations for CpuBackend<S> {
         let (factors, offsets) = rows::group_transform(values(input), groups, norm);
         out.reshape(input.rows(), width);
         for_each_row(&self.pool, values_mut(out), width, |index, row| {
-            rows::transform(
-                self.simd,
-                &values(input)[index * width..],
-                &factors,
-                &offsets,
-                activation,
-                row,
-            );
+            let input = &values(input)[index * width..];
+            rows::transform(self.simd, input, &factors, &offsets, activation, row);
         });
     }
 
     fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix) {
-        out.reshape(positions.len(), 2 * rotary.pairs);
-        for_each_row(
-            &self.pool,
-            values_mut(out),
-            2 * rotary.pairs,
-            |index, row| rotary.angles(positions[index], row),
-        );
+        let width = 2 * rotary.pairs;
+        out.reshape(positions.len(), width);
+        for_each_row(&self.pool, values_mut(out), width, |index, row| {
+            rotary.angles(positions[index], row);
+        });
     }
 
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix) {
-        let (width, size) = (matrix.width(), angles.width());
+        let width = matrix.width();
+        let size = angles.width();
         assert_eq!(matrix.rows(), angles.rows());
         for_each_row(&self.pool, values_mut(matrix), width, |index, row| {
-            rows::rotate(
-                self.simd,
-                &mut row[..heads * size],
-                &values(angles)[index * size..][..size],
-            );
+            let angles = &values(angles)[index * size..][..size];
+            rows::rotate(self.simd, &mut row[..heads * size], angles);
         });
     }
 
@@ -393,14 +387,14 @@ impl<S: Simd> Operations for CpuBackend<S> {
             heads,
             segments,
         };
-        let room = &mut self
+        let buffer = &mut self
             .packed_keys
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         if self.uses_pairs() {
-            attention.run::<Bfloat16Pairs>(&self.pool, room, out);
+            attention.run::<Bfloat16Pairs>(&self.pool, buffer, out);
         } else {
-            attention.run::<Float32>(&self.pool, room, out);
+            attention.run::<Float32>(&self.pool, buffer, out);
         }
     }
 
@@ -418,7 +412,8 @@ impl<S: Simd> Operations for CpuBackend<S> {
         out: &mut Matrix,
     ) {
         self.rotate_fused(&mut fused);
-        // Never in pairs: a pair of tokens would tie a row's bits to whether its neighbour is written yet.
+        // The cache never holds bf16 pairs. A pair of tokens would tie a row's bits to whether its
+        // neighbour is written yet.
         let attention = Paged {
             simd: self.simd,
             fused: fused.matrix,
@@ -431,13 +426,12 @@ impl<S: Simd> Operations for CpuBackend<S> {
     }
 
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
-        let (from, to, bytes) = (from as usize, to as usize, self.kv_page_bytes(cache.shape));
+        let from = from as usize;
+        let to = to as usize;
+        let bytes = self.kv_page_bytes(cache.shape);
         assert!(from < cache.pages && to < cache.pages);
-        cache
-            .storage
-            .get_mut::<Region>()
-            .values_mut::<u8>()
-            .copy_within(from * bytes..(from + 1) * bytes, to * bytes);
+        let stored = cache.storage.get_mut::<Region>().values_mut::<u8>();
+        stored.copy_within(from * bytes..(from + 1) * bytes, to * bytes);
     }
 
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {
@@ -478,11 +472,7 @@ impl<S: Simd> Operations for CpuBackend<S> {
         let mut sampler = self.sampler.lock().unwrap_or_else(PoisonError::into_inner);
         let row_of =
             |draw: &Draw| &values(logits)[draw.row as usize * logits.width()..][..logits.width()];
-        Pending::ready(
-            draws
-                .iter()
-                .map(|draw| sampler.draw(row_of(draw), draw))
-                .collect(),
-        )
+        let results = draws.iter().map(|draw| sampler.draw(row_of(draw), draw));
+        Pending::ready(results.collect())
     }
 }

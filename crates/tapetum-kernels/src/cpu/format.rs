@@ -1,22 +1,25 @@
 //! How the right-hand side of a product lies in memory: weights, keys and values alike.
 //!
-//! It is cut into *strips* of two vectors' worth of columns. A strip is contiguous along the sum, so the inner
-//! loop reads one stream. One *step* of a strip is what one round of multiply-adds consumes.
+//! It is cut into *strips* of two vectors' worth of columns. A strip is contiguous along the sum,
+//! so the inner loop reads one stream. One *step* of a strip is what one round of multiply-adds
+//! consumes.
 
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::simd::Simd;
 use crate::DType;
+use crate::simd::Simd;
 
+/// The number of columns in a strip.
 pub const fn strip_width<S: Simd>() -> usize {
     2 * S::LANES
 }
 
+/// A stored type, with its order within a strip and the instructions that multiply it.
 pub trait Format: 'static {
     type Value: Pod + Send + Sync;
     const DTYPE: DType;
-    /// Terms of the sum in one step.
+    /// The number of terms of the sum in one step.
     const TERMS: usize = 1;
 
     fn round(value: f32) -> Self::Value;
@@ -29,12 +32,14 @@ pub trait Format: 'static {
         term * strip_width::<S>() + column
     }
 
-    /// Values in a strip whose sum has `terms` terms.
+    /// The number of stored values in a strip whose sum has `terms` terms.
     #[inline(always)]
     fn strip_length<S: Simd>(terms: usize) -> usize {
         terms.next_multiple_of(Self::TERMS) * strip_width::<S>()
     }
 
+    /// Loads one step as two vectors.
+    ///
     /// # Safety
     /// One step must be readable.
     unsafe fn load_step<S: Simd>(simd: S, step: *const Self::Value) -> [S::Vector; 2];
@@ -49,7 +54,7 @@ pub trait Format: 'static {
         simd.mul_add(left, right, sums)
     }
 
-    /// Turns a row of the left-hand side into one word a step, in place.
+    /// Converts a row of the left-hand side in place, so that it has one 32-bit word for each step.
     #[inline(always)]
     fn prepare_row<S: Simd>(_: S, _: &mut [f32]) {}
 }
@@ -174,16 +179,16 @@ impl Format for Bfloat16Pairs {
     fn prepare_row<S: Simd>(simd: S, row: &mut [f32]) {
         for first in (0..row.len()).step_by(2 * S::LANES) {
             let second = (first + S::LANES).min(row.len());
-            let pairs = simd.round_to_pairs(
-                simd.read(&row[first..], 0.0),
-                simd.read(&row[second..], 0.0),
-            );
+            let low = simd.read(&row[first..], 0.0);
+            let high = simd.read(&row[second..], 0.0);
+            let pairs = simd.round_to_pairs(low, high);
             simd.write(&mut row[first / 2..], pairs);
         }
     }
 }
 
-/// Evaluates `$body` with `$format` naming the format for a type, in pairs if `$pairs` and the type is bf16.
+/// Evaluates `$body` with `$format` naming the format for a type, in pairs if `$pairs` and the type
+/// is bf16.
 macro_rules! with_format {
     ($dtype:expr, $pairs:expr, |$format:ident| $body:expr) => {
         match $dtype {

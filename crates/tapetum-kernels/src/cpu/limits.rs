@@ -1,12 +1,12 @@
-//! What the hardware can do at best, measured, for benchmarks to compare with.
+//! Measures the hardware's peak arithmetic and memory bandwidth, for benchmarks to compare with.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use super::memory::Region;
 use super::pool::Pool;
-use super::simd::Simd;
 use crate::Error;
+use crate::simd::Simd;
 
 /// The best of several tries, since anything else on the machine only slows one down.
 fn shortest_seconds(work: impl Fn()) -> f64 {
@@ -18,6 +18,7 @@ fn shortest_seconds(work: impl Fn()) -> f64 {
     (0..8).map(time).fold(f64::MAX, f64::min)
 }
 
+/// The rate of multiply-adds from registers, on all threads, in GFLOP/s.
 pub fn peak<S: Simd>(simd: S, pool: &Pool) -> f64 {
     const ROUNDS: usize = 10_000_000;
     const CHAINS: usize = 12;
@@ -49,16 +50,17 @@ pub fn peak<S: Simd>(simd: S, pool: &Pool) -> f64 {
     (pool.threads() * ROUNDS * CHAINS * flops_per_instruction) as f64 / seconds / 1e9
 }
 
-/// The best rate over one to eight streams a thread, in a buffer far larger than any cache.
+/// The rate of reading memory, in GB/s. It is the best over one to eight streams for each thread,
+/// in a buffer far larger than any cache.
 pub fn bandwidth<S: Simd>(simd: S, pool: &Pool) -> Result<f64, Error> {
     const LINE_VALUES: usize = 16;
     let mut region = Region::reserve(1 << 30)?.with_huge_pages();
     region.values_mut::<f32>().fill(1.0);
     let values = region.values::<f32>();
     let rate = |streams: usize| {
-        // An odd number of lines, so that the streams do not share cache sets.
-        let length =
-            ((values.len() / pool.threads() / streams / LINE_VALUES - 2) | 1) * LINE_VALUES;
+        // A stream has an odd number of lines, so that the streams do not share cache sets.
+        let lines = (values.len() / pool.threads() / streams / LINE_VALUES - 2) | 1;
+        let length = lines * LINE_VALUES;
         let seconds = shortest_seconds(|| {
             pool.run(pool.threads(), |task, _| {
                 let part = &values[task * streams * length..][..streams * length];

@@ -1,37 +1,43 @@
-//! Linear layers: blocking for the caches, sharing among threads, and the fused bias, activation and residual.
+//! Linear layers: blocking for the caches, sharing among threads, and the fused bias, activation
+//! and residual.
 
 use std::ops::Range;
 
 use super::format::{Format, strip_width};
-use super::math::activate;
 use super::memory::Disjoint;
 use super::pool::Pool;
 use super::prefetch::Upcoming;
 use super::product::{LEFT_STRIDE, MAX_TERMS, Product, TILE_ROWS, WIDENED_STEPS, keeps_widened};
-use super::quantized::{self, Arithmetic};
-use super::simd::Simd;
+use super::quantized::QuantizedProduct;
+use super::quantized::arithmetic::Arithmetic;
 use super::weights::Packed;
-use crate::quantized::Blocks;
+use crate::blocks::Blocks;
+use crate::simd::Simd;
+use crate::simd::math::activate;
 use crate::{Activation, Finish, Weights};
 
-/// A task's rows, terms and columns. Its left-hand side stays in the second-level cache while the strips go by.
+/// These three bound a task's rows, steps and columns, so that its left-hand side stays in the
+/// second-level cache while the strips go by.
 const BLOCK_ROWS: usize = 16 * TILE_ROWS;
 const BLOCK_STEPS: usize = 384;
 const BLOCK_COLUMNS: usize = 768;
-/// Up to here a product waits on memory, and long unbroken runs of weights matter more than the caches do.
+/// Up to this many rows a product is bound by memory, and long unbroken runs of weights matter more
+/// than the caches do.
 const STREAMING_ROWS: usize = 4 * TILE_ROWS;
-/// With more rows, small tasks let the threads end together.
+/// Above [`STREAMING_ROWS`], the work is cut into small tasks so that the threads end together.
 const TASKS_PER_THREAD: usize = 8;
 
 /// The `index`th of `parts` near-equal parts of `0..total`, cut at multiples of `unit`.
-fn share(total: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+fn split_evenly(total: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
     let edge = |index: usize| (total.div_ceil(unit) * index / parts * unit).min(total);
     edge(index)..edge(index + 1)
 }
 
-/// Sums some rows over some strips. It is given room for the left-hand side, and the sums to write.
+/// `accumulate(rows, strips, left, sums)` writes the products of some rows with some strips to
+/// `sums`. `left` is room for the prepared left-hand side.
 type Accumulate<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [f32], &mut [f32]) + Sync + 'a;
 
+/// One call of a linear layer.
 pub struct Linear<'a, S> {
     pub simd: S,
     pub input: &'a [f32],
@@ -54,35 +60,35 @@ impl<S: Simd> Linear<'_, S> {
     pub fn run_quantized<A: Arithmetic>(&self, pool: &Pool, blocks: &Blocks) {
         self.in_blocks(pool, &|rows, strips, left, sums| {
             let width = self.weights.inputs;
-            let input = (&self.input[rows.start * width..rows.end * width], width);
-            let outputs = self.upcoming_outputs(&rows, &strips);
-            quantized::accumulate::<S, A>(
-                self.simd,
-                input,
-                (self.packed(), blocks),
+            QuantizedProduct {
+                input: &self.input[rows.start * width..rows.end * width],
+                width,
+                packed: self.packed(),
+                blocks,
+                outputs: self.upcoming_outputs(&rows, &strips),
                 strips,
                 left,
                 sums,
-                outputs,
-            );
+            }
+            .run::<S, A>(self.simd);
         });
     }
 
+    /// Cuts the output into blocks of rows and strips. Each is one task, which accumulates its sums
+    /// and then finishes them.
     fn in_blocks(&self, pool: &Pool, accumulate: &Accumulate<'_>) {
-        let (rows, strips, threads) = (
-            self.input.len() / self.weights.inputs,
-            self.packed().strips,
-            pool.threads(),
-        );
+        let rows = self.input.len() / self.weights.inputs;
+        let strips = self.packed().strips;
+        let threads = pool.threads();
         let row_parts = rows.div_ceil(BLOCK_ROWS);
-        let wanted = if rows > STREAMING_ROWS {
+        let wanted_tasks = if rows > STREAMING_ROWS {
             TASKS_PER_THREAD * threads
         } else {
             threads
         };
-        let mut strip_parts = (strips * strip_width::<S>())
-            .div_ceil(BLOCK_COLUMNS)
-            .max(wanted.div_ceil(row_parts.max(1)));
+        let parts_for_cache = (strips * strip_width::<S>()).div_ceil(BLOCK_COLUMNS);
+        let parts_for_threads = wanted_tasks.div_ceil(row_parts.max(1));
+        let mut strip_parts = parts_for_cache.max(parts_for_threads);
         if row_parts == 1 {
             strip_parts = strip_parts.next_multiple_of(threads);
         }
@@ -90,14 +96,15 @@ impl<S: Simd> Linear<'_, S> {
         let unit = rows.clamp(1, 2);
         let strip_parts = strip_parts.min(strips.div_ceil(unit));
         pool.run(row_parts * strip_parts, |task, scratch| {
-            let rows = share(rows, TILE_ROWS, row_parts, task % row_parts);
-            let strips = share(strips, unit, strip_parts, task / row_parts);
+            let rows = split_evenly(rows, TILE_ROWS, row_parts, task % row_parts);
+            let strips = split_evenly(strips, unit, strip_parts, task / row_parts);
             let (left, sums) = scratch.split_at_mut(rows.len() * LEFT_STRIDE);
             accumulate(rows.clone(), strips.clone(), left, sums);
             self.finish_block(rows, strips, sums);
         });
     }
 
+    /// The [`Accumulate`] of float weights, which goes through the terms a block at a time.
     fn accumulate<F: Format>(
         &self,
         rows: Range<usize>,
@@ -105,11 +112,10 @@ impl<S: Simd> Linear<'_, S> {
         left: &mut [f32],
         sums: &mut [f32],
     ) {
-        let (simd, inputs) = (self.simd, self.weights.inputs);
-        let (strip_stride, sums_stride) = (
-            F::strip_length::<S>(inputs),
-            strips.len() * strip_width::<S>(),
-        );
+        let simd = self.simd;
+        let inputs = self.weights.inputs;
+        let strip_stride = F::strip_length::<S>(inputs);
+        let sums_stride = strips.len() * strip_width::<S>();
         let right = &self.packed().values.values::<F::Value>()[strips.start * strip_stride..];
         let block_steps = if keeps_widened::<S, F>() {
             WIDENED_STEPS
@@ -135,33 +141,24 @@ impl<S: Simd> Linear<'_, S> {
                     }
                 },
             );
-            let (right, steps) = (
-                &right[F::strip_length::<S>(first)..],
-                terms.div_ceil(F::TERMS),
-            );
-            let upcoming = match first + terms {
-                next if next < inputs => {
-                    let length = block_terms.min(inputs - next);
-                    Upcoming::rows(
-                        &self.input[rows.start * inputs + next],
-                        rows.len(),
-                        inputs,
-                        length,
-                    )
-                }
-                _ => self.upcoming_outputs(&rows, &strips),
+            let next_term = first + terms;
+            let upcoming = if next_term < inputs {
+                let next_input = &self.input[rows.start * inputs + next_term];
+                let next_terms = block_terms.min(inputs - next_term);
+                Upcoming::rows(next_input, rows.len(), inputs, next_terms)
+            } else {
+                self.upcoming_outputs(&rows, &strips)
             };
-            let (rows, strips, carry) = (rows.len(), strips.len(), first > 0);
             Product::<F> {
-                rows,
-                strips,
-                steps,
+                rows: rows.len(),
+                strips: strips.len(),
+                steps: terms.div_ceil(F::TERMS),
                 left,
-                right,
+                right: &right[F::strip_length::<S>(first)..],
                 strip_stride,
                 sums,
                 sums_stride,
-                carry,
+                carry: first > 0,
                 widened,
                 upcoming,
             }
@@ -169,8 +166,10 @@ impl<S: Simd> Linear<'_, S> {
         }
     }
 
+    /// The outputs that a block is about to write, for its last product to prefetch.
     fn upcoming_outputs(&self, rows: &Range<usize>, strips: &Range<usize>) -> Upcoming {
-        let (columns, outputs) = (self.columns(strips), self.weights.outputs);
+        let columns = self.columns(strips);
+        let outputs = self.weights.outputs;
         Upcoming::rows(
             self.out.address(rows.start * outputs + columns.start),
             rows.len(),
@@ -189,8 +188,10 @@ impl<S: Simd> Linear<'_, S> {
         strips.start * per_strip..(strips.end * per_strip).min(self.weights.outputs)
     }
 
+    /// Adds the bias to a block's sums, applies the [`Finish`], and writes the outputs.
     fn finish_block(&self, rows: Range<usize>, strips: Range<usize>, sums: &[f32]) {
-        let (simd, Weights { outputs, gated, .. }) = (self.simd, self.weights);
+        let simd = self.simd;
+        let Weights { outputs, gated, .. } = self.weights;
         let bias =
             &self.packed().bias[strips.start * strip_width::<S>()..strips.end * strip_width::<S>()];
         let columns = self.columns(&strips);

@@ -12,7 +12,8 @@ pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 const ARENA_CHUNK: usize = 32 * HUGE_PAGE;
 
-/// glibc gives threads up to eight heaps a core and each keeps its own high-water mark, so a server's memory creeps.
+/// Limits glibc to two heaps. By default it gives threads up to eight heaps for each core, and each
+/// keeps its own high-water mark, so a server's memory creeps upwards.
 pub fn limit_allocator_arenas() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
@@ -35,7 +36,7 @@ pub struct Region {
 impl Region {
     pub fn reserve(bytes: usize) -> Result<Self, Error> {
         let bytes = bytes.max(1).next_multiple_of(CACHE_LINE);
-        // Room to start on a huge page's boundary.
+        // A large region starts on a huge page's boundary, for which the mapping has extra room.
         let alignment = if bytes >= HUGE_PAGE {
             HUGE_PAGE
         } else {
@@ -53,7 +54,8 @@ impl Region {
         })
     }
 
-    /// Fewer TLB misses and page faults. Only a hint: the memory works the same without.
+    /// Asks for huge pages, which mean fewer TLB misses and page faults. It is only a hint, and the
+    /// memory works the same without them.
     pub fn with_huge_pages(self) -> Self {
         #[cfg(target_os = "linux")]
         let _ = self.mapping.advise(memmap2::Advice::HugePage);
@@ -61,7 +63,8 @@ impl Region {
     }
 
     pub fn values<T: Pod>(&self) -> &[T] {
-        // SAFETY: the range lies in the mapping, is aligned to a cache line, and belongs to this region alone.
+        // SAFETY: the range lies in the mapping, is aligned to a cache line, and belongs to this
+        // region alone.
         unsafe {
             std::slice::from_raw_parts(
                 self.mapping.as_ptr().add(self.offset).cast(),
@@ -103,6 +106,7 @@ impl Arena {
     }
 }
 
+/// The values of a matrix that this backend made.
 pub fn values(matrix: &Matrix) -> &[f32] {
     &matrix.storage.get::<Region>().values()[..matrix.rows() * matrix.width()]
 }
@@ -112,7 +116,7 @@ pub fn values_mut(matrix: &mut Matrix) -> &mut [f32] {
     &mut matrix.storage.get_mut::<Region>().values_mut()[..count]
 }
 
-/// An output that the tasks of one job write in disjoint parts.
+/// An output that the tasks of one parallel loop write in disjoint parts.
 pub struct Disjoint<'a, T> {
     start: *mut T,
     length: usize,
@@ -131,7 +135,7 @@ impl<'a, T> Disjoint<'a, T> {
         }
     }
 
-    /// For hints to the caches.
+    /// An element's address, which is only for prefetching.
     pub fn address(&self, index: usize) -> *const T {
         self.start.wrapping_add(index)
     }

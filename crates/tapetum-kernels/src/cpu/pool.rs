@@ -1,4 +1,5 @@
-//! Persistent worker threads. They spin between the operations of a step, and park when the engine is idle.
+//! Persistent worker threads. They spin between the operations of a step, and park when the engine
+//! is idle.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -10,21 +11,26 @@ use std::time::{Duration, Instant};
 use super::memory::Region;
 use crate::Error;
 
-/// Each thread's own working values.
+/// The number of f32 values in each thread's scratch buffer.
 pub const SCRATCH_VALUES: usize = 1 << 19;
-/// Longer than the pause between two decode steps, so that a stream never waits for a wake-up.
+/// How long an idle worker spins. It is longer than the pause between two decode steps, so that a
+/// stream never waits for a wake-up.
 const PARK_AFTER: Duration = Duration::from_millis(2);
 
-struct Job<'a> {
+/// One call of [`Pool::run`].
+struct ParallelLoop<'a> {
     tasks: usize,
     work: &'a (dyn Fn(usize, &mut [f32]) + Sync),
 }
 
 #[derive(Default)]
 struct Shared {
-    /// Valid for whoever has claimed a task and not yet finished it.
-    job: AtomicPtr<()>,
+    /// Points to the current [`ParallelLoop`]. It is valid for a thread that has claimed a task and
+    /// not yet finished it.
+    current: AtomicPtr<()>,
+    /// The number of tasks that no thread has started.
     unclaimed: AtomicUsize,
+    /// The number of tasks that have not ended, whether started or not.
     unfinished: AtomicUsize,
     panicked: AtomicBool,
     closed: AtomicBool,
@@ -34,13 +40,13 @@ impl Shared {
     /// Runs tasks until none is left to claim, and says whether there were any.
     fn drain(&self, scratch: &mut [f32]) -> bool {
         let mut worked = false;
-        while let Ok(left) = self
-            .unclaimed
-            .fetch_update(AcqRel, Acquire, |left| left.checked_sub(1))
-        {
-            // SAFETY: `run` published the job before the count, and keeps it alive until this task is finished.
-            let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
-            if catch_unwind(AssertUnwindSafe(|| (job.work)(job.tasks - left, scratch))).is_err() {
+        let claim = |count: usize| count.checked_sub(1);
+        while let Ok(unclaimed) = self.unclaimed.fetch_update(AcqRel, Acquire, claim) {
+            // SAFETY: `run` published the loop before the count, and keeps it alive until this task
+            // is finished.
+            let current = unsafe { &*self.current.load(Relaxed).cast::<ParallelLoop<'_>>() };
+            let task = current.tasks - unclaimed;
+            if catch_unwind(AssertUnwindSafe(|| (current.work)(task, scratch))).is_err() {
                 self.panicked.store(true, Relaxed);
             }
             self.unfinished.fetch_sub(1, Release);
@@ -49,6 +55,7 @@ impl Shared {
         worked
     }
 
+    /// A worker thread's loop, which ends when the pool is dropped.
     fn serve(&self, scratch: &mut [f32]) {
         let mut last_work = Instant::now();
         while !self.closed.load(Acquire) {
@@ -64,7 +71,8 @@ impl Shared {
     }
 }
 
-/// Spins for some microseconds, then lets another thread (the HTTP server's, or a preempted worker) have the core.
+/// Spins for some microseconds, then lets another thread (the HTTP server's, or a preempted worker)
+/// have the core.
 fn pause_until(ready: impl Fn() -> bool) {
     for _ in 0..512 {
         if ready() {
@@ -78,7 +86,8 @@ fn pause_until(ready: impl Fn() -> bool) {
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// Holding this is the right to publish a job.
+    /// The calling thread's scratch buffer. Its lock also lets only one parallel loop run at a
+    /// time.
     caller_scratch: Mutex<Region>,
 }
 
@@ -92,13 +101,13 @@ impl Pool {
             caller_scratch: Mutex::new(scratch()?),
         };
         for index in 1..threads {
-            let (shared, mut scratch) = (Arc::clone(&pool.shared), scratch()?);
+            let shared = Arc::clone(&pool.shared);
+            let mut scratch = scratch()?;
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
-            let worker = builder.spawn(move || shared.serve(scratch.values_mut()));
-            pool.workers
-                .push(worker.map_err(|error| {
-                    Error::Device(format!("could not start a thread: {error}"))
-                })?);
+            let worker = builder
+                .spawn(move || shared.serve(scratch.values_mut()))
+                .map_err(|error| Error::Device(format!("could not start a thread: {error}")))?;
+            pool.workers.push(worker);
         }
         Ok(pool)
     }
@@ -107,7 +116,8 @@ impl Pool {
         self.workers.len() + 1
     }
 
-    /// Calls `work(task, scratch)` for each task, on whichever thread is free. A sleeping worker delays nothing.
+    /// Calls `work(task, scratch)` for each task, on whichever thread is free. A sleeping worker
+    /// delays nothing.
     pub fn run(&self, tasks: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
         let mut scratch = self
             .caller_scratch
@@ -116,16 +126,16 @@ impl Pool {
         if tasks == 1 {
             return work(0, scratch.values_mut());
         }
-        let (shared, job) = (&*self.shared, Job { tasks, work: &work });
+        let shared = &*self.shared;
+        let current = ParallelLoop { tasks, work: &work };
         shared
-            .job
-            .store((&raw const job).cast_mut().cast(), Relaxed);
+            .current
+            .store((&raw const current).cast_mut().cast(), Relaxed);
         shared.unfinished.store(tasks, Relaxed);
         shared.unclaimed.store(tasks, Release);
-        self.workers
-            .iter()
-            .take(tasks)
-            .for_each(|worker| worker.thread().unpark());
+        for worker in self.workers.iter().take(tasks) {
+            worker.thread().unpark();
+        }
         shared.drain(scratch.values_mut());
         while shared.unfinished.load(Acquire) > 0 {
             pause_until(|| shared.unfinished.load(Relaxed) == 0);

@@ -1,15 +1,16 @@
-//! Asking the caches for memory before it is needed. These addresses are hints, and are never read through.
+//! Software prefetching. The addresses here are only hints, and are never dereferenced.
 
 use super::memory::CACHE_LINE;
-use super::simd::Simd;
+use crate::simd::Simd;
 
-/// How far ahead of its reading a tile asks for a strip that is read once, in bytes.
+/// How far ahead of its reads a tile prefetches a strip that is read only once, in bytes.
 pub const STREAM_AHEAD: usize = 1024;
 
+/// The next address to prefetch, which moves on by a fixed stride.
 #[derive(Clone, Copy)]
 pub struct Cursor {
     pub at: *const u8,
-    /// In bytes.
+    /// The stride, in bytes.
     pub advance: usize,
 }
 
@@ -22,14 +23,19 @@ impl Cursor {
     }
 }
 
-/// Rows that a product's caller will need next. The tiles ask for them a line at a time, between their multiply-adds.
+/// Rows that a product's caller will need next. The tiles prefetch them a line at a time, between
+/// their multiply-adds.
 #[derive(Clone, Copy)]
 pub struct Upcoming {
+    /// The start of the current row.
     row: *const u8,
+    /// The number of rows that remain, with the current one.
     rows: usize,
-    /// These three are in bytes.
+    /// The bytes from one row to the next.
     stride: usize,
+    /// The bytes to prefetch in each row.
     length: usize,
+    /// The bytes of the current row that cursors have covered.
     taken: usize,
 }
 
@@ -56,14 +62,13 @@ impl Upcoming {
                 advance: 0,
             };
         }
-        let (at, bytes) = (
-            self.row.wrapping_add(self.taken),
-            (self.length - self.taken).min(moves * CACHE_LINE),
-        );
+        let at = self.row.wrapping_add(self.taken);
+        let bytes = (self.length - self.taken).min(moves * CACHE_LINE);
         self.taken += bytes;
         if self.taken == self.length {
-            (self.row, self.rows, self.taken) =
-                (self.row.wrapping_add(self.stride), self.rows - 1, 0);
+            self.row = self.row.wrapping_add(self.stride);
+            self.rows -= 1;
+            self.taken = 0;
         }
         Cursor {
             at,
@@ -72,16 +77,18 @@ impl Upcoming {
     }
 }
 
+/// Prefetches every line of `values` into the first-level cache.
 #[inline(always)]
 pub fn request<S: Simd, T>(simd: S, values: &[T]) {
     let start = values.as_ptr().cast::<u8>();
-    (0..size_of_val(values))
-        .step_by(CACHE_LINE)
-        .for_each(|line| simd.prefetch(start.wrapping_add(line)));
+    for line in (0..size_of_val(values)).step_by(CACHE_LINE) {
+        simd.prefetch(start.wrapping_add(line));
+    }
 }
 
-/// Evaluates `$body` with `$count` as the number of the `$left` strips that one row should read side by side. Memory
-/// gives a thread a third more in eight streams than in one, so they are as many as the registers hold.
+/// Evaluates `$body` with the constant `$count` set to the number of strips that a single row
+/// should read side by side, when `$left` strips remain. Memory gives a thread a third more
+/// bandwidth in eight streams than in one, so the count is as large as the registers allow.
 macro_rules! with_streams {
     ($simd:ty, $left:expr, |$count:ident| $body:expr) => {
         if const { <$simd>::LANES == 16 && !<$simd>::IS_PORTABLE } {

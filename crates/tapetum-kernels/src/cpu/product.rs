@@ -1,39 +1,43 @@
 //! The register-tiled product under every linear layer and both halves of attention.
 //!
-//! Each output is one accumulator that takes its terms in order. So its bits do not depend on the tile that
-//! computes it, nor on where the sum is cut into blocks.
+//! Each output is one accumulator that takes its terms in order. So its bits do not depend on the
+//! tile that computes it, nor on where the sum is cut into blocks.
 
 use super::format::{Float32, Format, strip_width};
 use super::memory::CACHE_LINE;
 use super::prefetch::{Cursor, STREAM_AHEAD, Upcoming, with_streams};
-use super::simd::Simd;
+use crate::simd::Simd;
 
-/// Rows of a full tile: 12 accumulators of AVX2's 16 registers, or 24 of AVX-512's 32.
+/// The rows of a full tile. Its accumulators take 12 of AVX2's 16 registers, or 24 of AVX-512's 32.
 pub const TILE_ROWS: usize = 6;
 /// The most values in a row of the left-hand side.
 pub const MAX_TERMS: usize = 4096;
-/// Between rows of the left-hand side. A constant saves the inner loop an address register a row, and an odd number
-/// of cache lines spreads the rows over the cache's sets.
+/// The stride of the left-hand side's rows. A constant saves the inner loop an address register for
+/// each row, and an odd number of cache lines spreads the rows over the cache's sets.
 pub const LEFT_STRIDE: usize = MAX_TERMS + 13 * 16;
 /// The most steps of which two strips, widened to f32, fit the first-level cache.
 pub const WIDENED_STEPS: usize = 128;
 
-/// With AVX-512, widening 16-bit values takes a seventh of the multiply-adds' two ports. So the first tile that goes
-/// down a strip keeps what it has widened for the others. AVX2 widens on other ports.
+/// Whether the first tile that goes down a strip keeps the 16-bit values that it has widened, for
+/// the other tiles. That pays with AVX-512, where widening takes a seventh of the time of the two
+/// multiply-add ports. AVX2 widens on other ports.
 pub const fn keeps_widened<S: Simd, F: Format>() -> bool {
     S::LANES == 16 && F::TERMS == 1 && size_of::<F::Value>() == 2
 }
 
-/// Steps in one round of a tile's loop.
+/// The number of steps in one round of a tile's loop.
 const UNROLLED: usize = 4;
 
-// The kinds of tile. A plain one asks ahead for each line that it reads, and the others once a round.
+// These are the kinds of tile. They are integers because a const generic cannot be an enum.
+
+/// A tile that prefetches one line for each line that it reads. The other kinds prefetch once in
+/// each round of their loop.
 const PLAIN: u8 = 0;
-/// One of many on the same strips.
+/// One of many tiles on the same strips, which share the prefetching of the next strips.
 const SHARED: u8 = 1;
-/// The first of many, which keeps what it widens.
+/// The first of many tiles on the same strips. It stores the values that it widens.
 const KEEPING: u8 = 2;
-/// One that reads what was kept.
+/// A later tile on the same strips, which reads the widened values that the first has stored.
 const KEPT: u8 = 3;
 
 /// `sums[rows, strips * strip_width] (+)= left[rows, steps] * right`
@@ -41,15 +45,15 @@ pub struct Product<'a, F: Format> {
     pub rows: usize,
     pub strips: usize,
     pub steps: usize,
-    /// Rows made ready by [`Format::prepare_row`].
+    /// Rows that [`Format::prepare_row`] has prepared, with a stride of [`LEFT_STRIDE`].
     pub left: &'a [f32],
     pub right: &'a [F::Value],
     pub strip_stride: usize,
     pub sums: &'a mut [f32],
     pub sums_stride: usize,
-    /// Whether `sums` holds the earlier terms.
+    /// Whether `sums` already holds earlier terms, to which this product is added.
     pub carry: bool,
-    /// Room for two strips in f32. With less, each tile widens for itself.
+    /// Room for two strips in f32. If it is too small, each tile widens for itself.
     pub widened: &'a mut [f32],
     pub upcoming: Upcoming,
 }
@@ -74,8 +78,9 @@ impl<F: Format> Product<'_, F> {
             || {
                 let mut strip = 0;
                 while strip < self.strips {
-                    // Few rows take several strips at once, to have enough sums in flight to hide the latency.
-                    let left = self.strips - strip;
+                    // Few rows take several strips at once, to have enough sums in flight to hide
+                    // the latency.
+                    let remaining = self.strips - strip;
                     let stream = Cursor {
                         at: self.strip_start(strip).wrapping_add(STREAM_AHEAD),
                         advance: CACHE_LINE,
@@ -83,14 +88,16 @@ impl<F: Format> Product<'_, F> {
                     // SAFETY: the assertions above cover every row and strip.
                     strip += unsafe {
                         match self.rows {
-                            1 => with_streams!(S, left, |N| self
+                            1 => with_streams!(S, remaining, |N| self
                                 .tile::<S, 1, N, PLAIN>(simd, 0, strip, stream)),
-                            2 if const { S::LANES == 16 } && left >= 4 => {
+                            2 if const { S::LANES == 16 } && remaining >= 4 => {
                                 self.tile::<S, 2, 4, PLAIN>(simd, 0, strip, stream)
                             }
-                            2 if left >= 2 => self.tile::<S, 2, 2, PLAIN>(simd, 0, strip, stream),
+                            2 if remaining >= 2 => {
+                                self.tile::<S, 2, 2, PLAIN>(simd, 0, strip, stream)
+                            }
                             2 => self.tile::<S, 2, 1, PLAIN>(simd, 0, strip, stream),
-                            _ if const { S::LANES == 16 } && left >= 2 => {
+                            _ if const { S::LANES == 16 } && remaining >= 2 => {
                                 self.all_rows::<S, 2>(simd, strip, stream)
                             }
                             _ => self.all_rows::<S, 1>(simd, strip, stream),
@@ -109,7 +116,12 @@ impl<F: Format> Product<'_, F> {
             .cast()
     }
 
-    /// For three rows or more. While the tiles go down these strips, each asks for its share of the next ones.
+    /// Multiplies all the rows, of which there are at least three, by `STRIPS` strips. While the
+    /// tiles go down these strips, each prefetches its share of the next ones. Returns the number
+    /// of strips done.
+    ///
+    /// # Safety
+    /// The strips must lie within those that `run` checked.
     #[inline(always)]
     unsafe fn all_rows<S: Simd, const STRIPS: usize>(
         &mut self,
@@ -119,6 +131,7 @@ impl<F: Format> Product<'_, F> {
     ) -> usize {
         let step_bytes = F::TERMS * strip_width::<S>() * size_of::<F::Value>();
         let bytes = self.steps * step_bytes;
+        // The memory to prefetch is the next strips, or whatever follows if these are read whole.
         let next =
             if strip + STRIPS < self.strips || bytes == self.strip_stride * size_of::<F::Value>() {
                 self.strip_start(strip + STRIPS)
@@ -126,7 +139,8 @@ impl<F: Format> Product<'_, F> {
                 // After the last strips come the first ones' later steps.
                 self.strip_start(0).wrapping_add(bytes)
             };
-        let (tiles, mut row) = (self.rows.div_ceil(TILE_ROWS), 0);
+        let tiles = self.rows.div_ceil(TILE_ROWS);
+        let mut row = 0;
         let mut ahead = if tiles == 1 {
             stream
         } else {
@@ -136,11 +150,13 @@ impl<F: Format> Product<'_, F> {
             }
         };
 
-        // What is left for the loop below has no tile of one or two rows.
+        // One full tile is held back if the last loop would otherwise have only one or two rows.
         let full_tiles =
             self.rows / TILE_ROWS - usize::from(matches!(self.rows % TILE_ROWS, 1 | 2));
         let keeps = const { keeps_widened::<S, F>() }
             && 2 * self.steps * strip_width::<S>() <= self.widened.len();
+        // The full tiles share the prefetching, if there are enough that each needs at most one
+        // line in a round.
         if (keeps || const { !keeps_widened::<S, F>() })
             && full_tiles * CACHE_LINE >= UNROLLED * step_bytes
         {
@@ -167,7 +183,7 @@ impl<F: Format> Product<'_, F> {
             // Two tiles of four beat one of six and one of two, which would wait on its own sums.
             let rows = match self.rows - row {
                 7 | 8 => 4,
-                left => left.min(TILE_ROWS),
+                remaining => remaining.min(TILE_ROWS),
             };
             unsafe {
                 match rows {
@@ -183,10 +199,13 @@ impl<F: Format> Product<'_, F> {
         STRIPS
     }
 
-    /// Returns the number of strips done.
+    /// Multiplies `ROWS` rows by `STRIPS` strips, with all the sums in registers. The indices `r`
+    /// and `s` count rows and strips, and `half` picks one of a strip's two vectors. Returns the
+    /// number of strips done.
     ///
     /// # Safety
-    /// The tile must lie within the rows and strips that `run` checked, and one that keeps needs the room.
+    /// The tile must lie within the rows and strips that `run` checked. If its kind uses `widened`,
+    /// that must have room for all its steps.
     #[inline(always)]
     #[allow(
         clippy::needless_range_loop,
@@ -203,7 +222,8 @@ impl<F: Format> Product<'_, F> {
             let mut left = self.left.as_ptr().add(row * LEFT_STRIDE);
             let mut right = self.right.as_ptr().add(strip * self.strip_stride);
             let mut widened = self.widened.as_mut_ptr();
-            let (out, stride) = (self.sums.as_mut_ptr(), self.sums_stride);
+            let out = self.sums.as_mut_ptr();
+            let stride = self.sums_stride;
             let out = out.add(row * stride + strip * strip_width::<S>());
             let out_at =
                 |r: usize, s: usize, half: usize| out.add(r * stride + (2 * s + half) * S::LANES);
@@ -216,12 +236,11 @@ impl<F: Format> Product<'_, F> {
                     }
                 }
             }
-            let (step_values, strip_stride) = (F::TERMS * strip_width::<S>(), self.strip_stride);
-            let (step_bytes, strip_bytes) = (
-                step_values * size_of::<F::Value>(),
-                strip_stride * size_of::<F::Value>(),
-            );
-            macro_rules! ask_ahead {
+            let step_values = F::TERMS * strip_width::<S>();
+            let strip_stride = self.strip_stride;
+            let step_bytes = step_values * size_of::<F::Value>();
+            let strip_bytes = strip_stride * size_of::<F::Value>();
+            macro_rules! prefetch_strips {
                 ($prefetch:ident) => {{
                     let line = ahead.next();
                     for s in 0..STRIPS {
@@ -235,7 +254,7 @@ impl<F: Format> Product<'_, F> {
                         for _ in
                             $index * step_bytes / CACHE_LINE..($index + 1) * step_bytes / CACHE_LINE
                         {
-                            ask_ahead!(prefetch);
+                            prefetch_strips!(prefetch);
                         }
                     }
                     let mut columns = [[simd.splat(0.0); 2]; STRIPS];
@@ -264,7 +283,8 @@ impl<F: Format> Product<'_, F> {
             }
             macro_rules! advance {
                 ($steps:expr) => {
-                    (left, right) = (left.add($steps), right.add($steps * step_values));
+                    left = left.add($steps);
+                    right = right.add($steps * step_values);
                     widened = widened.wrapping_add($steps * STRIPS * strip_width::<S>());
                 };
             }
@@ -272,7 +292,7 @@ impl<F: Format> Product<'_, F> {
             for _ in 0..self.steps / UNROLLED {
                 if let Some(upcoming) = &mut upcoming {
                     simd.prefetch_far(upcoming.next());
-                    ask_ahead!(prefetch_far);
+                    prefetch_strips!(prefetch_far);
                 }
                 step!(0);
                 step!(1);

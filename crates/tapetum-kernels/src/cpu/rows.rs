@@ -1,12 +1,12 @@
 //! Operations on one row at a time: norms and rotary embedding.
 
-use super::math::activate;
 use super::memory::{Disjoint, values};
 use super::pool::Pool;
-use super::simd::Simd;
+use crate::simd::Simd;
+use crate::simd::math::activate;
 use crate::{Activation, Norm, NormKind};
 
-/// Less work than this is not worth handing to another thread.
+/// Fewer values than this are not worth handing to another thread.
 const TASK_VALUES: usize = 16 * 1024;
 
 /// Calls `work(index, row)` for each row of `out`, on the pool.
@@ -16,7 +16,8 @@ pub fn for_each_row(
     width: usize,
     work: impl Fn(usize, &mut [f32]) + Sync,
 ) {
-    let (rows, rows_per_task) = (out.len() / width, TASK_VALUES.div_ceil(width));
+    let rows = out.len() / width;
+    let rows_per_task = TASK_VALUES.div_ceil(width);
     let out = Disjoint::new(out);
     pool.run(rows.div_ceil(rows_per_task), |task, _| {
         for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
@@ -45,7 +46,8 @@ fn moment<S: Simd, const SQUARED: bool>(simd: S, row: &[f32], centre: f32) -> f3
 
 /// Normalises in place. `head` picks the row of weights where each head has its own.
 pub fn normalize<S: Simd>(simd: S, row: &mut [f32], norm: &Norm, head: usize) {
-    let (count, first) = (row.len() as f32, head % norm.scale.rows() * row.len());
+    let count = row.len() as f32;
+    let first = head % norm.scale.rows() * row.len();
     let scale = &values(&norm.scale)[first..];
     let shift = norm.shift.as_ref().map(|shift| &values(shift)[first..]);
     simd.enter(
@@ -56,9 +58,8 @@ pub fn normalize<S: Simd>(simd: S, row: &mut [f32], norm: &Norm, head: usize) {
             } else {
                 0.0
             };
-            let factor = (moment::<S, true>(simd, row, mean) / count + norm.epsilon)
-                .sqrt()
-                .recip();
+            let variance = moment::<S, true>(simd, row, mean) / count;
+            let factor = (variance + norm.epsilon).sqrt().recip();
             for (x, scale) in row.iter_mut().zip(scale) {
                 *x = (*x - mean) * factor * scale;
             }
@@ -69,21 +70,28 @@ pub fn normalize<S: Simd>(simd: S, row: &mut [f32], norm: &Norm, head: usize) {
     );
 }
 
-/// For each column, the factor and the offset that normalise it within its group of columns, over all rows.
+/// For each column, the factor and the offset that normalise it within its group of columns, over
+/// all rows.
 pub fn group_transform(input: &[f32], groups: usize, norm: &Norm) -> (Vec<f32>, Vec<f32>) {
-    let (scale, count) = (values(&norm.scale), (input.len() / groups) as f64);
-    let (mut sums, mut squares) = (vec![0.0; scale.len()], vec![0.0; scale.len()]);
+    let scale = values(&norm.scale);
+    let count = (input.len() / groups) as f64;
+    let mut sums = vec![0.0; scale.len()];
+    let mut squares = vec![0.0; scale.len()];
     for row in input.chunks(scale.len()) {
         for ((sum, square), &x) in sums.iter_mut().zip(&mut squares).zip(row) {
-            (*sum, *square) = (*sum + f64::from(x), *square + f64::from(x) * f64::from(x));
+            let x = f64::from(x);
+            *sum += x;
+            *square += x * x;
         }
     }
     let size = scale.len() / groups;
     let column = |column: usize| {
-        let [mean, mean_square] = [&sums, &squares]
-            .map(|totals| totals[column / size * size..][..size].iter().sum::<f64>() / count);
-        let factor = f64::from(scale[column])
-            / ((mean_square - mean * mean).max(0.0) + f64::from(norm.epsilon)).sqrt();
+        let first_in_group = column / size * size;
+        let group_mean =
+            |totals: &[f64]| totals[first_in_group..][..size].iter().sum::<f64>() / count;
+        let mean = group_mean(&sums);
+        let variance = (group_mean(&squares) - mean * mean).max(0.0);
+        let factor = f64::from(scale[column]) / (variance + f64::from(norm.epsilon)).sqrt();
         let shift = norm
             .shift
             .as_ref()
@@ -111,35 +119,32 @@ pub fn transform<S: Simd>(
                     simd.read(&factors[first..], 0.0),
                     simd.read(&offsets[first..], 0.0),
                 );
-                simd.write(
-                    &mut out[first..],
-                    if let Some(activation) = activation {
-                        activate(simd, activation, x)
-                    } else {
-                        x
-                    },
-                );
+                let result = match activation {
+                    Some(activation) => activate(simd, activation, x),
+                    None => x,
+                };
+                simd.write(&mut out[first..], result);
             }
         },
     );
 }
 
+/// Writes `activation(left half) * right half` of one row.
 pub fn gate<S: Simd>(simd: S, input: &[f32], activation: Activation, out: &mut [f32]) {
-    let (gates, others) = input.split_at(out.len());
+    let (gates, ups) = input.split_at(out.len());
     simd.enter(
         #[inline(always)]
         || {
             for first in (0..out.len()).step_by(S::LANES) {
                 let gate = activate(simd, activation, simd.read(&gates[first..], 0.0));
-                simd.write(
-                    &mut out[first..],
-                    simd.mul(gate, simd.read(&others[first..], 0.0)),
-                );
+                let up = simd.read(&ups[first..], 0.0);
+                simd.write(&mut out[first..], simd.mul(gate, up));
             }
         },
     );
 }
 
+/// Rotary embedding of one row's heads, in place. `angles` holds the cosines, then the sines.
 pub fn rotate<S: Simd>(simd: S, heads: &mut [f32], angles: &[f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     simd.enter(
@@ -147,10 +152,12 @@ pub fn rotate<S: Simd>(simd: S, heads: &mut [f32], angles: &[f32]) {
         || {
             for head in heads.chunks_exact_mut(angles.len()) {
                 let (low, high) = head.split_at_mut(cosines.len());
-                for ((low, high), (cos, sin)) in
-                    low.iter_mut().zip(high).zip(cosines.iter().zip(sines))
-                {
-                    (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+                let pairs = low.iter_mut().zip(high);
+                for ((low, high), (cos, sin)) in pairs.zip(cosines.iter().zip(sines)) {
+                    let rotated_low = *low * cos - *high * sin;
+                    let rotated_high = *high * cos + *low * sin;
+                    *low = rotated_low;
+                    *high = rotated_high;
                 }
             }
         },
@@ -159,5 +166,7 @@ pub fn rotate<S: Simd>(simd: S, heads: &mut [f32], angles: &[f32]) {
 
 #[inline(always)]
 pub fn add(input: &[f32], out: &mut [f32]) {
-    out.iter_mut().zip(input).for_each(|(out, x)| *out += x);
+    for (out, x) in out.iter_mut().zip(input) {
+        *out += x;
+    }
 }

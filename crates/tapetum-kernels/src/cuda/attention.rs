@@ -1,4 +1,5 @@
-//! Cuts attention into tiles, and picks their kernels. `kernels/pages.cuh` describes pages, slots and tiles.
+//! Cuts attention into tiles, and picks their kernels. `kernels/pages.cuh` describes pages, slots
+//! and tiles.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -31,7 +32,8 @@ fn padded_size(dtype: DType, size: usize) -> usize {
 
 /// `None` for heads that only the plain kernel takes.
 pub fn flash_module(capability: u32, dtype: DType, size: usize) -> Option<Module> {
-    // The queries and the sums of the widest heads take 192 registers, which leaves a T4 none to copy through.
+    // The queries and the sums of the widest heads take 192 registers, which leaves a T4 none to
+    // copy through.
     let largest = if capability < AMPERE { 128 } else { 256 };
     (dtype != DType::F32 && size <= largest).then(|| Module::Flash(padded_size(dtype, size)))
 }
@@ -167,7 +169,8 @@ impl Builder {
         );
     }
 
-    /// Rotates `fused` first, if it has angles. Row `r` goes to place `places[r]` of the pages, or to place `r`.
+    /// Rotates `fused` first, if it has angles. Row `r` goes to place `places[r]` of the pages, or
+    /// to place `r`.
     fn store_keys(
         &mut self,
         rows: usize,
@@ -190,7 +193,8 @@ impl Builder {
             rotated_heads = heads.query + heads.key_value;
             of_rotation = words![values(matrix), rotated_heads, values(angles)];
         }
-        // Eight rows of a block write whole lines of a page, but few rows are done sooner by a block each.
+        // Eight rows of a block write whole lines of a page, but few rows are done sooner by a
+        // block each.
         let row_shift: usize = if rows > 2 * self.card.processors {
             3
         } else {
@@ -254,7 +258,8 @@ impl Builder {
         ]
     }
 
-    /// Short runs go to the kernel that is made for reading the cache, and the others to one that is made for arithmetic.
+    /// Short runs go to the kernel that is made for reading the cache, and the others to one that
+    /// is made for arithmetic.
     fn attention(&mut self, attention: &Attention<'_>, runs: &[Run]) {
         let heads = attention.heads;
         let padded = padded_size(self.dtype, heads.size);
@@ -323,7 +328,8 @@ impl Builder {
         let padded = padded_size(self.dtype, heads.size);
         let kernel = |name| Kernel { module, name };
 
-        // Enough blocks to fill the card. The number does not depend on any length, so a graph can be replayed.
+        // Enough blocks to fill the card. The number does not depend on any length, so a graph can
+        // be replayed.
         let blocks = tiles.len() * heads.key_value;
         let room = (spare.end - spare.start) as usize / (blocks * DECODE_SLOTS * 4 * (padded + 2));
         let shares = (DECODE_BLOCKS * self.card.processors / blocks)
@@ -363,8 +369,8 @@ impl Builder {
         }
     }
 
-    /// Packs as many heads' keys at a time as the scratch buffer holds. `fused` is what the inputs are columns of, if
-    /// they are of one matrix.
+    /// Packs as many heads' keys at a time as the scratch buffer holds. `fused` is what the inputs
+    /// are columns of, if they are of one matrix.
     pub fn attend(
         &mut self,
         inputs: [Columns<'_>; 3],

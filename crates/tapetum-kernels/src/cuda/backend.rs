@@ -1,4 +1,5 @@
-//! The [`Backend`] for one card: checks shapes, and hands each operation's commands to the card's queue.
+//! The [`Backend`] for one card: checks shapes, and hands each operation's commands to the card's
+//! queue.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,8 +14,8 @@ use super::memory::{Buffer, MatrixBuffer, values};
 use super::program::{Command, Module};
 use super::queue::{Download, Queue};
 use super::weights::{self, RUN};
+use crate::blocks::Blocks;
 use crate::handles::Storage;
-use crate::quantized::Blocks;
 use crate::{
     Accelerator, Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error,
     Finish, Fused, Heads, KEPT_DRAWS, KvCache, KvShape, Matrix, Memory, Norm, Operations,
@@ -85,7 +86,8 @@ impl CudaBackend {
         ))
     }
 
-    /// How many rows can be in one operation, if each has `words` in its lists. Half the room is left for other lists.
+    /// How many rows can be in one operation, if each has `words` in its lists. Half the room is
+    /// left for other lists.
     fn rows_at_once(&self, words: usize) -> usize {
         self.builder().list_room() / 2 / words
     }
@@ -151,7 +153,7 @@ impl Memory for CudaBackend {
         match tensor.precision() {
             Precision::Float(_) => count * self.dtype.bytes(),
             Precision::Codes(code, group) => {
-                count * code.bits() / 8 + count / group.min(Blocks::LARGEST) * 8
+                count * code.bits() / 8 + count / group.min(Blocks::MAX_SIZE) * 8
             }
         }
     }

@@ -95,7 +95,8 @@ pub struct Multiplier {
     plans: HashMap<Shape, Plan>,
 }
 
-// SAFETY, for every block below: the handles are this multiplier's own, and each attribute has the size of its type.
+// SAFETY, for every block below: the handles are this multiplier's own, and each attribute has the
+// size of its type.
 impl Multiplier {
     pub fn new(blas: Arc<Blas>, workspace: Address, workspace_bytes: usize) -> Result<Self, Error> {
         let handle = returned(Handle::NULL, |it| unsafe { blas.cublasLtCreate(it) })?;

@@ -1,4 +1,5 @@
-//! Collects the commands of one operation, or of a recording of many, with the lists that they read.
+//! Collects the commands of one operation, or of a recording of many, with the lists that they
+//! read.
 
 use std::sync::Arc;
 
@@ -16,7 +17,8 @@ pub struct Scratch {
     pub rounded: Buffer,
     /// For each of their rows, what it was divided by to fit f16.
     pub factors: Buffer,
-    /// Sums that are not finished, a tower's packed keys, shares of attention, pixels, or edited logits.
+    /// Sums that are not finished, a tower's packed keys, shares of attention, pixels, or edited
+    /// logits.
     pub sums: Buffer,
     /// Some rows of a quantized layer, unpacked.
     pub slab: Buffer,
@@ -42,9 +44,11 @@ pub struct Builder {
     pub scratch: Scratch,
     commands: Vec<Command>,
     uploads: Vec<Upload>,
-    /// Outside a recording. They stay on the card from one operation to the next, so a repeat costs no upload.
+    /// Outside a recording. They stay on the card from one operation to the next, so a repeat costs
+    /// no upload.
     lists: Lists,
-    /// A recording's lists whose lengths follow from its number of rows, so that each keeps its address from step to step.
+    /// A recording's lists whose lengths follow from its number of rows, so that each keeps its
+    /// address from step to step.
     recorded_lists: Lists,
     /// A recording's page tables, which grow.
     recorded_tables: Lists,
@@ -117,8 +121,9 @@ impl Builder {
         }
     }
 
-    /// The same, for a list that later layers repeat. In a recording, it is shared only with those of the same label:
-    /// two that were equal by chance would change the commands, which then no graph would have.
+    /// The same, for a list that later layers repeat. In a recording, it is shared only with those
+    /// of the same label: two that were equal by chance would change the commands, which then no
+    /// graph would have.
     pub fn repeated_list<T: bytemuck::Pod>(&mut self, label: usize, items: &[T]) -> Address {
         if self.is_recording {
             self.recorded_lists

@@ -10,7 +10,8 @@ use super::libraries::{Handle, Nvrtc, returned};
 use super::program::Module;
 use crate::{DType, Error};
 
-/// Names a folder whose files replace the built-in sources of the same names, so that an edit needs no rebuild.
+/// Names a folder whose files replace the built-in sources of the same names, so that an edit needs
+/// no rebuild.
 const SOURCES_VARIABLE: &str = "TAPETUM_KERNELS";
 
 macro_rules! sources {
@@ -144,7 +145,8 @@ impl Compiler {
             .map(|(_, text)| c_text(text))
             .collect();
         let options: Vec<CString> = source.options.iter().map(|option| c_text(option)).collect();
-        // SAFETY: the texts outlive the calls, and each buffer has the size that NVRTC has just given.
+        // SAFETY: the texts outlive the calls, and each buffer has the size that NVRTC has just
+        // given.
         unsafe {
             let mut program = returned(Handle::NULL, |program| {
                 nvrtc.nvrtcCreateProgram(
@@ -192,7 +194,8 @@ impl Compiler {
         Ok(cubin)
     }
 
-    /// A file is a hash of the cubin and then the cubin, so one that is cut short or damaged is compiled again.
+    /// A file is a hash of the cubin and then the cubin, so one that is cut short or damaged is
+    /// compiled again.
     fn stored_or_compiled(&self, module: Module) -> Result<Vec<u8>, Error> {
         let source = self.source(module)?;
         let name = blake3::hash(format!("{:?} {source:?}", self.nvrtc.version()?).as_bytes());

@@ -108,7 +108,8 @@ impl Record {
     }
 }
 
-/// The floats that a draw writes: its token, and then a log-probability, a rank, a count and that many pairs.
+/// The floats that a draw writes: its token, and then a log-probability, a rank, a count and that
+/// many pairs.
 fn result_width(draw: &Draw, vocabulary: usize) -> usize {
     draw.top.map_or(1, |top| 4 + 2 * top.min(vocabulary))
 }

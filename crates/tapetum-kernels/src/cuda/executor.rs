@@ -15,7 +15,8 @@ use crate::Error;
 const CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 const MAX_GRID_HEIGHT: usize = 65_535;
 
-/// The first failure on any of a model's cards. After one, their state is unknown, so everything fails.
+/// The first failure on any of a model's cards. After one, their state is unknown, so everything
+/// fails.
 #[derive(Clone, Default)]
 pub struct Failure(Arc<OnceLock<String>>);
 
@@ -85,7 +86,8 @@ impl Drop for Context {
     }
 }
 
-/// The fields are dropped in this order: the stream waits for its work, and the context outlives all that it holds.
+/// The fields are dropped in this order: the stream waits for its work, and the context outlives
+/// all that it holds.
 pub struct Executor {
     stream: Stream,
     launcher: Launcher,
@@ -100,8 +102,9 @@ pub struct Executor {
     context: Context,
 }
 
-// SAFETY, for every block below: the card's context is current on this thread. Addresses come from `Buffer`s, each of
-// which is freed only through the card's queue, after the commands that name it. The backend checks their extents.
+// SAFETY, for every block below: the card's context is current on this thread. Addresses come from
+// `Buffer`s, each of which is freed only through the card's queue, after the commands that name it.
+// The backend checks their extents.
 impl Executor {
     pub fn new(setup: Setup) -> Result<Self, Error> {
         let Setup {
@@ -146,7 +149,8 @@ impl Executor {
         Ok(address)
     }
 
-    /// Waits for all earlier work. A graph that names the memory stays, but is launched only for equal commands.
+    /// Waits for all earlier work. A graph that names the memory stays, but is launched only for
+    /// equal commands.
     pub fn free(&mut self, address: Address, bytes: usize) -> Result<(), Error> {
         self.stream.synchronize(&|| self.membership.watch())?;
         self.held_bytes -= bytes;
@@ -202,8 +206,8 @@ impl Executor {
         if self.capture_has_failed {
             return Ok(());
         }
-        // Nothing may be loaded during a capture. cuBLASLt loads what a product needs only by running it, which does no
-        // harm, whatever the matrices hold.
+        // Nothing may be loaded during a capture. cuBLASLt loads what a product needs only by
+        // running it, which does no harm, whatever the matrices hold.
         for command in &commands {
             match command {
                 Command::Launch(launch) => self.launcher.load(launch.kernel).map(drop)?,
@@ -314,7 +318,8 @@ impl Executor {
         self.membership.leave();
     }
 
-    /// Work during which another card fails does not count: an aborted all-reduce ends as if it had its sum.
+    /// Work during which another card fails does not count: an aborted all-reduce ends as if it had
+    /// its sum.
     pub fn attempt<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, Error>,
@@ -324,8 +329,8 @@ impl Executor {
         self.membership.failure.check().and(result)
     }
 
-    /// A fault of a kernel or of NCCL shows only to those who ask. Nobody else will while the other cards wait in an
-    /// all-reduce, so a rank that is idle does.
+    /// A fault of a kernel or of NCCL shows only to those who ask. Nobody else will while the other
+    /// cards wait in an all-reduce, so a rank that is idle does.
     pub fn look_for_faults(&self) {
         if let Err(error) = self.stream.check().and_then(|()| self.membership.watch()) {
             self.fail(&error);

@@ -1,7 +1,7 @@
 //! The ranks of one model, and their all-reduce.
 //!
-//! The communicators are non-blocking. Only then does NCCL allow them to be aborted at any time, and a rank that waits
-//! for the others can notice that one has failed.
+//! The communicators are non-blocking. Only then does NCCL allow them to be aborted at any time,
+//! and a rank that waits for the others can notice that one has failed.
 
 use std::ffi::c_int;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
@@ -26,7 +26,8 @@ pub struct Group {
     nccl: Arc<Nccl>,
     ranks: usize,
     id: UniqueId,
-    /// By rank, and empty once the group has ended. A call holds the lock, so that no abort frees its communicator.
+    /// By rank, and empty once the group has ended. A call holds the lock, so that no abort frees
+    /// its communicator.
     communicators: RwLock<Vec<Option<Handle>>>,
     meetings: Mutex<Meetings>,
     changed: Condvar,
@@ -62,7 +63,8 @@ impl Group {
         })
     }
 
-    /// Starts to connect the card whose context is current. That ends only once all ranks have joined.
+    /// Starts to connect the card whose context is current. That ends only once all ranks have
+    /// joined.
     pub fn join(&self, rank: usize) -> Result<(), Error> {
         let mut communicators = self
             .communicators
@@ -73,7 +75,8 @@ impl Group {
             .ok_or_else(ended)?
             .insert(Handle::NULL);
         let mut config = NcclConfig::NON_BLOCKING;
-        // SAFETY: the handle's place and the configuration outlive the call, which sets the one and copies the other.
+        // SAFETY: the handle's place and the configuration outlive the call, which sets the one and
+        // copies the other.
         let outcome = unsafe {
             self.nccl.ncclCommInitRankConfig(
                 own,
@@ -106,7 +109,8 @@ impl Group {
         )
     }
 
-    /// Whether NCCL has finished with the rank's last call. Its errors, which may come at any time, show only here.
+    /// Whether NCCL has finished with the rank's last call. Its errors, which may come at any time,
+    /// show only here.
     pub fn poll(&self, rank: usize) -> Result<bool, Error> {
         self.with_communicator(rank, |communicator| {
             // SAFETY: the communicator is alive, and the call writes one status.
@@ -139,8 +143,9 @@ impl Group {
         }
     }
 
-    /// The ranks' threads launch their parts together. If one went on alone, a call of its that waits for the card,
-    /// such as loading a kernel, could hold a lock of the driver's that another needs for its part.
+    /// The ranks' threads launch their parts together. If one went on alone, a call of its that
+    /// waits for the card, such as loading a kernel, could hold a lock of the driver's that another
+    /// needs for its part.
     ///
     /// # Safety
     /// `values` must hold `count` values on the rank's card, whose stream this is.

@@ -24,7 +24,8 @@ fn row_bytes(source: &PatchSource<'_>, format: &PatchFormat) -> usize {
 }
 
 impl Builder {
-    /// Cuts a source's rows of patches into bands whose pixels fit the scratch buffer. Most sources are one band.
+    /// Cuts a source's rows of patches into bands whose pixels fit the scratch buffer. Most sources
+    /// are one band.
     pub fn bands(&self, source: &PatchSource<'_>, format: &PatchFormat) -> Vec<Range<usize>> {
         let rows = bytes_of(source).len() / row_bytes(source, format);
         let is_inside = |patch: &[u32; 2]| {

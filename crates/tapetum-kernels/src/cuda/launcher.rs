@@ -16,7 +16,8 @@ pub struct Launcher {
     functions: HashMap<Kernel, Handle>,
 }
 
-// SAFETY, for every block below: the card's context is current on this thread, and the handles are this launcher's own.
+// SAFETY, for every block below: the card's context is current on this thread, and the handles are
+// this launcher's own.
 impl Launcher {
     pub fn new(driver: Arc<Driver>, compiler: Arc<Compiler>) -> Self {
         Self {
@@ -54,7 +55,8 @@ impl Launcher {
     }
 
     /// # Safety
-    /// The arguments must be those of the kernel, and all that it touches must lie in live buffers of this card.
+    /// The arguments must be those of the kernel, and all that it touches must lie in live buffers
+    /// of this card.
     pub unsafe fn launch(&mut self, launch: &Launch, stream: Handle) -> Result<(), Error> {
         let function = self.load(launch.kernel)?;
         let [x, y, z] = launch.grid.map(|count| count as u32);

@@ -1,6 +1,8 @@
-//! NVIDIA's libraries, loaded at run time by their versioned names, so that the binary builds and runs without them.
+//! NVIDIA's libraries, loaded at run time by their versioned names, so that the binary builds and
+//! runs without them.
 //!
-//! The signatures and constants are those of `cuda.h`, `nvrtc.h`, `cublasLt.h` and `nccl.h`, which CUDA 12 and 13 share.
+//! The signatures and constants are those of `cuda.h`, `nvrtc.h`, `cublasLt.h` and `nccl.h`, which
+//! CUDA 12 and 13 share.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::Path;
@@ -38,7 +40,8 @@ macro_rules! library {
         impl $library {
             /// A bare name is left to the loader's own search.
             pub fn open(file: &Path) -> Result<Self, libloading::Error> {
-                // SAFETY: these libraries' initialisers are harmless, and the signatures are those of their headers.
+                // SAFETY: these libraries' initialisers are harmless, and the signatures are those
+                // of their headers.
                 unsafe {
                     let library = Library::new(file)?;
                     Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* library })

@@ -1,7 +1,8 @@
 //! Linear layers: rounding the inputs, the product, and what finishes it.
 //!
-//! In bf16, inputs and outputs are usually of that type already, and the bias is part of the product. In f16, whose
-//! range is too small for some models, they are f32, and each row of inputs is scaled to fit while it is rounded.
+//! In bf16, inputs and outputs are usually of that type already, and the bias is part of the
+//! product. In f16, whose range is too small for some models, they are f32, and each row of inputs
+//! is scaled to fit while it is rounded.
 
 use super::builder::Builder;
 use super::libraries::Address;
@@ -233,7 +234,8 @@ impl Builder {
         );
     }
 
-    /// With many rows, slabs of the weights are unpacked for cuBLASLt. `codes` are the arguments that describe them.
+    /// With many rows, slabs of the weights are unpacked for cuBLASLt. `codes` are the arguments
+    /// that describe them.
     fn multiply_quantized(&mut self, codes: &[u64], product: Product) {
         let Product {
             inputs,

@@ -1,4 +1,5 @@
-//! Small inputs of kernels, such as lists of rows and page tables. They go to the card before the commands run.
+//! Small inputs of kernels, such as lists of rows and page tables. They go to the card before the
+//! commands run.
 
 use std::ops::Range;
 
@@ -6,7 +7,8 @@ use super::libraries::Address;
 use super::memory::Buffer;
 use super::program::Upload;
 
-/// How many of the latest lists are searched for an equal one. A layer has a few, which the next layer repeats.
+/// How many of the latest lists are searched for an equal one. A layer has a few, which the next
+/// layer repeats.
 const SEARCHED: usize = 16;
 
 /// The host's copy of a buffer of lists, which is filled from its start.

@@ -35,7 +35,8 @@ fn has_name_from(path: &Path, start: &str) -> bool {
         .is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }
 
-/// The `lib` folders of pip's `nvidia` packages: first for a Python beside this program, then for the one on the path.
+/// The `lib` folders of pip's `nvidia` packages: first for a Python beside this program, then for
+/// the one on the path.
 fn wheel_folders() -> &'static [PathBuf] {
     static FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
     FOLDERS.get_or_init(|| {
@@ -56,7 +57,8 @@ fn wheel_folders() -> &'static [PathBuf] {
                 .output()
                 .map(|output| output.stdout)
                 .unwrap_or_default();
-            // The list also has the working folder, as a relative path, which is no place to load code from.
+            // The list also has the working folder, as a relative path, which is no place to load
+            // code from.
             for root in String::from_utf8_lossy(&listing)
                 .lines()
                 .map(Path::new)
@@ -73,8 +75,8 @@ fn wheel_folders() -> &'static [PathBuf] {
     })
 }
 
-/// Each name for the loader's own search, and then each file of these names in the usual folders. Python is asked for
-/// its folders only once the others have been used up.
+/// Each name for the loader's own search, and then each file of these names in the usual folders.
+/// Python is asked for its folders only once the others have been used up.
 fn candidates(names: &[String]) -> impl Iterator<Item = PathBuf> {
     let system = DRIVER_FOLDERS
         .into_iter()
@@ -90,7 +92,8 @@ fn candidates(names: &[String]) -> impl Iterator<Item = PathBuf> {
         .chain(files.filter(|file| file.exists()))
 }
 
-/// The first that is new enough. A damaged one is reported, so that another is never used in its place unnoticed.
+/// The first that is new enough. A damaged one is reported, so that another is never used in its
+/// place unnoticed.
 fn open_first<T>(
     files: impl Iterator<Item = PathBuf>,
     open: impl Fn(&Path) -> Result<T, Unusable>,
@@ -122,7 +125,8 @@ impl Unusable {
         let text = error.to_string();
         match error {
             libloading::Error::DlSym { .. } => Self::TooOld(text),
-            // The loader has only its message to tell a missing file from a missing dependency or a damaged file.
+            // The loader has only its message to tell a missing file from a missing dependency or a
+            // damaged file.
             _ if text.starts_with(&format!(
                 "{}: cannot open shared object file: No such",
                 file.display()
@@ -178,13 +182,15 @@ fn advice(library: &str, problem: &Unusable, package: &str, wheel: &str) -> Erro
 /// One that can compile for all these compute capabilities.
 pub fn open_nvrtc(major: c_int, capabilities: &[u32]) -> Result<Nvrtc, Error> {
     let open = |file: &Path| {
-        // NVRTC asks the loader for its built-ins by name, which works outside the loader's path only once they are loaded.
+        // NVRTC asks the loader for its built-ins by name, which works outside the loader's path
+        // only once they are loaded.
         let beside = file.parent().map(entries).unwrap_or_default();
         for builtins in beside
             .iter()
             .filter(|path| has_name_from(path, "libnvrtc-builtins.so."))
         {
-            // SAFETY: its initialisers are harmless. It stays loaded for as long as the process lives.
+            // SAFETY: its initialisers are harmless. It stays loaded for as long as the process
+            // lives.
             std::mem::forget(unsafe { Library::new(builtins) });
         }
         let nvrtc = Nvrtc::open(file).map_err(|error| Unusable::new(file, &error))?;

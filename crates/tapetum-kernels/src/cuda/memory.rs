@@ -24,7 +24,8 @@ impl Buffer {
         })
     }
 
-    /// A buffer that holds `values`. It waits, so that loading never has more than a layer on the host.
+    /// A buffer that holds `values`. It waits, so that loading never has more than a layer on the
+    /// host.
     pub fn holding<T: bytemuck::Pod + Send>(
         queue: &Arc<Queue>,
         values: Vec<T>,

@@ -1,4 +1,5 @@
-//! The CUDA backend: cuBLASLt for dense products, our own kernels for the rest, and NCCL between cards.
+//! The CUDA backend: cuBLASLt for dense products, our own kernels for the rest, and NCCL between
+//! cards.
 
 mod attention;
 mod backend;
@@ -39,7 +40,8 @@ use self::program::Module;
 use self::queue::Queue;
 use crate::{Backend, DType, Error};
 
-/// What `cuInit` says where only a toolkit's stand-in for the driver is found, and where there is no card.
+/// What `cuInit` says where only a toolkit's stand-in for the driver is found, and where there is
+/// no card.
 const ERROR_STUB_LIBRARY: c_int = 34;
 const ERROR_NO_DEVICE: c_int = 100;
 const LEAST_CAPABILITY: u32 = 75;

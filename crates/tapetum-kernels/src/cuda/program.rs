@@ -76,7 +76,8 @@ pub struct Launch {
     pub arguments: Vec<u64>,
 }
 
-/// `out[rows, outputs] (+)= inputs[rows, terms] * transpose(weights[outputs, terms]) + bias`, all row-major.
+/// `out[rows, outputs] (+)= inputs[rows, terms] * transpose(weights[outputs, terms]) + bias`, all
+/// row-major.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Product {
     /// Of the inputs and the weights.

@@ -1,5 +1,5 @@
-//! One thread for each card, which alone talks to it. So launches overlap with the engine's own work, and no rank can
-//! hold up another's part of an all-reduce.
+//! One thread for each card, which alone talks to it. So launches overlap with the engine's own
+//! work, and no rank can hold up another's part of an all-reduce.
 
 use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, OnceLock, mpsc};
@@ -73,7 +73,8 @@ impl Queue {
         let _ = self.tasks.as_ref().map(|tasks| tasks.send(Box::new(task)));
     }
 
-    /// Stops waiting once any card has failed, since this one's thread may then be stuck inside the driver.
+    /// Stops waiting once any card has failed, since this one's thread may then be stuck inside the
+    /// driver.
     pub fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Executor) -> Result<T, Error> + Send + 'static,

@@ -1,7 +1,8 @@
 //! A card's stream, and the copies between it and the host.
 //!
-//! NVIDIA promises nothing about when an asynchronous copy reads or writes pageable memory. So every copy goes through
-//! pinned memory, which is touched again only once an event that follows the copy has come.
+//! NVIDIA promises nothing about when an asynchronous copy reads or writes pageable memory. So
+//! every copy goes through pinned memory, which is touched again only once an event that follows
+//! the copy has come.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -15,7 +16,8 @@ const EVENT_DISABLE_TIMING: u32 = 2;
 const ERROR_NOT_READY: c_int = 600;
 /// An upload goes in parts of this size, so that the card takes one while the host fills the next.
 const UPLOAD_BYTES: usize = 1 << 20;
-/// The most parts that may be on their way. The host then waits for the card, which has that much work queued.
+/// The most parts that may be on their way. The host then waits for the card, which has that much
+/// work queued.
 const UPLOADS: usize = 48;
 const LEAST_DOWNLOAD_BYTES: usize = 64 << 10;
 
@@ -53,8 +55,9 @@ pub struct Stream {
     downloads: Vec<(Pinned, Option<usize>)>,
 }
 
-// SAFETY, for every block below: the card's context is current on this thread, the handles are this stream's own, and
-// the caller has checked the extents on the card. The host touches a `Pinned` only while no copy of it is under way.
+// SAFETY, for every block below: the card's context is current on this thread, the handles are this
+// stream's own, and the caller has checked the extents on the card. The host touches a `Pinned`
+// only while no copy of it is under way.
 impl Stream {
     pub fn new(driver: Arc<Driver>) -> Result<Self, Error> {
         let handle = returned(Handle::NULL, |it| unsafe {
@@ -66,7 +69,8 @@ impl Stream {
             uploads: VecDeque::new(),
             downloads: Vec::new(),
         };
-        // Pinning memory is slow and may wait for the card, so what every model needs is pinned now.
+        // Pinning memory is slow and may wait for the card, so what every model needs is pinned
+        // now.
         for _ in 0..UPLOADS {
             stream.uploads.push_back(stream.pin(UPLOAD_BYTES)?);
         }

@@ -7,12 +7,12 @@ use half::{bf16, f16};
 use super::memory::Buffer;
 use super::program::{Values, words};
 use super::queue::Queue;
+use crate::blocks::Blocks;
 use crate::handles::Storage;
-use crate::quantized::Blocks;
 use crate::{Code, DType, Error, Tensor, Weights};
 
 /// The terms of a sum come in runs of this many.
-pub const RUN: usize = Blocks::SMALLEST;
+pub const RUN: usize = Blocks::MIN_SIZE;
 
 pub struct Codes {
     pub code: Code,
@@ -28,7 +28,8 @@ pub struct Packed {
     /// In a row, with the padding.
     pub terms: usize,
     pub codes: Option<Codes>,
-    /// In f32, and for a bf16 backend also in that type, since cuBLASLt takes a bias in the type of its output.
+    /// In f32, and for a bf16 backend also in that type, since cuBLASLt takes a bias in the type of
+    /// its output.
     biases: [Option<Buffer>; 2],
 }
 
@@ -153,7 +154,8 @@ fn pack_floats(
     let values = Buffer::new(queue, rows * terms * dtype.bytes())?;
     let mut to = values.address;
     for &part in parts {
-        // A mapped tensor is cloned without a copy, and so goes from its file straight to pinned memory.
+        // A mapped tensor is cloned without a copy, and so goes from its file straight to pinned
+        // memory.
         let is_ready = part.width() == terms && part.bytes(dtype).is_some();
         let tensor = if is_ready {
             part.clone()

@@ -10,8 +10,13 @@ impl Edits {
         for &(token, count) in &self.counts {
             logits[token as usize] = self.penalize(logits[token as usize], count);
         }
-        let words = logits.chunks_mut(32).zip(self.allowed.iter().flatten());
-        for (logits, word) in words.filter(|(_, word)| **word != u32::MAX) {
+        let Some(allowed) = &self.allowed else {
+            return;
+        };
+        for (logits, &word) in logits.chunks_mut(32).zip(allowed) {
+            if word == u32::MAX {
+                continue;
+            }
             for (bit, logit) in logits.iter_mut().enumerate() {
                 *logit = if word >> bit & 1 == 1 {
                     *logit
@@ -22,6 +27,7 @@ impl Edits {
         }
     }
 
+    /// Applies the penalties to the logit of a token that occurs `count` times in the answer.
     fn penalize(&self, logit: f32, count: u32) -> f32 {
         let repetition = self.repetition_penalty;
         let logit = if logit < 0.0 {

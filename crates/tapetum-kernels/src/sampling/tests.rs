@@ -1,12 +1,21 @@
+//! Compares the host's draws with the logits processors of `transformers`.
+
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{Sampler, filters, sum};
+use super::weights::sum;
+use super::{Sampler, filters};
 use crate::{Draw, Edits, Filters};
 
-/// Each case's logits, its settings, and the probabilities that `transformers` gives.
-fn cases() -> Vec<(Vec<f32>, Draw, Vec<f32>)> {
+struct Case {
+    logits: Vec<f32>,
+    draw: Draw,
+    /// The probabilities that `transformers` gives.
+    expected: Vec<f32>,
+}
+
+fn cases() -> Vec<Case> {
     let cases: Vec<Value> =
         serde_json::from_str(include_str!("../../tests/data/sampling.json")).unwrap();
     assert!(cases.len() >= 40);
@@ -29,15 +38,15 @@ fn cases() -> Vec<(Vec<f32>, Draw, Vec<f32>)> {
             repetition_penalty: number("repetition_penalty"),
             ..Edits::NONE
         };
-        (
-            list("logits"),
-            Draw {
+        Case {
+            logits: list("logits"),
+            draw: Draw {
                 edits,
                 filters,
                 ..Draw::greedy(0)
             },
-            list("probabilities"),
-        )
+            expected: list("probabilities"),
+        }
     };
     cases.into_iter().map(read).collect()
 }
@@ -45,7 +54,12 @@ fn cases() -> Vec<(Vec<f32>, Draw, Vec<f32>)> {
 #[test]
 fn the_distribution_is_that_of_the_logits_processors_of_transformers() {
     let mut sampler = Sampler::default();
-    for (logits, draw, expected) in cases() {
+    for Case {
+        logits,
+        draw,
+        expected,
+    } in cases()
+    {
         let draw = Draw {
             top: Some(logits.len()),
             scores_processed: true,
@@ -65,7 +79,7 @@ fn the_distribution_is_that_of_the_logits_processors_of_transformers() {
     }
 }
 
-/// The slow twin sorts, as `TypicalLogitsWarper` does.
+/// The expected result comes from sorting, as `TypicalLogitsWarper` does.
 #[test]
 fn typical_p_keeps_what_sorting_keeps() {
     for (length, typical_p) in [
@@ -76,7 +90,7 @@ fn typical_p_keeps_what_sorting_keeps() {
         (50_021, 0.9),
         (50_021, 0.999),
     ] {
-        // With ties, and tokens that are ruled out.
+        // Some weights tie, and some tokens are ruled out.
         let mut random = fastrand::Rng::with_seed(1);
         let mut level = || f32::from(random.u16(..500)) / 25.0;
         let mut weights: Vec<f32> = (0..length)
@@ -129,7 +143,12 @@ fn typical_p_keeps_what_sorting_keeps() {
 fn even_draws_give_each_token_its_share() {
     const DRAWS: usize = 2000;
     let mut sampler = Sampler::default();
-    for (logits, mut draw, expected) in cases() {
+    for Case {
+        logits,
+        mut draw,
+        expected,
+    } in cases()
+    {
         let mut counts = vec![0.0; logits.len()];
         for index in 0..DRAWS {
             draw.uniform = (index as f64 + 0.5) / DRAWS as f64;

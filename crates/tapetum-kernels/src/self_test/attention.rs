@@ -26,7 +26,8 @@ const HEADS: [(usize, usize, usize); 12] = [
 
 const MOST_KEY_BYTES: usize = 300_000;
 
-/// The heads to test: the model's own sizes, with at most two query heads since kernels do not differ by their number.
+/// The heads to test: the model's own sizes, with at most two query heads since kernels do not
+/// differ by their number.
 pub fn cases(depth: Depth, of_model: &[Heads]) -> Vec<Heads> {
     let mut shapes: Vec<_> = of_model
         .iter()
@@ -63,10 +64,8 @@ fn expected(
             .copied()
             .collect::<Vec<_>>()
     };
-    let (keys, values) = (
-        part(heads.query_width()),
-        part(heads.query_width() + heads.key_width()),
-    );
+    let keys = part(heads.query_width());
+    let values = part(heads.query_width() + heads.key_width());
     let attend = |row: usize| match visible(row) {
         Some(visible) => reference::attend(
             &fused[row * heads.fused_width()..][..heads.query_width()],
@@ -131,8 +130,8 @@ impl Rows {
     }
 }
 
-/// On a card, the number of a segment's query rows chooses its kernel. Each kernel here gets keys enough to go round
-/// its loop, and so to rescale its sums, several times.
+/// On a card, the number of a segment's query rows chooses its kernel. Each kernel here gets keys
+/// enough to go round its loop, and so to rescale its sums, several times.
 pub fn segments(trial: &Trial<'_>) -> Outcome {
     let segment = |queries, keys| Segment { queries, keys };
     for &heads in trial.heads {
@@ -198,22 +197,18 @@ impl<'a> Pair<'a> {
     const PAGES: [[u32; 5]; 2] = [[9, 2, 5, 0, 7], [1, 8, 3, 6, 4]];
 
     fn new(trial: &'a Trial<'a>, heads: Heads, tokens: usize, mask: Mask) -> Result<Self, String> {
-        let (backend, width, rows) = (
-            trial.backend,
-            heads.fused_width(),
-            (2 * tokens).max(PAGE_TOKENS),
-        );
+        let backend = trial.backend;
+        let width = heads.fused_width();
+        let rows = (2 * tokens).max(PAGE_TOKENS);
         let shape = KvShape {
             layers: 2,
             heads: heads.key_value,
             head_size: heads.size,
         };
-        let (mut cache, mut out) = (
-            backend
-                .kv_cache(shape, 10)
-                .map_err(|error| error.to_string())?,
-            trial.output(rows * heads.query_width()),
-        );
+        let mut cache = backend
+            .kv_cache(shape, 10)
+            .map_err(|error| error.to_string())?;
+        let mut out = trial.output(rows * heads.query_width());
         let runs = [PagedRun {
             rows: 0..PAGE_TOKENS,
             start: 0,
@@ -329,7 +324,8 @@ pub fn paged(trial: &Trial<'_>) -> Outcome {
     Ok(())
 }
 
-/// Decode steps that end in a product. On a card they replay one graph, which runs on across a page's end.
+/// Decode steps that end in a product. On a card they replay one graph, which runs on across a
+/// page's end.
 pub fn replay(trial: &Trial<'_>) -> Outcome {
     let backend = trial.backend;
     let heads = *trial.heads.first().ok_or("there are no heads to test")?;

@@ -4,7 +4,8 @@ use super::{Kit, Outcome, Trial};
 use crate::{BLANK_PATCH, Frequency, PatchFormat, PatchSource, Pixels, Position, Rotary, Tap};
 
 pub fn patches(trial: &Trial<'_>) -> Outcome {
-    // Side, frames, and pixels across and down. The last picture is too large for a small card's scratch buffer.
+    // Side, frames, and pixels across and down. The last picture is too large for a small card's
+    // scratch buffer.
     for &case @ (side, frames, width, height) in
         trial.cases(1, &[(3, 2, 10, 7), (1, 1, 2, 2), (17, 1, 500, 450)])
     {

@@ -3,7 +3,8 @@
 use super::{Kit, Outcome, Trial, noise};
 use crate::{Activation, Code, DType, Finish, Norm, NormKind, Quantized, Scale, Tensor, reference};
 
-/// Rows, inputs, outputs. The later ones are too large for a small card's scratch buffers, and go in parts.
+/// Rows, inputs, outputs. The later ones are too large for a small card's scratch buffers, and go
+/// in parts.
 const SHAPES: [(usize, usize, usize); 10] = [
     (2, 40, 9),
     (19, 24, 17),
@@ -17,7 +18,8 @@ const SHAPES: [(usize, usize, usize); 10] = [
     (150, 8, 700),
 ];
 
-/// A sum of `terms` products in f32 drifts by about `sqrt(terms)` roundings of a value of size `sqrt(terms)`.
+/// A sum of `terms` products in f32 drifts by about `sqrt(terms)` roundings of a value of size
+/// `sqrt(terms)`.
 fn drift(terms: usize) -> f32 {
     2.0 * f32::EPSILON * (terms + 4) as f32
 }
@@ -30,8 +32,11 @@ fn products(
     tolerance: f32,
     case: impl std::fmt::Debug,
 ) -> Outcome {
-    let (backend, inputs, outputs) = (trial.backend, gate.width(), gate.rows());
-    let (input, bias) = (trial.matrix(x, inputs), noise(3, 2 * outputs, DType::F32));
+    let backend = trial.backend;
+    let inputs = gate.width();
+    let outputs = gate.rows();
+    let input = trial.matrix(x, inputs);
+    let bias = noise(3, 2 * outputs, DType::F32);
     let sums = reference::linear(
         x,
         &[gate.to_f32(), up.to_f32()].concat(),
@@ -43,8 +48,9 @@ fn products(
         .map_err(|error| error.to_string())?;
     let mut out = trial.output(sums.len());
     backend.linear(&input, &weights, Finish::Store, &mut out);
-    // Where the sums are stored in 16 bits, the bias is too, and cuBLASLt may round a sum before it adds the bias. That
-    // sum is at most 1 larger than the result, so its error is at most that of two more roundings.
+    // Where the sums are stored in 16 bits, the bias is too, and cuBLASLt may round a sum before it
+    // adds the bias. That sum is at most 1 larger than the result, so its error is at most that of
+    // two more roundings.
     let tolerance = tolerance + 3.0 * trial.storing();
     trial.compare(&out, &sums, tolerance, &case)?;
     backend.linear(&input, &weights, Finish::Add, &mut out);
@@ -98,12 +104,10 @@ pub fn dense(trial: &Trial<'_>) -> Outcome {
     }
     beyond_float16(trial)?;
     // Here a product's inputs are not exact in any 16-bit type.
-    let (x, identity) = (
-        trial.noise(1, 48),
-        (0..256)
-            .map(|at| f32::from(at % 17 == 0))
-            .collect::<Vec<_>>(),
-    );
+    let x = trial.noise(1, 48);
+    let identity = (0..256)
+        .map(|at| f32::from(at % 17 == 0))
+        .collect::<Vec<_>>();
     let weights = trial
         .backend
         .pack(&[&Tensor::from_f32(DType::F32, &identity, 16)], None)
@@ -114,7 +118,8 @@ pub fn dense(trial: &Trial<'_>) -> Outcome {
         scale: trial.matrix(&[1.0; 16], 16),
         shift: None,
     };
-    let (mut first, mut second) = (trial.output(48), trial.output(48));
+    let mut first = trial.output(48);
+    let mut second = trial.output(48);
     trial.backend.norm(&trial.matrix(&x, 16), &norm, &mut first);
     trial.backend.linear(
         &first,
@@ -137,7 +142,8 @@ pub fn dense(trial: &Trial<'_>) -> Outcome {
     )
 }
 
-/// Models that were trained in bf16 have inputs and sums that f16 cannot hold. Every other row here does.
+/// Models that were trained in bf16 have inputs and sums that f16 cannot hold. Every other row here
+/// does.
 fn beyond_float16(trial: &Trial<'_>) -> Outcome {
     const LARGE: f32 = (1 << 20) as f32;
     let inputs = 24;
@@ -222,7 +228,8 @@ fn random_codes(
     (code, group, scattered): (Code, usize, bool),
     byte_inputs: bool,
 ) -> Tensor {
-    let (mut random, group_count) = (fastrand::Rng::with_seed(seed), width.div_ceil(group));
+    let mut random = fastrand::Rng::with_seed(seed);
+    let group_count = width.div_ceil(group);
     let mut groups: Vec<u32> = (0..width).map(|column| (column / group) as u32).collect();
     if scattered {
         fastrand::Rng::with_seed(0).shuffle(&mut groups);
@@ -264,7 +271,8 @@ pub fn quantized(trial: &Trial<'_>) -> Outcome {
         for &shape @ (rows, inputs, outputs) in trial.cases(2, &SHAPES) {
             let layers =
                 [4, 5].map(|seed| random_codes(seed, outputs, inputs, scheme, byte_inputs));
-            // A weight may be rounded to the backend's type, or an input to 8 bits. These errors add up at random.
+            // A weight may be rounded to the backend's type, or an input to 8 bits. These errors
+            // add up at random.
             let rounding = if byte_inputs && trial.backend.dtype() != DType::F32 {
                 1.0 / 254.0
             } else {
@@ -284,7 +292,8 @@ pub fn quantized(trial: &Trial<'_>) -> Outcome {
 }
 
 pub fn lookup(trial: &Trial<'_>) -> Outcome {
-    let (width, rows) = (301, [36, 0, 17, 36, 8]);
+    let width = 301;
+    let rows = [36, 0, 17, 36, 8];
     let floats = Tensor::from_f32(DType::F32, &trial.noise(1, 37 * width), width);
     for table in trial
         .cases(1, &SCHEMES)
@@ -292,13 +301,11 @@ pub fn lookup(trial: &Trial<'_>) -> Outcome {
         .map(|&scheme| random_codes(1, 37, width, scheme, true))
         .chain([floats])
     {
-        let (packed, mut out) = (
-            trial
-                .backend
-                .pack(&[&table], None)
-                .map_err(|error| error.to_string())?,
-            trial.output(5 * width),
-        );
+        let packed = trial
+            .backend
+            .pack(&[&table], None)
+            .map_err(|error| error.to_string())?;
+        let mut out = trial.output(5 * width);
         trial.backend.lookup(&packed, &rows, 3.0, &mut out);
         let expected = table.select_rows(rows.map(|row| row as usize)).to_f32();
         trial.compare(

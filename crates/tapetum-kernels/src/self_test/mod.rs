@@ -42,7 +42,8 @@ const CHECKS: [(&str, Check); 15] = [
     ("replay", attention::replay),
 ];
 
-/// Each operation's name, and what is wrong with it on any rank. `heads` are those of the model that is to run.
+/// Each operation's name, and what is wrong with it on any rank. `heads` are those of the model
+/// that is to run.
 pub fn run(
     ranks: &[Arc<dyn Backend>],
     depth: Depth,
@@ -157,7 +158,8 @@ impl Trial<'_> {
         }
     }
 
-    /// The tolerance is absolute up to 1, and relative above. The result's own rounding is allowed besides.
+    /// The tolerance is absolute up to 1, and relative above. The result's own rounding is allowed
+    /// besides.
     fn compare(
         &self,
         matrix: &Matrix,

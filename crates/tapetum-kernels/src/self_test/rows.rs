@@ -5,13 +5,15 @@ use crate::{Activation, Norm, NormKind, Placement, ZERO_ROW, reference};
 
 pub fn moving(trial: &Trial<'_>) -> Outcome {
     for &width in trial.cases(2, &[3, 24, 1, 700, 4104]) {
-        let (backend, x) = (trial.backend, trial.noise(1, 3 * width));
+        let backend = trial.backend;
+        let x = trial.noise(1, 3 * width);
         let row = |factors: [f32; 3]| {
             (0..width)
                 .map(|at| (0..3).map(|row| factors[row] * x[row * width + at]).sum())
                 .collect::<Vec<f32>>()
         };
-        let (mut all, mut two) = (trial.matrix(&x, width), trial.output(2 * width));
+        let mut all = trial.matrix(&x, width);
+        let mut two = trial.output(2 * width);
         backend.gather_rows(&all, &[2, ZERO_ROW], &mut two);
         backend.scatter_rows(&two, &[0, 2], Placement::Add, &mut all);
         backend.scatter_rows(&two, &[1, 2], Placement::Replace, &mut all);
@@ -42,10 +44,8 @@ pub fn norms(trial: &Trial<'_>) -> Outcome {
             (NormKind::Layer, 1),
             (NormKind::Layer, 3),
         ] {
-            let (scale, shift) = (
-                trial.noise(2, weight_rows * size),
-                trial.noise(3, weight_rows * size),
-            );
+            let scale = trial.noise(2, weight_rows * size);
+            let shift = trial.noise(3, weight_rows * size);
             let is_shifted = kind == NormKind::Layer;
             let norm = Norm {
                 kind,
@@ -71,7 +71,8 @@ pub fn norms(trial: &Trial<'_>) -> Outcome {
                     .map(|x| 3.0 * x + 2.0)
                     .collect(),
             );
-            let (whole, mut out) = (&x[..rows * size], trial.output(rows * size));
+            let whole = &x[..rows * size];
+            let mut out = trial.output(rows * size);
             trial
                 .backend
                 .norm(&trial.matrix(whole, size), &norm, &mut out);
@@ -105,11 +106,9 @@ pub fn norms(trial: &Trial<'_>) -> Outcome {
 pub fn group_norm(trial: &Trial<'_>) -> Outcome {
     for &case @ (rows, groups, size) in trial.cases(1, &[(5, 2, 3), (301, 3, 7)]) {
         let width = groups * size;
-        let (x, scale, shift) = (
-            trial.noise(1, rows * width),
-            trial.noise(2, width),
-            trial.noise(3, width),
-        );
+        let x = trial.noise(1, rows * width);
+        let scale = trial.noise(2, width);
+        let shift = trial.noise(3, width);
         let mut expected = x.clone();
         for group in 0..groups {
             let members: Vec<usize> = (0..x.len())
@@ -154,7 +153,8 @@ pub fn group_norm(trial: &Trial<'_>) -> Outcome {
 pub fn rotation(trial: &Trial<'_>) -> Outcome {
     for &(heads, size) in trial.cases(1, &[(3, 20), (1, 2), (32, 72)]) {
         let width = (heads + 1) * size;
-        let (mut x, angles) = (trial.noise(1, 3 * width), trial.noise(2, 3 * size));
+        let mut x = trial.noise(1, 3 * width);
+        let angles = trial.noise(2, 3 * size);
         let mut matrix = trial.matrix(&x, width);
         trial
             .backend

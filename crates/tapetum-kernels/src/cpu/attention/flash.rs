@@ -1,42 +1,58 @@
 //! A block of query rows against one head's pages, with a running softmax.
 //!
-//! Keys are walked in blocks at fixed positions in their sequence, and a key that a row does not see weighs exactly
-//! zero. So a row's bits do not depend on the rows beside it, and decode equals prefill.
+//! Keys are walked in blocks at fixed positions in their sequence, and a key that a row does not
+//! see weighs exactly zero. So a row's bits do not depend on the rows beside it, and decode equals
+//! prefill.
 
 use std::ops::Range;
 
-use super::PageLayout;
+use super::pages::PageLayout;
 use crate::Heads;
 use crate::cpu::format::{Format, strip_width};
-use crate::cpu::math::exp2;
 use crate::cpu::prefetch::{STREAM_AHEAD, Upcoming, request};
 use crate::cpu::product::{LEFT_STRIDE, Product};
-use crate::cpu::simd::Simd;
+use crate::simd::Simd;
+use crate::simd::math::exp2;
 
-/// Keys between two updates of the softmax.
+/// The number of keys between two updates of the softmax.
 pub const KEY_BLOCK: usize = 256;
-/// Query rows that share one pass over the keys.
+/// The most query rows that share one pass over the keys.
 pub const QUERY_BLOCK: usize = 48;
 
-/// A row's softmax so far. Scores are in units of log 2.
+/// A row's running softmax. Scores are scaled by log2(e), so that `exp2` turns them into weights.
 #[derive(Clone, Copy)]
 struct Softmax {
     largest: f32,
     total: f32,
 }
 
+/// The keys of one key block that lie in one page.
+struct PageSpan<'p, T> {
+    page: &'p [T],
+    /// The column of its first key among the block's scores.
+    column: usize,
+    num_keys: usize,
+}
+
+/// Attention for one block of queries: push each query, `run`, and then write each row.
 pub struct Flash<'a, S> {
     simd: S,
     heads: Heads,
     layout: PageLayout,
+    /// The number of queries that have been pushed.
     rows: usize,
+    /// The start and the end of the keys that each row sees.
     visible: [(usize, usize); QUERY_BLOCK],
     softmax: [Softmax; QUERY_BLOCK],
-    /// Between rows of `sums`: the head size in whole strips.
+    /// The stride of `sums`, which is the head size rounded up to whole strips.
     stride: usize,
+    /// The scaled queries, with a stride of [`LEFT_STRIDE`].
     queries: &'a mut [f32],
+    /// The current key block's scores, and then its weights, with a stride of [`LEFT_STRIDE`].
     scores: &'a mut [f32],
+    /// Each row's weighted sum of values so far.
     sums: &'a mut [f32],
+    /// The room in which products keep 16-bit values that they have widened.
     widened: &'a mut [f32],
 }
 
@@ -46,7 +62,8 @@ impl<'a, S: Simd> Flash<'a, S> {
         let (queries, rest) = scratch.split_at_mut(QUERY_BLOCK * LEFT_STRIDE);
         let (scores, rest) = rest.split_at_mut(QUERY_BLOCK * LEFT_STRIDE);
         let (sums, widened) = rest.split_at_mut(QUERY_BLOCK * stride);
-        // Finite, so that a row which has seen no key yet still has a defined correction.
+        // The maximum starts finite, so that a row which has seen no key yet still has a defined
+        // correction.
         let softmax = [Softmax {
             largest: f32::MIN,
             total: 0.0,
@@ -67,14 +84,15 @@ impl<'a, S: Simd> Flash<'a, S> {
     }
 
     pub fn push_query<F: Format>(&mut self, query: &[f32], visible: Range<usize>) {
-        let (simd, scale) = (self.simd, self.heads.scale * std::f32::consts::LOG2_E);
+        let simd = self.simd;
+        let scale = self.heads.scale * std::f32::consts::LOG2_E;
         let row = &mut self.queries[self.rows * LEFT_STRIDE..][..query.len()];
         simd.enter(
             #[inline(always)]
             || {
-                row.iter_mut()
-                    .zip(query)
-                    .for_each(|(out, x)| *out = x * scale);
+                for (out, x) in row.iter_mut().zip(query) {
+                    *out = x * scale;
+                }
                 F::prepare_row(simd, row);
             },
         );
@@ -92,44 +110,36 @@ impl<'a, S: Simd> Flash<'a, S> {
             stride,
             ..
         } = *self;
-        let first = self.visible[..rows]
-            .iter()
-            .map(|visible| visible.0)
-            .min()
-            .unwrap_or(0);
-        let end = self.visible[..rows]
-            .iter()
-            .map(|visible| visible.1)
-            .max()
-            .unwrap_or(0);
-        for block in (first / KEY_BLOCK * KEY_BLOCK..end).step_by(KEY_BLOCK) {
-            let keys = block.max(first / layout.tokens * layout.tokens)..end.min(block + KEY_BLOCK);
-            let pages = keys.clone().step_by(layout.tokens);
-            let pages = pages.map(|key| {
-                (
-                    page(key / layout.tokens),
-                    key - keys.start,
-                    layout.tokens.min(keys.end - key),
-                )
+        let visible = &self.visible[..rows];
+        let first = visible.iter().map(|&(start, _)| start).min().unwrap_or(0);
+        let end = visible.iter().map(|&(_, end)| end).max().unwrap_or(0);
+        let first_block_start = first / KEY_BLOCK * KEY_BLOCK;
+        for block_start in (first_block_start..end).step_by(KEY_BLOCK) {
+            let first_page_start = first / layout.tokens * layout.tokens;
+            let keys = block_start.max(first_page_start)..end.min(block_start + KEY_BLOCK);
+            let spans = keys.clone().step_by(layout.tokens).map(|key| PageSpan {
+                page: page(key / layout.tokens),
+                column: key - keys.start,
+                num_keys: layout.tokens.min(keys.end - key),
             });
-            for (keys_page, column, count) in pages.clone() {
-                // A product asks ahead only within its page, and the next one lies elsewhere.
-                let next = keys.start + column + count;
-                if next < end {
-                    let next = page(next / layout.tokens);
-                    request(
-                        simd,
-                        &next[..next.len().min(STREAM_AHEAD / size_of::<F::Value>())],
-                    );
+
+            // The scores are the queries times the keys.
+            for span in spans.clone() {
+                // A product prefetches only within its own page, and the next page lies elsewhere.
+                let next_key = keys.start + span.column + span.num_keys;
+                if next_key < end {
+                    let next_page = page(next_key / layout.tokens);
+                    let length = next_page.len().min(STREAM_AHEAD / size_of::<F::Value>());
+                    request(simd, &next_page[..length]);
                 }
                 Product::<F> {
                     rows,
-                    strips: count.div_ceil(strip_width::<S>()),
+                    strips: span.num_keys.div_ceil(strip_width::<S>()),
                     steps: self.heads.size.div_ceil(F::TERMS),
                     left: self.queries,
-                    right: keys_page,
+                    right: span.page,
                     strip_stride: layout.key_strip,
-                    sums: &mut self.scores[column..],
+                    sums: &mut self.scores[span.column..],
                     sums_stride: LEFT_STRIDE,
                     carry: false,
                     widened: self.widened,
@@ -138,14 +148,16 @@ impl<'a, S: Simd> Flash<'a, S> {
                 .run(simd);
             }
             self.weigh::<F>(keys.clone());
-            // Only tokens that were written are summed: the rest of a page may hold anything.
-            for (page, column, count) in pages {
+
+            // The sums gain the weights times the values. Only tokens that were written are summed,
+            // since the rest of a page may hold anything.
+            for span in spans {
                 Product::<F> {
                     rows,
                     strips: layout.value_strips,
-                    steps: count.div_ceil(F::TERMS),
-                    left: &self.scores[column / F::TERMS..],
-                    right: &page[layout.values_offset..],
+                    steps: span.num_keys.div_ceil(F::TERMS),
+                    left: &self.scores[span.column / F::TERMS..],
+                    right: &span.page[layout.values_offset..],
                     strip_stride: layout.value_strip,
                     sums: self.sums,
                     sums_stride: stride,
@@ -160,25 +172,28 @@ impl<'a, S: Simd> Flash<'a, S> {
 
     /// Turns the scores of `keys` into weights, and rescales what each row has summed so far.
     fn weigh<F: Format>(&mut self, keys: Range<usize>) {
-        let (simd, width) = (self.simd, keys.len().next_multiple_of(strip_width::<S>()));
+        let simd = self.simd;
+        let width = keys.len().next_multiple_of(strip_width::<S>());
         simd.enter(
             #[inline(always)]
             || {
                 for row in 0..self.rows {
                     let scores = &mut self.scores[row * LEFT_STRIDE..][..width];
                     let (first, end) = self.visible[row];
-                    scores[..first.clamp(keys.start, keys.end) - keys.start]
-                        .fill(f32::NEG_INFINITY);
-                    scores[end.clamp(keys.start, keys.end) - keys.start..].fill(f32::NEG_INFINITY);
+                    let first_column = first.clamp(keys.start, keys.end) - keys.start;
+                    scores[..first_column].fill(f32::NEG_INFINITY);
+                    let end_column = end.clamp(keys.start, keys.end) - keys.start;
+                    scores[end_column..].fill(f32::NEG_INFINITY);
 
                     let softmax = &mut self.softmax[row];
                     let largest = largest(simd, scores, softmax.largest);
                     if largest > softmax.largest {
-                        let correction =
-                            simd.largest(exp2(simd, simd.splat(softmax.largest - largest)));
-                        self.sums[row * self.stride..][..self.stride]
-                            .iter_mut()
-                            .for_each(|sum| *sum *= correction);
+                        // All lanes are equal, so `largest` only extracts one.
+                        let change = simd.splat(softmax.largest - largest);
+                        let correction = simd.largest(exp2(simd, change));
+                        for sum in &mut self.sums[row * self.stride..][..self.stride] {
+                            *sum *= correction;
+                        }
                         *softmax = Softmax {
                             largest,
                             total: softmax.total * correction,
@@ -186,8 +201,8 @@ impl<'a, S: Simd> Flash<'a, S> {
                     }
                     let mut total = simd.splat(0.0);
                     for scores in scores.chunks_exact_mut(S::LANES) {
-                        let weights =
-                            exp2(simd, simd.sub(simd.read(scores, 0.0), simd.splat(largest)));
+                        let shifted = simd.sub(simd.read(scores, 0.0), simd.splat(largest));
+                        let weights = exp2(simd, shifted);
                         total = simd.add(total, weights);
                         simd.write(scores, weights);
                     }
@@ -198,14 +213,16 @@ impl<'a, S: Simd> Flash<'a, S> {
         );
     }
 
+    /// Writes the result of the `row`th query that was pushed.
     pub fn write_row(&self, row: usize, out: &mut [f32]) {
         let factor = self.softmax[row].total.recip();
-        out.iter_mut()
-            .zip(&self.sums[row * self.stride..])
-            .for_each(|(out, sum)| *out = sum * factor);
+        for (out, sum) in out.iter_mut().zip(&self.sums[row * self.stride..]) {
+            *out = sum * factor;
+        }
     }
 }
 
+/// The largest of `so_far` and the scores in `strips`.
 #[inline(always)]
 fn largest<S: Simd>(simd: S, strips: &[f32], so_far: f32) -> f32 {
     let mut pair = [simd.splat(so_far); 2];

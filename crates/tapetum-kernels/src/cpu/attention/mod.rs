@@ -1,8 +1,10 @@
-//! Flash attention. Vision, prefill and decode share one kernel over keys and values laid out in pages.
+//! Flash attention. Vision, prefill and decode share one kernel over keys and values laid out in
+//! pages.
 
 mod flash;
 pub mod paged;
 mod pages;
+mod queries;
 pub mod segments;
 
 pub use pages::PageLayout;

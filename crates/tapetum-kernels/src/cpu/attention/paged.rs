@@ -1,13 +1,15 @@
 //! Attention over the KV cache, whose order in memory is page, layer, head.
 
-use super::PageLayout;
 use super::flash::{Flash, QUERY_BLOCK};
+use super::pages::PageLayout;
+use super::queries::query_block;
 use crate::cpu::format::Format;
 use crate::cpu::memory::{Disjoint, Region, values, values_mut};
 use crate::cpu::pool::Pool;
-use crate::cpu::simd::Simd;
-use crate::{Heads, KvCache, Matrix, PAGE_TOKENS, PagedBatch};
+use crate::simd::Simd;
+use crate::{Heads, KvCache, KvShape, Matrix, PAGE_TOKENS, PagedBatch};
 
+/// One layer's call of paged attention.
 pub struct Paged<'a, S> {
     pub simd: S,
     pub fused: &'a Matrix,
@@ -18,53 +20,61 @@ pub struct Paged<'a, S> {
 
 impl<S: Simd> Paged<'_, S> {
     pub fn run<F: Format>(&self, pool: &Pool, cache: &mut KvCache, out: &mut Matrix) {
-        let Self {
-            simd,
-            fused,
-            heads,
-            batch,
-            layer,
-        } = *self;
-        let shape = cache.shape;
-        batch.check(fused, heads, cache, layer);
-        out.reshape(fused.rows(), heads.query_width());
-        let out = Disjoint::new(values_mut(out));
-
-        let layout = PageLayout::new::<S, F>(PAGE_TOKENS, heads.size);
-        let offset = |page: u32, head| {
-            ((page as usize * shape.layers + layer) * shape.heads + head) * layout.length
-        };
-        let head_of = |row: usize, head: usize| {
-            &values(fused)[row * fused.width() + head * heads.size..][..heads.size]
+        self.batch.check(self.fused, self.heads, cache, self.layer);
+        out.reshape(self.fused.rows(), self.heads.query_width());
+        let index = CacheIndex {
+            layout: PageLayout::new::<S, F>(PAGE_TOKENS, self.heads.size),
+            shape: cache.shape,
+            layer: self.layer,
         };
         let stored = cache.storage.get_mut::<Region>().values_mut::<F::Value>();
+        self.write_cache::<F>(pool, index, stored);
+        self.attend::<F>(pool, index, stored, values_mut(out));
+    }
 
-        let pages = Disjoint::new(stored);
+    /// One head of a fused row. The query heads come first, then the key heads, then the value
+    /// heads.
+    #[inline(always)]
+    fn head_of(&self, row: usize, head: usize) -> &[f32] {
+        let size = self.heads.size;
+        &values(self.fused)[row * self.fused.width() + head * size..][..size]
+    }
+
+    /// Writes each row's keys and values to its page, with one task for each key head.
+    fn write_cache<F: Format>(&self, pool: &Pool, index: CacheIndex, stored: &mut [F::Value]) {
+        let heads = self.heads;
+        let layout = index.layout;
+        let stored = Disjoint::new(stored);
         pool.run(heads.key_value, |head, _| {
-            for run in batch.runs {
+            for run in self.batch.runs {
                 for (token, row) in (run.start..).zip(run.rows.clone()) {
+                    let offset = index.offset(run.pages[token / PAGE_TOKENS], head);
                     // SAFETY: each head belongs to one task, which holds one page at a time.
-                    let page = unsafe {
-                        pages.part(offset(run.pages[token / PAGE_TOKENS], head), layout.length)
-                    };
-                    let key_head = heads.query + head;
-                    let (key, value) = (
-                        head_of(row, key_head),
-                        head_of(row, key_head + heads.key_value),
-                    );
-                    layout.write::<S, F>(simd, page, token % PAGE_TOKENS, key, value);
+                    let page = unsafe { stored.part(offset, layout.length) };
+                    let key = self.head_of(row, heads.query + head);
+                    let value = self.head_of(row, heads.query + heads.key_value + head);
+                    layout.write::<S, F>(self.simd, page, token % PAGE_TOKENS, key, value);
                 }
             }
         });
+    }
 
-        // The query heads that share a key head are rows of one block, so its keys are read once for all of them.
-        let (stored, group) = (&*stored, heads.query / heads.key_value);
-        let blocks = batch.runs.iter().flat_map(|run| {
+    /// Attends over the cache, with one task for each key head and block of queries.
+    fn attend<F: Format>(
+        &self,
+        pool: &Pool,
+        index: CacheIndex,
+        stored: &[F::Value],
+        out: &mut [f32],
+    ) {
+        let heads = self.heads;
+        let layout = index.layout;
+        let group_size = heads.group_size();
+        let out = Disjoint::new(out);
+        let blocks = self.batch.runs.iter().flat_map(|run| {
             // A run's last rows see the most keys. They go first, so that the threads end together.
-            (0..run.rows.len() * group)
-                .step_by(QUERY_BLOCK)
-                .rev()
-                .map(move |first| (run, first))
+            let firsts = (0..run.rows.len() * group_size).step_by(QUERY_BLOCK).rev();
+            firsts.map(move |first| (run, first))
         });
         pool.run(blocks.clone().count() * heads.key_value, |task, scratch| {
             let key_head = task % heads.key_value;
@@ -72,23 +82,36 @@ impl<S: Simd> Paged<'_, S> {
                 .clone()
                 .nth(task / heads.key_value)
                 .expect("tasks were counted from blocks");
-            let block = (first..(run.rows.len() * group).min(first + QUERY_BLOCK)).map(|index| {
-                (
-                    run.rows.start + index / group,
-                    key_head * group + index % group,
-                )
-            });
-            let mut flash = Flash::new(simd, heads, layout, scratch);
+            let block = query_block(&run.rows, key_head, group_size, first);
+            let mut flash = Flash::new(self.simd, heads, layout, scratch);
             for (row, head) in block.clone() {
-                flash.push_query::<F>(head_of(row, head), batch.visible[row].clone());
+                flash.push_query::<F>(self.head_of(row, head), self.batch.visible[row].clone());
             }
-            flash.run::<F>(|page| &stored[offset(run.pages[page], key_head)..][..layout.length]);
-            for (index, (row, head)) in block.enumerate() {
+            flash.run::<F>(|page| {
+                &stored[index.offset(run.pages[page], key_head)..][..layout.length]
+            });
+            for (query, (row, head)) in block.enumerate() {
                 // SAFETY: runs do not overlap, so each head of each row belongs to one task.
-                flash.write_row(index, unsafe {
-                    out.part((row * heads.query + head) * heads.size, heads.size)
-                });
+                let out = unsafe { out.part((row * heads.query + head) * heads.size, heads.size) };
+                flash.write_row(query, out);
             }
         });
+    }
+}
+
+/// Finds one layer's keys and values in the cache.
+#[derive(Clone, Copy)]
+struct CacheIndex {
+    layout: PageLayout,
+    shape: KvShape,
+    layer: usize,
+}
+
+impl CacheIndex {
+    /// Where one key head's part of a page starts, in stored values.
+    #[inline(always)]
+    fn offset(&self, page: u32, head: usize) -> usize {
+        let page_layer = page as usize * self.shape.layers + self.layer;
+        (page_layer * self.shape.heads + head) * self.layout.length
     }
 }

@@ -1,16 +1,21 @@
 //! Attention without a cache: keys and values are packed into pages for this one call.
 
-use super::PageLayout;
+use std::ops::Range;
+
 use super::flash::{Flash, KEY_BLOCK, QUERY_BLOCK};
+use super::pages::PageLayout;
+use super::queries::query_block;
 use crate::cpu::format::{Format, strip_width};
 use crate::cpu::memory::{Disjoint, values, values_mut};
 use crate::cpu::pool::Pool;
 use crate::cpu::prefetch::request;
-use crate::cpu::simd::Simd;
+use crate::simd::Simd;
 use crate::{Columns, Heads, Matrix, Segment};
 
-/// Heads are packed a few at a time, up to this size, so that a large picture needs little more than one head's room.
+/// Heads are packed a few at a time, up to this size, so that a large picture needs little more
+/// than one head's room.
 const PACKED_BYTES: usize = 8 << 20;
+/// Rows lie too far apart for the hardware to prefetch, so packing prefetches this many ahead.
 const ROWS_AHEAD: usize = 4;
 
 #[inline(always)]
@@ -19,6 +24,16 @@ fn head_of<'a>(columns: Columns<'a>, row: usize, head: usize, size: usize) -> &'
     &values(columns.matrix)[row * width..][..width][columns.first + head * size..][..size]
 }
 
+/// The sizes of a *unit* of work, which is one key head of one segment. Every unit has room for the
+/// largest segment.
+#[derive(Clone, Copy)]
+struct UnitShape {
+    layout: PageLayout,
+    num_pages: usize,
+    num_query_blocks: usize,
+}
+
+/// One call of attention over segments. `inputs` are the queries, the keys and the values.
 pub struct Segments<'a, S> {
     pub simd: S,
     pub inputs: [Columns<'a>; 3],
@@ -27,129 +42,130 @@ pub struct Segments<'a, S> {
 }
 
 impl<S: Simd> Segments<'_, S> {
-    /// `room` is kept between calls, and grows to the largest need.
-    pub fn run<F: Format>(&self, pool: &Pool, room: &mut Vec<CacheLine>, out: &mut Matrix) {
-        let Self {
-            simd,
-            inputs: [queries, keys, values],
-            heads,
-            segments,
-        } = *self;
+    /// `buffer` holds the packed keys and values. It is kept between calls, and grows as needed.
+    pub fn run<F: Format>(&self, pool: &Pool, buffer: &mut Vec<CacheLine>, out: &mut Matrix) {
+        let segments = self.segments;
         assert!(segments.is_sorted_by(|a, b| a.queries.end <= b.queries.start));
         assert!(
             segments
                 .iter()
                 .all(|segment| segment.queries.start <= segment.queries.end)
         );
-        out.reshape(queries.matrix.rows(), heads.query_width());
-        if segments
-            .iter()
-            .map(|segment| segment.queries.len())
-            .sum::<usize>()
-            < out.rows()
-        {
+        let [queries, ..] = self.inputs;
+        out.reshape(queries.matrix.rows(), self.heads.query_width());
+        let covered_rows: usize = segments.iter().map(|segment| segment.queries.len()).sum();
+        if covered_rows < out.rows() {
             values_mut(out).fill(0.0);
         }
-        let Some(longest) = segments.iter().map(|segment| segment.keys.len()).max() else {
+        let Some(shape) = self.unit_shape::<F>() else {
             return;
         };
-        let most_queries = segments
-            .iter()
-            .map(|segment| segment.queries.len())
-            .max()
-            .unwrap_or(0);
-        let layout = PageLayout::new::<S, F>(
-            longest.next_multiple_of(strip_width::<S>()).min(KEY_BLOCK),
-            heads.size,
-        );
-        let out = Disjoint::new(values_mut(out));
 
-        // A unit is one key head of one segment.
-        let (units, group) = (
-            segments.len() * heads.key_value,
-            heads.query / heads.key_value,
-        );
-        let unit_parts = |unit: usize| (&segments[unit / heads.key_value], unit % heads.key_value);
-        let (unit_pages, unit_blocks) = (
-            longest.div_ceil(layout.tokens),
-            (most_queries * group).div_ceil(QUERY_BLOCK),
-        );
-        let unit_bytes = unit_pages * layout.length * size_of::<F::Value>();
-        let units_at_once = (PACKED_BYTES / unit_bytes).clamp(1, units);
-        let lines = (units_at_once * unit_bytes).div_ceil(size_of::<CacheLine>());
-        room.resize(room.len().max(lines), bytemuck::Zeroable::zeroed());
-        let packed: &mut [F::Value] = bytemuck::cast_slice_mut(room);
+        let num_units = segments.len() * self.heads.key_value;
+        let unit_bytes = shape.num_pages * shape.layout.length * size_of::<F::Value>();
+        let units_per_pass = (PACKED_BYTES / unit_bytes).clamp(1, num_units);
+        let num_lines = (units_per_pass * unit_bytes).div_ceil(size_of::<CacheLine>());
+        buffer.resize(buffer.len().max(num_lines), bytemuck::Zeroable::zeroed());
+        let packed: &mut [F::Value] = bytemuck::cast_slice_mut(buffer);
 
-        for first_unit in (0..units).step_by(units_at_once) {
-            let count = units_at_once.min(units - first_unit);
-            let pages = Disjoint::new(packed);
-            pool.run(count * unit_pages, |task, _| {
-                let (segment, head) = unit_parts(first_unit + task / unit_pages);
-                let rows = segment
-                    .keys
-                    .clone()
-                    .skip(task % unit_pages * layout.tokens)
-                    .take(layout.tokens);
-                // SAFETY: each page belongs to one task.
-                let page = unsafe { pages.part(task * layout.length, layout.length) };
-                if F::TERMS > 1 {
-                    // An odd count of terms leaves half a pair, which is multiplied by zero and must be finite.
-                    page.fill(F::round(0.0));
-                }
-                for (token, row) in rows.enumerate() {
-                    let [key, value] = [keys, values].map(|columns| {
-                        // Rows lie too far apart for the CPU to foresee.
-                        request(
-                            simd,
-                            head_of(
-                                columns,
-                                (row + ROWS_AHEAD).min(segment.keys.end - 1),
-                                head,
-                                heads.size,
-                            ),
-                        );
-                        head_of(columns, row, head, heads.size)
-                    });
-                    layout.write::<S, F>(simd, page, token, key, value);
-                }
-            });
-            let packed = &*packed;
-            pool.run(count * unit_blocks, |task, scratch| {
-                let unit = task / unit_blocks;
-                let (segment, key_head) = unit_parts(first_unit + unit);
-                let first = task % unit_blocks * QUERY_BLOCK;
-                let block = (first..(segment.queries.len() * group).min(first + QUERY_BLOCK)).map(
-                    |index| {
-                        (
-                            segment.queries.start + index / group,
-                            key_head * group + index % group,
-                        )
-                    },
-                );
-                let mut flash = Flash::new(simd, heads, layout, scratch);
-                block
-                    .clone()
-                    .for_each(|(row, head)| request(simd, head_of(queries, row, head, heads.size)));
-                for (row, head) in block.clone() {
-                    flash.push_query::<F>(
-                        head_of(queries, row, head, heads.size),
-                        0..segment.keys.len(),
-                    );
-                }
-                flash.run::<F>(|page| {
-                    &packed[(unit * unit_pages + page) * layout.length..][..layout.length]
-                });
-                for (index, (row, head)) in block.enumerate() {
-                    // SAFETY: segments do not overlap, so each head of each row belongs to one task.
-                    flash.write_row(index, unsafe {
-                        out.part((row * heads.query + head) * heads.size, heads.size)
-                    });
-                }
-            });
+        for first_unit in (0..num_units).step_by(units_per_pass) {
+            let units = first_unit..num_units.min(first_unit + units_per_pass);
+            self.pack::<F>(pool, shape, units.clone(), packed);
+            self.attend::<F>(pool, shape, units, packed, values_mut(out));
         }
+    }
+
+    /// Returns `None` if there are no segments.
+    fn unit_shape<F: Format>(&self) -> Option<UnitShape> {
+        let segments = self.segments;
+        let max_keys = segments.iter().map(|segment| segment.keys.len()).max()?;
+        let max_rows = segments.iter().map(|segment| segment.queries.len()).max()?;
+        let page_tokens = max_keys.next_multiple_of(strip_width::<S>()).min(KEY_BLOCK);
+        Some(UnitShape {
+            layout: PageLayout::new::<S, F>(page_tokens, self.heads.size),
+            num_pages: max_keys.div_ceil(page_tokens),
+            num_query_blocks: (max_rows * self.heads.group_size()).div_ceil(QUERY_BLOCK),
+        })
+    }
+
+    /// The segment and the key head of a unit.
+    fn unit(&self, unit: usize) -> (&Segment, usize) {
+        let key_heads = self.heads.key_value;
+        (&self.segments[unit / key_heads], unit % key_heads)
+    }
+
+    /// Packs the keys and values of some units, with one task for each page.
+    fn pack<F: Format>(
+        &self,
+        pool: &Pool,
+        shape: UnitShape,
+        units: Range<usize>,
+        packed: &mut [F::Value],
+    ) {
+        let [_, keys, values] = self.inputs;
+        let layout = shape.layout;
+        let size = self.heads.size;
+        let packed = Disjoint::new(packed);
+        pool.run(units.len() * shape.num_pages, |task, _| {
+            let (segment, head) = self.unit(units.start + task / shape.num_pages);
+            let first_token = task % shape.num_pages * layout.tokens;
+            let rows = segment.keys.clone().skip(first_token).take(layout.tokens);
+            // SAFETY: each page belongs to one task.
+            let page = unsafe { packed.part(task * layout.length, layout.length) };
+            if F::TERMS > 1 {
+                // An odd count of terms leaves half a pair, which is multiplied by zero and must be
+                // finite.
+                page.fill(F::round(0.0));
+            }
+            for (token, row) in rows.enumerate() {
+                let later_row = (row + ROWS_AHEAD).min(segment.keys.end - 1);
+                let [key, value] = [keys, values].map(|columns| {
+                    request(self.simd, head_of(columns, later_row, head, size));
+                    head_of(columns, row, head, size)
+                });
+                layout.write::<S, F>(self.simd, page, token, key, value);
+            }
+        });
+    }
+
+    /// Attends over the units that have been packed, with one task for each block of queries.
+    fn attend<F: Format>(
+        &self,
+        pool: &Pool,
+        shape: UnitShape,
+        units: Range<usize>,
+        packed: &[F::Value],
+        out: &mut [f32],
+    ) {
+        let [queries, ..] = self.inputs;
+        let heads = self.heads;
+        let layout = shape.layout;
+        let out = Disjoint::new(out);
+        pool.run(units.len() * shape.num_query_blocks, |task, scratch| {
+            let packed_unit = task / shape.num_query_blocks;
+            let (segment, key_head) = self.unit(units.start + packed_unit);
+            let first = task % shape.num_query_blocks * QUERY_BLOCK;
+            let block = query_block(&segment.queries, key_head, heads.group_size(), first);
+            let mut flash = Flash::new(self.simd, heads, layout, scratch);
+            for (row, head) in block.clone() {
+                request(self.simd, head_of(queries, row, head, heads.size));
+            }
+            for (row, head) in block.clone() {
+                let query = head_of(queries, row, head, heads.size);
+                flash.push_query::<F>(query, 0..segment.keys.len());
+            }
+            let first_page = packed_unit * shape.num_pages;
+            flash.run::<F>(|page| &packed[(first_page + page) * layout.length..][..layout.length]);
+            for (query, (row, head)) in block.enumerate() {
+                // SAFETY: segments do not overlap, so each head of each row belongs to one task.
+                let out = unsafe { out.part((row * heads.query + head) * heads.size, heads.size) };
+                flash.write_row(query, out);
+            }
+        });
     }
 }
 
+/// The element of a buffer that must be aligned to a cache line.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub struct CacheLine([u8; 64]);

@@ -1,9 +1,11 @@
-//! The ways to multiply codes by a row of inputs. A *step* is what one multiply-add takes from each lane.
+//! The ways to multiply codes by a row of inputs. A *step* is what one multiply-add takes from each
+//! lane.
 
-use crate::Code;
-use crate::cpu::simd::Simd;
 use crate::quantized::{FP8_BIAS_FACTOR, ROUNDER};
+use crate::simd::Simd;
+use crate::{Code, DType};
 
+/// Names an [`Arithmetic`] at run time. The digit is the number of bits in a code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Floats4,
@@ -16,15 +18,17 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// With `exact`, inputs stay f32. `bytes` says that they may have 8 bits, and that the CPU gains by it. Without
-    /// VNNI it does not: AVX2's product of bytes saturates, and avoiding that costs as much as 16 bits do.
-    pub fn choose(code: Code, exact: bool, vnni: bool, bytes: bool) -> Self {
+    /// With `float32`, inputs stay in f32. Otherwise they are rounded to 16 bits, or to 8 if
+    /// `byte_inputs` allows it and the CPU has VNNI. Without VNNI bytes gain nothing: AVX2's
+    /// product of bytes saturates, and avoiding that costs as much as 16 bits do.
+    pub fn choose(code: Code, dtype: DType, has_vnni: bool, byte_inputs: bool) -> Self {
+        let exact = dtype == DType::F32;
         match code {
             Code::Fp8 => Self::Fp8,
             Code::Int4 if exact => Self::Floats4,
             Code::Int8 if exact => Self::Floats8,
-            Code::Int8 if bytes => Self::Bytes,
-            Code::Int8 if vnni => Self::VnniWords8,
+            Code::Int8 if has_vnni && byte_inputs => Self::Bytes,
+            Code::Int8 if has_vnni => Self::VnniWords8,
             Code::Int4 => Self::Words4,
             Code::Int8 => Self::Words8,
         }
@@ -32,18 +36,19 @@ impl Kind {
 }
 
 pub trait Arithmetic {
+    /// The number of bits in a code.
     const BITS: usize;
-    /// Terms in a step. Above 1, sums are integers.
+    /// The number of terms in a step. If it is above 1, the sums are integers.
     const TERMS: usize = 1;
     const NEEDS_VNNI: bool = false;
 
-    /// Where the `term`th code of a lane lies.
+    /// The bit at which the `term`th code of a lane starts.
     #[inline(always)]
     fn shift(term: usize) -> usize {
         term * Self::BITS
     }
 
-    /// The `step`th step of each lane.
+    /// Extracts the codes of the `step`th step from each lane, in the form that `accumulate` takes.
     fn unpack<S: Simd>(simd: S, lanes: S::Vector, step: usize) -> S::Vector;
 
     #[inline(always)]
@@ -56,7 +61,8 @@ pub trait Arithmetic {
         simd.mul_add(inputs, codes, sums)
     }
 
-    /// Writes a block of inputs as one word a step. Returns what one of their units is worth, and their sum in units.
+    /// Writes a block of inputs as one word for each step. Returns the scale of the written values,
+    /// and their sum before that scale.
     #[inline(always)]
     fn prepare(inputs: &[f32], out: &mut [f32]) -> (f32, f32) {
         out.copy_from_slice(inputs);
@@ -64,7 +70,8 @@ pub trait Arithmetic {
     }
 }
 
-/// Rounds inputs to integers up to `top`, and keeps the low bits of each.
+/// Scales inputs to integers whose magnitude is at most `top`, and keeps the low bits of each.
+/// Returns what [`Arithmetic::prepare`] does.
 #[inline(always)]
 fn round<T: bytemuck::Pod + Into<i32>>(
     inputs: &[f32],
@@ -72,24 +79,23 @@ fn round<T: bytemuck::Pod + Into<i32>>(
     narrow: impl Fn(u32) -> T,
     out: &mut [f32],
 ) -> (f32, f32) {
-    // By their bits, so that a NaN comes out on top and reaches the output.
-    let largest = f32::from_bits(
-        inputs
-            .iter()
-            .fold(0, |largest, x| largest.max(x.abs().to_bits()))
-            .max(1 << 27),
-    );
-    let (units, mut sum) = (top / largest, 0);
-    for (out, x) in bytemuck::cast_slice_mut::<f32, T>(out)
-        .iter_mut()
-        .zip(inputs)
-    {
-        *out = narrow((x * units + ROUNDER).to_bits());
+    // Magnitudes are compared by their bits, so that a NaN comes out on top and reaches the output.
+    let largest_bits = inputs
+        .iter()
+        .fold(0, |largest, x| largest.max(x.abs().to_bits()));
+    // The floor of 2^-111 keeps the inverse scale finite when the inputs are all zero.
+    let largest = f32::from_bits(largest_bits.max(1 << 27));
+    let inverse_scale = top / largest;
+    let mut sum = 0;
+    let out = bytemuck::cast_slice_mut::<f32, T>(out);
+    for (out, x) in out.iter_mut().zip(inputs) {
+        *out = narrow((x * inverse_scale + ROUNDER).to_bits());
         sum += (*out).into();
     }
     (largest / top, sum as f32)
 }
 
+/// Integer codes are converted to f32, and the inputs stay in f32.
 pub struct Floats<const BITS: usize>;
 
 impl<const BITS: usize> Arithmetic for Floats<BITS> {
@@ -101,6 +107,7 @@ impl<const BITS: usize> Arithmetic for Floats<BITS> {
     }
 }
 
+/// E4M3 codes are widened to f32, and the inputs stay in f32.
 pub struct Fp8;
 
 impl Arithmetic for Fp8 {
@@ -113,7 +120,8 @@ impl Arithmetic for Fp8 {
     }
 }
 
-/// Inputs of 16 bits, which is finer than either 16-bit float for all but the smallest in a block.
+/// The inputs are rounded to 16-bit integers, which is finer than either 16-bit float for all but
+/// the smallest in a block.
 pub struct Words<const BITS: usize, const VNNI: bool = false>;
 
 impl<const BITS: usize, const VNNI: bool> Arithmetic for Words<BITS, VNNI> {
@@ -141,7 +149,7 @@ impl<const BITS: usize, const VNNI: bool> Arithmetic for Words<BITS, VNNI> {
         codes: S::Vector,
         sums: S::Vector,
     ) -> S::Vector {
-        // SAFETY: with VNNI, `product::accumulate` runs this arithmetic inside `enter_with_bytes`.
+        // SAFETY: with VNNI, `QuantizedProduct` runs this arithmetic inside `enter_with_bytes`.
         if VNNI {
             unsafe { simd.dot_words_at_once(inputs, codes, sums) }
         } else {
@@ -155,6 +163,7 @@ impl<const BITS: usize, const VNNI: bool> Arithmetic for Words<BITS, VNNI> {
     }
 }
 
+/// The inputs are rounded to 8-bit integers, and multiplied by 8-bit codes with VNNI.
 pub struct Bytes;
 
 impl Arithmetic for Bytes {
@@ -174,7 +183,7 @@ impl Arithmetic for Bytes {
         codes: S::Vector,
         sums: S::Vector,
     ) -> S::Vector {
-        // SAFETY: `product::accumulate` runs this arithmetic inside `enter_with_bytes`.
+        // SAFETY: `QuantizedProduct` runs this arithmetic inside `enter_with_bytes`.
         unsafe { simd.dot_bytes(codes, inputs, sums) }
     }
 
@@ -187,7 +196,7 @@ impl Arithmetic for Bytes {
 /// Evaluates `$body` with `$arithmetic` naming the type of a [`Kind`].
 macro_rules! with_arithmetic {
     ($kind:expr, |$arithmetic:ident| $body:expr) => {{
-        use $crate::cpu::quantized::{Bytes, Floats, Fp8, Kind, Words};
+        use $crate::cpu::quantized::arithmetic::{Bytes, Floats, Fp8, Kind, Words};
         match $kind {
             Kind::Floats4 => with_arithmetic!(@as Floats<4>, $arithmetic, $body),
             Kind::Floats8 => with_arithmetic!(@as Floats<8>, $arithmetic, $body),

@@ -1,8 +1,11 @@
+//! Tests attention against the reference, and that its bits do not depend on the batch.
+
 use std::ops::Range;
 
 use proptest::prelude::*;
 
-use super::{DTYPES, Kit, Subject, bits, every_subject, noise, seeded, subjects};
+use super::subject::{DTYPES, Subject, bits, every_subject, seeded, subjects};
+use crate::self_test::kit::{Kit, noise};
 use crate::{
     Columns, DType, Fused, Heads, KvShape, PAGE_TOKENS, PagedBatch, PagedRun, Segment, reference,
 };
@@ -40,10 +43,8 @@ fn expected(
             .copied()
             .collect::<Vec<_>>()
     };
-    let (keys, values) = (
-        part(heads.query_width()),
-        part(heads.query_width() + heads.key_width()),
-    );
+    let keys = part(heads.query_width());
+    let values = part(heads.query_width() + heads.key_width());
     let attend = |(index, row): (usize, &[f32])| match visible(index) {
         Some(visible) => {
             reference::attend(&row[..heads.query_width()], &keys, &values, heads, visible)
@@ -78,7 +79,8 @@ fn attend_segments(
     subject.read(&out)
 }
 
-/// Runs sequences side by side, `chunk` tokens of each a step, on scattered pages that first held NaN.
+/// Runs sequences side by side, `chunk` tokens of each a step, on scattered pages that first held
+/// NaN.
 fn attend_paged(
     subject: &Subject,
     sequences: &[&[f32]],
@@ -87,7 +89,8 @@ fn attend_paged(
     visible: impl Fn(usize) -> Range<usize>,
 ) -> Vec<Vec<f32>> {
     const PAGES: u32 = 64;
-    let (backend, width) = (&subject.backend, heads.fused_width());
+    let backend = &subject.backend;
+    let width = heads.fused_width();
     let shape = KvShape {
         layers: 2,
         heads: heads.key_value,
@@ -117,33 +120,32 @@ fn attend_paged(
         1,
         &mut out,
     );
-    (1..PAGES).for_each(|page| backend.copy_page(&mut cache, 0, page));
+    for page in 1..PAGES {
+        backend.copy_page(&mut cache, 0, page);
+    }
 
     let tables: Vec<Vec<u32>> = (0..sequences.len())
         .map(|s| (0..PAGES).rev().skip(s).step_by(3).collect())
         .collect();
     let mut results = vec![Vec::new(); sequences.len()];
-    for start in (0..sequences
-        .iter()
-        .map(|tokens| tokens.len() / width)
-        .max()
-        .unwrap())
-        .step_by(chunk)
-    {
-        let (mut fused, mut runs, mut sights) = (Vec::new(), Vec::new(), Vec::new());
+    let lengths = sequences.iter().map(|tokens| tokens.len() / width);
+    for start in (0..lengths.max().unwrap()).step_by(chunk) {
+        let mut fused = Vec::new();
+        let mut runs = Vec::new();
+        let mut visible_ranges = Vec::new();
         for (tokens, pages) in sequences.iter().zip(&tables) {
             let count = (tokens.len() / width).saturating_sub(start).min(chunk);
             fused.extend(tokens.iter().skip(start * width).take(count * width));
             runs.push(PagedRun {
-                rows: sights.len()..sights.len() + count,
+                rows: visible_ranges.len()..visible_ranges.len() + count,
                 start,
                 pages,
             });
-            sights.extend((start..start + count).map(&visible));
+            visible_ranges.extend((start..start + count).map(&visible));
         }
         let batch = PagedBatch {
             runs: &runs,
-            visible: &sights,
+            visible: &visible_ranges,
         };
         backend.attend_paged(
             Fused {
@@ -177,14 +179,12 @@ fn segments_match_the_reference() {
     ];
     for subject in every_subject() {
         for case in HEADS {
-            let (heads, tolerance) = (
-                heads(case),
-                if subject.pairs {
-                    PAIRS_TOLERANCE
-                } else {
-                    TOLERANCE
-                },
-            );
+            let heads = heads(case);
+            let tolerance = if subject.pairs {
+                PAIRS_TOLERANCE
+            } else {
+                TOLERANCE
+            };
             let fused = noise(1, 300 * heads.fused_width(), subject.backend.dtype());
             let keys_of = |row| {
                 segments
@@ -200,7 +200,8 @@ fn segments_match_the_reference() {
 
 #[test]
 fn a_segment_too_large_to_pack_at_once_matches_the_reference() {
-    let (heads, rows) = (heads((3, 3, 128)), 6000);
+    let heads = heads((3, 3, 128));
+    let rows = 6000;
     let segments = [Segment {
         queries: 0..3,
         keys: 0..rows,
@@ -253,7 +254,8 @@ proptest! {
         chunk in prop_oneof![Just(1_usize), 2..90_usize],
         (case, window, threads, dtype) in (0..4_usize, 1..900_usize, 2..5_usize, 0..3_usize),
     ) {
-        let (heads, mask) = (heads(HEADS[case]), |token: usize| (token + 1).saturating_sub(window)..token + 1);
+        let heads = heads(HEADS[case]);
+        let mask = |token: usize| (token + 1).saturating_sub(window)..token + 1;
         let fused = lengths.map(|length| noise(length as u64, length * heads.fused_width(), DType::F32));
         for (alone, crowd) in subjects(DTYPES[dtype], 1).iter().zip(subjects(DTYPES[dtype], threads)) {
             let whole = attend_paged(alone, &[&fused[1]], heads, lengths[1], mask);

@@ -1,6 +1,9 @@
+//! Tests linear layers against the reference, and that their bits do not depend on the batch.
+
 use proptest::prelude::*;
 
-use super::{DTYPES, Kit, bits, every_subject, noise, seeded, subjects};
+use super::subject::{DTYPES, Subject, bits, every_subject, seeded, subjects};
+use crate::self_test::kit::{Kit, noise};
 use crate::{Activation, Code, DType, Finish, Tensor, reference};
 
 /// Rows, inputs, outputs: every tile height, odd sums, and sizes past each cache block.
@@ -18,7 +21,8 @@ const SHAPES: [(usize, usize, usize); 11] = [
     (211, 19, 129),
 ];
 
-/// A sum of `terms` products in f32 drifts by about `sqrt(terms)` roundings of a value of size `sqrt(terms)`.
+/// A sum of `terms` products in f32 drifts by about `sqrt(terms)` roundings of a value of size
+/// `sqrt(terms)`.
 fn tolerance(terms: usize) -> f32 {
     2.0 * f32::EPSILON * (terms + 4) as f32
 }
@@ -26,16 +30,13 @@ fn tolerance(terms: usize) -> f32 {
 #[test]
 fn products_match_the_reference() {
     for subject in every_subject() {
-        let (backend, dtype) = (&subject.backend, subject.backend.dtype());
+        let backend = &subject.backend;
+        let dtype = subject.backend.dtype();
         for shape @ (rows, inputs, outputs) in SHAPES {
-            let (x, w) = (
-                noise(1, rows * inputs, dtype),
-                noise(2, outputs * inputs, dtype),
-            );
-            let (bias, residual) = (
-                noise(3, outputs, DType::F32),
-                noise(4, rows * outputs, DType::F32),
-            );
+            let x = noise(1, rows * inputs, dtype);
+            let w = noise(2, outputs * inputs, dtype);
+            let bias = noise(3, outputs, DType::F32);
+            let residual = noise(4, rows * outputs, DType::F32);
             let whole = Tensor::from_f32(DType::F32, &w, inputs);
             let parts = [
                 whole.select_rows(0..outputs / 3),
@@ -68,12 +69,11 @@ fn products_match_the_reference() {
 #[test]
 fn gated_products_match_the_reference() {
     for subject in every_subject() {
-        let (backend, dtype) = (&subject.backend, subject.backend.dtype());
+        let backend = &subject.backend;
+        let dtype = subject.backend.dtype();
         for shape @ (rows, inputs, outputs) in SHAPES {
-            let (x, bias) = (
-                noise(1, rows * inputs, dtype),
-                noise(2, 2 * outputs, DType::F32),
-            );
+            let x = noise(1, rows * inputs, dtype);
+            let bias = noise(2, 2 * outputs, DType::F32);
             let halves = [3, 4].map(|seed| noise(seed, outputs * inputs, dtype));
             let [gate, up] = [0, 1].map(|half| Tensor::from_f32(dtype, &halves[half], inputs));
             let weights = backend.pack_gated(&gate, &up, Some(&bias)).unwrap();
@@ -135,7 +135,8 @@ fn activations_match_the_reference_over_their_whole_range() {
 
 #[test]
 fn lookup_reads_packed_rows_back_exactly() {
-    let (width, rows) = (301, [36, 0, 17, 36, 8]);
+    let width = 301;
+    let rows = [36, 0, 17, 36, 8];
     for subject in every_subject() {
         // Stored as bf16, which float32 keeps as it is.
         let stored = if subject.backend.dtype() == DType::F16 {
@@ -160,7 +161,8 @@ fn lookup_reads_packed_rows_back_exactly() {
 
 #[test]
 fn few_rows_have_a_batch_s_bits_over_any_number_of_strips() {
-    let (rows, inputs) = (50, 136);
+    let rows = 50;
+    let inputs = 136;
     let x = noise(1, rows * inputs, DType::F32);
     for (subject, outputs) in subjects(DType::Bf16, 1)
         .iter()
@@ -206,12 +208,13 @@ proptest! {
         code in prop::sample::select(&[None, None, Some(Code::Int4), Some(Code::Int8), Some(Code::Fp8)]),
         byte_inputs: bool,
     ) {
-        let (x, w) = (noise(1, rows * inputs, DType::F32), noise(2, outputs * inputs, DType::F32));
+        let x = noise(1, rows * inputs, DType::F32);
+        let w = noise(2, outputs * inputs, DType::F32);
         let w = Tensor::from_f32(DType::F32, &w, inputs);
         let w = code.map(|code| w.quantize(code)).unwrap_or(w);
         let w = if byte_inputs { w.with_byte_inputs() } else { w };
         for (alone, crowd) in subjects(DTYPES[dtype], 1).iter().zip(subjects(DTYPES[dtype], threads)) {
-            let run = |subject: &super::Subject, chunk: usize| {
+            let run = |subject: &Subject, chunk: usize| {
                 let weights = subject.backend.pack(&[&w], None).unwrap();
                 let mut out = subject.output(chunk * outputs);
                 let finish = Finish::Activate(Activation::GeluTanh);

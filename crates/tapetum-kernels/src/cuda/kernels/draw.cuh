@@ -233,8 +233,9 @@ DEVICE void write_score(const Distribution& kept, int vocabulary, unsigned drawn
     out[2] = count;
 }
 
-// A block has at least two warps, and a row of `copies` to edit its logits in. A row of `out` is the token and its score.
-// The token also goes to `drawn`, if that is not null, for the next step to look up; a failed draw leaves 0 there.
+// A block has at least two warps, and a row of `copies` to edit its logits in. A row of `out` is the token and its
+// score. The token also goes to `drawn`, if that is not null, for the next step to look up; a failed draw leaves 0
+// there.
 KERNEL(1024) draw_tokens(const float* logits, int vocabulary, const Draw* draws, const unsigned* lists, float* copies,
                          unsigned* drawn, float* out, int out_stride) {
     const Draw& draw = draws[blockIdx.x];

@@ -1,4 +1,5 @@
-// Pages of keys and values, and the tiles in which attention reads them. A tower's keys are first packed into pages too.
+// Pages of keys and values, and the tiles in which attention reads them. A tower's keys are first packed into pages
+// too.
 //
 // For each key head, a page holds PAGE keys and then PAGE values, each padded with zeros to `padded` columns. Both are
 // stored as 8 x 8 matrices of 128 consecutive bytes: all the columns of the first eight tokens, then of the next eight.

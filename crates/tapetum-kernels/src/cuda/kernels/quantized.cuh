@@ -14,7 +14,8 @@ DEVICE Piece unpack(QUANTIZED, unsigned row, int first_term) {
     Piece weights;
     UNROLL for (int term = 0; term < 8; term++) {
         unsigned bits = code == INT4 ? words.x >> 4 * term & 15 : (term < 4 ? words.x : words.y) >> 8 * (term % 4) & 255;
-        // An E4M3 code is the top of an f16 that is 256 times too small. An integer is the bottom of an f32 from 2^23 up.
+        // An E4M3 code is the top of an f16 that is 256 times too small. An integer is the bottom of an f32 from 2^23
+        // up.
         float value = code == FP8 ? 256.0f * widen_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7)
                                   : __uint_as_float(0x4b000000u | bits) - (8388608.0f + scale.y);
         weights[term] = value * scale.x;

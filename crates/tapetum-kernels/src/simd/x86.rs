@@ -1,9 +1,10 @@
-//! AVX2 and AVX-512. Each `unsafe` block is sound because the token can only be made by `detect`.
+//! AVX2 and AVX-512. Each `unsafe` block is sound because a value of these types can only be made
+//! by `detect`, which checks the CPU.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::Simd;
+use super::vector::Simd;
 
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 
@@ -103,15 +104,16 @@ pub struct Avx2 {
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2")
+        let is_supported = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c"))
-        .then_some(Self {
+            && is_x86_feature_detected!("f16c");
+        is_supported.then_some(Self {
             vnni: is_x86_feature_detected!("avxvnni"),
         })
     }
 }
 
+/// Reduces the eight lanes of an AVX2 vector to one value, by halves.
 macro_rules! fold_lanes {
     ($vector:expr, $combine:ident) => {
         unsafe {
@@ -205,6 +207,7 @@ impl Simd for Avx2 {
     }
 }
 
+/// With `BF16`, products use the instructions of AVX-512 BF16.
 #[derive(Clone, Copy)]
 pub struct Avx512<const BF16: bool> {
     vnni: bool,
@@ -217,7 +220,8 @@ impl<const BF16: bool> Avx512<BF16> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self {
+        let is_supported = base && (!BF16 || is_x86_feature_detected!("avx512bf16"));
+        is_supported.then_some(Self {
             vnni: is_x86_feature_detected!("avx512vnni"),
         })
     }

@@ -4,9 +4,10 @@ use std::array::from_fn;
 
 use bytemuck::cast;
 
-use super::Simd;
+use super::vector::Simd;
 
-/// The default shape suits Arm. Tests use 16 lanes, with and without bf16 pairs and bytes, to run the AVX-512 shapes on any CPU.
+/// The default shape suits Arm. Tests use 16 lanes, with and without bf16 pairs and bytes, to run
+/// the AVX-512 shapes on any CPU.
 #[derive(Clone, Copy)]
 pub struct Portable<const LANES: usize = 8, const DOT_PAIRS: bool = false>;
 
@@ -15,7 +16,8 @@ macro_rules! lane_by_lane {
         #[inline(always)]
         fn $name(self, mut a: Self::Vector, b: Self::Vector) -> Self::Vector {
             for lane in 0..LANES {
-                let ($a, $b) = (a[lane], b[lane]);
+                let $a = a[lane];
+                let $b = b[lane];
                 a[lane] = $result;
             }
             a

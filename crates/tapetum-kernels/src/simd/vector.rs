@@ -1,18 +1,12 @@
-//! One vector type for each instruction set. Every kernel is written once, over [`Simd`].
-
-mod portable;
-#[cfg(target_arch = "x86_64")]
-mod x86;
-
-pub use portable::Portable;
-#[cfg(target_arch = "x86_64")]
-pub use x86::{Avx2, Avx512};
+//! The operations on vectors that every instruction set provides.
 
 pub const MAX_LANES: usize = 16;
 
-/// A value of this type proves that the CPU has the instructions, so the arithmetic is safe to call.
+/// A value of this type proves that the CPU has the instructions, so the arithmetic is safe to
+/// call.
 ///
-/// The methods only become instructions inside [`Simd::enter`]. Whatever lies between must be `#[inline(always)]`.
+/// The methods only become instructions inside [`Simd::enter`]. Every function between that call
+/// and these methods must be `#[inline(always)]`.
 pub trait Simd: Copy + Send + Sync + 'static {
     type Vector: Copy;
     const LANES: usize;
@@ -23,10 +17,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Runs `kernel` in a function that is compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
-    /// Whether [`Simd::dot_bytes`] is one instruction (VNNI).
+    /// Whether the CPU has VNNI, which makes [`Simd::dot_bytes`] one instruction.
     fn multiplies_bytes(self) -> bool;
 
-    /// [`Simd::enter`], with that instruction. Panics without it.
+    /// Like [`Simd::enter`], with VNNI enabled too. Panics if the CPU lacks it.
     fn enter_with_bytes<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Vector;
@@ -39,18 +33,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// `LANES` values must be writable.
     unsafe fn store(self, to: *mut f32, vector: Self::Vector);
-    /// A hint; any address will do.
+    /// Prefetches a line into the first-level cache. It is only a hint, so any address is safe.
     fn prefetch(self, address: *const u8);
-    /// The same, for the second-level cache.
+    /// Prefetches a line into the second-level cache.
     fn prefetch_far(self, address: *const u8);
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `b` where either is NaN, as on x86.
+    /// Gives `b` where either is NaN, as x86 does.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `b` where either is NaN, as on x86.
+    /// Gives `b` where either is NaN, as x86 does.
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
@@ -71,7 +65,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn to_float(self, lanes: Self::Vector) -> Self::Vector;
     /// Adds the dot product of each lane's two signed halves to `sums`.
     fn dot_words(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
-    /// The same, in one instruction.
+    /// Like [`Simd::dot_words`], in one instruction.
     ///
     /// # Safety
     /// Only inside [`Simd::enter_with_bytes`].
@@ -107,14 +101,17 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.read(&words, 0.0)
     }
 
-    /// Adds the dot product of each lane's bf16 pairs to `sums`, the high halves first, as `VDPBF16PS` does.
+    /// Adds the dot product of each lane's bf16 pairs to `sums`, the high halves first, as
+    /// `VDPBF16PS` does.
     #[inline(always)]
     fn dot_pairs(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector {
-        let (a, b) = (self.split_bf16(a), self.split_bf16(b));
+        let a = self.split_bf16(a);
+        let b = self.split_bf16(b);
         self.mul_add(a[0], b[0], self.mul_add(a[1], b[1], sums))
     }
 
-    /// The first `LANES` values, or all there are and then `padding`: a row's tail takes the same path as its body.
+    /// Loads the first `LANES` values. If there are fewer, the other lanes get `padding`, so that a
+    /// row's tail takes the same path as its body.
     #[inline(always)]
     fn read(self, values: &[f32], padding: f32) -> Self::Vector {
         if values.len() >= Self::LANES {

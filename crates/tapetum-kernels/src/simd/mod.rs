@@ -1,0 +1,12 @@
+//! One vector type for each instruction set. Every CPU kernel is written once, over [`Simd`].
+
+pub mod math;
+mod portable;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub use portable::Portable;
+pub use vector::{MAX_LANES, Simd};
+#[cfg(target_arch = "x86_64")]
+pub use x86::{Avx2, Avx512};
