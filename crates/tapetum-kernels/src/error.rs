@@ -16,3 +16,10 @@ pub enum Error {
     #[error("{0}")]
     Device(String),
 }
+
+impl Error {
+    /// Whether one of NVIDIA's libraries returned this status.
+    pub(crate) fn has_status(&self, wanted: i32) -> bool {
+        matches!(self, Self::Cuda { status, .. } if *status == wanted)
+    }
+}

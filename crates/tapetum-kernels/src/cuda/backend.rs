@@ -1,6 +1,7 @@
 //! The [`Backend`] for one card: checks shapes, and hands each operation's commands to the card's
 //! queue.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -10,10 +11,11 @@ use super::attention;
 use super::builder::{Builder, Scratch};
 use super::card::Card;
 use super::compile::Compiler;
+use super::libraries::NULL;
 use super::memory::{Buffer, MatrixBuffer, values};
 use super::program::{Command, Module};
 use super::queue::{Download, Queue};
-use super::weights::{self, RUN};
+use super::weights::{self, PIECE_TERMS};
 use crate::blocks::Blocks;
 use crate::handles::Storage;
 use crate::{
@@ -25,13 +27,15 @@ use crate::{
 
 /// A larger download goes in parts, which bounds the pinned memory.
 const DOWNLOAD_VALUES: usize = 1 << 20;
+/// The share of a card's memory that the default `--gpu-memory-utilization` leaves free.
+const DEFAULT_MARGIN: f64 = 0.08;
 
 pub struct CudaBackend {
     queue: Arc<Queue>,
     compiler: Arc<Compiler>,
     card: Card,
     dtype: DType,
-    /// Whether no other card shares its model.
+    /// Whether this card is the model's only rank.
     is_alone: bool,
     builder: Mutex<Builder>,
 }
@@ -63,32 +67,30 @@ impl CudaBackend {
         self.builder.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues the commands that `describe` adds, unless a recording keeps them.
-    fn operate<T>(&self, describe: impl FnOnce(&mut Builder) -> T) -> T {
+    /// Queues the commands that `describe` adds. During a recording they stay in the builder
+    /// instead.
+    fn submit<T>(&self, describe: impl FnOnce(&mut Builder) -> T) -> T {
         let mut builder = self.builder();
         let result = describe(&mut builder);
         if !builder.is_recording() {
             let program = builder.finish();
-            self.queue
-                .send(move |executor| executor.run(&program, false));
+            self.queue.send(move |executor| executor.run(&program));
         }
         result
     }
 
     fn reserve(&self, capacity: usize, dtype: DType) -> Result<Matrix, Error> {
         let buffer = Buffer::new(&self.queue, capacity * dtype.bytes())?;
-        Ok(Matrix::new(
-            capacity,
-            Storage::new(MatrixBuffer {
-                buffer,
-                is_narrow: dtype == DType::Bf16,
-            }),
-        ))
+        let storage = MatrixBuffer {
+            buffer,
+            is_bf16: dtype == DType::Bf16,
+        };
+        Ok(Matrix::new(capacity, Storage::new(storage)))
     }
 
-    /// How many rows can be in one operation, if each has `words` in its lists. Half the room is
-    /// left for other lists.
-    fn rows_at_once(&self, words: usize) -> usize {
+    /// The most rows that one operation can take, if each row needs `words` words of lists. Half
+    /// the room is left for other lists.
+    fn max_rows(&self, words: usize) -> usize {
         self.builder().list_room() / 2 / words
     }
 }
@@ -120,12 +122,11 @@ impl Backend for CudaBackend {
                 .downcast_ref::<Self>()
                 .expect("all ranks are of one device");
             let count = part.rows() * part.width();
-            rank.operate(|builder| {
-                builder.push(Command::AllReduce {
-                    values: values(part),
-                    count,
-                })
-            });
+            let command = Command::AllReduce {
+                values: values(part),
+                count,
+            };
+            rank.submit(|builder| builder.push(command));
         }
     }
 }
@@ -135,7 +136,7 @@ impl Memory for CudaBackend {
         self.reserve(capacity, DType::F32)
     }
 
-    /// Never f16, which the activations of models that were trained in bf16 overflow.
+    /// This is never f16, because the activations of models that were trained in bf16 overflow it.
     fn activation_dtype(&self) -> DType {
         if self.dtype == DType::Bf16 {
             DType::Bf16
@@ -149,11 +150,13 @@ impl Memory for CudaBackend {
     }
 
     fn packed_bytes(&self, tensor: &Tensor) -> usize {
-        let count = tensor.rows() * tensor.width().next_multiple_of(RUN);
+        let count = tensor.rows() * tensor.width().next_multiple_of(PIECE_TERMS);
         match tensor.precision() {
             Precision::Float(_) => count * self.dtype.bytes(),
             Precision::Codes(code, group) => {
-                count * code.bits() / 8 + count / group.min(Blocks::MAX_SIZE) * 8
+                let num_blocks = count / group.min(Blocks::MAX_SIZE);
+                // Each block has a factor and a zero, both in f32.
+                count * code.bits() / 8 + num_blocks * 8
             }
         }
     }
@@ -173,10 +176,8 @@ impl Memory for CudaBackend {
     }
 
     fn kv_page_bytes(&self, shape: KvShape) -> usize {
-        shape.layers
-            * shape.heads
-            * attention::head_page(self.dtype, shape.head_size)
-            * self.dtype.bytes()
+        let head_values = attention::head_page(self.dtype, shape.head_size);
+        shape.layers * shape.heads * head_values * self.dtype.bytes()
     }
 
     fn kv_cache(&self, shape: KvShape, pages: usize) -> Result<KvCache, Error> {
@@ -191,7 +192,7 @@ impl Memory for CudaBackend {
     fn upload(&self, floats: &[f32], width: usize, out: &mut Matrix) {
         out.reshape(floats.len() / width, width);
         let out = values(out);
-        let bytes = if out.is_narrow {
+        let bytes = if out.is_bf16 {
             floats
                 .iter()
                 .flat_map(|&value| bf16::from_f32(value).to_ne_bytes())
@@ -199,7 +200,7 @@ impl Memory for CudaBackend {
         } else {
             bytemuck::cast_slice(floats).to_vec()
         };
-        self.operate(|builder| builder.upload(out.address, bytes));
+        self.submit(|builder| builder.upload(out.address, bytes));
     }
 }
 
@@ -211,14 +212,11 @@ impl Operations for CudaBackend {
         for first in (0..total).step_by(DOWNLOAD_VALUES) {
             let count = DOWNLOAD_VALUES.min(total - first);
             let from = values(matrix).skip(first);
-            let words =
-                Download::start(&self.queue, from.address, count * from.dtype().bytes()).wait();
-            if from.is_narrow {
-                out.extend(
-                    bytemuck::cast_slice::<u32, bf16>(&words)[..count]
-                        .iter()
-                        .map(|value| value.to_f32()),
-                );
+            let bytes = count * from.dtype().bytes();
+            let words = Download::start(&self.queue, from.address, bytes).wait();
+            if from.is_bf16 {
+                let stored = &bytemuck::cast_slice::<u32, bf16>(&words)[..count];
+                out.extend(stored.iter().map(|value| value.to_f32()));
             } else {
                 out.extend(bytemuck::cast_slice::<u32, f32>(&words));
             }
@@ -226,15 +224,13 @@ impl Operations for CudaBackend {
     }
 
     fn cut_patches(&self, sources: &[PatchSource<'_>], format: &PatchFormat, out: &mut Matrix) {
-        out.reshape(
-            sources.iter().map(|source| source.patches.len()).sum(),
-            format.width(),
-        );
+        let num_patches = sources.iter().map(|source| source.patches.len()).sum();
+        out.reshape(num_patches, format.width());
         let mut to = values(out);
         for source in sources {
             let bands = self.builder().bands(source, format);
             for band in bands {
-                self.operate(|builder| builder.cut_patches(source, format, band, to));
+                self.submit(|builder| builder.cut_patches(source, format, band, to));
             }
             to = to.skip(source.patches.len() * format.width());
         }
@@ -243,43 +239,37 @@ impl Operations for CudaBackend {
     fn blend_rows(&self, table: &Matrix, taps: &[Tap], count: usize, out: &mut Matrix) {
         assert!(taps.iter().all(|tap| (tap.row as usize) < table.rows()));
         out.reshape(taps.len() / count, table.width());
-        let rows = self.rows_at_once(count * size_of::<Tap>() / 4);
+        let rows = self.max_rows(count * size_of::<Tap>() / 4);
         for (part, taps) in taps.chunks(rows * count).enumerate() {
-            self.operate(|builder| {
-                builder.blend_rows(
-                    table,
-                    taps,
-                    count,
-                    values(out).skip(part * rows * out.width()),
-                )
-            });
+            let to = values(out).skip(part * rows * out.width());
+            self.submit(|builder| builder.blend_rows(table, taps, count, to));
         }
     }
 
     fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix) {
         assert!(!table.gated && rows.iter().all(|&row| (row as usize) < table.outputs));
         out.reshape(rows.len(), table.inputs);
-        self.operate(|builder| builder.lookup(table, rows, 0, scale, out));
+        self.submit(|builder| builder.lookup(table, rows, NULL, scale, out));
     }
 
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix) {
         weights.shape_output(input, finish, out);
-        self.operate(|builder| builder.linear(input, weights, finish, out));
+        self.submit(|builder| builder.linear(input, weights, finish, out));
     }
 
     fn gate(&self, input: &Matrix, activation: Activation, out: &mut Matrix) {
         out.reshape(input.rows(), input.width() / 2);
-        self.operate(|builder| builder.gate(input, activation, out));
+        self.submit(|builder| builder.gate(input, activation, out));
     }
 
     fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix) {
         assert_eq!(input.width(), norm.scale.width());
         out.reshape(input.rows(), input.width());
-        self.operate(|builder| builder.normalize(input, 0..input.width(), norm, out));
+        self.submit(|builder| builder.normalize(input, 0..input.width(), norm, out));
     }
 
     fn norm_heads(&self, matrix: &mut Matrix, columns: Range<usize>, norm: &Norm) {
-        self.operate(|builder| builder.normalize(matrix, columns, norm, matrix));
+        self.submit(|builder| builder.normalize(matrix, columns, norm, matrix));
     }
 
     fn norm_groups(
@@ -292,25 +282,20 @@ impl Operations for CudaBackend {
     ) {
         assert!(input.width() == norm.scale.width() && input.width().is_multiple_of(groups));
         out.reshape(input.rows(), input.width());
-        self.operate(|builder| builder.normalize_groups(input, groups, norm, activation, out));
+        self.submit(|builder| builder.normalize_groups(input, groups, norm, activation, out));
     }
 
     fn angles(&self, rotary: &Rotary, positions: &[Position], out: &mut Matrix) {
         out.reshape(positions.len(), 2 * rotary.pairs);
-        let rows = self.rows_at_once(size_of::<Position>() / 4);
+        let rows = self.max_rows(size_of::<Position>() / 4);
         for (part, positions) in positions.chunks(rows).enumerate() {
-            self.operate(|builder| {
-                builder.angles(
-                    rotary,
-                    positions,
-                    values(out).skip(part * rows * out.width()),
-                )
-            });
+            let to = values(out).skip(part * rows * out.width());
+            self.submit(|builder| builder.angles(rotary, positions, to));
         }
     }
 
     fn rotate(&self, matrix: &mut Matrix, heads: usize, angles: &Matrix) {
-        self.operate(|builder| builder.rotate(matrix, heads, angles));
+        self.submit(|builder| builder.rotate(matrix, heads, angles));
     }
 
     fn attend(
@@ -321,20 +306,17 @@ impl Operations for CudaBackend {
         out: &mut Matrix,
     ) {
         let widths = [heads.query_width(), heads.key_width(), heads.key_width()];
-        assert!(
-            inputs
-                .iter()
-                .zip(widths)
-                .all(|(columns, width)| columns.first + width <= columns.matrix.width())
-        );
+        for (columns, width) in inputs.iter().zip(widths) {
+            assert!(columns.first + width <= columns.matrix.width());
+        }
         out.reshape(inputs[0].matrix.rows(), heads.query_width());
-        self.operate(|builder| builder.attend(inputs, None, heads, segments, out));
+        self.submit(|builder| builder.attend(inputs, None, heads, segments, out));
     }
 
     fn attend_fused(&self, fused: Fused<'_>, segments: &[Segment], out: &mut Matrix) {
         assert_eq!(fused.matrix.width(), fused.heads.fused_width());
         out.reshape(fused.matrix.rows(), fused.heads.query_width());
-        self.operate(|builder| {
+        self.submit(|builder| {
             builder.attend(fused.columns(), Some(&fused), fused.heads, segments, out)
         });
     }
@@ -349,15 +331,15 @@ impl Operations for CudaBackend {
     ) {
         batch.check(fused.matrix, fused.heads, cache, layer);
         out.reshape(fused.matrix.rows(), fused.heads.query_width());
-        self.operate(|builder| builder.attend_paged(&fused, batch, cache, layer, out));
+        self.submit(|builder| builder.attend_paged(&fused, batch, cache, layer, out));
     }
 
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
         assert!((from.max(to) as usize) < cache.pages);
         let bytes = self.kv_page_bytes(cache.shape);
-        let [from, to] = [from, to]
-            .map(|page| cache.storage.get::<Buffer>().address + u64::from(page) * bytes as u64);
-        self.operate(|builder| builder.push(Command::Copy { from, to, bytes }));
+        let first_page = cache.storage.get::<Buffer>().address;
+        let [from, to] = [from, to].map(|page| first_page + u64::from(page) * bytes as u64);
+        self.submit(|builder| builder.push(Command::Copy { from, to, bytes }));
     }
 
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {
@@ -366,19 +348,18 @@ impl Operations for CudaBackend {
                 .all(|&row| row == ZERO_ROW || (row as usize) < input.rows())
         );
         out.reshape(rows.len(), input.width());
-        self.operate(|builder| builder.move_rows(input, Some(rows), None, Placement::Replace, out));
+        self.submit(|builder| builder.move_rows(input, Some(rows), None, Placement::Replace, out));
     }
 
     fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix) {
-        assert!(
-            input.rows() == rows.len() && input.width() == out.width() && are_rows_of(rows, out)
-        );
-        self.operate(|builder| builder.move_rows(input, None, Some(rows), placement, out));
+        assert!(input.rows() == rows.len() && input.width() == out.width());
+        assert!(are_rows_of(rows, out));
+        self.submit(|builder| builder.move_rows(input, None, Some(rows), placement, out));
     }
 
     fn add(&self, input: &Matrix, out: &mut Matrix) {
         assert_eq!((input.rows(), input.width()), (out.rows(), out.width()));
-        self.operate(|builder| builder.move_rows(input, None, None, Placement::Add, out));
+        self.submit(|builder| builder.move_rows(input, None, None, Placement::Add, out));
     }
 
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
@@ -386,12 +367,10 @@ impl Operations for CudaBackend {
         let mut parts = Vec::new();
         let mut first = 0;
         while first < draws.len() {
-            let results = self.operate(|builder| builder.draw(logits, draws, first));
+            let results = self.submit(|builder| builder.draw(logits, draws, first));
             first += results.count();
-            parts.push((
-                Download::start(&self.queue, results.address, results.bytes()),
-                results,
-            ));
+            let download = Download::start(&self.queue, results.address, results.bytes());
+            parts.push((download, results));
         }
         Pending::new(move || {
             let mut all = Vec::new();
@@ -409,33 +388,38 @@ impl Accelerator for CudaBackend {
             .queue
             .call(|executor| Ok((executor.free_bytes()?, executor.held_bytes)))?;
         let allowed = ((share * self.card.memory as f64) as usize).saturating_sub(held);
-        // Where others hold a part of the card, the default share's margin is kept all the same.
-        let margin = ((1.0 - share).min(0.08) * self.card.memory as f64) as usize;
+        // If other processes hold a part of the card, a margin of what they leave still stays free.
+        let margin = ((1.0 - share).min(DEFAULT_MARGIN) * self.card.memory as f64) as usize;
+        let available = allowed.min(free.saturating_sub(margin));
         let for_graphs_and_libraries = 32 * Scratch::unit(&self.card);
-        Ok(allowed
-            .min(free.saturating_sub(margin))
-            .saturating_sub(for_graphs_and_libraries))
+        Ok(available.saturating_sub(for_graphs_and_libraries))
     }
 
     fn compile(&self, head_sizes: &[usize]) -> Result<(), Error> {
-        let flash = head_sizes
-            .iter()
-            .filter_map(|&size| attention::flash_module(self.card.capability, self.dtype, size));
-        let modules: std::collections::HashSet<Module> = flash.chain([Module::General]).collect();
+        let mut modules = HashSet::from([Module::General]);
+        for &size in head_sizes {
+            modules.extend(attention::flash_module(
+                self.card.capability,
+                self.dtype,
+                size,
+            ));
+        }
         std::thread::scope(|scope| {
             let threads: Vec<_> = modules
                 .into_iter()
                 .map(|module| scope.spawn(move || self.compiler.cubin(module)))
                 .collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().expect("compiling does not panic").map(drop))
+            for thread in threads {
+                thread.join().expect("compiling does not panic")?;
+            }
+            Ok(())
         })
     }
 
     fn progress(&self) -> Pending<()> {
-        let mark = Download::start(&self.queue, 0, 0);
-        Pending::new(move || drop(mark.wait()))
+        // An empty download only records an event.
+        let marker = Download::start(&self.queue, NULL, 0);
+        Pending::new(move || drop(marker.wait()))
     }
 
     fn copy_rows(
@@ -448,7 +432,7 @@ impl Accelerator for CudaBackend {
     ) {
         assert!(input.width() == out.width() && sources.len() == targets.len());
         assert!(are_rows_of(sources, input) && are_rows_of(targets, out));
-        self.operate(|builder| {
+        self.submit(|builder| {
             builder.move_rows(input, Some(sources), Some(targets), placement, out)
         });
     }
@@ -456,12 +440,13 @@ impl Accelerator for CudaBackend {
     fn lookup_drawn(&self, table: &Weights, draws: &[u32], scale: f32, out: &mut Matrix) {
         assert!(!table.gated && draws.iter().all(|&draw| (draw as usize) < KEPT_DRAWS));
         out.reshape(draws.len(), table.inputs);
-        self.operate(|builder| {
+        self.submit(|builder| {
             builder.lookup(table, draws, builder.scratch.drawn.address, scale, out)
         });
     }
 
-    /// NVIDIA warns that one process's graphs of NCCL calls may deadlock.
+    /// Several ranks have no graphs, since NVIDIA warns that one process's graphs of NCCL calls may
+    /// deadlock.
     fn has_graphs(&self) -> bool {
         self.is_alone
     }
@@ -478,7 +463,6 @@ impl Accelerator for CudaBackend {
 
     fn replay(&self) {
         let program = self.builder().finish();
-        self.queue
-            .send(move |executor| executor.run(&program, true));
+        self.queue.send(move |executor| executor.replay(&program));
     }
 }

@@ -1,6 +1,6 @@
-//! Dense products, by cuBLASLt.
+//! Runs dense products through cuBLASLt, and keeps a plan for each shape.
 //!
-//! It is column-major, so to it a [`Product`] is `out' = transpose(weights') * inputs'`.
+//! cuBLASLt is column-major, so to it a [`Product`] is `out' = transpose(weights') * inputs'`.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -17,7 +17,7 @@ const DESC_BIAS_POINTER: c_int = 8;
 const OP_T: c_int = 1;
 const EPILOGUE_BIAS: u32 = 4;
 const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
-/// Those of B, C and D follow.
+/// The attributes for the alignments of B, C and D have the next three numbers.
 const PREF_MIN_ALIGNMENT_A_BYTES: c_int = 5;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 /// The parts of a split sum are joined in f32, and not in the type of the output.
@@ -26,7 +26,7 @@ const STATUS_NOT_SUPPORTED: c_int = 15;
 /// Each number of rows has its own plans, so they are all dropped when there are this many.
 const MAX_PLANS: usize = 4096;
 
-/// `cudaDataType`
+/// The `cudaDataType` of a type.
 fn data_type(dtype: DType) -> c_int {
     match dtype {
         DType::F32 => 0,
@@ -35,7 +35,7 @@ fn data_type(dtype: DType) -> c_int {
     }
 }
 
-/// The largest power of two, up to 256, that divides all these numbers of bytes.
+/// The largest power of two, up to 256, that divides both an address and a stride in bytes.
 fn alignment(address: Address, stride: usize) -> u32 {
     1 << (address | stride as u64 | 256).trailing_zeros()
 }
@@ -43,50 +43,49 @@ fn alignment(address: Address, stride: usize) -> u32 {
 /// All that the choice of an algorithm depends on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Shape {
-    /// Rows, terms, outputs, and the stride of the outputs.
-    sizes: [usize; 4],
-    /// Of the operands and of the outputs.
-    dtypes: [DType; 2],
-    /// Of the weights, the inputs and the outputs.
-    alignments: [u32; 3],
+    rows: usize,
+    terms: usize,
+    outputs: usize,
+    out_stride: usize,
+    operand_dtype: DType,
+    out_dtype: DType,
+    weights_alignment: u32,
+    inputs_alignment: u32,
+    out_alignment: u32,
+    /// This is `None` if the product has no bias.
     bias_alignment: Option<u32>,
 }
 
 impl Shape {
     fn of(product: &Product) -> Self {
-        let Product {
-            dtype,
-            inputs,
-            weights,
-            bias,
-            out,
-            rows,
-            terms,
-            outputs,
-            out_stride,
-            ..
-        } = *product;
+        let Product { bias, out, .. } = *product;
+        let operand_row_bytes = product.terms * product.dtype.bytes();
+        let out_row_bytes = product.out_stride * out.dtype().bytes();
         Self {
-            sizes: [rows, terms, outputs, out_stride],
-            dtypes: [dtype, out.dtype()],
-            alignments: [
-                alignment(weights, terms * dtype.bytes()),
-                alignment(inputs, terms * dtype.bytes()),
-                alignment(out.address, out_stride * out.dtype().bytes()),
-            ],
-            bias_alignment: (bias.address != 0).then(|| alignment(bias.address, 0)),
+            rows: product.rows,
+            terms: product.terms,
+            outputs: product.outputs,
+            out_stride: product.out_stride,
+            operand_dtype: product.dtype,
+            out_dtype: out.dtype(),
+            weights_alignment: alignment(product.weights, operand_row_bytes),
+            inputs_alignment: alignment(product.inputs, operand_row_bytes),
+            out_alignment: alignment(out.address, out_row_bytes),
+            bias_alignment: (!bias.is_null()).then(|| alignment(bias.address, 0)),
         }
     }
 }
 
+/// cuBLASLt's description of the products of one [`Shape`], and the algorithm that it chose.
 struct Plan {
     description: Handle,
-    /// Of the weights, the inputs and the outputs.
+    /// These are the layouts of the weights (A), the inputs (B) and the outputs (C and D).
     layouts: [Handle; 3],
-    /// `None` if cuBLASLt offers none.
+    /// This is `None` if cuBLASLt offers no algorithm.
     algorithm: Option<[u64; 8]>,
 }
 
+/// One card's cuBLASLt handle, with its workspace and its plans.
 pub struct Multiplier {
     blas: Arc<Blas>,
     handle: Handle,
@@ -109,7 +108,12 @@ impl Multiplier {
         })
     }
 
-    fn describe<T>(&self, description: Handle, attribute: c_int, value: T) -> Result<(), Error> {
+    fn set_attribute<T>(
+        &self,
+        description: Handle,
+        attribute: c_int,
+        value: T,
+    ) -> Result<(), Error> {
         let pointer = (&raw const value).cast();
         unsafe {
             self.blas.cublasLtMatmulDescSetAttribute(
@@ -121,7 +125,12 @@ impl Multiplier {
         }
     }
 
-    fn prefer<T>(&self, preference: Handle, attribute: c_int, value: T) -> Result<(), Error> {
+    fn set_preference<T>(
+        &self,
+        preference: Handle,
+        attribute: c_int,
+        value: T,
+    ) -> Result<(), Error> {
         let pointer = (&raw const value).cast();
         unsafe {
             self.blas.cublasLtMatmulPreferenceSetAttribute(
@@ -135,15 +144,15 @@ impl Multiplier {
 
     fn plan(&self, shape: Shape, bias: Values) -> Result<Plan, Error> {
         let blas = &self.blas;
-        let [rows, terms, outputs, out_stride] = shape.sizes;
+
         let scale_type = data_type(DType::F32);
         let description = returned(Handle::NULL, |it| unsafe {
             blas.cublasLtMatmulDescCreate(it, COMPUTE_32F, scale_type)
         })?;
-        self.describe(description, DESC_TRANSA, OP_T)?;
-        if bias.address != 0 {
-            self.describe(description, DESC_EPILOGUE, EPILOGUE_BIAS)?;
-            self.describe(description, DESC_BIAS_POINTER, bias.address)?;
+        self.set_attribute(description, DESC_TRANSA, OP_T)?;
+        if !bias.is_null() {
+            self.set_attribute(description, DESC_EPILOGUE, EPILOGUE_BIAS)?;
+            self.set_attribute(description, DESC_BIAS_POINTER, bias.address)?;
         }
         let layout = |dtype, rows: usize, columns: usize, stride: usize| {
             returned(Handle::NULL, |it| unsafe {
@@ -156,28 +165,51 @@ impl Multiplier {
                 )
             })
         };
-        let a = layout(shape.dtypes[0], terms, outputs, terms)?;
-        let b = layout(shape.dtypes[0], terms, rows, terms)?;
-        let c = layout(shape.dtypes[1], outputs, rows, out_stride)?;
+        let a = layout(shape.operand_dtype, shape.terms, shape.outputs, shape.terms)?;
+        let b = layout(shape.operand_dtype, shape.terms, shape.rows, shape.terms)?;
+        let c = layout(shape.out_dtype, shape.outputs, shape.rows, shape.out_stride)?;
+        let layouts = [a, b, c];
+        let algorithm = self.choose_algorithm(shape, description, layouts)?;
+        Ok(Plan {
+            description,
+            layouts,
+            algorithm,
+        })
+    }
 
+    /// Asks cuBLASLt's heuristic for its best algorithm, if it has one.
+    fn choose_algorithm(
+        &self,
+        shape: Shape,
+        description: Handle,
+        [a, b, c]: [Handle; 3],
+    ) -> Result<Option<[u64; 8]>, Error> {
+        let blas = &self.blas;
         let preference = returned(Handle::NULL, |it| unsafe {
             blas.cublasLtMatmulPreferenceCreate(it)
         })?;
-        self.prefer(
+        self.set_preference(
             preference,
             PREF_MAX_WORKSPACE_BYTES,
             self.workspace_bytes as u64,
         )?;
-        if shape.dtypes[1] != DType::F32 {
-            self.prefer(
+        if shape.out_dtype != DType::F32 {
+            self.set_preference(
                 preference,
                 PREF_REDUCTION_SCHEME_MASK,
                 REDUCTION_SCHEME_COMPUTE_TYPE,
             )?;
         }
-        // Unless told, it takes every matrix to be aligned to 256 bytes. C is the same matrix as D.
-        for (attribute, matrix) in (PREF_MIN_ALIGNMENT_A_BYTES..).zip([0, 1, 2, 2]) {
-            self.prefer(preference, attribute, shape.alignments[matrix])?;
+        // By default cuBLASLt assumes that every matrix is aligned to 256 bytes. C is the same
+        // matrix as D.
+        let alignments = [
+            shape.weights_alignment,
+            shape.inputs_alignment,
+            shape.out_alignment,
+            shape.out_alignment,
+        ];
+        for (attribute, alignment) in (PREF_MIN_ALIGNMENT_A_BYTES..).zip(alignments) {
+            self.set_preference(preference, attribute, alignment)?;
         }
         let mut choice = Heuristic::default();
         let found = returned(0, |found| unsafe {
@@ -195,33 +227,25 @@ impl Multiplier {
             )
         });
         unsafe { blas.cublasLtMatmulPreferenceDestroy(preference)? };
-        let algorithm = match found {
-            Ok(0)
-            | Err(Error::Cuda {
-                status: STATUS_NOT_SUPPORTED,
-                ..
-            }) => None,
-            Ok(_) => Some(choice.algorithm),
-            Err(error) => return Err(error),
-        };
-        Ok(Plan {
-            description,
-            layouts: [a, b, c],
-            algorithm,
-        })
+        match found {
+            Ok(0) => Ok(None),
+            Ok(_) => Ok(Some(choice.algorithm)),
+            Err(error) if error.has_status(STATUS_NOT_SUPPORTED) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     fn drop_plans(&mut self) -> Result<(), Error> {
         for (_, plan) in self.plans.drain() {
-            plan.layouts
-                .into_iter()
-                .try_for_each(|layout| unsafe { self.blas.cublasLtMatrixLayoutDestroy(layout) })?;
+            for layout in plan.layouts {
+                unsafe { self.blas.cublasLtMatrixLayoutDestroy(layout)? };
+            }
             unsafe { self.blas.cublasLtMatmulDescDestroy(plan.description)? };
         }
         Ok(())
     }
 
-    /// False if cuBLASLt has no algorithm for the product, which then has not been done.
+    /// Queues a product. Returns false, having queued nothing, if cuBLASLt has no algorithm for it.
     ///
     /// # Safety
     /// The matrices and the workspace must lie in live buffers of the current card.
@@ -241,20 +265,22 @@ impl Multiplier {
         else {
             return Ok(false);
         };
-        if product.bias.address != 0 {
-            self.describe(description, DESC_BIAS_POINTER, product.bias.address)?;
+        if !product.bias.is_null() {
+            self.set_attribute(description, DESC_BIAS_POINTER, product.bias.address)?;
         }
         let out = product.out.address;
+        let alpha = 1.0;
+        let beta = f32::from(product.add);
         unsafe {
             self.blas.cublasLtMatmul(
                 self.handle,
                 description,
-                &1.0,
+                &alpha,
                 product.weights,
                 a,
                 product.inputs,
                 b,
-                &f32::from(product.add),
+                &beta,
                 out,
                 c,
                 out,

@@ -11,14 +11,14 @@ use super::program::{Command, Kernel, Launch, Program, Upload};
 use super::queue::Queue;
 use crate::{DType, Error, KEPT_DRAWS};
 
-/// Buffers that operations use for their own ends. One that needs more room works in parts.
+/// Temporary buffers that all operations share. An operation that needs more room works in parts.
 pub struct Scratch {
     /// The inputs of a product, in the weights' type.
     pub rounded: Buffer,
-    /// For each of their rows, what it was divided by to fit f16.
+    /// For each row of `rounded`, the factor that it was divided by to fit f16.
     pub factors: Buffer,
-    /// Sums that are not finished, a tower's packed keys, shares of attention, pixels, or edited
-    /// logits.
+    /// The general buffer. It holds a product's sums before their epilogue, a tower's packed keys,
+    /// partial results of attention, pixels, or edited logits.
     pub sums: Buffer,
     /// Some rows of a quantized layer, unpacked.
     pub slab: Buffer,
@@ -27,11 +27,13 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// What the sizes are multiples of: 7.5 MiB on a T4.
+    /// The bytes in which the buffers are sized. It grows with the card's memory, and is 7.5 MiB on
+    /// a T4.
     pub fn unit(card: &Card) -> usize {
         (card.memory / 2048).min(24 << 20) / 256 * 256
     }
 
+    /// The size of cuBLASLt's workspace.
     pub fn blas_bytes(card: &Card) -> usize {
         (4 * Self::unit(card)).min(32 << 20)
     }
@@ -44,8 +46,8 @@ pub struct Builder {
     pub scratch: Scratch,
     commands: Vec<Command>,
     uploads: Vec<Upload>,
-    /// Outside a recording. They stay on the card from one operation to the next, so a repeat costs
-    /// no upload.
+    /// The lists of operations outside a recording. They stay on the card from one operation to the
+    /// next, so a repeat costs no upload.
     lists: Lists,
     /// A recording's lists whose lengths follow from its number of rows, so that each keeps its
     /// address from step to step.
@@ -87,7 +89,7 @@ impl Builder {
         self.is_recording = true;
     }
 
-    /// Gives all that has been collected, and ends any recording.
+    /// Returns all that has been collected, and ends any recording.
     pub fn finish(&mut self) -> Program {
         let mut uploads = std::mem::take(&mut self.uploads);
         let lists = [
@@ -111,7 +113,7 @@ impl Builder {
         self.lists.capacity() / 2 - 64
     }
 
-    /// Where the kernels will find `items`.
+    /// Adds a list to upload, and returns the address at which the kernels will find it.
     pub fn list<T: bytemuck::Pod>(&mut self, items: &[T]) -> Address {
         let words = bytemuck::cast_slice(items);
         if self.is_recording {
@@ -121,9 +123,9 @@ impl Builder {
         }
     }
 
-    /// The same, for a list that later layers repeat. In a recording, it is shared only with those
-    /// of the same label: two that were equal by chance would change the commands, which then no
-    /// graph would have.
+    /// Like [`Builder::list`], for a list that later layers repeat. In a recording, only equal
+    /// lists with the same label share an address. If two shared one by chance, the commands would
+    /// differ from those of every captured graph.
     pub fn repeated_list<T: bytemuck::Pod>(&mut self, label: usize, items: &[T]) -> Address {
         if self.is_recording {
             self.recorded_lists
@@ -133,6 +135,7 @@ impl Builder {
         }
     }
 
+    /// Like [`Builder::list`], for page tables, whose lengths change from step to step.
     pub fn page_tables(&mut self, pages: &[u32]) -> Address {
         if self.is_recording {
             self.recorded_tables.share(0, pages)
@@ -141,20 +144,18 @@ impl Builder {
         }
     }
 
-    /// Outside a recording, it comes before all the commands of the operation.
+    /// Copies bytes to the card. Outside a recording, the copy comes before all the commands of the
+    /// operation. In a recording, the bytes go up as a list, and a command copies them to their
+    /// place.
     pub fn upload(&mut self, to: Address, mut bytes: Vec<u8>) {
         if !self.is_recording {
-            return self.uploads.push(Upload { to, bytes });
+            self.uploads.push(Upload { to, bytes });
+            return;
         }
         let length = bytes.len();
         bytes.resize(length.next_multiple_of(4), 0);
-        let words: Vec<u32> = bytes
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(u32::from_ne_bytes)
-            .collect();
+        let (chunks, _) = bytes.as_chunks();
+        let words: Vec<u32> = chunks.iter().copied().map(u32::from_ne_bytes).collect();
         let from = self.list(&words);
         self.push(Command::Copy {
             from,
@@ -186,7 +187,8 @@ impl Builder {
     }
 }
 
-/// Whole warps with a thread for each of `tasks`, up to `most`.
+/// The size of a block that has a thread for each of `tasks`. It is a whole number of warps, and at
+/// most `most`.
 pub fn threads_for(tasks: usize, most: usize) -> usize {
     tasks.next_multiple_of(32).clamp(32, most)
 }

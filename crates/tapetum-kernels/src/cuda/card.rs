@@ -8,16 +8,18 @@ use crate::Error;
 const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
 const ATTRIBUTE_CAPABILITY_MAJOR: c_int = 75;
 const ATTRIBUTE_CAPABILITY_MINOR: c_int = 76;
-/// The first generation with bf16, and with copies that pass by the registers.
+/// The first compute capability with bf16, and with asynchronous copies to shared memory.
 pub const AMPERE: u32 = 80;
 
 #[derive(Clone)]
 pub struct Card {
     pub(super) device: c_int,
     pub name: String,
-    /// 75 for 7.5.
+    /// The compute capability, such as 75 for 7.5.
     pub capability: u32,
-    pub(super) processors: usize,
+    /// The number of streaming multiprocessors.
+    pub(super) multiprocessors: usize,
+    /// The total memory, in bytes.
     pub memory: usize,
 }
 
@@ -33,12 +35,13 @@ impl Card {
             };
             let mut name = [0; 256];
             driver.cuDeviceGetName(name.as_mut_ptr(), 255, device)?;
+            let major = attribute(ATTRIBUTE_CAPABILITY_MAJOR)?;
+            let minor = attribute(ATTRIBUTE_CAPABILITY_MINOR)?;
             Ok(Self {
                 device,
                 name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
-                capability: (10 * attribute(ATTRIBUTE_CAPABILITY_MAJOR)?
-                    + attribute(ATTRIBUTE_CAPABILITY_MINOR)?) as u32,
-                processors: attribute(ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                capability: (10 * major + minor) as u32,
+                multiprocessors: attribute(ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 memory: returned(0, |bytes| driver.cuDeviceTotalMem_v2(bytes, device))?,
             })
         }

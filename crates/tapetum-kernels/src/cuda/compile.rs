@@ -30,13 +30,14 @@ const GENERAL: &[(&str, &str)] = sources!(
     "draw.cuh"
 );
 const FLASH: &[(&str, &str)] = sources!("common.cuh", "pages.cuh", "flash.cuh", "flash_decode.cuh");
-/// Other files include this.
+/// No module includes this directly, but `common.cuh` does.
 const INSTRUCTIONS: &[(&str, &str)] = sources!("ptx.cuh");
 
 pub struct Compiled {
-    /// Machine code, since a driver may refuse the PTX of an NVRTC that is newer than itself.
+    /// This is machine code and not PTX, since a driver may refuse the PTX of an NVRTC that is
+    /// newer than itself.
     pub cubin: Vec<u8>,
-    /// Gives each kernel's registers and spills.
+    /// The assembler's report, which gives each kernel's registers and spills.
     pub log: String,
 }
 
@@ -44,22 +45,25 @@ pub struct Compiled {
 #[derive(Debug)]
 struct Source {
     main: String,
-    /// By name.
+    /// Each header's name and text.
     headers: Vec<(&'static str, Cow<'static, str>)>,
     options: Vec<String>,
 }
 
+/// The folder that an environment variable names, unless the variable is unset or empty.
+fn folder_from(variable: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(variable)?;
+    (!value.is_empty()).then(|| value.into())
+}
+
 fn read_header(name: &str, built_in: &'static str) -> Result<Cow<'static, str>, Error> {
-    let Some(folder) = std::env::var_os(SOURCES_VARIABLE).filter(|folder| !folder.is_empty())
-    else {
+    let Some(folder) = folder_from(SOURCES_VARIABLE) else {
         return Ok(built_in.into());
     };
-    let path = Path::new(&folder).join(name);
+    let path = folder.join(name);
     match std::fs::read_to_string(&path) {
         Ok(text) => Ok(text.into()),
-        Err(error)
-            if error.kind() == std::io::ErrorKind::NotFound && Path::new(&folder).is_dir() =>
-        {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound && folder.is_dir() => {
             Ok(built_in.into())
         }
         Err(error) => Err(Error::Device(format!(
@@ -69,7 +73,7 @@ fn read_header(name: &str, built_in: &'static str) -> Result<Cow<'static, str>, 
     }
 }
 
-/// For one generation of cards and one type.
+/// Compiles modules for one compute capability and one type, and keeps their cubins.
 pub struct Compiler {
     nvrtc: Arc<Nvrtc>,
     capability: u32,
@@ -106,16 +110,16 @@ impl Compiler {
                 FLASH
             }
         };
-        let headers = files
+        let includes = files
             .iter()
-            .chain(INSTRUCTIONS)
-            .map(|&(name, text)| Ok((name, read_header(name, text)?)));
+            .map(|(name, _)| format!("#include \"{name}\"\n"));
+        let mut headers = Vec::new();
+        for &(name, built_in) in files.iter().chain(INSTRUCTIONS) {
+            headers.push((name, read_header(name, built_in)?));
+        }
         Ok(Source {
-            main: files
-                .iter()
-                .map(|(name, _)| format!("#include \"{name}\"\n"))
-                .collect(),
-            headers: headers.collect::<Result<_, Error>>()?,
+            main: includes.collect(),
+            headers,
             options,
         })
     }
@@ -126,24 +130,13 @@ impl Compiler {
 
     fn run_nvrtc(&self, source: &Source) -> Result<Compiled, Error> {
         let nvrtc = &self.nvrtc;
-        let c_text = |text: &str| CString::new(text).expect("the sources hold no NUL");
-        let pointers = |texts: &[CString]| {
-            texts
-                .iter()
-                .map(|text| text.as_ptr())
-                .collect::<Vec<*const c_char>>()
-        };
         let main = c_text(&source.main);
-        let names: Vec<CString> = source
-            .headers
-            .iter()
-            .map(|(name, _)| c_text(name))
-            .collect();
-        let headers: Vec<CString> = source
-            .headers
-            .iter()
-            .map(|(_, text)| c_text(text))
-            .collect();
+        let mut names = Vec::new();
+        let mut headers = Vec::new();
+        for (name, text) in &source.headers {
+            names.push(c_text(name));
+            headers.push(c_text(text));
+        }
         let options: Vec<CString> = source.options.iter().map(|option| c_text(option)).collect();
         // SAFETY: the texts outlive the calls, and each buffer has the size that NVRTC has just
         // given.
@@ -163,8 +156,8 @@ impl Compiler {
                 options.len() as i32,
                 pointers(&options).as_ptr(),
             );
-            let mut log =
-                vec![0_u8; returned(0, |bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))?];
+            let log_bytes = returned(0, |bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))?;
+            let mut log = vec![0_u8; log_bytes];
             nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr().cast())?;
             let log = String::from_utf8_lossy(&log)
                 .trim_end_matches('\0')
@@ -175,15 +168,15 @@ impl Compiler {
                     self.capability
                 ))
             })?;
-            let mut cubin =
-                vec![0_u8; returned(0, |bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
+            let cubin_bytes = returned(0, |bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?;
+            let mut cubin = vec![0_u8; cubin_bytes];
             nvrtc.nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast())?;
             nvrtc.nvrtcDestroyProgram(&mut program)?;
             Ok(Compiled { cubin, log })
         }
     }
 
-    /// From memory, from disk, or else compiled now.
+    /// Takes a module's cubin from memory or from disk, or else compiles it.
     pub fn cubin(&self, module: Module) -> Result<Arc<[u8]>, Error> {
         let cubins = || self.cubins.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(cubin) = cubins().get(&module) {
@@ -194,41 +187,50 @@ impl Compiler {
         Ok(cubin)
     }
 
-    /// A file is a hash of the cubin and then the cubin, so one that is cut short or damaged is
-    /// compiled again.
     fn stored_or_compiled(&self, module: Module) -> Result<Vec<u8>, Error> {
         let source = self.source(module)?;
         let name = blake3::hash(format!("{:?} {source:?}", self.nvrtc.version()?).as_bytes());
         let path = cache_folder().map(|folder| folder.join(format!("{name}.cubin")));
-        let stored = path
-            .as_ref()
-            .and_then(|path| std::fs::read(path).ok())
-            .unwrap_or_default();
-        if let Some((_, cubin)) = stored
-            .split_first_chunk::<32>()
-            .filter(|(hash, cubin)| blake3::hash(cubin) == **hash)
-        {
-            return Ok(cubin.to_vec());
+        if let Some(cubin) = path.as_deref().and_then(read_cubin) {
+            return Ok(cubin);
         }
         let Compiled { cubin, .. } = self.run_nvrtc(&source)?;
-        // It only saves time at the next start, so a read-only home may go without.
         if let Some(path) = path {
-            let _ = path.parent().map(std::fs::create_dir_all);
-            let _ = std::fs::write(
-                path,
-                [&blake3::hash(&cubin).as_bytes()[..], &cubin].concat(),
-            );
+            // The file only saves time at the next start, so a read-only home may go without.
+            let _ = write_cubin(&path, &cubin);
         }
         Ok(cubin)
     }
 }
 
+fn c_text(text: &str) -> CString {
+    CString::new(text).expect("the sources hold no NUL")
+}
+
+fn pointers(texts: &[CString]) -> Vec<*const c_char> {
+    texts.iter().map(|text| text.as_ptr()).collect()
+}
+
 fn cache_folder() -> Option<PathBuf> {
-    let base = std::env::var_os("XDG_CACHE_HOME")
-        .filter(|folder| !folder.is_empty())
-        .map(PathBuf::from);
-    Some(
-        base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?
-            .join("tapetum/kernels"),
-    )
+    let base = match folder_from("XDG_CACHE_HOME") {
+        Some(folder) => folder,
+        None => std::env::home_dir()?.join(".cache"),
+    };
+    Some(base.join("tapetum/kernels"))
+}
+
+/// Returns `None` if the file is missing, cut short or damaged.
+fn read_cubin(path: &Path) -> Option<Vec<u8>> {
+    let stored = std::fs::read(path).ok()?;
+    let (hash, cubin) = stored.split_first_chunk::<32>()?;
+    (blake3::hash(cubin) == *hash).then(|| cubin.to_vec())
+}
+
+/// Writes the cubin's hash, and then the cubin.
+fn write_cubin(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder)?;
+    }
+    let hash = blake3::hash(cubin);
+    std::fs::write(path, [hash.as_bytes(), cubin].concat())
 }

@@ -3,17 +3,19 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::builder::{Builder, threads_for};
-use super::libraries::Address;
+use super::libraries::{Address, NULL};
 use super::memory::values;
 use super::program::words;
 use crate::{Draw, DrawFailure, DrawResult, Drawn, KEPT_DRAWS, Matrix, Score};
 
+/// In a [`Record`], this stands for an optional field that is not set.
 const NONE: u32 = u32::MAX;
-/// What the kernel writes in place of a token.
+/// When a draw fails, the kernel writes one of these two in place of a token.
 const NOT_FINITE: f32 = -1.0;
 const ALL_RULED_OUT: f32 = -2.0;
 
-/// `Draw` in `kernels/draw.cuh`.
+/// This mirrors `Draw` in `kernels/draw.cuh`. `biases`, `counts` and `allowed` are offsets into one
+/// list of words.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Record {
@@ -42,43 +44,26 @@ impl Record {
     /// Appends the draw's own lists to `lists`.
     fn new(draw: &Draw, vocabulary: usize, lists: &mut Vec<u32>) -> Self {
         let Draw { edits, filters, .. } = draw;
-        let tokens = edits
-            .biases
-            .iter()
-            .map(|(token, _)| token)
-            .chain(edits.counts.iter().map(|(token, _)| token));
-        assert!(
-            tokens
-                .chain(&draw.given)
-                .all(|&token| (token as usize) < vocabulary)
-        );
-        assert!(
-            edits
-                .allowed
-                .as_ref()
-                .is_none_or(|allowed| allowed.len() == vocabulary.div_ceil(32))
-        );
+        let is_known = |token: u32| (token as usize) < vocabulary;
+        assert!(draw.given.is_none_or(is_known));
 
         let biases = lists.len() as u32;
-        lists.extend(
-            edits
-                .biases
-                .iter()
-                .flat_map(|&(token, bias)| [token, bias.to_bits()]),
-        );
+        for &(token, bias) in &edits.biases {
+            assert!(is_known(token));
+            lists.extend([token, bias.to_bits()]);
+        }
         let counts = lists.len() as u32;
-        lists.extend(
-            edits
-                .counts
-                .iter()
-                .flat_map(|&(token, count)| [token, count]),
-        );
-        let allowed = if edits.allowed.is_some() {
-            lists.len() as u32
-        } else {
-            NONE
-        };
-        lists.extend(edits.allowed.iter().flatten());
+        for &(token, count) in &edits.counts {
+            assert!(is_known(token));
+            lists.extend([token, count]);
+        }
+        let mut allowed = NONE;
+        if let Some(mask) = &edits.allowed {
+            assert!(mask.len() == vocabulary.div_ceil(32));
+            allowed = lists.len() as u32;
+            lists.extend(mask);
+        }
+        // The random number goes to the card as a 64-bit fraction.
         let uniform = (draw.uniform * 2_f64.powi(64)) as u64;
         Self {
             row: draw.row,
@@ -108,8 +93,8 @@ impl Record {
     }
 }
 
-/// The floats that a draw writes: its token, and then a log-probability, a rank, a count and that
-/// many pairs.
+/// The number of floats that a draw writes. The first is its token. A score adds a log-probability,
+/// a rank, a count, and that many pairs of a token and its log-probability.
 fn result_width(draw: &Draw, vocabulary: usize) -> usize {
     draw.top.map_or(1, |top| 4 + 2 * top.min(vocabulary))
 }
@@ -117,7 +102,7 @@ fn result_width(draw: &Draw, vocabulary: usize) -> usize {
 /// The results of some draws, in the scratch buffer.
 pub struct Results {
     pub address: Address,
-    /// In floats, from one to the next.
+    /// The number of floats from one result to the next.
     stride: usize,
     /// For each draw, whether it has a score.
     scored: Vec<bool>,
@@ -133,17 +118,19 @@ impl Results {
     }
 
     pub fn read(&self, downloaded: &[f32]) -> impl Iterator<Item = DrawResult> {
-        downloaded
-            .chunks(self.stride)
-            .zip(&self.scored)
-            .map(|(row, &is_scored)| match row[0] {
-                NOT_FINITE => Err(DrawFailure::NotFinite),
-                ALL_RULED_OUT => Err(DrawFailure::AllRuledOut),
-                token => Ok(Drawn {
-                    token: token as u32,
-                    score: is_scored.then(|| read_score(&row[1..])),
-                }),
-            })
+        let rows = downloaded.chunks(self.stride).zip(&self.scored);
+        rows.map(|(row, &is_scored)| read_result(row, is_scored))
+    }
+}
+
+fn read_result(row: &[f32], is_scored: bool) -> DrawResult {
+    match row[0] {
+        NOT_FINITE => Err(DrawFailure::NotFinite),
+        ALL_RULED_OUT => Err(DrawFailure::AllRuledOut),
+        token => Ok(Drawn {
+            token: token as u32,
+            score: is_scored.then(|| read_score(&row[1..])),
+        }),
     }
 }
 
@@ -151,7 +138,8 @@ fn read_score(row: &[f32]) -> Score {
     let (&[logprob, rank, count], pairs) = row
         .split_first_chunk()
         .expect("a scored draw has room for its score");
-    let top = pairs.as_chunks().0[..count as usize]
+    let (pairs, _) = pairs.as_chunks();
+    let top = pairs[..count as usize]
         .iter()
         .map(|&[token, logprob]| (token as u32, logprob))
         .collect();
@@ -165,47 +153,47 @@ fn read_score(row: &[f32]) -> Score {
 impl Builder {
     /// Makes as many of the draws from `first` on as the buffers have room for, and at least one.
     pub fn draw(&mut self, logits: &Matrix, draws: &[Draw], first: usize) -> Results {
-        assert!(!values(logits).is_narrow);
+        assert!(!values(logits).is_bf16);
         let vocabulary = logits.width();
         let stride = draws
             .iter()
             .map(|draw| result_width(draw, vocabulary))
             .max()
             .unwrap_or(1);
-        // Each has a row to edit its logits in, and one for its results.
-        let mut most = self.scratch.sums.bytes / (4 * (vocabulary + stride));
+        // Each draw needs a row to edit its logits in, and a row for its result.
+        let mut max_draws = self.scratch.sums.bytes / (4 * (vocabulary + stride));
         assert!(
-            most > 0,
+            max_draws > 0,
             "a row of logits does not fit this card's scratch memory"
         );
-        let mut drawn = 0;
+        // The first draws also leave their tokens on the card, for the next step to look up.
+        let mut drawn = NULL;
         if first < KEPT_DRAWS {
-            most = most.min(KEPT_DRAWS - first);
+            max_draws = max_draws.min(KEPT_DRAWS - first);
             drawn = self.scratch.drawn.address + 4 * first as u64;
         }
 
         let mut records = Vec::new();
         let mut lists = Vec::new();
-        for draw in draws[first..].iter().take(most) {
+        for draw in draws[first..].iter().take(max_draws) {
             assert!((draw.row as usize) < logits.rows());
             let lists_before = lists.len();
             let record = Record::new(draw, vocabulary, &mut lists);
-            if !records.is_empty()
-                && lists.len() + (records.len() + 1) * size_of::<Record>() / 4 > self.list_room()
-            {
+            let record_words = (records.len() + 1) * size_of::<Record>() / 4;
+            if !records.is_empty() && lists.len() + record_words > self.list_room() {
                 lists.truncate(lists_before);
                 break;
             }
             records.push(record);
         }
-        let copies = self.scratch.sums.address;
-        let address = copies + (4 * vocabulary * records.len()) as u64;
+        let edited_logits = self.scratch.sums.address;
+        let address = edited_logits + (4 * vocabulary * records.len()) as u64;
         let arguments = words![
             values(logits).address,
             vocabulary,
             self.list(&records),
             self.list(&lists),
-            copies,
+            edited_logits,
             drawn,
             address,
             stride

@@ -1,57 +1,21 @@
 //! Issues commands to one card, and keeps its graphs. It lives on that card's thread.
 
 use std::ffi::c_int;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::blas::Multiplier;
 use super::compile::Compiler;
-use super::group::Group;
 use super::launcher::Launcher;
 use super::libraries::{Address, Blas, Driver, Handle, returned};
-use super::program::{Command, Launch, Product, Program, words};
+use super::membership::Membership;
+use super::program::{Command, Launch, Product, Program, Upload, words};
 use super::stream::{DownloadId, Stream};
 use crate::Error;
 
 const CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 const MAX_GRID_HEIGHT: usize = 65_535;
 
-/// The first failure on any of a model's cards. After one, their state is unknown, so everything
-/// fails.
-#[derive(Clone, Default)]
-pub struct Failure(Arc<OnceLock<String>>);
-
-impl Failure {
-    pub fn check(&self) -> Result<(), Error> {
-        self.0
-            .get()
-            .map_or(Ok(()), |text| Err(Error::Device(text.clone())))
-    }
-}
-
-/// A card's place among a model's cards.
-#[derive(Clone)]
-pub struct Membership {
-    pub failure: Failure,
-    /// With this card's rank in it. `None` for a card that is alone.
-    pub group: Option<(Arc<Group>, usize)>,
-}
-
-impl Membership {
-    /// Fails once waiting for the card may be in vain.
-    fn watch(&self) -> Result<(), Error> {
-        self.failure.check()?;
-        self.group
-            .as_ref()
-            .map_or(Ok(()), |(group, rank)| group.poll(*rank).map(drop))
-    }
-
-    fn leave(&self) {
-        if let Some((group, _)) = &self.group {
-            group.end();
-        }
-    }
-}
-
+/// All that a card's thread needs to start.
 pub struct Setup {
     pub driver: Arc<Driver>,
     pub blas: Arc<Blas>,
@@ -71,10 +35,11 @@ impl Context {
     fn enter(driver: Arc<Driver>, device: c_int) -> Result<Self, Error> {
         // SAFETY: the first call writes one handle, which the second takes.
         unsafe {
-            driver.cuCtxSetCurrent(returned(Handle::NULL, |it| {
+            let context = returned(Handle::NULL, |it| {
                 driver.cuDevicePrimaryCtxRetain(it, device)
-            })?)?
-        };
+            })?;
+            driver.cuCtxSetCurrent(context)?;
+        }
         Ok(Self { driver, device })
     }
 }
@@ -86,7 +51,13 @@ impl Drop for Context {
     }
 }
 
-/// The fields are dropped in this order: the stream waits for its work, and the context outlives
+/// A captured graph, with the commands that it stands for.
+struct Graph {
+    commands: Vec<Command>,
+    executable: Handle,
+}
+
+/// The fields are dropped in this order, so the stream waits for its work, and the context outlives
 /// all that it holds.
 pub struct Executor {
     stream: Stream,
@@ -95,9 +66,10 @@ pub struct Executor {
     workspace: Address,
     /// The bytes of all the buffers that are allocated.
     pub held_bytes: usize,
-    graphs: Vec<(Vec<Command>, Handle)>,
+    graphs: Vec<Graph>,
     capture_has_failed: bool,
-    has_lacked_algorithm: bool,
+    /// Whether the log has said that cuBLASLt lacks an algorithm.
+    has_warned_of_fallback: bool,
     membership: Membership,
     context: Context,
 }
@@ -125,7 +97,7 @@ impl Executor {
             held_bytes: workspace_bytes,
             graphs: Vec::new(),
             capture_has_failed: false,
-            has_lacked_algorithm: false,
+            has_warned_of_fallback: false,
             membership,
             context,
         };
@@ -149,8 +121,8 @@ impl Executor {
         Ok(address)
     }
 
-    /// Waits for all earlier work. A graph that names the memory stays, but is launched only for
-    /// equal commands.
+    /// Frees memory once all earlier work is done. A graph that names the memory stays, but is
+    /// launched only for equal commands.
     pub fn free(&mut self, address: Address, bytes: usize) -> Result<(), Error> {
         self.stream.synchronize(&|| self.membership.watch())?;
         self.held_bytes -= bytes;
@@ -180,28 +152,41 @@ impl Executor {
         self.stream.release(id);
     }
 
-    /// With one launch, if `may_replay` and its commands have been captured.
-    pub fn run(&mut self, program: &Program, may_replay: bool) -> Result<(), Error> {
-        program
-            .uploads
-            .iter()
-            .try_for_each(|upload| self.write(upload.to, &upload.bytes))?;
-        match self
-            .graphs
-            .iter()
-            .find(|(captured, _)| may_replay && *captured == program.commands)
-        {
-            Some(&(_, graph)) => unsafe {
-                self.context.driver.cuGraphLaunch(graph, self.stream.handle)
-            },
-            None => program
-                .commands
-                .iter()
-                .try_for_each(|command| self.issue(command)),
-        }
+    /// Makes a program's uploads, and issues its commands one by one.
+    pub fn run(&mut self, program: &Program) -> Result<(), Error> {
+        self.write_all(&program.uploads)?;
+        self.issue_all(&program.commands)
     }
 
-    /// Keeps the commands as a graph. If that fails, they and all later ones will run one by one.
+    /// Like [`Executor::run`], but with one graph launch if equal commands have been captured.
+    pub fn replay(&mut self, program: &Program) -> Result<(), Error> {
+        self.write_all(&program.uploads)?;
+        let graph = self
+            .graphs
+            .iter()
+            .find(|graph| graph.commands == program.commands);
+        let Some(graph) = graph else {
+            return self.issue_all(&program.commands);
+        };
+        let driver = &self.context.driver;
+        unsafe { driver.cuGraphLaunch(graph.executable, self.stream.handle) }
+    }
+
+    fn write_all(&mut self, uploads: &[Upload]) -> Result<(), Error> {
+        for upload in uploads {
+            self.write(upload.to, &upload.bytes)?;
+        }
+        Ok(())
+    }
+
+    fn issue_all(&mut self, commands: &[Command]) -> Result<(), Error> {
+        for command in commands {
+            self.issue(command)?;
+        }
+        Ok(())
+    }
+
+    /// Captures the commands as a graph. After one capture has failed, no more are tried.
     pub fn capture(&mut self, commands: Vec<Command>) -> Result<(), Error> {
         if self.capture_has_failed {
             return Ok(());
@@ -216,7 +201,10 @@ impl Executor {
             }
         }
         match self.try_capture(&commands) {
-            Ok(graph) => self.graphs.push((commands, graph)),
+            Ok(executable) => self.graphs.push(Graph {
+                commands,
+                executable,
+            }),
             Err(error) => {
                 tracing::warn!(
                     "cuda:{} goes on without graphs, which is slower, as {error}",
@@ -233,7 +221,8 @@ impl Executor {
         let stream = self.stream.handle;
         unsafe {
             driver.cuStreamBeginCapture_v2(stream, CAPTURE_MODE_THREAD_LOCAL)?;
-            let issued = commands.iter().try_for_each(|command| self.issue(command));
+            // The capture must be ended even if a command has failed, whose error then comes first.
+            let issued = self.issue_all(commands);
             let graph = match returned(Handle::NULL, |it| driver.cuStreamEndCapture(stream, it)) {
                 Ok(graph) => graph,
                 Err(error) => return issued.and(Err(error)),
@@ -243,11 +232,11 @@ impl Executor {
                     driver.cuGraphInstantiateWithFlags(it, graph, 0)
                 })
             });
-            let executable = driver.cuGraphDestroy(graph).and(executable)?;
-            // Otherwise its first launch would pay for this.
-            driver
-                .cuGraphUpload(executable, stream)
-                .map(|()| executable)
+            driver.cuGraphDestroy(graph)?;
+            let executable = executable?;
+            // Otherwise its first launch would pay for the upload.
+            driver.cuGraphUpload(executable, stream)?;
+            Ok(executable)
         }
     }
 
@@ -272,9 +261,11 @@ impl Executor {
         }
     }
 
-    /// With our own plain kernel where cuBLASLt has no algorithm.
+    /// Runs a product through cuBLASLt, or through our own plain kernel if that has no algorithm
+    /// for it.
     fn multiply(&mut self, product: Product) -> Result<(), Error> {
-        if unsafe { self.multiplier.multiply(&product, self.stream.handle)? } {
+        let is_queued = unsafe { self.multiplier.multiply(&product, self.stream.handle)? };
+        if is_queued {
             return Ok(());
         }
         let Product {
@@ -289,7 +280,8 @@ impl Executor {
             out_stride,
             add,
         } = product;
-        if !std::mem::replace(&mut self.has_lacked_algorithm, true) {
+        if !self.has_warned_of_fallback {
+            self.has_warned_of_fallback = true;
             tracing::warn!(
                 "cuBLASLt has no {dtype} product of {rows}x{terms} by {terms}x{outputs}, so a slower kernel does such ones"
             );
@@ -309,28 +301,27 @@ impl Executor {
         unsafe { self.launcher.launch(&launch, self.stream.handle) }
     }
 
-    /// Only the first failure of a model's cards is kept.
+    /// Marks the model's cards as failed, and releases the ranks that wait for this one.
     pub fn fail(&self, error: &Error) {
-        self.membership
-            .failure
-            .0
-            .get_or_init(|| format!("cuda:{} has failed: {error}", self.context.device));
+        let message = format!("cuda:{} has failed: {error}", self.context.device);
+        self.membership.failure.record(message);
         self.membership.leave();
     }
 
-    /// Work during which another card fails does not count: an aborted all-reduce ends as if it had
-    /// its sum.
+    /// Runs `work` unless a card has failed. It is an error too if one fails meanwhile, since an
+    /// aborted all-reduce ends as if it had its sum.
     pub fn attempt<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.membership.failure.check()?;
         let result = work(self);
-        self.membership.failure.check().and(result)
+        self.membership.failure.check()?;
+        result
     }
 
-    /// A fault of a kernel or of NCCL shows only to those who ask. Nobody else will while the other
-    /// cards wait in an all-reduce, so a rank that is idle does.
+    /// Polls for a fault of a kernel or of NCCL, which only a query reveals. An idle rank must do
+    /// this, because nobody else will while the other cards wait in an all-reduce.
     pub fn look_for_faults(&self) {
         if let Err(error) = self.stream.check().and_then(|()| self.membership.watch()) {
             self.fail(&error);
@@ -344,8 +335,8 @@ impl Drop for Executor {
         let driver = &self.context.driver;
         // Nothing can be done about a failure here.
         let _ = unsafe { driver.cuStreamSynchronize(self.stream.handle) };
-        for &(_, graph) in &self.graphs {
-            let _ = unsafe { driver.cuGraphExecDestroy(graph) };
+        for graph in &self.graphs {
+            let _ = unsafe { driver.cuGraphExecDestroy(graph.executable) };
         }
         let _ = unsafe { driver.cuMemFree_v2(self.workspace) };
     }

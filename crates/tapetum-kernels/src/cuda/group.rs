@@ -15,9 +15,11 @@ const NCCL_BFLOAT16: c_int = 9;
 const NCCL_SUM: c_int = 0;
 const NCCL_IN_PROGRESS: c_int = 7;
 
+/// The state of a barrier among the ranks' threads. Unlike the standard library's, it can be broken
+/// off.
 #[derive(Default)]
-struct Meetings {
-    /// Of all ranks, at all meetings so far.
+struct Barrier {
+    /// The number of times that any rank has reached the barrier.
     arrivals: usize,
     is_over: bool,
 }
@@ -26,10 +28,10 @@ pub struct Group {
     nccl: Arc<Nccl>,
     ranks: usize,
     id: UniqueId,
-    /// By rank, and empty once the group has ended. A call holds the lock, so that no abort frees
-    /// its communicator.
+    /// There is one for each rank, and the list is empty once the group has ended. A call holds the
+    /// lock, so that no abort frees its communicator.
     communicators: RwLock<Vec<Option<Handle>>>,
-    meetings: Mutex<Meetings>,
+    barrier: Mutex<Barrier>,
     changed: Condvar,
 }
 
@@ -40,11 +42,9 @@ fn ended() -> Error {
 /// Whether a call's work is done. One that is in progress goes on without the caller.
 fn is_done(outcome: Result<(), Error>) -> Result<bool, Error> {
     match outcome {
-        Err(Error::Cuda {
-            status: NCCL_IN_PROGRESS,
-            ..
-        }) => Ok(false),
-        other => other.map(|()| true),
+        Ok(()) => Ok(true),
+        Err(error) if error.has_status(NCCL_IN_PROGRESS) => Ok(false),
+        Err(error) => Err(error),
     }
 }
 
@@ -58,7 +58,7 @@ impl Group {
             ranks,
             id,
             communicators,
-            meetings: Mutex::default(),
+            barrier: Mutex::default(),
             changed: Condvar::new(),
         })
     }
@@ -86,9 +86,11 @@ impl Group {
                 &mut config,
             )
         };
-        is_done(outcome)
-            .map(drop)
-            .inspect_err(|_| communicators[rank] = None)
+        if let Err(error) = is_done(outcome) {
+            communicators[rank] = None;
+            return Err(error);
+        }
+        Ok(())
     }
 
     fn with_communicator<T>(
@@ -100,13 +102,10 @@ impl Group {
             .communicators
             .read()
             .unwrap_or_else(PoisonError::into_inner);
-        call(
-            communicators
-                .get(rank)
-                .copied()
-                .flatten()
-                .ok_or_else(ended)?,
-        )
+        match communicators.get(rank) {
+            Some(&Some(communicator)) => call(communicator),
+            _ => Err(ended()),
+        }
     }
 
     /// Whether NCCL has finished with the rank's last call. Its errors, which may come at any time,
@@ -121,31 +120,35 @@ impl Group {
         })
     }
 
-    fn settle(&self, rank: usize) -> Result<(), Error> {
+    /// Waits until NCCL has finished with the rank's last call.
+    fn wait_for_nccl(&self, rank: usize) -> Result<(), Error> {
         while !self.poll(rank)? {
             std::thread::yield_now();
         }
         Ok(())
     }
 
-    fn meet(&self) -> Result<(), Error> {
-        let mut meetings = self.meetings.lock().unwrap_or_else(PoisonError::into_inner);
-        meetings.arrivals += 1;
-        let all = meetings.arrivals.next_multiple_of(self.ranks);
+    /// Waits until every rank has arrived here, and fails if the group ends first.
+    fn wait_for_ranks(&self) -> Result<(), Error> {
+        let mut barrier = self.barrier.lock().unwrap_or_else(PoisonError::into_inner);
+        barrier.arrivals += 1;
+        let needed = barrier.arrivals.next_multiple_of(self.ranks);
         self.changed.notify_all();
-        let meetings = self.changed.wait_while(meetings, |meetings| {
-            meetings.arrivals < all && !meetings.is_over
-        });
-        if meetings.unwrap_or_else(PoisonError::into_inner).is_over {
+        let must_wait = |barrier: &mut Barrier| barrier.arrivals < needed && !barrier.is_over;
+        let barrier = self
+            .changed
+            .wait_while(barrier, must_wait)
+            .unwrap_or_else(PoisonError::into_inner);
+        if barrier.is_over {
             Err(ended())
         } else {
             Ok(())
         }
     }
 
-    /// The ranks' threads launch their parts together. If one went on alone, a call of its that
-    /// waits for the card, such as loading a kernel, could hold a lock of the driver's that another
-    /// needs for its part.
+    /// Queues this rank's part of an all-reduce, between two barriers. If one rank went on alone,
+    /// it might make a call that waits for its card, such as loading a kernel. That call could hold
+    /// a lock in the driver which another rank needs to launch its part.
     ///
     /// # Safety
     /// `values` must hold `count` values on the rank's card, whose stream this is.
@@ -156,15 +159,15 @@ impl Group {
         count: usize,
         stream: Handle,
     ) -> Result<(), Error> {
-        let data_type = if values.is_narrow {
+        let data_type = if values.is_bf16 {
             NCCL_BFLOAT16
         } else {
             NCCL_FLOAT32
         };
         let address = values.address;
-        self.meet()?;
-        self.settle(rank)?;
-        is_done(self.with_communicator(rank, |communicator| unsafe {
+        self.wait_for_ranks()?;
+        self.wait_for_nccl(rank)?;
+        let outcome = self.with_communicator(rank, |communicator| unsafe {
             self.nccl.ncclAllReduce(
                 address,
                 address,
@@ -174,26 +177,28 @@ impl Group {
                 communicator,
                 stream,
             )
-        }))?;
-        // Until then, its kernel may not be in the stream yet.
-        self.settle(rank)?;
-        self.meet()
+        });
+        is_done(outcome)?;
+        // Until NCCL has finished with the call, its kernel may not be in the stream.
+        self.wait_for_nccl(rank)?;
+        self.wait_for_ranks()
     }
 
-    /// When a rank fails or leaves, the others must wait for it neither here nor on their cards.
+    /// Breaks off the barrier and aborts the communicators. When a rank fails or leaves, the others
+    /// must wait for it neither here nor on their cards.
     pub fn end(&self) {
-        self.meetings
+        self.barrier
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .is_over = true;
         self.changed.notify_all();
-        let communicators = std::mem::take(
-            &mut *self
-                .communicators
-                .write()
-                .unwrap_or_else(PoisonError::into_inner),
-        );
-        // Each abort may wait for the others, so they run side by side.
+        let mut guard = self
+            .communicators
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        let communicators = std::mem::take(&mut *guard);
+        drop(guard);
+        // Each abort may wait for the others, so they run in parallel.
         std::thread::scope(|scope| {
             for communicator in communicators.into_iter().flatten() {
                 // SAFETY: nobody else has it any more.

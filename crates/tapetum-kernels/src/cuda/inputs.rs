@@ -1,8 +1,10 @@
-//! Patches from pixels, and rotary angles from positions.
+//! Launches the kernels that make a model's inputs: patches from pixels, and rotary angles from
+//! positions.
 
 use std::ops::Range;
 
 use super::builder::{Builder, threads_for};
+use super::libraries::NULL;
 use super::program::{Values, words};
 use crate::{BLANK_PATCH, PatchFormat, PatchSource, Pixels, Position, Rotary};
 
@@ -15,10 +17,9 @@ fn bytes_of<'a>(source: &PatchSource<'a>) -> &'a [u8] {
 
 /// The bytes of the pixels in one row of patches.
 fn row_bytes(source: &PatchSource<'_>, format: &PatchFormat) -> usize {
-    let value_bytes = if matches!(source.pixels, Pixels::Levels(_)) {
-        1
-    } else {
-        4
+    let value_bytes = match source.pixels {
+        Pixels::Levels(_) => 1,
+        Pixels::Values(_) => size_of::<f32>(),
     };
     format.side * source.width * 3 * value_bytes
 }
@@ -28,23 +29,19 @@ impl Builder {
     /// are one band.
     pub fn bands(&self, source: &PatchSource<'_>, format: &PatchFormat) -> Vec<Range<usize>> {
         let rows = bytes_of(source).len() / row_bytes(source, format);
-        let is_inside = |patch: &[u32; 2]| {
-            (patch[0] as usize) < rows && (patch[1] as usize) < source.width / format.side
-        };
+        let columns = source.width / format.side;
+        for &patch in source.patches {
+            let [row, column] = patch.map(|index| index as usize);
+            assert!(patch == BLANK_PATCH || (row < rows && column < columns));
+        }
+        let band_rows = self.scratch.sums.bytes / row_bytes(source, format);
         assert!(
-            source
-                .patches
-                .iter()
-                .all(|patch| *patch == BLANK_PATCH || is_inside(patch))
-        );
-        let at_once = self.scratch.sums.bytes / row_bytes(source, format);
-        assert!(
-            at_once > 0,
+            band_rows > 0,
             "a row of patches does not fit this card's scratch memory"
         );
         (0..rows)
-            .step_by(at_once)
-            .map(|first| first..rows.min(first + at_once))
+            .step_by(band_rows)
+            .map(|first| first..rows.min(first + band_rows))
             .collect()
     }
 
@@ -58,14 +55,11 @@ impl Builder {
     ) {
         let pixels = self.scratch.sums.address;
         let row_bytes = row_bytes(source, format);
-        self.upload(
-            pixels,
-            bytes_of(source)[band.start * row_bytes..band.end * row_bytes].to_vec(),
-        );
-        let levels = if matches!(source.pixels, Pixels::Levels(_)) {
-            self.list(&format.levels)
-        } else {
-            0
+        let band_bytes = &bytes_of(source)[band.start * row_bytes..band.end * row_bytes];
+        self.upload(pixels, band_bytes.to_vec());
+        let levels = match source.pixels {
+            Pixels::Levels(_) => self.list(&format.levels),
+            Pixels::Values(_) => NULL,
         };
         let patches = self.list(source.patches);
         let arguments = words![
@@ -89,17 +83,12 @@ impl Builder {
 
     pub fn angles(&mut self, rotary: &Rotary, positions: &[Position], out: Values) {
         let sets = rotary.frequencies.len() / rotary.pairs;
-        assert!(
-            positions
-                .iter()
-                .all(|position| (position.set as usize) < sets)
-        );
-        assert!(
-            rotary
-                .frequencies
-                .iter()
-                .all(|frequency| frequency.axis < 3)
-        );
+        for position in positions {
+            assert!((position.set as usize) < sets);
+        }
+        for frequency in &rotary.frequencies {
+            assert!(frequency.axis < 3);
+        }
         let arguments = words![
             self.list(positions),
             self.list(&rotary.frequencies),

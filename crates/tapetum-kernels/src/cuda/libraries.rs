@@ -11,7 +11,7 @@ use libloading::Library;
 
 use crate::Error;
 
-/// An opaque object of a library's.
+/// An opaque object that belongs to one of the libraries.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Handle(*mut c_void);
@@ -24,8 +24,11 @@ impl Handle {
     pub const NULL: Self = Self(std::ptr::null_mut());
 }
 
-/// On a card. 0 is null.
+/// An address in a card's memory.
 pub type Address = u64;
+
+/// Kernels take this address for an optional input that is absent.
+pub const NULL: Address = 0;
 
 /// Declares a library's functions as methods that turn a status other than 0 into an error.
 macro_rules! library {
@@ -63,17 +66,16 @@ macro_rules! library {
 }
 
 fn text(pointer: *const c_char) -> String {
-    // SAFETY: the libraries' messages are static C strings.
     if pointer.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(pointer) }
-            .to_string_lossy()
-            .into_owned()
+        return String::new();
     }
+    // SAFETY: the libraries' messages are static C strings.
+    let message = unsafe { CStr::from_ptr(pointer) };
+    message.to_string_lossy().into_owned()
 }
 
-/// For a library whose function `name` takes a status and returns its meaning.
+/// Explains statuses through the library's function `name`, which takes a status and returns its
+/// meaning.
 fn explained_by(name: &'static str) -> impl Fn(&Library, c_int) -> String {
     // SAFETY: that is each such function's signature.
     move |library, status| unsafe {
@@ -90,7 +92,9 @@ fn explain_driver(library: &Library, status: c_int) -> String {
     let explain = unsafe {
         library.get::<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>(b"cuGetErrorString")
     };
-    let _ = explain.map(|explain| unsafe { explain(status, &mut message) });
+    if let Ok(explain) = explain {
+        unsafe { explain(status, &mut message) };
+    }
     text(message)
 }
 
@@ -166,10 +170,10 @@ impl Nvrtc {
     pub fn capabilities(&self) -> Result<Vec<u32>, Error> {
         // SAFETY: the list has the length that NVRTC has just given.
         unsafe {
-            let mut known =
-                vec![0_u32; returned(0, |count| self.nvrtcGetNumSupportedArchs(count))? as usize];
-            self.nvrtcGetSupportedArchs(known.as_mut_ptr().cast())
-                .map(|()| known)
+            let count = returned(0, |count| self.nvrtcGetNumSupportedArchs(count))?;
+            let mut known = vec![0_u32; count as usize];
+            self.nvrtcGetSupportedArchs(known.as_mut_ptr().cast())?;
+            Ok(known)
         }
     }
 }
@@ -240,8 +244,10 @@ library!(Nccl, explained_by("ncclGetErrorString"), {
     ncclCommAbort(communicator: Handle);
 });
 
-/// Calls a function that returns its result through a pointer.
+/// Calls a function that returns its result through a pointer. `empty` is what the pointer's target
+/// holds before.
 pub fn returned<T>(empty: T, call: impl FnOnce(*mut T) -> Result<(), Error>) -> Result<T, Error> {
     let mut value = empty;
-    call(&mut value).map(|()| value)
+    call(&mut value)?;
+    Ok(value)
 }

@@ -1,25 +1,28 @@
-//! Linear layers: rounding the inputs, the product, and what finishes it.
+//! Linear layers: rounding the inputs, the product, and its epilogue.
 //!
 //! In bf16, inputs and outputs are usually of that type already, and the bias is part of the
 //! product. In f16, whose range is too small for some models, they are f32, and each row of inputs
 //! is scaled to fit while it is rounded.
 
 use super::builder::Builder;
-use super::libraries::Address;
+use super::libraries::{Address, NULL};
 use super::memory::values;
 use super::program::{Command, Product, Values, words};
 use super::rows::{activation_number, row_threads};
 use super::weights::Packed;
 use crate::{Activation, DType, Finish, Matrix, Weights};
 
-/// Up to here, our own kernels multiply the weights as they stream by. Above, cuBLASLt does.
+/// Up to this many rows, our own kernels multiply the weights as they stream by. With more,
+/// cuBLASLt does.
 const STREAMING_ROWS: usize = 16;
 const STREAMING_THREADS: usize = 256;
 const FINISHING_THREADS: usize = 128;
 
-/// What becomes of a product's sums. It is `ENDING` in `kernels/linear.cuh`.
+/// What happens to a product's sums: `out (+)= activation(sum * factor + bias)`. This mirrors
+/// `EPILOGUE` in `kernels/linear.cuh`.
 #[derive(Clone, Copy)]
-struct Ending {
+struct Epilogue {
+    /// The factor by which each row of inputs was divided to fit f16, or null.
     factors: Address,
     bias: Values,
     outputs: usize,
@@ -29,29 +32,20 @@ struct Ending {
     out: Values,
 }
 
-impl Ending {
+impl Epilogue {
     fn arguments(&self) -> Vec<u64> {
-        let Self {
-            factors,
-            bias,
-            outputs,
-            gated,
-            activation,
-            add,
-            out,
-        } = *self;
         words![
-            factors,
-            bias,
-            outputs,
-            gated,
-            activation_number(activation),
-            add,
-            out
+            self.factors,
+            self.bias,
+            self.outputs,
+            self.gated,
+            activation_number(self.activation),
+            self.add,
+            self.out
         ]
     }
 
-    /// The sums in a row.
+    /// The number of sums in a row.
     fn width(&self) -> usize {
         if self.gated {
             2 * self.outputs
@@ -62,90 +56,109 @@ impl Ending {
 
     /// Whether the sums must wait outside `out` until they are finished.
     fn needs_scratch(&self) -> bool {
-        self.gated || self.add && self.factors != 0
+        self.gated || (self.add && self.factors != NULL)
     }
 }
 
 impl Builder {
-    /// Rows go in as many parts as the scratch buffers need.
+    /// Multiplies the rows in as many passes as the scratch buffers need.
     pub fn linear(&mut self, input: &Matrix, weights: &Weights, finish: Finish, out: &Matrix) {
         let packed: &Packed = weights.storage.get();
         let source = values(input);
-        let ending = Ending {
-            factors: if self.dtype == DType::F16 {
-                self.scratch.factors.address
-            } else {
-                0
+        let epilogue = Epilogue {
+            factors: match self.dtype {
+                DType::F16 => self.scratch.factors.address,
+                _ => NULL,
             },
             bias: packed.bias(false),
             outputs: weights.outputs,
             gated: weights.gated,
-            activation: if let Finish::Activate(activation) = finish {
-                Some(activation)
-            } else {
-                None
+            activation: match finish {
+                Finish::Activate(activation) => Some(activation),
+                Finish::Store | Finish::Add => None,
             },
             add: finish == Finish::Add,
             out: values(out),
         };
-        let is_rounded =
-            source.dtype() == self.dtype && packed.terms == weights.inputs && packed.order() == 0;
+        // The product reads the inputs where they are, unless they need rounding, padding or
+        // reordering.
+        let needs_rounding = source.dtype() != self.dtype
+            || packed.terms != weights.inputs
+            || packed.order() != NULL;
+        let pass_rows = self.rows_per_pass(input.rows(), packed, needs_rounding, epilogue);
 
-        let mut most_rows = input.rows().max(1);
-        if !is_rounded {
-            most_rows =
-                most_rows.min(self.scratch.rounded.bytes / (packed.terms * self.dtype.bytes()));
-        }
-        if ending.factors != 0 {
-            most_rows = most_rows.min(self.scratch.factors.bytes / 4);
-        }
-        if ending.needs_scratch() {
-            most_rows = most_rows
-                .min(self.scratch.sums.bytes / (ending.width() * ending.out.dtype().bytes()));
-        }
-        let parts = input.rows().div_ceil(most_rows).max(1);
-        let part_rows = input.rows().div_ceil(parts).max(1);
-
-        for first in (0..input.rows()).step_by(part_rows) {
-            let rows = part_rows.min(input.rows() - first);
+        for first in (0..input.rows()).step_by(pass_rows) {
+            let rows = pass_rows.min(input.rows() - first);
             let source = source.skip(first * weights.inputs);
-            let inputs = if is_rounded {
-                source.address
+            let inputs = if needs_rounding {
+                self.round_inputs(source, rows, weights.inputs, packed, epilogue.factors)
             } else {
-                self.scratch.rounded.address
+                source.address
             };
-            if !is_rounded {
-                let arguments = words![
-                    source,
-                    weights.inputs,
-                    packed.order(),
-                    packed.terms,
-                    inputs,
-                    ending.factors
-                ];
-                self.launch(
-                    "round_inputs",
-                    [rows, 1, 1],
-                    row_threads(packed.terms),
-                    arguments,
-                );
-            }
-            let ending = Ending {
-                out: ending.out.skip(first * weights.outputs),
-                ..ending
+            let epilogue = Epilogue {
+                out: epilogue.out.skip(first * weights.outputs),
+                ..epilogue
             };
             if rows <= STREAMING_ROWS && packed.codes.is_none() && self.dtype != DType::F32 {
-                self.multiply_streaming(packed, inputs, rows, ending);
+                self.multiply_streaming(packed, inputs, rows, epilogue);
             } else {
-                self.multiply_and_finish(packed, inputs, rows, ending);
+                self.multiply_and_finish(packed, inputs, rows, epilogue);
             }
         }
     }
 
-    /// `activation(left half) * right half`
+    /// Divides `rows` evenly among the fewest passes that each fit the scratch buffers.
+    fn rows_per_pass(
+        &self,
+        rows: usize,
+        packed: &Packed,
+        needs_rounding: bool,
+        epilogue: Epilogue,
+    ) -> usize {
+        let mut max_rows = rows.max(1);
+        if needs_rounding {
+            let row_bytes = packed.terms * self.dtype.bytes();
+            max_rows = max_rows.min(self.scratch.rounded.bytes / row_bytes);
+        }
+        if epilogue.factors != NULL {
+            max_rows = max_rows.min(self.scratch.factors.bytes / size_of::<f32>());
+        }
+        if epilogue.needs_scratch() {
+            let row_bytes = epilogue.width() * epilogue.out.dtype().bytes();
+            max_rows = max_rows.min(self.scratch.sums.bytes / row_bytes);
+        }
+        let passes = rows.div_ceil(max_rows).max(1);
+        rows.div_ceil(passes).max(1)
+    }
+
+    /// Writes `[rows, width]` inputs to scratch memory, in the type and the order of the weights'
+    /// terms. Returns their address.
+    fn round_inputs(
+        &mut self,
+        source: Values,
+        rows: usize,
+        width: usize,
+        packed: &Packed,
+        factors: Address,
+    ) -> Address {
+        let rounded = self.scratch.rounded.address;
+        let arguments = words![
+            source,
+            width,
+            packed.order(),
+            packed.terms,
+            rounded,
+            factors
+        ];
+        let threads = row_threads(packed.terms);
+        self.launch("round_inputs", [rows, 1, 1], threads, arguments);
+        rounded
+    }
+
+    /// Computes `activation(left half) * right half` of each row.
     pub fn gate(&mut self, input: &Matrix, activation: Activation, out: &Matrix) {
-        let ending = Ending {
-            factors: 0,
+        let epilogue = Epilogue {
+            factors: NULL,
             bias: Values::NULL,
             outputs: out.width(),
             gated: true,
@@ -153,7 +166,7 @@ impl Builder {
             add: false,
             out: values(out),
         };
-        self.finish_product(values(input), out.rows(), ending);
+        self.finish_product(values(input), out.rows(), epilogue);
     }
 
     fn multiply_streaming(
@@ -161,41 +174,35 @@ impl Builder {
         packed: &Packed,
         inputs: Address,
         rows: usize,
-        ending: Ending,
+        epilogue: Epilogue,
     ) {
         let kernel = if rows <= 8 {
             "multiply_8_rows"
         } else {
             "multiply_16_rows"
         };
-        let arguments = [
-            words![packed.values.address, inputs, rows, packed.terms],
-            ending.arguments(),
-        ]
-        .concat();
-        self.launch(
-            kernel,
-            [ending.width().div_ceil(16), 1, 1],
-            STREAMING_THREADS,
-            arguments,
-        );
+        let mut arguments = words![packed.values.address, inputs, rows, packed.terms];
+        arguments.extend(epilogue.arguments());
+        // A block takes 16 rows of weights.
+        let grid = [epilogue.width().div_ceil(16), 1, 1];
+        self.launch(kernel, grid, STREAMING_THREADS, arguments);
     }
 
-    /// The product does as much of the ending as it can, and one more kernel does any rest.
+    /// The product does as much of the epilogue as it can, and one more kernel does the rest.
     fn multiply_and_finish(
         &mut self,
         packed: &Packed,
         inputs: Address,
         rows: usize,
-        mut ending: Ending,
+        mut epilogue: Epilogue,
     ) {
-        let sums = if ending.needs_scratch() {
+        let sums = if epilogue.needs_scratch() {
             Values {
                 address: self.scratch.sums.address,
-                ..ending.out
+                ..epilogue.out
             }
         } else {
-            ending.out
+            epilogue.out
         };
         let mut product = Product {
             dtype: self.dtype,
@@ -205,61 +212,62 @@ impl Builder {
             out: sums,
             rows,
             terms: packed.terms,
-            outputs: ending.width(),
-            out_stride: ending.width(),
+            outputs: epilogue.width(),
+            out_stride: epilogue.width(),
             add: false,
         };
-        // The factors come before the bias and the addition.
-        if ending.factors == 0 {
-            product.bias = packed.bias(sums.is_narrow);
-            product.add = std::mem::take(&mut ending.add);
-            ending.bias = Values::NULL;
+        // The factors must be applied before the bias and the addition, so the product can do those
+        // only without factors.
+        if epilogue.factors == NULL {
+            product.bias = packed.bias(sums.is_bf16);
+            product.add = std::mem::take(&mut epilogue.add);
+            epilogue.bias = Values::NULL;
         }
         match packed.quantized_arguments() {
             None => self.push(Command::Product(product)),
-            Some(codes) => self.multiply_quantized(&codes, product),
+            Some(codes) if rows <= STREAMING_ROWS => self.multiply_quantized(&codes, product),
+            Some(codes) => self.multiply_in_slabs(&codes, product),
         }
-        if ending.factors != 0 || ending.activation.is_some() {
-            self.finish_product(sums, rows, ending);
+        if epilogue.factors != NULL || epilogue.activation.is_some() {
+            self.finish_product(sums, rows, epilogue);
         }
     }
 
-    fn finish_product(&mut self, sums: Values, rows: usize, ending: Ending) {
-        let grid = [rows, ending.outputs.div_ceil(8 * FINISHING_THREADS), 1];
-        self.launch(
-            "finish_product",
-            grid,
-            FINISHING_THREADS,
-            [words![sums], ending.arguments()].concat(),
-        );
+    fn finish_product(&mut self, sums: Values, rows: usize, epilogue: Epilogue) {
+        let grid = [rows, epilogue.outputs.div_ceil(8 * FINISHING_THREADS), 1];
+        let mut arguments = words![sums];
+        arguments.extend(epilogue.arguments());
+        self.launch("finish_product", grid, FINISHING_THREADS, arguments);
     }
 
-    /// With many rows, slabs of the weights are unpacked for cuBLASLt. `codes` are the arguments
-    /// that describe them.
+    /// Multiplies few rows by codes, which the kernel unpacks in registers. `codes` are the
+    /// arguments that describe the weights.
     fn multiply_quantized(&mut self, codes: &[u64], product: Product) {
         let Product {
             inputs,
             bias,
             out,
             rows,
-            terms,
             outputs,
             add,
             ..
         } = product;
-        if rows <= STREAMING_ROWS {
-            let arguments = [
-                codes.to_vec(),
-                words![inputs, rows, outputs, bias, add, out],
-            ]
-            .concat();
-            return self.launch(
-                "multiply_quantized",
-                [outputs.div_ceil(4), rows.div_ceil(4), 1],
-                128,
-                arguments,
-            );
-        }
+        let mut arguments = codes.to_vec();
+        arguments.extend(words![inputs, rows, outputs, bias, add, out]);
+        let grid = [outputs.div_ceil(4), rows.div_ceil(4), 1];
+        self.launch("multiply_quantized", grid, 128, arguments);
+    }
+
+    /// Multiplies many rows by codes, which are unpacked for cuBLASLt one slab of outputs at a
+    /// time.
+    fn multiply_in_slabs(&mut self, codes: &[u64], product: Product) {
+        let Product {
+            bias,
+            out,
+            terms,
+            outputs,
+            ..
+        } = product;
         let slab = self.scratch.slab.address;
         // A multiple of 8 keeps each part of the output aligned.
         let fitting = self.scratch.slab.bytes / (terms * self.dtype.bytes());
@@ -270,12 +278,9 @@ impl Builder {
         };
         for first in (0..outputs).step_by(slab_rows) {
             let outputs = slab_rows.min(outputs - first);
-            self.launch(
-                "unpack_slab",
-                [outputs, 1, 1],
-                256,
-                [codes.to_vec(), words![first, slab]].concat(),
-            );
+            let mut arguments = codes.to_vec();
+            arguments.extend(words![first, slab]);
+            self.launch("unpack_slab", [outputs, 1, 1], 256, arguments);
             let part = Product {
                 weights: slab,
                 bias: bias.skip(first),

@@ -15,9 +15,9 @@ const SEARCHED: usize = 16;
 pub struct Lists {
     buffer: Buffer,
     words: Vec<u32>,
-    /// The words that have been uploaded.
+    /// The number of words that have been uploaded.
     sent: usize,
-    /// The label and the place of each list that may be used again.
+    /// The label and the range of words of each list that may be used again.
     shared: Vec<(usize, Range<usize>)>,
 }
 
@@ -31,7 +31,7 @@ impl Lists {
         }
     }
 
-    /// In words.
+    /// The number of words that the buffer holds.
     pub fn capacity(&self) -> usize {
         self.buffer.bytes / 4
     }
@@ -40,14 +40,15 @@ impl Lists {
         self.words.len() > self.capacity() / 2
     }
 
-    /// Commands that have been queued still find their lists, since uploads wait their turn.
+    /// Starts again from the buffer's start. Commands that have been queued still find their lists,
+    /// since uploads wait their turn.
     pub fn clear(&mut self) {
         self.words.clear();
         self.sent = 0;
         self.shared.clear();
     }
 
-    /// Where `words` will be, at a multiple of 16 bytes.
+    /// Appends a list, and returns its address on the card, which is a multiple of 16 bytes.
     pub fn add(&mut self, words: &[u32]) -> Address {
         let first = self.words.len().next_multiple_of(4);
         assert!(
@@ -59,21 +60,20 @@ impl Lists {
         self.address(first)
     }
 
-    /// The same, unless a recent list has this label and these words.
+    /// Like [`Lists::add`], but reuses a recent list that has this label and these words.
     pub fn share(&mut self, label: usize, words: &[u32]) -> Address {
-        let mut recent = self.shared.iter().rev().take(SEARCHED);
-        if let Some((_, place)) =
-            recent.find(|(known, place)| *known == label && self.words[place.clone()] == *words)
-        {
-            return self.address(place.start);
+        for (known_label, range) in self.shared.iter().rev().take(SEARCHED) {
+            if *known_label == label && self.words[range.clone()] == *words {
+                return self.address(range.start);
+            }
         }
         let address = self.add(words);
-        self.shared
-            .push((label, self.words.len() - words.len()..self.words.len()));
+        let end = self.words.len();
+        self.shared.push((label, end - words.len()..end));
         address
     }
 
-    /// What has been added since the last call.
+    /// Returns the words that have been added since the last call, if there are any.
     pub fn take_upload(&mut self) -> Option<Upload> {
         let first = std::mem::replace(&mut self.sent, self.words.len());
         let bytes = bytemuck::cast_slice(&self.words[first..]).to_vec();

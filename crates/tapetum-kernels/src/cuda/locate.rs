@@ -18,65 +18,68 @@ const DRIVER_FOLDERS: [&str; 3] = [
 ];
 const TOOLKIT_FOLDER: &str = "/usr/local/cuda/lib64";
 
+/// The sorted paths in a folder. One that cannot be read counts as empty.
 fn entries(folder: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<PathBuf> = folder
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .collect();
+    let Ok(listing) = folder.read_dir() else {
+        return Vec::new();
+    };
+    let mut paths: Vec<PathBuf> = listing.flatten().map(|entry| entry.path()).collect();
     paths.sort();
     paths
 }
 
-fn has_name_from(path: &Path, start: &str) -> bool {
+fn name_starts_with(path: &Path, start: &str) -> bool {
     path.file_name()
         .is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }
 
-/// The `lib` folders of pip's `nvidia` packages: first for a Python beside this program, then for
-/// the one on the path.
+/// The Python interpreters to ask: first any beside this program, then the one on the path.
+fn pythons() -> Vec<PathBuf> {
+    let mut programs = Vec::new();
+    // Inside Python, only the first argument still names the virtual environment.
+    programs.extend(std::env::args_os().next().map(PathBuf::from));
+    programs.extend(std::env::current_exe());
+    let beside = programs
+        .iter()
+        .map(|program| program.with_file_name("python3"));
+    beside.chain(["python3".into()]).collect()
+}
+
+/// The folders from which a Python imports. There are none if it does not run.
+fn import_folders(python: &Path) -> Vec<PathBuf> {
+    let output = Command::new(python)
+        .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
+        .stdin(Stdio::null())
+        .output();
+    let Ok(output) = output else {
+        return Vec::new();
+    };
+    let listing = String::from_utf8_lossy(&output.stdout);
+    // The list also has the working folder, as a relative path, which is no place to load code
+    // from.
+    let folders = listing.lines().map(PathBuf::from);
+    folders.filter(|folder| folder.is_absolute()).collect()
+}
+
+/// The `lib` folders of pip's `nvidia` packages.
 fn wheel_folders() -> &'static [PathBuf] {
     static FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
     FOLDERS.get_or_init(|| {
-        // Inside Python, only the first argument still names the virtual environment.
-        let programs = std::env::args_os()
-            .next()
-            .map(PathBuf::from)
-            .into_iter()
-            .chain(std::env::current_exe());
-        let beside = programs.map(|program| program.with_file_name("python3"));
         let mut folders = Vec::new();
-        for python in beside.chain(["python3".into()]) {
-            let mut command = Command::new(python);
-            command
-                .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
-                .stdin(Stdio::null());
-            let listing = command
-                .output()
-                .map(|output| output.stdout)
-                .unwrap_or_default();
-            // The list also has the working folder, as a relative path, which is no place to load
-            // code from.
-            for root in String::from_utf8_lossy(&listing)
-                .lines()
-                .map(Path::new)
-                .filter(|root| root.is_absolute())
-            {
-                folders.extend(
-                    entries(&root.join("nvidia"))
-                        .into_iter()
-                        .map(|package| package.join("lib")),
-                );
+        for python in pythons() {
+            for root in import_folders(&python) {
+                for package in entries(&root.join("nvidia")) {
+                    folders.push(package.join("lib"));
+                }
             }
         }
         folders
     })
 }
 
-/// Each name for the loader's own search, and then each file of these names in the usual folders.
-/// Python is asked for its folders only once the others have been used up.
+/// The files to try, in order: each bare name, for the loader's own search, and then each file of
+/// these names in the usual folders. The iterator is lazy, so Python is asked for its folders only
+/// once the others have been used up.
 fn candidates(names: &[String]) -> impl Iterator<Item = PathBuf> {
     let system = DRIVER_FOLDERS
         .into_iter()
@@ -86,14 +89,12 @@ fn candidates(names: &[String]) -> impl Iterator<Item = PathBuf> {
     let files = system
         .chain(wheels)
         .flat_map(move |folder| names.iter().map(move |name| folder.join(name)));
-    names
-        .iter()
-        .map(PathBuf::from)
-        .chain(files.filter(|file| file.exists()))
+    let bare_names = names.iter().map(PathBuf::from);
+    bare_names.chain(files.filter(|file| file.exists()))
 }
 
-/// The first that is new enough. A damaged one is reported, so that another is never used in its
-/// place unnoticed.
+/// Opens the first file that is new enough. A damaged one is an error, so that another is never
+/// used in its place unnoticed.
 fn open_first<T>(
     files: impl Iterator<Item = PathBuf>,
     open: impl Fn(&Path) -> Result<T, Unusable>,
@@ -123,17 +124,15 @@ pub enum Unusable {
 impl Unusable {
     fn new(file: &Path, error: &libloading::Error) -> Self {
         let text = error.to_string();
+        // The loader has only its message to tell a missing file from a missing dependency or a
+        // damaged file.
+        let missing = format!(
+            "{}: cannot open shared object file: No such",
+            file.display()
+        );
         match error {
             libloading::Error::DlSym { .. } => Self::TooOld(text),
-            // The loader has only its message to tell a missing file from a missing dependency or a
-            // damaged file.
-            _ if text.starts_with(&format!(
-                "{}: cannot open shared object file: No such",
-                file.display()
-            )) =>
-            {
-                Self::Absent
-            }
+            _ if text.starts_with(&missing) => Self::Absent,
             _ => Self::Broken(text),
         }
     }
@@ -150,7 +149,7 @@ pub fn open_driver() -> Result<Driver, Unusable> {
     })
 }
 
-/// `stem.so.N`, from the newest CUDA that is no newer than `major`.
+/// The names `stem.so.N`, for each CUDA version from `major` down to 12.
 fn versioned(stem: &str, major: c_int) -> Vec<String> {
     (12..=major)
         .rev()
@@ -158,7 +157,7 @@ fn versioned(stem: &str, major: c_int) -> Vec<String> {
         .collect()
 }
 
-/// Only the wheels for CUDA 12 have that in their names.
+/// The name of a library's wheel. Only the wheels for CUDA 12 have the version in their names.
 fn wheel(name: &str, major: c_int) -> String {
     if major == 12 {
         format!("{name}-cu12")
@@ -179,20 +178,25 @@ fn advice(library: &str, problem: &Unusable, package: &str, wheel: &str) -> Erro
     ))
 }
 
-/// One that can compile for all these compute capabilities.
-pub fn open_nvrtc(major: c_int, capabilities: &[u32]) -> Result<Nvrtc, Error> {
-    let open = |file: &Path| {
-        // NVRTC asks the loader for its built-ins by name, which works outside the loader's path
-        // only once they are loaded.
-        let beside = file.parent().map(entries).unwrap_or_default();
-        for builtins in beside
-            .iter()
-            .filter(|path| has_name_from(path, "libnvrtc-builtins.so."))
-        {
+/// NVRTC asks the loader for its built-ins by name. Outside the loader's path, that works only once
+/// they are loaded.
+fn load_nvrtc_builtins(nvrtc_file: &Path) {
+    let Some(folder) = nvrtc_file.parent() else {
+        return;
+    };
+    for path in entries(folder) {
+        if name_starts_with(&path, "libnvrtc-builtins.so.") {
             // SAFETY: its initialisers are harmless. It stays loaded for as long as the process
             // lives.
-            std::mem::forget(unsafe { Library::new(builtins) });
+            std::mem::forget(unsafe { Library::new(&path) });
         }
+    }
+}
+
+/// Opens an NVRTC that can compile for all these compute capabilities.
+pub fn open_nvrtc(major: c_int, capabilities: &[u32]) -> Result<Nvrtc, Error> {
+    let open = |file: &Path| {
+        load_nvrtc_builtins(file);
         let nvrtc = Nvrtc::open(file).map_err(|error| Unusable::new(file, &error))?;
         let broken = |error: Error| Unusable::Broken(error.to_string());
         let known = nvrtc.capabilities().map_err(broken)?;
@@ -207,36 +211,21 @@ pub fn open_nvrtc(major: c_int, capabilities: &[u32]) -> Result<Nvrtc, Error> {
             "NVRTC {major}.{minor} cannot compile for this card's sm_{unknown}"
         )))
     };
-    open_first(candidates(&versioned("libnvrtc", major)), open).map_err(|problem| {
-        advice(
-            "libnvrtc",
-            &problem,
-            "cuda-nvrtc",
-            &wheel("nvidia-cuda-nvrtc", major),
-        )
-    })
+    let wheel = wheel("nvidia-cuda-nvrtc", major);
+    open_first(candidates(&versioned("libnvrtc", major)), open)
+        .map_err(|problem| advice("libnvrtc", &problem, "cuda-nvrtc", &wheel))
 }
 
 pub fn open_blas(major: c_int) -> Result<Blas, Error> {
     let open = |file: &Path| Blas::open(file).map_err(|error| Unusable::new(file, &error));
-    open_first(candidates(&versioned("libcublasLt", major)), open).map_err(|problem| {
-        advice(
-            "libcublasLt",
-            &problem,
-            "libcublas",
-            &wheel("nvidia-cublas", major),
-        )
-    })
+    let wheel = wheel("nvidia-cublas", major);
+    open_first(candidates(&versioned("libcublasLt", major)), open)
+        .map_err(|problem| advice("libcublasLt", &problem, "libcublas", &wheel))
 }
 
 pub fn open_nccl(major: c_int) -> Result<Nccl, Error> {
     let open = |file: &Path| Nccl::open(file).map_err(|error| Unusable::new(file, &error));
-    open_first(candidates(&["libnccl.so.2".to_owned()]), open).map_err(|problem| {
-        advice(
-            "libnccl",
-            &problem,
-            "libnccl2",
-            &format!("nvidia-nccl-cu{major}"),
-        )
-    })
+    let wheel = format!("nvidia-nccl-cu{major}");
+    open_first(candidates(&["libnccl.so.2".to_owned()]), open)
+        .map_err(|problem| advice("libnccl", &problem, "libnccl2", &wheel))
 }

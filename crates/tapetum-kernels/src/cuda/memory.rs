@@ -1,5 +1,6 @@
-//! Memory on a card.
+//! Buffers in a card's memory, which are freed when they are dropped.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::libraries::Address;
@@ -7,7 +8,7 @@ use super::program::Values;
 use super::queue::Queue;
 use crate::{Error, Matrix};
 
-/// Aligned to 256 bytes.
+/// One allocation, which is aligned to 256 bytes.
 pub struct Buffer {
     queue: Arc<Queue>,
     pub address: Address,
@@ -24,9 +25,13 @@ impl Buffer {
         })
     }
 
-    /// A buffer that holds `values`. It waits, so that loading never has more than a layer on the
-    /// host.
-    pub fn holding<T: bytemuck::Pod + Send>(
+    pub fn addresses(&self) -> Range<Address> {
+        self.address..self.address + self.bytes as u64
+    }
+
+    /// Makes a buffer that holds `values`. It waits for the copy, so that loading never has more
+    /// than a layer on the host.
+    pub fn from_vec<T: bytemuck::Pod + Send>(
         queue: &Arc<Queue>,
         values: Vec<T>,
     ) -> Result<Self, Error> {
@@ -48,13 +53,13 @@ impl Drop for Buffer {
 /// What a [`Matrix`] holds on this backend.
 pub struct MatrixBuffer {
     pub buffer: Buffer,
-    pub is_narrow: bool,
+    pub is_bf16: bool,
 }
 
 pub fn values(matrix: &Matrix) -> Values {
-    let MatrixBuffer { buffer, is_narrow } = matrix.storage.get();
+    let MatrixBuffer { buffer, is_bf16 } = matrix.storage.get();
     Values {
         address: buffer.address,
-        is_narrow: *is_narrow,
+        is_bf16: *is_bf16,
     }
 }

@@ -1,29 +1,28 @@
 //! Work for a card, as plain data. Equal lists of commands can share a captured graph.
 
+use super::libraries::{Address, NULL};
 use crate::DType;
 
-use super::libraries::Address;
-
-/// Activations on a card.
+/// A pointer to activations on a card, with their type.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Values {
     pub address: Address,
     /// Whether they are bf16, and not f32.
-    pub is_narrow: bool,
+    pub is_bf16: bool,
 }
 
 impl Values {
-    pub const NULL: Self = Self::wide(0);
+    pub const NULL: Self = Self {
+        address: NULL,
+        is_bf16: false,
+    };
 
-    pub const fn wide(address: Address) -> Self {
-        Self {
-            address,
-            is_narrow: false,
-        }
+    pub fn is_null(self) -> bool {
+        self.address == NULL
     }
 
     pub fn dtype(self) -> DType {
-        if self.is_narrow {
+        if self.is_bf16 {
             DType::Bf16
         } else {
             DType::F32
@@ -32,11 +31,10 @@ impl Values {
 
     /// The values after the first `count`. Null stays null.
     pub fn skip(self, count: usize) -> Self {
-        let skipped = if self.address == 0 {
-            0
-        } else {
-            count * self.dtype().bytes()
-        };
+        if self.is_null() {
+            return self;
+        }
+        let skipped = count * self.dtype().bytes();
         Self {
             address: self.address + skipped as u64,
             ..self
@@ -72,7 +70,7 @@ pub struct Launch {
     pub kernel: Kernel,
     pub grid: [usize; 3],
     pub threads: usize,
-    /// Each is in the low bytes of its word.
+    /// Each argument is in the low bytes of its word.
     pub arguments: Vec<u64>,
 }
 
@@ -80,11 +78,11 @@ pub struct Launch {
 /// row-major.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Product {
-    /// Of the inputs and the weights.
+    /// The type of the inputs and the weights.
     pub dtype: DType,
     pub inputs: Address,
     pub weights: Address,
-    /// Null, or of the same type as `out`.
+    /// The bias is null, or has the same type as `out`.
     pub bias: Values,
     pub out: Values,
     pub rows: usize,
@@ -120,11 +118,12 @@ pub struct Upload {
 }
 
 pub struct Program {
-    /// They come before the commands.
+    /// The uploads come before the commands.
     pub uploads: Vec<Upload>,
     pub commands: Vec<Command>,
 }
 
+/// A value that can be passed to a kernel.
 pub trait Argument {
     fn word(self) -> u64;
 }
@@ -145,7 +144,8 @@ arguments! {
     usize: |count| count as u64;
     bool: |flag| flag.into();
     f32: |value| value.to_bits().into();
-    Values: |values| values.address | u64::from(values.is_narrow && values.address != 0);
+    // The lowest bit of the address says that the values are bf16.
+    Values: |values| values.address | u64::from(values.is_bf16 && !values.is_null());
 }
 
 /// The words of a kernel's arguments.

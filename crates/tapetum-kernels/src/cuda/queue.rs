@@ -6,8 +6,9 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::executor::{Executor, Failure, Setup};
+use super::executor::{Executor, Setup};
 use super::libraries::Address;
+use super::membership::Failure;
 use super::stream::DownloadId;
 use crate::Error;
 
@@ -18,6 +19,7 @@ const LAST_WAIT: Duration = Duration::from_secs(2);
 
 type Task = Box<dyn FnOnce(&mut Executor) + Send>;
 
+/// The loop of a card's thread. A card that has other ranks polls for faults while it is idle.
 fn serve(mut executor: Executor, inbox: &mpsc::Receiver<Task>, is_alone: bool) {
     let period = if is_alone {
         Duration::MAX
@@ -33,6 +35,7 @@ fn serve(mut executor: Executor, inbox: &mpsc::Receiver<Task>, is_alone: bool) {
     }
 }
 
+/// The handle through which other threads give a card work.
 pub struct Queue {
     tasks: Option<mpsc::Sender<Task>>,
     thread: Option<JoinHandle<()>>,
@@ -42,6 +45,7 @@ pub struct Queue {
 impl Queue {
     pub fn start(setup: Setup) -> Result<Arc<Self>, Error> {
         let (tasks, inbox) = mpsc::channel::<Task>();
+        // The thread sends an error if it cannot start, and otherwise drops its sender.
         let (report, started) = mpsc::channel();
         let failure = setup.membership.failure.clone();
         let is_alone = setup.membership.group.is_none();
@@ -60,28 +64,38 @@ impl Queue {
             thread: Some(thread),
             failure,
         };
-        started.recv().map_or_else(|_| Ok(Arc::new(queue)), Err)
+        if let Ok(error) = started.recv() {
+            return Err(error);
+        }
+        Ok(Arc::new(queue))
     }
 
-    /// Does not wait. A failure shows in the next [`Queue::call`].
+    /// If the thread has stopped, the task is dropped.
+    fn push(&self, task: Task) {
+        if let Some(tasks) = &self.tasks {
+            let _ = tasks.send(task);
+        }
+    }
+
+    /// Queues work without waiting for it. A failure shows in the next [`Queue::call`].
     pub fn send(&self, work: impl FnOnce(&mut Executor) -> Result<(), Error> + Send + 'static) {
         let task = |executor: &mut Executor| {
             if let Err(error) = executor.attempt(work) {
                 executor.fail(&error);
             }
         };
-        let _ = self.tasks.as_ref().map(|tasks| tasks.send(Box::new(task)));
+        self.push(Box::new(task));
     }
 
-    /// Stops waiting once any card has failed, since this one's thread may then be stuck inside the
-    /// driver.
+    /// Queues work and waits for its result. It stops waiting once any card has failed, since this
+    /// one's thread may then be stuck inside the driver.
     pub fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Executor) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, result) = mpsc::channel();
         let task = move |executor: &mut Executor| drop(reply.send(executor.attempt(work)));
-        let _ = self.tasks.as_ref().map(|tasks| tasks.send(Box::new(task)));
+        self.push(Box::new(task));
         loop {
             match result.recv_timeout(WATCH_PERIOD) {
                 Ok(result) => return result,
@@ -114,7 +128,7 @@ impl Drop for Queue {
 /// A copy to the host that has its place in the card's order of work.
 pub struct Download {
     queue: Arc<Queue>,
-    /// Set by the card's thread, unless the card has failed.
+    /// The card's thread sets this, unless the card has failed.
     id: Arc<OnceLock<DownloadId>>,
 }
 
@@ -133,7 +147,7 @@ impl Download {
         download
     }
 
-    /// Panics if a card has failed, which ends the engine.
+    /// Waits for the words. Panics if a card has failed, which ends the engine.
     pub fn wait(self) -> Vec<u32> {
         let id = Arc::clone(&self.id);
         let finish = move |executor: &mut Executor| {

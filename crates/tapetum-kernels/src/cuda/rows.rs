@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::builder::{Builder, threads_for};
-use super::libraries::Address;
+use super::libraries::{Address, NULL};
 use super::memory::values;
 use super::program::{Values, words};
 use super::weights::Packed;
 use crate::{Activation, Matrix, Norm, NormKind, Placement, Tap, Weights};
 
-/// As `kernels/common.cuh` numbers them.
+/// An activation's number in the `Activation` enum of `kernels/common.cuh`.
 pub fn activation_number(activation: Option<Activation>) -> usize {
     activation.map_or(0, |activation| activation as usize + 1)
 }
@@ -18,13 +18,14 @@ fn shift_of(norm: &Norm) -> Values {
     norm.shift.as_ref().map_or(Values::NULL, values)
 }
 
-/// A thread for each piece of eight columns.
+/// The size of a block that has a thread for each piece of eight columns.
 pub fn row_threads(width: usize) -> usize {
     threads_for(width.div_ceil(8), 512)
 }
 
 impl Builder {
-    /// A list that is not given stands for 0, 1, 2 and so on.
+    /// Row `sources[i]` of `input` goes to row `targets[i]` of `out`. A list that is not given
+    /// stands for 0, 1, 2 and so on.
     pub fn move_rows(
         &mut self,
         input: &Matrix,
@@ -34,8 +35,8 @@ impl Builder {
         out: &Matrix,
     ) {
         let rows = sources.or(targets).map_or(input.rows(), <[u32]>::len);
-        let [sources, targets] =
-            [sources, targets].map(|list| list.map_or(0, |list| self.list(list)));
+        let sources = sources.map_or(NULL, |sources| self.list(sources));
+        let targets = targets.map_or(NULL, |targets| self.list(targets));
         let arguments = words![
             values(input),
             sources,
@@ -62,7 +63,7 @@ impl Builder {
         );
     }
 
-    /// `rows` holds tokens or, if `drawn` is not null, places among the tokens there.
+    /// `rows` holds tokens or, if `drawn` is not null, indices into the tokens at that address.
     pub fn lookup(
         &mut self,
         table: &Weights,
@@ -72,20 +73,17 @@ impl Builder {
         out: &Matrix,
     ) {
         let packed: &Packed = table.storage.get();
-        let (kernel, of_table) = match packed.quantized_arguments() {
+        let (kernel, mut arguments) = match packed.quantized_arguments() {
             None => ("look_up", words![packed.values.address, packed.terms]),
-            Some(arguments) => (
-                "look_up_quantized",
-                [arguments, words![packed.order()]].concat(),
-            ),
+            Some(mut arguments) => {
+                arguments.push(packed.order());
+                ("look_up_quantized", arguments)
+            }
         };
-        let of_rows = words![self.list(rows), drawn, table.inputs, scale, values(out)];
-        self.launch(
-            kernel,
-            [rows.len(), 1, 1],
-            row_threads(table.inputs),
-            [of_table, of_rows].concat(),
-        );
+        let row_list = self.list(rows);
+        arguments.extend(words![row_list, drawn, table.inputs, scale, values(out)]);
+        let threads = row_threads(table.inputs);
+        self.launch(kernel, [rows.len(), 1, 1], threads, arguments);
     }
 
     /// Normalises each run of `columns` that is as wide as the norm.

@@ -19,16 +19,14 @@ const UPLOAD_BYTES: usize = 1 << 20;
 /// The most parts that may be on their way. The host then waits for the card, which has that much
 /// work queued.
 const UPLOADS: usize = 48;
-const LEAST_DOWNLOAD_BYTES: usize = 64 << 10;
+const MIN_DOWNLOAD_BYTES: usize = 64 << 10;
 
 /// Whether the work that a query asks about is done.
 fn is_done(query: Result<(), Error>) -> Result<bool, Error> {
     match query {
-        Err(Error::Cuda {
-            status: ERROR_NOT_READY,
-            ..
-        }) => Ok(false),
-        other => other.map(|()| true),
+        Ok(()) => Ok(true),
+        Err(error) if error.has_status(ERROR_NOT_READY) => Ok(false),
+        Err(error) => Err(error),
     }
 }
 
@@ -39,20 +37,27 @@ struct Pinned {
     event: Handle,
 }
 
-/// A copy to the host that has been queued. It is its buffer's place among the stream's downloads.
+/// A buffer for copies to the host, which is reused once it has been released.
+struct DownloadBuffer {
+    pinned: Pinned,
+    /// The length of the download that it holds, or `None` if it is free.
+    held_bytes: Option<usize>,
+}
+
+/// Names a copy to the host that has been queued, by its buffer's index among the stream's
+/// downloads.
 #[derive(Clone, Copy)]
 pub struct DownloadId(usize);
 
-/// Is called again and again while the host waits, and ends the wait with its error.
+/// A check that is repeated while the host waits. If it fails, the wait ends with its error.
 pub type Watch<'a> = &'a dyn Fn() -> Result<(), Error>;
 
 pub struct Stream {
     driver: Arc<Driver>,
     pub handle: Handle,
-    /// The one that was used longest ago comes first.
+    /// The least recently used buffer comes first.
     uploads: VecDeque<Pinned>,
-    /// Each with the length of what it holds for someone, or `None` if it is free.
-    downloads: Vec<(Pinned, Option<usize>)>,
+    downloads: Vec<DownloadBuffer>,
 }
 
 // SAFETY, for every block below: the card's context is current on this thread, the handles are this
@@ -91,7 +96,7 @@ impl Stream {
         })
     }
 
-    /// It asks again and again. A call that blocks could not be ended when another card fails.
+    /// Polls until `query` succeeds. A blocking call could not be ended when another card fails.
     fn wait(query: impl Fn() -> Result<(), Error>, watch: Watch<'_>) -> Result<(), Error> {
         while !is_done(query())? {
             watch()?;
@@ -109,7 +114,7 @@ impl Stream {
         Self::wait(|| unsafe { self.driver.cuStreamQuery(self.handle) }, watch)
     }
 
-    /// `bytes` may be dropped as soon as this returns.
+    /// Queues a copy to the card. `bytes` may be dropped as soon as this returns.
     pub fn upload(&mut self, to: Address, bytes: &[u8], watch: Watch<'_>) -> Result<(), Error> {
         for (part, to) in bytes.chunks(UPLOAD_BYTES).zip((to..).step_by(UPLOAD_BYTES)) {
             let Pinned { start, event, .. } = self.uploads[0];
@@ -125,49 +130,48 @@ impl Stream {
         Ok(())
     }
 
-    /// With no bytes, it only marks a place in the stream.
+    /// Finds a free buffer of at least `bytes`, or pins a new one, and returns its index.
+    fn free_download_buffer(&mut self, bytes: usize) -> Result<usize, Error> {
+        let fits = |buffer: &DownloadBuffer| {
+            buffer.held_bytes.is_none() && buffer.pinned.capacity >= bytes
+        };
+        if let Some(index) = self.downloads.iter().position(fits) {
+            return Ok(index);
+        }
+        let pinned = self.pin(bytes.next_power_of_two().max(MIN_DOWNLOAD_BYTES))?;
+        self.downloads.push(DownloadBuffer {
+            pinned,
+            held_bytes: None,
+        });
+        Ok(self.downloads.len() - 1)
+    }
+
+    /// Queues a copy to the host. With no bytes, it only records an event in the stream.
     pub fn start_download(&mut self, from: Address, bytes: usize) -> Result<DownloadId, Error> {
-        let free = self
-            .downloads
-            .iter()
-            .position(|(pinned, held)| held.is_none() && pinned.capacity >= bytes);
-        let place = free.unwrap_or(self.downloads.len());
-        if free.is_none() {
-            self.downloads.push((
-                self.pin(bytes.next_power_of_two().max(LEAST_DOWNLOAD_BYTES))?,
-                None,
-            ));
-        }
-        let (pinned, held) = &mut self.downloads[place];
-        *held = Some(bytes);
+        let index = self.free_download_buffer(bytes)?;
+        let buffer = &mut self.downloads[index];
+        buffer.held_bytes = Some(bytes);
+        let Pinned { start, event, .. } = buffer.pinned;
+        let driver = &self.driver;
         if bytes > 0 {
-            unsafe {
-                self.driver
-                    .cuMemcpyDtoHAsync_v2(pinned.start.cast(), from, bytes, self.handle)?
-            };
+            unsafe { driver.cuMemcpyDtoHAsync_v2(start.cast(), from, bytes, self.handle)? };
         }
-        unsafe { self.driver.cuEventRecord(pinned.event, self.handle)? };
-        Ok(DownloadId(place))
+        unsafe { driver.cuEventRecord(event, self.handle)? };
+        Ok(DownloadId(index))
     }
 
-    pub fn finish_download(
-        &self,
-        DownloadId(place): DownloadId,
-        watch: Watch<'_>,
-    ) -> Result<&[u8], Error> {
-        let (pinned, held) = &self.downloads[place];
+    /// Waits for a download, and returns its bytes.
+    pub fn finish_download(&self, id: DownloadId, watch: Watch<'_>) -> Result<&[u8], Error> {
+        let DownloadBuffer { pinned, held_bytes } = &self.downloads[id.0];
         Self::wait(|| unsafe { self.driver.cuEventQuery(pinned.event) }, watch)?;
-        Ok(unsafe {
-            std::slice::from_raw_parts(
-                pinned.start,
-                held.expect("the download has not been released"),
-            )
-        })
+        let bytes = held_bytes.expect("the download has not been released");
+        Ok(unsafe { std::slice::from_raw_parts(pinned.start, bytes) })
     }
 
-    /// Its copy need not have ended, since the next one into that memory comes later in the stream.
-    pub fn release(&mut self, DownloadId(place): DownloadId) {
-        self.downloads[place].1 = None;
+    /// Frees a download's buffer. Its copy need not have ended, since the next one into that memory
+    /// comes later in the stream.
+    pub fn release(&mut self, id: DownloadId) {
+        self.downloads[id.0].held_bytes = None;
     }
 }
 
@@ -175,11 +179,8 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // Nothing can be done about a failure here.
         let _ = unsafe { self.driver.cuStreamSynchronize(self.handle) };
-        for pinned in self
-            .uploads
-            .iter()
-            .chain(self.downloads.iter().map(|(pinned, _)| pinned))
-        {
+        let downloads = self.downloads.iter().map(|buffer| &buffer.pinned);
+        for pinned in self.uploads.iter().chain(downloads) {
             let _ = unsafe { self.driver.cuEventDestroy_v2(pinned.event) };
             let _ = unsafe { self.driver.cuMemFreeHost(pinned.start.cast()) };
         }

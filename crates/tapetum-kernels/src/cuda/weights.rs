@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
+use super::libraries::{Address, NULL};
 use super::memory::Buffer;
 use super::program::{Values, words};
 use super::queue::Queue;
@@ -11,40 +12,60 @@ use crate::blocks::Blocks;
 use crate::handles::Storage;
 use crate::{Code, DType, Error, Tensor, Weights};
 
-/// The terms of a sum come in runs of this many.
-pub const RUN: usize = Blocks::MIN_SIZE;
+/// The kernels load this many terms of a sum at a time, so each row is padded to a multiple of it.
+pub const PIECE_TERMS: usize = Blocks::MIN_SIZE;
 
+/// What a quantized layer has besides its codes.
 pub struct Codes {
     pub code: Code,
-    /// A block is `RUN << block_shift` terms.
+    /// A block is `PIECE_TERMS << block_shift` terms.
     pub block_shift: usize,
     /// A factor and a zero for each block.
     pub scales: Buffer,
+    /// The column of each term, as in [`Blocks::order`].
     pub order: Option<Buffer>,
 }
 
+/// What a [`Weights`] holds on this backend.
 pub struct Packed {
     pub values: Buffer,
-    /// In a row, with the padding.
+    /// The number of terms in a row, with the padding.
     pub terms: usize,
     pub codes: Option<Codes>,
-    /// In f32, and for a bf16 backend also in that type, since cuBLASLt takes a bias in the type of
-    /// its output.
-    biases: [Option<Buffer>; 2],
+    bias_f32: Option<Buffer>,
+    /// A bf16 backend keeps this copy too, since cuBLASLt takes a bias in the type of its output.
+    bias_bf16: Option<Buffer>,
 }
 
 impl Packed {
-    /// Null if the layer has none.
-    pub fn bias(&self, is_narrow: bool) -> Values {
-        self.biases[usize::from(is_narrow)]
-            .as_ref()
-            .map_or(Values::NULL, |bias| Values {
-                address: bias.address,
-                is_narrow,
-            })
+    fn new(values: Buffer, terms: usize, codes: Option<Codes>) -> Self {
+        Self {
+            values,
+            terms,
+            codes,
+            bias_f32: None,
+            bias_bf16: None,
+        }
     }
 
-    /// `QUANTIZED` in `kernels/quantized.cuh`. `None` for floats.
+    /// The bias in f32 or in bf16. It is null if the layer has none.
+    pub fn bias(&self, is_bf16: bool) -> Values {
+        let bias = if is_bf16 {
+            &self.bias_bf16
+        } else {
+            &self.bias_f32
+        };
+        match bias {
+            Some(bias) => Values {
+                address: bias.address,
+                is_bf16,
+            },
+            None => Values::NULL,
+        }
+    }
+
+    /// The arguments that `QUANTIZED` declares in `kernels/quantized.cuh`. Returns `None` for float
+    /// weights.
     pub fn quantized_arguments(&self) -> Option<Vec<u64>> {
         let Codes {
             code,
@@ -61,16 +82,17 @@ impl Packed {
         ])
     }
 
-    /// The address of the column of each term, or null if they are the columns as they stand.
-    pub fn order(&self) -> u64 {
+    /// The address of the column of each term, or null if the terms are the columns in their own
+    /// order.
+    pub fn order(&self) -> Address {
         self.codes
             .as_ref()
             .and_then(|codes| codes.order.as_ref())
-            .map_or(0, |order| order.address)
+            .map_or(NULL, |order| order.address)
     }
 }
 
-/// A gated layer has all its gates, then all the outputs that they multiply.
+/// Uploads a layer. A gated one has all the rows of its gate, then all those of its up projection.
 pub fn pack(
     queue: &Arc<Queue>,
     dtype: DType,
@@ -80,21 +102,17 @@ pub fn pack(
 ) -> Result<Weights, Error> {
     let inputs = parts[0].width();
     let rows: usize = parts.iter().map(|part| part.rows()).sum();
-    assert!(
-        parts.iter().all(|part| part.width() == inputs)
-            && bias.is_none_or(|bias| bias.len() >= rows)
-    );
+    assert!(parts.iter().all(|part| part.width() == inputs));
+    assert!(bias.is_none_or(|bias| bias.len() >= rows));
     let mut packed = match Blocks::plan(parts) {
         None => pack_floats(queue, dtype, parts, rows)?,
         Some(blocks) => pack_codes(queue, parts, blocks)?,
     };
     if let Some(bias) = bias {
-        packed.biases[0] = Some(Buffer::holding(queue, bias.to_vec())?);
+        packed.bias_f32 = Some(Buffer::from_vec(queue, bias.to_vec())?);
         if dtype == DType::Bf16 {
-            packed.biases[1] = Some(Buffer::holding(
-                queue,
-                bias.iter().copied().map(bf16::from_f32).collect(),
-            )?);
+            let rounded = bias.iter().copied().map(bf16::from_f32).collect();
+            packed.bias_bf16 = Some(Buffer::from_vec(queue, rounded)?);
         }
     }
     let bytes = packed.values.bytes + packed.codes.as_ref().map_or(0, |codes| codes.scales.bytes);
@@ -110,38 +128,34 @@ pub fn pack(
 fn pack_codes(queue: &Arc<Queue>, parts: &[&Tensor], blocks: Blocks) -> Result<Packed, Error> {
     let mut values = Vec::new();
     let mut scales = Vec::new();
-    let rows = parts
-        .iter()
-        .flat_map(|part| (0..part.rows()).filter_map(|row| Some(part.quantized()?.row(row))));
-    for (codes, row_scales) in rows {
-        match (blocks.code, blocks.arrange(codes)) {
-            (Code::Int4, codes) => {
-                values.extend(codes.chunks_exact(2).map(|pair| pair[0] | pair[1] << 4))
+    for part in parts {
+        let quantized = part.quantized().expect("the parts have a plan of blocks");
+        for row in 0..part.rows() {
+            let (codes, row_scales) = quantized.row(row);
+            let codes = blocks.arrange(codes);
+            if blocks.code == Code::Int4 {
+                values.extend(codes.chunks_exact(2).map(|pair| pair[0] | pair[1] << 4));
+            } else {
+                values.extend_from_slice(&codes);
             }
-            (_, codes) => values.extend_from_slice(&codes),
+            for &group in &blocks.groups {
+                let scale = row_scales[group as usize];
+                scales.push([scale.factor, scale.zero]);
+            }
         }
-        let of_blocks = blocks
-            .groups
-            .iter()
-            .map(|&group| row_scales[group as usize]);
-        scales.extend(of_blocks.map(|scale| [scale.factor, scale.zero]));
     }
     let terms = blocks.terms();
     let codes = Codes {
         code: blocks.code,
-        block_shift: (blocks.size / RUN).ilog2() as usize,
-        scales: Buffer::holding(queue, scales)?,
-        order: blocks
-            .order
-            .map(|order| Buffer::holding(queue, order))
-            .transpose()?,
+        block_shift: (blocks.size / PIECE_TERMS).ilog2() as usize,
+        scales: Buffer::from_vec(queue, scales)?,
+        order: match blocks.order {
+            Some(order) => Some(Buffer::from_vec(queue, order)?),
+            None => None,
+        },
     };
-    Ok(Packed {
-        values: Buffer::holding(queue, values)?,
-        terms,
-        codes: Some(codes),
-        biases: [None, None],
-    })
+    let values = Buffer::from_vec(queue, values)?;
+    Ok(Packed::new(values, terms, Some(codes)))
 }
 
 fn pack_floats(
@@ -150,7 +164,7 @@ fn pack_floats(
     parts: &[&Tensor],
     rows: usize,
 ) -> Result<Packed, Error> {
-    let terms = parts[0].width().next_multiple_of(RUN);
+    let terms = parts[0].width().next_multiple_of(PIECE_TERMS);
     let values = Buffer::new(queue, rows * terms * dtype.bytes())?;
     let mut to = values.address;
     for &part in parts {
@@ -167,23 +181,15 @@ fn pack_floats(
         })?;
         to += (part.rows() * terms * dtype.bytes()) as u64;
     }
-    Ok(Packed {
-        values,
-        terms,
-        codes: None,
-        biases: [None, None],
-    })
+    Ok(Packed::new(values, terms, None))
 }
 
 /// Rounds to `dtype`, and pads each row to `terms`.
 fn convert(tensor: &Tensor, dtype: DType, terms: usize) -> Result<Tensor, Error> {
     let mut converted = Tensor::zeros(dtype, tensor.rows(), terms);
     let mut wide = vec![0.0; terms];
-    for (row, out) in converted
-        .bytes_mut()
-        .chunks_mut(terms * dtype.bytes())
-        .enumerate()
-    {
+    let out_rows = converted.bytes_mut().chunks_mut(terms * dtype.bytes());
+    for (row, out) in out_rows.enumerate() {
         tensor.read_row(row, 0, &mut wide[..tensor.width()]);
         if dtype == DType::F16 && wide.iter().any(|value| value.abs() > f16::MAX.to_f32()) {
             return Err(Error::Device(

@@ -1,14 +1,16 @@
-//! Attention, over segments and over the paged cache.
+//! Checks attention, over segments and over the paged cache.
 
 use std::ops::Range;
 
-use super::{Depth, Kit, Outcome, Trial};
+use super::kit::Kit;
+use super::trial::{Depth, Outcome, Trial};
 use crate::{
-    Accelerator, DType, Finish, Fused, Heads, KvCache, KvShape, Matrix, PAGE_TOKENS, PagedBatch,
-    PagedRun, Segment, Tensor, reference,
+    Accelerator, Finish, Fused, Heads, KvCache, KvShape, Matrix, PAGE_TOKENS, PagedBatch, PagedRun,
+    Segment, reference,
 };
 
-/// Query heads, key heads, head size. Each of the first seven has a kernel of its own on a card.
+/// Each case gives the query heads, the key heads and the head size. Each of the first seven has a
+/// kernel of its own on a card.
 const HEADS: [(usize, usize, usize); 12] = [
     (2, 1, 64),
     (1, 1, 72),
@@ -24,19 +26,20 @@ const HEADS: [(usize, usize, usize); 12] = [
     (3, 3, 64),
 ];
 
-const MOST_KEY_BYTES: usize = 300_000;
+/// This bounds the keys of one head, so that the test of wide heads stays short.
+const MAX_KEY_BYTES: usize = 300_000;
 
 /// The heads to test: the model's own sizes, with at most two query heads since kernels do not
 /// differ by their number.
 pub fn cases(depth: Depth, of_model: &[Heads]) -> Vec<Heads> {
     let mut shapes: Vec<_> = of_model
         .iter()
-        .map(|heads| ((heads.query / heads.key_value).min(2), 1, heads.size))
+        .map(|heads| (heads.group_size().min(2), 1, heads.size))
         .collect();
     if depth == Depth::Thorough {
         shapes.extend(HEADS);
     }
-    // A sharp softmax, in which the running maximum matters.
+    // A large scale makes the softmax sharp, so that the running maximum matters.
     let sharp = |(query, key_value, size)| Heads {
         scale: 6.0 / (size as f32).sqrt(),
         ..Heads::new(query, key_value, size)
@@ -48,9 +51,11 @@ pub fn cases(depth: Depth, of_model: &[Heads]) -> Vec<Heads> {
 
 /// The softmax's weights may be rounded to the backend's type.
 fn tolerance(trial: &Trial<'_>) -> f32 {
-    1e-5 + trial.rounding()
+    1e-5 + trial.rounding_error()
 }
 
+/// The reference's outputs for some rows of `fused`. A row for which `visible` gives `None` comes
+/// out zero.
 fn expected(
     fused: &[f32],
     heads: Heads,
@@ -83,7 +88,7 @@ fn expected(
 struct Rows {
     heads: Heads,
     fused: Vec<f32>,
-    /// Quarter turns, which round nothing. Empty for an odd head size.
+    /// The angles are quarter turns, which round nothing. There are none for an odd head size.
     angles: Vec<f32>,
     /// `fused` after the rotation.
     rotated: Vec<f32>,
@@ -105,13 +110,10 @@ impl Rows {
         for row in rows.rotated.chunks_mut(heads.fused_width()) {
             let turns: Vec<usize> = (0..heads.size / 2).map(|_| random.usize(..4)).collect();
             let cosines = turns.iter().map(|&turn| [1.0, 0.0, -1.0, 0.0][turn]);
-            let angles: Vec<f32> = cosines
-                .chain(turns.iter().map(|&turn| [0.0, 1.0, 0.0, -1.0][turn]))
-                .collect();
-            for head in row
-                .chunks_mut(heads.size)
-                .take(heads.query + heads.key_value)
-            {
+            let sines = turns.iter().map(|&turn| [0.0, 1.0, 0.0, -1.0][turn]);
+            let angles: Vec<f32> = cosines.chain(sines).collect();
+            let rotated_heads = heads.query + heads.key_value;
+            for head in row.chunks_mut(heads.size).take(rotated_heads) {
                 head.copy_from_slice(&reference::rotate(head, &angles));
             }
             rows.angles.extend(angles);
@@ -135,54 +137,89 @@ impl Rows {
 pub fn segments(trial: &Trial<'_>) -> Outcome {
     let segment = |queries, keys| Segment { queries, keys };
     for &heads in trial.heads {
-        let rows_for = |slots: usize| slots.div_ceil(heads.query / heads.key_value);
+        let rows_for = |slots: usize| slots.div_ceil(heads.group_size());
         // Wider keys go in smaller blocks, so fewer of them do as well.
-        let keys = (MOST_KEY_BYTES / (heads.size * trial.backend.dtype().bytes())).min(1100);
+        let keys = (MAX_KEY_BYTES / (heads.size * trial.backend.dtype().bytes())).min(1100);
         let short = [
             segment(0..1, 0..1),
             segment(2..5, 1..keys),
             segment(5..5 + rows_for(70), 5..150),
         ];
         let long = [segment(0..rows_for(130), 35..keys.min(690))];
-        for segments in [&short[..], &long] {
-            let count = segments
-                .iter()
-                .map(|segment| segment.keys.end)
-                .fold(0, usize::max);
-            let rows = Rows::new(trial, 1, heads, count);
-            let mut matrix = trial.matrix(&rows.fused, heads.fused_width());
-            let angles = (!rows.angles.is_empty()).then(|| trial.matrix(&rows.angles, heads.size));
-            let mut out = trial.output(count * heads.query_width());
-            trial.backend.attend_fused(
-                Fused {
-                    matrix: &mut matrix,
-                    heads,
-                    angles: angles.as_ref(),
-                },
-                segments,
-                &mut out,
-            );
-            let keys_of = |row| {
-                segments
-                    .iter()
-                    .find(|segment| segment.queries.contains(&row))
-                    .map(|found| found.keys.clone())
-            };
-            trial.compare(
-                &out,
-                &expected(&rows.rotated, heads, 0..count, keys_of),
-                tolerance(trial),
-                (heads, segments),
-            )?;
-        }
+        check_segments(trial, heads, &short)?;
+        check_segments(trial, heads, &long)?;
     }
     Ok(())
 }
 
+fn check_segments(trial: &Trial<'_>, heads: Heads, segments: &[Segment]) -> Outcome {
+    let key_ends = segments.iter().map(|segment| segment.keys.end);
+    let count = key_ends.max().unwrap_or(0);
+    let rows = Rows::new(trial, 1, heads, count);
+    let mut matrix = trial.matrix(&rows.fused, heads.fused_width());
+    let angles = (!rows.angles.is_empty()).then(|| trial.matrix(&rows.angles, heads.size));
+    let mut out = trial.output(count * heads.query_width());
+    let fused = Fused {
+        matrix: &mut matrix,
+        heads,
+        angles: angles.as_ref(),
+    };
+    trial.backend.attend_fused(fused, segments, &mut out);
+
+    let keys_of = |row| {
+        let segment = segments
+            .iter()
+            .find(|segment| segment.queries.contains(&row))?;
+        Some(segment.keys.clone())
+    };
+    let expected = expected(&rows.rotated, heads, 0..count, keys_of);
+    trial.compare(&out, &expected, tolerance(trial), (heads, segments))
+}
+
+/// Gives the tokens that a token sees.
 type Mask = fn(usize) -> Range<usize>;
 
+/// The tests use the second of two layers, so that a wrong offset shows.
+const LAYER: usize = 1;
+const NUM_PAGES: u32 = 10;
+
+/// Makes a cache whose pages all hold NaN, so that reading a token which was never written shows.
+fn poisoned_cache(trial: &Trial<'_>, heads: Heads) -> Result<KvCache, String> {
+    let backend = trial.backend;
+    let shape = KvShape {
+        layers: LAYER + 1,
+        heads: heads.key_value,
+        head_size: heads.size,
+    };
+    let mut cache = backend
+        .kv_cache(shape, NUM_PAGES as usize)
+        .map_err(|error| error.to_string())?;
+    let width = heads.fused_width();
+    let mut poison = trial.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width);
+    let fused = Fused {
+        matrix: &mut poison,
+        heads,
+        angles: None,
+    };
+    let runs = [PagedRun {
+        rows: 0..PAGE_TOKENS,
+        start: 0,
+        pages: &[0],
+    }];
+    let batch = PagedBatch {
+        runs: &runs,
+        visible: &vec![0..1; PAGE_TOKENS],
+    };
+    let mut out = trial.output(PAGE_TOKENS * heads.query_width());
+    backend.attend_paged(fused, batch, &mut cache, LAYER, &mut out);
+    for page in 1..NUM_PAGES {
+        backend.copy_page(&mut cache, 0, page);
+    }
+    Ok(cache)
+}
+
 /// Two sequences on scattered pages that first held NaN.
-struct Pair<'a> {
+struct TwoSequences<'a> {
     trial: &'a Trial<'a>,
     heads: Heads,
     mask: Mask,
@@ -193,58 +230,24 @@ struct Pair<'a> {
     out: Matrix,
 }
 
-impl<'a> Pair<'a> {
+impl<'a> TwoSequences<'a> {
     const PAGES: [[u32; 5]; 2] = [[9, 2, 5, 0, 7], [1, 8, 3, 6, 4]];
 
     fn new(trial: &'a Trial<'a>, heads: Heads, tokens: usize, mask: Mask) -> Result<Self, String> {
-        let backend = trial.backend;
-        let width = heads.fused_width();
-        let rows = (2 * tokens).max(PAGE_TOKENS);
-        let shape = KvShape {
-            layers: 2,
-            heads: heads.key_value,
-            head_size: heads.size,
-        };
-        let mut cache = backend
-            .kv_cache(shape, 10)
-            .map_err(|error| error.to_string())?;
-        let mut out = trial.output(rows * heads.query_width());
-        let runs = [PagedRun {
-            rows: 0..PAGE_TOKENS,
-            start: 0,
-            pages: &[0],
-        }];
-        let batch = PagedBatch {
-            runs: &runs,
-            visible: &vec![0..1; PAGE_TOKENS],
-        };
-        let mut poison = trial.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width);
-        backend.attend_paged(
-            Fused {
-                matrix: &mut poison,
-                heads,
-                angles: None,
-            },
-            batch,
-            &mut cache,
-            1,
-            &mut out,
-        );
-        (1..10).for_each(|page| backend.copy_page(&mut cache, 0, page));
-        let sequences = [1, 2].map(|seed| Rows::new(trial, seed, heads, tokens));
-        let input = trial.output(rows * width);
+        let rows = 2 * tokens;
         Ok(Self {
             trial,
             heads,
             mask,
-            sequences,
-            cache,
-            input,
+            sequences: [1, 2].map(|seed| Rows::new(trial, seed, heads, tokens)),
+            cache: poisoned_cache(trial, heads)?,
+            input: trial.output(rows * heads.fused_width()),
             angles: trial.output(rows * heads.size),
-            out,
+            out: trial.output(rows * heads.query_width()),
         })
     }
 
+    /// Runs the same tokens of both sequences in one batch.
     fn step(&mut self, tokens: Range<usize>) {
         let backend = self.trial.backend;
         let count = tokens.len();
@@ -266,22 +269,19 @@ impl<'a> Pair<'a> {
             pages: &Self::PAGES[at],
         });
         let visible: Vec<_> = tokens.clone().chain(tokens).map(self.mask).collect();
-        backend.attend_paged(
-            Fused {
-                matrix: &mut self.input,
-                heads: self.heads,
-                angles: (!angles.is_empty()).then_some(&self.angles),
-            },
-            PagedBatch {
-                runs: &runs,
-                visible: &visible,
-            },
-            &mut self.cache,
-            1,
-            &mut self.out,
-        );
+        let batch = PagedBatch {
+            runs: &runs,
+            visible: &visible,
+        };
+        let fused = Fused {
+            matrix: &mut self.input,
+            heads: self.heads,
+            angles: (!angles.is_empty()).then_some(&self.angles),
+        };
+        backend.attend_paged(fused, batch, &mut self.cache, LAYER, &mut self.out);
     }
 
+    /// Compares the output of the last step, which ran `tokens`.
     fn check(&self, tokens: Range<usize>) -> Outcome {
         let expected = self.sequences.each_ref().map(|rows| {
             expected(&rows.rotated, self.heads, tokens.clone(), |row| {
@@ -298,24 +298,20 @@ impl<'a> Pair<'a> {
 }
 
 pub fn paged(trial: &Trial<'_>) -> Outcome {
-    let masks: [Mask; 3] = [
-        |token| 0..token + 1,
-        |token| token.saturating_sub(20)..token + 1,
-        |token| {
-            0..if (75..130).contains(&token) {
-                130
-            } else {
-                token + 1
-            }
-        },
-    ];
+    let causal: Mask = |token| 0..token + 1;
+    let sliding: Mask = |token| token.saturating_sub(20)..token + 1;
+    let two_way_in_a_picture: Mask = |token| match token {
+        75..130 => 0..130,
+        _ => 0..token + 1,
+    };
+    let masks = [causal, sliding, two_way_in_a_picture];
     let steps = if trial.depth == Depth::Quick {
         &[0..70, 70..71][..]
     } else {
         &[0..70, 70..139, 139..140, 140..143]
     };
     for (&heads, mask) in trial.heads.iter().zip(masks.into_iter().cycle()) {
-        let mut pair = Pair::new(trial, heads, steps[steps.len() - 1].end, mask)?;
+        let mut pair = TwoSequences::new(trial, heads, steps[steps.len() - 1].end, mask)?;
         for tokens in steps {
             pair.step(tokens.clone());
             pair.check(tokens.clone())?;
@@ -324,45 +320,43 @@ pub fn paged(trial: &Trial<'_>) -> Outcome {
     Ok(())
 }
 
-/// Decode steps that end in a product. On a card they replay one graph, which runs on across a
-/// page's end.
+/// Checks decode steps that end in a product. On a card they replay one graph, which runs on across
+/// a page's end.
 pub fn replay(trial: &Trial<'_>) -> Outcome {
     let backend = trial.backend;
     let heads = *trial.heads.first().ok_or("there are no heads to test")?;
-    let mut pair = Pair::new(trial, heads, 34, |token| 0..token + 1)?;
+    let mut pair = TwoSequences::new(trial, heads, 34, |token| 0..token + 1)?;
     let width = heads.query_width();
-    let identity: Vec<f32> = (0..width * width)
-        .map(|at| f32::from(at % (width + 1) == 0))
-        .collect();
-    let weights = backend
-        .pack(&[&Tensor::from_f32(DType::F32, &identity, width)], None)
-        .map_err(|error| error.to_string())?;
-    // So many rows go to the library, whose kernels a graph must hold too.
+    let weights = trial.identity(width)?;
+    // A product of this many rows goes to cuBLASLt, whose kernels a graph must hold too.
     let copies = [0, 1].repeat(9);
     let mut repeated = trial.output(copies.len() * width);
     let mut product = trial.output(copies.len() * width);
     pair.step(0..29);
 
-    let mut step = |pair: &mut Pair<'_>, token: usize, end: fn(&dyn Accelerator)| {
-        let graphs = backend
-            .accelerator()
-            .filter(|accelerator| accelerator.has_graphs());
-        graphs.inspect(|accelerator| accelerator.begin_recording());
-        pair.step(token..token + 1);
-        backend.gather_rows(&pair.out, &copies, &mut repeated);
-        backend.linear(&repeated, &weights, Finish::Store, &mut product);
-        graphs.map(end);
-        trial.compare(
-            &product,
-            &trial.read(&repeated),
-            trial.rounding() + 2e-6,
-            ("the product", token),
-        )
-    };
+    let graphs = backend
+        .accelerator()
+        .filter(|accelerator| accelerator.has_graphs());
+    let mut step =
+        |pair: &mut TwoSequences<'_>, token: usize, end_recording: fn(&dyn Accelerator)| {
+            if let Some(accelerator) = graphs {
+                accelerator.begin_recording();
+            }
+            pair.step(token..token + 1);
+            backend.gather_rows(&pair.out, &copies, &mut repeated);
+            backend.linear(&repeated, &weights, Finish::Store, &mut product);
+            if let Some(accelerator) = graphs {
+                end_recording(accelerator);
+            }
+            let expected = trial.read(&repeated);
+            let tolerance = trial.rounding_error() + 2e-6;
+            trial.compare(&product, &expected, tolerance, ("the product", token))
+        };
     // A capture computes nothing that could be compared.
     let _ = step(&mut pair, 29, |accelerator| accelerator.capture());
-    (29..34).try_for_each(|token| {
+    for token in 29..34 {
         step(&mut pair, token, |accelerator| accelerator.replay())?;
-        pair.check(token..token + 1)
-    })
+        pair.check(token..token + 1)?;
+    }
+    Ok(())
 }

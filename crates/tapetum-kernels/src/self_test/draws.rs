@@ -1,15 +1,18 @@
-//! A device's draws against the host's, which the crate's own tests compare with `transformers`.
+//! Checks a device's draws against the host's, which the crate's own tests compare with
+//! `transformers`.
 
-use super::{Kit, Outcome, Trial, noise};
+use super::kit::{Kit, noise};
+use super::trial::{Outcome, Trial};
 use crate::sampling::Sampler;
-use crate::{DType, Draw, DrawResult, Edits, Filters, Tensor};
+use crate::{Accelerator, DType, Draw, DrawResult, Edits, Filters, Tensor};
 
 const SAMPLED: Filters = Filters {
     temperature: 1.0,
     ..Filters::GREEDY
 };
 
-/// Four rows: distinct logits, logits with many ties, some that are ruled out, and one that is NaN.
+/// Makes four rows: distinct logits, logits with many ties, some that are ruled out, and one that
+/// is NaN.
 fn logits(vocabulary: usize) -> Vec<f32> {
     let distinct: Vec<f32> = noise(1, vocabulary, DType::F32)
         .iter()
@@ -122,23 +125,22 @@ fn agree(actual: &DrawResult, expected: &DrawResult) -> bool {
 }
 
 pub fn against_the_host(trial: &Trial<'_>) -> Outcome {
-    // Logits are always in f32.
-    let Some(accelerator) = trial.backend.accelerator().filter(|_| !trial.is_narrow) else {
+    let Some(accelerator) = trial.backend.accelerator() else {
         return Ok(());
     };
+    // Logits are always in f32.
+    if trial.is_narrow {
+        return Ok(());
+    }
     for &(vocabulary, repeats) in trial.cases(1, &[(700, 1), (5, 6), (49_281, 6)]) {
         let logits = logits(vocabulary);
         let draws = draws(vocabulary, repeats);
-        let results = trial
-            .backend
-            .draw(&trial.matrix(&logits, vocabulary), &draws)
-            .wait();
+        let matrix = trial.matrix(&logits, vocabulary);
+        let results = trial.backend.draw(&matrix, &draws).wait();
         assert_eq!(results.len(), draws.len());
         for (index, (draw, actual)) in draws.iter().zip(&results).enumerate() {
-            let expected = Sampler::default().draw(
-                &logits[draw.row as usize * vocabulary..][..vocabulary],
-                draw,
-            );
+            let row = &logits[draw.row as usize * vocabulary..][..vocabulary];
+            let expected = Sampler::default().draw(row, draw);
             if !agree(actual, &expected) {
                 return Err(format!(
                     "draw {index} among {vocabulary} tokens is {actual:?} and not {expected:?}"
@@ -146,26 +148,30 @@ pub fn against_the_host(trial: &Trial<'_>) -> Outcome {
             }
         }
 
-        // Each row of this table holds its own token, in two parts that every type holds exactly.
-        let parts = |token: u32| [(token / 256) as f32, (token % 256) as f32];
-        let table: Vec<f32> = (0..vocabulary as u32).flat_map(parts).collect();
-        let table = trial
-            .backend
-            .pack(&[&Tensor::from_f32(DType::F32, &table, 2)], None)
-            .map_err(|error| error.to_string())?;
-        let places: Vec<u32> = (0..draws.len() as u32).rev().collect();
-        let mut out = trial.output(2 * places.len());
-        accelerator.lookup_drawn(&table, &places, 1.0, &mut out);
-        let tokens = results
-            .iter()
-            .rev()
-            .map(|result| result.as_ref().map_or(0, |drawn| drawn.token));
-        trial.compare(
-            &out,
-            &tokens.flat_map(parts).collect::<Vec<_>>(),
-            0.0,
-            "the tokens that stay on the device",
-        )?;
+        check_kept_tokens(trial, accelerator, vocabulary, &results)?;
     }
     Ok(())
+}
+
+/// Checks that the tokens which the latest draws left on the device are those of `results`.
+fn check_kept_tokens(
+    trial: &Trial<'_>,
+    accelerator: &dyn Accelerator,
+    vocabulary: usize,
+    results: &[DrawResult],
+) -> Outcome {
+    // Each row of this table holds its own token, in two parts that every type holds exactly.
+    let parts = |token: u32| [(token / 256) as f32, (token % 256) as f32];
+    let table: Vec<f32> = (0..vocabulary as u32).flat_map(parts).collect();
+    let table = trial.pack(&[&Tensor::from_f32(DType::F32, &table, 2)], None)?;
+    let indices: Vec<u32> = (0..results.len() as u32).rev().collect();
+    let mut out = trial.output(2 * indices.len());
+    accelerator.lookup_drawn(&table, &indices, 1.0, &mut out);
+
+    let mut expected = Vec::new();
+    for result in results.iter().rev() {
+        let token = result.as_ref().map_or(0, |drawn| drawn.token);
+        expected.extend(parts(token));
+    }
+    trial.compare(&out, &expected, 0.0, "the tokens that stay on the device")
 }

@@ -1,11 +1,12 @@
-//! Patches, position tables and rotary angles.
+//! Checks patches, position tables and rotary angles.
 
-use super::{Kit, Outcome, Trial};
+use super::kit::Kit;
+use super::trial::{Outcome, Trial};
 use crate::{BLANK_PATCH, Frequency, PatchFormat, PatchSource, Pixels, Position, Rotary, Tap};
 
 pub fn patches(trial: &Trial<'_>) -> Outcome {
-    // Side, frames, and pixels across and down. The last picture is too large for a small card's
-    // scratch buffer.
+    // Each case gives a patch's side and frames, and a picture's width and height. The last picture
+    // is too large for a small card's scratch buffer.
     for &case @ (side, frames, width, height) in
         trial.cases(1, &[(3, 2, 10, 7), (1, 1, 2, 2), (17, 1, 500, 450)])
     {
@@ -64,21 +65,17 @@ pub fn blending(trial: &Trial<'_>) -> Outcome {
                 weight,
             })
             .collect();
-        let blend = |taps: &[Tap], column: usize| {
-            taps.iter()
-                .map(|tap| {
-                    f64::from(table[tap.row as usize * width + column]) * f64::from(tap.weight)
-                })
-                .sum::<f64>() as f32
-        };
-        let expected: Vec<f32> = taps
-            .chunks(count)
-            .flat_map(|taps| (0..width).map(move |column| blend(taps, column)))
-            .collect();
+        let mut expected = Vec::new();
+        for taps in taps.chunks(count) {
+            for column in 0..width {
+                let entry = |tap: &Tap| f64::from(table[tap.row as usize * width + column]);
+                let terms = taps.iter().map(|tap| entry(tap) * f64::from(tap.weight));
+                expected.push(terms.sum::<f64>() as f32);
+            }
+        }
         let mut out = trial.output(expected.len());
-        trial
-            .backend
-            .blend_rows(&trial.matrix(&table, width), &taps, count, &mut out);
+        let table = trial.matrix(&table, width);
+        trial.backend.blend_rows(&table, &taps, count, &mut out);
         trial.compare(&out, &expected, 2e-6, case)?;
     }
     Ok(())
@@ -107,13 +104,8 @@ pub fn angles(trial: &Trial<'_>) -> Outcome {
             let angles = frequencies
                 .iter()
                 .map(|pair| f64::from(position.axes[pair.axis as usize] as f32 * pair.radians));
-            expected.extend(
-                angles
-                    .clone()
-                    .map(f64::cos)
-                    .chain(angles.map(f64::sin))
-                    .map(|value| (1.25 * value) as f32),
-            );
+            expected.extend(angles.clone().map(|angle| (1.25 * angle.cos()) as f32));
+            expected.extend(angles.map(|angle| (1.25 * angle.sin()) as f32));
         }
         let mut out = trial.output(expected.len());
         trial.backend.angles(&rotary, &positions, &mut out);

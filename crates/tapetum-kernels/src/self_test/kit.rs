@@ -9,6 +9,7 @@ pub fn noise(seed: u64, count: usize, dtype: DType) -> Vec<f32> {
     Tensor::from_f32(dtype, &values, 1).to_f32()
 }
 
+/// Moves values between the host and a backend's matrices. It panics if memory runs out.
 pub trait Kit {
     fn backend(&self) -> &dyn Backend;
 
@@ -24,7 +25,7 @@ pub trait Kit {
         matrix
     }
 
-    /// Filled with NaN, so that an output which is never written shows.
+    /// A matrix that is filled with NaN, so that an output which is never written shows.
     fn output(&self, count: usize) -> Matrix {
         self.matrix(&vec![f32::NAN; count], 1)
     }

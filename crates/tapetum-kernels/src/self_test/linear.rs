@@ -1,10 +1,11 @@
-//! Products and lookups, with floats and with codes.
+//! Checks products and lookups, with floats and with codes.
 
-use super::{Kit, Outcome, Trial, noise};
+use super::kit::{Kit, noise};
+use super::trial::{Outcome, Trial};
 use crate::{Activation, Code, DType, Finish, Norm, NormKind, Quantized, Scale, Tensor, reference};
 
-/// Rows, inputs, outputs. The later ones are too large for a small card's scratch buffers, and go
-/// in parts.
+/// Each case gives the rows, the inputs and the outputs. The later ones are too large for a small
+/// card's scratch buffers, and go in parts.
 const SHAPES: [(usize, usize, usize); 10] = [
     (2, 40, 9),
     (19, 24, 17),
@@ -37,81 +38,58 @@ fn products(
     let outputs = gate.rows();
     let input = trial.matrix(x, inputs);
     let bias = noise(3, 2 * outputs, DType::F32);
-    let sums = reference::linear(
-        x,
-        &[gate.to_f32(), up.to_f32()].concat(),
-        Some(&bias),
-        inputs,
-    );
-    let weights = backend
-        .pack(&[gate, up], Some(&bias))
-        .map_err(|error| error.to_string())?;
+    let both_layers = [gate.to_f32(), up.to_f32()].concat();
+    let sums = reference::linear(x, &both_layers, Some(&bias), inputs);
+    let weights = trial.pack(&[gate, up], Some(&bias))?;
     let mut out = trial.output(sums.len());
     backend.linear(&input, &weights, Finish::Store, &mut out);
     // Where the sums are stored in 16 bits, the bias is too, and cuBLASLt may round a sum before it
     // adds the bias. That sum is at most 1 larger than the result, so its error is at most that of
     // two more roundings.
-    let tolerance = tolerance + 3.0 * trial.storing();
+    let tolerance = tolerance + 3.0 * trial.storage_error();
     trial.compare(&out, &sums, tolerance, &case)?;
     backend.linear(&input, &weights, Finish::Add, &mut out);
-    trial.compare(
-        &out,
-        &sums.iter().map(|sum| 2.0 * sum).collect::<Vec<_>>(),
-        2.0 * tolerance,
-        ("added", &case),
-    )?;
+    let doubled: Vec<f32> = sums.iter().map(|sum| 2.0 * sum).collect();
+    trial.compare(&out, &doubled, 2.0 * tolerance, ("added", &case))?;
 
     let weights = backend
         .pack_gated(gate, up, Some(&bias))
         .map_err(|error| error.to_string())?;
-    backend.linear(
-        &input,
-        &weights,
-        Finish::Activate(Activation::Silu),
-        &mut out,
-    );
-    let gated = sums.chunks(2 * outputs).flat_map(|row| {
-        (0..outputs).map(|at| reference::activate(Activation::Silu, row[at]) * row[outputs + at])
-    });
+    let finish = Finish::Activate(Activation::Silu);
+    backend.linear(&input, &weights, finish, &mut out);
+    let mut gated = Vec::new();
+    for row in sums.chunks(2 * outputs) {
+        let (gates, ups) = row.split_at(outputs);
+        for (&gate, up) in gates.iter().zip(ups) {
+            gated.push(reference::activate(Activation::Silu, gate) * up);
+        }
+    }
     // Each factor's error is multiplied by the other factor.
     let largest = sums.iter().fold(1.0, |largest, sum| sum.abs().max(largest));
-    let gated: Vec<f32> = gated.collect();
+
     trial.compare(&out, &gated, 2.0 * tolerance * largest, ("gated", &case))?;
-    backend.gate(
-        &trial.matrix(&sums, 2 * outputs),
-        Activation::Silu,
-        &mut out,
-    );
-    trial.compare(
-        &out,
-        &gated,
-        (2e-6 + trial.storing()) * largest,
-        ("gated apart", &case),
-    )
+    let halves = trial.matrix(&sums, 2 * outputs);
+    backend.gate(&halves, Activation::Silu, &mut out);
+    let tolerance = (2e-6 + trial.storage_error()) * largest;
+    trial.compare(&out, &gated, tolerance, ("gated apart", &case))
 }
 
 pub fn dense(trial: &Trial<'_>) -> Outcome {
     for &shape @ (rows, inputs, outputs) in trial.cases(3, &SHAPES) {
         let layers = [4, 5]
             .map(|seed| Tensor::from_f32(DType::F32, &trial.noise(seed, outputs * inputs), inputs));
-        products(
-            trial,
-            &trial.noise(1, rows * inputs),
-            layers.each_ref(),
-            drift(inputs),
-            shape,
-        )?;
+        let x = trial.noise(1, rows * inputs);
+        products(trial, &x, layers.each_ref(), drift(inputs), shape)?;
     }
     beyond_float16(trial)?;
-    // Here a product's inputs are not exact in any 16-bit type.
+    after_a_norm(trial)
+}
+
+/// A norm's outputs give a product inputs that are not exact in any 16-bit type.
+fn after_a_norm(trial: &Trial<'_>) -> Outcome {
+    let backend = trial.backend;
     let x = trial.noise(1, 48);
-    let identity = (0..256)
-        .map(|at| f32::from(at % 17 == 0))
-        .collect::<Vec<_>>();
-    let weights = trial
-        .backend
-        .pack(&[&Tensor::from_f32(DType::F32, &identity, 16)], None)
-        .map_err(|error| error.to_string())?;
+    let identity = trial.identity(16)?;
     let norm = Norm {
         kind: NormKind::Rms,
         epsilon: 1e-2,
@@ -120,24 +98,19 @@ pub fn dense(trial: &Trial<'_>) -> Outcome {
     };
     let mut first = trial.output(48);
     let mut second = trial.output(48);
-    trial.backend.norm(&trial.matrix(&x, 16), &norm, &mut first);
-    trial.backend.linear(
-        &first,
-        &weights,
-        Finish::Activate(Activation::Relu),
-        &mut second,
-    );
-    trial
-        .backend
-        .linear(&second, &weights, Finish::Store, &mut first);
-    let expected = x
+    backend.norm(&trial.matrix(&x, 16), &norm, &mut first);
+    let relu = Finish::Activate(Activation::Relu);
+    backend.linear(&first, &identity, relu, &mut second);
+    backend.linear(&second, &identity, Finish::Store, &mut first);
+    let expected: Vec<f32> = x
         .chunks(16)
         .flat_map(|row| reference::norm(row, NormKind::Rms, 1e-2, &[1.0; 16], None))
-        .map(|x| x.max(0.0));
+        .map(|x| x.max(0.0))
+        .collect();
     trial.compare(
         &first,
-        &expected.collect::<Vec<_>>(),
-        trial.rounding() + 2e-6,
+        &expected,
+        trial.rounding_error() + 2e-6,
         "after a norm",
     )
 }
@@ -148,28 +121,25 @@ fn beyond_float16(trial: &Trial<'_>) -> Outcome {
     const LARGE: f32 = (1 << 20) as f32;
     let inputs = 24;
     let layer = Tensor::from_f32(DType::F32, &trial.noise(4, 9 * inputs), inputs);
-    let weights = trial
-        .backend
-        .pack(&[&layer], None)
-        .map_err(|error| error.to_string())?;
+    let weights = trial.pack(&[&layer], None)?;
     for rows in [2, 19] {
         let mut x = trial.noise(1, rows * inputs);
         let expected = reference::linear(&x, &layer.to_f32(), None, inputs);
-        x.chunks_mut(inputs)
-            .step_by(2)
-            .flatten()
-            .for_each(|value| *value *= LARGE);
+        for value in x.chunks_mut(inputs).step_by(2).flatten() {
+            *value *= LARGE;
+        }
+        let input = trial.matrix(&x, inputs);
         let mut out = trial.output(expected.len());
         trial
             .backend
-            .linear(&trial.matrix(&x, inputs), &weights, Finish::Store, &mut out);
+            .linear(&input, &weights, Finish::Store, &mut out);
         let mut sums = trial.read(&out);
-        sums.chunks_mut(layer.rows())
-            .step_by(2)
-            .flatten()
-            .for_each(|sum| *sum /= LARGE);
+        for sum in sums.chunks_mut(layer.rows()).step_by(2).flatten() {
+            *sum /= LARGE;
+        }
+        let scaled_back = trial.matrix(&sums, 1);
         trial.compare(
-            &trial.matrix(&sums, 1),
+            &scaled_back,
             &expected,
             drift(inputs),
             ("large inputs", rows),
@@ -180,37 +150,27 @@ fn beyond_float16(trial: &Trial<'_>) -> Outcome {
 
 pub fn activations(trial: &Trial<'_>) -> Outcome {
     use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
-    // As biases, which no type rounds.
+    // The values go in as biases, which no type rounds.
     let x: Vec<f32> = (-60..=60)
         .map(|step| step as f32 / 7.0)
         .chain([-1e9, -300.0, 300.0, 1e9])
         .collect();
-    let weights = trial
-        .backend
-        .pack(&[&Tensor::zeros(DType::F32, x.len(), 1)], Some(&x))
-        .map_err(|error| error.to_string())?;
-    [Gelu, GeluTanh, QuickGelu, Silu, Relu]
-        .into_iter()
-        .try_for_each(|activation| {
-            let mut out = trial.output(x.len());
-            trial.backend.linear(
-                &trial.matrix(&[1.0], 1),
-                &weights,
-                Finish::Activate(activation),
-                &mut out,
-            );
-            trial.compare(
-                &out,
-                &x.iter()
-                    .map(|&x| reference::activate(activation, x))
-                    .collect::<Vec<_>>(),
-                2e-6,
-                activation,
-            )
-        })
+    let weights = trial.pack(&[&Tensor::zeros(DType::F32, x.len(), 1)], Some(&x))?;
+    let input = trial.matrix(&[1.0], 1);
+    for activation in [Gelu, GeluTanh, QuickGelu, Silu, Relu] {
+        let finish = Finish::Activate(activation);
+        let mut out = trial.output(x.len());
+        trial.backend.linear(&input, &weights, finish, &mut out);
+        let expected: Vec<f32> = x
+            .iter()
+            .map(|&x| reference::activate(activation, x))
+            .collect();
+        trial.compare(&out, &expected, 2e-6, activation)?;
+    }
+    Ok(())
 }
 
-/// The code, the size of a group, and whether a group's columns are scattered.
+/// Each case gives the code, the size of a group, and whether a group's columns are scattered.
 const SCHEMES: [(Code, usize, bool); 6] = [
     (Code::Int4, 16, true),
     (Code::Int8, 64, false),
@@ -220,7 +180,7 @@ const SCHEMES: [(Code, usize, bool); 6] = [
     (Code::Fp8, 8, false),
 ];
 
-/// Weights within (-1, 1).
+/// Makes quantized weights whose values lie within (-1, 1).
 fn random_codes(
     seed: u64,
     rows: usize,
@@ -234,6 +194,8 @@ fn random_codes(
     if scattered {
         fastrand::Rng::with_seed(0).shuffle(&mut groups);
     }
+    // `top` is the largest code without its sign, and `largest` bounds the values that codes stand
+    // for.
     let (top, largest) = if code == Code::Fp8 {
         (0x7e, 448.0)
     } else {
@@ -276,16 +238,11 @@ pub fn quantized(trial: &Trial<'_>) -> Outcome {
             let rounding = if byte_inputs && trial.backend.dtype() != DType::F32 {
                 1.0 / 254.0
             } else {
-                trial.rounding()
+                trial.rounding_error()
             };
             let tolerance = 2.0 * drift(inputs) + 2.0 * rounding * (inputs as f32).sqrt();
-            products(
-                trial,
-                &trial.noise(1, rows * inputs),
-                layers.each_ref(),
-                tolerance,
-                (shape, case),
-            )?;
+            let x = trial.noise(1, rows * inputs);
+            products(trial, &x, layers.each_ref(), tolerance, (shape, case))?;
         }
     }
     Ok(())
@@ -295,25 +252,15 @@ pub fn lookup(trial: &Trial<'_>) -> Outcome {
     let width = 301;
     let rows = [36, 0, 17, 36, 8];
     let floats = Tensor::from_f32(DType::F32, &trial.noise(1, 37 * width), width);
-    for table in trial
-        .cases(1, &SCHEMES)
-        .iter()
-        .map(|&scheme| random_codes(1, 37, width, scheme, true))
-        .chain([floats])
-    {
-        let packed = trial
-            .backend
-            .pack(&[&table], None)
-            .map_err(|error| error.to_string())?;
+    let schemes = trial.cases(1, &SCHEMES).iter();
+    let quantized = schemes.map(|&scheme| random_codes(1, 37, width, scheme, true));
+    for table in quantized.chain([floats]) {
+        let packed = trial.pack(&[&table], None)?;
         let mut out = trial.output(5 * width);
         trial.backend.lookup(&packed, &rows, 3.0, &mut out);
-        let expected = table.select_rows(rows.map(|row| row as usize)).to_f32();
-        trial.compare(
-            &out,
-            &expected.iter().map(|x| 3.0 * x).collect::<Vec<_>>(),
-            0.0,
-            table.precision(),
-        )?;
+        let selected = table.select_rows(rows.map(|row| row as usize)).to_f32();
+        let expected: Vec<f32> = selected.iter().map(|x| 3.0 * x).collect();
+        trial.compare(&out, &expected, 0.0, table.precision())?;
     }
     Ok(())
 }

@@ -1,12 +1,14 @@
-//! Operations on whole rows.
+//! Checks the operations on whole rows.
 
-use super::{Kit, Outcome, Trial};
+use super::kit::Kit;
+use super::trial::{Outcome, Trial};
 use crate::{Activation, Norm, NormKind, Placement, ZERO_ROW, reference};
 
 pub fn moving(trial: &Trial<'_>) -> Outcome {
     for &width in trial.cases(2, &[3, 24, 1, 700, 4104]) {
         let backend = trial.backend;
         let x = trial.noise(1, 3 * width);
+        // An expected row is a weighted sum of the three rows of `x`.
         let row = |factors: [f32; 3]| {
             (0..width)
                 .map(|at| (0..3).map(|row| factors[row] * x[row * width + at]).sum())
@@ -22,15 +24,10 @@ pub fn moving(trial: &Trial<'_>) -> Outcome {
             .map(row)
             .concat();
         // The first row has been stored twice.
-        trial.compare(&all, &expected, 1e-6 + trial.storing(), width)?;
+        trial.compare(&all, &expected, 1e-6 + trial.storage_error(), width)?;
         if let Some(accelerator) = backend.accelerator() {
-            accelerator.copy_rows(
-                &trial.matrix(&x, width),
-                &[2, 1],
-                &[1, 0],
-                Placement::Replace,
-                &mut two,
-            );
+            let input = trial.matrix(&x, width);
+            accelerator.copy_rows(&input, &[2, 1], &[1, 0], Placement::Replace, &mut two);
             trial.compare(&two, &x[width..], 0.0, ("copied", width))?;
         }
     }
@@ -39,68 +36,56 @@ pub fn moving(trial: &Trial<'_>) -> Outcome {
 
 pub fn norms(trial: &Trial<'_>) -> Outcome {
     for &(rows, size) in trial.cases(2, &[(2, 13), (1, 264), (1, 1), (5, 577), (2, 8195)]) {
-        for case @ (kind, weight_rows) in [
-            (NormKind::Rms, 1),
-            (NormKind::Layer, 1),
-            (NormKind::Layer, 3),
-        ] {
-            let scale = trial.noise(2, weight_rows * size);
-            let shift = trial.noise(3, weight_rows * size);
-            let is_shifted = kind == NormKind::Layer;
-            let norm = Norm {
-                kind,
-                epsilon: 1e-2,
-                scale: trial.matrix(&scale, size),
-                shift: is_shifted.then(|| trial.matrix(&shift, size)),
-            };
-            let normal = |values: &[f32], head: usize| {
-                let first = head % weight_rows * size;
-                reference::norm(
-                    values,
-                    kind,
-                    1e-2,
-                    &scale[first..],
-                    is_shifted.then(|| &shift[first..]),
-                )
-            };
-            let width = 3 * size + 7;
-            let mut x = trial.stored(
-                trial
-                    .noise(1, rows * width)
-                    .iter()
-                    .map(|x| 3.0 * x + 2.0)
-                    .collect(),
-            );
-            let whole = &x[..rows * size];
-            let mut out = trial.output(rows * size);
-            trial
-                .backend
-                .norm(&trial.matrix(whole, size), &norm, &mut out);
-            trial.compare(
-                &out,
-                &whole
-                    .chunks(size)
-                    .flat_map(|row| normal(row, 0))
-                    .collect::<Vec<_>>(),
-                4e-6,
-                (size, case),
-            )?;
-
-            let mut matrix = trial.matrix(&x, width);
-            trial
-                .backend
-                .norm_heads(&mut matrix, 5..5 + 3 * size, &norm);
-            for row in x.chunks_mut(width) {
-                row[5..]
-                    .chunks_mut(size)
-                    .take(3)
-                    .enumerate()
-                    .for_each(|(head, values)| values.copy_from_slice(&normal(values, head)));
-            }
-            trial.compare(&matrix, &x, 4e-6, ("heads", size, case))?;
-        }
+        check_norm(trial, rows, size, NormKind::Rms, 1)?;
+        check_norm(trial, rows, size, NormKind::Layer, 1)?;
+        check_norm(trial, rows, size, NormKind::Layer, 3)?;
     }
     Ok(())
+}
+
+/// Normalises whole rows of `size` values, and then three heads within wider rows. The heads share
+/// one row of weights, or have one each.
+fn check_norm(
+    trial: &Trial<'_>,
+    rows: usize,
+    size: usize,
+    kind: NormKind,
+    weight_rows: usize,
+) -> Outcome {
+    let backend = trial.backend;
+    let case = (kind, weight_rows);
+    let scale = trial.noise(2, weight_rows * size);
+    let shift = (kind == NormKind::Layer).then(|| trial.noise(3, weight_rows * size));
+    let norm = Norm {
+        kind,
+        epsilon: 1e-2,
+        scale: trial.matrix(&scale, size),
+        shift: shift.as_ref().map(|shift| trial.matrix(shift, size)),
+    };
+    let normal = |values: &[f32], head: usize| {
+        let first = head % weight_rows * size;
+        let shift = shift.as_ref().map(|shift| &shift[first..]);
+        reference::norm(values, kind, 1e-2, &scale[first..], shift)
+    };
+    let width = 3 * size + 7;
+    let noise = trial.noise(1, rows * width);
+    let mut x = trial.stored(noise.iter().map(|x| 3.0 * x + 2.0).collect());
+
+    let whole = &x[..rows * size];
+    let mut out = trial.output(rows * size);
+    backend.norm(&trial.matrix(whole, size), &norm, &mut out);
+    let expected: Vec<f32> = whole.chunks(size).flat_map(|row| normal(row, 0)).collect();
+    trial.compare(&out, &expected, 4e-6, (size, case))?;
+
+    let columns = 5..5 + 3 * size;
+    let mut matrix = trial.matrix(&x, width);
+    backend.norm_heads(&mut matrix, columns.clone(), &norm);
+    for row in x.chunks_mut(width) {
+        for (head, values) in row[columns.clone()].chunks_mut(size).enumerate() {
+            values.copy_from_slice(&normal(values, head));
+        }
+    }
+    trial.compare(&matrix, &x, 4e-6, ("heads", size, case))
 }
 
 pub fn group_norm(trial: &Trial<'_>) -> Outcome {
@@ -127,9 +112,9 @@ pub fn group_norm(trial: &Trial<'_>) -> Outcome {
                 &pick(&scale),
                 Some(&pick(&shift)),
             );
-            members.iter().zip(normed).for_each(|(&at, normed)| {
-                expected[at] = reference::activate(Activation::Silu, normed)
-            });
+            for (&index, normed) in members.iter().zip(normed) {
+                expected[index] = reference::activate(Activation::Silu, normed);
+            }
         }
         let norm = Norm {
             kind: NormKind::Layer,
@@ -160,9 +145,9 @@ pub fn rotation(trial: &Trial<'_>) -> Outcome {
             .backend
             .rotate(&mut matrix, heads, &trial.matrix(&angles, size));
         for (row, angles) in x.chunks_mut(width).zip(angles.chunks(size)) {
-            row.chunks_mut(size)
-                .take(heads)
-                .for_each(|head| head.copy_from_slice(&reference::rotate(head, angles)));
+            for head in row.chunks_mut(size).take(heads) {
+                head.copy_from_slice(&reference::rotate(head, angles));
+            }
         }
         trial.compare(&matrix, &x, 1e-6, (heads, size))?;
     }
@@ -170,32 +155,22 @@ pub fn rotation(trial: &Trial<'_>) -> Outcome {
 }
 
 pub fn all_reduce(ranks: &[Trial<'_>]) -> Outcome {
-    let values: Vec<Vec<f32>> = ranks
-        .iter()
-        .zip(0..)
-        .map(|(rank, seed)| rank.noise(seed, 3 * 67))
-        .collect();
-    let mut matrices: Vec<_> = ranks
-        .iter()
-        .zip(&values)
-        .map(|(rank, values)| rank.matrix(values, 67))
-        .collect();
-    ranks[0].backend.all_reduce(
-        &mut ranks
-            .iter()
-            .map(|rank| rank.backend)
-            .zip(&mut matrices)
-            .collect::<Vec<_>>(),
-    );
-    let sums: Vec<f32> = (0..3 * 67)
-        .map(|at| values.iter().map(|values| values[at]).sum())
-        .collect();
-    ranks.iter().zip(&matrices).try_for_each(|(rank, matrix)| {
-        rank.compare(
-            matrix,
-            &sums,
-            1e-6 + ranks.len() as f32 * rank.storing(),
-            ranks.len(),
-        )
-    })
+    const WIDTH: usize = 67;
+    let mut sums = vec![0.0; 3 * WIDTH];
+    let mut matrices = Vec::new();
+    for (rank, seed) in ranks.iter().zip(0..) {
+        let values = rank.noise(seed, sums.len());
+        matrices.push(rank.matrix(&values, WIDTH));
+        for (sum, value) in sums.iter_mut().zip(values) {
+            *sum += value;
+        }
+    }
+    let backends = ranks.iter().map(|rank| rank.backend);
+    let mut parts: Vec<_> = backends.zip(&mut matrices).collect();
+    ranks[0].backend.all_reduce(&mut parts);
+    for (rank, matrix) in ranks.iter().zip(&matrices) {
+        let tolerance = 1e-6 + ranks.len() as f32 * rank.storage_error();
+        rank.compare(matrix, &sums, tolerance, ranks.len())?;
+    }
+    Ok(())
 }

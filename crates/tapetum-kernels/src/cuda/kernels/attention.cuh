@@ -1,4 +1,4 @@
-// What comes before attention, and attention without the tensor cores.
+// Rotary embedding, writing keys and values to pages, and attention without the tensor cores.
 
 // Rotary embedding of the first `heads` heads of some rows, in place.
 DEVICE void rotate_rows(Values matrix, int stride, int first_row, int rows, int heads, int size, Values angles) {
@@ -31,8 +31,8 @@ KERNEL(512) rotate(Values matrix, int stride, int heads, int size, Values angles
 // Rotates the first `rotated_heads` heads of `fused`, whose rows also hold the keys, and then writes the keys and the
 // values to their pages. Row r goes to place `places[r]`, or to place r. A block has `1 << row_shift` rows.
 KERNEL(512) store_keys(Values fused, int rotated_heads, Values angles, Values keys, int key_stride, Values values,
-                       int value_stride, int rows, int row_shift, const unsigned* places, int heads, int size, int padded,
-                       stored* pages, offset page_stride) {
+                       int value_stride, int rows, int row_shift, const unsigned* places, int heads, int size,
+                       int padded, stored* pages, offset page_stride) {
     const int first_row = blockIdx.x << row_shift;
     // Neighbouring threads take neighbouring rows, whose pieces are neighbours in a page.
     const int row = first_row + (threadIdx.x & ((1 << row_shift) - 1));
@@ -46,7 +46,8 @@ KERNEL(512) store_keys(Values fused, int rotated_heads, Values angles, Values ke
         int column = index % pieces * 8;
         Piece key = keys.get_piece((offset)row * key_stride + head * size + column, size - column);
         Piece value = values.get_piece((offset)row * value_stride + head * size + column, size - column);
-        stored* to = pages + keys_of_head(place / PAGE, page_stride, head, padded) + place_in_page(place % PAGE, column, padded);
+        stored* page = pages + keys_of_head(place / PAGE, page_stride, head, padded);
+        stored* to = page + place_in_page(place % PAGE, column, padded);
         store_piece(to, key);
         store_piece(to + PAGE * padded, value);
     }
@@ -54,7 +55,8 @@ KERNEL(512) store_keys(Values fused, int rotated_heads, Values angles, Values ke
 
 constexpr int LARGEST_HEAD = 512;
 
-// For f32, and for heads that the tensor cores' kernels do not take. A warp has a slot, and a lane has a key.
+// Attention for f32, and for heads that the tensor cores' kernels do not take. Each warp takes one slot at a time, and
+// each lane scores one key. `largest`, `total` and `sums` are the slot's running softmax.
 KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
     __shared__ float query[4][LARGEST_HEAD], weights[4][32];
     __shared__ offset places[4][32];
@@ -67,7 +69,8 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
         const int first = visible ? visible[row].x : tile.first_token;
         const int end = visible ? visible[row].y : tile.end_token;
         for (int column = lane; column < padded; column += 32) {
-            query[warp][column] = column < size ? queries.get((offset)row * query_stride + first_column + column) : 0.0f;
+            query[warp][column] =
+                column < size ? queries.get((offset)row * query_stride + first_column + column) : 0.0f;
         }
         __syncwarp();
         float largest = MINUS_INFINITY;
@@ -75,14 +78,15 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
         float sums[LARGEST_HEAD / 32] = {};
         for (int start = first; start < end; start += 32) {
             int token = min(start + lane, end - 1);
-            offset key = keys_of_head(tile.page(tables, token), page_stride, blockIdx.y, padded) + place_in_page(token % PAGE, 0, padded);
+            offset page = keys_of_head(tile.page(tables, token), page_stride, blockIdx.y, padded);
+            offset key = page + place_in_page(token % PAGE, 0, padded);
             float score = 0.0f;
             for (int column = 0; column < size; column += 8) {
                 Piece piece = load_piece(pages + key + place_in_page(0, column, padded));
                 UNROLL for (int index = 0; index < 8; index++) score += query[warp][column + index] * piece[index];
             }
             score = start + lane < end ? score * scale : MINUS_INFINITY;
-            float next = fmaxf(largest, warp_join<Largest>(score));
+            float next = fmaxf(largest, warp_reduce<Max>(score));
             float fade = power_of_two(largest - next);
             largest = next;
             weights[warp][lane] = power_of_two(score - largest);
@@ -93,14 +97,18 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
                 if (part * 32 + lane >= size) continue;
                 const stored* column = pages + place_in_page(0, part * 32 + lane, padded);
                 float sum = 0.0f;
-                for (int other = 0; other < min(32, end - start); other++) sum += weights[warp][other] * widen(column[places[warp][other]]);
+                for (int other = 0; other < min(32, end - start); other++) {
+                    sum += weights[warp][other] * widen(column[places[warp][other]]);
+                }
                 sums[part] = sums[part] * fade + sum;
             }
             __syncwarp();
         }
-        total = warp_join<Sum>(total);
+        total = warp_reduce<Sum>(total);
         UNROLL for (int part = 0; part < LARGEST_HEAD / 32; part++) {
-            if (part * 32 + lane < size) out.set((offset)row * out_stride + first_column + part * 32 + lane, sums[part] / total);
+            if (part * 32 + lane < size) {
+                out.set((offset)row * out_stride + first_column + part * 32 + lane, sums[part] / total);
+            }
         }
     }
 }

@@ -5,12 +5,13 @@
 #define F16 2
 
 #define DEVICE __device__ __forceinline__
-// The most threads in a block and, if given, the blocks that a processor must have registers for.
+// The arguments are the most threads in a block and, optionally, the number of blocks that a multiprocessor must have
+// registers for.
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 #define FOR_EACH_IN_BLOCK(index, count) for (int index = threadIdx.x; index < (count); index += blockDim.x)
-// The first column of each piece of eight that this thread takes.
+// Loops over the first column of each piece of eight that this thread takes.
 #define FOR_EACH_PIECE(column, width) for (int column = 8 * threadIdx.x; column < (width); column += 8 * blockDim.x)
 
 #include "ptx.cuh"
@@ -68,26 +69,26 @@ DEVICE void store_piece(stored* to, const Piece& piece) {
 }
 #endif
 
-// Activations on the card. The lowest bit of the word says that they are bf16, and not f32; the rest is their address.
+// A pointer to activations. The lowest bit of the word says that they are bf16, and not f32. The rest is their address.
 struct Values {
     unsigned long long word;
 
-    DEVICE bool is_narrow() const { return STORED == BF16 && (word & 1); }
-    DEVICE stored* as_narrow() const { return (stored*)global_pointer(word - 1); }
-    DEVICE float* as_wide() const { return (float*)global_pointer(word); }
+    DEVICE bool is_bf16() const { return STORED == BF16 && (word & 1); }
+    DEVICE stored* as_bf16() const { return (stored*)global_pointer(word - 1); }
+    DEVICE float* as_f32() const { return (float*)global_pointer(word); }
 
-    DEVICE float get(offset at) const { return is_narrow() ? widen(as_narrow()[at]) : as_wide()[at]; }
+    DEVICE float get(offset at) const { return is_bf16() ? widen(as_bf16()[at]) : as_f32()[at]; }
 
     DEVICE void set(offset at, float value) const {
-        if (is_narrow()) as_narrow()[at] = narrow(value);
-        else as_wide()[at] = value;
+        if (is_bf16()) as_bf16()[at] = narrow(value);
+        else as_f32()[at] = value;
     }
 
-    DEVICE bool is_aligned(offset at) const { return ((is_narrow() ? word - 1 + 2 * at : word + 4 * at) & 15) == 0; }
+    DEVICE bool is_aligned(offset at) const { return ((is_bf16() ? word - 1 + 2 * at : word + 4 * at) & 15) == 0; }
 
     // Values past the first `count` read as zero.
     DEVICE Piece get_piece(offset at, int count) const {
-        if (count >= 8 && is_aligned(at)) return is_narrow() ? load_piece(as_narrow() + at) : load_piece(as_wide() + at);
+        if (count >= 8 && is_aligned(at)) return is_bf16() ? load_piece(as_bf16() + at) : load_piece(as_f32() + at);
         Piece piece;
         UNROLL for (int index = 0; index < 8; index++) piece[index] = index < count ? get(at + index) : 0.0f;
         return piece;
@@ -95,7 +96,9 @@ struct Values {
 
     // Writes at most `count` values.
     DEVICE void set_piece(offset at, int count, const Piece& piece) const {
-        if (count >= 8 && is_aligned(at)) return is_narrow() ? store_piece(as_narrow() + at, piece) : store_piece(as_wide() + at, piece);
+        if (count >= 8 && is_aligned(at)) {
+            return is_bf16() ? store_piece(as_bf16() + at, piece) : store_piece(as_f32() + at, piece);
+        }
         UNROLL for (int index = 0; index < 8; index++) {
             if (index < count) set(at + index, piece[index]);
         }
@@ -106,32 +109,33 @@ struct Sum {
     template <typename T> DEVICE T operator()(T a, T b) const { return a + b; }
 };
 
-struct Largest {
+struct Max {
     DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
     DEVICE unsigned long long operator()(unsigned long long a, unsigned long long b) const { return a > b ? a : b; }
 };
 
-// Over each run of `lanes` lanes.
-template <typename Join, typename T> DEVICE T warp_join(T value, int lanes = 32) {
-    UNROLL for (int step = 1; step < lanes; step *= 2) value = Join()(value, __shfl_xor_sync(0xffffffffu, value, step));
+// Reduces over each run of `lanes` lanes. Every lane gets its run's result.
+template <typename Op, typename T> DEVICE T warp_reduce(T value, int lanes = 32) {
+    UNROLL for (int step = 1; step < lanes; step *= 2) value = Op()(value, __shfl_xor_sync(0xffffffffu, value, step));
     return value;
 }
 
-// Every thread gets the result.
-template <typename Join, typename T> DEVICE T block_join(T value) {
+// Reduces over the whole block. Every thread gets the result.
+template <typename Op, typename T> DEVICE T block_reduce(T value) {
     __shared__ T of_warp[32];
-    value = warp_join<Join>(value);
+    value = warp_reduce<Op>(value);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
     value = of_warp[0];
-    for (unsigned warp = 1; warp < blockDim.x / 32; warp++) value = Join()(value, of_warp[warp]);
+    for (unsigned warp = 1; warp < blockDim.x / 32; warp++) value = Op()(value, of_warp[warp]);
     __syncthreads();
     return value;
 }
 
 enum Activation { NO_ACTIVATION, GELU, GELU_TANH, QUICK_GELU, SILU, RELU };
 
-DEVICE float times_sigmoid(float x, float of) { return __fdividef(x, 1.0f + power_of_two(-LOG2_E * of)); }
+// Returns x * sigmoid(y).
+DEVICE float times_sigmoid(float x, float y) { return __fdividef(x, 1.0f + power_of_two(-LOG2_E * y)); }
 
 DEVICE float activate(int activation, float x) {
     switch (activation) {

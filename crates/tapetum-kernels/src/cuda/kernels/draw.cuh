@@ -2,15 +2,18 @@
 //
 // Weights are added up as integers. So no result depends on the order of a sum, and a search always finds its target.
 
+// A mass is a token's weight, or a sum of weights, in fixed point.
 typedef unsigned long long mass;
 
-// The mass of the likeliest token. A vocabulary of 2^23 tokens still fits a sum.
+// The mass of the likeliest token, which is 2^40. A vocabulary of 2^23 tokens still fits a sum.
 constexpr float UNIT_MASS = 1099511627776.0f;
 constexpr unsigned NONE = 0xffffffffu;
-// In place of a token.
-constexpr float NOT_FINITE = -1.0f, ALL_RULED_OUT = -2.0f;
+// A draw that fails writes one of these in place of a token.
+constexpr float NOT_FINITE = -1.0f;
+constexpr float ALL_RULED_OUT = -2.0f;
+constexpr float LARGEST_FLOAT = 3.402823466e38f;
 
-// `Draw` in draw.rs describes these. `biases`, `counts` and `allowed` are places in a list of words.
+// This mirrors `Record` in cuda/draw.rs. `biases`, `counts` and `allowed` are offsets into one list of words.
 struct Draw {
     unsigned row, given_token;
     unsigned biases, bias_count;
@@ -27,7 +30,7 @@ struct Draw {
 
 #define FOR_EACH_TOKEN(vocabulary) _Pragma("unroll 8") FOR_EACH_IN_BLOCK(token, vocabulary)
 
-// Rises with the value, and is the same for both zeros.
+// Maps a float to an integer key that rises with it. Both zeros have the same key.
 DEVICE unsigned ordered(float value) {
     unsigned bits = __float_as_uint(value + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000u;
@@ -35,16 +38,18 @@ DEVICE unsigned ordered(float value) {
 
 DEVICE float from_ordered(unsigned key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
-// A larger word is a likelier token, or among equals an earlier one.
+// A token with its logit, in one word. A larger word is a likelier token, or among equals an earlier one.
 struct Candidate {
     unsigned long long word;
 
-    static DEVICE Candidate of(float logit, unsigned token) { return {(unsigned long long)ordered(logit) << 32 | ~token}; }
+    static DEVICE Candidate of(float logit, unsigned token) {
+        return {(unsigned long long)ordered(logit) << 32 | ~token};
+    }
     DEVICE float logit() const { return from_ordered(word >> 32); }
     DEVICE unsigned token() const { return ~(unsigned)word; }
 };
 
-// A NaN counts as infinite.
+// Finds the likeliest token. A NaN counts as infinite.
 DEVICE Candidate likeliest(const float* logits, int vocabulary) {
     float best = MINUS_INFINITY;
     int best_token = 0;
@@ -53,7 +58,7 @@ DEVICE Candidate likeliest(const float* logits, int vocabulary) {
         if (logit > best) best_token = token;
         best = fmaxf(best, logit);
     }
-    return {block_join<Largest>(Candidate::of(best, best_token).word)};
+    return {block_reduce<Max>(Candidate::of(best, best_token).word)};
 }
 
 // Logits after the temperature, with the filters so far.
@@ -61,9 +66,10 @@ struct Distribution {
     const float* logits;
     float largest, inverse_temperature;
     // The least logit that is kept.
-    float floor = -3.402823466e38f;
-    // For typical-p: how far a kept token's log-weight may be from the mean.
-    float mean = 0.0f, reach = -MINUS_INFINITY;
+    float floor = -LARGEST_FLOAT;
+    // Typical-p keeps a token only if its log-weight is within `reach` of `mean`.
+    float mean = 0.0f;
+    float reach = -MINUS_INFINITY;
 
     DEVICE float log_weight(float logit) const { return (logit - largest) * inverse_temperature; }
     // `reach` is one token's own distance, which must come out the same everywhere. Written as a product and a
@@ -74,9 +80,10 @@ struct Distribution {
     DEVICE mass mass_of(float logit) const { return (mass)(weight(logit) * UNIT_MASS); }
 };
 
-// The first of `count` items at which the running mass passes `left` and `share` of the total together. `left` becomes
-// what is still to be passed within that item. Each round, the warps weigh one part each of what is still open.
-template <typename MassOf> DEVICE int search(int count, MassOf mass_of, double share, mass& left) {
+// Returns the first of `count` items at which the cumulative mass passes a target, which is `remaining` plus `share` of
+// the total. Afterwards `remaining` is what is left of the target within that item. In each round, every warp sums one
+// part of the range, and the range narrows to the part that holds the target.
+template <typename MassOf> DEVICE int search(int count, MassOf mass_of, double share, mass& remaining) {
     __shared__ mass of_warp[32];
     const int warps = blockDim.x / 32;
     int first = 0;
@@ -85,15 +92,17 @@ template <typename MassOf> DEVICE int search(int count, MassOf mass_of, double s
         const int own_first = first + threadIdx.x / 32 * part;
         const int own_end = min(own_first + part, end);
         mass sum = 0;
-        _Pragma("unroll 8") for (int item = own_first + threadIdx.x % 32; item < own_end; item += 32) sum += mass_of(item);
-        sum = warp_join<Sum>(sum);
+        _Pragma("unroll 8") for (int item = own_first + threadIdx.x % 32; item < own_end; item += 32) {
+            sum += mass_of(item);
+        }
+        sum = warp_reduce<Sum>(sum);
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
         __syncthreads();
         mass total = 0;
         for (int warp = 0; warp < warps; warp++) total += of_warp[warp];
-        left = min(left + (mass)(share * total), total - 1);
-        for (int warp = 0; warp + 1 < warps && of_warp[warp] <= left; warp++) {
-            left -= of_warp[warp];
+        remaining = min(remaining + (mass)(share * total), total - 1);
+        for (int warp = 0; warp + 1 < warps && of_warp[warp] <= remaining; warp++) {
+            remaining -= of_warp[warp];
             first += part;
         }
         end = min(first + part, end);
@@ -113,10 +122,11 @@ struct Bin {
     }
 };
 
-// The key at which the running mass, in the order of rising keys, passes `left` and `share` of the total together.
-// It is found twelve bits at a time, from the top.
+// Radix selection: returns the key at which the cumulative mass, in the order of rising keys, passes `remaining` plus
+// `share` of the total. The key is found twelve bits at a time, from the top.
 template <typename KeyOf, typename MassOf>
-DEVICE unsigned select_key(Bin* bins, const float* logits, int vocabulary, KeyOf key_of, MassOf mass_of, double share, mass left) {
+DEVICE unsigned select_key(Bin* bins, const float* logits, int vocabulary, KeyOf key_of, MassOf mass_of, double share,
+                           mass remaining) {
     unsigned found = 0;
     _Pragma("unroll 1") for (int open_bits = 32; open_bits > 0; share = 0.0) {
         const unsigned known = (unsigned)(~0ull << open_bits);
@@ -139,24 +149,26 @@ DEVICE unsigned select_key(Bin* bins, const float* logits, int vocabulary, KeyOf
         }
         __syncthreads();
         auto mass_of_bin = [&](int bin) { return (mass)bins[bin].high << 32 | bins[bin].low; };
-        found |= (unsigned)search(1 << bits, mass_of_bin, share, left) << open_bits;
+        found |= (unsigned)search(1 << bits, mass_of_bin, share, remaining) << open_bits;
     }
     return found;
 }
 
-// Top-k, top-p, min-p and typical-p, in that order. Tokens that tie stay together.
+// Applies top-k, top-p, min-p and typical-p, in that order. Tokens that tie are kept or dropped together.
 DEVICE void apply_filters(const Draw& draw, int vocabulary, Distribution& kept) {
     __shared__ Bin bins[1 << 12];
-    // A share is to be reached, and a search passes its target.
+    // A filter needs only to reach its share, but a search must pass its target, so the share is lowered a little.
     constexpr double JUST_UNDER = 1.0 - 1e-15;
     auto falling = [](float logit) { return ~ordered(logit); };
     auto by_weight = [&](float logit) { return kept.mass_of(logit); };
     if (draw.top_k > 0 && draw.top_k < (unsigned)vocabulary) {
         auto by_count = [&](float logit) { return (mass)kept.keeps(logit); };
-        kept.floor = from_ordered(~select_key(bins, kept.logits, vocabulary, falling, by_count, 0.0, draw.top_k - 1));
+        unsigned key = select_key(bins, kept.logits, vocabulary, falling, by_count, 0.0, draw.top_k - 1);
+        kept.floor = from_ordered(~key);
     }
     if (draw.top_p < 1.0f) {
-        kept.floor = from_ordered(~select_key(bins, kept.logits, vocabulary, falling, by_weight, draw.top_p * JUST_UNDER, 0));
+        unsigned key = select_key(bins, kept.logits, vocabulary, falling, by_weight, draw.top_p * JUST_UNDER, 0);
+        kept.floor = from_ordered(~key);
     }
     if (draw.min_p > 0.0f) kept.floor = fmaxf(kept.floor, kept.largest + draw.temperature * logf(draw.min_p));
     if (draw.typical_p < 1.0f) {
@@ -167,9 +179,10 @@ DEVICE void apply_filters(const Draw& draw, int vocabulary, Distribution& kept) 
             total += weight;
             moment += weight > 0.0f ? weight * kept.log_weight(kept.logits[token]) : 0.0f;
         }
-        kept.mean = block_join<Sum>((double)moment) / block_join<Sum>((double)total);
+        kept.mean = block_reduce<Sum>((double)moment) / block_reduce<Sum>((double)total);
         auto nearest = [&](float logit) { return ordered(kept.distance(logit)); };
-        kept.reach = from_ordered(select_key(bins, kept.logits, vocabulary, nearest, by_weight, draw.typical_p * JUST_UNDER, 0));
+        unsigned key = select_key(bins, kept.logits, vocabulary, nearest, by_weight, draw.typical_p * JUST_UNDER, 0);
+        kept.reach = from_ordered(key);
     }
 }
 
@@ -189,13 +202,14 @@ DEVICE void apply_edits(const Draw& draw, const unsigned* lists, const float* lo
     FOR_EACH_IN_BLOCK(index, draw.count_count) {
         const unsigned* entry = lists + draw.counts + 2 * index;
         float logit = edited[entry[0]];
-        logit = logit < 0.0f ? logit * draw.repetition_penalty : fminf(logit / draw.repetition_penalty, 3.402823466e38f);
+        logit = logit < 0.0f ? logit * draw.repetition_penalty : fminf(logit / draw.repetition_penalty, LARGEST_FLOAT);
         edited[entry[0]] = logit - (draw.frequency_penalty * entry[1] + (entry[1] > 0 ? draw.presence_penalty : 0.0f));
     }
     __syncthreads();
 }
 
-// Writes the token's log-probability, its rank, the number of likeliest tokens that follow, and each with its own.
+// Writes the token's log-probability, its rank, a count, and that many of the likeliest tokens with their
+// log-probabilities.
 DEVICE void write_score(const Distribution& kept, int vocabulary, unsigned drawn, unsigned top, float* out) {
     const float own = kept.logits[drawn];
     float total = 0.0f;
@@ -206,13 +220,13 @@ DEVICE void write_score(const Distribution& kept, int vocabulary, unsigned drawn
         float logit = kept.logits[token];
         total += kept.weight(logit);
         ahead += kept.keeps(logit) && logit > own;
-        if (kept.keeps(logit)) best = Largest()(best, Candidate::of(logit, token).word);
+        if (kept.keeps(logit)) best = Max()(best, Candidate::of(logit, token).word);
     }
-    const float log_total = logf(block_join<Sum>((double)total));
-    ahead = block_join<Sum>(ahead);
+    const float log_total = logf(block_reduce<Sum>((double)total));
+    ahead = block_reduce<Sum>(ahead);
     unsigned count = 0;
     for (; count < top; count++) {
-        const Candidate next = {block_join<Largest>(best)};
+        const Candidate next = {block_reduce<Max>(best)};
         if (next.word == 0) break;
         if (threadIdx.x == 0) out[3 + 2 * count] = next.token();
         if (threadIdx.x == 0) out[4 + 2 * count] = kept.log_weight(next.logit()) - log_total;
@@ -222,9 +236,9 @@ DEVICE void write_score(const Distribution& kept, int vocabulary, unsigned drawn
         unsigned long long following = 0;
         for (int token = owner + threadIdx.x % 32 * blockDim.x; token < vocabulary; token += 32 * blockDim.x) {
             unsigned long long word = Candidate::of(kept.logits[token], token).word;
-            if (kept.keeps(kept.logits[token]) && word < next.word) following = Largest()(following, word);
+            if (kept.keeps(kept.logits[token]) && word < next.word) following = Max()(following, word);
         }
-        following = warp_join<Largest>(following);
+        following = warp_reduce<Max>(following);
         if (threadIdx.x == owner) best = following;
     }
     if (threadIdx.x != 0) return;
@@ -263,8 +277,8 @@ KERNEL(1024) draw_tokens(const float* logits, int vocabulary, const Draw* draws,
         kept.inverse_temperature = 1.0f / draw.temperature;
         apply_filters(draw, vocabulary, kept);
         const double uniform = (draw.uniform_high + draw.uniform_low / 4294967296.0) / 4294967296.0;
-        mass left = 0;
-        token = search(vocabulary, [&](int item) { return kept.mass_of(kept.logits[item]); }, uniform, left);
+        mass remaining = 0;
+        token = search(vocabulary, [&](int item) { return kept.mass_of(kept.logits[item]); }, uniform, remaining);
     }
     if (threadIdx.x == 0) out[0] = token;
     if (threadIdx.x == 0 && drawn) drawn[blockIdx.x] = token;

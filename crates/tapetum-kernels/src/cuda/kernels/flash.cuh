@@ -1,29 +1,35 @@
 // Flash attention on the tensor cores, for heads that are padded to HEAD columns: the running softmax of one warp, and
 // the kernel in which four warps share blocks of keys.
 
-// A warp's 16 slots. A lane has two of them, eight apart, in the fragments of ptx.cuh.
+// The running softmax of a warp's 16 slots. A lane has two of them, eight apart, in the fragments of ptx.cuh.
 struct Slots {
     unsigned query[HEAD / 16][4];
+    // The range of tokens that each slot sees.
     int sees_from[2], sees_until[2];
     float sums[HEAD / 8][4];
     // The largest scaled score so far, and this lane's part of the total weight.
     float largest[2], total[2];
 
+    // The index in the tile of one of this lane's two slots, and the first of its two columns in a part of eight.
     static DEVICE int own(int first_own, int half) { return first_own + threadIdx.x % 32 / 4 + 8 * half; }
     static DEVICE int column(int part) { return 8 * part + threadIdx.x % 4 * 2; }
 
     // Whether a head's pairs of columns can be moved as words.
-    static DEVICE bool has_pairs(Values matrix, int stride, int size) { return (matrix.word & 3) == 1 && STORED == BF16 && (stride | size) % 2 == 0; }
+    static DEVICE bool has_pairs(Values matrix, int stride, int size) {
+        return (matrix.word & 3) == 1 && STORED == BF16 && (stride | size) % 2 == 0;
+    }
 
     // A slot past the tile's end repeats its last one, and is never written.
-    DEVICE Slots(const Tile& tile, int first_own, Values queries, int stride, const uint2* visible, int group, int size) : sums{}, total{} {
+    DEVICE Slots(const Tile& tile, int first_own, Values queries, int stride, const uint2* visible, int group, int size)
+        : sums{}, total{} {
         UNROLL for (int half = 0; half < 2; half++) {
             int slot = min(own(first_own, half), tile.slots - 1);
             int row = tile.row(slot, group);
             offset first = (offset)row * stride + tile.head(slot, group) * size;
             if (has_pairs(queries, stride, size)) {
                 UNROLL for (int part = 0; part < HEAD / 8; part++) {
-                    query[part / 2][part % 2 * 2 + half] = column(part) < size ? *(const unsigned*)(queries.as_narrow() + first + column(part)) : 0;
+                    query[part / 2][part % 2 * 2 + half] =
+                        column(part) < size ? *(const unsigned*)(queries.as_bf16() + first + column(part)) : 0;
                 }
             } else {
                 UNROLL for (int part = 0; part < HEAD / 8; part++) {
@@ -39,7 +45,8 @@ struct Slots {
         }
     }
 
-    // Turns the scores of the tokens from `start` on into weights, and gives the factors by which the sums must fade.
+    // Turns the scores of the tokens from `start` on into weights. `fades` gets the factors that rescale the sums so
+    // far to each slot's new maximum.
     template <int TILES> DEVICE void weigh(float (&scores)[TILES][4], int start, float scale, float (&fades)[2]) {
         if (start < max(sees_from[0], sees_from[1]) || start + 8 * TILES > min(sees_until[0], sees_until[1])) {
             UNROLL for (int index = 0; index < 4 * TILES; index++) {
@@ -55,7 +62,7 @@ struct Slots {
                 even = fmaxf(even, scores[tile][2 * half]);
                 odd = fmaxf(odd, scores[tile][2 * half + 1]);
             }
-            float next = fmaxf(largest[half], warp_join<Largest>(fmaxf(even, odd), 4) * scale);
+            float next = fmaxf(largest[half], warp_reduce<Max>(fmaxf(even, odd), 4) * scale);
             fades[half] = power_of_two(largest[half] - next);
             largest[half] = next;
         }
@@ -69,16 +76,22 @@ struct Slots {
         }
     }
 
-    // Fades the sums, and rounds the weights to the first operand of their product with the values.
-    template <int TILES> DEVICE void prepare_product(const float (&weights)[TILES][4], const float (&fades)[2], unsigned (&rounded)[TILES / 2][4]) {
+    // Rescales the sums, and rounds the weights to the first operand of their product with the values.
+    template <int TILES>
+    DEVICE void prepare_product(const float (&weights)[TILES][4], const float (&fades)[2],
+                                unsigned (&rounded)[TILES / 2][4]) {
         UNROLL for (int index = 0; index < HEAD / 2; index++) sums[index / 4][index % 4] *= fades[index / 2 % 2];
         UNROLL for (int pair = 0; pair < 2 * TILES; pair++) {
-            rounded[pair / 4][pair % 4] = narrow_pair(weights[pair / 2][pair % 2 * 2], weights[pair / 2][pair % 2 * 2 + 1]);
+            float low = weights[pair / 2][pair % 2 * 2];
+            float high = weights[pair / 2][pair % 2 * 2 + 1];
+            rounded[pair / 4][pair % 4] = narrow_pair(low, high);
         }
     }
 
-    // `keys` holds `16 * RUNS` tokens in shared memory, in the order of a page.
-    template <int RUNS> DEVICE void take_keys(const stored* keys, int start, float scale, unsigned (&weights)[RUNS][4]) {
+    // Scores some keys, and gives their weights. `keys` holds `16 * RUNS` tokens in shared memory, in the order of a
+    // page.
+    template <int RUNS>
+    DEVICE void take_keys(const stored* keys, int start, float scale, unsigned (&weights)[RUNS][4]) {
         const int lane = threadIdx.x % 32;
         keys += place_in_page(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8, HEAD);
         float scores[2 * RUNS][4] = {};
@@ -95,6 +108,7 @@ struct Slots {
         prepare_product(scores, fades, weights);
     }
 
+    // Adds the weighted values of those tokens to the sums.
     template <int RUNS> DEVICE void take_values(const stored* values, const unsigned (&weights)[RUNS][4]) {
         const int lane = threadIdx.x % 32;
         values += place_in_page(lane % 16, lane / 16 * 8, HEAD);
@@ -108,16 +122,17 @@ struct Slots {
         }
     }
 
+    // Divides the sums by the total weight, and writes them to `out`.
     DEVICE void write(const Tile& tile, int first_own, int group, int size, Values out, int stride) {
         UNROLL for (int half = 0; half < 2; half++) {
-            float inverse = 1.0f / warp_join<Sum>(total[half], 4);
+            float inverse = 1.0f / warp_reduce<Sum>(total[half], 4);
             int slot = own(first_own, half);
             int count = slot < tile.slots ? size : 0;
             offset first = (offset)tile.row(slot, group) * stride + tile.head(slot, group) * size;
             if (has_pairs(out, stride, size)) {
                 UNROLL for (int part = 0; part < HEAD / 8; part++) {
                     unsigned pair = narrow_pair(sums[part][2 * half] * inverse, sums[part][2 * half + 1] * inverse);
-                    if (column(part) < count) *(unsigned*)(out.as_narrow() + first + column(part)) = pair;
+                    if (column(part) < count) *(unsigned*)(out.as_bf16() + first + column(part)) = pair;
                 }
             } else {
                 UNROLL for (int index = 0; index < HEAD / 4; index++) {
@@ -131,15 +146,19 @@ struct Slots {
 
 // Starts to copy the keys or the values of TOKENS tokens from `start` on, which lie in one page. THREADS threads take
 // part. Places outside the tile's tokens may hold anything, NaN too, so they are read as zeros.
-template <int TOKENS, int THREADS> DEVICE void fetch_tokens(stored* to, const stored* page, const Tile& tile, int start) {
+template <int TOKENS, int THREADS>
+DEVICE void fetch_tokens(stored* to, const stored* page, const Tile& tile, int start) {
     page += start % PAGE * HEAD;
     UNROLL for (int first = 0; first < TOKENS * HEAD / 8; first += THREADS) {
         int piece = first + threadIdx.x % THREADS;
-        if (piece < TOKENS * HEAD / 8) copy_ahead(to + 8 * piece, page + 8 * piece, tile.has(start + piece / HEAD * 8 + piece % 8));
+        if (piece < TOKENS * HEAD / 8) {
+            copy_ahead(to + 8 * piece, page + 8 * piece, tile.has(start + piece / HEAD * 8 + piece % 8));
+        }
     }
 }
 
-// A tile has up to 64 slots.
+// A tile has up to 64 slots, 16 for each warp. Copying the values overlaps scoring the keys, and copying the next keys
+// overlaps summing the values.
 KERNEL(128) attend_flash(ATTENTION) {
     // The widest heads leave few registers for scores.
     constexpr int KEYS = HEAD > 128 ? 16 : 64;

@@ -1,16 +1,17 @@
-// Attention for tiles of up to 16 slots, as in decode, where the time goes to reading the cache.
-//
-// The tile's tokens are dealt out in runs of 16 to all the warps of its `gridDim.z` blocks, or *shares*, and no warp
-// waits for another until the end. With several shares, each leaves a partial result for `join_shares`.
+// Attention for tiles of up to 16 slots, as in decode, where the time goes to reading the cache. As in flash decoding,
+// the tile's tokens are split among `gridDim.z` blocks, each of which has one *share*. They are dealt out in runs of 16
+// to all the warps of those blocks, and no warp waits for another until the end. With several shares, each leaves a
+// partial result for `join_shares`.
 
 constexpr int DECODE_WARPS = HEAD > 128 ? 2 : 4;
 
-// What some of the tokens give for one slot.
+// One slot's running softmax over some of the tokens.
 struct Partial {
     float sums[HEAD];
     float largest, total;
 };
 
+// One column's running softmax over several partial results.
 struct Joined {
     float sum, largest, total;
 };
@@ -23,7 +24,9 @@ DEVICE Joined join_partials(const Partial* partials, int count, int stride, int 
         float largest = fmaxf(joined.largest, partial.largest);
         float fade = power_of_two(joined.largest - largest);
         float weight = power_of_two(partial.largest - largest);
-        joined = {joined.sum * fade + partial.sums[column] * weight, largest, joined.total * fade + partial.total * weight};
+        float sum = joined.sum * fade + partial.sums[column] * weight;
+        float total = joined.total * fade + partial.total * weight;
+        joined = {sum, largest, total};
     }
     return joined;
 }
@@ -43,7 +46,9 @@ KERNEL(32 * DECODE_WARPS, HEAD > 128 ? 2 : 3) attend_decode(ATTENTION, Partial* 
     const int stride = 16 * DECODE_WARPS * gridDim.z;
     stored* keys = memory.runs[warp][0];
     stored* values = memory.runs[warp][1];
-    auto page_of = [&](int start) { return pages + keys_of_head(tile.page(tables, start), page_stride, blockIdx.y, HEAD); };
+    auto page_of = [&](int start) {
+        return pages + keys_of_head(tile.page(tables, start), page_stride, blockIdx.y, HEAD);
+    };
     auto fetch = [&](stored* to, const stored* page, int start) {
         if (start < tile.end_token) fetch_tokens<16, 32>(to, page, tile, start);
         commit_copies();
@@ -69,10 +74,11 @@ KERNEL(32 * DECODE_WARPS, HEAD > 128 ? 2 : 3) attend_decode(ATTENTION, Partial* 
         fetch(values, page + PAGE * HEAD, start + stride);
     }
 
+    // The warps' results are joined in shared memory, which the keys and values no longer need.
     __syncthreads();
     UNROLL for (int half = 0; half < 2; half++) {
         Partial& partial = memory.of_warps[warp][Slots::own(0, half)];
-        partial.total = warp_join<Sum>(slots.total[half], 4);
+        partial.total = warp_reduce<Sum>(slots.total[half], 4);
         partial.largest = slots.largest[half];
         UNROLL for (int index = 0; index < HEAD / 4; index++) {
             partial.sums[Slots::column(index / 2) + index % 2] = slots.sums[index / 2][2 * half + index % 2];
@@ -91,17 +97,20 @@ KERNEL(32 * DECODE_WARPS, HEAD > 128 ? 2 : 3) attend_decode(ATTENTION, Partial* 
             if (column == 0) share.largest = joined.largest;
             if (column == 0) share.total = joined.total;
         } else if (column < size) {
-            out.set((offset)tile.row(own, group) * out_stride + tile.head(own, group) * size + column, joined.sum / joined.total);
+            offset at = (offset)tile.row(own, group) * out_stride + tile.head(own, group) * size + column;
+            out.set(at, joined.sum / joined.total);
         }
     }
 }
 
 // Block z is a slot of the tile, and a thread has a column.
-KERNEL(256) join_shares(Partial* partials, int shares, const Tile* tiles, int group, int size, Values out, int out_stride) {
+KERNEL(256) join_shares(Partial* partials, int shares, const Tile* tiles, int group, int size, Values out,
+                        int out_stride) {
     const Tile tile = tiles[blockIdx.x];
     const int own = blockIdx.z;
     const int column = threadIdx.x;
     if (own >= tile.slots || column >= size) return;
     Joined joined = join_partials(shares_of(partials, own, shares), shares, 1, column);
-    out.set((offset)tile.row(own, group) * out_stride + tile.head(own, group) * size + column, joined.sum / joined.total);
+    offset at = (offset)tile.row(own, group) * out_stride + tile.head(own, group) * size + column;
+    out.set(at, joined.sum / joined.total);
 }

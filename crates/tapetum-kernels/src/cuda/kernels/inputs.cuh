@@ -13,7 +13,9 @@ KERNEL(256) cut_patches(const void* pixels, int pixel_width, unsigned first_row,
     FOR_EACH_IN_BLOCK(index, area) {
         for (int channel = 0; channel < 3; channel++) {
             offset at = (corner + (offset)(index / side) * pixel_width + index % side) * 3 + channel;
-            float value = is_blank ? 0.0f : levels ? levels[256 * channel + ((const unsigned char*)pixels)[at]] : ((const float*)pixels)[at];
+            float value = is_blank ? 0.0f
+                          : levels ? levels[256 * channel + ((const unsigned char*)pixels)[at]]
+                                   : ((const float*)pixels)[at];
             offset first_frame = ((offset)blockIdx.x * 3 + channel) * frames;
             for (int frame = 0; frame < frames; frame++) out.set((first_frame + frame) * area + index, value);
         }
@@ -32,7 +34,8 @@ struct Position {
 };
 
 // Block x is a row, which gets its cosines and then its sines.
-KERNEL(256) compute_angles(const Position* positions, const Frequency* frequencies, int pairs, float amplitude, Values out) {
+KERNEL(256) compute_angles(const Position* positions, const Frequency* frequencies, int pairs, float amplitude,
+                           Values out) {
     const Position* position = positions + blockIdx.x;
     FOR_EACH_IN_BLOCK(pair, pairs) {
         Frequency frequency = frequencies[position->set * pairs + pair];

@@ -13,7 +13,7 @@ KERNEL(512) round_inputs(Values in, int width, const unsigned* order, int terms,
             Piece piece = in.get_piece(first + column, width - column);
             UNROLL for (int index = 0; index < 8; index++) largest = fmaxf(largest, fabsf(piece[index]));
         }
-        float power = __uint_as_float(__float_as_uint(block_join<Largest>(largest)) & 0x7f800000u);
+        float power = __uint_as_float(__float_as_uint(block_reduce<Max>(largest)) & 0x7f800000u);
         factor = fmaxf(power / 16384.0f, 1.0f);
         if (threadIdx.x == 0) factors[blockIdx.x] = factor;
     }
@@ -33,12 +33,13 @@ KERNEL(512) round_inputs(Values in, int width, const unsigned* order, int terms,
     }
 }
 
-// What becomes of a product's sums: `out (+)= activation(sum * factor + bias)`. A gated layer has twice `outputs` sums,
-// the gates first, and multiplies each activated gate by its partner. `factors` and `bias` may be null.
-#define ENDING const float *factors, Values bias, int outputs, int gated, int activation, int add, Values out
+// The arguments of a product's epilogue, which computes `out (+)= activation(sum * factor + bias)`. A gated layer has
+// twice `outputs` sums, the gates first, and multiplies each activated gate by its partner. `factors` and `bias` may be
+// null.
+#define EPILOGUE const float *factors, Values bias, int outputs, int gated, int activation, int add, Values out
 
 // Block x is a row, and a thread has one piece of it. `sums` may be `out`.
-KERNEL(128) finish_product(Values sums, ENDING) {
+KERNEL(128) finish_product(Values sums, EPILOGUE) {
     const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
     const int count = outputs - column;
     if (count <= 0) return;
@@ -77,10 +78,11 @@ DEVICE void multiply_by_warp(Weights weights_at, const stored* inputs, int rows,
             UNROLL for (int index = 0; index < 8; index++) sums[row] += weights[index] * piece[index];
         }
     }
-    UNROLL for (int row = 0; row < 4; row++) sums[row] = warp_join<Sum>(sums[row]);
+    UNROLL for (int row = 0; row < 4; row++) sums[row] = warp_reduce<Sum>(sums[row]);
 }
 
-// Slow, and only for a product that cuBLASLt has no algorithm for. Block x has four rows, and a warp has an output.
+// This slow kernel is only for a product that cuBLASLt has no algorithm for. Block x has four rows, and a warp has an
+// output.
 KERNEL(128) multiply_plain(const stored* weights, const stored* inputs, int rows, int terms, int outputs, Values bias,
                            int add, Values out, int out_stride) {
     const int first_row = blockIdx.x * 4;
@@ -99,14 +101,16 @@ KERNEL(128) multiply_plain(const stored* weights, const stored* inputs, int rows
 #if STORED != F32
 
 constexpr int STREAMING_WARPS = 8;
-// A warp has the weights of this many of its turns on their way.
+// The number of turns for which a warp loads its weights ahead.
 constexpr int STEPS_AHEAD = 2;
 
-// For up to `8 * TILES` rows, which wait on memory. A block streams 16 rows of weights from memory straight into the
-// tensor cores' first operand: 16 outputs, or 8 gates and their partners. Its warps take turns of 64 terms.
+// Multiplies up to `8 * TILES` rows, a product that is bound by memory. A block streams 16 rows of weights from memory
+// straight into the tensor cores' first operand: 16 outputs, or 8 gates and their partners. Its warps take turns of 64
+// terms.
 //
 // The order of a sum's terms is free, so a lane takes 16 neighbouring bytes of the weights and of the inputs alike.
-template <int TILES> DEVICE void multiply_streaming(const stored* weights, const stored* inputs, int rows, int terms, ENDING) {
+template <int TILES>
+DEVICE void multiply_streaming(const stored* weights, const stored* inputs, int rows, int terms, EPILOGUE) {
     __shared__ float4 partial_sums[STREAMING_WARPS][TILES][32];
     constexpr int STRIDE = 64 * STREAMING_WARPS;
     const int warp = threadIdx.x / 32;
@@ -146,7 +150,9 @@ template <int TILES> DEVICE void multiply_streaming(const stored* weights, const
             load_weights(step, term + STEPS_AHEAD * STRIDE);
         }
     }
-    UNROLL for (int tile = 0; tile < TILES; tile++) partial_sums[warp][tile][lane] = {sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]};
+    UNROLL for (int tile = 0; tile < TILES; tile++) {
+        partial_sums[warp][tile][lane] = {sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]};
+    }
     __syncthreads();
 
     // A fragment has two rows of inputs for each lane. Each of a tile's two warps finishes one of them.
@@ -165,15 +171,19 @@ template <int TILES> DEVICE void multiply_streaming(const stored* weights, const
     const offset first = (offset)row * outputs;
     const float upper_before = add ? out.get(first + min(upper_output, outputs - 1)) : 0.0f;
     const float lower_before = add ? out.get(first + min(lower_output, outputs - 1)) : 0.0f;
-    if (upper_output < outputs) out.set(first + upper_output, upper_before + (gated ? upper_sum * lower_sum : upper_sum));
+    if (upper_output < outputs) {
+        out.set(first + upper_output, upper_before + (gated ? upper_sum * lower_sum : upper_sum));
+    }
     if (lower_output < outputs && !gated) out.set(first + lower_output, lower_before + activate(activation, lower_sum));
 }
 
-KERNEL(32 * STREAMING_WARPS) multiply_8_rows(const stored* weights, const stored* inputs, int rows, int terms, ENDING) {
+KERNEL(32 * STREAMING_WARPS) multiply_8_rows(const stored* weights, const stored* inputs, int rows, int terms,
+                                             EPILOGUE) {
     multiply_streaming<1>(weights, inputs, rows, terms, factors, bias, outputs, gated, activation, add, out);
 }
 
-KERNEL(32 * STREAMING_WARPS) multiply_16_rows(const stored* weights, const stored* inputs, int rows, int terms, ENDING) {
+KERNEL(32 * STREAMING_WARPS) multiply_16_rows(const stored* weights, const stored* inputs, int rows, int terms,
+                                              EPILOGUE) {
     multiply_streaming<2>(weights, inputs, rows, terms, factors, bias, outputs, gated, activation, add, out);
 }
 

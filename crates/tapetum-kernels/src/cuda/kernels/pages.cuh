@@ -9,10 +9,15 @@
 
 constexpr int PAGE = 32;
 
-// Among consecutive tokens' keys or values.
-DEVICE int place_in_page(int token, int column, int padded) { return token / 8 * 8 * padded + column / 8 * 64 + token % 8 * 8 + column % 8; }
+// The offset of one value among the keys, or the values, of consecutive tokens.
+DEVICE int place_in_page(int token, int column, int padded) {
+    return token / 8 * 8 * padded + column / 8 * 64 + token % 8 * 8 + column % 8;
+}
 
-DEVICE offset keys_of_head(unsigned page, offset page_stride, int head, int padded) { return page * page_stride + head * 2 * PAGE * padded; }
+// The offset of one head's keys in a page. Its values follow them.
+DEVICE offset keys_of_head(unsigned page, offset page_stride, int head, int padded) {
+    return page * page_stride + head * 2 * PAGE * padded;
+}
 
 // Block x works on one tile, for key head y.
 struct Tile {
@@ -34,7 +39,8 @@ struct Tile {
     DEVICE int head(int own, int group) const { return blockIdx.y * group + (first_slot + own) % group; }
 };
 
-// Without `visible` every slot sees all of its tile's tokens. `scale` includes log2(e).
+// The arguments of every attention kernel. Without `visible` every slot sees all of its tile's tokens. `scale` includes
+// log2(e).
 #define ATTENTION                                                                                                      \
     Values queries, int query_stride, const stored *pages, offset page_stride, const Tile *tiles,                      \
         const unsigned *tables, const uint2 *visible, int group, int size, float scale, Values out, int out_stride

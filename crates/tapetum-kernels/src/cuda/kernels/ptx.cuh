@@ -57,7 +57,7 @@ DEVICE void* global_pointer(unsigned long long address) { return __cvta_global_t
 
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
-// Four 8 x 8 matrices. Lane `8 j + r` names row r of matrix j, and register j gets that matrix's [g][2t] and its
+// Loads four 8 x 8 matrices. Lane `8 j + r` names row r of matrix j, and register j gets that matrix's [g][2t] and its
 // neighbour.
 DEVICE void load_tiles(unsigned (&out)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -66,7 +66,7 @@ DEVICE void load_tiles(unsigned (&out)[4], const void* row) {
                  : "memory");
 }
 
-// The same, but for [2t][g] and the value below it.
+// Like `load_tiles`, but register j gets [2t][g] and the value below it.
 DEVICE void load_tiles_transposed(unsigned (&out)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])

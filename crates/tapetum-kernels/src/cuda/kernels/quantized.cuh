@@ -2,7 +2,8 @@
 
 enum Code { INT4, INT8, FP8 };
 
-// Row-major codes. Each run of `8 << block_shift` of them has a factor and a zero.
+// The arguments that describe quantized weights. The codes are row-major, and each run of `8 << block_shift` of them
+// has a factor and a zero.
 #define QUANTIZED const unsigned* codes, const float2* scales, int code, int block_shift, int terms
 #define QUANTIZED_ARGUMENTS codes, scales, code, block_shift, terms
 
@@ -13,7 +14,8 @@ DEVICE Piece unpack(QUANTIZED, unsigned row, int first_term) {
     uint2 words = code == INT4 ? uint2{codes[at], 0} : ((const uint2*)codes)[at];
     Piece weights;
     UNROLL for (int term = 0; term < 8; term++) {
-        unsigned bits = code == INT4 ? words.x >> 4 * term & 15 : (term < 4 ? words.x : words.y) >> 8 * (term % 4) & 255;
+        unsigned bits = code == INT4 ? words.x >> 4 * term & 15
+                                     : (term < 4 ? words.x : words.y) >> 8 * (term % 4) & 255;
         // An E4M3 code is the top of an f16 that is 256 times too small. An integer is the bottom of an f32 from 2^23
         // up.
         float value = code == FP8 ? 256.0f * widen_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7)
@@ -25,7 +27,10 @@ DEVICE Piece unpack(QUANTIZED, unsigned row, int first_term) {
 
 // Unpacks a slab of rows for cuBLASLt.
 KERNEL(256) unpack_slab(QUANTIZED, int first_row, stored* slab) {
-    FOR_EACH_PIECE(term, terms) store_piece(slab + (offset)blockIdx.x * terms + term, unpack(QUANTIZED_ARGUMENTS, first_row + blockIdx.x, term));
+    FOR_EACH_PIECE(term, terms) {
+        stored* to = slab + (offset)blockIdx.x * terms + term;
+        store_piece(to, unpack(QUANTIZED_ARGUMENTS, first_row + blockIdx.x, term));
+    }
 }
 
 KERNEL(512) look_up_quantized(QUANTIZED, const unsigned* order, const unsigned* rows, const unsigned* drawn, int width,
@@ -40,8 +45,9 @@ KERNEL(512) look_up_quantized(QUANTIZED, const unsigned* order, const unsigned* 
     }
 }
 
-// For few rows, which wait on memory: a warp streams one output's codes past four rows of inputs.
-KERNEL(128) multiply_quantized(QUANTIZED, const stored* inputs, int rows, int outputs, Values bias, int add, Values out) {
+// Multiplies few rows, a product that is bound by memory. A warp streams one output's codes past four rows of inputs.
+KERNEL(128) multiply_quantized(QUANTIZED, const stored* inputs, int rows, int outputs, Values bias, int add,
+                               Values out) {
     const int output = blockIdx.x * 4 + threadIdx.x / 32;
     const int first_row = blockIdx.y * 4;
     if (output >= outputs) return;

@@ -32,10 +32,13 @@ KERNEL(512) blend_rows(Values table, const Tap* taps, int count, int width, Valu
     }
 }
 
-// This block's token. With `drawn`, `rows` holds places among the tokens that `draw_tokens` has left there.
-DEVICE unsigned token_to_look_up(const unsigned* rows, const unsigned* drawn) { return drawn ? drawn[rows[blockIdx.x]] : rows[blockIdx.x]; }
+// This block's token. With `drawn`, `rows` holds indices into the tokens that `draw_tokens` has left there.
+DEVICE unsigned token_to_look_up(const unsigned* rows, const unsigned* drawn) {
+    return drawn ? drawn[rows[blockIdx.x]] : rows[blockIdx.x];
+}
 
-KERNEL(512) look_up(const stored* table, int stride, const unsigned* rows, const unsigned* drawn, int width, float scale, Values out) {
+KERNEL(512) look_up(const stored* table, int stride, const unsigned* rows, const unsigned* drawn, int width,
+                    float scale, Values out) {
     table += (offset)token_to_look_up(rows, drawn) * stride;
     FOR_EACH_PIECE(column, width) {
         Piece piece = load_piece(table + column);
@@ -52,7 +55,9 @@ KERNEL(1024) normalize(Values in, int stride, int size, int centred, float epsil
     const int weights = blockIdx.y % weight_rows * size;
     const int own_column = 8 * threadIdx.x;
     const Piece own = in.get_piece(first + own_column, size - own_column);
-    auto piece_at = [&](int column) { return column == own_column ? own : in.get_piece(first + column, size - column); };
+    auto piece_at = [&](int column) {
+        return column == own_column ? own : in.get_piece(first + column, size - column);
+    };
 
     float mean = 0.0f;
     if (centred) {
@@ -60,7 +65,7 @@ KERNEL(1024) normalize(Values in, int stride, int size, int centred, float epsil
             Piece piece = piece_at(column);
             UNROLL for (int index = 0; index < 8; index++) mean += piece[index];
         }
-        mean = block_join<Sum>(mean) / size;
+        mean = block_reduce<Sum>(mean) / size;
     }
     float squares = 0.0f;
     FOR_EACH_PIECE(column, size) {
@@ -69,13 +74,15 @@ KERNEL(1024) normalize(Values in, int stride, int size, int centred, float epsil
             if (column + index < size) squares += (piece[index] - mean) * (piece[index] - mean);
         }
     }
-    const float factor = 1.0f / sqrtf(block_join<Sum>(squares) / size + epsilon);
+    const float factor = 1.0f / sqrtf(block_reduce<Sum>(squares) / size + epsilon);
     FOR_EACH_PIECE(column, size) {
         Piece piece = piece_at(column);
         Piece scales = scale.get_piece(weights + column, size - column);
         Piece shifts = {};
         if (shift.word) shifts = shift.get_piece(weights + column, size - column);
-        UNROLL for (int index = 0; index < 8; index++) piece[index] = (piece[index] - mean) * factor * scales[index] + shifts[index];
+        UNROLL for (int index = 0; index < 8; index++) {
+            piece[index] = (piece[index] - mean) * factor * scales[index] + shifts[index];
+        }
         out.set_piece(first + column, size - column, piece);
     }
 }
@@ -92,13 +99,14 @@ KERNEL(512) normalize_groups(Values in, int rows, int width, int size, float eps
         sum += x;
         squares += x * x;
     }
-    const double mean = block_join<Sum>(sum) / count;
-    const double variance = block_join<Sum>(squares) / count - mean * mean;
+    const double mean = block_reduce<Sum>(sum) / count;
+    const double variance = block_reduce<Sum>(squares) / count - mean * mean;
     const float factor = 1.0f / sqrtf(fmaxf((float)variance, 0.0f) + epsilon);
     FOR_EACH_IN_BLOCK(index, count) {
         int column = first + index % size;
         offset at = (offset)(index / size) * width + column;
-        float normal = (in.get(at) - (float)mean) * factor * scale.get(column) + (shift.word ? shift.get(column) : 0.0f);
+        float normal = (in.get(at) - (float)mean) * factor * scale.get(column) +
+                       (shift.word ? shift.get(column) : 0.0f);
         out.set(at, activate(activation, normal));
     }
 }
