@@ -39,6 +39,15 @@ from reference.server import BINARY, ROOT
 DTYPES = ["float32", "bfloat16", "float16"]
 
 
+def stage_limits(word: str) -> list[tuple[str, float]]:
+    """The stages that one `--limit` applies to, each with its seconds. A later flag overrides an earlier one."""
+    stage, _, seconds = word.rpartition("=")
+    if stage and stage not in STAGES:
+        raise argparse.ArgumentTypeError(f"{stage!r} is not a stage")
+    names = [stage] if stage else list(STAGES)
+    return [(name, float(seconds)) for name in names]
+
+
 def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
@@ -48,7 +57,14 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("--dtype", choices=DTYPES[1:], default="bfloat16", help="in which it is timed; a T4 needs float16")
     add("--families", nargs="+", choices=FAMILY_NAMES, default=FAMILY_NAMES, metavar="NAME", help="all by default")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="in which the families are checked")
-    add("--limit", type=float, metavar="SECONDS", help="for each stage, in place of its own")
+    add(
+        "--limit",
+        type=stage_limits,
+        action="extend",
+        default=[],
+        metavar="[STAGE=]SECONDS",
+        help="for one stage or all",
+    )
     add("--setup-limit", type=float, default=120, metavar="SECONDS", help="for the checkpoint, or a server's start")
     add("--out", type=Path, default=ROOT / "target/bench-gpu", help="for results.md, server.log and profile.md")
     add("--folder", type=Path, help="keeps the checkpoint, the photos and the measured bandwidth for later runs")
@@ -83,7 +99,7 @@ def main() -> None:
             families=arguments.families,
             family_dtypes=arguments.dtypes,
             server_flags=arguments.server_flags,
-            stage_limit=arguments.limit,
+            stage_limits=dict(arguments.limit),
             setup_limit=arguments.setup_limit,
             folder=(arguments.folder or Path(scratch)) / arguments.shape,
             scratch=Path(scratch),

@@ -15,7 +15,7 @@ class Settings:
     families: list[str]
     family_dtypes: list[str]
     server_flags: list[str]
-    stage_limit: float | None  # In seconds. Without it, each stage has its own.
+    stage_limits: dict[str, float]  # In seconds. A stage that is not here keeps its own.
     setup_limit: float
     folder: Path  # It may outlast the run.
     scratch: Path  # It does not.

@@ -84,7 +84,7 @@ def begin_setup(resources: Resources, names: list[str]) -> None:
 def run_stage(resources: Resources, name: str) -> bool:
     settings = resources.settings
     stage = STAGES[name]
-    limit = settings.stage_limit or stage.limit
+    limit = settings.stage_limits.get(name, stage.limit)
     settings.report.write(f"\n## {name}")
     if not can_run(name, settings):
         settings.report.write(f"\n{name}: skipped, because it needs a card.")

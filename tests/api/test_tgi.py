@@ -17,6 +17,7 @@ from reference.pictures import data_url, picture
 from tests.support.checkpoints import FAMILIES, TINY
 from tests.support.launch import (
     HELLO,
+    LIMIT_SECONDS,
     PICTURE,
     PICTURE_URL,
     QUESTION,
@@ -42,6 +43,7 @@ def prompt(source=PICTURE_URL):
 @pytest.fixture(scope="module")
 def tgi():
     flags = ["--max-total-tokens", CONTEXT, "--dtype", "float32", "--allowed-media-domains", "127.0.0.1"]
+    flags += ["--image-fetch-timeout", LIMIT_SECONDS]
     with launch("--model-id", TINY, *flags) as server:
         yield server
 
@@ -59,7 +61,7 @@ def hub_client(tgi):
 
 @pytest.fixture
 def client(tgi):
-    return text_generation.Client(tgi.url, timeout=60)
+    return text_generation.Client(tgi.url, timeout=LIMIT_SECONDS)
 
 
 def generate(server, inputs=None, path="/generate", **parameters):

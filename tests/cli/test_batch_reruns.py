@@ -12,7 +12,7 @@ from reference.pictures import picture
 from reference.server import BINARY, ROOT
 from tests.support.batch import MODEL, attempt, batch, choice, ids, line, message, read, start, wait_for_records, write
 from tests.support.checkpoints import FAMILIES, TINY, copy_of_tiny
-from tests.support.launch import QUESTION, environment, failure, run, wait_for
+from tests.support.launch import LIMIT_SECONDS, QUESTION, environment, failure, run, wait_for
 from tests.support.openai_api import user
 from tests.support.pictures import messages
 
@@ -211,7 +211,9 @@ def with_room_for(size, source, output):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
     command = [BINARY, "batch", *MODEL, "-i", source, "-o", output]
-    return subprocess.run(command, env=environment({}), preexec_fn=limit, capture_output=True, text=True, timeout=60)
+    return subprocess.run(
+        command, env=environment({}), preexec_fn=limit, capture_output=True, text=True, timeout=LIMIT_SECONDS
+    )
 
 
 def test_a_full_disk_loses_no_answer(tmp_path, output):

@@ -12,7 +12,7 @@ from PIL import Image
 from reference.pictures import picture
 from reference.server import BINARY
 from tests.support.checkpoints import FAMILIES, TINY, copy_of_tiny
-from tests.support.launch import PICTURE, QUESTION, answer_ids, environment, failure, ok, recorded, run
+from tests.support.launch import LIMIT_SECONDS, PICTURE, QUESTION, answer_ids, environment, failure, ok, recorded, run
 
 SHORT = ["--dtype", "float32", "--max-tokens", 6]
 CASE = recorded("one picture")
@@ -62,7 +62,7 @@ def test_chat_remembers_until_cleared(photo, mark, line_end):
 
 def piped(content, *arguments):
     command = [BINARY, "run", *map(str, [TINY, *SHORT, *arguments])]
-    result = subprocess.run(command, env=environment({}), input=content, capture_output=True, timeout=60)
+    result = subprocess.run(command, env=environment({}), input=content, capture_output=True, timeout=LIMIT_SECONDS)
     return subprocess.CompletedProcess(command, result.returncode, result.stdout.decode(), result.stderr.decode())
 
 
@@ -100,15 +100,15 @@ def test_a_slow_pipeline_is_waited_for_and_an_idle_pipe_is_not(photo):
     with subprocess.Popen(pipeline, shell=True, **options) as slow, subprocess.Popen(command, **options) as idle:
         assert b"Waiting" in slow.stderr.readline()
         assert slow.communicate(b"go\n")[0].decode() == piped(b"", "-i", photo, QUESTION).stdout
-        assert idle.wait(60) == 0 and idle.stdout.read().decode() == piped(b"", QUESTION).stdout
+        assert idle.wait(LIMIT_SECONDS) == 0 and idle.stdout.read().decode() == piped(b"", QUESTION).stdout
 
 
 def test_a_pipe_that_does_not_block_is_read_to_its_end():
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
+    os.write(writer, b"Two ")
     command = [str(word) for word in [BINARY, "run", TINY, *SHORT, QUESTION]]
     with subprocess.Popen(command, env=environment({}), stdin=reader, stdout=subprocess.PIPE) as process:
-        os.write(writer, b"Two ")
         expected = piped(b"Two parts", QUESTION).stdout
         os.write(writer, b"parts")
         os.close(writer)

@@ -48,7 +48,7 @@ def test_every_kernel_compiles_for_each_generation_without_spills():
 
 
 def test_every_operation_matches_the_reference_at_awkward_sizes(card):
-    result = run("doctor", env=card | SMALL_CARD, seconds=10 * LIMIT_SECONDS)
+    result = run("doctor", env=card | SMALL_CARD, seconds=3 * LIMIT_SECONDS)
     assert result.returncode == 0, result
     assert all(f"{library}: 13.0" in result.stdout for library in ["NVRTC", "cuBLASLt"])
     assert len(re.findall(r"self-test on cuda:0 \(Host shim, sm_90", result.stdout)) == 3

@@ -135,8 +135,13 @@ def test_decode_steps_of_64_requests_replay_graphs_that_include_the_head(server,
 
 
 def test_the_tiles_of_several_requests_share_a_pass(server, events):
-    messages = [about_picture(10 + number, size=(224, 224)) for number in range(16)]
-    together(server, [{"messages": own, "max_tokens": 1} for own in messages])
+    # Tiles share a pass only if they wait at the same time, and a busy machine may deliver the requests one by one.
+    for attempt in range(20):
+        events.forget()
+        messages = [about_picture(10 + 16 * attempt + number, size=(224, 224)) for number in range(16)]
+        together(server, [{"messages": own, "max_tokens": 1} for own in messages])
+        if max(events["launch:compute_angles"]) >= 3 * 256:
+            break
     assert len(events["launch:cut_patches"]) == 16
     tower_passes = events["product:bf16"].count(3 * SHAPE.tower["embed_dim"]) / LAYERS
     assert tower_passes < 16

@@ -16,6 +16,7 @@ from bench.gpu.report import Report, Row
 from bench.gpu.timeline import Activity, Gap, Usage
 from reference.server import BINARY, ROOT
 from tests.support.checkpoints import FAMILIES
+from tests.support.launch import LIMIT_SECONDS
 
 # `transformers` cannot share the tests' environment: `text-generation` holds `huggingface_hub` back.
 TORCH_PYTHON = os.environ.get("TAPETUM_TORCH_PYTHON", ROOT / ".venv-torch/bin/python")
@@ -39,7 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         print("last words before the hang", file=sys.stderr, flush=True)
-        time.sleep(600)
+        time.sleep(3600)
 
 http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
 """
@@ -55,9 +56,12 @@ def folder(tmp_path_factory):
 def bench(tmp_path, folder):
     def run(*arguments, binary=BINARY):
         command = [TORCH_PYTHON, "-m", "bench.gpu", "--shape", "tiny", "--device", "cpu"]
+        command += ["--limit", str(LIMIT_SECONDS), "--setup-limit", str(LIMIT_SECONDS)]
         command += ["--out", tmp_path / "out", "--folder", folder, *arguments]
         env = os.environ | {"HF_HUB_OFFLINE": "1", "TAPETUM": str(binary)}
-        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, encoding="utf-8", timeout=300)
+        return subprocess.run(
+            command, cwd=ROOT, env=env, capture_output=True, encoding="utf-8", timeout=3 * LIMIT_SECONDS
+        )
 
     return run
 
@@ -134,14 +138,16 @@ def test_a_hung_stage_is_killed_with_its_children(bench, tmp_path):
     script = f"""#!/bin/sh
         [ "$1" = doctor ] || exec "{BINARY}" "$@"
         echo "norms: ok"
-        sleep 600 &
+        sleep 3600 &
         echo $$ $! > "{tmp_path}/pids"
         wait
     """
     binary = executable(tmp_path / "tapetum", script)
     start = time.monotonic()
-    result = bench("--stages", "operations", "families", "--families", "llama", "--limit", "5", binary=binary)
-    assert result.returncode == 1 and time.monotonic() - start < 60
+    result = bench(
+        "--stages", "operations", "families", "--families", "llama", "--limit", "operations=5", binary=binary
+    )
+    assert result.returncode == 1 and time.monotonic() - start < LIMIT_SECONDS
     results = (tmp_path / "out/results.md").read_text(encoding="utf-8")
     assert "norms: ok" in results and "operations: cut off at its limit of 5 s" in results
     assert row(results, "llama")[-1] == "ok"
@@ -151,7 +157,9 @@ def test_a_hung_stage_is_killed_with_its_children(bench, tmp_path):
 def test_a_hung_server_is_replaced_and_earlier_results_and_its_log_survive(bench, tmp_path):
     doctor = "import sys\nif sys.argv[1] == 'doctor': sys.exit(print('norms: ok'))"
     binary = executable(tmp_path / "tapetum", f"#!{sys.executable}\nBINARY = {BINARY!r}\n{doctor}\n{HANGING_BINARY}")
-    result = bench("--stages", "operations", "first-token", "decode", "batch", "--limit", "5", binary=binary)
+    result = bench(
+        "--stages", "operations", "first-token", "decode", "batch", "--limit", "first-token=5", binary=binary
+    )
     assert result.returncode == 1, result.stdout + result.stderr
     results = (tmp_path / "out/results.md").read_text(encoding="utf-8")
     assert "operations: passed" in results and "first-token: cut off at its limit of 5 s" in results

@@ -31,6 +31,8 @@ OFFLINE_FLAGS = [
     "--disable-sync",
 ]
 CASE = recorded("one picture")
+# It is shorter than LIMIT_SECONDS, because every test of a broken page waits this long before it fails.
+PAGE_LIMIT_MILLISECONDS = 120_000
 KEY = "open'sesame"
 MARKUP = '<img src=x onerror=document.title=1><b id="injected">&amp;'
 AWKWARD_TEXT = "It's \"$HOME\" `id` $(id) \\n \\ ''' \"\"\" {x} %s é ☕\nEOF\n'"
@@ -157,10 +159,12 @@ def tab():
     """One for all the tests, since a new one costs more than most of them."""
     chromium = shutil.which("chromium-headless-shell") or shutil.which("chromium")  # The first is lighter.
     assert chromium, "these tests need `chromium-headless-shell` or `chromium` on PATH"
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=PAGE_LIMIT_MILLISECONDS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE_FLAGS)
-        yield browser.new_page(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
+        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
+        page.set_default_timeout(PAGE_LIMIT_MILLISECONDS)
+        yield page
 
 
 @pytest.fixture

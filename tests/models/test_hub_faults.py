@@ -168,7 +168,7 @@ def test_a_download_that_never_gets_further_ends(hub):
 def test_a_stalled_download_is_resumed(hub, answer):
     release = threading.Event()
     hub.fail(WEIGHTS, Cut(1000, then=release.wait), method="GET", times=1)
-    assert hub.ask(HF_HUB_DOWNLOAD_TIMEOUT=1).stdout == answer
+    assert hub.ask(HF_HUB_DOWNLOAD_TIMEOUT=5).stdout == answer
     release.set()
     assert hub.requests[-1] == (WEIGHTS, "GET", 1000)
 

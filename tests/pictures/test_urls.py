@@ -11,7 +11,7 @@ import pytest
 from reference.server import serve
 from tests.support.batch import batch, choice, line, message, write
 from tests.support.checkpoints import TINY
-from tests.support.launch import failure, run, wait_for
+from tests.support.launch import LIMIT_SECONDS, failure, run, wait_for
 from tests.support.pictures import PNG, encode, messages, post, refusal, seen
 from tests.support.probes import connect
 
@@ -65,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(bytes(1 << 16))
 
     def serve_together(self, _):
-        self.server.barrier.wait(30)
+        self.server.barrier.wait(LIMIT_SECONDS)
         self.serve_picture("")
 
     def log_message(self, *_):
@@ -108,8 +108,16 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     access = ["--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", folder]
-    limits = ["--image-fetch-timeout", str(FETCH_SECONDS), "--max-body-bytes", "1M"]
+    limits = ["--image-fetch-timeout", str(LIMIT_SECONDS), "--max-body-bytes", "1M"]
     with serve(TINY, "--dtype", "float32", *access, *limits, env=NO_PROXY) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def impatient():
+    """It fetches only what never arrives, since on a busy machine a sound fetch could miss its time-out too."""
+    flags = ["--allowed-media-domains", "127.0.0.1", "--image-fetch-timeout", str(FETCH_SECONDS)]
+    with serve(TINY, *flags, env=NO_PROXY) as server:
         yield server
 
 
@@ -127,7 +135,8 @@ def test_five_redirects_are_followed_and_no_more(server, host):
 
 
 def test_vllms_variable_turns_redirects_off(host):
-    with serve(TINY, "--allowed-media-domains", "127.0.0.1", env={"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}) as server:
+    flags = ["--allowed-media-domains", "127.0.0.1", "--image-fetch-timeout", str(LIMIT_SECONDS)]
+    with serve(TINY, *flags, env={"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}) as server:
         assert "follows no redirects" in refusal(post(server, messages(f"{host.url}/hops/1")), 422)
     assert len(host.requests) == 1
 
@@ -163,10 +172,11 @@ def test_a_failed_fetch_gives_its_place_and_cause_but_not_its_url(server, host, 
 
 
 @pytest.mark.parametrize("route", ["silent", "dripping"])
-def test_a_slow_reply_is_given_up(server, host, route):
-    response = post(server, messages(f"{host.url}/{route}"))
+def test_a_slow_reply_is_given_up(impatient, host, route):
+    """The host never finishes, so only the time-out can end the request."""
+    response = post(impatient, messages(f"{host.url}/{route}"))
     assert "--image-fetch-timeout" in refusal(response, 422)
-    assert response.elapsed.total_seconds() < FETCH_SECONDS + 10
+    assert f"more than {FETCH_SECONDS}s" in refusal(response, 422)
 
 
 def test_a_client_that_leaves_stops_its_fetches(host):

@@ -23,6 +23,7 @@ from reference.server import BINARY, free_port, serve
 from reference.templates import render
 from reference.token_cases import CLOCK, WEATHER, call, real_tekken, result, says
 from tests.support.checkpoints import FAMILIES, edit_json
+from tests.support.launch import LIMIT_SECONDS
 
 INDEX = "model.safetensors.index.json"
 
@@ -165,7 +166,7 @@ def completed(root, name, folder):
 
 def serve_error(folder, *flags):
     command = [BINARY, "serve", folder, *flags, "--port", str(free_port())]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_SECONDS)
     assert done.returncode > 0 and "panicked" not in done.stderr, done.stderr
     return done.stderr
 

@@ -23,7 +23,7 @@ from reference.server import serve
 from tapetum import LLM, SamplingParams, __version__
 from tapetum.sampling_params import BeamSearchParams, GuidedDecodingParams, StructuredOutputsParams
 from tests.support.checkpoints import FAMILIES, TINY, copy_of_tiny, edit_json
-from tests.support.launch import HELLO, PICTURE, QUESTION, answer_ids, failure, ok, recorded, run
+from tests.support.launch import HELLO, LIMIT_SECONDS, PICTURE, QUESTION, answer_ids, failure, ok, recorded, run
 from tests.support.openai_api import PICTURED, PROMPTS, SEARCHES, TEXT, refusal, user
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -391,9 +391,15 @@ def test_the_progress_bar_is_on_stderr_and_can_be_turned_off(llm, capsys):
 def test_ctrl_c_stops_the_work_on_endless_input(smol_llm):
     """The timer's thread runs only if the GIL is released."""
     read = itertools.count()
-    prompts = (f"Count from {number}:" for number in read)
+
+    def endless_prompts():
+        # The timer starts once `generate` is reading, so that the signal cannot come before the call.
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        for number in read:
+            yield f"Count from {number}:"
+
+    prompts = endless_prompts()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs begin by ignoring it.
-    threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         smol_llm.generate(prompts, SamplingParams(max_tokens=4000, ignore_eos=True))
     assert 0 < next(read) <= 256 + 32
@@ -425,7 +431,7 @@ from tapetum import LLM
 llm = LLM({str(TINY)!r})
 print(len(llm.generate({{"prompt": "<image>", "multi_modal_data": {{"image": Image.new("RGB", (9, 9))}}}})))
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=LIMIT_SECONDS)
     assert (result.returncode, result.stdout) == (0, "1\n"), result.stderr
 
 

@@ -17,7 +17,7 @@ with socket.socket() as any_socket:
 os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Starting Python processes is most of the time, and on two busy cores it is slow.
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "600",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",

@@ -12,6 +12,7 @@ from reference.pictures import picture
 from tapetum import LLM, SamplingParams
 from tapetum.ray.data import chat
 from tests.support.checkpoints import TINY
+from tests.support.launch import LIMIT_SECONDS
 
 ROWS, BAD_ROWS, FATAL_ROW = 64, {5: b"not a picture", 40: "no such file.png"}, 34
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -29,7 +30,7 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(tmp_path):
         node, gpus = ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
         (tmp_path / f"{node}-{gpus}.worker").touch()
         # Otherwise the first actor could answer every row before the second has started.
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + LIMIT_SECONDS
         while len(list(tmp_path.glob("*.worker"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
         if row["id"] == fatal_row and not (tmp_path / "killed").exists():

@@ -1,5 +1,6 @@
 """The Ray Serve application."""
 
+import json
 import re
 import socket
 
@@ -10,7 +11,18 @@ from ray import serve
 from reference.pictures import data_url, picture
 from tapetum.ray.serve import build_app
 from tests.support.checkpoints import TINY
-from tests.support.launch import HELLO, PICTURE_PART, PICTURE_URL, QUESTION, answer_ids, events, ok, recorded, wait_for
+from tests.support.launch import (
+    HELLO,
+    LIMIT_SECONDS,
+    PICTURE_PART,
+    PICTURE_URL,
+    QUESTION,
+    answer_ids,
+    events,
+    ok,
+    recorded,
+    wait_for,
+)
 
 CHAT, MAX_BODY_BYTES = "/v1/chat/completions", 100_000
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
@@ -23,7 +35,9 @@ def http():
     serve.start(proxy_location="HeadOnly")
     serve.run(app, route_prefix="/vision")
     headers = {"Authorization": "Bearer key"}
-    with httpx.Client(base_url="http://127.0.0.1:8000/vision", headers=headers, timeout=60, trust_env=False) as client:
+    with httpx.Client(
+        base_url="http://127.0.0.1:8000/vision", headers=headers, timeout=LIMIT_SECONDS, trust_env=False
+    ) as client:
         yield client
 
 
@@ -76,7 +90,7 @@ def test_the_servers_limits_and_rules_of_access_hold(http, tmp_path):
 
 
 def test_a_body_that_never_ends_is_given_up(http):
-    with socket.create_connection((http.base_url.host, http.base_url.port), timeout=60) as client:
+    with socket.create_connection((http.base_url.host, http.base_url.port), timeout=LIMIT_SECONDS) as client:
         client.sendall(f"POST /vision{CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{{".encode())
         assert client.recv(12) == b"HTTP/1.1 408"
 
@@ -84,12 +98,16 @@ def test_a_body_that_never_ends_is_given_up(http):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_cancels_its_work(http, stream):
     aborted = 'request_success_total.*finished_reason="abort"'
+    wait_for(lambda: not counted(http, "num_requests_running", PICTURE_URL))
     before = counted(http, aborted, PICTURE_URL)
     body = {"messages": about(PICTURE_PART), "n": 128, "ignore_eos": True, "stream": stream}
     if stream:
         with http.stream("POST", CHAT, json=body) as response:
             next(response.iter_lines())
     else:
-        with pytest.raises(httpx.ReadTimeout):
-            http.post(CHAT, json=body, timeout=0.5)
+        content = json.dumps(body).encode()
+        head = f"POST /vision{CHAT} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key\r\n"
+        with socket.create_connection((http.base_url.host, http.base_url.port), timeout=LIMIT_SECONDS) as client:
+            client.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
+            wait_for(lambda: counted(http, "num_requests_running", PICTURE_URL))
     wait_for(lambda: counted(http, aborted, PICTURE_URL) > before)

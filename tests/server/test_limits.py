@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import select
 import socket
 import struct
 import time
@@ -15,14 +16,16 @@ from bench.client import peak_resident_bytes
 from reference.cases import ask, image, request_messages, text
 from reference.server import serve
 from tests.support.checkpoints import TINY
+from tests.support.launch import wait_for
 from tests.support.pictures import CHAT, PNG, blank, encode, messages, post, refusal
-from tests.support.probes import connect, metric
+from tests.support.probes import connect, cpu_seconds, metric
 
-QUICK_SECONDS = 10
+QUICK_CPU_SECONDS = 10
+# The default of --body-timeout is 120, so a reply within this time shows that the flag was obeyed.
+BEFORE_DEFAULT_TIMEOUT_SECONDS = 100
 HELLO = [{"role": "user", "content": [text("Hello")]}]
 LIMITS = {
     "--max-body-bytes": 100_000,
-    "--body-timeout": 1,
     "--max-json-depth": 12,
     "--max-best-of": 3,
     "--max-client-batch-size": 3,
@@ -43,17 +46,22 @@ def strict():
         yield server
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + QUICK_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+@pytest.fixture(scope="module")
+def impatient():
+    """It gets only requests that never end, since on a busy machine a sound one could miss its time-out too."""
+    with serve(TINY, "--body-timeout", "5") as server:
+        yield server
 
 
 def is_idle(server):
     return not any(
         metric(server, name) for name in ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
     )
+
+
+def has_reply(client):
+    readable, _, _ = select.select([client], [], [], 0)
+    return bool(readable)
 
 
 def chat(**fields):
@@ -90,10 +98,11 @@ EDGES = {
 @pytest.mark.parametrize("limit", EDGES)
 def test_each_limit_holds_at_its_edge(strict, limit):
     (path, within), (_, over), named = EDGES[limit]
+    before = cpu_seconds(strict)
     accepted, refused = (strict.http.post(path, json=body | {"max_tokens": 1}) for body in [within, over])
     assert accepted.status_code == 200, accepted.text
     assert re.search(named, refusal(refused, 413 if limit == "body" else 400))
-    assert refused.elapsed.total_seconds() < QUICK_SECONDS
+    assert cpu_seconds(strict) - before < QUICK_CPU_SECONDS
 
 
 def test_refusals_leave_a_running_answer_as_it_was(strict):
@@ -118,9 +127,12 @@ def test_a_body_of_undeclared_length_is_limited_too(strict):
     assert "--max-body-bytes" in refusal(strict.http.post(CHAT, content=iter([b" " * 60_000] * 3)), 413)
 
 
-def test_a_body_that_never_ends_is_given_up_and_holds_nobody_up(strict):
+def test_a_body_that_never_ends_is_given_up_and_holds_nobody_up(strict, impatient):
     with connect(strict, b"{", declared=100) as client:
         assert post(strict, HELLO).status_code == 200
+        assert not has_reply(client)
+    with connect(impatient, b"{", declared=100) as client:
+        client.settimeout(BEFORE_DEFAULT_TIMEOUT_SECONDS)
         assert client.recv(12) == b"HTTP/1.1 408"
 
 
@@ -131,14 +143,20 @@ def test_waiting_bodies_share_one_budget_and_give_it_back():
         def send():
             return server.http.post(CHAT, content=body)
 
+        def is_refused_beside_an_unfinished_body():
+            """A body counts twice until it is parsed, so one that is nearly whole leaves no room for another."""
+            with connect(server, body[:-1], declared=len(body)):
+                time.sleep(0.1)
+                refused = send()
+                if refused.status_code == 200:
+                    return False  # The server had not yet read the unfinished one.
+                assert refused.status_code == 503 and "--max-waiting-bytes" in refused.text
+                assert server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 1}).status_code == 200
+                return True
+
         assert [send().status_code for _ in range(5)] == [200] * 5
-        # A body counts twice until it is parsed, so one that is nearly whole leaves no room for another.
-        with connect(server, body[:-1], declared=len(body)):
-            time.sleep(0.5)
-            refused = send()
-            assert refused.status_code == 503 and "--max-waiting-bytes" in refused.text
-            assert server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 1}).status_code == 200
-        wait_until(lambda: send().status_code == 200)
+        wait_for(is_refused_beside_an_unfinished_body)
+        wait_for(lambda: send().status_code == 200)
 
 
 def test_many_long_prompts_take_the_memory_of_a_few():
@@ -183,8 +201,9 @@ def test_a_schema_in_a_string_nests_as_deeply_as_the_flag_allows(most):
         assert server.http.post("/generate", json=body).status_code == 422
 
 
-def test_headers_that_never_end_are_given_up(strict):
-    with socket.create_connection(("127.0.0.1", strict.http.base_url.port), timeout=5) as client:
+def test_headers_that_never_end_are_given_up(impatient):
+    address = ("127.0.0.1", impatient.http.base_url.port)
+    with socket.create_connection(address, timeout=BEFORE_DEFAULT_TIMEOUT_SECONDS) as client:
         client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: local".encode())
         assert client.recv(12) in [b"", b"HTTP/1.1 408"]
 
@@ -221,27 +240,33 @@ def test_a_body_as_windows_saves_it_reads_like_a_clean_one(tiny):
 def test_a_client_that_leaves_frees_its_work(tiny, stream):
     before = metric(tiny, "generation_tokens_total")
     with connect(tiny, ENDLESS | {"stream": stream}):
-        wait_until(lambda: metric(tiny, "num_requests_running"))
-    wait_until(lambda: is_idle(tiny))
+        wait_for(lambda: metric(tiny, "num_requests_running"))
+    wait_for(lambda: is_idle(tiny))
     assert metric(tiny, "generation_tokens_total") - before < ENDLESS["n"] * ENDLESS["max_tokens"] / 2
 
 
 def test_a_client_that_leaves_the_queue_frees_its_place():
     with serve(TINY, "--max-num-seqs", "64") as server, connect(server, ENDLESS):
-        wait_until(lambda: metric(server, "num_requests_running") == 64)
+        wait_for(lambda: metric(server, "num_requests_running") == 64)
         with connect(server, ENDLESS):
-            wait_until(lambda: metric(server, "num_requests_waiting"))
-        wait_until(lambda: not metric(server, "num_requests_waiting"))
+            wait_for(lambda: metric(server, "num_requests_waiting"))
+        wait_for(lambda: not metric(server, "num_requests_waiting"))
         assert metric(server, "num_requests_running") == 64
 
 
 def test_a_client_that_leaves_in_the_middle_of_a_picture_frees_its_work(smol):
-    """Real weights, on which these 65 tiles take far longer than the test waits."""
+    """With real weights, the tiles are nearly all of the work. This picture has 65, and the limit is that of 20."""
+    before = cpu_seconds(smol)
+    assert post(smol, messages(blank(300, 300))).status_code == 200
+    cpu_seconds_per_tile = cpu_seconds(smol) - before
+
+    before = cpu_seconds(smol)
     conversation = request_messages([{"role": "user", "content": [image(8, 300, 300), text("What is it?")]}])
     with connect(smol, {"messages": conversation, "mm_processor_kwargs": {"size": {"longest_edge": 4096}}}):
-        wait_until(lambda: not is_idle(smol))
-        assert post(smol, HELLO).elapsed.total_seconds() < QUICK_SECONDS
-    wait_until(lambda: is_idle(smol))
+        wait_for(lambda: not is_idle(smol))
+        assert post(smol, HELLO).status_code == 200
+    wait_for(lambda: is_idle(smol))
+    assert cpu_seconds(smol) - before < 20 * cpu_seconds_per_tile
 
 
 def test_a_client_that_stops_reading_holds_nobody_up(tiny):
@@ -255,9 +280,9 @@ def test_a_client_that_stops_reading_holds_nobody_up(tiny):
             counts.append(metric(tiny, "generation_tokens_total"))
             return counts[-1] == counts[-2] > before
 
-        wait_until(has_stalled)
+        wait_for(has_stalled)
         assert ask(tiny.http, HELLO, 20) == alone
-    wait_until(lambda: is_idle(tiny))
+    wait_for(lambda: is_idle(tiny))
 
 
 @pytest.mark.parametrize(
@@ -278,7 +303,7 @@ def test_overload_is_refused_at_once_and_passes(flags, status):
                 return post(server, HELLO).status_code == status
 
             assert not is_overloaded()
-            wait_until(is_overloaded)
+            wait_for(is_overloaded)
             assert "overloaded" in post(server, HELLO).text
             assert server.http.get("/health").status_code == 200
-        wait_until(lambda: post(server, HELLO).status_code == 200)
+        wait_for(lambda: post(server, HELLO).status_code == 200)

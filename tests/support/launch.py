@@ -16,7 +16,8 @@ from reference.pictures import data_url, picture
 from reference.server import BINARY, Server, free_port
 from tests.support.checkpoints import FAMILIES
 
-LIMIT_SECONDS = 60
+# Only a hang reaches this, however busy the machine is. A test that bounds work counts it, or measures CPU time.
+LIMIT_SECONDS = 600
 PORT = "{port}"  # Stands for a free port, in an argument or a variable.
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -1,8 +1,10 @@
-"""Ways to reach a server below its clients: a bare socket, and its metrics."""
+"""Ways to reach a server below its clients: a bare socket, its metrics, and its process."""
 
 import json
+import os
 import re
 import socket
+from pathlib import Path
 
 from tests.support.launch import LIMIT_SECONDS
 from tests.support.pictures import CHAT
@@ -22,3 +24,10 @@ def connect(server, body, declared=None):
 
 def metric(server, name):
     return sum(map(float, re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", server.http.get("/metrics").text, re.M)))
+
+
+def cpu_seconds(server):
+    """The CPU time of all of a server's threads so far. Unlike elapsed time, it leaves out other programs' turns."""
+    fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()
+    user_ticks, system_ticks = map(int, fields[11:13])
+    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
