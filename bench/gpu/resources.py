@@ -15,7 +15,7 @@ from bench.gpu.worker import Failure, Worker
 from reference.server import is_healthy, serve
 
 MEMORY_SHARE = 0.85
-HEALTH_LIMIT_SECONDS = 2
+HEALTH_LIMIT_SECONDS = 30  # A busy host must not make a sound server look dead.
 
 # In a worker, this keeps the server running after the call that started it. Both end when the worker is stopped.
 running_server = contextlib.ExitStack()

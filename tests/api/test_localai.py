@@ -169,7 +169,8 @@ def test_a_picture_goes_before_the_text_and_usage_is_true(localai):
     reply = ok(localai.chat(WITH_PICTURE, model="same", temperature=0, max_tokens=6, return_token_ids=True))
     assert reply["prompt_token_ids"] == CASE["prompt_token_ids"]
     assert reply["choices"][0]["token_ids"] == answer_ids(CASE)
-    usage, length = reply["usage"], len(CASE["prompt_token_ids"])
+    usage = reply["usage"]
+    length = len(CASE["prompt_token_ids"])
     assert (usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]) == (length, 6, length + 6)
 
 
@@ -192,7 +193,9 @@ def test_a_numbered_placeholder_in_a_raw_prompt(localai):
 
 
 def test_many_streamed_turns(localai):
-    client, messages, lengths = OpenAI(base_url=localai.url, api_key="-"), [], []
+    client = OpenAI(base_url=localai.url, api_key="-")
+    messages = []
+    lengths = []
     for _ in range(4):
         messages += WITH_PICTURE
         request = {"model": "gpt-4-vision-preview", "messages": messages, "max_tokens": 5, "seed": 1}
@@ -235,7 +238,8 @@ def test_context_and_threads_are_lowered_with_a_notice(localai):
 
 
 def test_an_unknown_or_unloadable_model_leaves_the_others_serving(localai):
-    unknown, absent = localai.chat(model="nobody"), localai.chat(model="absent")
+    unknown = localai.chat(model="nobody")
+    absent = localai.chat(model="absent")
     assert unknown.status_code == 404 and "greedy" in unknown.json()["error"]["message"]
     assert absent.status_code == 503 and "./no/such/folder" in absent.json()["error"]["message"]
     ok(localai.chat(model="plain"))

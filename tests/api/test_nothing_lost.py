@@ -6,9 +6,19 @@ import pytest
 
 from reference.pictures import data_url, picture
 from tests.support.checkpoints import FAMILIES, TINY, copy_of_tiny
-from tests.support.launch import HELLO, PICTURE_PART, PICTURE_URL, QUESTION, answer_ids, events, launch, ok, recorded
+from tests.support.launch import (
+    CHAT,
+    HELLO,
+    PICTURE_PART,
+    PICTURE_URL,
+    QUESTION,
+    answer_ids,
+    events,
+    launch,
+    ok,
+    recorded,
+)
 
-CHAT = "/v1/chat/completions"
 CASE = recorded("one picture")
 BASE64 = PICTURE_URL.split(",")[1]
 

@@ -42,7 +42,8 @@ def test_a_reply_has_the_documented_shape(tiny, key):
     assert set(choice) == {"index", "message", "logprobs", "finish_reason", "stop_reason"}
     assert set(choice["message"]) == {"role", "content", "reasoning"}
     assert (reply["object"], reply["model"], choice["finish_reason"]) == ("chat.completion", "tiny", "length")
-    length, usage = len(PROMPTS["picture"]["token_ids"]), reply["usage"]
+    length = len(PROMPTS["picture"]["token_ids"])
+    usage = reply["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]) == (length, 5, length + 5)
 
 
@@ -246,7 +247,8 @@ def test_health_and_version(tiny):
 
 
 def test_tokenize_and_detokenize(tiny):
-    ids, prompt = PROMPTS["text"]["token_ids"], PROMPTS["text"]["text"]
+    ids = PROMPTS["text"]["token_ids"]
+    prompt = PROMPTS["text"]["text"]
     expected = {"count": len(ids), "max_model_len": 2048, "tokens": ids, "token_strs": None}
     assert tiny.http.post("/tokenize", json={"prompt": prompt}).json() == expected
     assert tiny.http.post("/tokenize", json={"messages": TEXT}).json() == expected

@@ -7,7 +7,8 @@ from openai.types import Completion
 
 from tests.support.openai_api import PICTURE_URL, PROMPTS, SEARCHES, TEXT, chat, client, complete
 
-PROMPT, IDS = PROMPTS["text"]["text"], PROMPTS["text"]["token_ids"]
+PROMPT = PROMPTS["text"]["text"]
+IDS = PROMPTS["text"]["token_ids"]
 [GREEDY] = SEARCHES["text: greedy"]["answers"]
 PICTURED_INPUT = [
     {

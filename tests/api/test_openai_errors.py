@@ -7,6 +7,7 @@ import pytest
 
 from reference.server import serve
 from tests.support.checkpoints import TINY
+from tests.support.launch import LIMIT_SECONDS
 from tests.support.openai_api import END, PICTURE_URL, TEXT, chat, client, refusal, user
 
 
@@ -115,7 +116,7 @@ def test_base64_pasted_as_text_is_recognised(tiny):
 
 
 def test_a_picture_that_cannot_be_fetched():
-    with serve(TINY, "--allowed-media-domains", "127.0.0.1") as server:
+    with serve(TINY, "--allowed-media-domains", "127.0.0.1", "--image-fetch-timeout", str(LIMIT_SECONDS)) as server:
         assert "404" in refusal(server, status=422, messages=pictured(f"{server.url}/absent.png"))["message"]
 
 

@@ -8,7 +8,8 @@ from tests.support.checkpoints import FAMILIES, TINY
 from tests.support.openai_api import END, OTHER_URL, PICTURE_URL, PROMPTS, SEARCHES, TEXT, chat, complete, refusal, user
 
 RAW = PROMPTS["picture"]["text"]
-BOS, IMAGE = 1, 407
+BOS = 1
+IMAGE = 407
 
 
 def spelled(server, reply):

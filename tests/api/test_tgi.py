@@ -397,7 +397,8 @@ def test_offsets_follow_the_text_past_pictures_and_past_text_that_has_no_token(f
     messages = request_messages(recorded("two pictures between text", family)["messages"])
     with launch("--model-id", FAMILIES / family / "checkpoint") as server:
         reply = ok(server.http.post("/chat_tokenize", json={"messages": messages}))
-    text, last = reply["templated_text"].encode(), reply["tokenize_response"][-1]
+    text = reply["templated_text"].encode()
+    last = reply["tokenize_response"][-1]
     assert last["start"] < last["stop"] and not text[last["stop"] :].strip()
 
 

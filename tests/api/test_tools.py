@@ -14,7 +14,8 @@ from reference.server import serve
 from tests.support.checkpoints import FAMILIES, TINY, edit_json, widen_vocabulary
 from tests.support.openai_api import PICTURED, PROMPTS, TEXT, chat, client, refusal
 
-IMAGE, VOCABULARY = 407, 409
+IMAGE = 407
+VOCABULARY = 409
 
 
 class Point(BaseModel):
@@ -132,7 +133,8 @@ def test_a_template_that_knows_tools_gets_them_as_transformers_passes_them():
 
 def test_responses_call_and_take_results(tiny):
     fields = {"model": "tiny", "tools": [{"type": "function"} | tool["function"] for tool in TOOLS], "temperature": 0}
-    create, choice = client(tiny).responses.create, {"type": "function", "name": "zoom"}
+    create = client(tiny).responses.create
+    choice = {"type": "function", "name": "zoom"}
     first = create(input=TEXT, tool_choice=choice, **fields)
     [call] = first.output
     assert (call.type, call.name) == ("function_call", "zoom")
@@ -164,7 +166,8 @@ def scripted(folder, pieces, marker, *flags):
         yield server, {"tools": TOOLS, "logit_bias": biases, "repetition_penalty": 1000}
 
 
-LABEL, WAIT = '{"name": "label", "arguments": {"word": "cat"}}', '{"name": "wait", "arguments": {}}'
+LABEL = '{"name": "label", "arguments": {"word": "cat"}}'
+WAIT = '{"name": "wait", "arguments": {}}'
 BOTH = [("label", {"word": "cat"}), ("wait", {})]
 QWEN = ["I see. <tool", f"_call>\n{LABEL}\n</tool_call>", f"\n<tool_call>\n{WAIT}\n</tool_call>"]
 BROKEN = ["I see. <tool", '_call>\n{"name": oops']

@@ -157,7 +157,8 @@ def test_a_mistyped_cap_is_refused(cap, capsys):
 
 
 def test_a_run_saves_each_measurement_and_reports_from_the_file(tmp_path, monkeypatch, capsys):
-    output, saved_counts = tmp_path / "cpu.json", []
+    output = tmp_path / "cpu.json"
+    saved_counts = []
 
     def save(path, models):
         report.save(path, models)

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import signal
-import threading
 import time
 
 import jsonschema
@@ -33,6 +32,7 @@ from tests.support.batch import (
 )
 from tests.support.checkpoints import FAMILIES, TINY
 from tests.support.launch import PICTURE, QUESTION, answer_ids, failure, ok, run
+from tests.support.loopback import serving
 from tests.support.openai_api import PROMPTS, SEARCHES, refusal, user
 from tests.support.pictures import PNG, messages
 
@@ -100,7 +100,8 @@ def test_killed_again_and_again_it_loses_and_repeats_nothing(tmp_path, output, k
     names = ["same" if index % 3 == 0 else f"row {index}" for index in range(400)]
     prompts = [[1, 3 + index] for index in range(len(names))]
     lines = [line(name, "/v1/completions", prompt=ask, max_tokens=40) for name, ask in zip(names, prompts, strict=True)]
-    source, kept = write(tmp_path / "in.jsonl", lines), b""
+    source = write(tmp_path / "in.jsonl", lines)
+    kept = b""
     for _ in range(3):
         with start(source, output, "--max-num-seqs", "1") as process:
             wait_for_records(process, output, kept.count(b"\n") + 1)
@@ -208,7 +209,8 @@ def test_a_folders_answers_follow_the_schema(tmp_path, folder, output):
 
 
 def test_a_folder_may_change_between_runs_and_hold_the_output(folder):
-    output, flags = folder / "out.jsonl", ["--prompt", QUESTION, "--max-tokens", 2]
+    output = folder / "out.jsonl"
+    flags = ["--prompt", QUESTION, "--max-tokens", 2]
     for name in "bdfh":
         PICTURE.save(folder / f"{name}.png")
     done = batch(folder, output, *flags)[:2]
@@ -228,7 +230,8 @@ def test_progress_is_on_stderr(tmp_path, output):
 
 
 def test_memory_does_not_grow_with_the_input(tmp_path):
-    padding, peaks = "x" * 20_000, []
+    padding = "x" * 20_000
+    peaks = []
     for count in [1_500, 9_000]:
         # The last records fill a pipe that nobody reads, so that the process stays to be measured.
         os.mkfifo(output := tmp_path / f"{count}.out")
@@ -248,7 +251,8 @@ def padded_picture(path, size):
 
 
 def test_memory_does_not_grow_with_the_pictures_that_lines_name(tmp_path, output):
-    count, size = 48, 30 << 20
+    count = 48
+    size = 30 << 20
     pictured = line("a", messages=messages(padded_picture(tmp_path / "a.png", size)), max_tokens=1000)
     # A pipe that stays open keeps the process there to be measured.
     os.mkfifo(source := tmp_path / "in.jsonl")
@@ -348,12 +352,8 @@ def picture_host(failures):
             self.end_headers()
             self.wfile.write(PNG[:20] if status == "dropped" else PNG)
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
-        threading.Thread(target=host.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{host.server_port}", asked
-        finally:
-            host.shutdown()
+    with serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as host:
+        yield f"http://127.0.0.1:{host.server_port}", asked
 
 
 def test_a_fetch_is_retried_with_backoff_if_its_failure_may_pass(tmp_path, output):

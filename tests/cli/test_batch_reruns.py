@@ -74,7 +74,8 @@ def test_settings_that_change_no_answer_are_the_same_job(folder, output):
 
 
 def test_a_model_is_known_by_its_content(tmp_path, output):
-    source, model = write(tmp_path / "in.jsonl", [line("a")]), copy_of_tiny(tmp_path)
+    source = write(tmp_path / "in.jsonl", [line("a")])
+    model = copy_of_tiny(tmp_path)
     records = batch(source, output)
     (model / "README.md").write_text("It decides no answer.")
     command = ["batch", model, "--dtype", "float32", "-i", source, "-o", output]
@@ -99,7 +100,8 @@ def test_each_line_is_tied_to_the_model_that_it_names(tmp_path, output):
 
 
 def test_a_schema_is_known_by_its_value_and_lets_the_limit_be_raised(tmp_path, folder, output):
-    schema, file = {"enum": [{"word": "a long answer"}]}, tmp_path / "schema.json"
+    schema = {"enum": [{"word": "a long answer"}]}
+    file = tmp_path / "schema.json"
     file.write_text(json.dumps(schema))
     flags = ["--prompt", QUESTION, "--json-schema", file, "--max-tokens"]
     assert all("cut off" in message(record) for record in batch(folder, output, *flags, 2))

@@ -37,7 +37,8 @@ def test_the_answer_is_alone_on_stdout_and_timings_are_on_stderr(smol_folder, tm
 
 
 def test_several_pictures_keep_their_order(tiny, tmp_path):
-    case, flags = recorded("two adjacent pictures"), []
+    case = recorded("two adjacent pictures")
+    flags = []
     *pictures, question = case["messages"][0]["content"]
     for part in pictures:
         picture(part["seed"], part["width"], part["height"]).save(path := tmp_path / f"{part['seed']}.png")

@@ -172,7 +172,8 @@ def test_a_previews_range_ends_at_what_the_servers_budget_allows():
             body = {"messages": [{"role": "user", "content": [PICTURE_PART]}]} | fields
             return ok(server.http.post("/ui/preview", json=body))["pictures"][0]
 
-        default, raised = preview(), preview(max_image_tokens=1000)
+        default = preview()
+        raised = preview(max_image_tokens=1000)
     assert default["min_tokens"] < default["tokens"] == default["max_tokens"] == raised["max_tokens"] < raised["tokens"]
 
 

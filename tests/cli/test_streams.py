@@ -74,7 +74,8 @@ def test_run_answers_without_its_log(no_log):
 
 @pytest.mark.parametrize("program", [[BINARY], [sys.executable, "-m", "tapetum"]], ids=["binary", "python"])
 def test_a_batch_answers_without_its_log(no_log, tmp_path, program):
-    source, output = write(tmp_path / "in.jsonl", map(line, "abc")), tmp_path / "out.jsonl"
+    source = write(tmp_path / "in.jsonl", map(line, "abc"))
+    output = tmp_path / "out.jsonl"
     command = [*program, "batch", TINY, "-i", source, "-o", output, "--log-level", "info"]
     assert finish(command, **no_log).returncode == 0
     assert len([choice(record) for record in read(output)]) == 3

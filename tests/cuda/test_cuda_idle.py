@@ -3,7 +3,6 @@
 The model has Qwen2-VL-7B's widths and vocabulary, but only two layers in each tower, and the shim does not compute it.
 """
 
-import json
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from bench.gpu.shapes import SHAPES
 from reference.pictures import data_url, picture
 from tests.support import cuda_shim
 from tests.support.launch import launch, ok
+from tests.support.weights import join_weights
 
 LAYERS = 2
 SEVEN_B = SHAPES["7b"]
@@ -37,10 +37,9 @@ def write_zero_weights(file):
     for name, shape in tensors(configuration(SHAPE)).items():
         entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end + 2 * prod(shape)]}
         end += 2 * prod(shape)
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    file.write_bytes(len(header).to_bytes(8, "little") + header)
-    os.truncate(file, 8 + len(header) + end)
+    header = join_weights(entries, b"")
+    file.write_bytes(header)
+    os.truncate(file, len(header) + end)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import pytest
 from reference.cases import request_messages
 from reference.server import serve
 from tests.support.checkpoints import TINY
+from tests.support.launch import ok
 from tests.support.openai_api import END, PROMPTS, SEARCHES
 
 PAGE_TOKENS = 32
@@ -19,9 +20,7 @@ def body(search):
 
 
 def post(server, route, request):
-    response = server.http.post(route, json=request)
-    assert response.status_code == 200, response.text
-    return response.json()
+    return ok(server.http.post(route, json=request))
 
 
 def answers(server, search):

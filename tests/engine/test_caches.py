@@ -62,7 +62,8 @@ def test_answers_have_the_same_bits_cached_or_not(name):
     def turn(*parts):
         return [{"role": "user", "content": list(parts)}]
 
-    first, second = image(1, 90, 70), image(2, 90, 70)
+    first = image(1, 90, 70)
+    second = image(2, 90, 70)
     conversations = [
         question(1),
         question(1),

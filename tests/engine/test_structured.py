@@ -258,7 +258,8 @@ def test_grammar_support_can_be_turned_off():
 
 def test_guided_json_with_a_picture_on_pixtral_s_real_vocabulary(tmp_path):
     tekken = real_vocabulary_pixtral(tmp_path)
-    size, specials = tekken["config"]["default_vocab_size"], tekken["config"]["default_num_special_tokens"]
+    size = tekken["config"]["default_vocab_size"]
+    specials = tekken["config"]["default_num_special_tokens"]
     schema = record(caption={"type": "string", "maxLength": 40}, animal=ANIMAL)
     with serve(tmp_path, "--tokenizer_mode", "mistral") as server:
         reply = chat(server, PICTURED, guided_json=schema, n=4, temperature=1, seed=0, max_tokens=300)

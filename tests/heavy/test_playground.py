@@ -21,6 +21,7 @@ from playwright.sync_api import expect, sync_playwright
 from reference.pictures import picture
 from tests.support.checkpoints import FAMILIES, TINY
 from tests.support.launch import LIMIT_SECONDS, PICTURE, QUESTION, launch, ok, recorded
+from tests.support.loopback import serving
 
 OFFLINE_FLAGS = [
     "--disable-gpu",
@@ -102,7 +103,8 @@ class Proxy(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if not self.path.startswith("/prefix/"):
             return self.send_error(404)
-        path, is_chat = self.path.removeprefix("/prefix"), self.path.endswith("/chat/completions")
+        path = self.path.removeprefix("/prefix")
+        is_chat = self.path.endswith("/chat/completions")
         if is_chat:
             self.server.bodies.append(json.loads(body))
         headers = {name: self.headers[name] for name in ["Authorization", "Content-Type"] if name in self.headers}
@@ -124,15 +126,16 @@ class Proxy(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def proxy_to(server):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        proxy.upstream, proxy.bodies, proxy.held_after, proxy.broken = server.http, [], None, threading.Event()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Proxy)) as proxy:
+        proxy.upstream = server.http
+        proxy.bodies = []
+        proxy.held_after = None
+        proxy.broken = threading.Event()
         proxy.page_url = f"http://127.0.0.1:{proxy.server_port}/prefix/ui"
-        threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
         try:
             yield proxy
         finally:
             proxy.broken.set()
-            proxy.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +199,8 @@ def test_a_browser_is_sent_to_the_page_which_loads_nothing_from_elsewhere(blank,
 
 
 def test_pictures_are_picked_dropped_pasted_and_removed(ui):
-    page, file = ui.page, png(picture(2, 90, 41), "dropped.png")
+    page = ui.page
+    file = png(picture(2, 90, 41), "dropped.png")
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Add picture").click()
     chooser.value.set_files([png(PICTURE, "first.png"), png(picture(3, 37, 70), "second.png")])
@@ -286,7 +290,8 @@ def test_a_conversation_has_the_servers_answers_and_their_timings(ui, server):
 
 def test_an_answer_shows_as_it_streams_and_can_be_stopped_or_lost(blank, server):
     with proxy_to(server) as proxy:
-        ui, stop = blank.open(proxy.page_url), blank.page.get_by_role("button", name="Stop")
+        ui = blank.open(proxy.page_url)
+        stop = blank.page.get_by_role("button", name="Stop")
         ui.force("0123456789" * 3)
         proxy.held_after = 2 * 6  # An event is two lines, and the first event has no token.
 
@@ -305,7 +310,8 @@ def test_an_answer_shows_as_it_streams_and_can_be_stopped_or_lost(blank, server)
         expect(ui.problem).to_have_text("The connection was lost before the answer ended.")
         expect(ui.words).to_have_text('"0123')
 
-        proxy.held_after, proxy.broken = 2, threading.Event()
+        proxy.held_after = 2
+        proxy.broken = threading.Event()
         ui.send("Never mind")
         ui.page.keyboard.press("Escape")
         expect(ui.message).to_have_value("Never mind")
@@ -425,7 +431,8 @@ def test_each_model_previews_in_its_own_way_and_one_takes_only_text(ui):
 
 
 def test_the_keyboard_is_enough(ui):
-    page, keyboard = ui.page, ui.page.keyboard
+    page = ui.page
+    keyboard = ui.page.keyboard
 
     def tab_to(control, key="Tab"):
         for _ in range(12):
@@ -495,7 +502,8 @@ def test_a_narrow_screen_holds_everything(ui):
 
 
 def test_the_key_is_asked_for_once_and_tgis_errors_are_read(blank, guarded_tgi):
-    ui, refusal = blank, blank.page.get_by_text("The server refused that key.")
+    ui = blank
+    refusal = blank.page.get_by_text("The server refused that key.")
     ui.page.goto(guarded_tgi.url + "/ui")
     expect(ui.page.get_by_label("API key")).to_be_focused()
     expect(refusal).to_be_hidden()

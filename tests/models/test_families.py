@@ -16,6 +16,7 @@ from tests.support.checkpoints import FAMILIES, patched
 from tests.support.families import MAX_GAP, VARIANTS, answer, cases_of, cpu_paths, gap
 from tests.support.launch import launch
 from tests.support.pictures import png_header
+from tests.support.weights import tensors_of
 
 
 @pytest.mark.parametrize("path", cpu_paths())
@@ -32,7 +33,8 @@ def test_prompt_tokens_and_log_probabilities_are_those_of_transformers(variant, 
 @pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_same_bits_alone_batched_chunked_and_cached(variant, dtype):
-    checkpoint, cases = FAMILIES / variant / "checkpoint", cases_of(variant)
+    checkpoint = FAMILIES / variant / "checkpoint"
+    cases = cases_of(variant)
     with serve(checkpoint, "--dtype", dtype, "--no-enable-prefix-caching", "--threads", "1") as server:
         alone = [answer(server, case) for case in cases]
     with serve(checkpoint, "--dtype", dtype, "--max-num-batched-tokens", "37") as server, ThreadPoolExecutor(8) as pool:
@@ -59,14 +61,12 @@ def test_counts_at_the_real_settings_are_those_of_the_processor(variant, tmp_pat
 
 def square_final_norm(folder):
     """Applying the norm twice multiplies by its weights twice. That part of the fault can be put in the file."""
-    data = bytearray((folder / "model.safetensors").read_bytes())
-    [length] = struct.unpack_from("<Q", data)
-    tensor = json.loads(data[8 : 8 + length])["model.norm.weight"]
-    assert tensor["dtype"] == "BF16"
-    start, end = (8 + length + offset for offset in tensor["data_offsets"])
-    weights = (np.frombuffer(data[start:end], np.uint16).astype(np.uint32) << 16).view(np.float32)
-    data[start:end] = ((weights * weights).view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    (folder / "model.safetensors").write_bytes(data)
+    with tensors_of(folder) as tensors:
+        dtype, shape, values = tensors["model.norm.weight"]
+        assert dtype == "BF16"
+        weights = (np.frombuffer(values, np.uint16).astype(np.uint32) << 16).view(np.float32)
+        squares = ((weights * weights).view(np.uint32) >> 16).astype(np.uint16)
+        tensors["model.norm.weight"] = (dtype, shape, squares.tobytes())
 
 
 @pytest.mark.parametrize("fault", ["doubled final norm", "one-axis positions", "bilinear resize"])
@@ -126,7 +126,8 @@ def test_qwen3_vl_s_mergers_share_their_workspace(tmp_path):
             return int(re.search(r"workspace (\d+) MiB", server.log)[1]) << 20
 
     # Floats for a token. Each of its four patches has two rows of the tower's width, its pixels, and its angles.
-    tower, merger = 4 * (2 * 24 + 96 + 12), 2 * 4 * 24 + 40
+    tower = 4 * (2 * 24 + 96 + 12)
+    merger = 2 * 4 * 24 + 40
     assert (workspace(16384) - workspace(2)) / 16384 / 4 < tower + 1.5 * merger
 
 

@@ -1,7 +1,6 @@
 """Downloads from a mock hub, and checkpoints that are damaged or not understood."""
 
 import json
-import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from reference.server import BINARY
 from tests.support.checkpoints import TINY, copy_of_tiny, patched
 from tests.support.launch import PICTURE, environment, failure, launch, ok, run, wait_for
 from tests.support.mock_hub import ASK, COMMIT, NAME, OLD_NAME, WEIGHTS, Cut, dead_endpoint, mock_hub, tiny_answer
+from tests.support.weights import join_weights, split_weights
 
 
 @pytest.fixture
@@ -101,23 +101,13 @@ def test_a_hub_that_is_down_matters_only_without_a_cache(hub, answer):
         assert hub.ask(HF_ENDPOINT=endpoint).stdout == answer
 
 
-def split_weights():
-    data = (TINY / WEIGHTS).read_bytes()
-    [length] = struct.unpack("<Q", data[:8])
-    return json.loads(data[8 : 8 + length]), data[8 + length :]
-
-
-def join_weights(header, data):
-    text = json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + data
-
-
 @pytest.mark.parametrize(("how", "has_ranges"), [("dropped", True), ("killed", True), ("killed", False)])
 def test_an_interrupted_download_resumes(hub, answer, how, has_ranges):
     def saved_bytes():
         return sum(path.stat().st_size for path in hub.snapshot.parent.parent.glob("blobs/*.incomplete"))
 
-    half, release = len(hub.files[WEIGHTS]) // 2, threading.Event()
+    half = len(hub.files[WEIGHTS]) // 2
+    release = threading.Event()
     if how == "dropped":
         hub.fail(WEIGHTS, Cut(half), method="GET")
         assert WEIGHTS in failure(hub.ask(TAPETUM_HUB_RETRIES=0))
@@ -147,7 +137,7 @@ def test_a_hash_that_is_a_path_is_refused(hub):
 
 
 def test_a_shard_outside_the_checkpoint_is_refused(hub):
-    names = split_weights()[0].keys() - {"__metadata__"}
+    names = split_weights((TINY / WEIGHTS).read_bytes())[0].keys() - {"__metadata__"}
     hub.files[f"{WEIGHTS}.index.json"] = json.dumps({"weight_map": dict.fromkeys(names, "../../x")}).encode()
     assert "outside" in failure(hub.ask())
 
@@ -190,7 +180,7 @@ def test_a_cut_off_weights_file(tmp_path, length):
 
 @pytest.mark.parametrize("fault", ["missing", "misshapen", "unknown"])
 def test_a_bad_tensor_is_named(tmp_path, fault):
-    header, data = split_weights()
+    header, data = split_weights((TINY / WEIGHTS).read_bytes())
     name = "model.text_model.layers.1.mlp.up_proj.weight"
     if fault == "misshapen":
         header[name]["shape"].reverse()

@@ -1,10 +1,8 @@
 """Quantized checkpoints against their dequantized twins, which reference/quantized builds, and quantizing at load."""
 
-import contextlib
 import json
 import re
 import shutil
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
@@ -21,11 +19,14 @@ from tests.support.checkpoints import FAMILIES, SMOLVLM, TINY, merge_patch, patc
 from tests.support.families import MAX_GAP, answer, cases_of, cpu_paths, gap
 from tests.support.families import VARIANTS as ORDINARY
 from tests.support.launch import failure, launch, ok, run
+from tests.support.weights import tensors_of
 
 QUANTIZED = ROOT / "tests/fixtures/quantized"
 VARIANTS = sorted(folder.name for folder in QUANTIZED.iterdir())
-GPTQ, AWQ = "qwen2_vl-gptq-4bit-g128", "qwen2_vl-awq-g32"
-FP8, COMPRESSED = "qwen2_vl-fp8-block", "qwen2_vl-compressed-w4a16-g32"
+GPTQ = "qwen2_vl-gptq-4bit-g128"
+AWQ = "qwen2_vl-awq-g32"
+FP8 = "qwen2_vl-fp8-block"
+COMPRESSED = "qwen2_vl-compressed-w4a16-g32"
 # The twins themselves, run in bf16, are up to 0.02 away.
 MAX_ROUNDED_GAP = 0.05
 # From the unquantized model, at the first token: about twice the most that rounding with one scale a row gives.
@@ -84,7 +85,8 @@ def test_three_ranks_give_them_too(variant, tmp_path):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_default_dtype_is_close_and_the_same_bits_alone_batched_chunked_and_cached(variant, tmp_path):
-    checkpoint, cases = assemble(variant, tmp_path), twin_cases(variant)
+    checkpoint = assemble(variant, tmp_path)
+    cases = twin_cases(variant)
     with serve(checkpoint, "--no-enable-prefix-caching", "--threads", "1") as server:
         alone = [answer(server, case) for case in cases]
     for case, actual in zip(cases, alone, strict=True):
@@ -112,24 +114,6 @@ def test_gptq_s_own_file_name_comes_before_a_leftover_torch_index(stem, tmp_path
         assert gap(server, twin_cases(GPTQ)[0]) < MAX_GAP
 
 
-@contextlib.contextmanager
-def tensors_of(checkpoint):
-    """Each tensor's type, shape and bytes by its name. Changes are saved."""
-    file = checkpoint / "model.safetensors"
-    data = file.read_bytes()
-    [length] = struct.unpack_from("<Q", data)
-    header, data = json.loads(data[8 : 8 + length]), data[8 + length :]
-    header.pop("__metadata__", None)
-    tensors = {name: (it["dtype"], it["shape"], data[slice(*it["data_offsets"])]) for name, it in header.items()}
-    yield tensors
-    header, data = {}, b""
-    for name, (dtype, shape, values) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(values)]}
-        data += values
-    header = json.dumps(header).encode()
-    file.write_bytes(struct.pack("<Q", len(header)) + header + data)
-
-
 def test_gptq_s_zero_biases_are_taken_on_cross_attention_the_resampler_and_the_head(tmp_path):
     settings = {"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": -1}}
     checkpoint = patched("idefics", tmp_path / "model", {"config.json": settings})
@@ -137,7 +121,8 @@ def test_gptq_s_zero_biases_are_taken_on_cross_attention_the_resampler_and_the_h
         for name in list(filter(re.compile(r"(.*(cross_attn|resampler).*[kv]_proj|lm_head)\.weight").match, tensors)):
             _, (outputs, inputs), values = tensors.pop(name)
             weights = (np.frombuffer(values, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(outputs, -1)
-            scales, words = np.abs(weights).max(axis=1) / 127, -(-outputs // 4)
+            scales = np.abs(weights).max(axis=1) / 127
+            words = -(-outputs // 4)
             codes = (np.rint(weights / scales[:, None]) + 128).astype(np.uint8).view(np.uint32)
             layer = name.removesuffix("weight")
             tensors[layer + "qweight"] = ("I32", [inputs // 4, outputs], codes.T.tobytes())
@@ -154,7 +139,8 @@ def test_gptq_s_zero_biases_are_taken_on_cross_attention_the_resampler_and_the_h
     [("qzeros", "I32", [3, 1], "zeros"), ("g_idx", "I32", [1, 48], "g_idx"), ("scales", "I16", [1, 24], "scales")],
 )
 def test_a_layer_s_other_tensors_are_checked_before_memory_is_planned(part, dtype, shape, word, tmp_path):
-    checkpoint, layer = assemble(GPTQ, tmp_path), "model.layers.1.self_attn.k_proj"
+    checkpoint = assemble(GPTQ, tmp_path)
+    layer = "model.layers.1.self_attn.k_proj"
     with tensors_of(checkpoint) as tensors:
         tensors[f"{layer}.{part}"] = (dtype, shape, tensors[f"{layer}.{part}"][2])
     line = refusal(checkpoint, "--max-batch-total-tokens", 2_000_000_000)
@@ -170,7 +156,8 @@ def test_a_layer_s_other_tensors_are_checked_before_memory_is_planned(part, dtyp
     ],
 )
 def test_a_layer_that_lacks_the_order_or_the_zeros_of_its_scheme_is_refused(variant, part, word, tmp_path):
-    checkpoint, layer = assemble(variant, tmp_path), "model.text_model.layers.1.mlp.down_proj"
+    checkpoint = assemble(variant, tmp_path)
+    layer = "model.text_model.layers.1.mlp.down_proj"
     with tensors_of(checkpoint) as tensors:
         del tensors[f"{layer}.{part}"]
     line = refusal(checkpoint)
@@ -256,7 +243,9 @@ def test_a_method_that_cannot_be_applied_at_load_is_refused_for_an_ordinary_chec
 
 @pytest.mark.parametrize("variant", ORDINARY)
 def test_quantizing_at_load_is_repeatable_and_loses_more_with_fewer_bits(variant):
-    checkpoint, cases, gaps = FAMILIES / variant / "checkpoint", cases_of(variant), {}
+    checkpoint = FAMILIES / variant / "checkpoint"
+    cases = cases_of(variant)
+    gaps = {}
     for method in MAX_LOAD_GAPS:
         with serve(checkpoint, "--quantization", method, "--threads", "1") as server:
             alone = [answer(server, case) for case in cases]

@@ -1,7 +1,5 @@
 """What is particular to the families that ship their own code. Each fixture's SOURCE.md names its reference."""
 
-import contextlib
-import functools
 import json
 import os
 import pickle
@@ -14,7 +12,7 @@ import pytest
 from reference.cases import ask, image, request_messages, step_gaps, text
 from reference.server import serve
 from tests.support.checkpoints import FAMILIES, patched
-from tests.support.families import MAX_GAP
+from tests.support.families import MAX_GAP, family_servers
 from tests.support.launch import HELLO, answer_ids, failure, launch, ok, recorded, run
 from tests.support.pictures import png_header
 
@@ -43,13 +41,7 @@ TWO_PICTURES = "two pictures between text"
 
 @pytest.fixture(scope="module")
 def served():
-    """Starts a family's server the first time that it is asked for with these flags."""
-    with contextlib.ExitStack() as servers:
-
-        @functools.cache
-        def start(family, *flags):
-            return servers.enter_context(serve(FAMILIES / family / "checkpoint", "--dtype", "float32", *flags))
-
+    with family_servers() as start:
         yield start
 
 
@@ -125,7 +117,8 @@ def test_a_request_s_tile_limit_gives_the_publisher_s_answer(served, family):
 
 @pytest.mark.parametrize("family", having("texts.json"))
 def test_raw_texts_have_the_publisher_s_tokens(served, family):
-    server, texts = served(family), fixture(family, "texts.json")["texts"]
+    server = served(family)
+    texts = fixture(family, "texts.json")["texts"]
     for entry in texts:
         reply = server.http.post("/tokenize", json={"prompt": entry["text"]})
         if "<IMG_CONTEXT>" in entry["text"]:  # A slot with no picture is an error, so that text goes in without it.
@@ -154,7 +147,8 @@ def test_phi_counts_at_sixteen_crops_from_the_settings_or_the_flag(tmp_path):
 
 @pytest.mark.parametrize("family", TURN_ENDS)
 def test_two_pictures_need_no_placeholder_and_the_turn_s_end_stops_the_answer(served, family):
-    server, case = served(family), recorded(TWO_PICTURES, family)
+    server = served(family)
+    case = recorded(TWO_PICTURES, family)
     assert_recorded(server, case)
     end = token_id(server, TURN_ENDS[family])
     assert end in case["prompt_token_ids"]
@@ -164,7 +158,8 @@ def test_two_pictures_need_no_placeholder_and_the_turn_s_end_stops_the_answer(se
 
 @pytest.mark.parametrize("order", [(1, 2), (2, 1)], ids=str)
 def test_phi_s_placeholders_name_their_pictures_in_any_order(served, order):
-    server, case = served("phi3_v"), recorded(TWO_PICTURES, "phi3_v")
+    server = served("phi3_v")
+    case = recorded(TWO_PICTURES, "phi3_v")
     pictures = [parts_of(case, "image")[number - 1] for number in order]
     typed = "\n".join([*(f"<|image_{n}|>" for n in order), *(part["text"] for part in parts_of(case, "text"))])
     assert_recorded(server, case, user(*pictures, text(typed)))
@@ -178,7 +173,8 @@ def test_phi_s_placeholders_name_their_pictures_in_any_order(served, order):
 
 @pytest.mark.parametrize("numbers", [(1, 1), (1, 3), (0, 1)], ids=str)
 def test_phi_s_placeholders_must_name_each_picture_once(served, numbers):
-    server, pictures = served("phi3_v"), [image(1, 20, 20), image(2, 30, 9)]
+    server = served("phi3_v")
+    pictures = [image(1, 20, 20), image(2, 30, 9)]
     typed = "".join(f"<|image_{number}|>\n" for number in numbers)
     for reply in [chat(server, user(*pictures, text(typed))), complete(server, typed, pictures)]:
         assert reply.status_code == 400 and "<|image_1|>" in reply.text
@@ -193,7 +189,8 @@ def test_phi_s_placeholders_are_numbered_under_a_localai_template(tmp_path):
 
 
 def test_minicpm_takes_several_pictures_in_a_raw_prompt(served):
-    server, case = served("minicpm_v"), recorded(TWO_PICTURES, "minicpm_v")
+    server = served("minicpm_v")
+    case = recorded(TWO_PICTURES, "minicpm_v")
     content = "\n".join(part.get("text", "(<image>./</image>)") for part in case["messages"][0]["content"])
     system = "<|im_start|>system\nYou answer with care.<|im_end|>\n"
     raw = f"{system}<|im_start|>user\n{content}<|im_end|>\n<|im_start|>assistant\n"
@@ -204,7 +201,8 @@ def test_minicpm_takes_several_pictures_in_a_raw_prompt(served):
 
 @pytest.mark.parametrize("mistake", ["(./)", "(<image>.0</image>)"])
 def test_a_mistyped_placeholder_of_minicpm_s_is_told_the_right_form(served, mistake):
-    server, picture = served("minicpm_v"), image(1, 20, 20)
+    server = served("minicpm_v")
+    picture = image(1, 20, 20)
     reply = complete(server, f"{mistake}\nWhat is it?", [picture])
     assert reply.status_code == 400 and "(<image>./</image>)" in reply.text
     # A chat needs no placeholder, so there the mistake is only text.
@@ -273,7 +271,8 @@ def test_a_schema_is_followed_with_each_kind_of_tokenizer(served, family):
 
 @pytest.mark.parametrize("family", TILE_LIMITS)
 def test_a_budget_takes_the_largest_layout_within_it(served, family):
-    server, messages = served(family), user(image(1, 96, 72), text("What is it?"))
+    server = served(family)
+    messages = user(image(1, 96, 72), text("What is it?"))
 
     def length(**fields):
         return ok(chat(server, messages, **fields))["usage"]["prompt_tokens"]
@@ -301,7 +300,8 @@ def test_a_fixed_cost_is_met_or_refused(family, tmp_path):
 @pytest.mark.parametrize("family", TILE_LIMITS)
 def test_low_detail_keeps_the_tiles_that_fit_in_512_pixels_a_side(family, tmp_path):
     """A tiny checkpoint's tiles are small, so it is set to take hundreds of them."""
-    setting, messages = TILE_LIMITS[family], request_messages(user(image(1, 700, 700)))
+    setting = TILE_LIMITS[family]
+    messages = request_messages(user(image(1, 700, 700)))
     file = "config.json" if setting == "max_dynamic_patch" else "preprocessor_config.json"
 
     def lengths(tiles):
@@ -311,7 +311,8 @@ def test_low_detail_keeps_the_tiles_that_fit_in_512_pixels_a_side(family, tmp_pa
                 yield ok(server.http.post("/tokenize", json={"messages": messages}))["count"]
 
     side = 28 if family == "minicpm_v" else 24
-    (high, low), (fitting_high, fitting_low) = lengths(600), lengths(512**2 // side**2)
+    (high, low) = lengths(600)
+    (fitting_high, fitting_low) = lengths(512**2 // side**2)
     assert fitting_high == fitting_low == low < high
 
 
@@ -378,7 +379,9 @@ def test_sampled_choices_cross_the_original_length(served, afresh):
 
 
 def test_beams_cross_the_original_length(served, afresh):
-    width, length, beams = 3, 8, [(0, [])]
+    width = 3
+    length = 8
+    beams = [(0, [])]
     for _ in range(length):
         longer = [
             (score + value, [*answer, token])
@@ -434,7 +437,8 @@ class MakesFolder:
 
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "bare pickle"])
 def test_a_bin_file_that_names_a_function_is_refused_and_nothing_runs(zipped, tmp_path):
-    shard, trace = first_shard(tmp_path), tmp_path / "trace"
+    shard = first_shard(tmp_path)
+    trace = tmp_path / "trace"
     content = pickle.dumps({"lm_head.weight": MakesFolder(trace)}, protocol=2)
     if zipped:
         with zipfile.ZipFile(shard) as archive:

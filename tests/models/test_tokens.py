@@ -9,14 +9,13 @@ from reference.cases import ask, image, request_messages, step_gaps, text
 from reference.server import serve
 from reference.token_cases import FIXTURE, SMOLLM2, SMOLVLM, TEKKEN_REQUESTS, TEXTS, says
 from tests.support.checkpoints import FAMILIES, real_vocabulary_pixtral
+from tests.support.launch import ok
 
 RECORD = json.loads(FIXTURE.read_text(encoding="utf-8"))
 
 
 def post(server, route, **body):
-    reply = server.http.post(route, json=body)
-    assert reply.status_code == 200, reply.text
-    return reply.json()
+    return ok(server.http.post(route, json=body))
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +68,8 @@ def picture_slots(server, messages):
 
 LLAVA = json.loads((FAMILIES / "llava/checkpoint/config.json").read_text())
 TINY_LLAVA_SLOTS = (LLAVA["vision_config"]["image_size"] // LLAVA["vision_config"]["patch_size"]) ** 2
-A, B = image(1, 20, 20), image(2, 30, 9)
+A = image(1, 20, 20)
+B = image(2, 30, 9)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from reference.pictures import data_url
 from tests.support.pictures import encode, messages, post, refusal, seen
 
 TURNED = RGB.transpose(Image.Transpose.ROTATE_270)
-PNG, JPEG = save(RGB, "PNG"), save(RGB, "JPEG")
+PNG = save(RGB, "PNG")
+JPEG = save(RGB, "JPEG")
 PREFIX = b"Exif\0\0"
 
 

@@ -1,8 +1,6 @@
 """However a picture is saved or sent, it reaches the model as a viewer shows it, within the budget that was set."""
 
 import base64
-import contextlib
-import functools
 import io
 import json
 import re
@@ -17,6 +15,8 @@ from reference.decode import FOLDER, exif, save, shown
 from reference.pictures import data_url, picture
 from reference.server import serve
 from tests.support.checkpoints import FAMILIES, TINY, edit_json
+from tests.support.families import family_servers
+from tests.support.launch import ok
 from tests.support.pictures import PNG, blank, encode, messages, post, refusal, seen
 
 SEEING = sorted(counts.parent.name for counts in FAMILIES.glob("*/counts.json"))
@@ -25,19 +25,13 @@ PHOTO = data_url(picture(4, 150, 110))
 
 
 def count(server, conversation, **fields):
-    response = server.http.post("/tokenize", json={"messages": conversation} | fields)
-    assert response.status_code == 200, response.text
-    return response.json()["count"]
+    return ok(server.http.post("/tokenize", json={"messages": conversation} | fields))["count"]
 
 
 @pytest.fixture(scope="module")
 def family():
-    with contextlib.ExitStack() as servers:
-        yield functools.cache(
-            lambda name, *flags: servers.enter_context(
-                serve(FAMILIES / name / "checkpoint", "--dtype", "float32", "--threads", "1", *flags)
-            )
-        )
+    with family_servers("--threads", "1") as start:
+        yield start
 
 
 def test_one_step_in_one_pixel_shows_in_the_answer(tiny):
@@ -282,7 +276,8 @@ def test_too_many_pictures_are_shrunk_only_on_request_and_never_silently(family,
 def test_pictures_that_fill_the_context_many_times_over_are_shrunk_too(family):
     """At full size, each costs 16,384 tokens."""
     flags = ["--max-model-len", "1024", "--mm-processor-kwargs", json.dumps({"max_pixels": 1 << 20})]
-    strict, fitting = family("qwen2_vl", *flags), family("qwen2_vl", *flags, "--fit-images")
+    strict = family("qwen2_vl", *flags)
+    fitting = family("qwen2_vl", *flags, "--fit-images")
     photos = messages(*[blank(1024, 1024)] * 5)
 
     message = refusal(post(strict, photos))

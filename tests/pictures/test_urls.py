@@ -12,6 +12,7 @@ from reference.server import serve
 from tests.support.batch import batch, choice, line, message, write
 from tests.support.checkpoints import TINY
 from tests.support.launch import LIMIT_SECONDS, failure, run, wait_for
+from tests.support.loopback import serving
 from tests.support.pictures import PNG, encode, messages, post, refusal, seen
 from tests.support.probes import connect
 
@@ -76,7 +77,9 @@ class Host(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.connections, self.barrier = [], 0, threading.Barrier(SIDE_BY_SIDE)
+        self.requests = []
+        self.connections = 0
+        self.barrier = threading.Barrier(SIDE_BY_SIDE)
 
     def verify_request(self, *_):
         self.connections += 1
@@ -85,10 +88,8 @@ class Host(ThreadingHTTPServer):
 
 @pytest.fixture
 def host():
-    with Host() as server:
-        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
+    with serving(Host()) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -40,8 +40,10 @@ class Published:
 
 BOTH = ("chat_template.json", "tokenizer_config.json")
 IN_TOKENIZER = ("tokenizer_config.json",)
-PHI_3, PHI_3_5 = "microsoft--Phi-3-vision-128k-instruct", "microsoft--Phi-3.5-vision-instruct"
-AWQ, GPTQ = "Qwen--Qwen2-VL-2B-Instruct-AWQ", "Qwen--Qwen-VL-Chat-Int4"
+PHI_3 = "microsoft--Phi-3-vision-128k-instruct"
+PHI_3_5 = "microsoft--Phi-3.5-vision-instruct"
+AWQ = "Qwen--Qwen2-VL-2B-Instruct-AWQ"
+GPTQ = "Qwen--Qwen-VL-Chat-Int4"
 RUNNABLE = {
     "Qwen--Qwen2-VL-2B-Instruct": Published("qwen2_vl", templates=BOTH),
     "Qwen--Qwen2-VL-7B-Instruct": Published("qwen2_vl", has_index=True, templates=BOTH),
@@ -259,7 +261,8 @@ def test_a_tensor_too_many_or_too_few_in_the_index_is_named(root, name, change, 
 
 
 def test_a_scale_that_the_settings_do_not_account_for_is_refused_with_its_layer(root, tmp_path):
-    folder, layer = completed(root, "Qwen--Qwen2-VL-7B-Instruct", tmp_path / "model"), "model.layers.17.mlp.down_proj"
+    folder = completed(root, "Qwen--Qwen2-VL-7B-Instruct", tmp_path / "model")
+    layer = "model.layers.17.mlp.down_proj"
     edit_json(folder / INDEX, lambda index: index["weight_map"].update({f"{layer}.weight_scale": "scales.safetensors"}))
     error = serve_error(folder)
     assert layer in error and "quantization_config" in error

@@ -90,8 +90,10 @@ VLLM_SAMPLING = [
 
 def assert_vllm_calls_give_the_servers_tokens(llm, server, template, placeholder, samplings):
     for count, fields in itertools.product([1, 2], samplings):
-        pictures, params = [picture(seed, 70, 45) for seed in range(count)], SamplingParams(**fields)
-        urls, image = [data_url(image) for image in pictures], pictures if count > 1 else pictures[0]
+        pictures = [picture(seed, 70, 45) for seed in range(count)]
+        params = SamplingParams(**fields)
+        urls = [data_url(image) for image in pictures]
+        image = pictures if count > 1 else pictures[0]
         neutral = {"top_p": 1, "top_k": 0, "repetition_penalty": 1, "return_token_ids": True}
 
         prompt = template.format("".join(placeholder.format(n + 1) for n in range(count)) + QUESTION)
@@ -171,7 +173,8 @@ def test_beam_search_finds_what_transformers_finds(llm):
         expected = [prompt["token_ids"] + answer for answer in SEARCHES[f"{name}: 4 beams"]["answers"]]
         assert [beam.tokens for beam in result.sequences] == expected
         assert all(beam.text.startswith(prompt["text"]) for beam in result.sequences)
-        best, length = result.sequences[0], len(prompt["token_ids"])
+        best = result.sequences[0]
+        length = len(prompt["token_ids"])
         means = [beam.cum_logprob / (len(beam.tokens) - length) for beam in result.sequences]
         assert means == sorted(means, reverse=True)
         if name == "text":
@@ -196,7 +199,8 @@ def test_logprobs_are_those_of_transformers(llm):
 
 def test_a_chosen_token_has_its_rank_however_unlikely_it_is(llm):
     prompt = PROMPTS["text"]
-    token, expected = prompt["token_ids"][1], prompt["scores"][0]
+    token = prompt["token_ids"][1]
+    expected = prompt["scores"][0]
     params = SamplingParams(max_tokens=1, logprobs=2, allowed_token_ids=[token])
     [position] = llm.generate({"prompt_token_ids": prompt["token_ids"][:1]}, params)[0].outputs[0].logprobs
     assert list(position) == [token, *expected["top"]]
@@ -206,7 +210,8 @@ def test_a_chosen_token_has_its_rank_however_unlikely_it_is(llm):
 
 
 def test_prompt_logprobs_are_those_of_transformers(llm):
-    prompt, params = PROMPTS["text"], SamplingParams(max_tokens=1, prompt_logprobs=2)
+    prompt = PROMPTS["text"]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=2)
     for [result] in [llm.chat(TEXT, params), llm.generate(TEXT_PROMPT, params)]:
         assert result.prompt_logprobs[0] is None
         steps = zip(result.prompt_logprobs[1:], prompt["token_ids"][1:], strict=True)
@@ -215,9 +220,11 @@ def test_prompt_logprobs_are_those_of_transformers(llm):
 
 
 def test_an_output_describes_its_request(llm):
-    search, before = SEARCHES["picture: stop token"], time.time()
+    search = SEARCHES["picture: stop token"]
+    before = time.time()
     params = SamplingParams(temperature=0, **search["fields"])
-    _, [result] = llm.chat(PICTURED, params), llm.chat(PICTURED, params)
+    _ = llm.chat(PICTURED, params)
+    [result] = llm.chat(PICTURED, params)
     [output] = result.outputs
     assert (result.prompt, result.finished, result.prompt_logprobs) == (PROMPTS["picture"]["text"], True, None)
     assert (output.index, output.finish_reason, [output.stop_reason]) == (0, "stop", params.stop_token_ids)
@@ -278,7 +285,8 @@ def test_generation_config_applies_only_without_sampling_params(tmp_path):
 
 
 def test_max_tokens_of_none_fills_the_context():
-    llm, params = LLM(TINY, max_model_len=64), SamplingParams(max_tokens=None, ignore_eos=True)
+    llm = LLM(TINY, max_model_len=64)
+    params = SamplingParams(max_tokens=None, ignore_eos=True)
     for [result] in [llm.generate("Hello", params), llm.chat(HELLO, params)]:
         assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == 64
 

@@ -4,7 +4,6 @@ import base64
 import functools
 import http.server
 import io
-import threading
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from tapetum import LLM, SamplingParams
 from tapetum.multimodal.utils import fetch_image
 from tests.support.checkpoints import TINY
 from tests.support.launch import PICTURE, PICTURE_URL, QUESTION, answer_ids, recorded
+from tests.support.loopback import serving
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +39,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def host(file):
     handler = functools.partial(Handler, directory=file.parent)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)) as server:
         yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def answer(llm, image):
@@ -65,7 +63,8 @@ class Tensor:
 
 
 def test_every_form_gives_the_answer_of_transformers(llm, file, host):
-    content, array = file.read_bytes(), np.asarray(PICTURE)
+    content = file.read_bytes()
+    array = np.asarray(PICTURE)
     with Image.open(file) as unread:
         forms = [PICTURE, unread, PICTURE.convert("RGBA"), array, np.asfortranarray(array), Tensor()]
         forms += [content, bytearray(content), memoryview(content), file, str(file)]
@@ -82,7 +81,8 @@ def turned():
 
 
 def with_a_hole(mode):
-    holed, shown = PICTURE.convert("RGBA" if mode == "RGBA" else "RGB"), PICTURE.copy()
+    holed = PICTURE.convert("RGBA" if mode == "RGBA" else "RGB")
+    shown = PICTURE.copy()
     holed.paste((1, 2, 3, 0), (0, 0, 30, 30))
     shown.paste("white", (0, 0, 30, 30))
     return encoded(holed, "PNG", **({} if mode == "RGBA" else {"transparency": (1, 2, 3)})), shown

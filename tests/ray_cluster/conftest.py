@@ -11,7 +11,8 @@ import pytest
 if [name for _, name in socket.if_nameindex()] != ["lo"]:
     raise pytest.UsageError("Ray is started only where there is no network but loopback: run tests/heavy/test_ray.py")
 
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 1
 with socket.socket() as any_socket:
     fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", IFF_UP))
 os.environ |= {

@@ -14,20 +14,24 @@ from tapetum.ray.data import chat
 from tests.support.checkpoints import TINY
 from tests.support.launch import LIMIT_SECONDS
 
-ROWS, BAD_ROWS, FATAL_ROW = 64, {5: b"not a picture", 40: "no such file.png"}, 34
+ROWS = 64
+BAD_ROWS = {5: b"not a picture", 40: "no such file.png"}
+FATAL_ROW = 34
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 
 
 def test_every_row_comes_out_once_though_a_worker_is_killed(tmp_path):
     pictures = [picture(seed, 40 + seed % 3, 30) for seed in range(ROWS)]
-    bad_rows, fatal_row = BAD_ROWS, FATAL_ROW
+    bad_rows = BAD_ROWS
+    fatal_row = FATAL_ROW
 
     def conversation(image):
         return [{"role": "user", "content": "What is this?", "images": [image]}]
 
     def messages(row):
         """Runs in the actors, and leaves a file whose name says where. Its text could be cut off by the kill."""
-        node, gpus = ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
+        node = ray.get_runtime_context().get_node_id()
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"]
         (tmp_path / f"{node}-{gpus}.worker").touch()
         # Otherwise the first actor could answer every row before the second has started.
         deadline = time.monotonic() + LIMIT_SECONDS
@@ -59,7 +63,8 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(tmp_path):
 
 
 def test_a_row_says_that_its_pictures_were_shrunk_or_that_it_could_not_be_sent():
-    image, flags = picture(1, 64, 48), {"max_model_len": 256, "fit_images": True}
+    image = picture(1, 64, 48)
+    flags = {"max_model_len": 256, "fit_images": True}
     contents = [["Hello"], [{"type": "image_pil", "image_pil": image}] * 8, [image]]
 
     def messages(row):

@@ -12,6 +12,7 @@ from reference.pictures import data_url, picture
 from tapetum.ray.serve import build_app
 from tests.support.checkpoints import TINY
 from tests.support.launch import (
+    CHAT,
     HELLO,
     LIMIT_SECONDS,
     PICTURE_PART,
@@ -24,7 +25,7 @@ from tests.support.launch import (
     wait_for,
 )
 
-CHAT, MAX_BODY_BYTES = "/v1/chat/completions", 100_000
+MAX_BODY_BYTES = 100_000
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
 
 
@@ -52,7 +53,8 @@ def counted(http, series, url):
 
 
 def test_whole_and_streamed_answers_are_those_of_transformers(http):
-    body, expected = GREEDY | {"messages": about(PICTURE_PART)}, answer_ids(recorded("one picture"))
+    body = GREEDY | {"messages": about(PICTURE_PART)}
+    expected = answer_ids(recorded("one picture"))
     assert ok(http.post(CHAT, json=body))["choices"][0]["token_ids"] == expected
     response = http.post(CHAT, json=body | {"stream": True})
     assert response.headers["content-type"] == "text/event-stream"
@@ -61,7 +63,8 @@ def test_whole_and_streamed_answers_are_those_of_transformers(http):
 
 
 def test_requests_about_one_picture_reach_the_replica_that_has_cached_it(http):
-    urls, total = [data_url(picture(seed, 60, 40)) for seed in range(20, 38)], 0
+    urls = [data_url(picture(seed, 60, 40)) for seed in range(20, 38)]
+    total = 0
     before = counted(http, "prompt_tokens_total", urls[0])
     for url in urls:
         part = {"type": "image_url", "image_url": {"url": url}}

@@ -6,9 +6,8 @@ import json
 import pytest
 
 from tests.support.checkpoints import TINY
-from tests.support.launch import HELLO, PICTURE_PART, failure, launch, ok, run
+from tests.support.launch import CHAT, HELLO, PICTURE_PART, failure, launch, ok, run
 
-CHAT = "/v1/chat/completions"
 BODY = {"messages": HELLO, "max_tokens": 1}
 PUBLIC = "https://llm.example"
 

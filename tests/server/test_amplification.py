@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from tests.support.launch import CHAT
 from tests.support.openai_api import TEXT, chat, refusal
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+COMPLETIONS = "/v1/completions"
 
 
 def nested(depth, schema):

@@ -16,8 +16,8 @@ from bench.client import peak_resident_bytes
 from reference.cases import ask, image, request_messages, text
 from reference.server import serve
 from tests.support.checkpoints import TINY
-from tests.support.launch import wait_for
-from tests.support.pictures import CHAT, PNG, blank, encode, messages, post, refusal
+from tests.support.launch import CHAT, wait_for
+from tests.support.pictures import PNG, blank, encode, messages, post, refusal
 from tests.support.probes import connect, cpu_seconds, metric
 
 QUICK_CPU_SECONDS = 10
@@ -162,7 +162,8 @@ def test_waiting_bodies_share_one_budget_and_give_it_back():
 def test_many_long_prompts_take_the_memory_of_a_few():
     def growth(clients):
         with serve(TINY) as server, ThreadPoolExecutor(clients) as pool:
-            before, body = peak_resident_bytes(server.process.pid), {"prompt": "word " * 40_000}
+            before = peak_resident_bytes(server.process.pid)
+            body = {"prompt": "word " * 40_000}
             replies = pool.map(lambda _: server.http.post("/v1/completions", json=body), range(clients))
             assert {reply.status_code for reply in replies} == {400}
             return peak_resident_bytes(server.process.pid) - before

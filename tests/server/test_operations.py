@@ -25,7 +25,9 @@ from tests.support.launch import (
 )
 from tests.support.probes import connect
 
-KEY, SECOND_KEY, ORIGIN = "sk-first-4f9a", "sk-second-77c1", "https://app.example"
+KEY = "sk-first-4f9a"
+SECOND_KEY = "sk-second-77c1"
+ORIGIN = "https://app.example"
 OPEN = ["/health", "/ping", "/healthz", "/readyz", "/v1/health", "/metrics"]
 GUARDED = [
     *(("GET", path) for path in ["/v1/models", "/models", "/info", "/version", "/openapi.json"]),
@@ -160,7 +162,8 @@ def test_metrics():
     types = dict(re.findall(r"^# TYPE (\S+) (\S+)$", response.text, re.MULTILINE))
     assert types.items() >= {(name, kind) for kind, names in METRICS.items() for name in names.split()}
     samples = re.findall(r"^([\w:]+)(\{.*\})? (\S+)$", response.text, re.MULTILINE)
-    values, labels = {name: float(value) for name, _, value in samples}, {name: text for name, text, _ in samples}
+    values = {name: float(value) for name, _, value in samples}
+    labels = {name: text for name, text, _ in samples}
     assert all('model_name="tiny"' in text and 'engine="0"' in text for n, text in labels.items() if "vllm:" in n)
     assert 'finished_reason="length"' in labels["vllm:request_success_total"]
     assert 'err="validation"' in labels["tgi_request_failure"]

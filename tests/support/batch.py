@@ -5,15 +5,16 @@ import subprocess
 
 from reference.server import BINARY
 from tests.support.checkpoints import TINY
-from tests.support.launch import HELLO, environment, run, wait_for
+from tests.support.launch import CHAT, HELLO, environment, run, wait_for
 
-CHAT = "/v1/chat/completions"
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
 MODEL = [TINY, "--dtype", "float32"]
 
 
 def line(custom_id, url=CHAT, **fields):
-    body = GREEDY | ({"messages": HELLO} if url == CHAT else {}) | fields
+    """One request of an input file. A chat says hello unless `fields` give its messages."""
+    defaults = {"messages": HELLO} if url == CHAT else {}
+    body = GREEDY | defaults | fields
     return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
 
 
@@ -46,11 +47,13 @@ def ids(records):
 
 
 def choice(record):
+    """The first choice of a record that must be an answer."""
     assert (record["error"], record["response"]["status_code"]) == (None, 200), record
     return record["response"]["body"]["choices"][0]
 
 
 def message(record):
+    """The error message of a record that must be a refusal."""
     assert record["response"]["status_code"] == 400, record
     return record["error"]["message"]
 

@@ -1,4 +1,4 @@
-"""Run the binary as a user does: with any command line, a clean environment and a log that tests can read."""
+"""Runs the binary as a user does: with any command line, a clean environment and a log that tests can read."""
 
 import contextlib
 import json
@@ -18,7 +18,8 @@ from tests.support.checkpoints import FAMILIES
 
 # Only a hang reaches this, however busy the machine is. A test that bounds work counts it, or measures CPU time.
 LIMIT_SECONDS = 600
-PORT = "{port}"  # Stands for a free port, in an argument or a variable.
+PORT = "{port}"  # This stands for a free port, in an argument or a variable.
+CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -40,9 +41,11 @@ QUESTION = "What is in the picture?"
 
 
 def environment(variables):
-    """Nothing else is inherited: a shell's HOSTNAME would open a TGI launch to the network."""
-    kept = {name: os.environ[name] for name in ["PATH", "TAPETUM_CPU"] if name in os.environ}
-    return kept | {"HOME": tempfile.gettempdir(), "HF_HUB_OFFLINE": "1"} | {k: str(v) for k, v in variables.items()}
+    """Only two variables are inherited, because a shell's HOSTNAME would open a TGI launch to the network."""
+    inherited = {name: os.environ[name] for name in ["PATH", "TAPETUM_CPU"] if name in os.environ}
+    defaults = {"HOME": tempfile.gettempdir(), "HF_HUB_OFFLINE": "1"}
+    given = {name: str(value) for name, value in variables.items()}
+    return inherited | defaults | given
 
 
 def run(*arguments, env=None, stdin="", program=BINARY, seconds=LIMIT_SECONDS):
@@ -82,7 +85,7 @@ class Launched(Server):
         return self.log_file.read_text()
 
     def chat(self, messages=HELLO, **fields):
-        return self.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 2} | fields)
+        return self.http.post(CHAT, json={"messages": messages, "max_tokens": 2} | fields)
 
     def templated(self, messages=HELLO, **fields):
         return ok(self.http.post("/chat_tokenize", json={"messages": messages} | fields))["templated_text"]
@@ -90,8 +93,9 @@ class Launched(Server):
 
 @contextlib.contextmanager
 def launch(*arguments, env=None, program=BINARY, until="/health"):
-    """A server, on a free port that is given by `--port` unless PORT stands somewhere."""
-    port, env = free_port(), env or {}
+    """Starts a server on a free port. That is given by `--port`, unless an argument or a variable contains PORT."""
+    port = free_port()
+    env = env or {}
     if not any(PORT in str(word) for word in [*arguments, *env.values()]):
         arguments = [*arguments, "--port", PORT]
     command = [program, *(str(word).replace(PORT, str(port)) for word in arguments)]
@@ -101,12 +105,15 @@ def launch(*arguments, env=None, program=BINARY, until="/health"):
         tempfile.NamedTemporaryFile() as log,
         httpx.Client(base_url=url, timeout=LIMIT_SECONDS, trust_env=False, verify=False) as http,
     ):
-        server = Launched(url, http, subprocess.Popen(command, stdout=log, stderr=log, env=env), Path(log.name))
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        server = Launched(url, http, process, Path(log.name))
 
         def is_up():
             assert server.process.poll() is None, server.log
-            with contextlib.suppress(httpx.TransportError):
+            try:
                 return http.get(until).status_code == 200
+            except httpx.TransportError:
+                return False
 
         try:
             wait_for(is_up)
@@ -117,6 +124,7 @@ def launch(*arguments, env=None, program=BINARY, until="/health"):
 
 
 def ok(response):
+    """The JSON of a reply that must have status 200."""
     assert response.status_code == 200, response.text
     return response.json()
 
@@ -131,11 +139,13 @@ def events(response):
 @contextlib.contextmanager
 def unfinished_request(server, path, body):
     """A request that the server has admitted. Calling what is yielded sends its body, and returns the whole reply."""
-    content, address = json.dumps(body).encode(), httpx.URL(server.url)
+    content = json.dumps(body).encode()
+    address = httpx.URL(server.url)
     head = f"POST {path} HTTP/1.1\r\nHost: {address.host}\r\nContent-Length: {len(content)}\r\n"
     with socket.create_connection((address.host, address.port), LIMIT_SECONDS) as link, link.makefile("rb") as reply:
         link.sendall(f"{head}Expect: 100-continue\r\nConnection: close\r\n\r\n".encode())
-        assert reply.readline().startswith(b"HTTP/1.1 100") and reply.readline() == b"\r\n"
+        assert reply.readline().startswith(b"HTTP/1.1 100")
+        assert reply.readline() == b"\r\n"
 
         def finish():
             link.sendall(content)

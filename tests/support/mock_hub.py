@@ -7,7 +7,6 @@ import json
 import math
 import re
 import socket
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +14,7 @@ from urllib.parse import urlsplit
 
 from tests.support.checkpoints import TINY
 from tests.support.launch import run
+from tests.support.loopback import serving
 
 NAME = "some/tiny"
 OLD_NAME = "former/tiny"
@@ -41,7 +41,7 @@ class Cut:
 
 @dataclass
 class Body:
-    """Other bytes than those that the hub has described."""
+    """The reply has other bytes than those that the hub has described."""
 
     content: bytes
 
@@ -77,7 +77,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def not_found(self, code, headers=None):
-        self.answer(404, {"X-Error-Code": code} | (headers or {}) if self.server.has_error_codes else {})
+        if self.server.has_error_codes:
+            self.answer(404, {"X-Error-Code": code} | (headers or {}))
+        else:
+            self.answer(404)
 
     def list_files(self):
         if not self.server.has_listing:
@@ -85,16 +88,34 @@ class Handler(BaseHTTPRequestHandler):
         listing = {"sha": COMMIT, "siblings": [{"rfilename": file} for file in self.server.files]}
         self.answer(200, body=json.dumps(listing).encode())
 
+    @property
+    def is_storage(self):
+        """The hub redirects requests for weights to its storage, which is this server under another name."""
+        return self.headers["Host"].startswith("localhost")
+
+    def is_authorized(self):
+        token = self.server.token
+        if not token:
+            return True
+        # The storage takes no token.
+        expected = None if self.is_storage else f"Bearer {token}"
+        return self.headers["Authorization"] == expected
+
+    def range_start(self):
+        if not self.server.has_ranges:
+            return 0
+        asked = self.headers.get("Range", "bytes=0-")
+        return int(re.fullmatch(r"bytes=(\d+)-", asked)[1])
+
     def do_GET(self):
         hub = self.server
         path = urlsplit(self.path).path
         if path.startswith(f"/api/models/{NAME}/revision/"):
             return self.list_files()
-        is_storage = self.headers["Host"].startswith("localhost")
         name, revision, file = re.fullmatch("/(.+)/resolve/([^/]+)/(.+)", path).groups()
-        start = int(re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "bytes=0-"))[1]) if hub.has_ranges else 0
+        start = self.range_start()
         hub.requests.append((file, self.command, start))
-        is_redirected = file.endswith(".safetensors") and file in hub.files and not is_storage
+        is_redirected = file.endswith(".safetensors") and file in hub.files and not self.is_storage
         # The body of weights comes from the storage, and so do its faults.
         fault = None if is_redirected and self.command == "GET" else hub.take_fault(file, self.command)
         if isinstance(fault, HangUp):
@@ -104,14 +125,14 @@ class Handler(BaseHTTPRequestHandler):
 
         if name == OLD_NAME:
             return self.answer(307, {"Location": path.replace(OLD_NAME, NAME)})
-        # The hub answers for a name that it does not know as it does for a private one. Its storage takes no token.
-        token = f"Bearer {hub.token}" if hub.token and not is_storage else None
-        if name != NAME or (hub.token and self.headers["Authorization"] != token):
+        # The hub answers for a name that it does not know as it does for a private one.
+        if name != NAME or not self.is_authorized():
             return self.answer(401)
         if revision not in ["main", "v2", COMMIT]:
             return self.not_found("RevisionNotFound")
         if file not in hub.files:
             return self.not_found("EntryNotFound", {"X-Repo-Commit": COMMIT})
+
         whole = hub.files[file]
         etag = hub.etag or f'"{etag_of(file, whole)}"'
         if is_redirected:
@@ -121,13 +142,20 @@ class Handler(BaseHTTPRequestHandler):
         # As on some mirrors, only HEAD describes a file.
         if self.command == "HEAD":
             return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f"W/{etag}", "Content-Length": len(whole)})
-        body = (fault.content if isinstance(fault, Body) else whole)[start:]
-        sent = body[: fault.length] if isinstance(fault, Cut) else body
-        self.answer(206 if start else 200, {"Content-Length": len(body)}, sent)
-        if isinstance(fault, Cut):
-            fault.then()
+        self.send_file(whole, start, fault)
 
     do_HEAD = do_GET
+
+    def send_file(self, content, start, fault):
+        if isinstance(fault, Body):
+            content = fault.content
+        body = content[start:]
+        status = 206 if start else 200
+        if isinstance(fault, Cut):
+            self.answer(status, {"Content-Length": len(body)}, body[: fault.length])
+            fault.then()
+        else:
+            self.answer(status, body=body)
 
 
 class Hub(ThreadingHTTPServer):
@@ -175,16 +203,13 @@ class Hub(ThreadingHTTPServer):
         return run("run", name, *ASK, *flags, env=self.env | env)
 
 
-@contextlib.contextmanager
 def mock_hub(home):
-    with Hub(home) as server:
-        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
-        yield server
-        server.shutdown()
+    return serving(Hub(home))
 
 
 @contextlib.contextmanager
 def dead_endpoint():
+    """Yields the URL of a port that is reserved, and on which nothing listens."""
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{unheard.getsockname()[1]}"

@@ -2,15 +2,14 @@
 
 import base64
 import struct
-import zlib
 
 from PIL import Image
 
 from reference.cases import ask, text
-from reference.decode import save
+from reference.decode import png_chunk, save
 from reference.pictures import data_url, picture
+from tests.support.launch import CHAT
 
-CHAT = "/v1/chat/completions"
 PNG = save(picture(3, 31, 17), "PNG")
 
 
@@ -37,18 +36,12 @@ def seen(server, *urls, **fields):
 
 
 def refusal(response, status=400):
+    """The error message of a reply that must have this status."""
     assert response.status_code == status, response.text[:300]
     return response.json()["error"]["message"]
 
 
 def png_header(width, height):
     """Enough of a PNG file for its size to be read."""
-
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-        + chunk(b"IDAT", b"")
-    )
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # The pixels are 8-bit RGB.
+    return b"\x89PNG\r\n\x1a\n" + png_chunk(b"IHDR", header) + png_chunk(b"IDAT", b"")

@@ -6,12 +6,11 @@ import re
 import socket
 from pathlib import Path
 
-from tests.support.launch import LIMIT_SECONDS
-from tests.support.pictures import CHAT
+from tests.support.launch import CHAT, LIMIT_SECONDS
 
 
 def connect(server, body, declared=None):
-    """Sends a chat request and reads nothing."""
+    """Sends a chat request and reads nothing. `declared` is a Content-Length to send in place of the true one."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     client = socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -23,11 +22,15 @@ def connect(server, body, declared=None):
 
 
 def metric(server, name):
-    return sum(map(float, re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", server.http.get("/metrics").text, re.M)))
+    """The sum of one of vLLM's metrics over all of its labels."""
+    page = server.http.get("/metrics").text
+    values = re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", page, re.MULTILINE)
+    return sum(map(float, values))
 
 
 def cpu_seconds(server):
     """The CPU time of all of a server's threads so far. Unlike elapsed time, it leaves out other programs' turns."""
-    fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()
+    stat = Path(f"/proc/{server.process.pid}/stat").read_text()
+    fields = stat.rpartition(")")[2].split()  # These follow the program's name, which may contain spaces.
     user_ticks, system_ticks = map(int, fields[11:13])
     return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")

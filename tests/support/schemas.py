@@ -16,13 +16,15 @@ def record(**properties):
 
 
 def sample(server, messages=TEXT, **fields):
-    """Varied answers, none of them cut off."""
-    choices = chat(server, messages, **{"n": 12, "temperature": 2, "seed": 0, "max_tokens": 600} | fields).choices
+    """Samples varied answers, and checks that none of them is cut off."""
+    defaults = {"n": 12, "temperature": 2, "seed": 0, "max_tokens": 600}
+    choices = chat(server, messages, **(defaults | fields)).choices
     assert {choice.finish_reason for choice in choices} == {"stop"}
     return [choice.message.content for choice in choices]
 
 
 def valid(answers, schema):
+    """Parses the answers. Each must follow the schema, and have no run of whitespace outside its strings."""
     values = [json.loads(answer) for answer in answers]
     for answer, value in zip(answers, values, strict=True):
         jsonschema.Draft202012Validator(schema).validate(value)
