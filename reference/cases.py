@@ -8,16 +8,18 @@ A case is a JSON object:
     steps             its greedy answer in f32: [{"token": id, "top": {"<id>": log-probability}}]
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
+from PIL import Image
 
 from reference.pictures import data_url, picture
 
 Json = dict[str, Any]
 RECORDED_TOP = 10
-# More than were recorded, so that a near-tie at the last recorded rank does not drop a token from the reply.
+# A request asks for more than were recorded, so that a near-tie at the last rank drops no token from the reply.
 ASKED_TOP = 20
 
 
@@ -29,16 +31,33 @@ def image(seed: int, width: int, height: int) -> Json:
     return {"type": "image", "seed": seed, "width": width, "height": height}
 
 
+def map_pictures(messages: list[Json], change: Callable[[Json], Json]) -> list[Json]:
+    """Copies a case's messages, with `change` applied to each picture's part."""
+    changed = []
+    for message in messages:
+        if isinstance(message["content"], list):
+            parts = [change(part) if part["type"] == "image" else part for part in message["content"]]
+            message = message | {"content": parts}
+        changed.append(message)
+    return changed
+
+
+def picture_of(part: Json) -> Image.Image:
+    """The pixels that a part made by `image` stands for."""
+    return picture(part["seed"], part["width"], part["height"])
+
+
 def request_messages(messages: list[Json]) -> list[Json]:
     """A case's messages as an OpenAI client sends them."""
 
-    def part(item: Json) -> Json:
-        if item["type"] != "image":
-            return item
-        url = data_url(picture(item["seed"], item["width"], item["height"]))
-        return {"type": "image_url", "image_url": {"url": url}}
+    def as_url(part: Json) -> Json:
+        return {"type": "image_url", "image_url": {"url": data_url(picture_of(part))}}
 
-    return [m | {"content": [part(p) for p in m["content"]]} if isinstance(m["content"], list) else m for m in messages]
+    return map_pictures(messages, as_url)
+
+
+def tokens_of(steps: list[Json]) -> list[int]:
+    return [step["token"] for step in steps]
 
 
 @dataclass
@@ -65,22 +84,21 @@ def ask(http: httpx.Client, messages: list[Json], length: int, **fields: Any) ->
         raise RuntimeError(f"{response.status_code}: {response.text}")
     reply = response.json()
     [choice] = reply["choices"]
-    steps = [
-        {
-            "token": token,
-            "top": {top["token"].removeprefix("token_id:"): top["logprob"] for top in step["top_logprobs"]},
-        }
-        for token, step in zip(choice["token_ids"], choice["logprobs"]["content"], strict=True)
-    ]
+    steps = []
+    for token, step in zip(choice["token_ids"], choice["logprobs"]["content"], strict=True):
+        top = {entry["token"].removeprefix("token_id:"): entry["logprob"] for entry in step["top_logprobs"]}
+        steps.append({"token": token, "top": top})
     return Answer(reply["prompt_token_ids"], steps)
 
 
 def step_gaps(expected: list[Json], actual: list[Json]) -> list[float]:
-    """For each step up to the one at which two answers part, the mean gap over the expected top tokens."""
+    """For each step up to the one at which two answers diverge, the mean gap over the expected top tokens."""
     gaps = []
     for want, got in zip(expected, actual, strict=True):
+        # A token that the reply does not list is no likelier than the least that it does.
         floor = min(got["top"].values())
-        gaps.append(sum(abs(p - got["top"].get(token, floor)) for token, p in want["top"].items()) / len(want["top"]))
+        differences = [abs(logprob - got["top"].get(token, floor)) for token, logprob in want["top"].items()]
+        gaps.append(sum(differences) / len(differences))
         if want["token"] != got["token"]:
             break
     return gaps

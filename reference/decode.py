@@ -23,15 +23,21 @@ from reference import tiff
 from reference.pictures import picture
 
 FOLDER = Path(__file__).resolve().parent.parent / "crates/tapetum-media/tests/data/formats"
-WIDTH, HEIGHT = 37, 23
+WIDTH = 37
+HEIGHT = 23
 Files = Iterator[tuple[str, bytes]]
 
-RGB, LATER_FRAME = picture(1, WIDTH, HEIGHT), picture(2, WIDTH, HEIGHT)
-GREY, BILEVEL, PALETTE = RGB.convert("L"), RGB.convert("1"), RGB.quantize(60)
-# From fully clear at the left to opaque at the right.
+RGB = picture(1, WIDTH, HEIGHT)
+LATER_FRAME = picture(2, WIDTH, HEIGHT)
+GREY = RGB.convert("L")
+BILEVEL = RGB.convert("1")
+PALETTE = RGB.quantize(60)
+# It runs from fully clear at the left to opaque at the right.
 ALPHA = Image.fromarray(np.tile((np.arange(WIDTH) * 9 - 30).clip(0, 255).astype(np.uint8), (HEIGHT, 1)))
-RGBA, GREY_ALPHA = Image.merge("RGBA", [*RGB.split(), ALPHA]), Image.merge("LA", [GREY, ALPHA])
-CMYK = Image.merge("CMYK", [*ImageOps.invert(RGB).split(), LATER_FRAME.convert("L").point(lambda value: value // 2)])
+RGBA = Image.merge("RGBA", [*RGB.split(), ALPHA])
+GREY_ALPHA = Image.merge("LA", [GREY, ALPHA])
+BLACK_INK = LATER_FRAME.convert("L").point(lambda value: value // 2)
+CMYK = Image.merge("CMYK", [*ImageOps.invert(RGB).split(), BLACK_INK])
 ANIMATED: dict[str, Any] = {"save_all": True, "append_images": [LATER_FRAME], "duration": 100}
 
 
@@ -59,9 +65,10 @@ def exif(orientation: int) -> Image.Exif:
 
 
 def deepen(image: Image.Image) -> NDArray[np.uint16]:
-    """With random low bytes, so that rounding and taking the high byte differ."""
+    """Widens to 16 bits with random low bytes, so that rounding and taking the high byte differ."""
     high = np.asarray(image).astype(np.uint16)
-    return (high << 8 | np.random.RandomState(0).randint(0, 256, high.shape)).astype(np.uint16)
+    low = np.random.RandomState(0).randint(0, 256, high.shape)
+    return (high << 8 | low).astype(np.uint16)
 
 
 def ycck_jpeg() -> bytes:
@@ -85,7 +92,8 @@ def png_chunk(name: bytes, body: bytes) -> bytes:
 
 def png_by_rows(rows: list[bytes], depth: int, colour_type: int, interlaced: bool = False) -> bytes:
     header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", WIDTH, HEIGHT, depth, colour_type, 0, 0, interlaced))
-    pixels = png_chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
+    unfiltered = b"".join(b"\0" + row for row in rows)
+    pixels = png_chunk(b"IDAT", zlib.compress(unfiltered))
     return b"\x89PNG\r\n\x1a\n" + header + pixels + png_chunk(b"IEND", b"")
 
 
@@ -94,14 +102,19 @@ def deep_png(image: Image.Image, colour_type: int) -> bytes:
 
 
 def interlaced_png() -> bytes:
+    # Each of Adam7's passes has a first row, a step down, a first column and a step across.
     adam7 = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)]
-    rows = [row.tobytes() for top, down, left, across in adam7 for row in np.asarray(RGB)[top::down, left::across]]
+    pixels = np.asarray(RGB)
+    rows = []
+    for top, down, left, across in adam7:
+        rows += [row.tobytes() for row in pixels[top::down, left::across]]
     return png_by_rows(rows, 8, 2, interlaced=True)
 
 
 def deep_avif(depth: int, sampling: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "in.png"), Path(folder, "out.avif")
+        source = Path(folder, "in.png")
+        target = Path(folder, "out.avif")
         source.write_bytes(deep_png(RGB, 2))
         command = ["avifenc", "--depth", str(depth), "--yuv", sampling, "--jobs", "1", str(source), str(target)]
         subprocess.run(command, check=True, capture_output=True)

@@ -20,19 +20,25 @@ class Result:
     length: int  # Steps in the answer.
     agreed: int  # Steps at which both sides chose the same token.
     gaps: list[float]  # One for each compared step.
-    bf16_gaps: list[float]  # The yardstick, along the same tokens. Not needed for float32.
+    bf16_gaps: list[float]  # The gaps of `transformers` in bf16 along the same tokens. float32 does not need them.
 
     def limit(self) -> float:
-        return FLOAT32_LIMIT if self.dtype == "float32" else fmean(self.bf16_gaps[: len(self.gaps)])
+        if self.dtype == "float32":
+            return FLOAT32_LIMIT
+        return fmean(self.bf16_gaps[: len(self.gaps)])
 
     def misses(self) -> list[str]:
-        exact, gap = self.dtype == "float32", fmean(self.gaps)
-        checks = {
-            "prompt tokens differ": self.same_prompt,
-            "gap too wide": gap < self.limit() if exact else gap <= self.limit(),
-            "answers differ": self.agreed == self.length or not exact,
-        }
-        return [miss for miss, passed in checks.items() if not passed]
+        is_exact = self.dtype == "float32"
+        gap = fmean(self.gaps)
+        is_close = gap < self.limit() if is_exact else gap <= self.limit()
+        misses = []
+        if not self.same_prompt:
+            misses.append("prompt tokens differ")
+        if not is_close:
+            misses.append("gap too wide")
+        if is_exact and self.agreed != self.length:
+            misses.append("answers differ")
+        return misses
 
 
 def report(results: Iterable[Result]) -> bool:

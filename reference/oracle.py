@@ -10,13 +10,13 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
-from reference.cases import ASKED_TOP, RECORDED_TOP, Json
-from reference.pictures import picture
+from reference.cases import ASKED_TOP, RECORDED_TOP, Json, map_pictures, picture_of
 
 # The tensors that a processor gives for one conversation, each with a batch of one.
 Inputs = dict[str, Any]
 
-DECIMALS = 6  # Of a stored log-probability: about the spacing of f32 values at -10.
+# Log-probabilities are stored with this many decimals, which is about the spacing of f32 values at -10.
+DECIMALS = 6
 
 
 def load_processor(checkpoint: str | Path) -> Any:
@@ -38,18 +38,11 @@ def load_model(checkpoint: str | Path, dtype: str = "float32") -> Any:
 
 def prepare(processor: Any, messages: list[Json]) -> Inputs:
     """The model's inputs for a case's messages, ending where the answer starts."""
-
-    def part(item: Json) -> Json:
-        if item["type"] != "image":
-            return item
-        return {"type": "image", "image": picture(item["seed"], item["width"], item["height"])}
-
-    chat = [m if isinstance(m["content"], str) else m | {"content": [part(p) for p in m["content"]]} for m in messages]
-    return dict(
-        processor.apply_chat_template(
-            chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        )
+    chat = map_pictures(messages, lambda part: {"type": "image", "image": picture_of(part)})
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
+    return dict(inputs)
 
 
 def prompt_token_ids(inputs: Inputs) -> list[int]:
@@ -66,8 +59,12 @@ def score(model: Any, inputs: Inputs, tokens: Sequence[int], top: int = ASKED_TO
 
     Going through `generate` leaves positions, masks and caches to each family's own code.
     """
-    start = inputs["input_ids"].shape[1]
-    return _steps(model, inputs, len(tokens), top, prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]])
+    prompt_length = inputs["input_ids"].shape[1]
+
+    def allowed_tokens(_row: int, ids: Any) -> list[int]:
+        return [tokens[len(ids) - prompt_length]]
+
+    return _steps(model, inputs, len(tokens), top, prefix_allowed_tokens_fn=allowed_tokens)
 
 
 def record(processor: Any, model: Any, name: str, messages: list[Json], length: int) -> Json:
@@ -80,12 +77,13 @@ def record(processor: Any, model: Any, name: str, messages: list[Json], length: 
 def _steps(model: Any, inputs: Inputs, length: int, top: int, **options: Any) -> list[Json]:
     inputs = {name: _cast(value, torch.float32, model.dtype) for name, value in inputs.items()}
     widen = model.device.type == "cpu" and model.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
-    with torch.inference_mode(), _ProductsInFloat32() if widen else contextlib.nullcontext():
+    products = _ProductsInFloat32() if widen else contextlib.nullcontext()
+    with torch.inference_mode(), products:
         output = model.generate(
             **inputs,
             do_sample=False,
             max_new_tokens=length,
-            output_logits=True,  # As the model gave them, before a token is forced.
+            output_logits=True,  # These are as the model gave them, before a token is forced.
             return_dict_in_generate=True,
             **options,
         )
@@ -98,7 +96,9 @@ def _steps(model: Any, inputs: Inputs, length: int, top: int, **options: Any) ->
 
 
 def _cast(value: Any, source: Any, target: Any) -> Any:
-    return value.to(target) if torch.is_tensor(value) and value.dtype == source else value
+    if torch.is_tensor(value) and value.dtype == source:
+        return value.to(target)
+    return value
 
 
 class _ProductsInFloat32(TorchFunctionMode):  # type: ignore[misc]

@@ -63,7 +63,8 @@ RANDOM_CASES_PER_FILTER = 7
 
 def noise(seed: int, length: int) -> bytes:
     """The top bytes of a 32-bit linear congruential generator, which a test can repeat in three lines."""
-    state, values = seed, bytearray(length)
+    state = seed
+    values = bytearray(length)
     for index in range(length):
         state = (state * 1664525 + 1013904223) & 0xFFFF_FFFF
         values[index] = state >> 24
@@ -84,13 +85,17 @@ def resizes() -> Iterator[tuple[Resampling, Size, Size]]:
         return generator.randint(1, 200), generator.randint(1, 200)
 
     for resampling in FILTERS:
-        yield from ((resampling, source, target) for source, target in FOR_EVERY_FILTER)
-        yield from ((resampling, any_size(), any_size()) for _ in range(RANDOM_CASES_PER_FILTER))
+        for source, target in FOR_EVERY_FILTER:
+            yield resampling, source, target
+        for _ in range(RANDOM_CASES_PER_FILTER):
+            yield resampling, any_size(), any_size()
     yield from FOR_ONE_FILTER
 
 
 def case(seed: int, resampling: Resampling, source: Size, target: Size) -> Json:
-    resized = Image.frombytes("RGB", source, noise(seed, source[0] * source[1] * 3)).resize(target, resampling)
+    width, height = source
+    pixels = noise(seed, width * height * 3)
+    resized = Image.frombytes("RGB", source, pixels).resize(target, resampling)
     return {"filter": int(resampling), "from": source, "to": target, "seed": seed, "fnv": fnv1a(resized.tobytes())}
 
 

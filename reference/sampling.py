@@ -71,27 +71,43 @@ def sampling_case(model: Any, seed: int, settings: Json) -> Json:
         rows = torch.tensor([logits] * (1 + NOISY_TRIALS), dtype=torch.float64)
         rows[1:] += NOISE * torch.randn_like(rows[1:])
         result = probabilities(model, settings, history, rows)
-        if ((result > 0) == (result[0] > 0)).all():
+        is_kept = result > 0
+        if (is_kept == is_kept[0]).all():
             rounded = [float(f"{value:.6g}") for value in result[0].tolist()]
             return {"logits": logits, "history": history, **settings, "probabilities": rounded}
 
 
 def sampling_cases(model: Any) -> list[Json]:
-    """No setting, then each alone at two values, then mixtures."""
+    """The first case changes no setting. Then come each setting alone at two values, and then mixtures."""
     chance = random.Random(0)
-    settings: list[Json] = [{}, *({name: value} for name, values in VALUES.items() for value in values[:2])]
+    settings: list[Json] = [{}]
+    for name, values in VALUES.items():
+        settings += [{name: value} for value in values[:2]]
     while len(settings) < SAMPLING_CASES:
-        names = chance.sample(list(VALUES), chance.randint(2, len(VALUES)))
-        # A mixture with top_k 1 or top_p 0.1 would leave the others nothing to do.
-        settings.append({name: chance.choice(VALUES[name][name.startswith("top_") :]) for name in names})
+        mixture = {}
+        for name in chance.sample(list(VALUES), chance.randint(2, len(VALUES))):
+            # The first values of these two, top_k 1 and top_p 0.1, would leave the other settings nothing to do.
+            values = VALUES[name][1:] if name in ("top_k", "top_p") else VALUES[name]
+            mixture[name] = chance.choice(values)
+        settings.append(mixture)
     return [sampling_case(model, seed, NEUTRAL | changed) for seed, changed in enumerate(settings)]
+
+
+def up_to_first_end(tokens: list[int], ends: list[int]) -> list[int]:
+    """Drops the padding that `generate` puts after an answer's end token."""
+    for place, token in enumerate(tokens):
+        if token in ends:
+            return tokens[: place + 1]
+    return tokens
 
 
 class Searcher:
     """Runs `generate` on one conversation, as the fields of a request ask."""
 
     def __init__(self, processor: Any, model: Any, messages: list[Json]) -> None:
-        self.tokenizer, self.model, self.inputs = processor.tokenizer, model, oracle.prepare(processor, messages)
+        self.tokenizer = processor.tokenizer
+        self.model = model
+        self.inputs = oracle.prepare(processor, messages)
         self.end = json.loads((CHECKPOINT / "generation_config.json").read_text())["eos_token_id"]
 
     def answers(self, fields: Json) -> list[list[int]]:
@@ -106,15 +122,16 @@ class Searcher:
             "bad_words_ids": [self.tokenizer.encode(word, add_special_tokens=False) for word in spellings] or None,
             "sequence_bias": [[[int(token)], bias] for token, bias in fields.get("logit_bias", {}).items()] or None,
         }
-        rows = self.model.generate(
+        sequences = self.model.generate(
             **self.inputs,
             do_sample=False,
             max_new_tokens=fields["max_tokens"],
             eos_token_id=ends,
             pad_token_id=self.end,
             **{name: value for name, value in options.items() if value is not None},
-        )[:, self.inputs["input_ids"].shape[1] :].tolist()
-        return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
+        )
+        prompt_length = self.inputs["input_ids"].shape[1]
+        return [up_to_first_end(row, ends) for row in sequences[:, prompt_length:].tolist()]
 
     def requests(self) -> dict[str, Json]:
         """Random weights seldom write the end token, so it is given a bias, or common tokens are made to stop."""
@@ -123,7 +140,8 @@ class Searcher:
         [greedy] = self.answers(length)
         seen = Counter(token for answer in self.answers(beams | {"n": 4}) for token in answer[4:])
         stops = {"stop_token_ids": [token for token, _ in seen.most_common(3)]}
-        words = [word for token in greedy if (word := self.tokenizer.decode(token).strip()).isalpha()]
+        pieces = [self.tokenizer.decode(token).strip() for token in greedy]
+        words = [piece for piece in pieces if piece.isalpha()]
         requests: dict[str, Json] = {
             "greedy": length,
             "repetition_penalty": length | {"repetition_penalty": 1.8},
@@ -143,7 +161,7 @@ class Searcher:
         return requests
 
     def prompt_scores(self) -> list[Json]:
-        """For each token but the first."""
+        """The log-probability, the rank and the likeliest alternatives of each prompt token but the first."""
         rows = self.model(**self.inputs).logits[0, :-1].double().log_softmax(-1)
         return [
             {
@@ -157,7 +175,8 @@ class Searcher:
 
 def search_records(model: Any) -> Json:
     processor = oracle.load_processor(CHECKPOINT)
-    prompts, searches = [], []
+    prompts = []
+    searches = []
     for name, messages in CONVERSATIONS.items():
         searcher = Searcher(processor, model, messages)
         prompts.append(

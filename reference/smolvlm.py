@@ -24,13 +24,14 @@ def check(name: str) -> Iterator[Result]:
                 expected = case["steps"]
                 answer = ask(server.http, case["messages"], len(expected))
                 gaps = step_gaps(expected, answer.steps)
+                agreed = sum(expected[step]["token"] == answer.steps[step]["token"] for step in range(len(gaps)))
                 yield Result(
                     model=name,
                     case=case["name"],
                     dtype=dtype,
                     same_prompt=answer.prompt_token_ids == case["prompt_token_ids"],
                     length=len(expected),
-                    agreed=sum(expected[i]["token"] == answer.steps[i]["token"] for i in range(len(gaps))),
+                    agreed=agreed,
                     gaps=gaps,
                     bf16_gaps=case["bf16_gaps"],
                 )
@@ -46,14 +47,15 @@ def main() -> int:
 
     run = check
     if arguments.command != "check":
-        from reference import smolvlm_oracle  # Only here, so that `check` runs without torch.
+        from reference import smolvlm_oracle  # It is imported only here, so that `check` runs without torch.
 
         if arguments.command == "record":
             smolvlm_oracle.record()
             return 0
         run = smolvlm_oracle.compare
     names = [arguments.model] if arguments.model else MODELS
-    return 0 if report(result for name in names for result in run(name)) else 1
+    passed = report(result for name in names for result in run(name))
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

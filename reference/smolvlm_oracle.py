@@ -6,32 +6,32 @@ from collections.abc import Iterator
 import transformers
 
 from reference import oracle
-from reference.cases import RECORDED_TOP, Answer, Json, ask, step_gaps
+from reference.cases import RECORDED_TOP, Answer, Json, ask, step_gaps, tokens_of
 from reference.gaps import DTYPE_FLAGS, FLOAT32_LIMIT, Result
 from reference.server import serve
 from reference.smolvlm_cases import FIXTURE, FULL, FULL_LENGTH, MODELS, SHORT, SHORT_LENGTH
 
 
-def tokens_of(steps: list[Json]) -> list[int]:
-    return [step["token"] for step in steps]
-
-
 def record_cases(name: str) -> Iterator[Json]:
     processor = oracle.load_processor(name)
-    in_f32, in_bf16 = oracle.load_model(name), oracle.load_model(name, "bfloat16")
+    in_f32 = oracle.load_model(name)
+    in_bf16 = oracle.load_model(name, "bfloat16")
     for title, messages in SHORT.items():
         case = oracle.record(processor, in_f32, title, messages, SHORT_LENGTH)
         tokens = tokens_of(case["steps"])
         rounded = oracle.score(in_bf16, oracle.prepare(processor, messages), tokens)
         print(f"{name}, {title}: {processor.decode(tokens)!r}", flush=True)
-        yield case | {"bf16_gaps": [round(gap, oracle.DECIMALS) for gap in step_gaps(case["steps"], rounded)]}
+        gaps = step_gaps(case["steps"], rounded)
+        yield case | {"bf16_gaps": [round(gap, oracle.DECIMALS) for gap in gaps]}
 
 
 def record() -> None:
-    # One case a line, so that a change shows which cases it touched.
-    models = ",\n".join(
-        f"{json.dumps(name)}: [\n" + ",\n".join(map(json.dumps, record_cases(name))) + "\n]" for name in MODELS
-    )
+    sections = []
+    for name in MODELS:
+        # Each case has a line of its own, so that a change shows which cases it touched.
+        cases = ",\n".join(json.dumps(case) for case in record_cases(name))
+        sections.append(f"{json.dumps(name)}: [\n{cases}\n]")
+    models = ",\n".join(sections)
     FIXTURE.parent.mkdir(parents=True, exist_ok=True)
     FIXTURE.write_text(f'{{"transformers": "{transformers.__version__}", "models": {{\n{models}\n}}}}\n')
 
@@ -48,10 +48,11 @@ def is_best(step: Json) -> bool:
 
 
 def compare(name: str) -> Iterator[Result]:
-    """Scoring follows tapetum's tokens, so every step is compared even where the two would part."""
+    """Scoring follows tapetum's tokens, so every step is compared even where the two would diverge."""
     answers = {dtype: own_answers(name, dtype) for dtype in DTYPE_FLAGS}
     processor = oracle.load_processor(name)
-    in_f32, in_bf16 = oracle.load_model(name), oracle.load_model(name, "bfloat16")
+    in_f32 = oracle.load_model(name)
+    in_bf16 = oracle.load_model(name, "bfloat16")
     for title, messages in FULL.items():
         inputs = oracle.prepare(processor, messages)
         expected: list[Json] = []
@@ -60,6 +61,9 @@ def compare(name: str) -> Iterator[Result]:
             tokens = tokens_of(answer.steps)
             if tokens != tokens_of(expected):  # The dtypes often give the same answer, and scoring is slow.
                 expected = oracle.score(in_f32, inputs, tokens, RECORDED_TOP)
+            bf16_gaps = []
+            if dtype != "float32":
+                bf16_gaps = step_gaps(expected, oracle.score(in_bf16, inputs, tokens))
             yield Result(
                 model=name,
                 case=title,
@@ -68,5 +72,5 @@ def compare(name: str) -> Iterator[Result]:
                 length=FULL_LENGTH,
                 agreed=sum(map(is_best, expected)),
                 gaps=step_gaps(expected, answer.steps),
-                bf16_gaps=[] if dtype == "float32" else step_gaps(expected, oracle.score(in_bf16, inputs, tokens)),
+                bf16_gaps=bf16_gaps,
             )

@@ -33,12 +33,16 @@ def pack(chunk: NDArray[Any], bits: int) -> NDArray[np.uint8]:
 
 
 def compress(rows: NDArray[np.uint8], width: int, compression: str) -> bytes:
-    is_fax = compression in FAX_CODINGS
-    image = Image.frombytes("1", (width, len(rows)), rows.tobytes()) if is_fax else Image.fromarray(rows)
+    """Has Pillow write the rows as a TIFF of one strip, and takes that strip."""
+    if compression in FAX_CODINGS:
+        image = Image.frombytes("1", (width, len(rows)), rows.tobytes())
+    else:
+        image = Image.fromarray(rows)
     file = io.BytesIO()
     image.save(file, "TIFF", compression=compression, strip_size=1 << 30)
     tags = TiffImagePlugin.TiffImageFile(io.BytesIO(file.getvalue())).tag_v2
-    [offset], [length] = tags[Tag.StripOffsets], tags[Tag.StripByteCounts]
+    [offset] = tags[Tag.StripOffsets]
+    [length] = tags[Tag.StripByteCounts]
     return file.getvalue()[offset : offset + length]
 
 
@@ -58,18 +62,22 @@ def page(
     samples = np.atleast_3d(samples)
     height, width, channels = samples.shape
     bits = bits or 8 * samples.itemsize
-    chunk_width, chunk_height = (tile, tile) if tile else (width, 8)
+    chunk_width = tile or width
+    chunk_height = tile or 8
     if tile:
         samples = np.pad(samples, [(0, -height % tile), (0, -width % tile), (0, 0)])
+    planes = np.split(samples, channels, axis=2) if planar else [samples]
     chunks = []
-    for plane in np.split(samples, channels, axis=2) if planar else [samples]:
+    for plane in planes:
         for top in range(0, height, chunk_height):
             for left in range(0, width, chunk_width):
                 chunk = plane[top : top + chunk_height, left : left + chunk_width]
                 if predictor:
                     chunk = np.diff(chunk, axis=1, prepend=np.zeros_like(chunk[:, :1]))
                 data = compress(pack(chunk, bits), chunk_width, compression)
-                chunks.append(data.translate(REVERSED_BITS) if reversed_bits else data)
+                if reversed_bits:
+                    data = data.translate(REVERSED_BITS)
+                chunks.append(data)
     described: Tags = {
         Tag.ImageWidth: [width],
         Tag.ImageLength: [height],
@@ -82,12 +90,15 @@ def page(
         Tag.Predictor: [2 if predictor else 1],
         Tag.SampleFormat: [{"i": 2, "f": 3}.get(samples.dtype.kind, 1)] * channels,
     }
-    described |= {Tag.TileWidth: [tile], Tag.TileLength: [tile]} if tile else {Tag.RowsPerStrip: [chunk_height]}
+    if tile:
+        described |= {Tag.TileWidth: [tile], Tag.TileLength: [tile]}
+    else:
+        described[Tag.RowsPerStrip] = [chunk_height]
     return Page(described | (tags or {}), chunks)
 
 
 def write(*pages: Page) -> bytes:
-    """Each page's chunks, then its lists of values, then its directory."""
+    """The file has each page's chunks, then its lists of values, then its directory."""
     file = bytearray(b"II*\0\0\0\0\0")
     for one in pages:
         # The file so far ends with the offset of this directory.

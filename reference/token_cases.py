@@ -10,7 +10,8 @@ from reference.server import ROOT
 # {"versions": ..., "tekken": {conversation: ids}, "texts": {hub name: {text: ids}}, "answer": case}
 FIXTURE = ROOT / "tests/fixtures/tokens.json"
 TINY_PIXTRAL = ROOT / "tests/fixtures/families/pixtral_mistral/checkpoint"
-SMOLVLM, SMOLLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def real_tekken() -> Json:
@@ -62,7 +63,9 @@ TEXTS = {
     "code": 'def f(x):\n    return {"a": x**2}  # //\n\n\n\tpath/to/\n/file',
 }
 
-_HI, _A, _B = says("user", "Hi"), image(1, 21, 13), image(2, 7, 30)
+_HI = says("user", "Hi")
+_A = image(1, 21, 13)
+_B = image(2, 7, 30)
 _RAIN = says("user", "Is it raining?")
 _CALL = call(1, "weather", city="Zürich", days=1.5)
 _CONVERSATIONS: dict[str, list[Json]] = {

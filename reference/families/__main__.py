@@ -13,7 +13,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(known))
     names = parser.parse_args().names or known
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         parser.error(f"no family is called {', '.join(unknown)}; there are {', '.join(known)}")
     for name in names:
         importlib.import_module(f"{families.__name__}.{name}").build()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tokenizers import pre_tokenizers
 
-from reference.cases import Json
+from reference.cases import Json, picture_of
 from reference.families.kit.answers import record_cases
 from reference.families.kit.checkpoint import load_model, publish
 from reference.families.kit.conversations import with_pictures
@@ -18,12 +18,11 @@ from reference.families.kit.counts import placeholder_counter, record_counts
 from reference.families.kit.settings import DECODER, LANCZOS, PIXEL_STEPS, without
 from reference.families.kit.vocabulary import byte_level
 from reference.oracle import Inputs, load_processor
-from reference.pictures import picture
 
 SIDE = 14  # Halved once, to 7 by 7 codes.
 CODES = 48
 SEPARATOR = "<reserved08706>"
-# Of the nearest code's squared distance over the next one's. Rounding in f32 moves them by about 1e-6.
+# The nearest code must lead the next by this much in squared distance. Rounding in f32 moves those by about 1e-6.
 LEAST_CODE_LEAD = 2e-4
 
 
@@ -44,7 +43,7 @@ def code_token(code: int) -> str:
 
 
 def files() -> dict[str, Json]:
-    # Out of order, so that a code's token has to be found by its name.
+    # They are out of order, so that a code's token has to be found by its name.
     codes = [code_token(index * 7 % CODES) for index in range(CODES)]
     vocabulary = byte_level(
         pre_tokenizers.Sequence(
@@ -108,7 +107,7 @@ def files() -> dict[str, Json]:
 def prepare(processor: Any, messages: list[Json]) -> Inputs:
     parts = [part for message in messages for part in message["content"]]
     text = "".join("<image>" if part["type"] == "image" else part["text"] for part in parts)
-    pictures = [picture(part["seed"], part["width"], part["height"]) for part in parts if part["type"] == "image"]
+    pictures = [picture_of(part) for part in parts if part["type"] == "image"]
     return dict(processor(text=text, images=pictures or None))
 
 
@@ -116,14 +115,17 @@ def code_lead(model: Any, inputs: Inputs) -> float:
     """The narrowest win of one code over another, among all places in the pictures."""
     vq = model.model.vqmodel
     with torch.inference_mode():
-        latents = vq.quant_conv(vq.encoder(inputs["pixel_values"])).movedim(1, -1).flatten(0, 2)  # [places, width]
+        encoded = vq.quant_conv(vq.encoder(inputs["pixel_values"]))
+        latents = encoded.movedim(1, -1).flatten(0, 2)  # [places, width]
         distances = torch.cdist(latents.double(), vq.quantize.embedding.weight.double()).square()
-        return float(distances.topk(2, largest=False).values.diff().min())
+        nearest_two = distances.topk(2, largest=False).values
+        return float(nearest_two.diff().min())
 
 
 def build() -> None:
     checkpoint = publish("chameleon", files())
-    model, to_inputs = load_model(checkpoint), partial(prepare, load_processor(checkpoint))
+    model = load_model(checkpoint)
+    to_inputs = partial(prepare, load_processor(checkpoint))
     conversations = with_pictures([(257, 27)], system=False)
     for name, messages in conversations.items():
         inputs = to_inputs(messages)

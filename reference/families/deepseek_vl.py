@@ -10,7 +10,8 @@ from reference.families.kit.vocabulary import byte_level, split_by
 
 SIDE = 20  # 5 by 5 patches.
 PICTURE = "<image_placeholder>"
-BOS, EOS = "<|begin_of_sentence|>", "<|end_of_sentence|>"
+BOS = "<|begin_of_sentence|>"
+EOS = "<|end_of_sentence|>"
 
 # The tokenizer adds the BOS.
 TEMPLATE = (

@@ -13,7 +13,7 @@ from typing import Any
 
 from PIL import Image
 
-from reference.cases import Json
+from reference.cases import Json, picture_of
 from reference.families.kit.answers import record_cases
 from reference.families.kit.checkpoint import publish
 from reference.families.kit.conversations import with_pictures
@@ -21,7 +21,6 @@ from reference.families.kit.counts import Counter, record_counts
 from reference.families.kit.settings import CLIP_COLOURS, DECODER, TOWER, without
 from reference.families.kit.vocabulary import sentencepiece_style
 from reference.oracle import Inputs, load_processor
-from reference.pictures import picture
 
 SIDE = 20  # 5 by 5 patches.
 
@@ -78,18 +77,19 @@ def files() -> dict[str, Json]:
 
 
 def prepare(processor: Any, messages: list[Json]) -> Inputs:
-    items: list[Any] = [""]  # Text and pictures in turn, with text at both ends.
+    items: list[Any] = [""]  # It has text and pictures in turn, with text at both ends.
     for message in messages:
         items[-1] += f"{message['role'].capitalize()}: "
         for part in message["content"]:
             if part["type"] == "image":
-                items += [picture(part["seed"], part["width"], part["height"]), ""]
+                items += [picture_of(part), ""]
             else:
                 items[-1] += part["text"]
         items[-1] += "<end_of_utterance>\n"
     items[-1] += "Assistant:"
     # Even an empty text would keep two adjacent pictures from sharing the wrapper between them.
-    return dict(processor(text=[[item for item in items if item != ""]], add_end_of_utterance_token=False))
+    items = [item for item in items if item != ""]
+    return dict(processor(text=[items], add_end_of_utterance_token=False))
 
 
 def load_counter(checkpoint: Path) -> Counter:

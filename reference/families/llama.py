@@ -4,9 +4,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from reference.cases import Json
 from reference.families.kit.checkpoint import publish
-from reference.families.kit.settings import (
-    DECODER,
-)
+from reference.families.kit.settings import DECODER
 from reference.families.kit.text_models import record_text_cases
 from reference.families.kit.vocabulary import byte_level, split_by
 

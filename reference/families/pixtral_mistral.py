@@ -19,18 +19,10 @@ from safetensors.torch import load_file
 from reference.cases import Json, image, request_messages
 from reference.families.kit.answers import record_cases
 from reference.families.kit.checkpoint import load_model, new_model, save_weights
-from reference.families.kit.conversations import (
-    SYSTEM,
-    Conversations,
-    turn,
-    with_pictures,
-)
+from reference.families.kit.conversations import SYSTEM, Conversations, turn, with_pictures
 from reference.families.kit.counts import Counter, record_counts
 from reference.families.kit.files import new_checkpoint, read_json, write_files
-from reference.families.kit.settings import (
-    DECODER,
-    TOWER,
-)
+from reference.families.kit.settings import DECODER, TOWER
 from reference.families.kit.tekken import tekken_file
 from reference.families.kit.weights import Tensors, random_weights, renamed
 from reference.families.pixtral import SIDE, model_config
@@ -83,11 +75,12 @@ PIXTRAL_12B: dict[str, Json] = {
 
 def equivalent_config(params: Json) -> Json:
     decoder = {name: params[key] for key, name in DECODER_KEYS.items()}
-    return model_config(decoder, {key: value for key, value in params["vision_encoder"].items() if "token" not in key})
+    tower = {key: value for key, value in params["vision_encoder"].items() if "token" not in key}
+    return model_config(decoder, tower)
 
 
 def converted(stored: Tensors, model: Any) -> Tensors:
-    """Mistral turns rows 2i and 2i + 1 of a head together. `transformers` turns row i with row i + half a head."""
+    """Mistral's rotary pairs are rows 2i and 2i + 1 of a head. Those of `transformers` are rows half a head apart."""
     names = renamed({name: name for name, _ in model.named_parameters()}, MISTRAL_NAMES)
     weights = {names[name]: tensor for name, tensor in stored.items()}
     for name, tensor in weights.items():
@@ -150,8 +143,10 @@ def build() -> None:
         write_files(equivalent, {"config.json": equivalent_config(read_json(checkpoint / "params.json"))})
         blank = new_model(equivalent)
         consolidated = checkpoint / "consolidated.safetensors"
-        save_weights(consolidated, renamed(random_weights(blank, seed=3, gains={}), MISTRAL_NAMES), "bfloat16")
-        save_weights(equivalent / "model.safetensors", converted(load_file(consolidated), blank), "bfloat16")
+        weights = random_weights(blank, seed=3, gains={})
+        save_weights(consolidated, renamed(weights, MISTRAL_NAMES), "bfloat16")
+        stored = load_file(consolidated)
+        save_weights(equivalent / "model.safetensors", converted(stored, blank), "bfloat16")
         tokenizer = MistralTokenizer.from_file(checkpoint / "tekken.json")
         record_cases(checkpoint, conversations(), partial(prepare, tokenizer), load_model(equivalent))
     record_counts(checkpoint, PIXTRAL_12B, load_counter)

@@ -28,7 +28,7 @@ def files() -> dict[str, Json]:
                 **text_ids(vocabulary),
                 "model_type": "qwen3_vl_text",
                 "dtype": "bfloat16",
-                "num_hidden_layers": 3,  # One more than take features.
+                "num_hidden_layers": 3,  # Only two of them take features.
                 "intermediate_size": 52,
                 "head_dim": 20,
                 "tie_word_embeddings": True,
@@ -53,7 +53,7 @@ def files() -> dict[str, Json]:
         "preprocessor_config.json": {
             "image_processor_type": "Qwen2VLImageProcessorFast",
             "processor_class": "Qwen3VLProcessor",
-            "size": {"shortest_edge": 4 * 8 * 8, "longest_edge": 60 * 8 * 8},  # Areas, despite their names.
+            "size": {"shortest_edge": 4 * 8 * 8, "longest_edge": 60 * 8 * 8},  # These are areas, not edges.
             "patch_size": 4,
             "temporal_patch_size": 2,
             "merge_size": 2,

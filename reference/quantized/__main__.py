@@ -10,7 +10,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(VARIANTS))
     names = parser.parse_args().names or list(VARIANTS)
-    if unknown := [name for name in names if name not in VARIANTS]:
+    unknown = [name for name in names if name not in VARIANTS]
+    if unknown:
         parser.error(f"no variant is called {', '.join(unknown)}; there are {', '.join(VARIANTS)}")
     for name in names:
         build(name, VARIANTS[name])

@@ -31,6 +31,6 @@ class Awq:
     def unpack(self, stored: Tensors, rows: int, columns: int) -> Any:
         return dequantize_gemm(stored["qweight"], stored["qzeros"], stored["scales"].float(), BITS, self.group_size).T
 
-    def announce(self, checkpoint: Path, left_alone: list[str]) -> None:
+    def write_settings(self, checkpoint: Path, left_alone: list[str]) -> None:
         config = AwqConfig(w_bit=BITS, q_group_size=self.group_size, modules_to_not_convert=self.modules_to_not_convert)
         add_to_config(checkpoint, config.to_transformers_dict())

@@ -18,7 +18,7 @@ from reference.cases import Json
 from reference.families.kit.weights import Tensors
 from reference.quantized.scheme import activation_order
 
-INPUT_RANGE = 8.0  # Stands for what calibration would find, where the scale of the inputs is stored.
+INPUT_RANGE = 8.0  # This stands for what calibration would find, where the scale of the inputs is stored.
 
 
 @dataclass
@@ -35,25 +35,28 @@ class Compressed:
             order = activation_order(layer, linear.in_features)
             linear.weight_g_idx.copy_(order.argsort() // scheme.weights.group_size)
             weight = weight[:, order]
-        least, most = (sign * _maxima(sign * weight, scheme.weights) for sign in (-1, 1))
+        least = -_maxima(-weight, scheme.weights)
+        most = _maxima(weight, scheme.weights)
         scale, zero_point = calculate_qparams(least, most, scheme.weights)
         linear.weight_scale.copy_(scale.reshape_as(linear.weight_scale))
         if not scheme.weights.symmetric:
             linear.weight_zero_point.copy_(zero_point.reshape_as(linear.weight_scale))
         if scheme.input_activations and not scheme.input_activations.dynamic:
             extreme = torch.tensor(INPUT_RANGE)
-            linear.input_scale.copy_(calculate_qparams(-extreme, extreme, scheme.input_activations)[0])
+            input_scale, _ = calculate_qparams(-extreme, extreme, scheme.input_activations)
+            linear.input_scale.copy_(input_scale)
         compress_module(linear)
         return dict(linear.state_dict())
 
     def unpack(self, stored: Tensors, rows: int, columns: int) -> Any:
-        scheme, scale = self._scheme(), stored["weight_scale"].float()
+        scheme = self._scheme()
+        scale = stored["weight_scale"].float()
         if self.format == "pack-quantized":
             return PackedQuantizationCompressor.decompress(stored | {"weight_scale": scale}, scheme)["weight"]
         # The other compressors guess the block from the shapes, wrongly where the last block is short.
         return dequantize(stored["weight"].float(), scale, stored.get("weight_zero_point"), scheme.weights)
 
-    def announce(self, checkpoint: Path, left_alone: list[str]) -> None:
+    def write_settings(self, checkpoint: Path, left_alone: list[str]) -> None:
         config = QuantizationConfig(
             config_groups={"group_0": self._scheme()},
             format=self.format,

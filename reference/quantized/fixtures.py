@@ -1,4 +1,4 @@
-"""Write one variant: its quantized files, and what `transformers` answers with its dequantized twin."""
+"""Write one variant: its quantized files, and what `transformers` answers with a dequantized copy, its twin."""
 
 import shutil
 import tempfile
@@ -23,7 +23,7 @@ from reference.quantized.variants import Variant
 QUANTIZED = FIXTURES.parent / "quantized"
 PUBLISHED_NAMES = {"idefics3": {}, "llava": llava_layout.PUBLISHED_NAMES, "qwen2_vl": qwen2_vision.PUBLISHED_NAMES}
 SEED = 0
-# Of a twin's weight from the original, as a share of its norm. Rounding to 4 bits gives about half of this.
+# A dequantized weight may be this far from the original, as a share of its norm. 4 bits give about half of this.
 MOST_ERROR = 0.25
 
 
@@ -40,7 +40,8 @@ def build(name: str, variant: Variant) -> None:
         weights = renamed(random_weights(new_model(twin), SEED, {}), PUBLISHED_NAMES[family])
         weights = {key: tensor.to(getattr(torch, variant.dtype)) for key, tensor in weights.items()}
         layers = matching(linear_layers(weights), variant.layers)
-        variant.scheme.announce(checkpoint, sorted({*linear_layers(weights), *_tied_head(config)} - {*layers}))
+        left_alone = {*linear_layers(weights), *_tied_head(config)} - set(layers)
+        variant.scheme.write_settings(checkpoint, sorted(left_alone))
         stored, dequantized = _quantize(weights, layers, variant)
         save_file(stored, checkpoint / "model.safetensors", metadata={"format": "pt"})
         save_weights(twin / "model.safetensors", dequantized, "float32")
@@ -50,7 +51,8 @@ def build(name: str, variant: Variant) -> None:
 
 def _resized(config: Json, width: int, mlp_width: int) -> Json:
     """The tower loses a layer, to keep the files small."""
-    widths, tower = {"hidden_size": width, "intermediate_size": mlp_width}, config["vision_config"]
+    widths = {"hidden_size": width, "intermediate_size": mlp_width}
+    tower = config["vision_config"]
     if config["model_type"] != "qwen2_vl":
         tower = tower | {"num_hidden_layers": tower["num_hidden_layers"] - 1}
         return config | {"text_config": config["text_config"] | widths, "vision_config": tower}
@@ -70,21 +72,28 @@ def _quantize(weights: Tensors, layers: list[str], variant: Variant) -> tuple[Te
     stored: Tensors = {}
     dequantized: Tensors = {}
     for layer in layers:
-        plain[f"{layer}.weight"] = original = _uneven(layer, weights[f"{layer}.weight"])
+        original = _uneven(layer, weights[f"{layer}.weight"])
+        plain[f"{layer}.weight"] = original
         packed = variant.scheme.pack(layer, take_linear(plain, layer))
         weight = variant.scheme.unpack(packed, *original.shape)
-        if weight.dtype != torch.float32 or not (weight - original).norm() < MOST_ERROR * original.float().norm():
+        is_near = (weight - original).norm() < MOST_ERROR * original.float().norm()
+        if weight.dtype != torch.float32 or not is_near:
             raise ValueError(f"{layer} does not come back in f32, near to what was packed")
         stored |= within(layer, packed)
-        bias = {"bias": packed["bias"]} if f"{layer}.bias" in weights else {}
-        dequantized |= within(layer, {"weight": weight} | bias)
+        unpacked = {"weight": weight}
+        if f"{layer}.bias" in weights:
+            unpacked["bias"] = packed["bias"]
+        dequantized |= within(layer, unpacked)
     return plain | stored, plain | dequantized
 
 
 def _uneven(layer: str, weight: Any) -> Any:
     """Makes neighbouring scales differ. Two rows keep one sign, so that zero points reach both ends of their range."""
     random = np.random.RandomState(zlib.crc32(layer.encode()))
-    rows, columns = (torch.from_numpy(random.uniform(0.5, 1.4, count)) for count in weight.shape)
-    uneven = weight * rows[:, None] * columns
-    uneven[1], uneven[10] = uneven[1].abs(), -uneven[10].abs()
+    rows, columns = weight.shape
+    row_factors = torch.from_numpy(random.uniform(0.5, 1.4, rows))
+    column_factors = torch.from_numpy(random.uniform(0.5, 1.4, columns))
+    uneven = weight * row_factors[:, None] * column_factors
+    uneven[1] = uneven[1].abs()
+    uneven[10] = -uneven[10].abs()
     return uneven.to(weight.dtype)

@@ -28,7 +28,7 @@ class BlockFp8:
     def unpack(self, stored: Tensors, rows: int, columns: int) -> Any:
         return Fp8Dequantize(None).convert(stored)["weight"]
 
-    def announce(self, checkpoint: Path, left_alone: list[str]) -> None:
+    def write_settings(self, checkpoint: Path, left_alone: list[str]) -> None:
         config = FineGrainedFP8Config(weight_block_size=self.block, modules_to_not_convert=left_alone)
         add_to_config(checkpoint, config.to_dict())
 
@@ -44,7 +44,7 @@ class TensorFp8(Compressed):
         stored = super().pack(layer, linear.float())
         return stored | bias | {name: stored[name].squeeze() for name in ("weight_scale", "input_scale")}
 
-    def announce(self, checkpoint: Path, left_alone: list[str]) -> None:
+    def write_settings(self, checkpoint: Path, left_alone: list[str]) -> None:
         add_to_config(checkpoint, {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": left_alone})
 
 
@@ -57,5 +57,5 @@ class FbgemmFp8(Compressed):
     def pack(self, layer: str, linear: Any) -> Tensors:
         return super().pack(layer, linear.float())
 
-    def announce(self, checkpoint: Path, left_alone: list[str]) -> None:
+    def write_settings(self, checkpoint: Path, left_alone: list[str]) -> None:
         add_to_config(checkpoint, FbgemmFp8Config(modules_to_not_convert=left_alone).to_dict())

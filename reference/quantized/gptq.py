@@ -25,15 +25,17 @@ class Gptq:
     desc_act: bool = False
     format: Literal["gptq", "gptq_v2"] = "gptq"
     lm_head: bool = False
-    # Whose habits the files follow. auto-gptq names no format and gives every layer a bias, as in Qwen-VL-Chat-Int4.
-    # Its early releases leave config.json alone.
+    # The files follow this program's habits. auto-gptq names no format and gives every layer a bias, as in
+    # Qwen-VL-Chat-Int4. Its early releases leave config.json alone.
     writer: Literal["gptqmodel", "auto-gptq", "early auto-gptq"] = "gptqmodel"
 
     def pack(self, layer: str, linear: Any) -> Tensors:
         rows, columns = linear.weight.shape
         order = activation_order(layer, columns) if self.desc_act else torch.arange(columns)
         group_size = columns if self.group_size == -1 else self.group_size
-        quantizer, scales, zeros = Quantizer(self._config()), [], []
+        quantizer = Quantizer(self._config())
+        scales = []
+        zeros = []
         quantizer.configure(perchannel=True)
         for group in linear.float().weight[:, order].split(group_size, dim=1):
             quantizer.find_params(group, weight=True)
@@ -55,7 +57,7 @@ class Gptq:
             convert_gptq_v1_to_v2_format_module(packed, self.bits, torch.int32)
         return packed.float().dequantize_weight().T
 
-    def announce(self, checkpoint: Path, left_alone: list[str]) -> None:
+    def write_settings(self, checkpoint: Path, left_alone: list[str]) -> None:
         settings = self._config().to_dict()
         if self.writer != "gptqmodel":
             settings = {key: settings[key] for key in AUTO_GPTQ_KEYS}

@@ -23,7 +23,7 @@ class Scheme(Protocol):
     def unpack(self, stored: Tensors, rows: int, columns: int) -> Any:
         """The weight that they stand for, computed in f32."""
 
-    def announce(self, checkpoint: Path, left_alone: list[str]) -> None:
+    def write_settings(self, checkpoint: Path, left_alone: list[str]) -> None:
         """Writes the format's settings. `left_alone` names the linear layers that were not quantized."""
 
 
@@ -38,9 +38,13 @@ def matching(layers: Iterable[str], pattern: str) -> list[str]:
 
 def take_linear(weights: Tensors, layer: str) -> Any:
     """Moves a layer's tensors out of `weights`, into a module."""
-    weight, bias = weights.pop(f"{layer}.weight"), weights.pop(f"{layer}.bias", None)
+    weight = weights.pop(f"{layer}.weight")
+    bias = weights.pop(f"{layer}.bias", None)
     linear = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
-    linear.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}), assign=True)
+    state = {"weight": weight}
+    if bias is not None:
+        state["bias"] = bias
+    linear.load_state_dict(state, assign=True)
     return linear.requires_grad_(False)
 
 
@@ -51,8 +55,11 @@ def within(layer: str, tensors: Tensors) -> Tensors:
 def activation_order(layer: str, columns: int) -> Any:
     """A random order of the columns. As after calibration, layers that read the same input get the same one."""
     source = re.sub(r"([qkv]|gate|up)_proj$", "", layer)
-    return torch.from_numpy(np.random.RandomState(zlib.crc32(source.encode())).permutation(columns))
+    random = np.random.RandomState(zlib.crc32(source.encode()))
+    return torch.from_numpy(random.permutation(columns))
 
 
 def add_to_config(checkpoint: Path, settings: Json) -> None:
-    write_files(checkpoint, {"config.json": read_json(checkpoint / "config.json") | {"quantization_config": settings}})
+    config = read_json(checkpoint / "config.json")
+    config["quantization_config"] = settings
+    write_files(checkpoint, {"config.json": config})

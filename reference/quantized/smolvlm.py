@@ -24,9 +24,11 @@ def quantize(source: Path, folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
     weights = load_file(source / "model.safetensors")
     layers = matching(linear_layers(weights), DECODER_LAYERS)
-    SCHEME.announce(folder, sorted({*linear_layers(weights)} - {*layers}))
+    left_alone = set(linear_layers(weights)) - set(layers)
+    SCHEME.write_settings(folder, sorted(left_alone))
     for layer in layers:
-        weights |= within(layer, SCHEME.pack(layer, take_linear(weights, layer)))
+        packed = SCHEME.pack(layer, take_linear(weights, layer))
+        weights |= within(layer, packed)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     print(f"{folder}: {len(layers)} layers in 4 bits")
 

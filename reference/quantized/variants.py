@@ -11,17 +11,20 @@ from reference.quantized.scheme import DECODER_LAYERS, Scheme
 WITH_HEAD = f"{DECODER_LAYERS}|lm_head"
 ALL_BUT_HEAD = "^(?!.*lm_head)"
 
-INT4, INT8 = {"num_bits": 4, "type": "int"}, {"num_bits": 8, "type": "int"}
-TENSOR, CHANNEL, EACH_TOKEN = {"strategy": "tensor"}, {"strategy": "channel"}, {"strategy": "token", "dynamic": True}
+INT4 = {"num_bits": 4, "type": "int"}
+INT8 = {"num_bits": 8, "type": "int"}
+TENSOR = {"strategy": "tensor"}
+CHANNEL = {"strategy": "channel"}
+EACH_TOKEN = {"strategy": "token", "dynamic": True}
 ASYMMETRIC = {"symmetric": False}
 
 
 @dataclass
 class Variant:
     scheme: Scheme
-    widths: tuple[int, int]  # Of the decoder, and of its MLP.
+    widths: tuple[int, int]  # These are the widths of the decoder and of its MLP.
     dtype: str = "bfloat16"
-    layers: str = DECODER_LAYERS  # A pattern in the names of those to quantize.
+    layers: str = DECODER_LAYERS  # The layers whose names have this pattern are quantized.
 
 
 VARIANTS = {

@@ -28,8 +28,9 @@ def publish(
     """
     checkpoint = new_checkpoint(variant)
     write_files(checkpoint, files)
-    weights = renamed(random_weights(new_model(checkpoint), seed, gains or {}), renames or {})
-    save_weights(checkpoint / "model.safetensors", weights, files["config.json"].get("torch_dtype", "bfloat16"))
+    weights = random_weights(new_model(checkpoint), seed, gains or {})
+    dtype = files["config.json"].get("torch_dtype", "bfloat16")
+    save_weights(checkpoint / "model.safetensors", renamed(weights, renames or {}), dtype)
     return checkpoint
 
 
@@ -38,7 +39,8 @@ def resave(source: Path, dtype: str, **options: Any) -> Path:
     checkpoint = new_checkpoint(f"{source.parent.name}_resaved")
     load_model(source, dtype).save_pretrained(checkpoint, **options)
     transformers.AutoProcessor.from_pretrained(source).save_pretrained(checkpoint)
-    write_files(checkpoint, {"tokenizer.json": read_json(checkpoint / "tokenizer.json")})  # On one line.
+    # This puts the vocabulary on one line.
+    write_files(checkpoint, {"tokenizer.json": read_json(checkpoint / "tokenizer.json")})
     return checkpoint
 
 
@@ -49,7 +51,8 @@ def save_weights(path: Path, weights: Tensors, dtype: str) -> None:
 
 def new_model(checkpoint: Path) -> Any:
     """The model of the checkpoint's config.json, without its weights."""
-    return _model_class(checkpoint)(transformers.AutoConfig.from_pretrained(checkpoint)).float()
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    return _model_class(checkpoint)(config).float()
 
 
 def load_model(checkpoint: Path, dtype: str = "float32") -> Any:

@@ -7,7 +7,7 @@ from reference.cases import Json, image, text
 Conversations = dict[str, list[Json]]
 Size = tuple[int, int]  # Width and height in pixels.
 
-# Longer than any fixture's sliding window, with characters that no fixture has a token for.
+# It is longer than any fixture's sliding window, and has characters that no fixture has a token for.
 QUESTION = "Why does a cat see so well at night? It's 12 times better, they say at the café ☕.\n\nExplain it simply."
 SYSTEM = "Answer in short sentences."
 ODD_SIZES = [(1, 1), (97, 13), (19, 83)]
@@ -40,12 +40,12 @@ def with_pictures(odd_sizes: Sequence[Size] = (), *, system: bool = True) -> Con
 
 
 def for_resaved() -> Conversations:
-    """Enough to show that the same model was read from other files."""
+    """These are enough to show that the same model was read from other files."""
     return {name: with_pictures()[name] for name in ("text alone", "two pictures between text")}
 
 
 def text_only() -> Conversations:
-    """With strings as content, which is all that the templates of text models take."""
+    """These have strings as content, which is all that the templates of text models take."""
     question = {"role": "user", "content": QUESTION}
     return {
         "text alone": [question],

@@ -46,7 +46,8 @@ def record_counts(checkpoint: Path, overrides: Mapping[str, Json], load_counter:
     refused = []
     with tempfile.TemporaryDirectory() as folder, _blank_pixels():
         patched = Path(shutil.copytree(checkpoint, Path(folder) / "checkpoint"))
-        write_files(patched, {name: _merged(read_json(patched / name), patch) for name, patch in overrides.items()})
+        for name, patch in overrides.items():
+            write_files(patched, {name: _merged(read_json(patched / name), patch)})
         count = load_counter(patched)
         for size in _sizes():
             try:
@@ -75,11 +76,13 @@ def _sizes() -> Iterator[Size]:
 
 
 def _merged(target: Any, patch: Any) -> Any:
+    """Applies a JSON merge patch, in which None removes a key."""
     if not isinstance(patch, dict):
         return patch
     base = target if isinstance(target, dict) else {}
     changed = {key: _merged(base.get(key), value) for key, value in patch.items() if value is not None}
-    return {key: value for key, value in base.items() if key not in patch} | changed
+    kept = {key: value for key, value in base.items() if key not in patch}
+    return kept | changed
 
 
 @contextlib.contextmanager

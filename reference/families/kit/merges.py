@@ -33,8 +33,9 @@ def learn_merges(words: Iterable[str], count: int) -> list[Merge]:
     merges: list[Merge] = []
     for _ in range(count):
         pairs = Counter(pair for spelling in spellings for pair in pairwise(spelling))
-        merges.append(max(sorted(pairs), key=pairs.__getitem__))
-        spellings = [_merged(spelling, merges[-1]) for spelling in spellings]
+        commonest = max(sorted(pairs), key=pairs.__getitem__)
+        merges.append(commonest)
+        spellings = [_merged(spelling, commonest) for spelling in spellings]
     return merges
 
 

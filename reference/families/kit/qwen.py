@@ -9,11 +9,20 @@ from reference.families.kit.vocabulary import Vocabulary, byte_level, split_by
 
 PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
 SPECIAL_TOKENS = [
-    f"<|{name}|>"
-    for name in (
-        *("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end"),
-        *("quad_start", "quad_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
-    )
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|object_ref_start|>",
+    "<|object_ref_end|>",
+    "<|box_start|>",
+    "<|box_end|>",
+    "<|quad_start|>",
+    "<|quad_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|vision_pad|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
 ]
 SPARE_ROWS = 7  # The embedding table is longer than the tokenizer.
 
@@ -32,23 +41,20 @@ def qwen_vocabulary() -> Vocabulary:
 
 
 def template(*, default_system: bool, parts: bool) -> str:
-    """ChatML. Without `parts`, content that is not a string is an error."""
-    system = (
-        "{% if messages[0].role != 'system' %}<|im_start|>system\nYou answer with care.<|im_end|>\n{% endif %}"
-        if default_system
-        else ""
-    )
-    content = (
-        "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
-        "{% if part.type == 'image' %}" + PICTURE + "{% else %}{{ part.text }}{% endif %}"
-        "{% endfor %}{% endif %}"
-        if parts
-        else "{{ '' + turn.content }}"
-    )
-    return (
-        system + "{% for turn in messages %}<|im_start|>{{ turn.role }}\n" + content + "<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
+    """A ChatML template. Without `parts`, content that is not a string is an error."""
+    system = ""
+    if default_system:
+        system = "{% if messages[0].role != 'system' %}<|im_start|>system\nYou answer with care.<|im_end|>\n{% endif %}"
+    if parts:
+        content = (
+            "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
+            "{% if part.type == 'image' %}" + PICTURE + "{% else %}{{ part.text }}{% endif %}"
+            "{% endfor %}{% endif %}"
+        )
+    else:
+        content = "{{ '' + turn.content }}"
+    turns = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n" + content + "<|im_end|>\n{% endfor %}"
+    return system + turns + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
 
 def text_files(vocabulary: Vocabulary, chat_template: str) -> dict[str, Json]:

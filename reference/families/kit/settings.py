@@ -33,7 +33,9 @@ SIGLIP_COLOURS: Json = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0
 PIXEL_STEPS: Json = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
 
 # Pillow's numbers for its filters.
-LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
+LANCZOS = 1
+BILINEAR = 2
+BICUBIC = 3
 
 
 def without(settings: Json, *keys: str) -> Json:

@@ -12,7 +12,9 @@ from reference.families.kit.merges import CORPUS, learn_merges
 SPECIAL_TOKENS: list[str] = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
 SPECIAL_COUNT = 24
 
-_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 WORD_PATTERN = "|".join(
     [
         f"{_LEAD}{_UPPER}*{_LOWER}+",
@@ -30,7 +32,9 @@ def tekken_file(vocab_size: int, patch_size: int, longest_side: int) -> Json:
     """Like the published file, it ranks more tokens than `vocab_size` lets the model use."""
     words = pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated").pre_tokenize_str(CORPUS)
     merges = learn_merges((word for word, _ in words), 130)
-    tokens = dict.fromkeys([*(bytes([byte]) for byte in range(256)), *("".join(pair).encode() for pair in merges)])
+    single_bytes = [bytes([byte]) for byte in range(256)]
+    merged = ["".join(pair).encode() for pair in merges]
+    tokens = dict.fromkeys(single_bytes + merged)
     return {
         "config": {
             "pattern": WORD_PATTERN,

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from reference.cases import Json
 from reference.families.kit.merges import CORPUS, Merge, learn_merges
+from reference.families.kit.settings import without
 
 SPACE = "▁"
 
@@ -31,7 +32,7 @@ class Vocabulary:
     def files(self, tokenizer_class: str, **settings: Any) -> dict[str, Json]:
         """tokenizer.json, and a tokenizer_config.json that holds `settings`."""
         content = json.loads(self.tokenizer.to_str())
-        added = {str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in content["added_tokens"]}
+        added = {str(token["id"]): without(token, "id") for token in content["added_tokens"]}
         config = {"tokenizer_class": tokenizer_class, "clean_up_tokenization_spaces": False, **settings}
         return {"tokenizer.json": content, "tokenizer_config.json": config | {"added_tokens_decoder": added}}
 
@@ -77,12 +78,17 @@ def sentencepiece_style(
 ) -> Vocabulary:
     """Characters that the corpus lacks fall back to bytes, and so does a newline unless `newline_tokens` is set."""
     words = re.findall(f"{SPACE}?[A-Za-z]+|{SPACE}+|\n+|.", CORPUS.replace(" ", SPACE))
-    words = [word for word in words if newline_tokens or "\n" not in word]
+    if not newline_tokens:
+        words = [word for word in words if "\n" not in word]
     merges = learn_merges(words, 90)
-    # Spelt out, since a leading space that is added twice must give a token of its own.
-    runs = [(SPACE, SPACE), *([("\n", "\n"), ("\n\n", "\n")] if newline_tokens else [])]
+    # These are added outright, since a leading space that is added twice must give a token of its own.
+    runs = [(SPACE, SPACE)]
+    if newline_tokens:
+        runs += [("\n", "\n"), ("\n\n", "\n")]
     merges += [run for run in runs if run not in merges]
-    ids = _numbered([*first, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(set("".join(words)))], merges)
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+    characters = sorted(set("".join(words)))
+    ids = _numbered([*first, *byte_tokens, *characters], merges)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
     if leading_space == "first":
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)
@@ -91,10 +97,10 @@ def sentencepiece_style(
     else:
         tokenizer.normalizer = normalizers.Replace(" ", SPACE)
         tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
-    strip = [] if leading_space == "never" else [decoders.Strip(" ", left=1)]
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if leading_space != "never":
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.decoder = decoders.Sequence(steps)
     return _with_special_tokens(tokenizer, [*first, *last], bos)
 
 

@@ -21,15 +21,20 @@ TIED_GAINS = {r"embed_tokens": 0.5, r"model\.norm\.": 7.0}
 def random_weights(model: Any, seed: int, gains: Mapping[str, float]) -> Tensors:
     """f32 values for a newly made model, by its own names. A tied tensor appears once."""
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    factors = [*GAINS.items(), *(TIED_GAINS.items() if tied else ()), *gains.items()]
+    factors = list(GAINS.items())
+    if tied:
+        factors += TIED_GAINS.items()
+    factors += gains.items()
     weights = {}
     for name, parameter in model.named_parameters():
         random = np.random.RandomState([seed, zlib.crc32(name.encode())])
-        noise = torch.from_numpy(random.uniform(-math.sqrt(3), math.sqrt(3), parameter.shape)).float()  # Variance 1.
+        uniform = random.uniform(-math.sqrt(3), math.sqrt(3), parameter.shape)  # Its variance is 1.
+        noise = torch.from_numpy(uniform).float()
         gain = math.prod(value for pattern, value in factors if re.search(pattern, name))
         module = model.get_submodule(name.rpartition(".")[0])
         if "Norm" in type(module).__name__:
-            weights[name] = parameter.detach() + 0.3 * gain * noise  # Around neutral, which is 0 for Gemma.
+            # A new norm has its neutral weight, which is 0 for Gemma.
+            weights[name] = parameter.detach() + 0.3 * gain * noise
         elif parameter.ndim == 1 or isinstance(module, torch.nn.Embedding):
             weights[name] = 0.3 * gain * noise
         else:
