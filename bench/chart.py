@@ -1,42 +1,54 @@
 """The CPU benchmark's headline rows as an SVG bar chart."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from bench.figures import INT8, LABELS, OWN, Figures
 from bench.peers import PEERS
-from bench.report import INT8, LABELS, OWN, Figures, machine, rate, seconds
+from bench.report import machine
+from bench.units import RATE, TIME, Unit, tile_count
 from bench.workload import AT_ONCE
 
 # There is no background, so each colour is a middle tone that shows on a white page and on a black one.
-INK, OWN_COLOUR, PEER_COLOUR = "#737c87", "#12897d", "#8c959f"
-# In pixels.
-COLUMNS, PANEL_WIDTH, HEADING_HEIGHT, ROW_HEIGHT, PANEL_GAP = 2, 420, 44, 22, 18
-LABEL_WIDTH, LONGEST_BAR, BAR_HEIGHT = 102, 185, 14
+INK = "#737c87"
+OWN_COLOUR = "#12897d"
+PEER_COLOUR = "#8c959f"
+
+# These sizes are in pixels.
+COLUMNS = 2
+PANEL_WIDTH = 420
+HEADING_HEIGHT = 44
+ROW_HEIGHT = 22
+PANEL_GAP = 18
+LABEL_WIDTH = 102
+LONGEST_BAR = 185
+BAR_HEIGHT = 14
 
 
 @dataclass
 class Panel:
     title: str
     subtitle: str
-    values: dict[str, float]  # By engine.
-    show: Callable[[float], str]
+    values: dict[str, float]  # Each engine has one.
+    unit: Unit
 
 
 def headline_panels(figures: Figures) -> list[Panel]:
-    def panel(title: str, measurement: str, figure: str, show: Callable[[float], str]) -> Panel:
-        count = figures.batch_tiles if measurement == "batch" else figures.photo_tiles
-        model = Path(figures.model).name.removesuffix("-Instruct")
-        better = "shorter" if show is seconds else "longer"
-        subtitle = f"{model}, {count} tile{'s' * (count != 1)} a photo; {better} is better"
-        return Panel(title, subtitle, figures.medians(measurement, figure, [OWN, INT8, *PEERS]), show)
+    model = Path(figures.model).name.removesuffix("-Instruct")
+
+    def panel(title: str, measurement: str, figure: str, unit: Unit) -> Panel:
+        tiles = figures.batch_tiles if measurement == "batch" else figures.photo_tiles
+        better = "shorter" if unit.less_is_better else "longer"
+        subtitle = f"{model}, {tile_count(tiles)} a photo; {better} is better"
+        values = figures.medians(measurement, figure, [OWN, INT8, *PEERS])
+        return Panel(title, subtitle, values, unit)
 
     return [
-        panel("First token about a photo", "photo", "first_token_seconds", seconds),
-        panel("Decode, one stream", "photo", "tokens_per_second", rate),
-        panel("Second question about the same photo", "photo", "second_question_seconds", seconds),
-        panel(f"{AT_ONCE} requests at once", "batch", "seconds", seconds),
+        panel("First token about a photo", "photo", "first_token_seconds", TIME),
+        panel("Decode, one stream", "photo", "tokens_per_second", RATE),
+        panel("Second question about the same photo", "photo", "second_question_seconds", TIME),
+        panel(f"{AT_ONCE} requests at once", "batch", "seconds", TIME),
     ]
 
 
@@ -55,7 +67,7 @@ def draw(group: Element, panel: Panel) -> None:
         colour = PEER_COLOUR if engine in PEERS else OWN_COLOUR
         SubElement(group, "rect", {name: str(size) for name, size in box.items()}, fill=colour)
         write(group, LABELS[engine], LABEL_WIDTH, top + 12, style | {"text-anchor": "end"})
-        write(group, panel.show(value), LABEL_WIDTH + 14 + length, top + 12, style)
+        write(group, panel.unit.show(value), LABEL_WIDTH + 14 + length, top + 12, style)
 
 
 def chart(models: list[Figures]) -> str:
@@ -69,10 +81,14 @@ def chart(models: list[Figures]) -> str:
     for first in range(0, len(panels), COLUMNS):
         line = panels[first : first + COLUMNS]
         for column, panel in enumerate(line):
-            draw(SubElement(svg, "g", transform=f"translate({column * PANEL_WIDTH} {top})"), panel)
-        top += HEADING_HEIGHT + ROW_HEIGHT * max(len(panel.values) for panel in line) + PANEL_GAP
-    write(svg, "; ".join(dict.fromkeys(map(machine, models))), 0, top + 6, {"font-size": "12"})
-    width, height = COLUMNS * PANEL_WIDTH, top + 12
+            group = SubElement(svg, "g", transform=f"translate({column * PANEL_WIDTH} {top})")
+            draw(group, panel)
+        bars = max(len(panel.values) for panel in line)
+        top += HEADING_HEIGHT + ROW_HEIGHT * bars + PANEL_GAP
+    machines = dict.fromkeys(machine(figures) for figures in models)
+    write(svg, "; ".join(machines), 0, top + 6, {"font-size": "12"})
+    width = COLUMNS * PANEL_WIDTH
+    height = top + 12
     svg.attrib |= {"width": str(width), "height": str(height), "viewBox": f"0 0 {width} {height}"}
     indent(svg)
     return tostring(svg, encoding="unicode") + "\n"

@@ -19,7 +19,7 @@ from bench import workload
 from bench.workload import Request, Sample, Timing
 from reference.cases import Json, ask, step_gaps, text
 
-CUE_TOKENS = 8  # Of a passage, to set a model copying it.
+CUE_TOKENS = 8  # This many of a passage's first tokens set a model copying it.
 
 
 @dataclass
@@ -53,7 +53,7 @@ def tokens_of(chunk: Json) -> list[int]:
 
 
 def read_stream(http: httpx.Client, body: Json) -> Stream:
-    stream = Stream(time.perf_counter(), [], [], 0)
+    stream = Stream(start=time.perf_counter(), tokens=[], arrivals=[], prompt_tokens=0)
     for chunk in chunks(http, body):
         tokens = tokens_of(chunk)
         stream.tokens += tokens
@@ -94,27 +94,31 @@ def time_requests(http: httpx.Client, requests: list[Request]) -> Timing:
     streams = read_streams(http, [photo_chat(request) for request in requests])
     start = min(stream.start for stream in streams)
     return Timing(
-        sum(stream.prompt_tokens for stream in streams),
-        min(stream.arrivals[0] for stream in streams) - start,
-        max(stream.arrivals[-1] for stream in streams) - start,
+        prompt_tokens=sum(stream.prompt_tokens for stream in streams),
+        first_token_seconds=min(stream.arrivals[0] for stream in streams) - start,
+        last_token_seconds=max(stream.arrivals[-1] for stream in streams) - start,
     )
 
 
 def measure_pause(http: httpx.Client, request: Request) -> Sample:
     """The longest wait of another client's stream, between the sending of a photo and its first token."""
     arrivals: list[float] = []
-    flowing, finished = threading.Event(), threading.Event()
+    flowing = threading.Event()
+    finished = threading.Event()
+
+    story = story_chat(workload.TOPICS[0], request.seed) | {"max_tokens": 1024}
 
     def listen() -> None:
         try:
             while True:  # If an answer ends too soon, the wait for the next one counts as a pause.
-                for chunk in chunks(http, story_chat(workload.TOPICS[0], request.seed) | {"max_tokens": 1024}):
-                    if tokens_of(chunk):
-                        is_last = finished.is_set()
-                        arrivals.append(time.perf_counter())
-                        flowing.set()
-                        if is_last:
-                            return
+                for chunk in chunks(http, story):
+                    if not tokens_of(chunk):
+                        continue
+                    is_last = finished.is_set()
+                    arrivals.append(time.perf_counter())
+                    flowing.set()
+                    if is_last:
+                        return
         finally:
             flowing.set()
 
@@ -138,7 +142,7 @@ def longest_pause(arrivals: list[float], start: float, end: float) -> float:
 
 
 def measure_prefill(http: httpx.Client, vocabulary: int, seed: int) -> Sample:
-    # From the lower half of the vocabulary, which has no picture placeholder.
+    # The tokens are from the lower half of the vocabulary, which has no picture placeholder.
     prompt = random.Random(seed).choices(range(vocabulary // 2), k=workload.PREFILL_TOKENS)
     stream = read_stream(http, {"prompt": prompt, "max_tokens": 1})
     return {"prompt_tokens": stream.prompt_tokens, "seconds": stream.arrivals[0] - stream.start}
@@ -158,8 +162,9 @@ def measure_streams(http: httpx.Client, seed: int) -> Sample:
 
 
 def measure_copy(http: httpx.Client) -> Sample:
-    """A passage twice, and its first words a third time. When it is merely asked to, SmolVLM stops copying early."""
-    passage = http.post("/tokenize", json={"prompt": f"\n{workload.PASSAGE}\n"}).raise_for_status().json()["tokens"]
+    """The prompt has a passage twice, and then its first words. If it is merely asked to copy, SmolVLM stops early."""
+    response = http.post("/tokenize", json={"prompt": f"\n{workload.PASSAGE}\n"})
+    passage = response.raise_for_status().json()["tokens"]
     prompt = 2 * passage + passage[:CUE_TOKENS]
     stream = read_stream(http, {"prompt": prompt, "max_tokens": workload.COPIED_TOKENS, "temperature": 0})
     copied = commonprefix([stream.tokens, passage[CUE_TOKENS:]])
@@ -167,7 +172,7 @@ def measure_copy(http: httpx.Client) -> Sample:
 
 
 def measure_gap(http: httpx.Client, cases: list[Json]) -> Sample:
-    """The mean log-probability gap and its yardstick, on the recorded case in which their ratio is worst."""
+    """The mean log-probability gap, and that of `transformers` in bf16, on the case in which their ratio is worst."""
 
     def compare(case: Json) -> Sample:
         answer = ask(http, case["messages"], len(case["steps"]))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reference.cases import Json
 
-BYTES_PER_VALUE = 2  # Weights and KV cache, in the default dtype.
+BYTES_PER_VALUE = 2  # This holds for the weights and the KV cache, in the default dtype.
 
 
 @dataclass
@@ -18,7 +18,9 @@ class Costs:
 
     @classmethod
     def of(cls, folder: Path) -> "Costs":
-        return cls(json.loads((folder / "config.json").read_text()), (folder / "model.safetensors").stat().st_size)
+        config = json.loads((folder / "config.json").read_text())
+        weights = folder / "model.safetensors"
+        return cls(config, weights.stat().st_size)
 
     @property
     def tile_edge(self) -> int:
@@ -26,7 +28,7 @@ class Costs:
 
     def first_token_flops(self, tiles: int, prompt_tokens: float) -> float:
         text = self.config["text_config"]
-        # Two products for each pair of tokens, of which the causal mask leaves half.
+        # There are two products for each pair of tokens, of which the causal mask leaves half.
         attention = text["num_hidden_layers"] * self._heads_width("num_attention_heads") * prompt_tokens**2
         decoder = prompt_tokens * self._decoder_weights() + attention + self._output_head_weights()
         return 2 * float(tiles * self._tile_multiply_adds() + decoder)
@@ -39,16 +41,16 @@ class Costs:
 
     def decode_bytes(self, context_tokens: float) -> float:
         """Bytes read for one decoded token."""
-        cached_per_token = (
-            2 * self.config["text_config"]["num_hidden_layers"] * self._heads_width("num_key_value_heads")
-        )
+        layers = self.config["text_config"]["num_hidden_layers"]
+        cached_per_token = 2 * layers * self._heads_width("num_key_value_heads")
         values = self._decoder_weights() + self._output_head_weights() + context_tokens * cached_per_token
         return BYTES_PER_VALUE * float(values)
 
     def _tile_multiply_adds(self) -> int:
         # Published files leave out values that equal the class's defaults.
         vision = {"intermediate_size": 3072, "num_hidden_layers": 12} | self.config["vision_config"]
-        width, patch = vision["hidden_size"], vision["patch_size"]
+        width = vision["hidden_size"]
+        patch = vision["patch_size"]
         patches = (vision["image_size"] // patch) ** 2
         layer = 4 * width**2 + 2 * width * vision["intermediate_size"] + 2 * patches * width
         embedding = 3 * patch**2 * width
@@ -58,7 +60,8 @@ class Costs:
     def _decoder_weights(self) -> int:
         text = self.config["text_config"]
         attention = 2 * self._heads_width("num_attention_heads") + 2 * self._heads_width("num_key_value_heads")
-        return int(text["num_hidden_layers"] * text["hidden_size"] * (attention + 3 * text["intermediate_size"]))
+        mlp = 3 * text["intermediate_size"]
+        return int(text["num_hidden_layers"] * text["hidden_size"] * (attention + mlp))
 
     def _output_head_weights(self) -> int:
         text = self.config["text_config"]

@@ -16,7 +16,8 @@ A round takes these measurements, each on its engines in turn:
   gap      log-probabilities against the recorded ones, once                int8
   batch    16 requests at once, each with a new photo                       tapetum, the peers
 
-`no-drafts` is tapetum with `--no-speculation`, and `int8` is tapetum with `--quantization int8`.
+Drafts are speculative tokens. `no-drafts` is tapetum with `--no-speculation`, and `int8` is tapetum with
+`--quantization int8`.
 """
 
 import argparse
@@ -36,9 +37,10 @@ from huggingface_hub import snapshot_download
 from bench import client
 from bench.chart import chart
 from bench.costs import Costs
+from bench.figures import INT8, INT8_NO_DRAFTS, LABELS, NO_DRAFTS, OWN, Figures, load, save
 from bench.limits import CARGO_COMMAND, measure_limits
 from bench.peers import PEERS, measure_transformers_launch, start_peer
-from bench.report import INT8, INT8_NO_DRAFTS, LABELS, NO_DRAFTS, OWN, Figures, load, report, save
+from bench.report import report
 from bench.workload import (
     AT_ONCE,
     FULL_TILES,
@@ -54,8 +56,12 @@ from bench.workload import (
 from reference.server import BINARY, ROOT, Server, serve
 from reference.smolvlm_cases import FIXTURE, MODELS
 
-SERVER_FLAGS = {OWN: [], NO_DRAFTS: ["--no-speculation"], INT8: ["--quantization", "int8"]}
-SERVER_FLAGS[INT8_NO_DRAFTS] = SERVER_FLAGS[INT8] + SERVER_FLAGS[NO_DRAFTS]
+SERVER_FLAGS = {
+    OWN: [],
+    NO_DRAFTS: ["--no-speculation"],
+    INT8: ["--quantization", "int8"],
+    INT8_NO_DRAFTS: ["--quantization", "int8", "--no-speculation"],
+}
 # The engines of each measurement. `Bench` has a method of each name.
 MEASUREMENTS = {
     "photo": [OWN, INT8, *PEERS],
@@ -89,11 +95,12 @@ class Bench:
         return sample
 
     def pause(self, name: str, turn: int) -> Sample:
-        """On the server without drafts, which needs the first photo for `decode` in any case."""
+        """This runs on the server without drafts, which needs the first photo for `decode` in any case."""
         return client.measure_pause(self.servers[name].http, self.request(turn, self.figures.photo_tiles))
 
     def decode(self, name: str, turn: int) -> Sample:
-        return measure_answer(self.engines[name], replace(self.request(1, self.figures.photo_tiles), seed=turn))
+        first_photo = self.request(1, self.figures.photo_tiles)
+        return measure_answer(self.engines[name], replace(first_photo, seed=turn))
 
     def prefill(self, name: str, turn: int) -> Sample:
         vocabulary = self.figures.costs.config["text_config"]["vocab_size"]
@@ -117,18 +124,24 @@ class Bench:
         return client.measure_gap(self.servers[name].http, cases)
 
     def batch(self, name: str, turn: int) -> Sample:
-        seeds = range(1000 * turn, 1000 * turn + AT_ONCE)  # Apart from those of `photo`.
+        seeds = range(1000 * turn, 1000 * turn + AT_ONCE)  # They differ from those of `photo`.
         return measure_batch(self.engines[name], [self.request(seed, self.figures.batch_tiles) for seed in seeds])
+
+    def check_same_prompt(self, measurement: str, sample: Sample) -> None:
+        """Engines that read prompts of different lengths cannot be compared."""
+        own = sample.get("prompt_tokens")
+        for other, runs in self.figures.samples.get(measurement, {}).items():
+            theirs = runs[0].get("prompt_tokens")
+            if own != theirs:
+                raise RuntimeError(f"it read {own} prompt tokens, and {LABELS[other]} read {theirs}")
 
     def take(self, measurement: str, name: str, turn: int) -> None:
         """One engine's failure is recorded, and does not cost the others their run."""
         start = time.perf_counter()
         try:
             sample = getattr(self, measurement)(name, turn)
-            for other, [first, *_] in self.figures.samples.get(measurement, {}).items():
-                if (own := sample.get("prompt_tokens")) != (theirs := first.get("prompt_tokens")):
-                    raise RuntimeError(f"it read {own} prompt tokens, and {LABELS[other]} read {theirs}")
-            self.figures.samples.setdefault(measurement, {}).setdefault(name, []).append(sample)
+            self.check_same_prompt(measurement, sample)
+            self.figures.add(measurement, name, sample)
             result = ", ".join(f"{figure} {value:.4g}" for figure, value in sample.items())
         except (RuntimeError, httpx.HTTPError, subprocess.CalledProcessError) as error:
             self.figures.failures.append(f"{measurement} on {LABELS[name]} in round {turn}: {error}")
@@ -148,20 +161,24 @@ def peer_commands(options: argparse.Namespace, model: str, folder: Path) -> dict
 
 
 def most_runs(options: argparse.Namespace, *keys: str) -> int:
-    return int(min([options.repeats, *(count for key, count in options.at_most if key in keys)]))
+    """The number of rounds, lowered by each `--at-most` that names one of the keys."""
+    caps = [count for key, count in options.at_most if key in keys]
+    return int(min([options.repeats, *caps]))
 
 
 def plan(options: argparse.Namespace, model: str, engines: list[str]) -> dict[tuple[str, str], int]:
     """The number of runs of each measurement on each engine, in the order of a round."""
-    runs = {
-        (row, name): most_runs(options, row, name, f"{row}:{name}")
-        for row, names in MEASUREMENTS.items()
-        for name in names
-        if row in options.rows and name in engines
-    }
-    if runs.get(("gap", INT8)):  # The gap is repeatable, and needs recorded answers.
-        runs["gap", INT8] = int(model in MODELS)
-    return {key: count for key, count in runs.items() if count}
+    runs = {}
+    for measurement, names in MEASUREMENTS.items():
+        for name in names:
+            if measurement not in options.rows or name not in engines:
+                continue
+            count = most_runs(options, measurement, name, f"{measurement}:{name}")
+            if measurement == "gap":  # The gap is repeatable, and needs recorded answers.
+                count = min(count, 1) if model in MODELS else 0
+            if count:
+                runs[measurement, name] = count
+    return runs
 
 
 def measure(options: argparse.Namespace, figures: Figures, folder: Path, on_progress: Callable[[], None]) -> None:
@@ -173,11 +190,14 @@ def measure(options: argparse.Namespace, figures: Figures, folder: Path, on_prog
             if name in peers:
                 engine = running.enter_context(start_peer(name, figures.limits[0].threads, *peers[name]))
             else:
-                server = bench.servers[name] = running.enter_context(serve(folder, *SERVER_FLAGS[name]))
+                server = running.enter_context(serve(folder, *SERVER_FLAGS[name]))
+                bench.servers[name] = server
                 version = server.http.get("/version").json()["version"]
                 engine = Engine(version, partial(client.time_requests, server.http))
-            engine.time([replace(bench.request(0, tiles=1), answer_tokens=8)])  # Warms it up.
-            bench.engines[name], figures.engines[name] = engine, engine.description
+            warm_up = replace(bench.request(0, tiles=1), answer_tokens=8)
+            engine.time([warm_up])
+            bench.engines[name] = engine
+            figures.engines[name] = engine.description
         on_progress()
         for turn in range(1, max(runs.values(), default=0) + 1):
             if len(figures.limits) < min(turn, most_runs(options, "limits")):
@@ -193,12 +213,15 @@ def run(options: argparse.Namespace) -> list[Figures]:
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for model in options.models:
         if Path(model).is_dir():
-            model = folder = absolute(model)
+            model = absolute(model)
+            folder = Path(model)
         else:
-            folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
-        costs, limits = Costs.of(Path(folder)), measure_limits(options.limits)
-        models.append(Figures(model, costs, options.photo_tiles, options.batch_tiles, [limits]))
-        measure(options, models[-1], Path(folder), partial(save, options.output, models))
+            folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+        costs = Costs.of(folder)
+        limits = measure_limits(options.limits)
+        figures = Figures(model, costs, options.photo_tiles, options.batch_tiles, [limits])
+        models.append(figures)
+        measure(options, figures, folder, on_progress=partial(save, options.output, models))
     return models
 
 
@@ -253,9 +276,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def main(arguments: list[str]) -> int:
     options = parse(arguments)
-    models = [figures for file in options.report for figures in load(file)] if options.report else run(options)
+    if options.report:
+        models = [figures for file in options.report for figures in load(file)]
+        figures_file = options.report[0]
+    else:
+        models = run(options)
+        figures_file = options.output
     print("\n\n".join(map(report, models)))
-    chart_file = options.chart or (options.report or [options.output])[0].with_suffix(".svg")
+    chart_file = options.chart or figures_file.with_suffix(".svg")
     chart_file.write_text(chart(models), encoding="utf-8")
     return int(any(figures.failures for figures in models))
 

@@ -27,7 +27,10 @@ class Clock:
 
 def prepare(processor: Any, requests: list[Request]) -> Any:
     """One batch. The requests have the same size and question, so none is padded."""
-    photos = [[Image.open(io.BytesIO(base64.b64decode(request.jpeg_base64))).convert("RGB")] for request in requests]
+    photos = []
+    for request in requests:
+        jpeg = io.BytesIO(base64.b64decode(request.jpeg_base64))
+        photos.append([Image.open(jpeg).convert("RGB")])
     content = [{"type": "image"}, {"type": "text", "text": requests[0].question}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     size = {"longest_edge": requests[0].longest_edge}
@@ -45,7 +48,7 @@ def generate(model: Any, steps: int, **inputs: Any) -> tuple[Any, list[float]]:
             do_sample=True,
             temperature=TEMPERATURE,
             top_p=TOP_P,
-            top_k=0,  # Off, as in the request to tapetum. The default is 50.
+            top_k=0,  # This turns it off, as in the request to tapetum. The default is 50.
             streamer=clock,
         )
     if len(clock.times) != 1 + steps:

@@ -22,10 +22,13 @@ class Limits:
 
 
 def measure_limits(command: list[str]) -> Limits:
-    measured = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+    measured = json.loads(subprocess.check_output(command, cwd=ROOT))
     cpuinfo = Path("/proc/cpuinfo").read_text()
     return Limits(
         cpu=re.findall(r"model name\s*: (.*)", cpuinfo)[0],
         has_vnni="_vnni" in cpuinfo,
-        **{name: measured[name] for name in ("instruction_set", "threads", "peak_gflops", "bandwidth_gb_per_s")},
+        instruction_set=measured["instruction_set"],
+        threads=measured["threads"],
+        peak_gflops=measured["peak_gflops"],
+        bandwidth_gb_per_s=measured["bandwidth_gb_per_s"],
     )

@@ -44,7 +44,8 @@ def chat(request: Request) -> Any:
 
 
 def time_requests(loaded: Any, requests: list[Request]) -> Timing:
-    arrivals, prompt_tokens = [], 0
+    arrivals = []
+    prompt_tokens = 0
     start = time.perf_counter()
     # All are sent before any is read, so the engine batches them.
     streams = [loaded.send_chat_completion_request(chat(request)) for request in requests]
@@ -60,10 +61,12 @@ def time_requests(loaded: Any, requests: list[Request]) -> Timing:
 
 def load(threads: int, folder: str, dtype: str) -> Engine:
     os.environ["RAYON_NUM_THREADS"] = str(threads)
-    return Engine(
-        f"{version('mistralrs')} in {dtype}",
-        lambda requests: time_requests(runner(Path(folder), dtype, requests[0].longest_edge), requests),
-    )
+
+    def time_at_their_size(requests: list[Request]) -> Timing:
+        loaded = runner(Path(folder), dtype, requests[0].longest_edge)
+        return time_requests(loaded, requests)
+
+    return Engine(f"{version('mistralrs')} in {dtype}", time_at_their_size)
 
 
 if __name__ == "__main__":

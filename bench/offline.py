@@ -32,7 +32,7 @@ ONE_TILE = {"size": {"longest_edge": 512}}
 FLAGS = [f"--mm-processor-kwargs={json.dumps(ONE_TILE)}", "--no-enable-prefix-caching"]
 SAMPLING: dict[str, Any] = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 TARGET = 0.95
-SLOW_READ_SECONDS = 0.4  # What reading a photo is made to take, to see whether the model works meanwhile.
+SLOW_READ_SECONDS = 0.4  # Reading a photo is made to take this long, to see whether the model works meanwhile.
 
 
 def jpeg(seed: int) -> bytes:
@@ -57,7 +57,8 @@ def time_server(http: httpx.Client, photos: list[bytes]) -> float:
         reply = http.post("/v1/chat/completions", json=request).raise_for_status().json()
         return int(reply["usage"]["completion_tokens"])
 
-    bodies, start = [body(photo) for photo in photos], time.perf_counter()
+    bodies = [body(photo) for photo in photos]
+    start = time.perf_counter()
     with ThreadPoolExecutor(len(bodies)) as clients:
         check(list(clients.map(ask, bodies)), photos)
     return time.perf_counter() - start
@@ -79,7 +80,8 @@ def time_python(llm: LLM, photos: list[bytes], read_seconds: float = 0) -> float
 def run_batch(model: str, bodies: list[dict[str, Any]]) -> tuple[float, list[dict[str, Any]]]:
     """The seconds of the whole command, and its records."""
     with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        source = Path(folder, "in.jsonl")
+        output = Path(folder, "out.jsonl")
         requests = (
             {"custom_id": str(index), "method": "POST", "url": "/v1/chat/completions", "body": request}
             for index, request in enumerate(bodies)
@@ -90,7 +92,8 @@ def run_batch(model: str, bodies: list[dict[str, Any]]) -> tuple[float, list[dic
         # A request that is refused fails the command too, but has a record.
         if not output.exists() or output.stat().st_size == 0:
             done.check_returncode()
-        return time.perf_counter() - start, [json.loads(line) for line in output.read_bytes().splitlines()]
+        seconds = time.perf_counter() - start
+        return seconds, [json.loads(line) for line in output.read_bytes().splitlines()]
 
 
 def time_batch(model: str, photos: list[bytes]) -> float:
@@ -100,8 +103,9 @@ def time_batch(model: str, photos: list[bytes]) -> float:
 
 
 def time_start(model: str) -> float:
-    """Loading the model, which the server and `LLM` have done before they are timed."""
-    return run_batch(model, [{"messages": []}])[0]
+    """The time to load the model, which the server and `LLM` have done before they are timed."""
+    seconds, _ = run_batch(model, [{"messages": []}])
+    return seconds
 
 
 def row(measure: str, own: str, against: str, ratio: float, target: str, met: bool) -> str:
@@ -109,20 +113,29 @@ def row(measure: str, own: str, against: str, ratio: float, target: str, met: bo
 
 
 def report(seconds: dict[str, float], photos: int) -> str:
-    def against_server(measure: str, own: float) -> str:
-        server, ratio = f"the server, {photos / seconds['server']:.3f} pictures/s", seconds["server"] / own
-        return row(measure, f"{photos / own:.3f} pictures/s", server, ratio, f"at least {TARGET:.0%}", ratio >= TARGET)
+    def against_server(measure: str, own_seconds: float) -> str:
+        own = f"{photos / own_seconds:.3f} pictures/s"
+        server = f"the server, {photos / seconds['server']:.3f} pictures/s"
+        ratio = seconds["server"] / own_seconds
+        return row(measure, own, server, ratio, f"at least {TARGET:.0%}", ratio >= TARGET)
 
-    reading, added = SLOW_READ_SECONDS * photos, seconds["slow reads"] - seconds["Python"]
-    slowly, share = f"Time added by {SLOW_READ_SECONDS} s of reading for each picture", added / reading
-    rows = [
+    def overlap_of_reading() -> str:
+        measure = f"Time added by {SLOW_READ_SECONDS} s of reading for each picture"
+        reading = SLOW_READ_SECONDS * photos
+        added = seconds["slow reads"] - seconds["Python"]
+        share = added / reading
+        return row(measure, f"{added:.2f} s", f"the reading, {reading:.2f} s", share, "under 50%", share < 0.5)
+
+    lines = [
+        "| Measure | tapetum | Against | Ratio | Target | Result |",
+        "| --- | --- | --- | --- | --- | --- |",
         against_server("`LLM.chat` on PIL images", seconds["Python"]),
         against_server("`tapetum batch`, less its start", seconds["batch"] - seconds["start"]),
-        row(slowly, f"{added:.2f} s", f"the reading, {reading:.2f} s", share, "under 50%", share < 0.5),
+        overlap_of_reading(),
+        "",
+        f"The start of `tapetum batch`, on one line that is refused, takes {seconds['start']:.2f} s.",
     ]
-    heading = ["| Measure | tapetum | Against | Ratio | Target | Result |", "| --- | --- | --- | --- | --- | --- |"]
-    start = f"\nThe start of `tapetum batch`, on one line that is refused, takes {seconds['start']:.2f} s."
-    return "\n".join([*heading, *rows, start])
+    return "\n".join(lines)
 
 
 def main() -> None:

@@ -65,4 +65,6 @@ def work(load: Callable[..., Engine]) -> None:
         engine = load(int(sys.argv[1]), *sys.argv[2:])
         print(json.dumps({"description": engine.description, "keeps_prompts": engine.keeps_prompts}), file=replies)
         for line in sys.stdin:
-            print(json.dumps(asdict(engine.time([Request(**fields) for fields in json.loads(line)]))), file=replies)
+            requests = [Request(**fields) for fields in json.loads(line)]
+            timing = engine.time(requests)
+            print(json.dumps(asdict(timing)), file=replies)

@@ -30,7 +30,7 @@ def decode_rate(http: httpx.Client, tokens: int = TOKENS) -> float:
     start = time.perf_counter()
     usage = http.post("/v1/completions", json=request).raise_for_status().json()["usage"]
     seconds = time.perf_counter() - start
-    if (usage["prompt_tokens"], usage["completion_tokens"]) != (1, tokens):
+    if usage["prompt_tokens"] != 1 or usage["completion_tokens"] != tokens:
         raise RuntimeError(f"asked for {tokens} tokens after 1, got {usage}")
     return tokens / seconds
 
@@ -38,8 +38,9 @@ def decode_rate(http: httpx.Client, tokens: int = TOKENS) -> float:
 def speed(plain: Server, quantized: Server) -> Row:
     """The servers take turns, so that a change in the machine's speed reaches both."""
     for server in (plain, quantized):
-        decode_rate(server.http, 2)  # To warm up.
-    slow, fast = [], []
+        decode_rate(server.http, 2)  # This warms it up.
+    slow = []
+    fast = []
     for _ in range(ROUNDS):
         slow.append(decode_rate(plain.http))
         fast.append(decode_rate(quantized.http))
@@ -82,7 +83,8 @@ def main() -> None:
     print("| Measure | `--quantization int4` | bf16 | Result |\n| --- | --- | --- | --- |")
     for row in rows:
         print(f"| {row.measure} | {row.own} | {row.against} | {'met' if row.met else 'missed'} |")
-    sys.exit(not (all(row.met for row in rows) or arguments.tiny))
+    passed = all(row.met for row in rows)
+    sys.exit(0 if passed or arguments.tiny else 1)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,7 @@ import argparse
 import base64
 import gc
 import io
-import json
 import math
-import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -25,39 +23,28 @@ import numpy as np
 import torch
 
 from bench.client import peak_resident_bytes
+from bench.gpu.checkpoint import BYTES_PER_VALUE, Tensors, header, key_width, mean_and_spread, write_settings
+from bench.gpu.shapes import MERGE, PATCH, SHAPES, Shape
 from reference import oracle
-from reference.cases import ASKED_TOP, RECORDED_TOP, Json, ask, image, step_gaps, text
+from reference.cases import ASKED_TOP, RECORDED_TOP, Json, ask, image, step_gaps, text, tokens_of
 from reference.families.kit.checkpoint import new_model
 from reference.families.kit.conversations import QUESTION, Size, turn
-from reference.families.kit.files import read_json, write_files
-from reference.families.kit.qwen2_vision import PUBLISHED_NAMES, qwen2_vl_overrides
+from reference.families.kit.files import read_json
+from reference.families.kit.qwen2_vision import PUBLISHED_NAMES
 from reference.families.kit.weights import renamed
 from reference.pictures import picture
-from reference.server import BINARY, ROOT, serve
+from reference.server import BINARY, serve
 
-FIXTURE = ROOT / "tests/fixtures/families/qwen2_vl/checkpoint"
-PATCH, MERGE = 14, 2
-DECODER_2B: Json = {
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "vocab_size": 151936,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-}
-TOWER_2B: Json = {"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": 1536}
-
-PHOTO, TINY_PHOTO = (1024, 768), (256, 192)
-# 3, 6 and 12 megapixels.
-LARGE, TINY_LARGE = [(2000, 1500), (2828, 2121), (4000, 3000)], [(400, 300), (566, 424), (800, 600)]
+PHOTO = (1024, 768)
+TINY_PHOTO = (256, 192)
+# These have 3, 6 and 12 megapixels.
+LARGE = [(2000, 1500), (2828, 2121), (4000, 3000)]
+TINY_LARGE = [(400, 300), (566, 424), (800, 600)]
 WARM_UP = [turn("user", image(0, 56, 56), "Hi")]
 STEPS = 6
-BYTES_PER_VALUE = 2
+PIECE_VALUES = 1 << 18
 MEMORY_FACTOR = 1.25
-# On the memory for each patch, from one size to the next. Growth with the square would double it.
+# The memory for each patch may grow by this factor from one size to the next. Quadratic growth would double it.
 GROWTH_ALLOWANCE = 1.1
 
 
@@ -79,15 +66,10 @@ def build(folder: Path, tiny: bool, layers: int | None = None) -> Path:
     if weights.exists():
         return folder
     note(f"writing {folder}")
-    shutil.copytree(FIXTURE, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-    config: Json = read_json(FIXTURE / "config.json") | ({} if tiny else DECODER_2B)
-    config["max_position_embeddings"] = 32768
-    real = qwen2_vl_overrides()
-    config["vision_config"] |= real["config.json"]["vision_config"] | ({} if tiny else TOWER_2B)
+    shape = Shape(decoder={}, tower={}) if tiny else SHAPES["2b"]
     if layers is not None:
-        config["num_hidden_layers"] = config["vision_config"]["depth"] = layers
-    pictures = read_json(FIXTURE / "preprocessor_config.json") | real["preprocessor_config.json"]
-    write_files(folder, {"config.json": config, "preprocessor_config.json": pictures})
+        shape = Shape(shape.decoder | {"num_hidden_layers": layers}, shape.tower | {"depth": layers})
+    write_settings(folder, shape)
     with torch.device("meta"):
         shapes = {name: list(parameter.shape) for name, parameter in new_model(folder).named_parameters()}
     partial = weights.with_suffix(".partial")
@@ -96,31 +78,20 @@ def build(folder: Path, tiny: bool, layers: int | None = None) -> Path:
     return folder
 
 
-def mean_and_spread(name: str, shape: list[int]) -> tuple[float, float]:
-    """Layers keep the size of their input. Attention scores and logits spread by about 2."""
-    if len(shape) == 1:
-        return (0 if name.endswith("bias") else 1), 0.1
-    gain = 2 if "embed_tokens" in name else 1.4 if any(part in name for part in ("q_proj", "k_proj", "qkv")) else 1
-    return 0, gain / math.sqrt(math.prod(shape[1:]))
-
-
-def write_weights(path: Path, shapes: dict[str, list[int]]) -> None:
+def write_weights(path: Path, shapes: Tensors) -> None:
     """A bf16 safetensors file, a piece at a time. Each value is one of 256 levels, picked by a random byte."""
-    header: Json = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + BYTES_PER_VALUE * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    random, piece = np.random.default_rng(0), 1 << 18
+    random = np.random.default_rng(0)
     with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(header(shapes))
         for name, shape in shapes.items():
-            (mean, spread), count = mean_and_spread(name, shape), math.prod(shape)
-            levels = (mean + spread * math.sqrt(3) * torch.linspace(-1, 1, 256)).bfloat16().view(torch.int16).numpy()
-            for done in range(0, count, piece):
-                file.write(levels.take(np.frombuffer(random.bytes(min(piece, count - done)), np.uint8)).tobytes())
+            mean, spread = mean_and_spread(name, shape)
+            levels = mean + spread * math.sqrt(3) * torch.linspace(-1, 1, 256)
+            level_bits = levels.bfloat16().view(torch.int16).numpy()
+            total = math.prod(shape)
+            for done in range(0, total, PIECE_VALUES):
+                count = min(PIECE_VALUES, total - done)
+                picks = np.frombuffer(random.bytes(count), np.uint8)
+                file.write(level_bits.take(picks).tobytes())
 
 
 @dataclass
@@ -144,8 +115,9 @@ def run_tapetum(checkpoint: Path, messages: list[Json]) -> tuple[Pass, int]:
 
 def run_transformers(checkpoint: Path, dtype: str, messages: list[Json], tokens: list[int], top: int) -> Pass:
     """One pass both scores `tokens` and is timed, up to the end of its first call of the model."""
-    gc.collect()  # The model of the last pass.
-    processor, model = oracle.load_processor(checkpoint), oracle.load_model(checkpoint, dtype)
+    gc.collect()  # This frees the model of the last pass.
+    processor = oracle.load_processor(checkpoint)
+    model = oracle.load_model(checkpoint, dtype)
     oracle.greedy(model, oracle.prepare(processor, WARM_UP), 1)
     ends: list[float] = []
     model.register_forward_hook(lambda *_: ends.append(time.perf_counter()))
@@ -158,37 +130,75 @@ def run_transformers(checkpoint: Path, dtype: str, messages: list[Json], tokens:
 
 def cache_bytes(checkpoint: Path, tokens: int) -> int:
     config = read_json(checkpoint / "config.json")
-    width = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
-    return int(2 * config["num_hidden_layers"] * width * tokens * BYTES_PER_VALUE)
+    return int(2 * config["num_hidden_layers"] * key_width(config) * tokens * BYTES_PER_VALUE)
+
+
+def prompt_row(size: Size, own: Pass, exact: Pass) -> Row:
+    width, height = size
+    return Row(
+        measure=f"Prompt tokens, {width}×{height}",
+        own=str(len(own.prompt_token_ids)),
+        against=f"the same {len(exact.prompt_token_ids)}",
+        met=own.prompt_token_ids == exact.prompt_token_ids,
+    )
+
+
+def gap_row(own: Pass, exact: Pass, rounded: Pass) -> Row:
+    gap = fmean(step_gaps(exact.steps, own.steps))
+    limit = fmean(step_gaps(exact.steps, rounded.steps))
+    return Row(
+        measure=f"Log-probability gap from f32, {STEPS} steps",
+        own=f"{gap:.1e}",
+        against=f"`transformers` bf16, {limit:.1e}",
+        met=gap <= limit,
+    )
+
+
+def first_token_row(own: Pass, exact: Pass, rounded: Pass) -> Row:
+    """`transformers` is judged by its faster dtype."""
+    seconds, dtype = min((exact.first_token_seconds, "f32"), (rounded.first_token_seconds, "bf16"))
+    return Row(
+        measure="First token",
+        own=f"{own.first_token_seconds:.1f} s",
+        against=f"`transformers` {dtype}, {seconds:.1f} s",
+        met=own.first_token_seconds < seconds,
+    )
+
+
+def memory_row(checkpoint: Path, own: Pass, peak: int) -> Row:
+    weights = (checkpoint / "model.safetensors").stat().st_size
+    cache = cache_bytes(checkpoint, len(own.prompt_token_ids) + STEPS)
+    most = MEMORY_FACTOR * weights + cache
+    parts = f"{MEMORY_FACTOR} × {weights / 1e6:.0f} MB of weights + {cache / 1e6:.0f} MB of KV cache"
+    return Row(
+        measure="Peak resident memory",
+        own=f"{peak / 1e6:.0f} MB",
+        against=f"{parts}, {most / 1e6:.0f} MB",
+        met=peak < most,
+    )
 
 
 def comparison(checkpoint: Path, size: Size) -> Iterator[Row]:
     """Three passes over the picture. `transformers` follows tapetum's tokens, so that every step is compared."""
     messages = [turn("user", image(1, *size), QUESTION)]
     own, peak = run_tapetum(checkpoint, messages)
-    tokens = [step["token"] for step in own.steps]
+    tokens = tokens_of(own.steps)
     exact = run_transformers(checkpoint, "float32", messages, tokens, RECORDED_TOP)
     rounded = run_transformers(checkpoint, "bfloat16", messages, tokens, ASKED_TOP)
-
-    length, same = len(own.prompt_token_ids), own.prompt_token_ids == exact.prompt_token_ids
-    yield Row(f"Prompt tokens, {size[0]}×{size[1]}", str(length), f"the same {len(exact.prompt_token_ids)}", same)
-    gap, limit = (fmean(step_gaps(exact.steps, other.steps)) for other in (own, rounded))
-    yield Row(
-        f"Log-probability gap from f32, {STEPS} steps", f"{gap:.1e}", f"`transformers` bf16, {limit:.1e}", gap <= limit
-    )
-    seconds, dtype = min((exact.first_token_seconds, "f32"), (rounded.first_token_seconds, "bf16"))
-    against = f"`transformers` {dtype}, {seconds:.1f} s"
-    yield Row("First token", f"{own.first_token_seconds:.1f} s", against, own.first_token_seconds < seconds)
-    weights, cache = (checkpoint / "model.safetensors").stat().st_size, cache_bytes(checkpoint, length + STEPS)
-    most = MEMORY_FACTOR * weights + cache
-    against = (
-        f"{MEMORY_FACTOR} × {weights / 1e6:.0f} MB of weights + {cache / 1e6:.0f} MB of KV cache, {most / 1e6:.0f} MB"
-    )
-    yield Row("Peak resident memory", f"{peak / 1e6:.0f} MB", against, peak < most)
+    yield prompt_row(size, own, exact)
+    yield gap_row(own, exact, rounded)
+    yield first_token_row(own, exact, rounded)
+    yield memory_row(checkpoint, own, peak)
 
 
-def picture_memory(checkpoint: Path, size: Size) -> tuple[int, int]:
-    """A picture's patches, and by how much it raises the peak memory of a fresh server."""
+@dataclass
+class PictureMemory:
+    megapixels: float
+    patches: int
+    added_bytes: int  # The picture raises the peak memory of a fresh server by this much.
+
+
+def picture_memory(checkpoint: Path, size: Size) -> PictureMemory:
     jpeg = io.BytesIO()
     picture(2, *PHOTO).resize(size).save(jpeg, "JPEG")
     url = "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
@@ -197,24 +207,27 @@ def picture_memory(checkpoint: Path, size: Size) -> tuple[int, int]:
         ask(server.http, WARM_UP, 1)
         # Forget the peak of loading, which would hide the first part of the rise.
         Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
-        before, start = peak_resident_bytes(server.process.pid), time.perf_counter()
+        before = peak_resident_bytes(server.process.pid)
+        start = time.perf_counter()
         prompt = ask(server.http, messages, 1).prompt_token_ids
         peak = peak_resident_bytes(server.process.pid)
     patches = MERGE**2 * prompt.count(read_json(checkpoint / "config.json")["image_token_id"])
     note(f"{size}: {patches} patches in {time.perf_counter() - start:.1f} s, {before / 1e6:.0f} to {peak / 1e6:.0f} MB")
     if not math.isclose(patches, math.prod(size) / PATCH**2, rel_tol=0.1):
         raise RuntimeError(f"a picture of {size} was not read at its own size")
-    return patches, peak - before
+    return PictureMemory(math.prod(size) / 1e6, patches, peak - before)
 
 
 def growth(checkpoint: Path, sizes: list[Size]) -> Iterator[Row]:
-    measured = [(math.prod(size) / 1e6, *picture_memory(checkpoint, size)) for size in sizes]
-    for (smaller, few, little), (larger, many, much) in pairwise(measured):
+    measured = [picture_memory(checkpoint, size) for size in sizes]
+    for small, large in pairwise(measured):
+        memory_ratio = large.added_bytes / small.added_bytes
+        patch_ratio = large.patches / small.patches
         yield Row(
-            f"Memory for a picture, {smaller:.2g} to {larger:.2g} megapixels",
-            f"{little / 1e6:.0f} to {much / 1e6:.0f} MB, {much / little:.2f}×",
-            f"{few} to {many} patches, {many / few:.2f}× (+{GROWTH_ALLOWANCE - 1:.0%})",
-            much / little <= GROWTH_ALLOWANCE * many / few,
+            measure=f"Memory for a picture, {small.megapixels:.2g} to {large.megapixels:.2g} megapixels",
+            own=f"{small.added_bytes / 1e6:.0f} to {large.added_bytes / 1e6:.0f} MB, {memory_ratio:.2f}×",
+            against=f"{small.patches} to {large.patches} patches, {patch_ratio:.2f}× (+{GROWTH_ALLOWANCE - 1:.0%})",
+            met=memory_ratio <= GROWTH_ALLOWANCE * patch_ratio,
         )
 
 
@@ -226,7 +239,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not Path(BINARY).is_file():
         parser.error(f"{BINARY} does not exist: run `cargo build --release`")
-    tiny, stem = arguments.tiny, "tiny" if arguments.tiny else "2b"
+    tiny = arguments.tiny
+    stem = "tiny" if arguments.tiny else "2b"
 
     def rows() -> Iterator[Row]:
         if arguments.only != "growth":
@@ -240,7 +254,7 @@ def main() -> None:
     for row in rows():
         print(f"| {row.measure} | {row.own} | {row.against} | {'met' if row.met else 'missed'} |", flush=True)
         passed &= row.met
-    sys.exit(not (passed or tiny))
+    sys.exit(0 if passed or tiny else 1)
 
 
 if __name__ == "__main__":

@@ -30,16 +30,17 @@ from reference.server import ROOT, Server, serve
 
 CHAT = "/v1/chat/completions"
 MIB = 1 << 20
-# Small enough to be full early in the run.
+# They are small enough to be full early in the run.
 SMALL_CACHES = ["--feature-cache-bytes", "4M", "--max-batch-total-tokens", "16384"]
 # The share of the requests after which the caches count as full.
 WARM_SHARE = 0.25
 MEMORY_GROWTH = 0.05
-# "About ten times", for ten times the input.
+# Ten times the input may take at most this many times as long.
 SLOWDOWN = 15
 REPLY_SECONDS = 300
 
-Checks = Iterator[tuple[bool, str]]
+Check = tuple[bool, str]  # It says whether it passed, and what was found.
+Checks = Iterator[Check]
 
 
 def encode(image: Image.Image, kind: str) -> bytes:
@@ -80,10 +81,12 @@ def abandon(server: Server, index: int) -> None:
     """Leaves in the middle of the body, as soon as it is sent, or once the answer has begun."""
     body = json.dumps(good_request(index) | {"max_tokens": 1000, "stream": True}).encode()
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-    moment = index // 10 % 3
+    moment = ["in the body", "after the body", "in the answer"][index // 10 % 3]
+    if moment == "in the body":
+        body = body[: len(body) // 2]
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), REPLY_SECONDS) as client:
-        client.sendall(head + (body[: len(body) // 2] if moment == 0 else body))
-        if moment == 2:
+        client.sendall(head + body)
+        if moment == "in the answer":
             client.recv(1)
 
 
@@ -100,7 +103,9 @@ def planned_bytes(server: Server) -> int:
 def becomes_idle(server: Server) -> bool:
     gauges = r"^vllm:(?:num_requests_running|num_requests_waiting|kv_cache_usage_perc)\{.*\} (\S+)$"
     for _ in range(100):
-        if list(map(float, re.findall(gauges, server.http.get("/metrics").text, re.MULTILINE))) == [0, 0, 0]:
+        page = server.http.get("/metrics").text
+        values = [float(value) for value in re.findall(gauges, page, re.MULTILINE)]
+        if values == [0, 0, 0]:
             return True
         time.sleep(0.1)
     return False
@@ -123,12 +128,39 @@ def send(server: Server, http: httpx.Client, index: int) -> Outcome:
         abandon(server, index)
         return Outcome("abandoned")
     is_bad = index % 10 == 8
-    response = http.post(CHAT, content=bad_body(index) if is_bad else json.dumps(good_request(index)))
+    body = bad_body(index) if is_bad else json.dumps(good_request(index)).encode()
+    response = http.post(CHAT, content=body)
     if response.status_code == 503 and "overloaded" in response.text:
         return Outcome("overloaded")
     if response.status_code != (400 if is_bad else 200):
         return Outcome(f"unexpected {response.status_code} to a {'bad' if is_bad else 'good'} request")
-    return Outcome("refused") if is_bad else Outcome("answered", response.json()["choices"])
+    if is_bad:
+        return Outcome("refused")
+    return Outcome("answered", response.json()["choices"])
+
+
+def check_memory(memory: list[int]) -> Check:
+    """It compares medians over windows, because the requests in flight come and go."""
+    warm = memory[int(len(memory) * WARM_SHARE) :]
+    window = max(1, len(memory) // 20)
+    levels = [statistics.median(warm[start : start + window]) / MIB for start in range(0, len(warm), window)]
+    is_flat = max(levels) <= levels[0] * (1 + MEMORY_GROWTH)
+    return is_flat, f"memory with full caches: {levels[0]:.1f} MiB at first, {max(levels):.1f} MiB at most"
+
+
+def check_answers(command: list[str], outcomes: dict[int, Outcome], seconds: float) -> Check:
+    """Sends each answered request again, alone, to a server that has no caches and no speculation."""
+    answered = {index: outcome.choices for index, outcome in outcomes.items() if outcome.verdict == "answered"}
+    deadline = time.monotonic() + seconds
+    same = 0
+    with serve(*command, "--no-enable-prefix-caching", "--no-speculation") as plain:
+        for index, choices in answered.items():
+            if time.monotonic() >= deadline:
+                break
+            reply = plain.http.post(CHAT, json=good_request(index)).json()
+            if reply.get("choices") == choices:
+                same += 1
+    return 0 < same == len(answered), f"{same} of {len(answered)} answers equal those given alone with no cache"
 
 
 def soak(command: list[str], requests: int, clients: int, seconds: float) -> Checks:
@@ -151,25 +183,14 @@ def soak(command: list[str], requests: int, clients: int, seconds: float) -> Che
                     memory.append(resident_bytes(server))
 
         list(pool.map(run_client, range(clients)))
-        yield becomes_idle(server), "no request or KV block is left behind"
+        yield becomes_idle(server), "no request or KV page is left behind"
 
     verdicts = collections.Counter(outcome.verdict for outcome in outcomes.values())
     is_clean = len(outcomes) == requests and not any(verdict.startswith("unexpected") for verdict in verdicts)
     yield is_clean, f"{len(outcomes)} of {requests} requests from {clients} clients: {dict(verdicts)}"
 
-    # Medians, because the requests in flight come and go.
-    warm, window = memory[int(len(memory) * WARM_SHARE) :], max(1, len(memory) // 20)
-    levels = [statistics.median(warm[start : start + window]) / MIB for start in range(0, len(warm), window)]
-    is_flat = max(levels) <= levels[0] * (1 + MEMORY_GROWTH)
-    yield is_flat, f"memory with full caches: {levels[0]:.1f} MiB at first, {max(levels):.1f} MiB at most"
-
-    answered = {index: outcome.choices for index, outcome in outcomes.items() if outcome.verdict == "answered"}
-    deadline, same = time.monotonic() + seconds, 0
-    with serve(*command, "--no-enable-prefix-caching", "--no-speculation") as plain:
-        for index, choices in answered.items():
-            if time.monotonic() < deadline:
-                same += plain.http.post(CHAT, json=good_request(index)).json().get("choices") == choices
-    yield 0 < same == len(answered), f"{same} of {len(answered)} answers equal those given alone with no cache"
+    yield check_memory(memory)
+    yield check_answers(command, outcomes, seconds)
 
 
 def large_photos(command: list[str], count: int) -> Checks:
@@ -183,7 +204,8 @@ def large_photos(command: list[str], count: int) -> Checks:
                 return http.post(CHAT, json=chat([jpeg + str(index).encode()])).status_code
 
         statuses = collections.Counter(pool.map(ask, range(count)))
-        taken, planned = peak_resident_bytes(server.process.pid) - at_rest, planned_bytes(server)
+        taken = peak_resident_bytes(server.process.pid) - at_rest
+        planned = planned_bytes(server)
     yield set(statuses) == {200}, f"{count} photos of 48 megapixels at once, by status: {dict(statuses)}"
     yield taken <= planned, f"they took {taken // MIB} MiB, and {planned // MIB} MiB were planned"
 
@@ -212,7 +234,8 @@ def scaling(command: list[str]) -> Checks:
             return min(reply.elapsed.total_seconds() for reply in replies)
 
         for name, path, make in bodies:
-            small, large = seconds(path, make(1)), seconds(path, make(10))
+            small = seconds(path, make(1))
+            large = seconds(path, make(10))
             yield large <= SLOWDOWN * small, f"ten times the {name}: {small * 1e3:.0f} ms became {large * 1e3:.0f} ms"
 
 
@@ -233,8 +256,9 @@ def main() -> None:
     ]:
         for passed, finding in checks:
             print("ok    " if passed else "FAILED", finding, flush=True)
-            failures += not passed
-    sys.exit(failures > 0)
+            if not passed:
+                failures += 1
+    sys.exit(1 if failures else 0)
 
 
 if __name__ == "__main__":

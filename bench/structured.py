@@ -41,7 +41,7 @@ WORD: Json = {"type": "string", "maxLength": 16}
 FLAG: Json = {"type": "boolean"}
 NOTHING: Json = {"type": "null"}
 POINT = record(x=integer(0, 999), y=integer(0, 999))
-# So long that no timed answer reaches its end.
+# It asks for so much that no timed answer reaches its end.
 TIMED_SCHEMA = array(record(name={"type": "string"}, count=integer(0, 99), is_alive=FLAG), 50, 100)
 SCHEMAS: dict[str, Json] = {
     "person": record(name=WORD, age=integer(0, 120), employed=FLAG),
@@ -69,7 +69,9 @@ SCHEMAS: dict[str, Json] = {
 
 def request(question: str, seed: int, schema: Json | None) -> Json:
     body = {"messages": [{"role": "user", "content": question}], "temperature": 1, "seed": seed}
-    return body | {"response_format": schema and {"type": "json_schema", "json_schema": {"schema": schema}}}
+    if schema:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return body
 
 
 def arrivals(http: httpx.Client, schema: Json | None, seed: int) -> list[float]:
@@ -80,27 +82,37 @@ def arrivals(http: httpx.Client, schema: Json | None, seed: int) -> list[float]:
     with http.stream("POST", "/v1/chat/completions", json=body) as response:
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {"):
-                times += [time.perf_counter()] * len(json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"])
+                now = time.perf_counter()
+                chunk = json.loads(line.removeprefix("data: "))
+                times += [now] * len(chunk["choices"][0]["token_ids"])
     if len(times) != TIMED_TOKENS:
         raise RuntimeError(f"asked for {TIMED_TOKENS} tokens, got {len(times)}")
     return times
 
 
 def tokens_per_second(http: httpx.Client, schema: Json | None, repeat: int) -> float:
-    """Of all streams together, from the moment at which the last of them has begun."""
+    """The rate of all streams together, from the moment at which the last of them has begun."""
+    seeds = range(repeat * STREAMS, (repeat + 1) * STREAMS)
     with ThreadPoolExecutor(STREAMS) as pool:
-        streams = list(pool.map(partial(arrivals, http, schema), range(repeat * STREAMS, (repeat + 1) * STREAMS)))
-    start, end = max(times[0] for times in streams), max(times[-1] for times in streams)
-    return sum(moment > start for times in streams for moment in times) / (end - start)
+        streams = list(pool.map(partial(arrivals, http, schema), seeds))
+    start = max(times[0] for times in streams)
+    end = max(times[-1] for times in streams)
+    tokens = sum(moment > start for times in streams for moment in times)
+    return tokens / (end - start)
 
 
 def compare_speeds(http: httpx.Client, repeats: int) -> None:
     """The two take turns, so that a slow spell of the machine falls on both. The first turn warms up."""
-    rates = []
+    free_rates = []
+    constrained_rates = []
     for repeat in range(repeats + 1):
-        rates.append([tokens_per_second(http, schema, repeat) for schema in (None, TIMED_SCHEMA)])
-        print(f"{repeat}/{repeats}: free {rates[-1][0]:.1f}, JSON {rates[-1][1]:.1f} tokens/s", file=sys.stderr)
-    free, constrained = map(median, zip(*rates[1:], strict=True))
+        free = tokens_per_second(http, None, repeat)
+        constrained = tokens_per_second(http, TIMED_SCHEMA, repeat)
+        print(f"{repeat}/{repeats}: free {free:.1f}, JSON {constrained:.1f} tokens/s", file=sys.stderr)
+        free_rates.append(free)
+        constrained_rates.append(constrained)
+    free = median(free_rates[1:])
+    constrained = median(constrained_rates[1:])
     share = constrained / free
     print(f"{STREAMS} streams, median of {repeats}: free {free:.1f} tokens/s, JSON {constrained:.1f} tokens/s.")
     print(f"That is {share:.1%}; the target of {TARGET:.0%} is {'met' if share >= TARGET else 'missed'}.")
@@ -141,7 +153,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(arguments.repeats, arguments.answers) < 1:
         parser.error("--repeats and --answers must be at least 1")
-    # JSON repeats itself more than free text does, so drafts would hide some of the grammar's cost.
+    # JSON repeats itself more than free text does, so speculation would hide some of the grammar's cost.
     with serve(arguments.model, "--no-speculation", "--max-best-of", str(arguments.answers)) as server:
         print(f"{arguments.model}, without speculation.")
         compare_speeds(server.http, arguments.repeats)

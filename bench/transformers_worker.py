@@ -20,8 +20,9 @@ PROBE_STEPS = 8
 def probe(model: Any) -> tuple[float, float]:
     """Seconds to read a short prompt, and for a step after it."""
     prompt = torch.arange(PROBE_PROMPT_TOKENS)[None]
-    # The better of two, because the first run also reads the weights and sets up kernels.
-    runs = [generate(model, 1 + PROBE_STEPS, input_ids=prompt, attention_mask=torch.ones_like(prompt)) for _ in "12"]
+    mask = torch.ones_like(prompt)
+    # The better of two runs counts, because the first also reads the weights and sets up kernels.
+    runs = [generate(model, 1 + PROBE_STEPS, input_ids=prompt, attention_mask=mask) for _ in range(2)]
     prefill = min(times[1] - times[0] for _, times in runs)
     step = min(times[-1] - times[1] for _, times in runs) / PROBE_STEPS
     print(f"transformers in {model.dtype}: prompt {prefill:.3f} s, step {step:.3f} s", file=sys.stderr)
@@ -38,7 +39,7 @@ class Transformers:
         seconds = {model: probe(model) for model in models}
         self.for_prompts = min(models, key=lambda model: seconds[model][0])
         self.for_decode = min(models, key=lambda model: seconds[model][1])
-        # `generate` keeps nothing by itself, but takes a cache from its caller. These are of the last prompt.
+        # `generate` keeps nothing by itself, but takes a cache from its caller. These describe the last prompt.
         self.photo: tuple[str, int] | None = None
         self.prompt: list[int] = []
         self.cache: Any = None
@@ -51,17 +52,21 @@ class Transformers:
         start = time.perf_counter()
         sequence, first_token_time = self._first_token(request)
         first = first_token_time - start
-        return Timing(len(self.prompt), first, first + self._decode_seconds(sequence, request.answer_tokens - 1))
+        decode = self._decode_seconds(sequence, request.answer_tokens - 1)
+        return Timing(len(self.prompt), first, first + decode)
 
     def _first_token(self, request: Request) -> tuple[Any, float]:
         inputs = prepare(self.processor, [request])
-        photo, prompt = (request.jpeg_base64, request.longest_edge), inputs["input_ids"][0].tolist()
+        photo = (request.jpeg_base64, request.longest_edge)
+        prompt = inputs["input_ids"][0].tolist()
         if photo == self.photo:
-            self.cache.crop(len(commonprefix([self.prompt, prompt[:-1]])) - len(self.prompt))
+            shared = len(commonprefix([self.prompt, prompt[:-1]]))
+            self.cache.crop(shared - len(self.prompt))
             inputs = {name: inputs[name] for name in ("input_ids", "attention_mask")}
         else:
             self.cache = transformers.DynamicCache(config=self.for_prompts.config)
-        self.photo, self.prompt = photo, prompt
+        self.photo = photo
+        self.prompt = prompt
         sequence, times = generate(self.for_prompts, 1, cache=self.cache, **inputs)
         return sequence, times[1]
 
@@ -69,9 +74,11 @@ class Transformers:
         """Handing the cache from one dtype to the other is not timed."""
         if steps == 0:
             return 0.0
-        cache, dtype = copy.deepcopy(self.cache), self.for_decode.dtype
+        cache = copy.deepcopy(self.cache)
+        dtype = self.for_decode.dtype
         for layer in cache.layers:
-            layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
+            layer.keys = layer.keys.to(dtype)
+            layer.values = layer.values.to(dtype)
         inputs = {"input_ids": sequence, "attention_mask": torch.ones_like(sequence)}
         _, times = generate(self.for_decode, steps, cache=cache, **inputs)
         return times[-1] - times[0]

@@ -16,7 +16,7 @@ ANSWER_TOKENS = 128
 PREFILL_TOKENS = 1024
 COPIED_TOKENS = 200
 AT_ONCE = 16
-# SmolVLM scales a photo to this many tiles across, by the tiles that it then costs: the grid, and an overview of it.
+# A photo costs the key's tiles (a grid and an overview) when SmolVLM scales it to the value's tiles across.
 TILES_ACROSS = {1: 1, 5: 2, 13: 4}
 FULL_TILES = max(TILES_ACROSS)
 
@@ -34,9 +34,9 @@ class Request:
 
 @dataclass
 class Timing:
-    """Of requests that were sent together. Times are from the encoded JPEGs."""
+    """The times of requests that were sent together. The clock starts once their JPEGs are encoded."""
 
-    prompt_tokens: int  # Of them all.
+    prompt_tokens: int  # This is the sum over all of them.
     first_token_seconds: float
     last_token_seconds: float
 
@@ -58,10 +58,11 @@ def photo_request(seed: int, longest_edge: int) -> Request:
 
 def measure_answer(engine: Engine, request: Request) -> Sample:
     timing = engine.time([request])
+    decode_seconds = timing.last_token_seconds - timing.first_token_seconds
     return {
         "prompt_tokens": timing.prompt_tokens,
         "first_token_seconds": timing.first_token_seconds,
-        "tokens_per_second": (request.answer_tokens - 1) / (timing.last_token_seconds - timing.first_token_seconds),
+        "tokens_per_second": (request.answer_tokens - 1) / decode_seconds,
     }
 
 
@@ -81,10 +82,24 @@ def measure_batch(engine: Engine, requests: list[Request]) -> Sample:
 
 # One for each of the streams that run at once.
 TOPICS = [
-    *("a fox", "the sea", "a train", "winter", "a baker", "the moon", "a bridge", "a storm"),
-    *("a garden", "a clock", "an island", "a violin", "a market", "a desert", "a letter", "a forest"),
+    "a fox",
+    "the sea",
+    "a train",
+    "winter",
+    "a baker",
+    "the moon",
+    "a bridge",
+    "a storm",
+    "a garden",
+    "a clock",
+    "an island",
+    "a violin",
+    "a market",
+    "a desert",
+    "a letter",
+    "a forest",
 ]
-# Longer than COPIED_TOKENS, and with no phrase twice, so that only a copy of it can be drafted.
+# It is longer than COPIED_TOKENS and has no phrase twice, so speculation helps only an answer that copies it.
 PASSAGE = (
     "The harbour office opens at seven, when the night ferry has tied up and its passengers have gone ashore. A clerk "
     "counts the crates on the quay, checks each label against the manifest, and notes any damage in a green ledger. "

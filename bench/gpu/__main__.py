@@ -106,7 +106,7 @@ def main() -> None:
             report=Report(arguments.out),
         )
         passed = run_stages(settings, arguments.stages)
-    sys.exit(not passed)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

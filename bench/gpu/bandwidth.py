@@ -20,7 +20,8 @@ def time_work(device: str, work: Callable[[], object]) -> float:
 def measure_bandwidth(device: str) -> float:
     """Bytes a second: the better of reading, and of copying with both ways counted."""
     # It is far larger than a cache, and on a card long enough to hide a launch.
-    source = torch.ones((1 << 28 if device == "cpu" else 1 << 32) // 4, device=device)
+    size = 1 << 28 if device == "cpu" else 1 << 32
+    source = torch.ones(size // torch.float32.itemsize, device=device)
     target = torch.empty_like(source)
     reading = min(time_work(device, source.sum) for _ in range(REPEATS))
     copying = min(time_work(device, lambda: target.copy_(source)) for _ in range(REPEATS))

@@ -1,5 +1,6 @@
 """The layout of the random Qwen2-VL checkpoint. It is spelled out here, because `transformers` is slow to import."""
 
+import json
 import math
 import shutil
 from pathlib import Path
@@ -11,6 +12,8 @@ from reference.families.kit.files import FIXTURES, read_json, write_files
 FIXTURE = FIXTURES / "qwen2_vl/checkpoint"
 INDEX = "model.safetensors.index.json"  # It is written last, so it marks a whole checkpoint.
 BYTES_PER_VALUE = 2
+# A tensor that has one of these in its name gets a wider spread, by that factor.
+GAINS = {"embed_tokens": 2, "q_proj": 1.4, "k_proj": 1.4, "qkv": 1.4}
 
 Tensors = dict[str, list[int]]  # Each tensor's shape, by its published name.
 
@@ -74,7 +77,7 @@ def tensors(config: Json) -> Tensors:
     tower_width = tower["embed_dim"]
     merged_width = MERGE**2 * tower_width
     table = [config["vocab_size"], config["hidden_size"]]
-    return {
+    shapes = {
         "visual.patch_embed.proj.weight": [tower_width, tower["in_chans"], tower["temporal_patch_size"], PATCH, PATCH],
         **repeated("visual.blocks", tower["depth"], tower_block(tower_width)),
         **with_bias("visual.merger.ln_q", tower_width),
@@ -83,8 +86,32 @@ def tensors(config: Json) -> Tensors:
         "model.embed_tokens.weight": table,
         **repeated("model.layers", config["num_hidden_layers"], decoder_layer(config)),
         "model.norm.weight": [config["hidden_size"]],
-        **({} if config["tie_word_embeddings"] else {"lm_head.weight": table}),
     }
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = table
+    return shapes
+
+
+def header(shapes: Tensors) -> bytes:
+    """All that comes before the data in a safetensors file of these tensors in bf16."""
+    entries: Json = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, shape in shapes.items():
+        end = start + BYTES_PER_VALUE * math.prod(shape)
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        start = end
+    encoded = json.dumps(entries).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded
+
+
+def mean_and_spread(name: str, shape: list[int]) -> tuple[float, float]:
+    """With these, layers keep the size of their input, and attention scores and logits spread by about 2."""
+    if len(shape) == 1:
+        mean = 0 if name.endswith("bias") else 1
+        return mean, 0.1
+    gain = math.prod(factor for part, factor in GAINS.items() if part in name)
+    return 0, gain / math.sqrt(math.prod(shape[1:]))
 
 
 def step_bytes(config: Json, context: int) -> int:

@@ -9,7 +9,7 @@ from bench.gpu.load import send
 from bench.gpu.report import Row
 from bench.gpu.settings import Settings
 from bench.gpu.traffic import GREEDY, photo_requests
-from reference.cases import Answer, ask, step_gaps
+from reference.cases import Answer, ask, step_gaps, tokens_of
 
 
 def ask_alone(settings: Settings, url: str) -> Answer:
@@ -32,7 +32,7 @@ def ask_alone(settings: Settings, url: str) -> Answer:
 def accuracy(settings: Settings, own: Answer) -> bool:
     from bench.gpu.peer import score
 
-    exact, rounded = score(settings, [step["token"] for step in own.steps])
+    exact, rounded = score(settings, tokens_of(own.steps))
     prompt_row = Row(
         "Prompt tokens",
         str(len(own.prompt_token_ids)),

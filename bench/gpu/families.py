@@ -10,7 +10,7 @@ from statistics import fmean
 import httpx
 
 from bench.gpu.report import Report, append, table_head, table_line
-from reference.cases import ask, step_gaps
+from reference.cases import Answer, Json, ask, step_gaps, tokens_of
 from reference.families.kit.files import FIXTURES, read_json
 from reference.server import serve
 
@@ -30,10 +30,22 @@ class Outcome:
     faults: list[str] = field(default_factory=list)
 
 
+def faults_of(case: Json, answer: Answer, gap: float, dtype: str) -> list[str]:
+    """In 16 bits an answer may diverge from the recorded one at a near-tie, and its gap need only be finite."""
+    is_exact = dtype == "float32"
+    is_close = gap < FLOAT32_LIMIT if is_exact else isfinite(gap)
+    faults = []
+    if answer.prompt_token_ids != case["prompt_token_ids"]:
+        faults.append("prompt tokens differ")
+    if is_exact and tokens_of(answer.steps) != tokens_of(case["steps"]):
+        faults.append("answers differ")
+    if not is_close:
+        faults.append("gap too wide")
+    return faults
+
+
 def check(family: str, device: str, dtype: str, log: Path) -> Outcome:
-    """In 16 bits an answer may part from the recorded one at a near-tie, and its gap has no limit."""
     outcome = Outcome()
-    exact = dtype == "float32"
     flags = ["--device", device, "--dtype", dtype, "--gpu-memory-utilization", str(MEMORY_SHARE)]
     try:
         # The servers share the log, so each writes only what went wrong.
@@ -42,14 +54,8 @@ def check(family: str, device: str, dtype: str, log: Path) -> Outcome:
             for case in read_json(FIXTURES / family / "cases.json")["cases"]:
                 answer = ask(server.http, case["messages"], len(case["steps"]))
                 gap = fmean(step_gaps(case["steps"], answer.steps))
-                same_answer = [step["token"] for step in answer.steps] == [step["token"] for step in case["steps"]]
-                checks = {
-                    "prompt tokens differ": answer.prompt_token_ids == case["prompt_token_ids"],
-                    "answers differ": same_answer or not exact,
-                    "gap too wide": gap < FLOAT32_LIMIT if exact else isfinite(gap),
-                }
                 outcome.gaps.append(gap)
-                outcome.faults += [f"{fault} ({case['name']})" for fault, passed in checks.items() if not passed]
+                outcome.faults += [f"{fault} ({case['name']})" for fault in faults_of(case, answer, gap, dtype)]
     # One family's failure must not cost the others their turn on the card. JSON has null for a NaN: a TypeError.
     except (RuntimeError, TypeError, httpx.TransportError) as error:
         message = f"{family}, {dtype}: {type(error).__name__}: {error}"

@@ -23,7 +23,7 @@ class Request:
 @dataclass
 class Stream:
     prompt_tokens: int
-    arrivals: list[float]  # Of each token. All times here are in `time.monotonic`.
+    arrivals: list[float]  # Each token has one. All times here are from `time.monotonic`.
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Round:
 class Exchange:
     unsent: memoryview
     pieces: list[bytes] = field(default_factory=list)
-    times: list[float] = field(default_factory=list)  # Of each piece.
+    times: list[float] = field(default_factory=list)  # Each piece has one.
 
 
 def http_request(host: str, body: bytes) -> bytes:
@@ -66,7 +66,8 @@ def transfer(selector: selectors.BaseSelector) -> None:
         for key, _ in selector.select():
             connection, exchange = key.data
             if exchange.unsent:
-                exchange.unsent = exchange.unsent[connection.send(exchange.unsent) :]
+                sent = connection.send(exchange.unsent)
+                exchange.unsent = exchange.unsent[sent:]
                 if not exchange.unsent:
                     selector.modify(connection, selectors.EVENT_READ, key.data)
             elif piece := connection.recv(READ_BYTES):

@@ -57,7 +57,8 @@ def start_server(settings: Settings, variables: dict[str, str]) -> str:
     flags += ["--no-enable-prefix-caching", *settings.server_flags]
     log = settings.report.server_log
     append(log, f"$ tapetum serve {settings.checkpoint} {' '.join(flags)}")
-    return running_server.enter_context(serve(settings.checkpoint, *flags, env=variables, log_file=log)).url
+    server = running_server.enter_context(serve(settings.checkpoint, *flags, env=variables, log_file=log))
+    return server.url
 
 
 class Resources:
@@ -82,9 +83,9 @@ class Resources:
         for worker in self.workers:
             worker.stop()
 
-    def begin(self, job: Callable[[Settings], str]) -> Worker:
+    def begin(self, work: Callable[[Settings], str]) -> Worker:
         worker = self.worker()
-        worker.submit(job, self.settings)
+        worker.submit(work, self.settings)
         return worker
 
     def setup_deadline(self) -> float:

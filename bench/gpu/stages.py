@@ -115,7 +115,10 @@ def run_stages(settings: Settings, chosen: Collection[str]) -> bool:
     settings.report.write(title)
     with contextlib.closing(Resources(settings)) as resources:
         begin_setup(resources, [name for name in names if can_run(name, settings)])
-        failed = [name for name in names if not run_stage(resources, name)]
+        failed = []
+        for name in names:
+            if not run_stage(resources, name):
+                failed.append(name)
     verdict = f"Failed: {', '.join(failed)}" if failed else "All stages passed"
     settings.report.write(f"\n{verdict} ({time.monotonic() - start:.1f} s in all).\n")
     return not failed

@@ -24,8 +24,8 @@ class Activity:
 @dataclass
 class Usage:
     count: int = 0
-    duration: int = 0  # The sum, with any overlap.
-    exclusive: int = 0
+    duration: int = 0  # This counts time that overlaps with other activities.
+    exclusive: int = 0  # This does not.
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def headline(summary: Summary) -> str:
 
 def usage_table(summary: Summary, steps: int | None) -> list[str]:
     def line(name: str, grid: str, usage: Usage) -> str:
-        return table_line(
+        cells = [
             name[:NAME_LENGTH],
             grid,
             str(usage.count),
@@ -87,11 +87,15 @@ def usage_table(summary: Summary, steps: int | None) -> list[str]:
             f"{usage.exclusive / usage.count / 1e3:.1f}",
             f"{usage.exclusive / 1e6:.3f}",
             f"{usage.exclusive / summary.length:.1%}",
-            *([f"{usage.exclusive / steps / 1e3:.1f}"] if steps else []),
-        )
+        ]
+        if steps:
+            cells.append(f"{usage.exclusive / steps / 1e3:.1f}")
+        return table_line(*cells)
 
     titles = ["Kernel", "Grid", "Count", "Mean, µs", "Mean exclusive, µs", "Exclusive, ms", "Share"]
-    lines = [table_head(*titles, *(["Exclusive a step, µs"] if steps else []))]
+    if steps:
+        titles.append("Exclusive a step, µs")
+    lines = [table_head(*titles)]
     ranked = sorted(summary.usage.items(), key=lambda item: item[1].exclusive, reverse=True)
     lines += [line(name, grid, usage) for (name, grid), usage in ranked[:SHOWN_KERNELS]]
     rest: dict[str, Usage] = defaultdict(Usage)

@@ -106,9 +106,8 @@ def streams_row(settings: Settings, url: str, traffic: Traffic, sampling: Sampli
     found = f"{rate:.0f} tokens/s, {settings.shape.requests / rate * 1e3:.2f} ms a step over {window.steps} steps"
     if traffic is not photo_requests or sampling != SAMPLED:
         return Row(measure, found)
-    return speed_row(
-        settings, measure, found, f"{STREAMS_TOKENS_PER_SECOND} tokens/s", rate >= STREAMS_TOKENS_PER_SECOND
-    )
+    target = f"{STREAMS_TOKENS_PER_SECOND} tokens/s"
+    return speed_row(settings, measure, found, target, rate >= STREAMS_TOKENS_PER_SECOND)
 
 
 def streams(settings: Settings, url: str) -> bool:

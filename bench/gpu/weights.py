@@ -1,15 +1,22 @@
 """Write the checkpoint's random bf16 weights, which are generated on the device."""
 
-import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from bench.gpu.checkpoint import BYTES_PER_VALUE, INDEX, Tensors, configuration, tensors, write_settings
+from bench.gpu.checkpoint import (
+    BYTES_PER_VALUE,
+    INDEX,
+    Tensors,
+    configuration,
+    header,
+    mean_and_spread,
+    tensors,
+    write_settings,
+)
 from bench.gpu.shapes import Shape
-from reference.cases import Json
 from reference.families.kit.files import write_files
 
 SHARDS = 16  # Each has a thread. Threads that shared one file would take turns at its lock.
@@ -28,28 +35,9 @@ def split(shapes: Tensors) -> list[Tensors]:
     return shards
 
 
-def header(shapes: Tensors) -> bytes:
-    entries: Json = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, shape in shapes.items():
-        end = start + BYTES_PER_VALUE * math.prod(shape)
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-        start = end
-    encoded = json.dumps(entries).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    return len(encoded).to_bytes(8, "little") + encoded
-
-
 def bounds(name: str, shape: list[int]) -> tuple[float, float]:
-    """Of uniform values under which layers keep the size of their input, and attention scores spread by about 2."""
-    if len(shape) == 1:
-        mean = 0 if name.endswith("bias") else 1
-        spread = 0.1
-    else:
-        gains = {"embed_tokens": 2, "q_proj": 1.4, "k_proj": 1.4, "qkv": 1.4}
-        gain = math.prod(gain for part, gain in gains.items() if part in name)
-        mean = 0
-        spread = gain / math.sqrt(math.prod(shape[1:]))
+    """The range of uniform values that have the tensor's mean and spread."""
+    mean, spread = mean_and_spread(name, shape)
     return mean - math.sqrt(3) * spread, mean + math.sqrt(3) * spread
 
 

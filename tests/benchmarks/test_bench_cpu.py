@@ -9,6 +9,7 @@ from bench import cpu, report
 from bench.chart import chart
 from bench.client import longest_pause
 from bench.costs import Costs
+from bench.figures import Figures, load, save
 from bench.limits import Limits
 from bench.workload import Engine, Timing
 from tests.support.checkpoints import TINY
@@ -59,7 +60,7 @@ def figures():
         "gap": {"int8": [{"gap": 0.16, "bf16_gap": 0.05}]},
         "batch": {"tapetum": [{"seconds": 40}], "transformers": [{"seconds": 80}], "openvino": [{"seconds": 50}]},
     }
-    return report.Figures("a/<model>", Costs(SMOLVLM_256M, 1), 13, 1, [LIMITS], {"openvino": "1.0"}, samples)
+    return Figures("a/<model>", Costs(SMOLVLM_256M, 1), 13, 1, [LIMITS], {"openvino": "1.0"}, samples)
 
 
 def verdicts(text):
@@ -160,28 +161,21 @@ def test_a_run_saves_each_measurement_and_reports_from_the_file(tmp_path, monkey
     output = tmp_path / "cpu.json"
     saved_counts = []
 
-    def save(path, models):
-        report.save(path, models)
+    def save_and_count(path, models):
+        save(path, models)
         [raw] = json.loads(path.read_text())
         saved_counts.append(sum(len(runs) for engines in raw["samples"].values() for runs in engines.values()))
 
-    monkeypatch.setattr(cpu, "save", save)
+    monkeypatch.setattr(cpu, "save", save_and_count)
     monkeypatch.setattr(cpu, "measure_limits", lambda command: LIMITS)  # It takes ten seconds.
     arguments = ["--models", str(TINY), "--repeats", "1", "--batch-tiles", "1", "--output", str(output)]
     assert cpu.main([*arguments, "--at-most", "transformers=0", "int8=0", "int8-no-drafts=0"]) == 0
     table = capsys.readouterr().out
     assert saved_counts == list(range(12))
     # The rows that need a peer or int8.
-    assert [row for row, (_, result) in enumerate(verdicts(table)) if result == "not measured"] == [
-        1,
-        4,
-        6,
-        8,
-        13,
-        14,
-        15,
-    ]
-    [figures] = report.load(output)
+    unmeasured = [row for row, (_, result) in enumerate(verdicts(table)) if result == "not measured"]
+    assert unmeasured == [1, 4, 6, 8, 13, 14, 15]
+    [figures] = load(output)
     assert figures.median("batch", "tapetum", "prompt_tokens") < 16 * figures.median(
         "photo", "tapetum", "prompt_tokens"
     )
