@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import TINY
-from tests.support.launch import launch
+from tests.support.launch import CHAT, launch
 from tests.support.openai_api import TEXT, chat, refusal
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+COMPLETIONS = "/v1/completions"
 
 
 def nested(depth, schema):
