@@ -1,8 +1,12 @@
-//! A picture as it was sent. Its size is known from its header; its pixels are decoded only when needed.
+//! A picture as it was sent. Its size is known from its header; its pixels are decoded only when
+//! needed.
 
 use std::sync::Arc;
 
-use crate::{Error, MAX_SIDE, Rgb, Size, decode};
+use crate::decode;
+use crate::error::{Error, MAX_SIDE};
+use crate::rgb::Rgb;
+use crate::size::Size;
 
 /// Models scale small pictures up, as far as 4,096 pixels a side rounded up to whole tiles.
 const LEAST_CANVAS_PIXELS: u64 = 24_000_000;
@@ -22,11 +26,12 @@ impl Picture {
         max_pixels.max(LEAST_CANVAS_PIXELS)
     }
 
-    /// The memory to set aside for the pixels of one such picture.
+    /// The bytes to set aside for the pixels of one such picture.
     pub fn most_bytes(max_pixels: u64) -> u64 {
         Self::most_canvas_pixels(max_pixels).saturating_mul(decode::USUAL_BYTES_A_PIXEL)
     }
 
+    /// Reads the file's header, and checks the size that it declares against the limits.
     pub fn new(bytes: Vec<u8>, max_pixels: u64) -> Result<Self, Error> {
         let (size, bytes_a_pixel) = decode::measure(&bytes)?;
         if size.width.max(size.height) > MAX_SIDE {
@@ -52,12 +57,12 @@ impl Picture {
         })
     }
 
-    /// As a viewer shows it, upright and with square pixels.
+    /// The size at which a viewer shows it, upright and with square pixels.
     pub fn size(&self) -> Size {
         self.size
     }
 
-    /// Of the encoded bytes.
+    /// The hash of the file's bytes.
     pub fn hash(&self) -> blake3::Hash {
         self.hash
     }

@@ -1,11 +1,13 @@
 //! Resampling to Pillow's arithmetic, value for value: the models were trained on its output.
 //!
-//! That arithmetic is two one-dimensional passes with 22-bit fixed-point weights, rounded to 8 bits after each.
+//! That arithmetic is two one-dimensional passes with 22-bit fixed-point weights, rounded to 8 bits
+//! after each.
 
 use std::f64::consts::PI;
 use std::ops::Range;
 
-use crate::{Rgb, Size};
+use crate::rgb::Rgb;
+use crate::size::Size;
 
 const FRACTION_BITS: u32 = 22;
 const HALF: i32 = 1 << (FRACTION_BITS - 1);
@@ -21,7 +23,7 @@ pub enum Filter {
 }
 
 impl Filter {
-    /// By Pillow's number, which `resample` holds in a checkpoint's settings.
+    /// Finds a filter by Pillow's number, which `resample` holds in a checkpoint's settings.
     pub fn from_number(number: usize) -> Option<Self> {
         [
             Self::Nearest,
@@ -72,10 +74,11 @@ impl Filter {
 /// The run of source pixels behind one output pixel.
 struct Taps {
     first: usize,
+    /// These have [`FRACTION_BITS`] bits after the point.
     weights: Vec<i32>,
 }
 
-/// Taps for the `wanted` outputs of an axis that goes from `from` pixels to `to`.
+/// Returns the taps for the `wanted` outputs of an axis that goes from `from` pixels to `to`.
 fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Vec<Taps> {
     let single = |first| Taps {
         first,
@@ -94,14 +97,15 @@ fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Ve
             .map(|centre| single((centre as usize).min(from - 1)))
             .collect();
     }
+    // When a picture shrinks, the filter is stretched so that it covers every source pixel.
     let stretch = scale.max(1.0);
-    let (radius, shrink) = (filter.radius() * stretch, stretch.recip());
+    let radius = filter.radius() * stretch;
+    let shrink = stretch.recip();
     let taps = |output: usize| {
         let centre = (output as f64 + 0.5) * scale;
-        let sources =
-            (centre - radius + 0.5) as usize..((centre + radius + 0.5) as usize).min(from);
-        let weights: Vec<f64> = sources
-            .clone()
+        let first = (centre - radius + 0.5) as usize;
+        let end = ((centre + radius + 0.5) as usize).min(from);
+        let weights: Vec<f64> = (first..end)
             .map(|x| filter.weight((x as f64 - centre + 0.5) * shrink))
             .collect();
         let total: f64 = weights.iter().sum();
@@ -109,7 +113,7 @@ fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Ve
             (weight / total * f64::from(1 << FRACTION_BITS) + 0.5_f64.copysign(weight)) as i32
         };
         Taps {
-            first: sources.start,
+            first,
             weights: weights.into_iter().map(fixed).collect(),
         }
     };
@@ -120,12 +124,16 @@ fn to_level(sum: i32) -> u8 {
     (sum >> FRACTION_BITS).clamp(0, 255) as u8
 }
 
-/// Makes the taps count from the first source pixel that any of them reads, and returns the pixels read.
+/// Makes the taps count from the first source pixel that any of them reads, and returns the pixels
+/// read.
 fn rebase(taps: &mut [Taps]) -> Range<usize> {
-    let (first, last) = (taps[0].first, &taps[taps.len() - 1]);
-    let read = first..last.first + last.weights.len();
-    taps.iter_mut().for_each(|taps| taps.first -= first);
-    read
+    let start = taps[0].first;
+    let last = &taps[taps.len() - 1];
+    let end = last.first + last.weights.len();
+    for output in taps {
+        output.first -= start;
+    }
+    start..end
 }
 
 /// A rectangle of a picture.
@@ -156,6 +164,7 @@ impl<'a> View<'a> {
         )
     }
 
+    /// This is the horizontal pass.
     fn across(&self, taps: &[Taps]) -> Rgb {
         let size = Size::new(taps.len(), self.rows.len());
         let mut values = vec![0; size.pixels() * 3];
@@ -174,18 +183,17 @@ impl<'a> View<'a> {
         Rgb::new(size, values)
     }
 
+    /// This is the vertical pass.
     fn down(&self, taps: &[Taps]) -> Rgb {
         let size = Size::new(self.columns.len(), taps.len());
-        let (mut values, mut sums) = (
-            Vec::with_capacity(size.pixels() * 3),
-            vec![0; size.width * 3],
-        );
+        let mut values = Vec::with_capacity(size.pixels() * 3);
+        let mut sums = vec![0; size.width * 3];
         for Taps { first, weights } in taps {
             sums.fill(HALF);
             for (y, weight) in (*first..).zip(weights) {
-                sums.iter_mut()
-                    .zip(self.row(y))
-                    .for_each(|(sum, &value)| *sum += i32::from(value) * weight);
+                for (sum, &value) in sums.iter_mut().zip(self.row(y)) {
+                    *sum += i32::from(value) * weight;
+                }
             }
             values.extend(sums.iter().copied().map(to_level));
         }
@@ -193,7 +201,7 @@ impl<'a> View<'a> {
     }
 }
 
-/// The given columns and rows of `picture` scaled to `to`.
+/// Scales `picture` to `to`, and returns only the given columns and rows of the result.
 pub fn resize(
     picture: &Rgb,
     to: Size,
@@ -210,13 +218,18 @@ pub fn resize(
         rows: rebase(&mut down),
     };
     // Rounding between the passes makes their order matter. This is the rule of Pillow 13.
-    let lost = |from: usize, to: usize| from as isize - to as isize;
-    let down_first = lost(from.height, to.height) > (2 * lost(from.width, to.width)).max(0);
-    match (from.width == to.width, from.height == to.height) {
-        (true, true) => source.copy(),
-        (true, false) => source.down(&down),
-        (false, true) => source.across(&across),
-        _ if down_first => View::whole(&source.down(&down)).across(&across),
-        _ => View::whole(&source.across(&across)).down(&down),
+    let lost_columns = from.width as isize - to.width as isize;
+    let lost_rows = from.height as isize - to.height as isize;
+    let is_down_first = lost_rows > (2 * lost_columns).max(0);
+    if from == to {
+        source.copy()
+    } else if from.width == to.width {
+        source.down(&down)
+    } else if from.height == to.height {
+        source.across(&across)
+    } else if is_down_first {
+        View::whole(&source.down(&down)).across(&across)
+    } else {
+        View::whole(&source.across(&across)).down(&down)
     }
 }

@@ -23,8 +23,8 @@ fn read(bytes: Vec<u8>) -> Result<Rgb, Error> {
     Picture::new(bytes, 1 << 20)?.decode()
 }
 
-/// AVIF's specification leaves the rounding of YUV to RGB open, and Pillow's library does it in low precision. TIFF's
-/// leaves that of YCbCr open. Every other file must be exact.
+/// AVIF's specification leaves the rounding of YUV to RGB open, and Pillow's library does it in low
+/// precision. TIFF's leaves that of YCbCr open. Every other file must be exact.
 fn allowed_levels(name: &str) -> u8 {
     match name {
         _ if name.starts_with("avif") => 3,
@@ -55,9 +55,9 @@ fn every_format_reads_as_pillow_shows_it() {
                     .map(|(ours, theirs)| ours.abs_diff(*theirs))
                     .max()
                     .unwrap();
-                wrong.extend(
-                    (worst > allowed_levels(name)).then(|| format!("{name} is off by {worst}")),
-                );
+                if worst > allowed_levels(name) {
+                    wrong.push(format!("{name} is off by {worst}"));
+                }
             }
         }
     }
@@ -73,7 +73,9 @@ proptest! {
         changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..5),
     ) {
         let mut bytes = std::fs::read(path).unwrap();
-        changes.into_iter().for_each(|(index, byte)| *index.get_mut(&mut bytes) = byte);
+        for (index, byte) in changes {
+            *index.get_mut(&mut bytes) = byte;
+        }
         match Picture::new(bytes, 1 << 20).and_then(|picture| Ok((picture.size(), picture.decode()?.size()))) {
             Ok((declared, decoded)) => prop_assert_eq!(declared, decoded),
             Err(error) => prop_assert!(error.to_string().len() < 400),

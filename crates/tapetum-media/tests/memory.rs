@@ -1,4 +1,5 @@
-//! Decoding takes no more memory than is planned for it. The allocator counts for the process, so one test decodes.
+//! Decoding takes no more memory than is planned for it. The allocator counts for the process, so
+//! one test decodes.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::Cursor;
@@ -102,7 +103,8 @@ fn the_largest_picture_of_each_kind_that_is_let_in_fits_the_plan() {
         .into_iter()
         .map(|color| (color, tiff(color), tiff_limit(color)));
     for (color, file, most_pixels) in pngs.into_iter().chain(tiffs) {
-        let (picture, before) = (Picture::new(file, u64::MAX).unwrap(), HELD.load(Relaxed));
+        let picture = Picture::new(file, u64::MAX).unwrap();
+        let before = HELD.load(Relaxed);
         PEAK.store(before, Relaxed);
         let pixels = picture.decode().unwrap().size().pixels() as u64;
         let taken = (PEAK.load(Relaxed) - before) as u64 - SLACK_BYTES;

@@ -1,3 +1,5 @@
+//! Resizing gives the values that Pillow gave to reference/resize.py.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tapetum_media::{Filter, Reframe, Rgb, Size};
@@ -57,7 +59,8 @@ proptest! {
         (left, top) in (-20..30_isize, -20..30_isize),
         filter in 0..6_usize,
     ) {
-        let (picture, step) = (noise(7, from), Reframe::resize(scaled, Filter::from_number(filter).unwrap()));
+        let picture = noise(7, from);
+        let step = Reframe::resize(scaled, Filter::from_number(filter).unwrap());
         let whole = picture.reframe(&step);
         let shown = picture.reframe(&Reframe { left, top, window, fill: [1, 2, 3], ..step });
         for (x, y) in (0..window.height).flat_map(|y| (0..window.width).map(move |x| (x, y))) {

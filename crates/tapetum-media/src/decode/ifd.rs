@@ -1,8 +1,9 @@
 //! The image file directories (IFDs) that TIFF files and EXIF blocks are made of.
 //!
-//! The `tiff` crate gives a file's tags only if it can decode the first picture, and does not say where a tag lies.
+//! The `tiff` crate gives a file's tags only if it can decode the first picture, and does not say
+//! where a tag lies.
 
-use tiff::tags::Tag;
+use tiff::tags::{Tag, Type};
 
 /// A TIFF file or an EXIF block.
 #[derive(Clone, Copy)]
@@ -65,6 +66,7 @@ impl<'a> Container<'a> {
     }
 }
 
+/// A list of tags with their values.
 #[derive(Clone, Copy)]
 pub struct Directory<'a> {
     pub container: Container<'a>,
@@ -74,11 +76,20 @@ pub struct Directory<'a> {
 }
 
 /// Where a tag's values lie. All of them are inside the file.
+#[derive(Clone, Copy, Default)]
 struct Values {
     start: usize,
+    /// The bytes in one value.
     width: usize,
     count: usize,
     is_rational: bool,
+}
+
+impl Values {
+    /// Lists where each value starts.
+    fn starts(self) -> impl Iterator<Item = usize> {
+        (0..self.count).map(move |index| self.start + index * self.width)
+    }
 }
 
 impl<'a> Directory<'a> {
@@ -103,11 +114,12 @@ impl<'a> Directory<'a> {
         let mut entries = (0..self.count).map(|index| self.entry_start(index));
         let entry = entries.find(|&entry| file.number(entry, 2) == Some(tag.to_u16().into()))?;
         let kind = file.number(entry + 2, 2)?;
-        let width = match kind {
-            1 | 2 | 6 | 7 => 1,
-            3 | 8 => 2,
-            4 | 9 | 13 => 4,
-            5 | 16..=18 => 8,
+        let value_type = Type::from_u16(kind as u16)?;
+        let width = match value_type {
+            Type::BYTE | Type::ASCII | Type::SBYTE | Type::UNDEFINED => 1,
+            Type::SHORT | Type::SSHORT => 2,
+            Type::LONG | Type::SLONG | Type::IFD => 4,
+            Type::RATIONAL | Type::LONG8 | Type::SLONG8 | Type::IFD8 => 8,
             _ => return None,
         };
         let count = file.number(entry + 4, file.offset_bytes)?;
@@ -118,12 +130,14 @@ impl<'a> Directory<'a> {
         } else {
             file.number(field, file.offset_bytes)?
         };
-        file.bytes.get(start..)?.get(..length)?;
+        if start.checked_add(length)? > file.bytes.len() {
+            return None;
+        }
         Some(Values {
             start,
             width,
             count,
-            is_rational: kind == 5,
+            is_rational: value_type == Type::RATIONAL,
         })
     }
 
@@ -131,54 +145,39 @@ impl<'a> Directory<'a> {
         self.values(tag).is_some()
     }
 
-    /// Empty if the tag is absent.
+    /// Lists a tag's values. There are none if the tag is absent.
     pub fn numbers(self, tag: Tag) -> impl Iterator<Item = usize> + 'a {
-        self.values(tag).into_iter().flat_map(
-            move |Values {
-                      start,
-                      width,
-                      count,
-                      ..
-                  }| {
-                (0..count)
-                    .filter_map(move |index| self.container.number(start + index * width, width))
-            },
-        )
+        let values = self.values(tag).unwrap_or_default();
+        let read = move |start| self.container.number(start, values.width);
+        values.starts().filter_map(read)
     }
 
     pub fn number(self, tag: Tag) -> Option<usize> {
         self.numbers(tag).next()
     }
 
-    /// The values of a tag that should hold fractions, though some writers give it whole numbers.
+    /// Lists the values of a tag that should hold fractions, though some writers give it whole
+    /// numbers.
     pub fn fractions(self, tag: Tag) -> impl Iterator<Item = f64> + 'a {
-        self.values(tag).into_iter().flat_map(
-            move |Values {
-                      start,
-                      width,
-                      count,
-                      is_rational,
-                  }| {
-                (0..count).filter_map(move |index| {
-                    let read = |skip, bytes| {
-                        Some(self.container.number(start + index * width + skip, bytes)? as f64)
-                    };
-                    if is_rational {
-                        Some(read(0, 4)? / read(4, 4)?)
-                    } else {
-                        read(0, width)
-                    }
-                })
-            },
-        )
+        let file = self.container;
+        let values = self.values(tag).unwrap_or_default();
+        values.starts().filter_map(move |start| {
+            if !values.is_rational {
+                return Some(file.number(start, values.width)? as f64);
+            }
+            let numerator = file.number(start, 4)?;
+            let denominator = file.number(start + 4, 4)?;
+            Some(numerator as f64 / denominator as f64)
+        })
     }
 
     pub fn bytes(self, tag: Tag) -> Option<&'a [u8]> {
-        self.values(tag)
-            .map(|values| &self.container.bytes[values.start..][..values.width * values.count])
+        let values = self.values(tag)?;
+        Some(&self.container.bytes[values.start..][..values.width * values.count])
     }
 
-    /// A copy of the file in which this directory comes first, and those of the given tags that it has are changed.
+    /// Returns a copy of the file in which this directory comes first, and those of the given tags
+    /// that it has are changed.
     pub fn rewritten(self, changes: &[(Tag, usize)]) -> Vec<u8> {
         let file = self.container;
         let mut copy = file.bytes.to_vec();

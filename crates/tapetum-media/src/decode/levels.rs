@@ -1,9 +1,9 @@
-//! From samples of any depth, with or without alpha, to 8-bit RGB on white.
+//! Converts samples of any depth, with or without alpha, to 8-bit RGB on white.
 
 use image::{DynamicImage, RgbImage};
 
-/// How far 16-bit samples are shifted to leave 8 bits. Scanners, microscopes and X-ray machines store 8, 10 or 12 bits
-/// in 16 without scaling them, and the high byte of those is nearly black.
+/// How far 16-bit samples are shifted to leave 8 bits. Scanners, microscopes and X-ray machines
+/// store 8, 10 or 12 bits in 16 without scaling them, and the high byte of those is nearly black.
 pub fn shift_for(largest_sample: u16) -> u32 {
     match largest_sample {
         0..0x100 => 0,
@@ -25,31 +25,35 @@ pub fn flatten(image: DynamicImage) -> RgbImage {
     if !is_deep && !color.has_alpha() {
         return image.into_rgb8();
     }
-    let (width, height) = (image.width(), image.height());
+    let width = image.width();
+    let height = image.height();
     let mut values = Vec::with_capacity(width as usize * height as usize * 3);
     if is_deep {
-        let largest_grey = match &image {
-            DynamicImage::ImageLuma16(grey) => grey.iter().copied().max(),
-            DynamicImage::ImageLumaA16(grey) => grey.pixels().map(|pixel| pixel[0]).max(),
-            _ => None,
-        };
-        // Of colour, Pillow keeps the high byte.
-        let shift = shift_for(largest_grey.unwrap_or(u16::MAX));
-        // Row by row, so that there is no second deep copy.
-        for row in (0..height).map(|y| image.crop_imm(0, y, width, 1).into_rgba16()) {
-            for &[red, green, blue, alpha] in row.as_chunks().0 {
-                values.extend(on_white(
-                    [red, green, blue].map(|value| (value >> shift) as u8),
-                    (alpha >> 8) as u8,
-                ));
-            }
-        }
+        flatten_deep(&image, &mut values);
     } else {
         for &[red, green, blue, alpha] in image.into_rgba8().as_chunks().0 {
             values.extend(on_white([red, green, blue], alpha));
         }
     }
     RgbImage::from_raw(width, height, values).expect("each pixel gave three values")
+}
+
+fn flatten_deep(image: &DynamicImage, values: &mut Vec<u8>) {
+    let largest_grey = match image {
+        DynamicImage::ImageLuma16(grey) => grey.iter().copied().max(),
+        DynamicImage::ImageLumaA16(grey) => grey.pixels().map(|pixel| pixel[0]).max(),
+        _ => None,
+    };
+    // In a colour picture, Pillow keeps the high byte.
+    let shift = shift_for(largest_grey.unwrap_or(u16::MAX));
+    // The picture is converted row by row, so that there is no second deep copy of it.
+    for y in 0..image.height() {
+        let row = image.crop_imm(0, y, image.width(), 1).into_rgba16();
+        for &[red, green, blue, alpha] in row.as_chunks().0 {
+            let colour = [red, green, blue].map(|value| (value >> shift) as u8);
+            values.extend(on_white(colour, (alpha >> 8) as u8));
+        }
+    }
 }
 
 /// Rounds to nearest, which gives the values of Pillow's `alpha_composite`.

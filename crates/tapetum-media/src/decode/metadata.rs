@@ -6,10 +6,11 @@ use image::metadata::Orientation;
 use tiff::tags::Tag;
 
 use super::ifd::Container;
-use crate::Size;
+use crate::size::Size;
 
 pub const EXIF_PREFIX: &[u8] = b"Exif\0\0";
-/// A fax's pixels are up to about twice as long as they are wide. Resolutions much further apart are junk.
+/// A fax's pixels are up to about twice as long as they are wide. Resolutions much further apart
+/// are junk.
 const MAX_PIXEL_ASPECT: f64 = 4.5;
 /// Resolutions closer than this differ only by rounding.
 const MIN_PIXEL_ASPECT: f64 = 1.01;
@@ -22,15 +23,16 @@ pub struct Metadata<'a> {
 }
 
 impl Metadata<'_> {
-    /// As in Pillow's `exif_transpose`, XMP counts only where EXIF has no orientation. A broken block is passed over,
-    /// since a viewer still shows the picture.
+    /// As in Pillow's `exif_transpose`, XMP counts only where EXIF has no orientation. A broken
+    /// block is passed over, since a viewer still shows the picture.
     pub fn orientation(&self) -> Orientation {
         let from_exif = self.exif.as_deref().and_then(exif_orientation);
-        orientation(from_exif.or_else(|| xmp_orientation(self.xmp.as_deref()?)))
+        let from_xmp = || self.xmp.as_deref().and_then(xmp_orientation);
+        orientation(from_exif.or_else(from_xmp))
     }
 }
 
-/// From EXIF's numbering, in which other numbers than 2 to 8 change nothing.
+/// Converts from EXIF's numbering, in which other numbers than 2 to 8 change nothing.
 pub fn orientation(number: Option<usize>) -> Orientation {
     number
         .and_then(|number| Orientation::from_exif(number.try_into().ok()?))
@@ -45,7 +47,7 @@ pub fn exif_orientation(mut block: &[u8]) -> Option<usize> {
     Container::open(block)?.first()?.number(Tag::Orientation)
 }
 
-/// XMP gives it as an attribute or as an element.
+/// XMP gives the orientation as an attribute or as an element.
 pub fn xmp_orientation(packet: &[u8]) -> Option<usize> {
     const NAME: &[u8] = b"tiff:Orientation";
     (0..packet.len()).find_map(|start| match packet[start..].strip_prefix(NAME)? {
@@ -67,13 +69,15 @@ impl Resolution {
     /// Whether these, taken as dots per inch, are near those of a fax (ITU-T T.4).
     pub fn is_of_a_fax(self) -> bool {
         let is_near = |dots: f64, standard: f64| (dots / standard - 1.0).abs() < 0.03;
+        // A fax has about 202 dots an inch along a line, and one of three densities of lines.
         let is_fax = |line, feed| {
             is_near(line, 202.0) && [99.0, 198.0, 396.0].iter().any(|&rows| is_near(feed, rows))
         };
         is_fax(self.across, self.down) || is_fax(self.down, self.across)
     }
 
-    /// The size at which the pixels are square. The coarser axis is stretched, so that no detail is lost.
+    /// The size at which the pixels are square. The coarser axis is stretched, so that no detail is
+    /// lost.
     pub fn squared(self, stored: Size) -> Size {
         let stretched = |side: usize, factor: f64| {
             let applies = (MIN_PIXEL_ASPECT..=MAX_PIXEL_ASPECT).contains(&factor);

@@ -1,4 +1,5 @@
-//! A PNG file's metadata. The decoder sees only the chunks before the pixels, and editors often append theirs.
+//! A PNG file's metadata. The decoder sees only the chunks before the pixels, and editors often
+//! append theirs.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -30,7 +31,8 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = Chunk<'_>> {
 }
 
 pub fn rare_variant(bytes: &[u8]) -> Option<&'static str> {
-    (chunks(bytes).next()?.kind == b"CgBI").then_some("a PNG in Apple's CgBI variant")
+    let first = chunks(bytes).next()?;
+    (first.kind == b"CgBI").then_some("a PNG in Apple's CgBI variant")
 }
 
 pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
@@ -40,14 +42,24 @@ pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
             .last()
             .map(|chunk| chunk.contents)
     };
-    let exif = last(b"eXIf")
-        .map(Cow::Borrowed)
-        .or_else(|| text(bytes, b"exif\0"));
+    let exif = match last(b"eXIf") {
+        Some(block) => Some(Cow::Borrowed(block)),
+        None => exif_in_text(bytes),
+    };
     Metadata {
-        exif: exif.or_else(|| Some(raw_profile(&text(bytes, b"Raw profile type exif\0")?).into())),
+        exif,
         xmp: text(bytes, b"XML:com.adobe.xmp\0"),
         dots_per_inch: last(b"pHYs").and_then(dots_per_inch),
     }
+}
+
+/// Programs that are older than the `eXIf` chunk keep EXIF in a text, as it is or in hexadecimal.
+fn exif_in_text(bytes: &[u8]) -> Option<Cow<'_, [u8]>> {
+    if let Some(block) = text(bytes, b"exif\0") {
+        return Some(block);
+    }
+    let profile = text(bytes, b"Raw profile type exif\0")?;
+    Some(raw_profile(&profile).into())
 }
 
 fn dots_per_inch(fields: &[u8]) -> Option<Resolution> {
@@ -60,7 +72,7 @@ fn dots_per_inch(fields: &[u8]) -> Option<Resolution> {
     Some(Resolution { across, down })
 }
 
-/// The last text under a keyword, which is given with the zero that ends it.
+/// Returns the last text under a keyword, which is given with the zero that ends it.
 fn text<'a>(bytes: &'a [u8], keyword: &[u8]) -> Option<Cow<'a, [u8]>> {
     let is_wanted = |chunk: &Chunk<'_>| {
         matches!(chunk.kind, b"tEXt" | b"zTXt" | b"iTXt") && chunk.contents.starts_with(keyword)
@@ -88,7 +100,8 @@ fn text<'a>(bytes: &'a [u8], keyword: &[u8]) -> Option<Cow<'a, [u8]>> {
     Some(text.into())
 }
 
-/// ImageMagick and GIMP write an empty line, a name and a length, and then lines of hexadecimal digits.
+/// ImageMagick and GIMP write an empty line, a name and a length, and then lines of hexadecimal
+/// digits.
 fn raw_profile(text: &[u8]) -> Vec<u8> {
     let lines = text
         .splitn(4, |&byte| byte == b'\n')
@@ -97,5 +110,11 @@ fn raw_profile(text: &[u8]) -> Vec<u8> {
     let mut digits = lines
         .iter()
         .filter_map(|&byte| char::from(byte).to_digit(16));
-    std::iter::from_fn(|| Some((digits.next()? << 4 | digits.next()?) as u8)).collect()
+    let mut bytes = Vec::new();
+    while let Some(high) = digits.next()
+        && let Some(low) = digits.next()
+    {
+        bytes.push((16 * high + low) as u8);
+    }
+    bytes
 }

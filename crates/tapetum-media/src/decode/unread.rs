@@ -2,8 +2,8 @@
 
 use image::ImageFormat;
 
-use super::unsupported;
-use crate::Error;
+use super::failure::unsupported;
+use crate::error::Error;
 
 pub fn refusal(bytes: &[u8]) -> Error {
     if bytes.is_empty() {

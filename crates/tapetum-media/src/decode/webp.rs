@@ -25,9 +25,11 @@ fn chunk<'a>(bytes: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
 }
 
 fn has_flag(bytes: &[u8], flag: u8) -> bool {
-    bytes
-        .get(HEADER_BYTES..=FLAGS_OFFSET)
-        .is_some_and(|start| start.starts_with(b"VP8X") && start[8] & flag != 0)
+    let Some(flags) = bytes.get(FLAGS_OFFSET) else {
+        return false;
+    };
+    let is_extended = bytes[HEADER_BYTES..].starts_with(b"VP8X");
+    is_extended && flags & flag != 0
 }
 
 pub fn is_animated(bytes: &[u8]) -> bool {
@@ -37,9 +39,10 @@ pub fn is_animated(bytes: &[u8]) -> bool {
 /// As in libwebp, a chunk counts only if its flag is set.
 pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
     let flagged = |kind, flag| {
-        chunk(bytes, kind)
-            .filter(|_| has_flag(bytes, flag))
-            .map(Cow::Borrowed)
+        if !has_flag(bytes, flag) {
+            return None;
+        }
+        chunk(bytes, kind).map(Cow::Borrowed)
     };
     Metadata {
         exif: flagged(b"EXIF", EXIF_FLAG),
@@ -48,7 +51,8 @@ pub fn metadata(bytes: &[u8]) -> Metadata<'_> {
     }
 }
 
-/// Tools that strip a chunk often leave its flag set. Viewers show such a file, but the decoder refuses it.
+/// Tools that strip a chunk often leave its flag set. Viewers show such a file, but the decoder
+/// refuses it.
 pub fn without_stale_flags(bytes: &[u8]) -> Cow<'_, [u8]> {
     let mut flags = vec![(b"EXIF", EXIF_FLAG), (b"XMP ", XMP_FLAG)];
     // Only a still, lossy picture keeps its alpha in a chunk of its own.

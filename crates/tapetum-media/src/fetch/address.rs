@@ -4,7 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
-/// Networks that are not on the public internet, with the lengths of their prefixes (IANA's special-purpose lists).
+/// Networks that are not on the public internet, with the lengths of their prefixes (IANA's
+/// special-purpose lists).
 const CLOSED_V4: [([u8; 4], u32); 14] = [
     ([0, 0, 0, 0], 8),
     ([10, 0, 0, 0], 8),
@@ -24,14 +25,28 @@ const CLOSED_V4: [([u8; 4], u32); 14] = [
 
 pub fn is_public(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(address) => CLOSED_V4.iter().all(|&(network, bits)| {
-            (address.to_bits() ^ u32::from_be_bytes(network)) >> (32 - bits) != 0
-        }),
-        IpAddr::V6(address) => match (embedded_v4(address), address.segments()) {
-            (Some(inner), _) => is_public(inner.into()),
-            (_, [0x2001, ..0x200 | 0xdb8, ..]) => false,
-            (_, [first, ..]) => (0x2000..0x3fff).contains(&first),
-        },
+        IpAddr::V4(address) => is_public_v4(address),
+        IpAddr::V6(address) => is_public_v6(address),
+    }
+}
+
+fn is_public_v4(address: Ipv4Addr) -> bool {
+    let is_inside = |&(network, prefix_bits): &([u8; 4], u32)| {
+        let host_bits = 32 - prefix_bits;
+        address.to_bits() >> host_bits == u32::from_be_bytes(network) >> host_bits
+    };
+    !CLOSED_V4.iter().any(is_inside)
+}
+
+fn is_public_v6(address: Ipv6Addr) -> bool {
+    if let Some(inner) = embedded_v4(address) {
+        return is_public_v4(inner);
+    }
+    match address.segments() {
+        // These are set aside for the IETF's protocols and for documentation.
+        [0x2001, ..0x200 | 0xdb8, ..] => false,
+        // Global unicast is 2000::/3, whose last part is for documentation too.
+        [first, ..] => (0x2000..0x3fff).contains(&first),
     }
 }
 
@@ -51,7 +66,8 @@ fn embedded_v4(address: Ipv6Addr) -> Option<Ipv4Addr> {
 #[error("the host has a private address")]
 pub struct PrivateAddress;
 
-/// The client connects to exactly the addresses that this returns, so a second lookup cannot swap them.
+/// The client connects to exactly the addresses that this returns, so a second lookup cannot swap
+/// them.
 pub struct PublicResolver;
 
 impl Resolve for PublicResolver {

@@ -1,8 +1,10 @@
-//! The bytes that requests hold while they wait: bodies and encoded pictures. All requests share one budget.
+//! The bytes that requests hold while they wait: bodies and encoded pictures. All requests share
+//! one budget.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+/// This counts the bytes that are left.
 #[derive(Clone)]
 pub struct Budget(Arc<AtomicUsize>);
 
@@ -26,17 +28,15 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Against no budget, for the user's own pictures.
+    /// Makes a claim against no budget, for the user's own pictures.
     pub fn unlimited() -> Self {
         Budget::new(usize::MAX).claim()
     }
 
-    /// The new total, or `None` if the budget has no such room.
+    /// Takes more bytes, and returns the new total, or `None` if the budget has no such room.
     pub fn grow(&self, bytes: usize) -> Option<usize> {
-        self.budget
-            .0
-            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes))
-            .ok()?;
+        let take = |left: usize| left.checked_sub(bytes);
+        self.budget.0.fetch_update(Relaxed, Relaxed, take).ok()?;
         Some(self.bytes.fetch_add(bytes, Relaxed) + bytes)
     }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use reqwest::{Response, StatusCode, header};
 
-use super::{describe, unfetchable};
-use crate::Error;
+use super::errors::{describe, unfetchable};
+use crate::error::Error;
 
 const RETRIES: u32 = 4;
 /// The wait before the first retry. It doubles for each further one.

@@ -3,21 +3,32 @@
 use image::RgbImage;
 use tiff::tags::Tag;
 
-use super::Compression;
+use super::compression::Compression;
 use super::samples::{Layout, Samples};
-use crate::Error;
+use crate::decode::failure::{damaged, unsupported};
 use crate::decode::ifd::Directory;
 use crate::decode::levels::{on_white, shift_for};
-use crate::decode::{damaged, unsupported};
+use crate::error::Error;
 
+// These are the values of the tag `PhotometricInterpretation`.
 const WHITE_IS_ZERO: usize = 0;
 pub const BLACK_IS_ZERO: usize = 1;
+const RGB: usize = 2;
+const PALETTE: usize = 3;
+const MASK: usize = 4;
+const INKS: usize = 5;
+const YCBCR: usize = 6;
+
+/// This value of the tag [`INK_SET`] says that the inks are not CMYK.
+const OTHER_INKS: usize = 2;
 const INK_SET: Tag = Tag::Unknown(332);
 const YCBCR_COEFFICIENTS: Tag = Tag::Unknown(529);
 const REFERENCE_BLACK_WHITE: Tag = Tag::Unknown(532);
 
 enum Model {
-    Grey { white_is_zero: bool },
+    Grey,
+    /// In this grey, zero is white.
+    InvertedGrey,
     Palette(Vec<[u8; 3]>),
     Rgb,
     Cmyk,
@@ -29,23 +40,15 @@ impl Model {
         // Fax software often leaves the tag out.
         let default = matches!(compression, Compression::Fax(_)).then_some(WHITE_IS_ZERO);
         let name = match page.number(Tag::PhotometricInterpretation).or(default) {
-            Some(WHITE_IS_ZERO) => {
-                return Ok(Self::Grey {
-                    white_is_zero: true,
-                });
-            }
-            Some(BLACK_IS_ZERO) => {
-                return Ok(Self::Grey {
-                    white_is_zero: false,
-                });
-            }
-            Some(2) => return Ok(Self::Rgb),
-            Some(3) => return palette(page, layout.bits).map(Self::Palette),
-            Some(5) if page.number(INK_SET) != Some(2) => return Ok(Self::Cmyk),
-            Some(6) if is_plain_ycbcr(page, layout, compression) => return Ok(Self::YCbCr),
-            Some(4) => "a transparency mask in place of a picture",
-            Some(5) => "other inks than CMYK",
-            Some(6) => "subsampled or rescaled YCbCr samples",
+            Some(WHITE_IS_ZERO) => return Ok(Self::InvertedGrey),
+            Some(BLACK_IS_ZERO) => return Ok(Self::Grey),
+            Some(RGB) => return Ok(Self::Rgb),
+            Some(PALETTE) => return palette(page, layout.bits).map(Self::Palette),
+            Some(INKS) if page.number(INK_SET) != Some(OTHER_INKS) => return Ok(Self::Cmyk),
+            Some(YCBCR) if is_plain_ycbcr(page, layout, compression) => return Ok(Self::YCbCr),
+            Some(MASK) => "a transparency mask in place of a picture",
+            Some(INKS) => "other inks than CMYK",
+            Some(YCBCR) => "subsampled or rescaled YCbCr samples",
             Some(8..=10) => "Lab colour",
             Some(32803 | 34892) => "a camera's raw samples",
             _ => "an unknown colour model",
@@ -55,7 +58,7 @@ impl Model {
 
     fn channels(&self) -> usize {
         match self {
-            Self::Grey { .. } | Self::Palette(_) => 1,
+            Self::Grey | Self::InvertedGrey | Self::Palette(_) => 1,
             Self::Rgb | Self::YCbCr => 3,
             Self::Cmyk => 4,
         }
@@ -80,7 +83,8 @@ fn palette(page: Directory<'_>, bits: usize) -> Result<Vec<[u8; 3]>, Error> {
         .collect())
 }
 
-/// Whether the samples come out of the decompressor as JFIF defines them: at full size, and over the full range.
+/// Whether the samples come out of the decompressor as JFIF defines them: at full size, and over
+/// the full range.
 fn is_plain_ycbcr(page: Directory<'_>, layout: &Layout, compression: Compression) -> bool {
     if compression == Compression::Jpeg && !layout.is_planar {
         return true;
@@ -110,7 +114,8 @@ impl Alpha {
         const UNASSOCIATED: usize = 2;
         const COREL_UNASSOCIATED: usize = 999;
         if !page.has(Tag::ExtraSamples) {
-            // Pillow takes one channel that is not described as alpha.
+            // If there is one further channel and the file does not describe it, Pillow takes it
+            // for alpha.
             return (channels == colour_channels + 1).then_some(Self {
                 channel: colour_channels,
                 is_premultiplied: false,
@@ -151,7 +156,7 @@ impl Colours {
         }
         let alpha = Alpha::read(page, channels, model.channels());
         // No one band of such a file is the picture.
-        if matches!(model, Model::Grey { .. }) && channels > 1 && alpha.is_none() {
+        if matches!(model, Model::Grey | Model::InvertedGrey) && channels > 1 && alpha.is_none() {
             return Err(unsupported(format!("a TIFF with {channels} bands of grey")));
         }
         let declared_largest = page
@@ -165,12 +170,17 @@ impl Colours {
         })
     }
 
+    fn is_premultiplied(&self) -> bool {
+        self.alpha.is_some_and(|alpha| alpha.is_premultiplied)
+    }
+
     /// How far the colour samples are shifted to leave 8 bits, if they have more.
     fn shift(&self, samples: &Samples) -> u32 {
-        let is_premultiplied = self.alpha.is_some_and(|alpha| alpha.is_premultiplied);
+        if samples.layout.bits != 16 || self.is_premultiplied() {
+            return 8;
+        }
         match (&self.model, self.declared_largest) {
-            _ if samples.layout.bits != 16 || is_premultiplied => 8,
-            (Model::Grey { .. }, _) => shift_for(samples.largest(1)),
+            (Model::Grey | Model::InvertedGrey, _) => shift_for(samples.largest(1)),
             (Model::Rgb, Some(declared)) => shift_for(declared.max(samples.largest(3))),
             _ => 8,
         }
@@ -205,20 +215,17 @@ impl Colours {
                 } else {
                     u8::MAX
                 };
-                let read = |channel: usize| match self.alpha {
-                    Some(Alpha {
-                        is_premultiplied: true,
-                        ..
-                    }) => unmultiplied(level(rows[channel][x], shift), opacity),
-                    _ => level(rows[channel][x], shift),
+                let read = |channel: usize| {
+                    let stored = level(rows[channel][x], shift);
+                    if self.is_premultiplied() {
+                        unmultiplied(stored, opacity)
+                    } else {
+                        stored
+                    }
                 };
                 let colour = match &self.model {
-                    Model::Grey {
-                        white_is_zero: false,
-                    } => [read(0); 3],
-                    Model::Grey {
-                        white_is_zero: true,
-                    } => [!read(0); 3],
+                    Model::Grey => [read(0); 3],
+                    Model::InvertedGrey => [u8::MAX - read(0); 3],
                     Model::Palette(colours) => colours[usize::from(rows[0][x])],
                     Model::Rgb => [0, 1, 2].map(read),
                     Model::Cmyk => from_cmyk([0, 1, 2, 3].map(read)),
@@ -246,7 +253,7 @@ fn from_cmyk([cyan, magenta, yellow, black]: [u8; 4]) -> [u8; 3] {
     [cyan, magenta, yellow].map(|ink| ((u32::from(!ink) * u32::from(!black) + 127) / 255) as u8)
 }
 
-/// As JFIF defines it.
+/// Converts as JFIF defines it.
 fn from_ycbcr([luma, blue, red]: [u8; 3]) -> [u8; 3] {
     let blue = f32::from(blue) - 128.0;
     let red = f32::from(red) - 128.0;

@@ -7,10 +7,11 @@ use tiff::tags::Tag;
 use tiff::{TiffError, TiffResult};
 
 use super::colour::BLACK_IS_ZERO;
+use super::compression::Compression;
+use super::file::Tiff;
 use super::samples::Layout;
-use super::{Compression, Tiff};
-use crate::Error;
-use crate::decode::{damaged, unsupported};
+use crate::decode::failure::{damaged, unsupported};
+use crate::error::Error;
 
 /// The library leaves its JPEG decoder's limit at this default.
 const MAX_JPEG_SIDE: usize = 16_384;
@@ -38,19 +39,22 @@ pub fn decompress(tiff: &Tiff<'_>) -> Result<Vec<u8>, Error> {
 }
 
 fn read(tiff: &Tiff<'_>) -> TiffResult<Vec<u8>> {
-    // The library is shown a copy of the file that calls every sample grey, which it passes on unchanged.
+    // The library is shown a copy of the file that calls every sample grey, which it passes on
+    // unchanged.
     let mut changes = vec![(Tag::PhotometricInterpretation, BLACK_IS_ZERO)];
     if tiff.is_tiled() {
-        // It fails on tiles that reach past the picture, under LZW or in planes, so the copy's picture fills them.
+        // It fails on tiles that reach past the picture, under LZW or in planes, so the copy's
+        // picture fills them.
         let covered = tiff.covered();
         changes.extend([
             (Tag::ImageWidth, covered.width),
             (Tag::ImageLength, covered.height),
         ]);
     }
-    // The sizes of the picture and of its chunks have been checked.
-    let mut decoder =
-        Decoder::new(Cursor::new(tiff.page.rewritten(&changes)))?.with_limits(Limits::unlimited());
+    // The library needs no limits, since the sizes of the picture and of its chunks have been
+    // checked.
+    let copy = Cursor::new(tiff.page.rewritten(&changes));
+    let mut decoder = Decoder::new(copy)?.with_limits(Limits::unlimited());
     if tiff.is_reversed() {
         // The tags have been read by now, so it does no harm that they are reversed too.
         for byte in decoder.inner().get_mut() {
@@ -81,10 +85,8 @@ fn read_tiles(tiff: &Tiff<'_>, decoder: &mut FileDecoder, bytes: &mut [u8]) -> T
                 decoder.read_chunk_bytes(index, &mut tile)?;
                 index += 1;
                 let shown_bytes = tile_row_bytes.min(row_bytes - left);
-                for (row, tile_row) in band
-                    .chunks_exact_mut(row_bytes)
-                    .zip(tile.chunks_exact(tile_row_bytes))
-                {
+                let tile_rows = tile.chunks_exact(tile_row_bytes);
+                for (row, tile_row) in band.chunks_exact_mut(row_bytes).zip(tile_rows) {
                     row[left..][..shown_bytes].copy_from_slice(&tile_row[..shown_bytes]);
                 }
             }

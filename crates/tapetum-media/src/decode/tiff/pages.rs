@@ -2,11 +2,11 @@
 
 use tiff::tags::Tag;
 
-use crate::Error;
+use crate::decode::failure::{damaged, unsupported};
 use crate::decode::ifd::{Container, Directory};
-use crate::decode::{damaged, unsupported};
+use crate::error::Error;
 
-/// A pyramid with a mask for each level has a few dozen.
+/// A pyramid with a mask for each level has a few dozen directories.
 const MAX_DIRECTORIES: usize = 128;
 const DNG_VERSION: Tag = Tag::Unknown(50706);
 
@@ -29,7 +29,8 @@ fn is_imagej_stack(directory: Directory<'_>) -> bool {
         && pixels_fill_at_most_half(directory)
 }
 
-/// A page that is cut out of a stack may keep the stack's description, but its file has no room for a second frame.
+/// A page that is cut out of a stack may keep the stack's description, but its file has no room for
+/// a second frame.
 fn pixels_fill_at_most_half(directory: Directory<'_>) -> bool {
     let pixel_bytes = directory
         .numbers(Tag::StripByteCounts)
@@ -38,21 +39,25 @@ fn pixels_fill_at_most_half(directory: Directory<'_>) -> bool {
         && pixel_bytes <= directory.container.bytes.len() / 2
 }
 
+fn whole(directory: Option<Directory<'_>>) -> Result<Directory<'_>, Error> {
+    match directory {
+        Some(directory) if !directory.is_cut_short() => Ok(directory),
+        _ => Err(damaged("a directory is missing")),
+    }
+}
+
 pub fn only_page(file: Container<'_>) -> Result<Directory<'_>, Error> {
-    let whole = |directory: Option<_>| {
-        directory
-            .filter(|found: &Directory<'_>| !found.is_cut_short())
-            .ok_or_else(|| damaged("a directory is missing"))
-    };
     let first = whole(file.first())?;
-    if first.has(DNG_VERSION) || file.bytes.get(8..11) == Some(b"CR\x02") {
+    let is_canon_raw = file.bytes.get(8..11) == Some(b"CR\x02");
+    if is_canon_raw || first.has(DNG_VERSION) {
         return Err(unsupported("a camera's raw file"));
     }
     let mut directories = vec![first];
-    let mut page = Some(first).filter(|&first| is_page(first));
+    let mut page = is_page(first).then_some(first);
     let mut next = first.next_start();
     // A chain that loops has nothing more to show.
-    while let Some(start) = next.filter(|&start| directories.iter().all(|seen| seen.start != start))
+    while let Some(start) = next
+        && directories.iter().all(|seen| seen.start != start)
     {
         if directories.len() == MAX_DIRECTORIES {
             return Err(unsupported(format!(
@@ -60,8 +65,11 @@ pub fn only_page(file: Container<'_>) -> Result<Directory<'_>, Error> {
             )));
         }
         let directory = whole(file.directory(start))?;
-        if is_page(directory) && page.replace(directory).is_some() {
-            return Err(Error::SeveralPages);
+        if is_page(directory) {
+            if page.is_some() {
+                return Err(Error::SeveralPages);
+            }
+            page = Some(directory);
         }
         directories.push(directory);
         next = directory.next_start();

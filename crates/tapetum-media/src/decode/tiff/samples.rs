@@ -2,20 +2,22 @@
 
 use tiff::tags::Tag;
 
+use crate::decode::failure::{damaged, unsupported};
 use crate::decode::ifd::Directory;
-use crate::decode::{damaged, unsupported};
-use crate::{Error, Size};
+use crate::error::Error;
+use crate::size::Size;
 
 /// CMYK with alpha has five, and an editor may add a few masks.
 const MAX_CHANNELS: usize = 16;
-/// Floats run from 0 for black to 1 for white, and filters overshoot that a little. Larger ones follow no standard.
+/// Floats run from 0 for black to 1 for white, and filters overshoot that a little. Larger ones
+/// follow no standard.
 const FLOAT_RANGE: std::ops::RangeInclusive<f32> = -0.5..=1.5;
 
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub size: Size,
     pub channels: usize,
-    /// Of one sample: 1, 2, 4, 8 or 16 for an unsigned integer, or 32 for a float.
+    /// A sample has 1, 2, 4, 8 or 16 bits for an unsigned integer, or 32 for a float.
     pub bits: usize,
     /// Whether each channel is stored apart from the others.
     pub is_planar: bool,
@@ -23,9 +25,6 @@ pub struct Layout {
 
 impl Layout {
     pub fn read(page: Directory<'_>) -> Result<Self, Error> {
-        const UNSIGNED: usize = 1;
-        const SIGNED: usize = 2;
-        const FLOAT: usize = 3;
         let side = |tag| {
             page.number(tag)
                 .filter(|side| (1..=u32::MAX as usize).contains(side))
@@ -38,38 +37,24 @@ impl Layout {
             return Err(unsupported(format!("a TIFF with {channels} channels")));
         }
         let bits = page.number(Tag::BitsPerSample).unwrap_or(1);
-        if page
-            .numbers(Tag::BitsPerSample)
-            .take(channels)
-            .any(|other| other != bits)
-        {
+        let mut depths = page.numbers(Tag::BitsPerSample).take(channels);
+        if depths.any(|depth| depth != bits) {
             return Err(unsupported("a TIFF whose channels differ in depth"));
         }
-        let is_planar = channels > 1 && page.number(Tag::PlanarConfiguration) == Some(2);
-        let kind = match (page.number(Tag::SampleFormat).unwrap_or(UNSIGNED), bits) {
-            (UNSIGNED, 1 | 2 | 4 | 8 | 16) | (FLOAT, 32) => {
-                return Ok(Self {
-                    size: Size::new(width, height),
-                    channels,
-                    bits,
-                    is_planar,
-                });
-            }
-            (UNSIGNED, _) => "integer",
-            (SIGNED, _) => "signed",
-            (FLOAT, _) => "floating-point",
-            _ => "complex or untyped",
-        };
-        Err(unsupported(format!(
-            "a TIFF with {bits}-bit {kind} samples"
-        )))
+        check_sample_format(page, bits)?;
+        Ok(Self {
+            size: Size::new(width, height),
+            channels,
+            bits,
+            is_planar: channels > 1 && page.number(Tag::PlanarConfiguration) == Some(2),
+        })
     }
 
     pub fn planes(&self) -> usize {
         if self.is_planar { self.channels } else { 1 }
     }
 
-    /// Of one plane. Each row starts on a byte.
+    /// The bytes in a row of one plane. Each row starts on a byte.
     pub fn row_bytes(&self) -> usize {
         (self.size.width * self.channels / self.planes() * self.bits).div_ceil(8)
     }
@@ -79,9 +64,26 @@ impl Layout {
     }
 }
 
+fn check_sample_format(page: Directory<'_>, bits: usize) -> Result<(), Error> {
+    const UNSIGNED: usize = 1;
+    const SIGNED: usize = 2;
+    const FLOAT: usize = 3;
+    let kind = match page.number(Tag::SampleFormat).unwrap_or(UNSIGNED) {
+        UNSIGNED if matches!(bits, 1 | 2 | 4 | 8 | 16) => return Ok(()),
+        FLOAT if bits == 32 => return Ok(()),
+        UNSIGNED => "integer",
+        SIGNED => "signed",
+        FLOAT => "floating-point",
+        _ => "complex or untyped",
+    };
+    Err(unsupported(format!(
+        "a TIFF with {bits}-bit {kind} samples"
+    )))
+}
+
 pub struct Samples {
     pub layout: Layout,
-    /// In this machine's byte order.
+    /// The samples are in this machine's byte order.
     bytes: Vec<u8>,
 }
 
@@ -90,16 +92,14 @@ impl Samples {
         Self { layout, bytes }
     }
 
+    /// Refuses floats whose brightness is not known.
     pub fn check_range(&self) -> Result<(), Error> {
-        let mut floats = self
-            .bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&bytes| f32::from_ne_bytes(bytes));
-        if self.layout.bits == 32
-            && floats.any(|value| !value.is_nan() && !FLOAT_RANGE.contains(&value))
-        {
+        if self.layout.bits != 32 {
+            return Ok(());
+        }
+        let (words, _) = self.bytes.as_chunks();
+        let mut floats = words.iter().map(|&word| f32::from_ne_bytes(word));
+        if floats.any(|value| !value.is_nan() && !FLOAT_RANGE.contains(&value)) {
             return Err(unsupported(
                 "a TIFF with floating-point samples outside the range from 0 to 1",
             ));
@@ -130,8 +130,10 @@ impl Samples {
                 16 => u16::from_ne_bytes(row.as_chunks().0[index]),
                 32 => (f32::from_ne_bytes(row.as_chunks().0[index]) * 65535.0).round() as u16,
                 _ => {
-                    u16::from(row[index * bits / 8] >> (8 - bits - index * bits % 8))
-                        & ((1 << bits) - 1)
+                    // Small samples are packed from the high bits of each byte down.
+                    let first_bit = index * bits;
+                    let shift = 8 - bits - first_bit % 8;
+                    u16::from(row[first_bit / 8] >> shift) & ((1 << bits) - 1)
                 }
             };
         }
