@@ -20,7 +20,7 @@ use crate::startup::{self, Started};
 use crate::step::{EngineCore, Policy};
 use crate::tasks::{Reporter, Submission};
 
-/// A beam search keeps more candidates for each of them.
+/// Stop tokens are limited because a beam search keeps more candidates for each of them.
 const MAX_STOP_TOKENS: usize = 64;
 /// Grammars are followed by recursion. A stack takes memory only as far as it is used.
 const STACK_BYTES: usize = 64 << 20;
@@ -32,7 +32,7 @@ enum Command {
     Stop,
 }
 
-/// As of the last step.
+/// The numbers of sequences and of KV pages, as of the last step.
 #[derive(Default)]
 pub struct Load {
     pub running: AtomicUsize,
@@ -53,12 +53,12 @@ impl Load {
 fn serve(mut core: EngineCore<impl Runner>, commands: &mpsc::Receiver<Command>, load: &Load) {
     let mut is_busy = false;
     loop {
-        let awaited = if is_busy {
-            None
-        } else {
-            Some(commands.recv().unwrap_or(Command::Stop))
-        };
-        for command in awaited.into_iter().chain(commands.try_iter()) {
+        let mut received = Vec::new();
+        if !is_busy {
+            received.push(commands.recv().unwrap_or(Command::Stop));
+        }
+        received.extend(commands.try_iter());
+        for command in received {
             match command {
                 Command::Submit(submission) => core.submit(*submission),
                 Command::Wake => {}
@@ -69,7 +69,7 @@ fn serve(mut core: EngineCore<impl Runner>, commands: &mpsc::Receiver<Command>, 
     }
 }
 
-/// Dropping it ends its requests and frees the model.
+/// A loaded model. Dropping it ends its requests and frees the model.
 pub struct Engine {
     prompts: PromptBuilder,
     grammars: GrammarCompiler,
@@ -81,7 +81,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Downloads the weights if need be.
+    /// Loads the model, and downloads its weights first if need be.
     pub fn load(
         spec: Arc<ModelSpec>,
         device: &Device,
@@ -165,23 +165,20 @@ impl Engine {
     }
 
     fn check_tokens(&self, request: &Request) -> Result<(), Error> {
-        let Request {
-            sampling, stopping, ..
-        } = request;
+        let sampling = &request.sampling;
+        let stopping = &request.stopping;
         let biased: Vec<u32> = sampling
             .logit_bias
             .iter()
             .map(|&(token, _)| token)
             .collect();
-        self.prompts.check_tokens("logit_bias", &biased)?;
-        self.prompts.check_tokens(
-            "allowed_token_ids",
-            sampling.allowed_tokens.as_deref().unwrap_or_default(),
-        )?;
-        self.prompts
-            .check_tokens("bad_words", &sampling.banned_sequences.concat())?;
-        self.prompts
-            .check_tokens("stop_token_ids", &stopping.tokens)?;
+        let allowed = sampling.allowed_tokens.as_deref().unwrap_or_default();
+        let banned = sampling.banned_sequences.concat();
+        let prompts = &self.prompts;
+        prompts.check_tokens("logit_bias", &biased)?;
+        prompts.check_tokens("allowed_token_ids", allowed)?;
+        prompts.check_tokens("bad_words", &banned)?;
+        prompts.check_tokens("stop_token_ids", &stopping.tokens)?;
         let count = stopping.tokens.len();
         if count > MAX_STOP_TOKENS {
             return Err(Error::Invalid(format!(
@@ -208,8 +205,8 @@ impl Engine {
         let most_beams = ((budget.pages - shared_pages) / own_pages).min(budget.sequences);
         if width > most_beams.max(1) {
             return Err(Error::Invalid(format!(
-                "{width} beams of this length do not fit, but {most_beams} would; lower n or max_tokens, or raise \
-                 --max-num-seqs and --max-batch-total-tokens"
+                "{width} beams of this length do not fit, but {most_beams} would; lower n or \
+                 max_tokens, or raise --max-num-seqs and --max-batch-total-tokens"
             )));
         }
         Ok(())
@@ -219,6 +216,9 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         let _ = self.commands.send(Command::Stop);
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            // If the thread has panicked, its requests have already been told that it stopped.
+            let _ = thread.join();
+        }
     }
 }

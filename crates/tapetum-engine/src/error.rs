@@ -2,7 +2,7 @@
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    /// The sender's fault. The message says what was wrong and what to do.
+    /// The request is at fault. The message says what was wrong and what to do.
     #[error("{0}")]
     Invalid(String),
     /// The prompt does not fit the context.
@@ -18,7 +18,11 @@ pub enum Error {
 }
 
 impl Error {
-    /// `index` counts from 0, and the message from 1.
+    pub(crate) fn invalid(problem: impl ToString) -> Self {
+        Self::Invalid(problem.to_string())
+    }
+
+    /// Blames a prompt's picture. `index` counts from 0, and the message counts from 1.
     pub fn picture(index: usize, problem: impl std::fmt::Display) -> Self {
         Self::Invalid(format!("picture {} {problem}", index + 1))
     }

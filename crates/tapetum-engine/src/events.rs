@@ -8,7 +8,7 @@ use crate::error::Error;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {
     Length,
-    /// One of the model's own end tokens.
+    /// The model wrote one of its own end tokens, or the grammar allows nothing more.
     End,
     StopToken(u32),
     StopText(String),
@@ -18,7 +18,8 @@ pub enum Finish {
 pub struct Token {
     pub choice: usize,
     pub id: u32,
-    /// The text that has become certain. Half a character, or what may begin a stop text, comes with a later token.
+    /// The text that has become certain. Half a character, or what may begin a stop text, comes
+    /// with a later token.
     pub text: String,
     pub score: Option<Score>,
     pub finish: Option<Finish>,
@@ -27,7 +28,7 @@ pub struct Token {
 #[derive(Clone, Debug, Default)]
 pub struct Start {
     pub cached_tokens: usize,
-    /// One for each token of the prompt but the first, if they were asked for.
+    /// If scores were asked for, there is one for each token of the prompt but the first.
     pub prompt_scores: Vec<Score>,
     /// How long the request waited for room.
     pub queued: std::time::Duration,
@@ -40,7 +41,7 @@ pub enum Event {
         tiles: usize,
         tokens: usize,
     },
-    /// Comes once, just before the first token.
+    /// This comes once, just before the first token.
     Start(Start),
     Token(Token),
 }
@@ -48,11 +49,12 @@ pub enum Event {
 /// A running request. Dropping it cancels the request.
 pub struct Generation {
     pub(crate) events: UnboundedReceiver<Result<Event, Error>>,
+    /// The number of choices that have not finished.
     pub(crate) unfinished: usize,
 }
 
 impl Generation {
-    /// `None` once every choice has finished, or after an error.
+    /// Returns `None` once every choice has finished, or after an error.
     pub async fn next(&mut self) -> Option<Result<Event, Error>> {
         if self.unfinished == 0 {
             return None;
@@ -86,7 +88,7 @@ impl Choice {
         self.tokens.last()?.finish.as_ref()
     }
 
-    /// Of the tokens that were scored.
+    /// Sums the log-probabilities of the tokens that were scored.
     pub fn logprob(&self) -> f32 {
         self.tokens
             .iter()

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use tapetum_media::Picture;
 use tapetum_models::template::ChatTemplate;
 
+/// A picture in a prompt, with what the request says about its size.
 #[derive(Clone, Debug)]
 pub struct Attached {
     pub picture: Picture,
@@ -36,10 +37,17 @@ pub enum Part {
 }
 
 impl Part {
-    pub(crate) fn as_text(&self) -> Option<&str> {
+    fn as_text(&self) -> Option<&str> {
         match self {
             Self::Text(text) => Some(text),
             Self::Picture(_) => None,
+        }
+    }
+
+    fn as_picture(&self) -> Option<&Attached> {
+        match self {
+            Self::Text(_) => None,
+            Self::Picture(picture) => Some(picture),
         }
     }
 }
@@ -54,7 +62,7 @@ pub enum Content {
 pub struct Message {
     pub role: String,
     pub content: Content,
-    /// Passed to the template as they are, such as `tool_calls`.
+    /// Further fields, such as `tool_calls`, are passed to the template as they are.
     pub fields: Map<String, Value>,
 }
 
@@ -73,19 +81,28 @@ impl Message {
             Content::Parts(parts) => parts.iter().filter_map(Part::as_text).collect(),
         }
     }
+
+    pub(crate) fn pictures(&self) -> impl Iterator<Item = &Attached> {
+        let parts = match &self.content {
+            Content::Text(_) => &[],
+            Content::Parts(parts) => parts.as_slice(),
+        };
+        parts.iter().filter_map(Part::as_picture)
+    }
 }
 
 #[derive(Clone)]
 pub struct Chat {
     pub messages: Vec<Message>,
     pub add_generation_prompt: bool,
-    /// The answer goes on from the last message's text.
+    /// Whether the answer goes on from the last message's text.
     pub continue_final_message: bool,
     /// More variables for the template, such as `tools`.
     pub variables: Map<String, Value>,
-    /// In place of the model's.
+    /// This template is used in place of the model's.
     pub template: Option<Arc<ChatTemplate>>,
-    /// Lets the tokenizer add a BOS token that the template left out. A vision model's processor always does.
+    /// Whether the tokenizer may add a BOS token that the template left out. A vision model's
+    /// processor always does.
     pub add_special_tokens: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Prompts, scheduling, caches, sampling and stop rules. Knows no model family and no HTTP.
+//! The engine builds prompts, schedules and caches their work, samples, and applies stop rules. It
+//! knows no model family and no HTTP.
 //!
 //! Internal to tapetum: nothing here is a stable API.
 

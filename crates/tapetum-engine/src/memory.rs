@@ -4,26 +4,27 @@ use tapetum_kernels::PAGE_TOKENS;
 use tapetum_models::Footprint;
 
 const MIB: usize = 1 << 20;
+/// On the CPU, the KV cache takes at most this much unless the user asks for more.
 const DEFAULT_KV_BYTES: usize = 4096 * MIB;
 /// The context is never lowered below this unless the user says so.
 const SHORTEST_DEFAULT_CONTEXT: usize = 8192;
 const FEATURE_CACHE_BYTES: usize = 512 * MIB;
-/// On a card, the room beyond the cache for features that wait for their prompts.
+/// A card has this much room, beyond the feature cache, for features that wait for their prompts.
 const WAITING_FEATURE_BYTES: usize = 256 * MIB;
 
-/// What this process may still take, in its container if it has one.
+/// Returns the bytes that this process may still take, within its container if it has one.
 pub fn available_bytes() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    // A container's own figure for free memory counts the page cache as used.
-    let in_container = system
-        .cgroup_limits()
-        .map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    system
-        .available_memory()
-        .min(in_container.unwrap_or(u64::MAX)) as usize
+    let mut available = system.available_memory();
+    if let Some(container) = system.cgroup_limits() {
+        // A container's own figure for free memory counts the page cache as used.
+        available = available.min(container.total_memory.saturating_sub(container.rss));
+    }
+    available as usize
 }
 
+/// The memory that there is, and what is asked of it. Sizes are in bytes unless they name tokens.
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {
     /// What the host has free.
@@ -31,199 +32,221 @@ pub struct Demand<'a> {
     /// What each card has for the model, if it runs on cards.
     pub on_card: Option<usize>,
     pub keeps_features_on_card: bool,
-    /// One for each rank.
+    /// There is one footprint for each rank.
     pub footprints: &'a [Footprint],
     /// What requests and their decoded pictures may take of the host's memory.
     pub requests: usize,
+    /// The most tokens in a sequence.
     pub context: usize,
     pub context_may_shrink: bool,
-    /// As where a whole picture is one tile, which has no more tokens than the context.
+    /// Whether a shorter context needs less workspace. It does where a whole picture is one tile,
+    /// which has no more tokens than the context.
     pub workspace_follows_context: bool,
     pub sequences: usize,
     /// The KV cache's size, if it was given.
     pub cache_tokens: Option<usize>,
+    /// The feature cache's size, if it was given.
     pub feature_cache: Option<usize>,
 }
 
+impl Demand<'_> {
+    /// The memory that holds the weights, the workspace and the KV cache.
+    fn device_bytes(&self) -> usize {
+        self.on_card.unwrap_or(self.available)
+    }
+
+    /// Each card has memory of its own, so the fullest one counts. The CPU's ranks share theirs.
+    fn joint_footprint(&self) -> Footprint {
+        let join = match self.on_card {
+            Some(_) => usize::max,
+            None => usize::saturating_add,
+        };
+        let mut joint = Footprint::default();
+        for rank in self.footprints {
+            joint.weights = join(joint.weights, rank.weights);
+            joint.workspace = join(joint.workspace, rank.workspace);
+            joint.page = join(joint.page, rank.page);
+        }
+        joint
+    }
+
+    /// Requests get at most half of `free`. Their worst case is rare, and must not starve the
+    /// caches of a small machine.
+    fn left_after_requests(&self, free: usize) -> usize {
+        free - self.requests.min(free / 2)
+    }
+
+    /// Features that find no room on the card wait on the host, so they get only a part of `free`.
+    fn wanted_feature_store(&self, free: usize) -> usize {
+        if !self.keeps_features_on_card {
+            return 0;
+        }
+        let cache = self.feature_cache.unwrap_or(FEATURE_CACHE_BYTES);
+        cache.saturating_add(WAITING_FEATURE_BYTES).min(free / 8)
+    }
+
+    /// Returns the pages of the KV cache, before they are raised to hold one whole context.
+    fn wanted_pages(&self, free: usize, page_bytes: usize) -> usize {
+        if let Some(tokens) = self.cache_tokens {
+            return tokens / PAGE_TOKENS;
+        }
+        if self.on_card.is_some() {
+            let context_pages = self.context.div_ceil(PAGE_TOKENS);
+            let most_useful = self.sequences.saturating_mul(context_pages);
+            return (free / page_bytes).min(most_useful);
+        }
+        DEFAULT_KV_BYTES.min(self.left_after_requests(free) / 2) / page_bytes
+    }
+
+    /// `left` is what the KV cache leaves of the device's memory.
+    fn feature_cache_bytes(&self, left: usize, feature_store: usize) -> usize {
+        let left_on_host = match self.on_card {
+            Some(_) => self.available,
+            None => left,
+        };
+        let wanted = match self.feature_cache {
+            Some(bytes) => bytes.min(left_on_host),
+            None => FEATURE_CACHE_BYTES.min(self.left_after_requests(left_on_host) / 4),
+        };
+        if feature_store == 0 {
+            return wanted;
+        }
+        let for_waiting = WAITING_FEATURE_BYTES.min(feature_store / 2);
+        wanted.min(feature_store - for_waiting)
+    }
+}
+
+/// The model does not fit. The message gives the plan, and the flags that would help.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct MemoryShort(String);
 
+impl MemoryShort {
+    /// `free` is what the weights and the workspace leave of the device's memory.
+    fn new(demand: &Demand<'_>, plan: &MemoryPlan, free: usize) -> Self {
+        let tokens = free / plan.footprint.page * PAGE_TOKENS;
+        let advice = if tokens == 0 {
+            advice_without_room_for_a_page(demand, plan)
+        } else if tokens < plan.context {
+            format!("set --max-model-len {tokens} or less")
+        } else {
+            format!("set --max-batch-total-tokens {tokens} or less")
+        };
+        let mib = demand.device_bytes() / MIB;
+        Self(if plan.on_card {
+            format!(
+                "{mib} MiB of the card's memory are for the model, which is not enough for {plan}; \
+                 {advice}, or raise --gpu-memory-utilization or --tensor-parallel-size"
+            )
+        } else {
+            format!("{mib} MiB of memory are free, which is not enough for {plan}; {advice}")
+        })
+    }
+}
+
+fn advice_without_room_for_a_page(demand: &Demand<'_>, plan: &MemoryPlan) -> String {
+    let mut advice = String::new();
+    let weights_fit = plan.footprint.weights < demand.device_bytes();
+    if weights_fit && demand.workspace_follows_context {
+        advice += "lower --max-model-len, which bounds the workspace, or ";
+    }
+    advice += "use a smaller model";
+    let is_quantized = demand.footprints.iter().any(|rank| rank.quantized[1] > 0);
+    if !is_quantized {
+        advice += ", or --quantization int8 or int4";
+    }
+    advice
+}
+
 #[derive(Clone, Copy)]
 pub struct MemoryPlan {
+    /// The most tokens in a sequence.
     pub context: usize,
-    /// Of the fullest card, or of all the CPU's ranks together.
+    /// This is the footprint of the fullest card, or of all the CPU's ranks together.
     footprint: Footprint,
     on_card: bool,
+    /// The number of pages in the KV cache.
     pub pages: usize,
+    /// The bytes of the feature cache.
     pub feature_cache: usize,
-    /// Of the card's memory, for the features in that cache and those in use.
+    /// The bytes of the card's memory for the features in that cache and for those in use.
     pub feature_store: usize,
+    /// The bytes for requests and their decoded pictures.
     requests: usize,
 }
 
 impl MemoryPlan {
     pub fn new(demand: Demand<'_>) -> Result<Self, MemoryShort> {
-        let Demand {
-            available,
-            on_card,
-            footprints,
-            requests,
-            context,
-            sequences,
-            cache_tokens,
-            ..
-        } = demand;
-        let join = |part: fn(&Footprint) -> usize| {
-            footprints.iter().map(part).fold(
-                0,
-                if on_card.is_some() {
-                    usize::max
-                } else {
-                    usize::saturating_add
-                },
-            )
-        };
-        let (weights, workspace, page) = (
-            join(|rank| rank.weights),
-            join(|rank| rank.workspace),
-            join(|rank| rank.page),
-        );
-        let room = on_card.unwrap_or(available);
-        let free = room.saturating_sub(weights + workspace);
-        // The worst of requests is rare, and must not starve the caches of a small machine.
-        let after_requests = |free: usize| free - requests.min(free / 2);
-        // Features that find no room on the card wait on the host, so they get only a part of it, and give way to a context.
-        let mut feature_store = 0;
-        if demand.keeps_features_on_card {
-            let wanted = demand
-                .feature_cache
-                .unwrap_or(FEATURE_CACHE_BYTES)
-                .saturating_add(WAITING_FEATURE_BYTES);
-            feature_store = wanted.min(free / 8);
+        let footprint = demand.joint_footprint();
+        let model_bytes = footprint.weights + footprint.workspace;
+        let free = demand.device_bytes().saturating_sub(model_bytes);
+
+        let wanted_store = demand.wanted_feature_store(free);
+        let wanted_pages = demand.wanted_pages(free - wanted_store, footprint.page);
+        let mut context = demand.context;
+        if demand.context_may_shrink {
+            let cache_tokens = wanted_pages * PAGE_TOKENS;
+            context = context.min(cache_tokens.max(SHORTEST_DEFAULT_CONTEXT));
         }
-        let default_pages = match on_card {
-            Some(_) => ((free - feature_store) / page)
-                .min(sequences.saturating_mul(context.div_ceil(PAGE_TOKENS))),
-            None => DEFAULT_KV_BYTES.min(after_requests(free) / 2) / page,
-        };
-        let pages = cache_tokens.map_or(default_pages, |tokens| tokens / PAGE_TOKENS);
-        let context = if demand.context_may_shrink {
-            context.min((pages * PAGE_TOKENS).max(SHORTEST_DEFAULT_CONTEXT))
-        } else {
-            context
-        };
-        let pages = pages.max(context.div_ceil(PAGE_TOKENS));
-        let left = free.checked_sub(pages.saturating_mul(page));
-        let left_on_host = if on_card.is_some() {
-            available
-        } else {
-            left.unwrap_or(0)
-        };
-        let for_features = after_requests(left_on_host);
-        let mut feature_cache = demand
-            .feature_cache
-            .map_or(FEATURE_CACHE_BYTES.min(for_features / 4), |bytes| {
-                bytes.min(left_on_host)
-            });
-        let feature_store = feature_store.min(left.unwrap_or(0));
-        if feature_store > 0 {
-            feature_cache =
-                feature_cache.min(feature_store - WAITING_FEATURE_BYTES.min(feature_store / 2));
-        }
+        let pages = wanted_pages.max(context.div_ceil(PAGE_TOKENS));
+        let kv_bytes = pages.saturating_mul(footprint.page);
+
+        // Features give way to the pages that one whole context needs.
+        let left = free.saturating_sub(kv_bytes);
+        let feature_store = wanted_store.min(left);
         let plan = Self {
             context,
-            footprint: Footprint {
-                weights,
-                workspace,
-                page,
-                ..Footprint::default()
-            },
-            on_card: on_card.is_some(),
+            footprint,
+            on_card: demand.on_card.is_some(),
             pages,
-            feature_cache,
+            feature_cache: demand.feature_cache_bytes(left, feature_store),
             feature_store,
-            requests,
+            requests: demand.requests,
         };
-        if left.is_some() {
-            return Ok(plan);
+        if kv_bytes > free {
+            return Err(MemoryShort::new(&demand, &plan, free));
         }
-        let advice = match free / page * PAGE_TOKENS {
-            0 => {
-                let shorter = demand.workspace_follows_context && weights < room;
-                let shorter = if shorter {
-                    "lower --max-model-len, which bounds the workspace, or "
-                } else {
-                    ""
-                };
-                let is_quantized = footprints.iter().any(|rank| rank.quantized[1] > 0);
-                let narrower = if is_quantized {
-                    ""
-                } else {
-                    ", or --quantization int8 or int4"
-                };
-                format!("{shorter}use a smaller model{narrower}")
-            }
-            tokens if tokens < context => format!("set --max-model-len {tokens} or less"),
-            tokens => format!("set --max-batch-total-tokens {tokens} or less"),
-        };
-        let (place, more) = match on_card {
-            Some(_) => (
-                "the card's memory are for the model",
-                ", or raise --gpu-memory-utilization or --tensor-parallel-size",
-            ),
-            None => ("memory are free", ""),
-        };
-        Err(MemoryShort(format!(
-            "{} MiB of {place}, which is not enough for {plan}; {advice}{more}",
-            room / MIB
-        )))
+        Ok(plan)
     }
 
-    /// Of the host's memory. Requests are left out, since all of a server's models share them.
+    fn kv_bytes(&self) -> usize {
+        self.pages.saturating_mul(self.footprint.page)
+    }
+
+    /// Returns what the model takes of the host's memory. Requests are left out, since all of a
+    /// server's models share the memory for those.
     pub fn host_bytes(&self) -> usize {
-        let Footprint {
-            weights,
-            workspace,
-            page,
-            ..
-        } = self.footprint;
-        self.feature_cache
-            + if self.on_card {
-                0
-            } else {
-                weights + workspace + self.pages * page
-            }
+        if self.on_card {
+            return self.feature_cache;
+        }
+        self.footprint.weights + self.footprint.workspace + self.kv_bytes() + self.feature_cache
     }
 }
 
 impl std::fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Footprint {
-            weights,
-            workspace,
-            page,
-            ..
-        } = self.footprint;
-        let sizes = [
-            weights,
-            workspace,
-            self.pages.saturating_mul(page),
-            self.feature_cache,
-            self.requests,
-        ];
-        let [weights, workspace, cache, features, requests] =
-            sizes.map(|bytes| bytes.div_ceil(MIB));
-        let tokens = self.pages * PAGE_TOKENS;
-        let then = match (self.on_card, self.feature_store.div_ceil(MIB)) {
-            (false, _) => ",".to_owned(),
-            (true, 0) => " on each card; on the host,".to_owned(),
-            (true, store) => format!(", features {store} MiB on the card; on the host,"),
-        };
+        let mib = |bytes: usize| bytes.div_ceil(MIB);
         write!(
             f,
-            "weights {weights} MiB, workspace {workspace} MiB, KV cache {cache} MiB ({tokens} tokens){then} feature cache \
-             {features} MiB, requests and pixels {requests} MiB"
+            "weights {} MiB, workspace {} MiB, KV cache {} MiB ({} tokens)",
+            mib(self.footprint.weights),
+            mib(self.footprint.workspace),
+            mib(self.kv_bytes()),
+            self.pages * PAGE_TOKENS,
+        )?;
+        if !self.on_card {
+            write!(f, ",")?;
+        } else if self.feature_store == 0 {
+            write!(f, " on each card; on the host,")?;
+        } else {
+            let store = mib(self.feature_store);
+            write!(f, ", features {store} MiB on the card; on the host,")?;
+        }
+        write!(
+            f,
+            " feature cache {} MiB, requests and pixels {} MiB",
+            mib(self.feature_cache),
+            mib(self.requests),
         )
     }
 }

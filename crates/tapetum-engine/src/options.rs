@@ -6,27 +6,30 @@ use crate::prompt::PromptLimits;
 
 #[derive(Clone, Debug)]
 pub struct EngineOptions {
-    /// Unset, it follows the weights.
+    /// By default, the data type follows that of the weights.
     pub dtype: Option<DType>,
-    /// The checkpoint's own method, or what to make of an ordinary one.
+    /// This names the checkpoint's own quantization, or one to apply to its weights as they load.
     pub quantization: Option<String>,
-    /// Tokens of a prompt and its answer together. Unset, it is the model's own, or as many as the KV cache holds.
+    /// The most tokens in a prompt and its answer together. By default, it is the model's own, or
+    /// as many as the KV cache holds.
     pub context: Option<usize>,
     pub limits: PromptLimits,
-    /// Bytes that the model may take, if that is less than what is free.
+    /// The bytes that the model may take, if that is less than what is free.
     pub memory: Option<usize>,
-    /// Of each card's whole memory.
+    /// The share of each card's whole memory that may be used.
     pub gpu_memory_share: f64,
-    /// What the bodies of waiting requests may take.
+    /// The bytes that the bodies of waiting requests may take.
     pub request_bytes: usize,
+    /// The most tokens in one step. By default, it suits the device.
     pub step_tokens: Option<usize>,
+    /// The most sequences that run at once.
     pub sequences: usize,
-    /// The KV cache's size.
+    /// The KV cache's size. By default, it follows from the free memory.
     pub cache_tokens: Option<usize>,
     pub feature_cache_bytes: Option<usize>,
-    /// Turns on both the prefix cache and the feature cache.
+    /// Whether the prefix cache and the feature cache are on.
     pub caching: bool,
-    /// Unset, it is on wherever speculative tokens cannot change an answer.
+    /// By default, speculation is on wherever speculative tokens cannot change an answer.
     pub speculation: Option<bool>,
 }
 

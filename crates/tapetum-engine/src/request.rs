@@ -7,11 +7,12 @@ use tapetum_models::GenerationDefaults;
 use crate::grammar::Grammar;
 use crate::prompt::Prompt;
 
-/// How a token is drawn. The steps apply in the order of the fields, which is that of `transformers`.
+/// How a token is drawn. The steps apply in the order of the fields, which is that of
+/// `transformers`.
 #[derive(Clone, Debug)]
 pub struct Sampling {
     pub logit_bias: Vec<(u32, f32)>,
-    /// Applies to tokens of the prompt and of the answer.
+    /// This applies to tokens of the prompt and of the answer.
     pub repetition_penalty: f32,
     /// These two apply to tokens of the answer.
     pub presence_penalty: f32,
@@ -19,9 +20,9 @@ pub struct Sampling {
     pub allowed_tokens: Option<Vec<u32>>,
     /// Token sequences that the answer never completes.
     pub banned_sequences: Vec<Vec<u32>>,
-    /// 0 is greedy.
+    /// A temperature of 0 means greedy decoding.
     pub temperature: f32,
-    /// 0 is off.
+    /// A value of 0 turns the filter off.
     pub top_k: usize,
     pub top_p: f32,
     pub min_p: f32,
@@ -31,7 +32,7 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    /// With a random seed.
+    /// Takes the model's defaults, and a random seed.
     pub fn new(defaults: &GenerationDefaults) -> Self {
         Self {
             logit_bias: Vec::new(),
@@ -53,7 +54,7 @@ impl Sampling {
 /// When an answer ends, and what its text shows.
 #[derive(Clone, Debug, Default)]
 pub struct Stopping {
-    /// The end of the context applies too.
+    /// An answer also ends when the context is full.
     pub max_tokens: Option<usize>,
     pub min_tokens: usize,
     pub ignore_end_tokens: bool,
@@ -62,22 +63,25 @@ pub struct Stopping {
     /// Whether what stopped the answer stays in its text.
     pub keep_stop_text: bool,
     pub keep_stop_token: bool,
-    /// Unset, special tokens are left out but for those that the model writes as content, such as markup.
+    /// By default, special tokens are left out, except those that the model writes as content, such
+    /// as markup.
     pub skip_special_tokens: Option<bool>,
 }
 
-/// Which log-probabilities to report. A number says how many of the likeliest tokens to give beside the actual one.
+/// Which log-probabilities to report. A number says how many of the likeliest tokens to give beside
+/// the actual one.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Scoring {
     pub answer: Option<usize>,
     pub prompt: Option<usize>,
-    /// The answer's are those that tokens were drawn from, after penalties, temperature and filters.
+    /// Whether the answer's log-probabilities are those that its tokens were drawn from, after
+    /// penalties, temperature and filters.
     pub processed: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Beams {
-    /// At least the request's number of choices.
+    /// The width is at least the request's number of choices.
     pub width: usize,
     /// An answer's score is its log-probability over its length to this power.
     pub length_penalty: f32,
@@ -88,14 +92,15 @@ pub struct Request {
     pub sampling: Sampling,
     pub stopping: Stopping,
     pub scoring: Scoring,
-    /// Answers to generate. They share the prompt's pages.
+    /// The number of answers to generate. They share the prompt's pages.
     pub choices: usize,
     /// Requests share cached work only if this is equal.
     pub cache_salt: String,
     pub grammar: Option<Grammar>,
-    /// Searches for the likeliest answers instead of drawing tokens.
+    /// If this is set, the engine searches for the likeliest answers instead of drawing tokens.
     pub beams: Option<Beams>,
-    /// Dropped when the engine is done with the request, whether or not its events have been read.
+    /// This is dropped when the engine is done with the request, whether or not its events have
+    /// been read.
     pub lease: Option<Arc<dyn Send + Sync>>,
 }
 

@@ -1,61 +1,61 @@
-//! Speculation by prompt lookup: where the last few tokens have been seen before, it guesses that what followed then
-//! follows now.
+//! Speculation by prompt lookup: where the last few tokens have been seen before, it guesses that
+//! what followed then follows now.
 //!
-//! It only saves steps. Each token is still drawn from its own logits, so it never changes an answer.
+//! It only saves steps. Each token is still drawn from its own logits, so it never changes an
+//! answer.
 
-/// A shorter match is too often chance.
+/// A shorter match than this is too often chance.
 const SHORTEST_MATCH: usize = 3;
 const LONGEST_MATCH: usize = 8;
 const MAX_SPECULATIVE_TOKENS: usize = 7;
-/// How far back a match is sought, which bounds the time taken on each token.
-const REACH: usize = 16 * 1024;
+/// A match is sought only this many tokens back, which bounds the time taken for each token.
+const SEARCH_WINDOW: usize = 16 * 1024;
 
 #[derive(Clone, Default)]
 pub struct PromptLookup {
+    /// The speculative tokens for the next step.
     pub tokens: Vec<u32>,
-    /// Grows while guesses are accepted. At zero, guesses are checked against the answer but not computed.
+    /// How many tokens to propose. It grows while they are accepted.
     length: usize,
-    guess: Option<u32>,
+    /// The first token that would be proposed. It is kept even when `length` is zero, so that
+    /// speculation can start again when a guess that cost nothing turns out right.
+    first_guess: Option<u32>,
 }
 
 impl PromptLookup {
-    /// `history` has just gained the last `gained` tokens. It will propose at most `room`.
+    /// Proposes at most `room` tokens, after a step that added the last `gained` ones to `history`.
     pub fn update(&mut self, history: &[u32], gained: usize, room: usize) {
-        let all_right = self.guess.is_some()
-            && self.guess == history.get(history.len() - gained).copied()
-            && gained > self.tokens.len();
-        self.length = if all_right {
+        let first_gained = history[history.len() - gained];
+        let accepted_all = self.first_guess == Some(first_gained) && gained > self.tokens.len();
+        self.length = if accepted_all {
             (2 * self.length + 1).min(MAX_SPECULATIVE_TOKENS)
         } else {
             gained - 1
         };
-        let following = continuation(&history[history.len().saturating_sub(REACH)..]);
-        self.guess = following.first().copied();
-        self.tokens = following
-            .iter()
-            .cycle()
-            .take(self.length.min(room))
-            .copied()
-            .collect();
+        let window = &history[history.len().saturating_sub(SEARCH_WINDOW)..];
+        let following = continuation(window);
+        self.first_guess = following.first().copied();
+        // The continuation runs up to the end of the history, after which the same match recurs.
+        let repeated = following.iter().copied().cycle();
+        self.tokens = repeated.take(self.length.min(room)).collect();
     }
 }
 
-/// What came after the longest, and then the latest, earlier occurrence of the end of `history`.
+/// Returns what came after an earlier occurrence of the end of `history`. It takes the longest
+/// match, and the latest of those that are equally long.
 fn continuation(history: &[u32]) -> &[u32] {
-    let matched = |end: usize| {
-        history[..end]
-            .iter()
-            .rev()
-            .zip(history.iter().rev())
+    let match_length = |end: usize| {
+        let pairs = history[..end].iter().rev().zip(history.iter().rev());
+        pairs
             .take(LONGEST_MATCH)
             .take_while(|(a, b)| a == b)
             .count()
     };
-    let best = (SHORTEST_MATCH..history.len())
-        .map(|end| (matched(end), end))
-        .max();
-    best.filter(|&(length, _)| length >= SHORTEST_MATCH)
-        .map_or(&[], |(_, end)| &history[end..])
+    let matches = (SHORTEST_MATCH..history.len()).map(|end| (match_length(end), end));
+    match matches.max() {
+        Some((length, end)) if length >= SHORTEST_MATCH => &history[end..],
+        _ => &[],
+    }
 }
 
 #[cfg(test)]
@@ -64,8 +64,8 @@ mod tests {
 
     #[test]
     fn proposals_grow_while_the_answer_copies_and_end_when_it_stops() {
-        let (mut history, mut lookup): (Vec<u32>, _) =
-            ((0..40).chain(0..3).collect(), PromptLookup::default());
+        let mut history: Vec<u32> = (0..40).chain(0..3).collect();
+        let mut lookup = PromptLookup::default();
         let mut after = |tokens: &[u32]| {
             history.extend(tokens);
             lookup.update(&history, tokens.len(), 100);

@@ -4,28 +4,28 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use tapetum_kernels::self_test::{self, Depth};
-use tapetum_kernels::{Backend, Capabilities, Device, KEPT_DRAWS, Pending};
-use tapetum_models::{Attachment, Capacity, Footprint, Model, ModelSpec, Needs, Weights};
+use tapetum_kernels::{Backend, Capabilities, Device, KEPT_DRAWS};
+use tapetum_models::{Attachment, Capacity, Decoder, Footprint, Model, ModelSpec, Needs, Weights};
 
-use crate::memory::{self, Demand, MemoryPlan};
+use crate::memory::{self, Demand, MemoryPlan, MemoryShort};
 use crate::options::EngineOptions;
-use crate::pictures::{self, PictureLimits, PictureQueue};
+use crate::pictures::{PictureLimits, PictureQueue, reserved_pixel_bytes};
 use crate::runner::ModelRunner;
 use crate::scheduler::Budget;
 use crate::step::Policy;
 
-/// How much work suits one step, in tokens' worth.
+/// How much work suits one step. Work is counted in the cost of one token of prefill.
 #[derive(Clone, Copy)]
-struct Pace {
+struct StepSize {
     /// What a step spends on prefill while other sequences decode.
     prefill_tokens: usize,
-    /// What it spends on pictures.
+    /// What a step spends on pictures.
     vision_tokens: usize,
-    /// The default ceiling on its rows.
+    /// The default ceiling on a step's tokens.
     step_tokens: usize,
 }
 
-impl Pace {
+impl StepSize {
     /// A device that works on its own needs much work to stay busy, and does it fast.
     fn of(capabilities: Capabilities) -> Self {
         if capabilities.is_asynchronous {
@@ -69,7 +69,7 @@ fn longest_indivisible_span(spec: &ModelSpec) -> usize {
     }
 }
 
-/// What the model may still take of each rank that has memory of its own.
+/// Returns the bytes that the model may still take on each card. The CPU's ranks give no entry.
 fn free_on_cards(ranks: &[Arc<dyn Backend>], options: &EngineOptions) -> Result<Vec<usize>> {
     let cards = ranks.iter().filter_map(|rank| rank.accelerator());
     cards
@@ -86,70 +86,70 @@ fn load_within_memory(
     mut footprints: Vec<Footprint>,
     options: &EngineOptions,
 ) -> Result<(Model, MemoryPlan)> {
-    let has_vision = spec.vision().is_some();
     let free_before = free_on_cards(ranks, options)?;
-    let pixel_bytes = if has_vision {
-        pictures::most_bytes(options.limits.picture_pixels)
-    } else {
-        0
+    let mut demand = demand_without_model(spec, &free_before, capacity, options);
+    if plan(demand, &footprints).is_err() {
+        // A second dry run tells the error message whether a shorter context would help.
+        let shortest = Capacity {
+            context: 2,
+            ..capacity
+        };
+        let least = weights.dry_run(ranks, shortest)?;
+        demand.workspace_follows_context = least.footprints[0].workspace < footprints[0].workspace;
+        plan(demand, &footprints)?;
+    }
+
+    let model = weights.load(ranks, capacity)?;
+    // A card rounds allocations up, and act-order's groups are padded, so a dry run may count too
+    // little. The caches are therefore planned again, from what the weights have really taken.
+    let free_after = free_on_cards(ranks, options)?;
+    for ((footprint, before), after) in footprints.iter_mut().zip(free_before).zip(free_after) {
+        let taken = before.saturating_sub(after);
+        let taken_by_weights = taken.saturating_sub(footprint.workspace);
+        footprint.weights = footprint.weights.max(taken_by_weights);
+    }
+    Ok((model, plan(demand, &footprints)?))
+}
+
+fn plan(demand: Demand<'_>, footprints: &[Footprint]) -> Result<MemoryPlan, MemoryShort> {
+    MemoryPlan::new(Demand {
+        footprints,
+        ..demand
+    })
+}
+
+/// Gathers all that a memory plan depends on, except for the model's footprints.
+fn demand_without_model(
+    spec: &ModelSpec,
+    free_on_cards: &[usize],
+    capacity: Capacity,
+    options: &EngineOptions,
+) -> Demand<'static> {
+    let has_vision = spec.vision().is_some();
+    let mut requests = options.request_bytes;
+    if has_vision {
+        requests = requests.saturating_add(reserved_pixel_bytes(options.limits.picture_pixels));
+    }
+    let feature_cache = match options.feature_cache_bytes {
+        None if !options.caching => Some(0),
+        given => given,
     };
-    let mut demand = Demand {
-        available: options
-            .memory
-            .unwrap_or(usize::MAX)
-            .min(memory::available_bytes()),
-        on_card: free_before.iter().copied().min(),
-        // With several cards, each reads features that any other may have made, so those go through the host.
-        keeps_features_on_card: free_before.len() == 1 && has_vision,
+    let allowed = options.memory.unwrap_or(usize::MAX);
+    Demand {
+        available: allowed.min(memory::available_bytes()),
+        on_card: free_on_cards.iter().copied().min(),
+        // With several cards, each reads features that any other may have made, so the features go
+        // through the host.
+        keeps_features_on_card: free_on_cards.len() == 1 && has_vision,
         footprints: &[],
-        requests: options.request_bytes.saturating_add(pixel_bytes),
+        requests,
         context: capacity.context,
         context_may_shrink: options.context.is_none(),
         workspace_follows_context: false,
         sequences: options.sequences,
         cache_tokens: options.cache_tokens,
-        feature_cache: options
-            .feature_cache_bytes
-            .or((!options.caching).then_some(0)),
-    };
-    if MemoryPlan::new(Demand {
-        footprints: &footprints,
-        ..demand
-    })
-    .is_err()
-    {
-        // Only the refusal's advice is worth a second dry run.
-        let shortest = weights.dry_run(
-            ranks,
-            Capacity {
-                context: 2,
-                ..capacity
-            },
-        )?;
-        demand.workspace_follows_context =
-            shortest.footprints[0].workspace < footprints[0].workspace;
-        MemoryPlan::new(Demand {
-            footprints: &footprints,
-            ..demand
-        })?;
+        feature_cache,
     }
-
-    let model = weights.load(ranks, capacity)?;
-    // A card rounds allocations up, and act-order's groups are padded, so a dry run may count too little.
-    let free_after = free_on_cards(ranks, options)?;
-    for ((footprint, before), after) in footprints.iter_mut().zip(free_before).zip(free_after) {
-        let taken = before.saturating_sub(after);
-        footprint.weights = footprint
-            .weights
-            .max(taken.saturating_sub(footprint.workspace));
-    }
-    Ok((
-        model,
-        MemoryPlan::new(Demand {
-            footprints: &footprints,
-            ..demand
-        })?,
-    ))
 }
 
 fn log_start(
@@ -176,9 +176,53 @@ fn log_start(
         ranks[0].describe()
     );
     tracing::info!("memory, at most: {memory}");
+    if !ranks[0].capabilities().is_batch_invariant {
+        tracing::info!(
+            "on a GPU, the last bits of a request's logits depend on what shares its batch"
+        );
+    }
 }
 
-/// `wake` is called from another thread whenever a picture's pixels are ready.
+/// Returns the most tokens in a step, apart from an indivisible span.
+fn step_tokens(size: StepSize, options: &EngineOptions) -> usize {
+    // The cost budget keeps a step below this, so a higher ceiling would only reserve memory.
+    let most_useful = options.sequences + 8 * size.prefill_tokens;
+    let wanted = options.step_tokens.unwrap_or(size.step_tokens);
+    wanted.min(most_useful)
+}
+
+fn choose_policy(
+    decoder: &Decoder,
+    ranks: &[Arc<dyn Backend>],
+    pages: usize,
+    options: &EngineOptions,
+) -> Policy {
+    let capabilities = ranks[0].capabilities();
+    let size = StepSize::of(capabilities);
+    let (token_cost, context_cost) = decoder.token_cost();
+    let speculation = options
+        .speculation
+        .unwrap_or(capabilities.is_batch_invariant);
+    Policy {
+        budget: Budget {
+            pages,
+            sequences: options.sequences,
+            step_tokens: step_tokens(size, options),
+            step_cost: size.prefill_tokens * token_cost,
+            token_cost,
+            context_cost,
+            memory_bound_rows: capabilities.memory_bound_rows,
+        },
+        prefix_caching: options.caching,
+        speculation,
+        is_asynchronous: capabilities.is_asynchronous,
+        // A step that runs ahead reads the last draws on the device, and only the first rank has
+        // them.
+        runs_ahead: ranks.len() == 1 && !speculation && options.sequences <= KEPT_DRAWS,
+    }
+}
+
+/// Loads the model. `wake` is called from another thread whenever a picture's pixels are ready.
 pub fn start(
     spec: &ModelSpec,
     device: &Device,
@@ -187,21 +231,11 @@ pub fn start(
 ) -> Result<Started> {
     let context = choose_context(spec, options);
     let weights = Weights::open(spec, options.quantization.as_deref())?;
-    let ranks = device.backends(
-        options
-            .dtype
-            .unwrap_or(device.preferred_dtype(weights.stored_dtype())),
-    )?;
-    let capabilities = ranks[0].capabilities();
-    let pace = Pace::of(capabilities);
-    // The cost budget keeps a step below this, so a higher ceiling would only reserve memory.
-    let most_useful_tokens = options.sequences + 8 * pace.prefill_tokens;
-    let step_tokens = options
-        .step_tokens
-        .unwrap_or(pace.step_tokens)
-        .min(most_useful_tokens);
+    let preferred_dtype = device.preferred_dtype(weights.stored_dtype());
+    let ranks = device.backends(options.dtype.unwrap_or(preferred_dtype))?;
+    let step_size = StepSize::of(ranks[0].capabilities());
     let capacity = Capacity {
-        step_tokens: step_tokens + longest_indivisible_span(spec),
+        step_tokens: step_tokens(step_size, options) + longest_indivisible_span(spec),
         context,
         sequences: options.sequences,
     };
@@ -210,45 +244,20 @@ pub fn start(
     for (operation, outcome) in self_test::run(&ranks, Depth::Quick, &heads) {
         outcome.map_err(|problem| anyhow!("the self-test of {operation} failed: {problem}"))?;
     }
-    let (
-        Model {
-            mut decoder,
-            encoders,
-        },
-        memory,
-    ) = load_within_memory(spec, &weights, &ranks, capacity, footprints, options)?;
+    let (model, memory) =
+        load_within_memory(spec, &weights, &ranks, capacity, footprints, options)?;
     drop(weights);
+
+    let mut decoder = model.decoder;
     let store = decoder.reserve_features(memory.feature_store)?;
     decoder.reserve_cache(memory.pages)?;
-    // The server is ready only once the graphs are.
-    decoder.progress().into_iter().for_each(Pending::wait);
-    log_start(spec, &ranks, &memory, options);
-    if !capabilities.is_batch_invariant {
-        tracing::info!(
-            "on a GPU, the last bits of a request's logits depend on what shares its batch"
-        );
+    // A card captures its graphs now, and the server is ready only once it has.
+    for queued_work in decoder.progress() {
+        queued_work.wait();
     }
+    log_start(spec, &ranks, &memory, options);
 
-    let (token_cost, context_cost) = decoder.token_cost();
-    let speculation = options
-        .speculation
-        .unwrap_or(capabilities.is_batch_invariant);
-    let policy = Policy {
-        budget: Budget {
-            pages: memory.pages,
-            sequences: options.sequences,
-            step_tokens,
-            step_cost: pace.prefill_tokens * token_cost,
-            token_cost,
-            context_cost,
-            memory_bound_rows: capabilities.memory_bound_rows,
-        },
-        prefix_caching: options.caching,
-        speculation,
-        is_asynchronous: capabilities.is_asynchronous,
-        // Only the first rank has the draws.
-        runs_ahead: ranks.len() == 1 && !speculation && options.sequences <= KEPT_DRAWS,
-    };
+    let policy = choose_policy(&decoder, &ranks, memory.pages, options);
     let limits = PictureLimits {
         cache_bytes: if options.caching {
             memory.feature_cache
@@ -256,9 +265,9 @@ pub fn start(
             0
         },
         max_pixels: options.limits.picture_pixels,
-        step_cost: pace.vision_tokens * token_cost,
+        step_cost: step_size.vision_tokens * policy.budget.token_cost,
     };
-    let pictures = PictureQueue::new(encoders, store, limits, wake);
+    let pictures = PictureQueue::new(model.encoders, store, limits, wake);
     Ok(Started {
         runner: ModelRunner::new(decoder, pictures),
         policy,

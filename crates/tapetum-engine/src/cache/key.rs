@@ -13,7 +13,9 @@ impl Hasher for KeyHasher {
 
     /// Keys use the whole hash, but the trait asks for a part of it too.
     fn finish(&self) -> u64 {
-        u64::from_le_bytes(self.0.finalize().as_bytes().as_chunks().0[0])
+        let hash = self.0.finalize();
+        let (words, _) = hash.as_bytes().as_chunks();
+        u64::from_le_bytes(words[0])
     }
 }
 

@@ -1,4 +1,4 @@
-//! What names cached work. A key covers everything that decides the value that it names.
+//! The keys that name cached work. A key covers everything that decides the value that it names.
 
 mod key;
 mod page_keys;

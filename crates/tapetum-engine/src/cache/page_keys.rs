@@ -8,21 +8,25 @@ use tapetum_kernels::PAGE_TOKENS;
 use super::key::key;
 use crate::prompt::Prompt;
 
+pub struct PictureKey {
+    /// The tokens whose keys and values depend directly on the picture.
+    tokens: Range<usize>,
+    /// The key of its bytes and its layout.
+    pub key: Hash,
+}
+
 /// What the keys of all of a request's sequences are made from.
 pub struct RequestKeys {
     pub salt: Hash,
-    /// For each picture, the tokens that depend on it, and the key of its bytes and its layout.
-    pub pictures: Vec<(Range<usize>, Hash)>,
+    pub pictures: Vec<PictureKey>,
 }
 
 impl RequestKeys {
     pub fn new(cache_salt: &str, prompt: &Prompt) -> Self {
         let salt = blake3::hash(cache_salt.as_bytes());
-        let pictures = prompt.pictures.iter().map(|placed| {
-            (
-                placed.reach(),
-                key(salt, (placed.picture.hash(), &placed.layout)),
-            )
+        let pictures = prompt.pictures.iter().map(|placed| PictureKey {
+            tokens: placed.dependent_tokens(),
+            key: key(salt, (placed.picture.hash(), &placed.layout)),
         });
         Self {
             salt,
@@ -31,7 +35,7 @@ impl RequestKeys {
     }
 }
 
-/// One for each of a sequence's full pages.
+/// The keys of a sequence's full pages, in order.
 #[derive(Clone, Default)]
 pub struct PageKeys(Vec<Hash>);
 
@@ -42,23 +46,22 @@ impl PageKeys {
 
     /// Adds the keys of pages that have become full.
     ///
-    /// A key covers the key before it, the page's tokens, their set of rotary frequencies, and each picture that reaches
-    /// into the page, with its place.
+    /// A key covers the key before it, the page's tokens, their set of rotary frequencies, and each
+    /// picture that reaches into the page, with its place.
     pub fn extend(&mut self, request: &RequestKeys, tokens: &[u32], frequency_set: usize) {
         for page in self.0.len()..tokens.len() / PAGE_TOKENS {
             let start = page * PAGE_TOKENS;
             let end = start + PAGE_TOKENS;
-            let pictures: Vec<_> = request
-                .pictures
-                .iter()
-                .filter(|(reach, _)| reach.start < end && start < reach.end)
-                .map(|(reach, key)| (reach.start..reach.end.min(end), key))
-                .collect();
+            let mut pictures = Vec::new();
+            for picture in &request.pictures {
+                if picture.tokens.start < end && start < picture.tokens.end {
+                    let tokens_so_far = picture.tokens.start..picture.tokens.end.min(end);
+                    pictures.push((tokens_so_far, picture.key));
+                }
+            }
             let previous = self.0.last().copied().unwrap_or(request.salt);
-            self.0.push(key(
-                previous,
-                (&tokens[start..end], pictures, frequency_set),
-            ));
+            let contents = (&tokens[start..end], pictures, frequency_set);
+            self.0.push(key(previous, contents));
         }
     }
 }

@@ -1,78 +1,103 @@
-//! GBNF, the notation of llama.cpp that vLLM also takes, rewritten as the Lark that `llguidance` reads.
+//! Translates GBNF, the notation of llama.cpp that vLLM also takes, into the Lark that `llguidance`
+//! reads.
 
 use std::iter::Peekable;
 use std::str::Chars;
 
-fn is_name(character: char) -> bool {
-    character.is_ascii_alphanumeric() || character == '-' || character == '_'
-}
+type Characters<'a> = Peekable<Chars<'a>>;
 
-/// `None` if the text has no `root ::=` rule. Mistakes are passed on, for the Lark parser to report.
+/// Returns `None` if the text has no `root ::=` rule. Mistakes are passed on, for the Lark parser
+/// to report.
 pub fn to_lark(text: &str) -> Option<String> {
-    text.lines().find(|line| {
-        line.split_once("::=")
-            .is_some_and(|(name, _)| name.trim() == "root")
-    })?;
-    let (mut characters, mut words) = (text.chars().peekable(), Vec::<String>::new());
+    if !text.lines().any(is_root_rule) {
+        return None;
+    }
+    let characters = &mut text.chars().peekable();
+    let mut words: Vec<String> = Vec::new();
     while let Some(character) = characters.next() {
-        match character {
-            '#' => while characters.next_if(|&next| next != '\n').is_some() {},
-            '"' => words.push(format!("\"{}\"", quoted(&mut characters, '"'))),
-            '[' => words.push(format!("/[{}]/", quoted(&mut characters, ']'))),
-            '{' => words.push(format!(
-                "{{{}}}",
-                characters
-                    .by_ref()
-                    .take_while(|&next| next != '}')
-                    .collect::<String>()
-            )),
-            '.' => words.push("/(?s:.)/".to_owned()),
-            // A rule may span lines in GBNF, so only its name starts a new one.
-            ':' if characters
-                .next_if_eq(&':')
-                .and(characters.next_if_eq(&'='))
-                .is_some() =>
-            {
-                let name = words.pop()?;
-                words.push(format!("\n{name}:"));
+        let word = match character {
+            '#' => {
+                skip_comment(characters);
+                continue;
             }
-            _ if is_name(character) => {
-                let name: String = std::iter::successors(Some(character), |_| {
-                    characters.next_if(|&next| is_name(next))
-                })
-                .collect();
-                // Lark takes capitals for terminals, and reserves `start`.
-                let spell = |c: char| {
-                    if c.is_ascii_uppercase() {
-                        format!("_{}", c.to_ascii_lowercase())
-                    } else {
-                        c.to_string()
-                    }
-                };
-                words.push(if name == "root" {
-                    "start".to_owned()
-                } else {
-                    format!("r_{}", name.chars().map(spell).collect::<String>())
-                });
+            '"' => format!("\"{}\"", read_quoted(characters, '"')),
+            '[' => format!("/[{}]/", read_quoted(characters, ']')),
+            '{' => {
+                let counts: String = characters.take_while(|&next| next != '}').collect();
+                format!("{{{counts}}}")
             }
-            _ if character.is_whitespace() => {}
-            _ => words.push(character.to_string()),
-        }
+            '.' => "/(?s:.)/".to_owned(),
+            // A rule may span lines in GBNF, so only its name starts a new line.
+            ':' if skip_rest_of_definition_sign(characters) => format!("\n{}:", words.pop()?),
+            _ if is_in_name(character) => lark_name(&read_name(character, characters)),
+            _ if character.is_whitespace() => continue,
+            _ => character.to_string(),
+        };
+        words.push(word);
     }
     Some(words.join(" ").replace(" \n", "\n"))
 }
 
-/// The inside of a string or a character class, up to `end`, with escapes that Lark's strings and patterns read.
-fn quoted(characters: &mut Peekable<Chars<'_>>, end: char) -> String {
+fn is_root_rule(line: &str) -> bool {
+    line.split_once("::=")
+        .is_some_and(|(name, _)| name.trim() == "root")
+}
+
+fn skip_comment(characters: &mut Characters<'_>) {
+    while characters.next_if(|&next| next != '\n').is_some() {}
+}
+
+/// After one colon, this skips the rest of `::=`, and returns whether it was there.
+fn skip_rest_of_definition_sign(characters: &mut Characters<'_>) -> bool {
+    let has_colon = characters.next_if_eq(&':').is_some();
+    let has_equals = characters.next_if_eq(&'=').is_some();
+    has_colon && has_equals
+}
+
+fn is_in_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || character == '-' || character == '_'
+}
+
+fn read_name(first: char, characters: &mut Characters<'_>) -> String {
+    let mut name = String::from(first);
+    while let Some(next) = characters.next_if(|&next| is_in_name(next)) {
+        name.push(next);
+    }
+    name
+}
+
+/// Lark takes capitals for terminals and reserves `start`, so names get a prefix and lose their
+/// capitals.
+fn lark_name(name: &str) -> String {
+    if name == "root" {
+        return "start".to_owned();
+    }
+    let mut translated = "r_".to_owned();
+    for character in name.chars() {
+        if character.is_ascii_uppercase() {
+            translated.push('_');
+        }
+        translated.push(character.to_ascii_lowercase());
+    }
+    translated
+}
+
+/// Reads a string or a character class up to `end`, and gives it the escapes of Lark's strings and
+/// patterns.
+fn read_quoted(characters: &mut Characters<'_>, end: char) -> String {
+    let is_class = end == ']';
     let mut inside = String::new();
-    while let Some(character) = characters.next().filter(|&character| character != end) {
-        match (character, end) {
-            ('\\', _) => match characters.next() {
+    while let Some(character) = characters.next()
+        && character != end
+    {
+        match character {
+            '\\' => match characters.next() {
                 Some('x') => inside += "\\u00",
-                Some(literal @ ('[' | ']' | '\'')) if end == '"' => inside.push(literal),
-                escaped => inside.extend(['\\'].into_iter().chain(escaped)),
+                Some(literal @ ('[' | ']' | '\'')) if !is_class => inside.push(literal),
+                Some(escaped) => inside.extend(['\\', escaped]),
+                None => inside.push('\\'),
             },
-            ('/' | '[' | '&' | '~', ']') => inside.extend(['\\', character]),
+            '/' | '[' | '&' | '~' if is_class => inside.extend(['\\', character]),
             _ => inside.push(character),
         }
     }

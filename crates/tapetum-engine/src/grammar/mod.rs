@@ -1,4 +1,5 @@
-//! Structured output. A grammar sees only each token's bytes, so it works the same with every tokenizer.
+//! Structured output. A grammar sees only each token's bytes, so it works the same with every
+//! tokenizer.
 
 mod gbnf;
 mod schema;
@@ -15,7 +16,7 @@ use tapetum_models::ModelSpec;
 use crate::error::Error;
 
 const CACHED_GRAMMARS: usize = 64;
-/// Of a schema, pattern or grammar.
+/// This bounds the text of a schema, a pattern or a grammar.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,7 +24,7 @@ pub enum Constraint {
     JsonSchema(Value),
     Regex(String),
     Choice(Vec<String>),
-    /// In Lark's or GBNF's notation.
+    /// A grammar in Lark's or GBNF's notation.
     Grammar(String),
 }
 
@@ -57,7 +58,7 @@ impl Constraint {
     }
 }
 
-/// The library's messages go on with the whole grammar and its parser's state.
+/// Shortens a message of llguidance's, which goes on with the whole grammar and its parser's state.
 fn invalid(what: &str, error: impl ToString) -> Error {
     let message = error.to_string();
     let summary: Vec<&str> = message
@@ -66,14 +67,16 @@ fn invalid(what: &str, error: impl ToString) -> Error {
         .take_while(|line| !line.starts_with("<state>"))
         .take(4)
         .collect();
-    Error::Invalid(format!(
-        "{what}: {}",
-        summary.join(" ").chars().take(400).collect::<String>()
-    ))
+    let summary: String = summary.join(" ").chars().take(400).collect();
+    Error::Invalid(format!("{what}: {summary}"))
 }
 
 fn refused(error: impl ToString) -> Error {
     invalid("the output format cannot be enforced", error)
+}
+
+fn too_complex(error: impl ToString) -> Error {
+    invalid("the output format is too complex to follow", error)
 }
 
 /// Where an answer has got to in its grammar.
@@ -87,34 +90,29 @@ impl Grammar {
         allowed: &mut Option<Vec<u32>>,
         words: usize,
     ) -> Result<(), Error> {
-        let mask = self
-            .0
-            .compute_mask_or_eos()
-            .map_err(|error| invalid("the output format is too complex to follow", error))?;
+        let mask = self.0.compute_mask_or_eos().map_err(too_complex)?;
         let allowed = allowed.get_or_insert_with(|| vec![u32::MAX; words]);
-        allowed
-            .iter_mut()
-            .zip(mask.as_slice())
-            .for_each(|(word, own)| *word &= own);
+        for (word, grammar_word) in allowed.iter_mut().zip(mask.as_slice()) {
+            *word &= grammar_word;
+        }
         Ok(())
     }
 
-    /// Returns whether nothing more may follow.
+    /// Moves past a token. Returns whether nothing more may follow.
     pub(crate) fn accept(&mut self, token: u32) -> Result<bool, Error> {
         if !self.0.is_stopped() {
-            self.0
-                .consume_token(token)
-                .map_err(|error| invalid("the output format is too complex to follow", error))?;
+            self.0.consume_token(token).map_err(too_complex)?;
         }
         Ok(self.0.is_stopped())
     }
 }
 
-/// Compiles on the caller's thread, and holds no lock meanwhile.
+/// This compiles on the caller's thread, and holds no lock meanwhile.
 pub struct GrammarCompiler {
     spec: Arc<ModelSpec>,
     factory: OnceLock<Result<ParserFactory, Error>>,
-    /// By their text, in which the order of keys counts. The latest come last.
+    /// Compiled grammars are found by their text, in which the order of keys counts. The latest
+    /// come last.
     cache: Mutex<VecDeque<(String, Matcher)>>,
 }
 
@@ -127,7 +125,8 @@ impl GrammarCompiler {
         }
     }
 
-    /// Callers share compiled grammars only if `owner` is equal, since a quick reply would show what another has sent.
+    /// Callers share compiled grammars only if `owner` is equal, since a quick reply would show
+    /// what another has sent.
     pub fn compile(&self, constraint: &Constraint, owner: usize) -> Result<Grammar, Error> {
         if constraint.source_bytes() > MAX_SOURCE_BYTES {
             return Err(Error::Invalid(format!(
@@ -139,13 +138,11 @@ impl GrammarCompiler {
         if let Some((_, matcher)) = cache().iter().find(|(known, _)| *known == key) {
             return Ok(Grammar(matcher.deep_clone()));
         }
-        let factory = self
-            .factory
-            .get_or_init(|| self.build_factory())
-            .as_ref()
-            .map_err(Clone::clone)?;
+        let factory = self.factory.get_or_init(|| self.build_factory());
+        let factory = factory.as_ref().map_err(Clone::clone)?;
         let grammar = constraint.grammar().map_err(refused)?;
-        let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(refused)?));
+        let parser = factory.create_parser(grammar).map_err(refused)?;
+        let mut matcher = Matcher::new(Ok(parser));
         // The first mask builds most of the lexer, which should not happen on the engine's thread.
         matcher.compute_mask_or_eos().map_err(refused)?;
         let mut cache = cache();
@@ -157,27 +154,24 @@ impl GrammarCompiler {
     }
 
     fn build_factory(&self) -> Result<ParserFactory, Error> {
-        let ModelSpec {
-            tokenizer,
-            end_tokens,
-            ..
-        } = &*self.spec;
-        let end = *end_tokens.first().ok_or_else(|| {
-            Error::Invalid("structured output needs a model with an end token".to_owned())
-        })?;
-        let word = |token: u32| {
-            let is_special = tokenizer.is_special(token) || end_tokens.contains(&token);
-            is_special
-                .then_some(TokTrie::SPECIAL_TOKEN_MARKER)
-                .into_iter()
-                .chain(tokenizer.bytes(token).iter().copied())
-                .collect()
+        let tokenizer = &self.spec.tokenizer;
+        let end_tokens = &self.spec.end_tokens;
+        let Some(&first_end_token) = end_tokens.first() else {
+            return Err(Error::invalid(
+                "structured output needs a model with an end token",
+            ));
+        };
+        // llguidance knows a special token by a marker in front of its bytes.
+        let marked_bytes = |token: u32| {
+            let mut bytes = tokenizer.bytes(token).to_vec();
+            if tokenizer.is_special(token) || end_tokens.contains(&token) {
+                bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+            }
+            bytes
         };
         let vocabulary = self.spec.decoder().vocabulary as u32;
-        let trie = TokTrie::from(
-            &TokRxInfo::new(vocabulary, end),
-            &(0..vocabulary).map(word).collect::<Vec<Vec<u8>>>(),
-        );
+        let words: Vec<Vec<u8>> = (0..vocabulary).map(marked_bytes).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary, first_end_token), &words);
         let environment: TokEnv =
             Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
         let mut factory = ParserFactory::new_simple(&environment)

@@ -1,4 +1,4 @@
-//! From an answer's tokens to its text, and to the reason why it ends.
+//! Detokenizes an answer, and decides when and why it ends.
 
 mod text;
 
@@ -12,12 +12,13 @@ use crate::request::Stopping;
 #[derive(Clone, Default)]
 pub struct Output {
     text: TextStream,
+    /// The number of tokens so far.
     length: usize,
 }
 
 impl Output {
-    /// Returns the text that has become certain, and the reason if the answer ends here. `otherwise` is the reason to
-    /// end it if no stop rule does.
+    /// Returns the text that has become certain, and the reason if the answer ends here.
+    /// `otherwise` is the reason to end it if no stop rule does.
     pub fn push(
         &mut self,
         token: u32,
@@ -44,10 +45,8 @@ impl Output {
                 .push(bytes, &stopping.texts, may_stop, stopping.keep_stop_text);
         // A special token that is left out of the text can still be named as a stop text.
         if is_skipped && may_stop && stop_text.is_none() {
-            stop_text = stopping
-                .texts
-                .iter()
-                .find(|stop| *stop == spec.tokenizer.name(token));
+            let name = spec.tokenizer.name(token);
+            stop_text = stopping.texts.iter().find(|stop| *stop == name);
         }
 
         let finish = stop_token

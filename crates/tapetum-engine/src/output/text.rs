@@ -1,17 +1,19 @@
-//! From tokens' bytes to text that is safe to stream: whole characters, and nothing that may begin a stop text.
+//! Turns tokens' bytes into text that is safe to stream: whole characters, and nothing that may
+//! begin a stop text.
 
 #[derive(Clone, Default)]
 pub struct TextStream {
-    /// The start of a character.
+    /// The first bytes of a character whose rest has not come yet.
     partial: Vec<u8>,
-    /// What may begin a stop text, and how many of its bytes have been returned already.
+    /// The end of the text so far, from the first place at which a stop text may begin.
     held: String,
+    /// How many bytes of `held` have been returned already.
     shown: usize,
 }
 
 impl TextStream {
-    /// Returns the text that is now certain and, if one has ended the answer, the stop text. Stop texts count only
-    /// where they end in these bytes, and only if `may_stop`.
+    /// Returns the text that is now certain and, if one has ended the answer, the stop text. Stop
+    /// texts count only where they end in these bytes, and only if `may_stop`.
     pub fn push<'a>(
         &mut self,
         bytes: &[u8],
@@ -19,53 +21,73 @@ impl TextStream {
         may_stop: bool,
         keep_stop: bool,
     ) -> (String, Option<&'a String>) {
-        self.partial.extend(bytes);
-        let invalid_tail = self
-            .partial
-            .utf8_chunks()
-            .last()
-            .map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished =
-            str::from_utf8(invalid_tail).is_err_and(|error| error.error_len().is_none());
-        let whole = self.partial.len() - if is_unfinished { invalid_tail.len() } else { 0 };
-        let known = self.held.len();
-        self.held += &String::from_utf8_lossy(self.partial.drain(..whole).as_slice());
+        let old_length = self.held.len();
+        self.append_whole_characters(bytes);
 
-        let find = |stop: &'a String| {
-            let from = self
-                .held
-                .ceil_char_boundary((known + 1).saturating_sub(stop.len()));
-            let start = from + self.held[from..].find(stop)?;
-            Some((start + stop.len(), start, stop))
-        };
-        if let Some((end, start, stop)) = stops.iter().filter(|_| may_stop).filter_map(find).min() {
-            self.held.truncate(if keep_stop { end } else { start });
+        if may_stop && let Some((start, stop)) = self.find_stop(stops, old_length) {
+            let end = if keep_stop { start + stop.len() } else { start };
+            self.held.truncate(end);
             self.partial.clear();
             return (self.flush(), Some(stop));
         }
-        let may_begin_stop = |&start: &usize| {
-            stops
-                .iter()
-                .any(|stop| stop.starts_with(&self.held[start..]))
-        };
-        let certain = self
-            .held
-            .char_indices()
-            .map(|(start, _)| start)
-            .find(may_begin_stop)
-            .unwrap_or(self.held.len());
+
+        let certain = self.first_possible_stop(stops);
         // A stop text that stays in the answer need not be held back, only remembered.
-        let shown =
-            self.held[self.shown..if keep_stop { self.held.len() } else { certain }].to_owned();
+        let shown_end = if keep_stop { self.held.len() } else { certain };
+        let text = self.held[self.shown..shown_end].to_owned();
         self.held.drain(..certain);
-        self.shown = if keep_stop { self.held.len() } else { 0 };
-        (shown, None)
+        self.shown = shown_end - certain;
+        (text, None)
     }
 
-    /// What was held back, once no more is coming.
+    /// Returns what was held back, once no more is coming.
     pub fn flush(&mut self) -> String {
-        std::mem::take(&mut self.held).split_off(std::mem::take(&mut self.shown))
-            + &String::from_utf8_lossy(&std::mem::take(&mut self.partial))
+        let rest = std::mem::take(self);
+        rest.held[rest.shown..].to_owned() + &String::from_utf8_lossy(&rest.partial)
+    }
+
+    /// Invalid bytes become U+FFFD, and an unfinished character waits for its rest.
+    fn append_whole_characters(&mut self, bytes: &[u8]) {
+        self.partial.extend(bytes);
+        let whole = self.partial.len() - unfinished_bytes(&self.partial);
+        self.held += &String::from_utf8_lossy(&self.partial[..whole]);
+        self.partial.drain(..whole);
+    }
+
+    /// Finds the stop text that ends first after the first `old_length` bytes, and where it starts.
+    fn find_stop<'a>(&self, stops: &'a [String], old_length: usize) -> Option<(usize, &'a String)> {
+        let find = |stop: &'a String| {
+            let earliest_start = (old_length + 1).saturating_sub(stop.len());
+            let from = self.held.ceil_char_boundary(earliest_start);
+            let start = from + self.held[from..].find(stop)?;
+            Some((start, stop))
+        };
+        let found = stops.iter().filter_map(find);
+        found.min_by_key(|&(start, stop)| (start + stop.len(), start))
+    }
+
+    /// Finds the first place from which the text could still grow into a stop text, or else its
+    /// end.
+    fn first_possible_stop(&self, stops: &[String]) -> usize {
+        for (start, _) in self.held.char_indices() {
+            let tail = &self.held[start..];
+            if stops.iter().any(|stop| stop.starts_with(tail)) {
+                return start;
+            }
+        }
+        self.held.len()
+    }
+}
+
+/// Counts the bytes at the end that begin a UTF-8 character, but do not complete it.
+fn unfinished_bytes(bytes: &[u8]) -> usize {
+    let Some(last_chunk) = bytes.utf8_chunks().last() else {
+        return 0;
+    };
+    let tail = last_chunk.invalid();
+    match str::from_utf8(tail) {
+        Err(error) if error.error_len().is_none() => tail.len(),
+        _ => 0,
     }
 }
 
@@ -77,14 +99,14 @@ mod tests {
     use super::TextStream;
 
     fn stream(bytes: &[u8], cuts: &[usize], stops: &[String], keep_stop: bool) -> String {
-        let (mut stream, mut shown, mut rest) = (TextStream::default(), String::new(), bytes);
+        let mut stream = TextStream::default();
+        let mut shown = String::new();
+        let mut rest = bytes;
         for &length in cuts.iter().cycle() {
-            let Some(token) = rest
-                .split_off(..length.min(rest.len()))
-                .filter(|token| !token.is_empty())
-            else {
+            if rest.is_empty() {
                 break;
-            };
+            }
+            let token = rest.split_off(..length.min(rest.len())).unwrap();
             let (text, stop) = stream.push(token, stops, true, keep_stop);
             shown += &text;
             if stop.is_some() {

@@ -1,4 +1,4 @@
-//! Vision features by the hash of a tile's pixels, bounded in bytes.
+//! Caches vision features by the hash of a tile's pixels, within a limit of bytes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use blake3::Hash;
 use tapetum_models::Features;
 
-/// What an entry takes in the two maps.
+/// An entry takes about this much in the two maps, beside its value.
 const ENTRY_BYTES: usize = 160;
 
 #[derive(Clone)]
@@ -18,20 +18,22 @@ pub enum Cached {
 
 impl Cached {
     fn bytes(&self) -> usize {
-        ENTRY_BYTES
-            + match self {
-                Self::Tile(features) => features.bytes(),
-                Self::Picture(keys) => size_of_val(&**keys),
-            }
+        let value_bytes = match self {
+            Self::Tile(features) => features.bytes(),
+            Self::Picture(keys) => keys.len() * size_of::<Hash>(),
+        };
+        ENTRY_BYTES + value_bytes
     }
 }
 
-/// Drops what was used longest ago.
+/// When it is full, the cache evicts the least recently used entry.
 #[derive(Default)]
 pub struct FeatureCache {
     capacity: usize,
     bytes: usize,
+    /// Each value has the time of its last use.
     entries: HashMap<Hash, (u64, Cached)>,
+    /// The keys are ordered by that time, which `clock` counts in insertions.
     by_use: BTreeMap<u64, Hash>,
     clock: u64,
 }
@@ -56,18 +58,18 @@ impl FeatureCache {
         if value.bytes() > self.capacity {
             return;
         }
-        (self.clock, self.bytes) = (self.clock + 1, self.bytes + value.bytes());
+        self.clock += 1;
+        self.bytes += value.bytes();
         self.entries.insert(key, (self.clock, value));
         self.by_use.insert(self.clock, key);
-        while let Some((_, &oldest)) = self
-            .by_use
-            .first_key_value()
-            .filter(|_| self.bytes > self.capacity)
+        while self.bytes > self.capacity
+            && let Some((_, &oldest)) = self.by_use.first_key_value()
         {
             self.remove(oldest);
         }
     }
 
+    /// Finds a value, and marks it as the most recently used.
     fn get(&mut self, key: Hash) -> Option<Cached> {
         let value = self.remove(key)?;
         self.insert(key, value.clone());
@@ -75,13 +77,13 @@ impl FeatureCache {
     }
 
     pub fn tile(&mut self, key: Hash) -> Option<Arc<Features>> {
-        if let Cached::Tile(features) = self.get(key)? {
-            Some(features)
-        } else {
-            None
+        match self.get(key)? {
+            Cached::Tile(features) => Some(features),
+            Cached::Picture(_) => None,
         }
     }
 
+    /// Finds a picture only if all its tiles are still cached.
     pub fn picture(&mut self, key: Hash) -> Option<Vec<Arc<Features>>> {
         let Cached::Picture(tiles) = self.get(key)? else {
             return None;

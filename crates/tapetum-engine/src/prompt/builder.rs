@@ -1,66 +1,50 @@
-//! Expands each picture's placeholder by its layout, and tokenizes the whole text as `transformers` does.
+//! Builds a prompt's tokens from an input, and shrinks its pictures if it would not fit otherwise.
+//!
+//! The text is tokenized whole, after its pictures are expanded, as `transformers` does it.
 
 use std::sync::Arc;
 
-use tapetum_media::{Picture, Size};
-use tapetum_models::tokenizer::{BOUNDARY, Shield};
-use tapetum_models::{Attachment, Layout, LayoutOptions, ModelSpec, Piece, Vision};
+use tapetum_media::Size;
+use tapetum_models::{Attachment, LayoutOptions, ModelSpec, Vision};
 
-use super::chat::{self, Draft};
-use super::fitting;
-use super::tokenized::{PictureCost, PlacedPicture, Prompt, SlotRun};
-use super::too_long::{self, Hopeless};
+use super::layouts::LayoutChooser;
+use super::limits::{PictureOptions, PromptLimits};
+use super::text::PromptText;
+use super::tokenized::{PictureCost, PlacedPicture, Prompt};
+use super::too_long::{self, TooManySlots};
+use super::{chat, fitting, slots};
 use crate::error::Error;
-use crate::input::{Attached, Input, Part};
+use crate::input::{Attached, Input};
 
-/// A request is allowed this much text whatever the context, so that it can be counted or truncated.
+/// A request may have this many bytes of text whatever the context, so that it can be counted or
+/// truncated.
 const MIN_TEXT_LIMIT: usize = 1 << 20;
 
-/// Left for the answer when pictures are shrunk to fit, unless that is more than a quarter of the context.
+/// When pictures are shrunk to fit, this many tokens are left for the answer, or a quarter of the
+/// context if that is less.
 const ANSWER_ROOM: usize = 256;
 
-#[derive(Clone, Debug)]
-pub struct PromptLimits {
-    /// Tokens of a prompt alone, if that has a limit of its own.
-    pub tokens: Option<usize>,
-    /// Unset, it is as many as could ever fit the context.
-    pub text_bytes: Option<usize>,
-    pub pictures: usize,
-    pub picture_pixels: u64,
-}
-
-impl Default for PromptLimits {
-    fn default() -> Self {
-        Self {
-            tokens: None,
-            text_bytes: None,
-            pictures: 999,
-            picture_pixels: Picture::DEFAULT_MAX_PIXELS,
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct PictureOptions {
-    pub layout: LayoutOptions,
-    /// Each picture takes its largest layout that costs no more than this.
-    pub max_tokens: Option<usize>,
-    /// Whether pictures are shrunk when the prompt would not fit otherwise.
-    pub fit: bool,
+/// The outcome of tokenizing an input that is valid, but may be too long.
+enum Tokenized {
+    Whole(Prompt),
+    /// The pictures are so far over the context that counting was given up.
+    GivenUp(TooManySlots),
 }
 
 pub struct PromptBuilder {
     spec: Arc<ModelSpec>,
     context: usize,
     limits: PromptLimits,
+    /// The most bytes of text that are tokenized.
     text_limit: usize,
 }
 
 impl PromptBuilder {
     pub fn new(spec: Arc<ModelSpec>, context: usize, limits: PromptLimits) -> Self {
+        let bytes_that_could_fit = context * spec.tokenizer.longest_token();
         let text_limit = limits
             .text_bytes
-            .unwrap_or((context * spec.tokenizer.longest_token()).max(MIN_TEXT_LIMIT));
+            .unwrap_or(bytes_that_could_fit.max(MIN_TEXT_LIMIT));
         Self {
             spec,
             context,
@@ -69,17 +53,15 @@ impl PromptBuilder {
         }
     }
 
-    /// Tokens of a prompt and its answer together.
+    /// The most tokens in a prompt and its answer together.
     pub fn context(&self) -> usize {
         self.context
     }
 
-    /// An answer needs room for one token.
+    /// The most tokens in a prompt. It always leaves room for one token of the answer.
     pub fn longest_prompt(&self) -> usize {
-        self.limits
-            .tokens
-            .unwrap_or(usize::MAX)
-            .min(self.context - 1)
+        let own_limit = self.limits.tokens.unwrap_or(usize::MAX);
+        own_limit.min(self.context - 1)
     }
 
     pub fn spec(&self) -> &Arc<ModelSpec> {
@@ -90,14 +72,16 @@ impl PromptBuilder {
         &self.limits
     }
 
-    /// Refuses `count` pictures if they are too many for the model or the limits. It needs none of their bytes.
+    /// Refuses `count` pictures if they are too many for the model or the limits. A caller can ask
+    /// this before it has fetched any of them.
     pub fn check_picture_count(&self, count: usize) -> Result<(), Error> {
         if count > 0 {
             self.vision()?;
         }
         if count > self.limits.pictures {
             return Err(Error::Invalid(format!(
-                "the prompt has {count} pictures, and the limit is {}; send fewer, or raise --limit-mm-per-prompt",
+                "the prompt has {count} pictures, and the limit is {}; send fewer, or raise \
+                 --limit-mm-per-prompt",
                 self.limits.pictures
             )));
         }
@@ -107,38 +91,16 @@ impl PromptBuilder {
     /// The result may be too long to answer: see [`PromptBuilder::check_length`].
     pub fn build(&self, input: &Input, options: &PictureOptions) -> Result<Prompt, Error> {
         let prompt = match input {
-            Input::Chat(chat) => self.fit(&chat::render(&self.spec, chat)?, options)?,
+            Input::Chat(chat) => {
+                let text = chat::render(&self.spec, chat)?;
+                self.fit(&text, options)?
+            }
             Input::Raw {
                 parts,
                 add_special_tokens,
             } => {
-                let (markers, mut indices) =
-                    (self.spec.vision().map(|vision| vision.markers()), 0..);
-                let mut placeholder = || {
-                    markers
-                        .zip(indices.next())
-                        .map(|(markers, index)| markers.placeholder_of(index))
-                };
-                let text = parts
-                    .iter()
-                    .filter_map(|part| {
-                        if let Part::Text(text) = part {
-                            Some(text.clone())
-                        } else {
-                            placeholder()
-                        }
-                    })
-                    .collect();
-                let pictures = chat::pictures(parts).collect();
-                self.fit(
-                    &Draft {
-                        text,
-                        pictures,
-                        shield: None,
-                        add_special_tokens: *add_special_tokens,
-                    },
-                    options,
-                )?
+                let text = PromptText::raw(&self.spec, parts, *add_special_tokens);
+                self.fit(&text, options)?
             }
             Input::Tokens(tokens) => Prompt {
                 tokens: tokens.clone(),
@@ -150,6 +112,7 @@ impl PromptBuilder {
         Ok(prompt)
     }
 
+    /// Refuses ids that are outside the vocabulary. `what` names their source in the error.
     pub fn check_tokens(&self, what: &str, tokens: &[u32]) -> Result<(), Error> {
         let vocabulary = self.spec.decoder().vocabulary;
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
@@ -161,328 +124,188 @@ impl PromptBuilder {
     }
 
     pub fn check_length(&self, prompt: &Prompt) -> Result<(), Error> {
-        match prompt.tokens.len() {
-            0 => Err(Error::Invalid("the prompt is empty".to_owned())),
-            length if length > self.longest_prompt() => Err(too_long::explain(
+        if prompt.tokens.is_empty() {
+            return Err(Error::Invalid("the prompt is empty".to_owned()));
+        }
+        if prompt.tokens.len() > self.longest_prompt() {
+            return Err(too_long::explain(
                 prompt,
                 self.limits.tokens,
                 self.context,
                 self.spec.decoder().context,
-            )),
-            _ => Ok(()),
+            ));
         }
+        Ok(())
     }
 
+    /// Counts the tokens that a picture of this size would take as a prompt's picture `index`.
     pub fn picture_cost(
         &self,
         size: Size,
         index: usize,
         options: &PictureOptions,
     ) -> Result<PictureCost, Error> {
-        Ok(self
-            .lay_out(size, index, &options.layout, options.max_tokens)?
-            .1)
-    }
-
-    fn lay_out(
-        &self,
-        size: Size,
-        index: usize,
-        options: &LayoutOptions,
-        budget: Option<usize>,
-    ) -> Result<(Layout, PictureCost), Error> {
-        let vision = self.vision()?;
-        let tokens = |options: &LayoutOptions| match vision.layout(size, index, options) {
-            // What is over the budget by its slots alone is not worth tokenizing.
-            layout if Some(layout.slot_count()) > budget => Ok(layout.slot_count()),
-            layout => self.cost(vision, size, &layout).map(|cost| cost.tokens),
-        };
-        let fitted = budget
-            .map(|budget| fitting::within(options, budget, tokens))
-            .transpose()?;
-        let layout = vision.layout(size, index, fitted.as_ref().unwrap_or(options));
-        let cost = self.cost(vision, size, &layout)?;
-        if let Some(budget) = budget.filter(|&budget| cost.tokens > budget) {
-            return Err(Error::picture(
-                index,
-                format!(
-                    "costs at least {} tokens, but max_image_tokens is {budget}",
-                    cost.tokens
-                ),
-            ));
-        }
-        if layout.largest_tile() > vision.max_tile_pixels() {
-            let most = vision.max_tile_pixels();
-            return Err(Error::picture(
-                index,
-                format!(
-                    "would be scaled past this model's {most} pixels; lower mm_processor_kwargs"
-                ),
-            ));
-        }
-        let (canvas, limit) = (
-            layout.largest_canvas(),
-            Picture::most_canvas_pixels(self.limits.picture_pixels),
-        );
-        if canvas as u64 > limit {
-            return Err(Error::picture(
-                index,
-                format!(
-                    "is {size}, which this model pads or scales to {canvas} pixels, and there is memory for {limit}; \
-                     crop it, or raise --max-image-pixels to that"
-                ),
-            ));
-        }
-        Ok((layout, cost))
-    }
-
-    /// If the prompt is too long, looks for a budget for its pictures under which it is not.
-    fn fit(&self, draft: &Draft, options: &PictureOptions) -> Result<Prompt, Error> {
-        let whole = match self.tokenize(draft, &options.layout, options.max_tokens)? {
-            Ok(prompt)
-                if prompt.tokens.len() <= self.longest_prompt() || prompt.pictures.is_empty() =>
-            {
-                return Ok(prompt);
-            }
-            too_long => too_long,
-        };
-        let within = |budget| {
-            self.tokenize(draft, &options.layout, Some(budget))
-                .ok()?
-                .ok()
-        };
-        let shrunk = match &whole {
-            Ok(prompt) => self.shrink(prompt, within),
-            // This budget is many times an equal share of the context, and bounds the work of counting.
-            Err(_) => within(self.hopeless_slots() / draft.pictures.len())
-                .and_then(|part| self.shrink(&part, within)),
-        };
-        let budget_to_fit = shrunk.as_ref().and_then(Prompt::shrunk_to);
-        match (shrunk, whole) {
-            (Some(shrunk), _) if options.fit => Ok(shrunk),
-            (_, Ok(prompt)) => Ok(Prompt {
-                budget_to_fit,
-                ..prompt
-            }),
-            (_, Err(hopeless)) => Err(too_long::explain_pictures(
-                hopeless,
-                self.context,
-                budget_to_fit,
-            )),
-        }
-    }
-
-    /// Shares out what the text of `counted` leaves. `within` gives the same prompt under a budget for each picture.
-    fn shrink(&self, counted: &Prompt, within: impl Fn(usize) -> Option<Prompt>) -> Option<Prompt> {
-        let costs: Vec<usize> = counted.picture_costs().map(|cost| cost.tokens).collect();
-        let text_tokens = counted.tokens.len().saturating_sub(costs.iter().sum());
-        let to = |length: usize| {
-            let budget = fitting::fair_budget(costs.clone(), length.checked_sub(text_tokens)?);
-            let shrunk = within(budget)?;
-            (shrunk.tokens.len() <= self.longest_prompt()).then_some(Prompt {
-                shrunk_to: Some(budget),
-                ..shrunk
-            })
-        };
-        let with_room = self
-            .longest_prompt()
-            .min(self.context - ANSWER_ROOM.min(self.context / 4));
-        to(with_room).or_else(|| to(self.longest_prompt()))
+        let layouts = self.layouts()?;
+        let (_, cost) = layouts.choose(size, index, &options.layout, options.max_tokens)?;
+        Ok(cost)
     }
 
     fn vision(&self) -> Result<&dyn Vision, Error> {
-        let name = self.spec.checkpoint.name();
         self.spec.vision().ok_or_else(|| {
             Error::Invalid(format!(
-                "{name} reads only text; remove the pictures, or use a vision model"
+                "{} reads only text; remove the pictures, or use a vision model",
+                self.spec.checkpoint.name()
             ))
         })
     }
 
-    fn encode(&self, text: &str, shield: Option<&Shield>) -> Result<Vec<u32>, Error> {
-        self.spec
-            .tokenizer
-            .encode(text, shield)
-            .map_err(|error| Error::Invalid(error.to_string()))
-    }
-
-    /// A run of slots is written as one slot token, and gets its length once the text is tokenized.
-    fn write_pieces(&self, layout: &Layout, text: &mut String) {
-        let slot = self.spec.tokenizer.name(self.spec.slot);
-        text.extend(layout.pieces.iter().map(|piece| {
-            if let Piece::Text(text) = piece {
-                text
-            } else {
-                slot
-            }
-        }));
-    }
-
-    /// Once pictures have more slots than this, neither the tokens around them nor the other pictures are counted.
-    fn hopeless_slots(&self) -> usize {
-        (16 * self.context).max(1 << 15)
-    }
-
-    fn cost(&self, vision: &dyn Vision, size: Size, layout: &Layout) -> Result<PictureCost, Error> {
-        let mut text = String::new();
-        if layout.slot_count() <= self.hopeless_slots() {
-            self.write_pieces(layout, &mut text);
-        }
-        let tokens = self.encode(&vision.tidy(text), None)?;
-        let around = tokens
-            .iter()
-            .filter(|&&token| token != self.spec.slot)
-            .count();
-        Ok(PictureCost {
-            size,
-            tiles: layout.tile_count(),
-            tokens: around + layout.slot_count(),
+    fn layouts(&self) -> Result<LayoutChooser<'_>, Error> {
+        Ok(LayoutChooser {
+            spec: &self.spec,
+            vision: self.vision()?,
+            max_pixels: self.limits.picture_pixels,
+            max_counted_slots: self.max_counted_slots(),
         })
     }
 
+    /// Counting stops once the pictures have more slots than this, which bounds its work.
+    fn max_counted_slots(&self) -> usize {
+        (16 * self.context).max(1 << 15)
+    }
+
+    /// Tokenizes `text`. If it is too long, this looks for a budget for each picture under which it
+    /// fits. That budget is applied if the options allow it, and is otherwise offered as advice.
+    fn fit(&self, text: &PromptText, options: &PictureOptions) -> Result<Prompt, Error> {
+        let layout = &options.layout;
+        match self.tokenize(text, layout, options.max_tokens)? {
+            Tokenized::Whole(mut prompt) => {
+                if prompt.tokens.len() <= self.longest_prompt() || prompt.pictures.is_empty() {
+                    return Ok(prompt);
+                }
+                match self.shrink(text, layout, &prompt) {
+                    Some(shrunk) if options.fit => return Ok(shrunk),
+                    Some(shrunk) => prompt.budget_to_fit = shrunk.shrunk_to,
+                    None => {}
+                }
+                Ok(prompt)
+            }
+            Tokenized::GivenUp(too_many) => {
+                // Under this budget the prompt can be counted. It is still many times a picture's
+                // equal share of the context, so it rules out no layout that could fit.
+                let countable_budget = self.max_counted_slots() / text.pictures.len();
+                let counted = self.tokenize_within(text, layout, countable_budget);
+                match counted.and_then(|counted| self.shrink(text, layout, &counted)) {
+                    Some(shrunk) if options.fit => Ok(shrunk),
+                    shrunk => {
+                        let budget_to_fit = shrunk.and_then(|shrunk| shrunk.shrunk_to);
+                        Err(too_many.explain(self.context, budget_to_fit))
+                    }
+                }
+            }
+        }
+    }
+
+    /// Shares among the pictures the tokens that the text leaves free. `counted` is the same prompt
+    /// before it is shrunk. Room is left for an answer if the pictures can be made that small.
+    fn shrink(
+        &self,
+        text: &PromptText,
+        options: &LayoutOptions,
+        counted: &Prompt,
+    ) -> Option<Prompt> {
+        let costs: Vec<usize> = counted.picture_costs().map(|cost| cost.tokens).collect();
+        let shrink_to = |length: usize| {
+            let picture_tokens = length.checked_sub(counted.text_tokens())?;
+            let budget = fitting::fair_budget(costs.clone(), picture_tokens);
+            let mut shrunk = self.tokenize_within(text, options, budget)?;
+            if shrunk.tokens.len() > self.longest_prompt() {
+                return None;
+            }
+            shrunk.shrunk_to = Some(budget);
+            Some(shrunk)
+        };
+        let answer_room = ANSWER_ROOM.min(self.context / 4);
+        let length_with_room = self.longest_prompt().min(self.context - answer_room);
+        shrink_to(length_with_room).or_else(|| shrink_to(self.longest_prompt()))
+    }
+
+    /// Returns `None` if the pictures cannot be laid out in `budget` tokens each.
+    fn tokenize_within(
+        &self,
+        text: &PromptText,
+        options: &LayoutOptions,
+        budget: usize,
+    ) -> Option<Prompt> {
+        match self.tokenize(text, options, Some(budget)) {
+            Ok(Tokenized::Whole(prompt)) => Some(prompt),
+            Ok(Tokenized::GivenUp(_)) | Err(_) => None,
+        }
+    }
+
+    /// `budget` is the most tokens for each picture.
     fn tokenize(
         &self,
-        draft: &Draft,
+        text: &PromptText,
         options: &LayoutOptions,
         budget: Option<usize>,
-    ) -> Result<Result<Prompt, Hopeless>, Error> {
-        self.check_picture_count(draft.pictures.len())?;
-        if draft.text.len() > self.text_limit {
-            return Err(too_long::explain_text(&draft.text, self.text_limit));
+    ) -> Result<Tokenized, Error> {
+        self.check_picture_count(text.pictures.len())?;
+        if text.text.len() > self.text_limit {
+            return Err(too_long::explain_text(&text.text, self.text_limit));
         }
-        let (tokenizer, shield) = (&self.spec.tokenizer, draft.shield.as_ref());
-        let (mut pictures, mut slots) = (Vec::new(), 0);
-        for (index, Attached { picture, size }) in draft.pictures.iter().enumerate() {
+
+        let mut prompt = Prompt::default();
+        let mut slot_count = 0;
+        for (index, Attached { picture, size }) in text.pictures.iter().enumerate() {
             let options = fitting::with_own_size(options, *size, picture.size());
-            let (layout, cost) = self.lay_out(picture.size(), index, &options, budget)?;
-            slots += layout.slot_count();
-            if slots > self.hopeless_slots() {
-                return Ok(Err(Hopeless {
+            let layouts = self.layouts()?;
+            let (layout, cost) = layouts.choose(picture.size(), index, &options, budget)?;
+            slot_count += layout.slot_count();
+            if slot_count > self.max_counted_slots() {
+                return Ok(Tokenized::GivenUp(TooManySlots {
                     pictures: index + 1,
-                    slots,
+                    slots: slot_count,
                 }));
             }
-            let (picture, layout) = (picture.clone(), Arc::new(layout));
-            pictures.push(PlacedPicture {
-                picture,
-                layout,
+            prompt.pictures.push(PlacedPicture {
+                picture: picture.clone(),
+                layout: Arc::new(layout),
                 cost,
                 runs: Vec::new(),
                 span: 0..0,
             });
         }
-        let text = match self.spec.vision() {
-            Some(vision) => &self.expand(vision, &draft.text, &pictures)?,
-            None => &draft.text,
-        };
-        let bos = tokenizer.role("bos_token");
-        let mut tokens = match (
-            draft.add_special_tokens && !bos.is_some_and(|bos| text.starts_with(bos)),
-            tokenizer.frame(),
-        ) {
-            (false, _) => self.encode(text, shield)?,
-            (true, _) if self.spec.writes_bos() => self.encode(
-                &format!(
-                    "{}{}",
-                    bos.unwrap_or_default(),
-                    text.trim_start_matches(' ')
-                ),
-                shield,
-            )?,
-            (true, [before, after]) => [before, &self.encode(text, shield)?, after].concat(),
-        };
+
         if let Some(vision) = self.spec.vision() {
-            tokens = self.place_slots(vision, &tokens, &mut pictures)?;
-        }
-        let two_way = self
-            .spec
-            .vision()
-            .is_some_and(|vision| matches!(vision.markers().attachment, Attachment::TwoWay { .. }));
-        let text = shield.map_or_else(
-            || draft.text.clone(),
-            |shield| shield.uncover(&draft.text).replace(BOUNDARY, ""),
-        );
-        Ok(Ok(Prompt {
-            tokens,
-            pictures,
-            two_way,
-            text,
-            ..Prompt::default()
-        }))
-    }
-
-    fn expand(
-        &self,
-        vision: &dyn Vision,
-        text: &str,
-        pictures: &[PlacedPicture],
-    ) -> Result<String, Error> {
-        let placeholder = &vision.markers().placeholder;
-        let (texts, _) = vision.markers().split(text);
-        if texts.len() != pictures.len() + 1 {
-            return Err(Error::Invalid(format!(
-                "the prompt has {} picture placeholder(s) for {} picture(s); this model's placeholder is {placeholder}",
-                texts.len() - 1,
-                pictures.len(),
-            )));
-        }
-        let mut expanded = texts[0].to_owned();
-        for (picture, following) in pictures.iter().zip(&texts[1..]) {
-            self.write_pieces(&picture.layout, &mut expanded);
-            expanded += following;
-        }
-        Ok(vision.tidy(expanded))
-    }
-
-    fn place_slots(
-        &self,
-        vision: &dyn Vision,
-        tokens: &[u32],
-        pictures: &mut [PlacedPicture],
-    ) -> Result<Vec<u32>, Error> {
-        let markers = vision.markers();
-        let mismatch = || {
-            let (slot, placeholder) = (
-                self.spec.tokenizer.name(self.spec.slot),
-                &markers.placeholder,
-            );
-            Error::Invalid(format!(
-                "the prompt has a {slot} that belongs to no picture; this model's placeholder is {placeholder}"
-            ))
-        };
-        let mut texts = tokens.split(|&token| token == self.spec.slot);
-        let mut placed = texts.next().unwrap_or_default().to_vec();
-        for picture in pictures.iter_mut() {
-            for piece in &picture.layout.pieces {
-                let Piece::Slots { tile, rows } = piece else {
-                    continue;
-                };
-                picture.runs.push(SlotRun {
-                    tokens: placed.len()..placed.len() + rows.len(),
-                    tile: *tile,
-                    first_row: rows.start,
-                });
-                picture.span = picture.runs[0].tokens.start..placed.len() + rows.len();
-                placed.resize(picture.span.end, self.spec.slot);
-                placed.extend(texts.next().ok_or_else(mismatch)?);
-            }
-        }
-        if let Attachment::Cross { until } = markers.attachment {
-            for run in pictures.iter_mut().flat_map(|picture| &mut picture.runs) {
-                let ending = placed
-                    .iter()
-                    .zip(0..)
-                    .skip(run.tokens.end)
-                    .find(|(token, _)| [self.spec.slot, until].contains(token));
-                run.tokens.end = ending.map_or(usize::MAX, |(&token, index)| {
-                    index + usize::from(token == until)
-                });
-            }
-        }
-        if texts.next().is_some() {
-            Err(mismatch())
+            let pictures = &mut prompt.pictures;
+            let expanded = slots::expand_placeholders(&self.spec, vision, &text.text, pictures)?;
+            let tokens = self.encode(&expanded, text)?;
+            prompt.tokens = slots::place(&self.spec, vision, &tokens, pictures)?;
+            prompt.two_way = matches!(vision.markers().attachment, Attachment::TwoWay { .. });
         } else {
-            Ok(placed)
+            prompt.tokens = self.encode(&text.text, text)?;
         }
+        prompt.text = text.readable();
+        Ok(Tokenized::Whole(prompt))
+    }
+
+    /// Encodes the expanded text of `source`, and adds the tokenizer's special tokens, such as BOS,
+    /// if `source` asks for them and the text does not begin with BOS already.
+    fn encode(&self, expanded: &str, source: &PromptText) -> Result<Vec<u32>, Error> {
+        let tokenizer = &self.spec.tokenizer;
+        let shield = source.shield.as_ref();
+        let encode = |text: &str| tokenizer.encode(text, shield).map_err(Error::invalid);
+
+        let bos = tokenizer.role("bos_token");
+        let has_bos = bos.is_some_and(|bos| expanded.starts_with(bos));
+        if has_bos || !source.add_special_tokens {
+            return encode(expanded);
+        }
+        if self.spec.writes_bos() {
+            let bos = bos.unwrap_or_default();
+            return encode(&format!("{bos}{}", expanded.trim_start_matches(' ')));
+        }
+        let [before, after] = tokenizer.frame();
+        Ok([before, &encode(expanded)?, after].concat())
     }
 }

@@ -1,4 +1,4 @@
-//! Choosing a layout within a budget of tokens.
+//! Finds the options under which pictures fit a budget of tokens.
 
 use tapetum_media::Size;
 use tapetum_models::LayoutOptions;
@@ -7,10 +7,11 @@ use crate::input::OwnSize;
 
 /// No family's reference goes beyond this many pixels a side.
 const LARGEST_SIDE: usize = 1 << 16;
-/// What `detail: "low"` means in OpenAI's API.
+/// This is the longer side that `detail: "low"` means in OpenAI's API.
 const LOW_DETAIL_SIDE: usize = 512;
 
-/// The options for one picture. Families that know no `max_pixels` get the longer side that it comes to.
+/// The options for one picture. Families that know no `max_pixels` get the longer side that it
+/// comes to.
 pub fn with_own_size(options: &LayoutOptions, own: OwnSize, picture: Size) -> LayoutOptions {
     let longer_side = |pixels: usize| {
         let scale = (pixels as f64 / picture.pixels() as f64).sqrt();
@@ -28,33 +29,34 @@ pub fn with_own_size(options: &LayoutOptions, own: OwnSize, picture: Size) -> La
     }
 }
 
-/// The options of the largest layout that costs at most `budget`, or of the smallest if none does.
-pub fn within<E>(
+/// Searches for the highest limit on a picture's side under which its layout `fits`. If none does,
+/// this returns the options of the smallest layout.
+pub fn largest_that_fits<E>(
     options: &LayoutOptions,
-    budget: usize,
-    cost: impl Fn(&LayoutOptions) -> Result<usize, E>,
+    fits: impl Fn(&LayoutOptions) -> Result<bool, E>,
 ) -> Result<LayoutOptions, E> {
-    if cost(options)? <= budget {
+    if fits(options)? {
         return Ok(options.clone());
     }
     let capped = |side| LayoutOptions {
         side_limit: Some(side),
         ..options.clone()
     };
-    let (mut fits, mut too_large) = (1, options.side_limit.unwrap_or(LARGEST_SIDE));
-    while too_large - fits > 1 {
-        let middle = fits.midpoint(too_large);
-        *(if cost(&capped(middle))? <= budget {
-            &mut fits
+    let mut small_enough = 1;
+    let mut too_large = options.side_limit.unwrap_or(LARGEST_SIDE);
+    while too_large - small_enough > 1 {
+        let middle = small_enough.midpoint(too_large);
+        if fits(&capped(middle))? {
+            small_enough = middle;
         } else {
-            &mut too_large
-        }) = middle;
+            too_large = middle;
+        }
     }
-    Ok(capped(fits))
+    Ok(capped(small_enough))
 }
 
-/// The largest budget for each picture under which all of them together cost at most `room`. Those that cost less
-/// than their share leave the rest to the others.
+/// Returns the largest budget for each picture under which all of them together cost at most
+/// `room`. Pictures that cost less than their share leave the rest of it to the others.
 pub fn fair_budget(mut costs: Vec<usize>, mut room: usize) -> usize {
     costs.sort_unstable();
     for (index, cost) in costs.iter().enumerate() {

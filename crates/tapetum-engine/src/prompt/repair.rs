@@ -4,10 +4,11 @@ use crate::input::{Content, Message, Part};
 
 const PARAGRAPH: &str = "\n\n";
 
-/// Says whether it has changed anything.
+/// A repair returns whether it has changed anything.
 type Repair = fn(&mut Vec<Message>) -> bool;
 
-/// Each is applied on top of those before it, until the template shows everything. The gentlest come first.
+/// Each repair is applied on top of those before it, until the template shows everything. The
+/// gentlest come first.
 pub const REPAIRS: [Repair; 6] = [
     join_texts,
     join_turns,
@@ -67,7 +68,8 @@ fn append(message: &mut Message, next: &mut Message) {
     message.fields.append(&mut next.fields);
 }
 
-/// For templates that show only a message's first part. Each text takes a line, as in vLLM.
+/// Joins a message's texts, for templates that show only its first part. Each text takes a line, as
+/// in vLLM.
 fn join_texts(messages: &mut Vec<Message>) -> bool {
     let mut has_joined = false;
     for message in messages {
@@ -91,7 +93,8 @@ fn has_calls(message: &Message) -> bool {
     message.fields.contains_key("tool_calls")
 }
 
-/// For templates whose roles must alternate. Each result of a tool answers its own call, so those stay apart.
+/// Merges neighbours of one role, for templates whose roles must alternate. Each result of a tool
+/// answers its own call, so those stay apart.
 fn join_turns(messages: &mut Vec<Message>) -> bool {
     let count = messages.len();
     messages.dedup_by(|next, message| {
@@ -104,7 +107,7 @@ fn join_turns(messages: &mut Vec<Message>) -> bool {
     messages.len() < count
 }
 
-/// For templates that take system text only at the start.
+/// Moves all system text to the start, for templates that take it only there.
 fn gather_system(messages: &mut Vec<Message>) -> bool {
     let is_late = messages
         .iter()
@@ -115,7 +118,7 @@ fn gather_system(messages: &mut Vec<Message>) -> bool {
     is_late
 }
 
-/// For templates that have no system role, or no pictures in it.
+/// Makes the system text the user's, for templates that have no system role, or no pictures in it.
 fn give_system_to_user(messages: &mut Vec<Message>) -> bool {
     let Some(system) = messages.first_mut().filter(|first| first.role == "system") else {
         return false;
@@ -125,7 +128,8 @@ fn give_system_to_user(messages: &mut Vec<Message>) -> bool {
     true
 }
 
-/// For templates that show either an assistant's text or its calls.
+/// Gives the text beside tool calls a turn of its own, for templates that show either an
+/// assistant's text or its calls.
 fn move_text_before_calls(messages: &mut Vec<Message>) -> bool {
     let count = messages.len();
     for mut message in std::mem::take(messages) {
@@ -142,8 +146,8 @@ fn move_text_before_calls(messages: &mut Vec<Message>) -> bool {
     messages.len() > count
 }
 
-/// For templates in which the user must speak first. An assistant's greeting gets an empty turn to
-/// answer. The repairs before this one have left no system message in front of it.
+/// Puts an empty turn before an assistant's greeting, for templates in which the user must speak
+/// first. The repairs before this one have left no system message in front of the greeting.
 fn start_with_user(messages: &mut Vec<Message>) -> bool {
     let is_greeting = messages
         .first()

@@ -11,8 +11,8 @@ use crate::input::{Chat, Message};
 pub struct Shields {
     /// This one keeps every special token and picture placeholder as text.
     pub general: Shield,
-    /// This one lets through the special tokens that stay in an answer, such as a document's markup.
-    /// The model then reads its earlier answers as the tokens that it wrote.
+    /// This one lets through the special tokens that stay in an answer, such as a document's
+    /// markup. The model then reads its earlier answers as the tokens that it wrote.
     assistant: Option<Shield>,
 }
 
@@ -43,14 +43,12 @@ impl Shields {
             })
         };
         let general = shield_for(spec.tokenizer.special_names().collect())?;
-        let mut assistant = None;
-        if chat
-            .messages
-            .iter()
-            .any(|message| message.role == "assistant")
-        {
-            assistant = Some(shield_for(framing_names(spec, chat))?);
-        }
+        let is_answer = |message: &Message| message.role == "assistant";
+        let assistant = if chat.messages.iter().any(is_answer) {
+            Some(shield_for(framing_names(spec, chat))?)
+        } else {
+            None
+        };
         Ok(Self { general, assistant })
     }
 
@@ -62,8 +60,8 @@ impl Shields {
     }
 }
 
-/// The special tokens that frame turns or pictures: those that answers hide, and those that the
-/// request's own template names, whose turn markers may differ from the model's.
+/// Lists the special tokens that frame turns or pictures: those that answers hide, and those that
+/// the request's own template names, whose turn markers may differ from the model's.
 fn framing_names<'a>(spec: &'a ModelSpec, chat: &Chat) -> Vec<&'a str> {
     let is_framing = |name: &&str| {
         let token = spec.tokenizer.added_token(name);

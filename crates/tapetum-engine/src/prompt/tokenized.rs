@@ -19,11 +19,12 @@ pub enum End {
 pub struct PictureCost {
     pub size: Size,
     pub tiles: usize,
-    /// Its slots and the tokens around them.
+    /// This counts its slots and the tokens around them.
     pub tokens: usize,
 }
 
-/// Consecutive tokens that stand for consecutive rows of a tile's features or, with cross-attention, attend to it.
+/// A run of tokens that stand for consecutive rows of a tile's features. With cross-attention, it
+/// is the tokens that attend to the tile.
 #[derive(Clone, Debug)]
 pub(crate) struct SlotRun {
     pub tokens: Range<usize>,
@@ -36,14 +37,16 @@ pub(crate) struct PlacedPicture {
     pub layout: Arc<Layout>,
     pub cost: PictureCost,
     pub runs: Vec<SlotRun>,
-    /// From its first slot to its last.
+    /// The tokens from its first slot to its last.
     pub span: Range<usize>,
 }
 
 impl PlacedPicture {
-    /// The tokens that need its features: its slots or, with cross-attention, all that attend to it.
-    pub fn reach(&self) -> Range<usize> {
-        self.span.start..self.runs.last().map_or(0, |run| run.tokens.end)
+    /// The tokens that need its features: its slots or, with cross-attention, all that attend to
+    /// it.
+    pub fn dependent_tokens(&self) -> Range<usize> {
+        let end = self.runs.last().map_or(0, |run| run.tokens.end);
+        self.span.start..end
     }
 }
 
@@ -53,7 +56,7 @@ pub struct Prompt {
     pub(crate) pictures: Vec<PlacedPicture>,
     /// Whether the slots of a picture all see each other.
     pub(crate) two_way: bool,
-    /// Before pictures are expanded.
+    /// The text before its pictures are expanded.
     pub(super) text: String,
     /// A budget for each picture under which the prompt fits, if it is too long as it is.
     pub(super) budget_to_fit: Option<usize>,
@@ -79,6 +82,12 @@ impl Prompt {
         self.pictures.iter().map(|picture| picture.cost)
     }
 
+    /// Counts the tokens that belong to no picture.
+    pub(super) fn text_tokens(&self) -> usize {
+        let picture_tokens = self.picture_costs().map(|cost| cost.tokens).sum();
+        self.tokens.len().saturating_sub(picture_tokens)
+    }
+
     pub fn pictures(&self) -> impl Iterator<Item = (&Picture, &Layout)> {
         self.pictures
             .iter()
@@ -91,35 +100,36 @@ impl Prompt {
             .is_ok()
     }
 
-    /// The slots of the two-way picture that holds this token.
+    /// Returns the slots of the picture that holds this token, if they all attend to each other.
     pub(crate) fn two_way_span(&self, index: usize) -> Option<Range<usize>> {
-        let picture = self.pictures.get(
-            self.pictures
-                .partition_point(|picture| picture.span.end <= index),
-        )?;
-        (self.two_way && picture.span.contains(&index)).then(|| picture.span.clone())
+        if !self.two_way {
+            return None;
+        }
+        let earlier_pictures = self
+            .pictures
+            .partition_point(|picture| picture.span.end <= index);
+        let span = &self.pictures.get(earlier_pictures)?.span;
+        span.contains(&index).then(|| span.clone())
     }
 
-    /// Rotary positions on three axes. A picture laid out on a grid uses up only as many positions as its longer
-    /// side, so from there on they fall behind the index.
+    /// Returns a token's rotary positions on the axes of time, height and width. A picture that is
+    /// laid out on a grid uses up only as many positions as its longer side, so the positions of
+    /// later tokens fall behind their indices.
     pub(crate) fn position(&self, index: usize) -> [u32; 3] {
         let mut behind = 0;
-        for PlacedPicture { span, layout, .. } in self
-            .pictures
-            .iter()
-            .take_while(|picture| picture.span.start <= index)
-        {
+        for PlacedPicture { span, layout, .. } in &self.pictures {
+            if span.start > index {
+                break;
+            }
             let Some(grid) = layout.position_grid else {
                 continue;
             };
             if span.contains(&index) {
-                let (corner, slot) = (span.start - behind, index - span.start);
-                return [
-                    corner,
-                    corner + slot / grid.width,
-                    corner + slot % grid.width,
-                ]
-                .map(|axis| axis as u32);
+                let corner = span.start - behind;
+                let slot = index - span.start;
+                let row = slot / grid.width;
+                let column = slot % grid.width;
+                return [corner, corner + row, corner + column].map(|axis| axis as u32);
             }
             behind += span.len() - grid.width.max(grid.height);
         }
@@ -129,10 +139,9 @@ impl Prompt {
     /// Keeps `length` tokens at one end. Only text may be cut, so it fails if a picture would be.
     pub fn truncate(&mut self, length: usize, keep: End) -> Result<(), Error> {
         let total = self.tokens.len();
-        let kept = if keep == End::First {
-            0..length.min(total)
-        } else {
-            total.saturating_sub(length)..total
+        let kept = match keep {
+            End::First => 0..length.min(total),
+            End::Last => total.saturating_sub(length)..total,
         };
         let is_cut = |picture: &PlacedPicture| {
             picture.span.start < kept.start || picture.span.end > kept.end
@@ -142,18 +151,19 @@ impl Prompt {
                 End::First => self.pictures[self.pictures.len() - 1].span.end,
                 End::Last => total - self.pictures[0].span.start,
             };
-            let advice =
-                format!("keep at least {needed}, send fewer pictures, or set max_image_tokens");
-            return Err(Error::picture(
-                index,
-                format!("would be cut by keeping {length} of {total} tokens; {advice}"),
-            ));
+            let problem = format!(
+                "would be cut by keeping {length} of {total} tokens; keep at least {needed}, send \
+                 fewer pictures, or set max_image_tokens"
+            );
+            return Err(Error::picture(index, problem));
         }
         self.tokens.truncate(kept.end);
         self.tokens.drain(..kept.start);
-        for PlacedPicture { runs, span, .. } in &mut self.pictures {
-            for range in runs.iter_mut().map(|run| &mut run.tokens).chain([span]) {
-                *range = range.start - kept.start..range.end - kept.start;
+        let shifted = |range: &Range<usize>| range.start - kept.start..range.end - kept.start;
+        for picture in &mut self.pictures {
+            picture.span = shifted(&picture.span);
+            for run in &mut picture.runs {
+                run.tokens = shifted(&run.tokens);
             }
         }
         Ok(())

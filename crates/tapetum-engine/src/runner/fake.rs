@@ -1,5 +1,5 @@
-//! A model of text whose keys and values are a running hash of the tokens. A page that is wrong, stale or overwritten
-//! changes every later logit.
+//! A model of text whose keys and values are a running hash of the tokens. A page that is wrong,
+//! stale or overwritten changes every later logit.
 
 use std::sync::Arc;
 
@@ -8,21 +8,23 @@ use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS, Pending};
 use tapetum_models::Batch;
 
 use super::Runner;
-use crate::pictures::{Order, Ticket};
+use crate::pictures::{FeatureHandle, FeatureRequest};
 
-/// Only this many tokens are likely, so answers repeat themselves and speculation has something to find.
+/// Only this many tokens are likely, so answers repeat themselves and speculation has something to
+/// find.
 const LIKELY_TOKENS: usize = 3;
 const FIRST_LIKELY_TOKEN: usize = 100;
 
 pub struct FakeRunner {
     vocabulary: usize,
     cache: Vec<u64>,
-    /// One for each row of the last batch.
+    /// There is one state for each row of the last batch.
     states: Vec<u64>,
     logits: Vec<Vec<f32>>,
     latest_draws: Vec<u32>,
-    /// Rows of all batches so far, and how many of them took their tokens from the latest draws.
+    /// The number of rows in all batches so far.
     pub rows: usize,
+    /// How many of those took their tokens from the latest draws.
     pub rows_ahead: usize,
 }
 
@@ -122,7 +124,7 @@ impl Runner for FakeRunner {
     }
 
     /// Its pictures are never ready.
-    fn request_features(&mut self, _: Order) -> Arc<Ticket> {
+    fn request_features(&mut self, _: FeatureRequest) -> Arc<FeatureHandle> {
         Arc::default()
     }
 

@@ -1,4 +1,4 @@
-//! All that a step asks of a model. Tests drive the engine with a fake one.
+//! A runner does all that a step asks of a model. Tests drive the engine with a fake one.
 
 #[cfg(test)]
 pub mod fake;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tapetum_kernels::{Draw, DrawResult, Pending};
 use tapetum_models::{Batch, Decoder};
 
-use crate::pictures::{Order, PictureQueue, Ticket};
+use crate::pictures::{FeatureHandle, FeatureRequest, PictureQueue};
 
 pub trait Runner {
     /// Writes the keys and values of the batch's tokens to their pages.
@@ -17,7 +17,8 @@ pub trait Runner {
     /// The most rows that [`Runner::compute_logits`] takes at once.
     fn max_logit_rows(&self) -> usize;
 
-    /// Computes the logits of some rows of the last batch, and gives the row of the logits that each has.
+    /// Computes the logits of some rows of the last batch, and returns for each its row of the
+    /// logits.
     fn compute_logits(&mut self, rows: &[u32]) -> Vec<u32>;
 
     /// Draws from the latest logits.
@@ -28,14 +29,14 @@ pub trait Runner {
 
     fn copy_page(&mut self, from: u32, to: u32);
 
-    /// The picture is encoded for as long as anyone holds the ticket.
-    fn request_features(&mut self, order: Order) -> Arc<Ticket>;
+    /// The picture is encoded for as long as anyone holds the handle.
+    fn request_features(&mut self, request: FeatureRequest) -> Arc<FeatureHandle>;
 
     /// Does one step's share of the work on pictures. Returns false if there is none to do now.
     fn encode_pictures(&mut self) -> bool;
 
-    /// Waits until the device has finished the step before this one. Steps that read nothing back would otherwise pile
-    /// up in front of any new request.
+    /// Waits until the device has finished the step before this one. Steps that read nothing back
+    /// would otherwise pile up in front of any new request.
     fn end_step(&mut self);
 }
 
@@ -43,7 +44,7 @@ pub trait Runner {
 pub struct ModelRunner {
     decoder: Decoder,
     pictures: PictureQueue,
-    /// The end of the previous step, on each accelerator.
+    /// For each accelerator, this marks the end of the previous step.
     previous_step: Vec<Pending<()>>,
 }
 
@@ -82,8 +83,8 @@ impl Runner for ModelRunner {
         self.decoder.copy_page(from, to);
     }
 
-    fn request_features(&mut self, order: Order) -> Arc<Ticket> {
-        self.pictures.request(order)
+    fn request_features(&mut self, request: FeatureRequest) -> Arc<FeatureHandle> {
+        self.pictures.request(request)
     }
 
     fn encode_pictures(&mut self) -> bool {
@@ -91,8 +92,10 @@ impl Runner for ModelRunner {
     }
 
     fn end_step(&mut self) {
-        for mark in std::mem::replace(&mut self.previous_step, self.decoder.progress()) {
+        let this_step = self.decoder.progress();
+        for mark in self.previous_step.drain(..) {
             mark.wait();
         }
+        self.previous_step = this_step;
     }
 }

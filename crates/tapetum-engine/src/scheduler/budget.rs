@@ -6,22 +6,27 @@ use super::sequences::Schedulable;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
+    /// The size of the KV cache.
     pub pages: usize,
+    /// The most sequences that run at once.
     pub sequences: usize,
     /// A ceiling on a step's rows. One indivisible span may go over it.
     pub step_tokens: usize,
-    /// What a step may spend on prefill while other sequences decode, in the units of the next two.
+    /// What a step may spend on prefill while other sequences decode, in multiply-adds.
     pub step_cost: usize,
+    /// The multiply-adds of one token, apart from attention.
     pub token_cost: usize,
-    /// Added to a token's cost for each token before it.
+    /// Attention adds this to a token's cost for each token before it.
     pub context_cost: usize,
-    /// Up to this many rows, a step is bound by reading the weights, so speculative tokens cost next to nothing.
+    /// Up to this many rows, a step is bound by reading the weights, so speculative tokens cost
+    /// next to nothing.
     pub memory_bound_rows: usize,
 }
 
 impl Budget {
     fn cost(&self, tokens: &Range<usize>) -> usize {
-        tokens.len() * (self.token_cost + self.context_cost * tokens.start.midpoint(tokens.end))
+        let mean_context = tokens.start.midpoint(tokens.end);
+        tokens.len() * (self.token_cost + self.context_cost * mean_context)
     }
 }
 
@@ -33,6 +38,7 @@ pub struct Allowance {
 }
 
 impl Allowance {
+    /// Returns what is left once `tokens` are paid for.
     pub fn after(self, budget: &Budget, tokens: &Range<usize>) -> Self {
         Self {
             rows: self.rows.saturating_sub(tokens.len()),
@@ -40,7 +46,8 @@ impl Allowance {
         }
     }
 
-    /// The start of `tokens` that fits: at least one token, and never a part of an indivisible span.
+    /// Returns the first of `tokens` that fit. That is at least one token, and never only a part of
+    /// an indivisible span.
     pub fn affordable(
         self,
         budget: &Budget,

@@ -1,7 +1,8 @@
-//! Decides what each step computes. It is a state machine over integers, and knows no tensors and no HTTP.
+//! Decides what each step computes. It is a state machine over integers, and knows no tensors and
+//! no HTTP.
 //!
-//! Sequences are kept oldest first. Those that hold pages are always a prefix of that order, so the oldest can always
-//! finish, and it is the youngest that is preempted when the cache is full.
+//! Sequences are kept oldest first. Those that hold pages are always a prefix of that order, so the
+//! oldest can always finish, and it is the youngest that is preempted when the cache is full.
 
 mod budget;
 mod pages;
@@ -27,12 +28,14 @@ const PREFILL_ONLY_FACTOR: usize = 4;
 #[derive(Default)]
 pub struct Allocation {
     pub pages: Vec<u32>,
-    /// The tokens whose keys and values are in `pages`.
+    /// The number of tokens whose keys and values are in `pages`.
     pub computed: usize,
-    /// The tokens that were found in the prefix cache when the sequence first came to them.
+    /// The number of tokens that were found in the prefix cache when the sequence first came to
+    /// them.
     pub cached: usize,
-    /// The furthest that it had come when it was preempted.
-    reached: usize,
+    /// The most tokens that it had computed when it was preempted. Finding those again is no cache
+    /// hit.
+    preempted_at: usize,
     /// The sequence's version when the pages were computed.
     version: usize,
 }
@@ -72,14 +75,12 @@ impl Scheduler {
     }
 
     pub fn add(&mut self, id: SequenceId, sequences: &impl Sequences) {
+        let allocation = Allocation {
+            version: sequences.get(id).version(),
+            ..Allocation::default()
+        };
         self.order.push(id);
-        self.allocations.insert(
-            id,
-            Allocation {
-                version: sequences.get(id).version(),
-                ..Allocation::default()
-            },
-        );
+        self.allocations.insert(id, allocation);
     }
 
     pub fn running(&self) -> &[SequenceId] {
@@ -96,10 +97,9 @@ impl Scheduler {
 
     /// Borrows an allocation beside the pool that its pages come from.
     fn allocation_mut(&mut self, id: SequenceId) -> (&mut Allocation, &mut PagePool) {
+        let allocation = self.allocations.get_mut(&id);
         (
-            self.allocations
-                .get_mut(&id)
-                .expect("the sequence has been added"),
+            allocation.expect("the sequence has been added"),
             &mut self.pool,
         )
     }
@@ -112,7 +112,7 @@ impl Scheduler {
         }
     }
 
-    /// Forgets all other sequences, and frees their pages.
+    /// Forgets the sequences for which `keeps` is false, and frees their pages.
     pub fn retain(&mut self, mut keeps: impl FnMut(SequenceId) -> bool) {
         let were_running = self.running;
         for (place, id) in std::mem::take(&mut self.order).into_iter().enumerate() {
@@ -134,8 +134,9 @@ impl Scheduler {
         allocation.computed = 0;
     }
 
-    /// Adds a sequence, just after `parent`, that begins with the parent's computed tokens and shares their pages. The
-    /// caller must copy the page that both will write to, if one is returned, before the next step.
+    /// Adds a sequence, just after `parent`, that begins with the parent's computed tokens and
+    /// shares their pages. The caller must copy the page that both will write to, if one is
+    /// returned, before the next step.
     pub fn fork(&mut self, parent: SequenceId, child: SequenceId) -> Option<(u32, u32)> {
         let original = &self.allocations[&parent];
         let full_pages = original.computed / PAGE_TOKENS;
@@ -171,17 +172,29 @@ impl Scheduler {
         copy
     }
 
-    /// Gives every running sequence pages for all its tokens, and admits waiting ones in order while there is room.
+    /// Gives every running sequence pages for all its tokens, and admits waiting ones in order
+    /// while there is room.
     pub fn allocate(&mut self, sequences: &impl Sequences) {
+        self.release_stale_pages(sequences);
+        self.grow_running(sequences);
+        self.admit_waiting(sequences);
+    }
+
+    fn release_stale_pages(&mut self, sequences: &impl Sequences) {
         for place in 0..self.order.len() {
             let id = self.order[place];
             let version = sequences.get(id).version();
-            if self.allocations[&id].version != version {
+            let (allocation, _) = self.allocation_mut(id);
+            if allocation.version != version {
+                allocation.version = version;
                 self.release(id);
-                self.allocation_mut(id).0.version = version;
             }
         }
+    }
 
+    /// When pages run out, the youngest sequence is preempted, which may be the one that needs
+    /// them.
+    fn grow_running(&mut self, sequences: &impl Sequences) {
         let mut place = 0;
         while place < self.running {
             let id = self.order[place];
@@ -192,7 +205,9 @@ impl Scheduler {
             }
             place += 1;
         }
+    }
 
+    fn admit_waiting(&mut self, sequences: &impl Sequences) {
         while self.running < self.budget.sequences
             && let Some(&id) = self.waiting().first()
             && self.has_room_for(id, sequences)
@@ -204,12 +219,12 @@ impl Scheduler {
         }
     }
 
-    /// It loses its pages, and is computed again when there is room.
+    /// The youngest running sequence loses its pages, and is computed again when there is room.
     fn preempt_youngest(&mut self) {
         self.running -= 1;
         let id = self.order[self.running];
         let (allocation, _) = self.allocation_mut(id);
-        allocation.reached = allocation.reached.max(allocation.computed);
+        allocation.preempted_at = allocation.preempted_at.max(allocation.computed);
         self.release(id);
     }
 
@@ -218,10 +233,14 @@ impl Scheduler {
         let cached = (0..).map_while(|page| self.cached_page(&sequence, page));
         let shared = cached.filter(|&page| self.pool.is_used(page)).count();
         let needed = sequence.length().div_ceil(PAGE_TOKENS) - shared;
-        // Each sequence that is at work keeps a spare page, or the newcomer would be preempted at once.
-        let is_at_work =
-            |&&id: &&SequenceId| self.allocations[&id].computed < sequences.get(id).length();
-        let spare = self.running().iter().filter(is_at_work).count();
+        // A page stays spare for each sequence that has tokens to compute, or the newcomer would be
+        // preempted at once.
+        let mut spare = 0;
+        for &running in self.running() {
+            if self.allocations[&running].computed < sequences.get(running).length() {
+                spare += 1;
+            }
+        }
         needed + spare <= self.pool.available()
     }
 
@@ -234,66 +253,76 @@ impl Scheduler {
         self.pool.find(sequence.page_key(page)?)
     }
 
+    /// Skips over the sequence's next pages, for as long as the prefix cache has them.
     fn take_cached_pages(&mut self, id: SequenceId, sequence: &impl Schedulable) {
         loop {
-            let slot = self.allocations[&id].computed / PAGE_TOKENS;
-            let Some(page) = self.cached_page(sequence, slot) else {
+            let index = self.allocations[&id].computed / PAGE_TOKENS;
+            let Some(page) = self.cached_page(sequence, index) else {
                 return;
             };
             let (allocation, pool) = self.allocation_mut(id);
             pool.share(page);
-            match allocation.pages.get_mut(slot) {
-                Some(own) => pool.release(&[std::mem::replace(own, page)]),
+            match allocation.pages.get_mut(index) {
+                Some(own) => {
+                    pool.release(&[*own]);
+                    *own = page;
+                }
                 None => allocation.pages.push(page),
             }
-            let end = (slot + 1) * PAGE_TOKENS;
-            allocation.cached += end.saturating_sub(allocation.computed.max(allocation.reached));
+            let end = (index + 1) * PAGE_TOKENS;
+            let seen_before = allocation.computed.max(allocation.preempted_at);
+            allocation.cached += end.saturating_sub(seen_before);
             allocation.computed = end;
         }
     }
 
-    /// Returns false if there are not enough free pages for that many tokens.
+    /// Takes pages until the sequence has room for `tokens`. Returns false if they run out first.
     pub fn grow(&mut self, id: SequenceId, tokens: usize) -> bool {
         let (allocation, pool) = self.allocation_mut(id);
-        let missing = tokens
-            .div_ceil(PAGE_TOKENS)
-            .saturating_sub(allocation.pages.len());
-        allocation
-            .pages
-            .extend((0..missing).map_while(|_| pool.take()));
-        allocation.pages.len() * PAGE_TOKENS >= tokens
+        while allocation.pages.len() * PAGE_TOKENS < tokens {
+            let Some(page) = pool.take() else {
+                return false;
+            };
+            allocation.pages.push(page);
+        }
+        true
     }
 
-    /// One row for each sequence that decodes, then prefill within the budget, then speculative tokens.
+    /// Plans a step: one row for each sequence that decodes, then prefill within the budget, then
+    /// speculative tokens.
     pub fn plan(&mut self, sequences: &impl Sequences) -> Vec<Chunk> {
-        let ready_chunk = |&id: &SequenceId| {
+        let mut decodes = Vec::new();
+        let mut prefills = Vec::new();
+        for chunk in self.ready_chunks(sequences).take(self.budget.sequences) {
+            let is_decode = chunk.tokens.start + 1 == sequences.get(chunk.sequence).length();
+            if is_decode {
+                decodes.push(chunk);
+            } else {
+                prefills.push(chunk);
+            }
+        }
+        decodes.truncate(self.budget.step_tokens);
+
+        let prefills = self.plan_prefill(prefills, decodes.len(), sequences);
+        let prefill_rows: usize = prefills.iter().map(|chunk| chunk.tokens.len()).sum();
+        let rows = decodes.len() + prefill_rows;
+        self.add_speculative_tokens(&mut decodes, rows, sequences);
+        [decodes, prefills].concat()
+    }
+
+    /// For each running sequence, this gives all the tokens that could be computed now, if any.
+    fn ready_chunks(&self, sequences: &impl Sequences) -> impl Iterator<Item = Chunk> {
+        let chunks = self.running().iter().map(move |&id| {
             let computed = self.allocations[&id].computed;
             Chunk {
                 sequence: id,
                 tokens: computed..sequences.get(id).ready_until(computed),
             }
-        };
-        let ready = self
-            .running()
-            .iter()
-            .map(ready_chunk)
-            .filter(|chunk| !chunk.tokens.is_empty());
-        let is_decode =
-            |chunk: &Chunk| chunk.tokens.start + 1 == sequences.get(chunk.sequence).length();
-        let (mut decodes, prefills): (Vec<Chunk>, Vec<Chunk>) =
-            ready.take(self.budget.sequences).partition(is_decode);
-        decodes.truncate(self.budget.step_tokens);
-
-        let prefills = self.plan_prefill(prefills, decodes.len(), sequences);
-        let rows = decodes.len()
-            + prefills
-                .iter()
-                .map(|chunk| chunk.tokens.len())
-                .sum::<usize>();
-        self.add_speculative_tokens(&mut decodes, rows, sequences);
-        [decodes, prefills].concat()
+        });
+        chunks.filter(|chunk| !chunk.tokens.is_empty())
     }
 
+    /// Chooses among the chunks that are `ready`, and cuts them to the step's budget.
     fn plan_prefill(
         &self,
         ready: Vec<Chunk>,
@@ -311,7 +340,8 @@ impl Scheduler {
             cost: budget.step_cost * factor,
         };
 
-        // Short prompts go first, so that they do not wait for a long one, but get at most half of the step.
+        // Short prompts go first, so that they do not wait for a long one, but get at most half of
+        // the step.
         let reserved = Allowance {
             rows: left.rows.div_ceil(2).max(1),
             cost: (left.cost / 2).max(1),
@@ -338,7 +368,8 @@ impl Scheduler {
         chunks
     }
 
-    /// Adds them for as long as the step, which has `rows` so far, stays bound by reading the weights.
+    /// Adds speculative tokens for as long as the step, which has `rows` so far, stays bound by
+    /// reading the weights.
     fn add_speculative_tokens(
         &mut self,
         decodes: &mut [Chunk],
@@ -351,15 +382,18 @@ impl Scheduler {
             .min(self.budget.step_tokens)
             .saturating_sub(rows);
         for Chunk { sequence, tokens } in decodes {
-            let wanted_end =
-                tokens.end + sequences.get(*sequence).speculative_tokens().min(free_rows);
+            let proposed = sequences.get(*sequence).speculative_tokens();
+            let wanted_end = tokens.end + proposed.min(free_rows);
+            // No sequence is preempted for speculative tokens: those that find no page are dropped.
             self.grow(*sequence, wanted_end);
-            tokens.end = wanted_end.min(self.allocations[sequence].pages.len() * PAGE_TOKENS);
+            let capacity = self.allocations[sequence].pages.len() * PAGE_TOKENS;
+            tokens.end = wanted_end.min(capacity);
             free_rows -= tokens.len() - 1;
         }
     }
 
-    /// Records that a sequence's first `computed` tokens are in its pages, and offers the full ones to the prefix cache.
+    /// Records that a sequence's first `computed` tokens are in its pages, and offers the full ones
+    /// to the prefix cache.
     pub fn commit(&mut self, id: SequenceId, computed: usize, sequences: &impl Sequences) {
         let sequence = sequences.get(id);
         let (allocation, pool) = self.allocation_mut(id);

@@ -1,22 +1,24 @@
-//! Which pages of the KV cache are in use, and what the others still hold.
+//! Tracks which pages of the KV cache are in use, and what the others still hold for the prefix
+//! cache.
 
 use std::collections::{BTreeMap, HashMap};
 
-/// Names a page's tokens and everything before them.
+/// A key names a page's tokens and everything before them.
 pub type PageKey = blake3::Hash;
 
 #[derive(Clone, Default)]
 struct Page {
     users: usize,
     key: Option<PageKey>,
+    /// The pool's clock when the last user left.
     released: u64,
 }
 
 pub struct PagePool {
     pages: Vec<Page>,
-    /// A stack, so that memory which has been touched is used again first.
+    /// This is a stack, so that memory which has been touched is used again first.
     empty: Vec<u32>,
-    /// Pages with a key and no user, by when they were released.
+    /// Pages with a key and no user are kept in the order in which they were released.
     idle: BTreeMap<u64, u32>,
     by_key: HashMap<PageKey, u32>,
     clock: u64,
@@ -37,12 +39,15 @@ impl PagePool {
         self.empty.len() + self.idle.len()
     }
 
-    /// An empty page, or else the one that has been idle longest.
+    /// Takes an empty page, or else evicts the one that has been idle longest.
     pub fn take(&mut self) -> Option<u32> {
-        let page = self
-            .empty
-            .pop()
-            .or_else(|| Some(self.idle.pop_first()?.1))?;
+        let page = match self.empty.pop() {
+            Some(empty) => empty,
+            None => {
+                let (_, oldest) = self.idle.pop_first()?;
+                oldest
+            }
+        };
         if let Some(key) = self.pages[page as usize].key.take() {
             self.by_key.remove(&key);
         }
@@ -66,8 +71,9 @@ impl PagePool {
         page.users += 1;
     }
 
-    /// Makes a full page findable. If another already holds the same, that one is returned to use in its place, so
-    /// that a sequence which is preempted can always find the pages that its siblings hold.
+    /// Makes a full page findable. If another already holds the same, that one is returned to use
+    /// in its place, so that a sequence which is preempted can always find the pages that its
+    /// siblings hold.
     pub fn publish(&mut self, page: u32, key: PageKey) -> u32 {
         let published = *self.by_key.entry(key).or_insert(page);
         self.pages[published as usize].key = Some(key);
@@ -76,16 +82,20 @@ impl PagePool {
         published
     }
 
-    /// The last go first, since a page is no use without those before it.
+    /// A sequence's last pages are released first, and so evicted first, since a page is of no use
+    /// without those before it.
     pub fn release(&mut self, pages: &[u32]) {
         for &index in pages.iter().rev() {
             let page = &mut self.pages[index as usize];
             page.users -= 1;
-            if page.users == 0 && page.key.is_some() {
+            if page.users > 0 {
+                continue;
+            }
+            if page.key.is_some() {
                 self.clock += 1;
                 page.released = self.clock;
                 self.idle.insert(self.clock, index);
-            } else if page.users == 0 {
+            } else {
                 self.empty.push(index);
             }
         }

@@ -7,11 +7,11 @@ use super::pages::PageKey;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
-/// It names one sequence for as long as the engine lives.
+/// An id names one sequence for as long as the engine lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId {
     pub request: RequestId,
-    /// Among all the sequences that its request has had.
+    /// This counts among all the sequences that the request has had.
     pub number: usize,
 }
 
@@ -20,24 +20,27 @@ pub trait Sequences {
 }
 
 pub trait Schedulable {
-    /// The tokens that are known. The sequence gets its next one when all of them are computed.
+    /// The number of tokens that are known. The sequence gets its next one when all of them are
+    /// computed.
     fn length(&self) -> usize;
 
-    /// Guessed tokens after those, which are worth computing if there is room.
+    /// The number of speculative tokens after those, which are worth computing if there is room.
     fn speculative_tokens(&self) -> usize;
 
     /// The key of a full page, or `None` if pages are not shared.
     fn page_key(&self, page: usize) -> Option<PageKey>;
 
-    /// When this changes, all that has been computed for the sequence is void.
+    /// When this changes, the sequence's keys and values are stale, and are computed again.
     fn version(&self) -> usize {
         0
     }
 
-    /// Whether cached pages may stand in for computing. They may not while every token's logits are wanted.
+    /// Whether cached pages may stand in for computing. They may not while every token's logits are
+    /// wanted.
     fn may_use_cache(&self) -> bool;
 
-    /// The end of the tokens from `first` on whose inputs are at hand. A picture's are not until it is encoded.
+    /// The end of the tokens from `first` on whose inputs are ready. A picture's are not until it
+    /// is encoded.
     fn ready_until(&self, first: usize) -> usize;
 
     /// The tokens that must be computed in the same step as this one.

@@ -1,5 +1,5 @@
-//! The scheduler drives a toy model whose "keys and values" are a running hash of the tokens. A wrong, stale or
-//! overwritten page changes every later token.
+//! The scheduler drives a toy model whose "keys and values" are a running hash of the tokens. A
+//! wrong, stale or overwritten page changes every later token.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,7 +19,7 @@ struct Toy {
     picture: Range<usize>,
     delay: usize,
     shares_pages: bool,
-    draft: usize,
+    speculative: usize,
     forks: usize,
     lifetime: usize,
 }
@@ -30,7 +30,8 @@ impl Schedulable for &Toy {
     }
 
     fn speculative_tokens(&self) -> usize {
-        self.draft.min(self.final_length - self.tokens.len() - 1)
+        self.speculative
+            .min(self.final_length - self.tokens.len() - 1)
     }
 
     fn page_key(&self, page: usize) -> Option<PageKey> {
@@ -64,7 +65,7 @@ impl Sequences for BTreeMap<SequenceId, Toy> {
     }
 }
 
-/// Of the sequence that was added or forked as that number.
+/// Returns the id of the sequence that was added or forked as that number.
 fn id(number: u64) -> SequenceId {
     SequenceId {
         request: RequestId(number),
@@ -91,7 +92,7 @@ fn toy(prompt: usize, answer: usize) -> Toy {
         picture: 0..0,
         delay: 0,
         shares_pages: true,
-        draft: 0,
+        speculative: 0,
         forks: 0,
         lifetime: usize::MAX,
     }
@@ -162,8 +163,8 @@ impl Simulation {
         let slot =
             |index: usize| pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS;
         let work = self.toys.get_mut(&sequence).unwrap();
-        let is_draft = tokens.end > work.tokens.len();
-        assert!(is_draft || tokens.end <= (&*work).ready_until(tokens.start));
+        let speculates = tokens.end > work.tokens.len();
+        assert!(speculates || tokens.end <= (&*work).ready_until(tokens.start));
         assert!(
             !work.picture.contains(&tokens.end) || tokens.end == work.picture.start,
             "a picture was cut"
@@ -175,8 +176,8 @@ impl Simulation {
             let before = index
                 .checked_sub(1)
                 .map_or(0, |previous| self.cache[slot(previous)]);
-            // Every draft token is 0, so some are right.
-            let token = if is_draft && index > tokens.start {
+            // Every speculative token is 0, so some are right.
+            let token = if speculates && index > tokens.start {
                 0
             } else {
                 work.tokens[index]
@@ -225,12 +226,12 @@ prop_compose! {
     fn toys()(
         (prompt, answer, variant_at) in (1..150_usize, 1..100_usize, 0..150_usize),
         (picture_at, picture_length, delay) in (0..150_usize, 0..50_usize, 0..9_usize),
-        (shares_pages, draft, forks) in (prop::bool::weighted(0.8), 0..5_usize, 0..3_usize),
+        (shares_pages, speculative, forks) in (prop::bool::weighted(0.8), 0..5_usize, 0..3_usize),
         lifetime in prop_oneof![3 => Just(usize::MAX), 1 => 1..60_usize],
     ) -> Toy {
         let picture = picture_at.min(prompt)..(picture_at + picture_length).min(prompt);
-        let mut toy = Toy { picture, delay, shares_pages, draft, forks, lifetime, ..toy(prompt, answer) };
-        toy.tokens.iter_mut().skip(variant_at).for_each(|token| *token = 2);
+        let mut toy = Toy { picture, delay, shares_pages, speculative, forks, lifetime, ..toy(prompt, answer) };
+        toy.tokens[variant_at.min(prompt)..].fill(2);
         toy
     }
 }
@@ -268,20 +269,17 @@ proptest! {
 fn clients_may_leave_while_sequences_are_being_removed() {
     for leave_after in 0..8 {
         let mut simulation = Simulation::new(budget(16, 512));
-        (0..3).for_each(|_| simulation.add(toy(3, 9)));
+        for _ in 0..3 {
+            simulation.add(toy(3, 9));
+        }
         simulation.step();
         let mut questions = 0..;
         simulation
             .scheduler
             .retain(|_| questions.next() < Some(leave_after));
         let left = leave_after.min(3);
-        assert_eq!(
-            (
-                simulation.scheduler.running().len(),
-                simulation.scheduler.usage().pages
-            ),
-            (left, left)
-        );
+        assert_eq!(simulation.scheduler.running().len(), left);
+        assert_eq!(simulation.scheduler.usage().pages, left);
         assert_eq!(simulation.step().len(), left);
     }
 }

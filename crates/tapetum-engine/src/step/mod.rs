@@ -1,7 +1,8 @@
 //! The engine's step: schedule, run, process the outputs.
 //!
-//! An accelerator must not wait while the host reads a step's tokens. So it is first given more to do: the step's work on
-//! pictures and, if the same sequences will go on, their next step, whose tokens it takes from its own draws.
+//! An accelerator must not wait while the host reads a step's tokens. So it is first given more to
+//! do: the step's work on pictures and, if the same sequences will go on, their next step, whose
+//! tokens it takes from its own draws.
 
 mod tasks;
 #[cfg(test)]
@@ -9,7 +10,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use tapetum_kernels::PAGE_TOKENS;
+use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS};
 use tapetum_models::{Batch, ModelSpec};
 
 use self::tasks::Tasks;
@@ -31,9 +32,9 @@ pub struct Policy {
 /// A chunk whose layers have been run, or queued on an accelerator.
 struct RunningChunk {
     chunk: Chunk,
-    /// Of the batch.
+    /// The row of the batch at which the chunk starts.
     first_row: usize,
-    /// The tokens that its sequence has gained in this step. With speculation there may be several.
+    /// How many tokens its sequence has gained in this step. With speculation there may be several.
     gained: usize,
 }
 
@@ -45,7 +46,7 @@ struct WantedRow {
     sequence: SequenceId,
     /// The index in its sequence of the token that the logits follow.
     index: usize,
-    /// Of the batch and, once they are computed, of the logits.
+    /// This is a row of the batch until the logits are computed, and then a row of the logits.
     row: u32,
 }
 
@@ -53,7 +54,14 @@ struct WantedRow {
 struct PlannedRow {
     wanted: WantedRow,
     purpose: Purpose,
-    draws: usize,
+    draw_count: usize,
+}
+
+/// A chunk of the next step, which was started before its token was known.
+struct ChunkAhead {
+    running: RunningChunk,
+    /// The page that it writes to.
+    page: u32,
 }
 
 pub struct EngineCore<R> {
@@ -62,13 +70,13 @@ pub struct EngineCore<R> {
     policy: Policy,
     scheduler: Scheduler,
     tasks: Tasks,
-    /// The next step's chunks, if that has been started early, each with the page that it writes to.
-    ahead: Vec<(RunningChunk, u32)>,
-    /// Once this step's work on pictures has been done, whether there was any.
+    /// These are the next step's chunks, if that step has been started ahead.
+    ahead: Vec<ChunkAhead>,
+    /// This is set once the step's work on pictures has been done, and says whether there was any.
     encoded: Option<bool>,
 }
 
-/// A batch of the chunks, and each chunk's place in it.
+/// Builds a batch of the chunks, and notes each chunk's place in it.
 fn build_batch<'a>(
     tasks: &'a Tasks,
     scheduler: &'a Scheduler,
@@ -79,11 +87,9 @@ fn build_batch<'a>(
     for chunk in chunks {
         let id = chunk.sequence;
         let first_row = batch.positions.len();
-        tasks[id].view(id).add_to_batch(
-            chunk.tokens.clone(),
-            &scheduler.allocation(id).pages,
-            &mut batch,
-        );
+        let pages = &scheduler.allocation(id).pages;
+        let sequence = tasks[id].view(id);
+        sequence.add_to_batch(chunk.tokens.clone(), pages, &mut batch);
         running.push(RunningChunk {
             chunk,
             first_row,
@@ -107,16 +113,13 @@ impl<R: Runner> EngineCore<R> {
     }
 
     pub fn submit(&mut self, submission: Submission) {
-        let first = self.tasks.add(
-            submission,
-            Arc::clone(&self.spec),
-            self.policy.prefix_caching,
-        );
+        let spec = Arc::clone(&self.spec);
+        let first = self.tasks.add(submission, spec, self.policy.prefix_caching);
         self.scheduler.add(first, &self.tasks);
     }
 
-    /// Returns false if there is nothing to do until a request comes or a picture has been decoded. `report` is given the
-    /// load that the step works on.
+    /// Returns false if there is nothing to do until a request comes or a picture has been decoded.
+    /// `report` is given the load that the step works on.
     pub fn step(&mut self, report: impl FnOnce(Usage)) -> bool {
         self.schedule();
         report(self.scheduler.usage());
@@ -124,10 +127,10 @@ impl<R: Runner> EngineCore<R> {
         self.process_outputs(&mut chunks);
         self.commit(&chunks);
 
-        let has_encoded = self
-            .encoded
-            .take()
-            .unwrap_or_else(|| self.runner.encode_pictures());
+        let has_encoded = match self.encoded.take() {
+            Some(has_encoded) => has_encoded,
+            None => self.runner.encode_pictures(),
+        };
         let has_worked = has_encoded || !chunks.is_empty();
         if has_worked {
             self.runner.end_step();
@@ -141,11 +144,8 @@ impl<R: Runner> EngineCore<R> {
         self.scheduler.retain(|id| self.tasks.contains(id));
         self.scheduler.allocate(&self.tasks);
         for &id in self.scheduler.running() {
-            self.tasks[id].claim_features(
-                id,
-                self.scheduler.allocation(id).computed,
-                &mut self.runner,
-            );
+            let computed = self.scheduler.allocation(id).computed;
+            self.tasks[id].claim_features(id, computed, &mut self.runner);
         }
         for &id in self.scheduler.waiting() {
             self.tasks[id].release_features(id);
@@ -178,7 +178,8 @@ impl<R: Runner> EngineCore<R> {
                 .zip(logit_rows)
                 .map(|(&wanted, row)| WantedRow { row, ..wanted })
                 .collect();
-            // A speculative token's row waits for a later round, since its draw depends on the token before it.
+            // A speculative token's row waits for a later round, since its draw depends on the
+            // token before it.
             loop {
                 let is_known = |wanted: &mut WantedRow| wanted.index < self.length(wanted.sequence);
                 let round: Vec<_> = open.extract_if(.., is_known).collect();
@@ -197,19 +198,12 @@ impl<R: Runner> EngineCore<R> {
 
     fn wanted_rows(&self, chunks: &[RunningChunk]) -> Vec<WantedRow> {
         let mut wanted = Vec::new();
-        for (
-            place,
-            RunningChunk {
-                chunk, first_row, ..
-            },
-        ) in chunks.iter().enumerate()
-        {
-            let sequence = chunk.sequence;
-            let first = self.tasks[sequence]
-                .first_wanted_logits(sequence)
-                .max(chunk.tokens.start);
-            for index in first..chunk.tokens.end {
-                let row = (first_row + index - chunk.tokens.start) as u32;
+        for (place, running) in chunks.iter().enumerate() {
+            let sequence = running.chunk.sequence;
+            let tokens = &running.chunk.tokens;
+            let first_wanted = self.tasks[sequence].first_wanted_logits(sequence);
+            for index in first_wanted.max(tokens.start)..tokens.end {
+                let row = (running.first_row + index - tokens.start) as u32;
                 wanted.push(WantedRow {
                     chunk: place,
                     sequence,
@@ -221,84 +215,94 @@ impl<R: Runner> EngineCore<R> {
         wanted
     }
 
-    /// Makes the draws of some rows together, with one wait for the device.
+    /// Makes the draws of some rows together, with one wait for the device. `is_last` says that the
+    /// step has no more rows, so the device can be given its next work before that wait.
     fn draw_round(&mut self, chunks: &mut [RunningChunk], round: &[WantedRow], is_last: bool) {
-        let mut planned = Vec::new();
-        let mut draws = Vec::new();
-        for &wanted in round {
-            let WantedRow {
-                chunk,
-                sequence,
-                index,
-                row,
-            } = wanted;
-            let task = &mut self.tasks[sequence];
-            // The row of a speculative token is of use only if that token has really been drawn.
-            let gained = chunks[chunk].gained;
-            if gained > 0 && !task.has_accepted(sequence, index, gained - 1) {
-                continue;
-            }
-            if let Some((purpose, own)) = task.guarded(|task| task.plan_draws(sequence, index, row))
-            {
-                planned.push(PlannedRow {
-                    wanted,
-                    purpose,
-                    draws: own.len(),
-                });
-                draws.extend(own);
-            }
-        }
-
+        let (planned, draws) = self.plan_draws(chunks, round);
         let pending = self.runner.draw(&draws);
         if is_last && self.policy.is_asynchronous {
             self.start_step_ahead(&planned);
             self.encoded = Some(self.runner.encode_pictures());
         }
         let mut results = pending.wait().into_iter();
-
-        for PlannedRow {
-            wanted,
-            purpose,
-            draws,
-        } in planned
-        {
-            let id = wanted.sequence;
-            let own = results.by_ref().take(draws).collect();
-            let task = &mut self.tasks[id];
-            if purpose != Purpose::ScorePrompt {
-                task.start_answer(self.scheduler.allocation(id).cached);
-            }
-            let taken = task.guarded(|task| match purpose {
-                Purpose::ScorePrompt => task.take_prompt_scores(own),
-                Purpose::Generate => task.take_tokens(id, own),
-                Purpose::Search => {
-                    task.take_beam_logits(id, &mut self.runner.read_logits(wanted.row))
-                }
-            });
-            if purpose == Purpose::Generate && taken.is_some() {
-                chunks[wanted.chunk].gained += 1;
+        for row in planned {
+            let row_results = results.by_ref().take(row.draw_count).collect();
+            let is_taken = self.hand_over(&row, row_results);
+            if is_taken && row.purpose == Purpose::Generate {
+                chunks[row.wanted.chunk].gained += 1;
             }
         }
+    }
+
+    /// Asks each row's request what it wants. The draws are in the order of the planned rows.
+    fn plan_draws(
+        &mut self,
+        chunks: &[RunningChunk],
+        round: &[WantedRow],
+    ) -> (Vec<PlannedRow>, Vec<Draw>) {
+        let mut planned = Vec::new();
+        let mut draws = Vec::new();
+        for &wanted in round {
+            let id = wanted.sequence;
+            let task = &mut self.tasks[id];
+            // The row of a speculative token is of use only if that token has really been drawn.
+            let gained = chunks[wanted.chunk].gained;
+            if gained > 0 && !task.has_accepted(id, wanted.index, gained - 1) {
+                continue;
+            }
+            let plan = task.guarded(|task| task.plan_draws(id, wanted.index, wanted.row));
+            let Some((purpose, row_draws)) = plan else {
+                continue;
+            };
+            planned.push(PlannedRow {
+                wanted,
+                purpose,
+                draw_count: row_draws.len(),
+            });
+            draws.extend(row_draws);
+        }
+        (planned, draws)
+    }
+
+    /// Gives a row's results to its request. Returns false if the request has failed or is
+    /// cancelled.
+    fn hand_over(&mut self, row: &PlannedRow, results: Vec<DrawResult>) -> bool {
+        let id = row.wanted.sequence;
+        let task = &mut self.tasks[id];
+        if row.purpose != Purpose::ScorePrompt {
+            task.start_answer(self.scheduler.allocation(id).cached);
+        }
+        let outcome = task.guarded(|task| match row.purpose {
+            Purpose::ScorePrompt => task.take_prompt_scores(results),
+            Purpose::Generate => task.take_tokens(id, results),
+            Purpose::Search => {
+                let mut logits = self.runner.read_logits(row.wanted.row);
+                task.take_beam_logits(id, &mut logits)
+            }
+        });
+        outcome.is_some()
     }
 
     /// Tells the scheduler what has been computed, and which sequences have been forked.
     fn commit(&mut self, chunks: &[RunningChunk]) {
         for RunningChunk { chunk, gained, .. } in chunks {
             let id = chunk.sequence;
-            // A token that has just been drawn is not computed yet, whatever speculative token stood in its place.
-            let computed = chunk
-                .tokens
-                .end
-                .min(self.length(id) - usize::from(*gained > 0));
-            if *gained > 0 && self.policy.speculation && !self.tasks[id].is_finished(id) {
-                self.tasks[id].speculate(id, *gained);
+            let mut computed = chunk.tokens.end.min(self.length(id));
+            if *gained > 0 {
+                // The token that has just been drawn is not computed yet, whatever speculative
+                // token stood in its place.
+                computed = computed.min(self.length(id) - 1);
+                if self.policy.speculation && !self.tasks[id].is_finished(id) {
+                    self.tasks[id].speculate(id, *gained);
+                }
             }
             self.scheduler.commit(id, computed, &self.tasks);
         }
         for RunningChunk { chunk, .. } in chunks {
-            // Each child is placed just after its parent, so this keeps them in order.
-            for Fork { parent, child } in self.tasks[chunk.sequence].take_forks().into_iter().rev()
-            {
+            let forks = self.tasks[chunk.sequence].take_forks();
+            // Each child is placed just after its parent, so adding the last first keeps their
+            // order.
+            for Fork { parent, child } in forks.into_iter().rev() {
                 if let Some((from, to)) = self.scheduler.fork(parent, child) {
                     self.runner.copy_page(from, to);
                 }
@@ -310,14 +314,15 @@ impl<R: Runner> EngineCore<R> {
     fn start_step_ahead(&mut self, planned: &[PlannedRow]) {
         let all_decode = planned
             .iter()
-            .all(|row| row.purpose == Purpose::Generate && row.draws == 1);
-        if !self.policy.runs_ahead || !all_decode || planned.len() != self.scheduler.running().len()
-        {
+            .all(|row| row.purpose == Purpose::Generate && row.draw_count == 1);
+        let covers_all_running = planned.len() == self.scheduler.running().len();
+        if !(self.policy.runs_ahead && all_decode && covers_all_running) {
             return;
         }
         let mut plan = Vec::new();
-        let mut draws = Vec::new();
-        for (draw, row) in (0..).zip(planned) {
+        // In place of its token, each row names the draw that will give it.
+        let mut draw_indices = Vec::new();
+        for (draw_index, row) in (0..).zip(planned) {
             let id = row.wanted.sequence;
             let sequence = self.tasks[id].view(id);
             let index = sequence.length();
@@ -331,36 +336,36 @@ impl<R: Runner> EngineCore<R> {
                 sequence: id,
                 tokens: index..index + 1,
             });
-            draws.push(draw);
+            draw_indices.push(draw_index);
         }
         if plan.is_empty() {
             return;
         }
         let (batch, chunks) = build_batch(&self.tasks, &self.scheduler, plan);
         self.runner.forward(Batch {
-            tokens: draws,
+            tokens: draw_indices,
             follows_draws: true,
             ..batch
         });
         for running in chunks {
             let Chunk { sequence, tokens } = &running.chunk;
             let page = self.scheduler.allocation(*sequence).pages[tokens.start / PAGE_TOKENS];
-            self.ahead.push((running, page));
+            self.ahead.push(ChunkAhead { running, page });
         }
     }
 
-    /// The step that has been started ahead, without the sequences that have ended or lost their pages since.
+    /// Returns the step that has been started ahead, without the sequences that have ended or lost
+    /// their pages since.
     fn take_step_ahead(&mut self) -> Vec<RunningChunk> {
         let mut chunks = Vec::new();
-        for (running, page) in std::mem::take(&mut self.ahead) {
+        for ChunkAhead { running, page } in std::mem::take(&mut self.ahead) {
             let Chunk { sequence, tokens } = &running.chunk;
             if !self.tasks.contains(*sequence) {
                 continue;
             }
             let allocation = self.scheduler.allocation(*sequence);
-            if allocation.computed == tokens.start
-                && allocation.pages.get(tokens.start / PAGE_TOKENS) == Some(&page)
-            {
+            let has_page = allocation.pages.get(tokens.start / PAGE_TOKENS) == Some(&page);
+            if has_page && allocation.computed == tokens.start {
                 chunks.push(running);
             }
         }

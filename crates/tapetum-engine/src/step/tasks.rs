@@ -9,7 +9,7 @@ use tapetum_models::ModelSpec;
 use crate::scheduler::{RequestId, Schedulable, SequenceId, Sequences};
 use crate::tasks::{Submission, Task};
 
-/// A sequence's id finds the task that owns it.
+/// Indexing this with a sequence's id gives the task that owns the sequence.
 #[derive(Default)]
 pub struct Tasks {
     by_id: BTreeMap<RequestId, Task>,
@@ -17,7 +17,7 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    /// Returns the id of the request's first sequence.
+    /// Adds a request, and returns the id of its first sequence.
     pub fn add(
         &mut self,
         submission: Submission,
@@ -31,7 +31,8 @@ impl Tasks {
         first
     }
 
-    /// Drops the sequences that have finished, and the requests that have finished, failed or been cancelled.
+    /// Drops the sequences that have finished, and the requests that have finished, failed or been
+    /// cancelled.
     pub fn retire(&mut self) {
         self.by_id.retain(|_, task| task.retire_sequences());
     }

@@ -1,5 +1,5 @@
-//! The whole engine on a fake model. However its steps are cut and overlapped, each request must get the answer that it
-//! gets alone.
+//! The whole engine on a fake model. However its steps are cut and overlapped, each request must
+//! get the answer that it gets alone.
 
 use std::sync::{Arc, LazyLock};
 
@@ -149,7 +149,7 @@ fn read(mut events: Events) -> Result<Reply, Error> {
     Ok(reply)
 }
 
-/// Also returns the runner, with its counts.
+/// Runs a case alone, and returns its reply and the runner with its counts.
 fn alone(case: &Case, policy: Policy) -> (Reply, FakeRunner) {
     let mut core = new_core(policy);
     let events = submit(&mut core, case, |_| {});

@@ -1,4 +1,5 @@
-//! Beam search, with the rules of `generate` in `transformers`. Each beam is a sequence, and forks share pages.
+//! Beam search, with the rules of `generate` in `transformers`. Each beam is a sequence, and forks
+//! share pages.
 
 use tapetum_kernels::{Score, sampling};
 
@@ -40,18 +41,24 @@ pub struct Child {
 
 pub enum Round {
     Continues(Vec<Child>),
-    /// The tokens of each answer, the best first.
+    /// This holds the tokens of each answer, the best answer first.
     Ends(Vec<Vec<Token>>),
+}
+
+struct Finished {
+    /// Its log-probability, after the length penalty.
+    score: f32,
+    tokens: Vec<Token>,
 }
 
 pub struct BeamSearch {
     settings: Beams,
     beams: Vec<Beam>,
-    /// With their scores, the best first.
-    finished: Vec<(f32, Vec<Token>)>,
+    /// These are the best answers so far, the best first.
+    finished: Vec<Finished>,
 }
 
-/// Of all beams, the likeliest first.
+/// Lists the candidates of all beams, the likeliest first.
 fn candidates(beams: &[Beam], top_logprobs: usize) -> Vec<Candidate<'_>> {
     let mut candidates = Vec::new();
     for beam in beams {
@@ -94,7 +101,8 @@ impl BeamSearch {
         });
     }
 
-    /// Takes a beam's logits. Enough tokens are kept that `width` beams go on, even if every end token is among them.
+    /// Takes a beam's logits. Enough tokens are kept that `width` beams go on, even if every end
+    /// token is among them.
     pub fn consider(
         &mut self,
         context: &Context,
@@ -140,7 +148,8 @@ impl BeamSearch {
         for (place, candidate) in candidates(&beams, top_logprobs).into_iter().enumerate() {
             // Only the `width` likeliest candidates may become answers.
             let may_finish = place < width;
-            if children.len() == width || !may_finish && length == context.max_tokens {
+            let must_finish = length == context.max_tokens;
+            if children.len() == width || (must_finish && !may_finish) {
                 break;
             }
             let mut sequence = sequence_of(candidate.beam.id).clone();
@@ -164,10 +173,9 @@ impl BeamSearch {
         let worst_kept = self
             .finished
             .get(width - 1)
-            .map_or(f32::NEG_INFINITY, |(score, _)| *score);
-        if children
-            .first()
-            .is_some_and(|best| score_of(best.hypothesis.logprob) > worst_kept)
+            .map_or(f32::NEG_INFINITY, |finished| finished.score);
+        if let Some(best) = children.first()
+            && score_of(best.hypothesis.logprob) > worst_kept
         {
             return Ok(Round::Continues(children));
         }
@@ -177,17 +185,13 @@ impl BeamSearch {
                 "the request's constraints leave only {found} different answers"
             )));
         }
-        Ok(Round::Ends(
-            self.finished
-                .drain(..context.request.choices)
-                .map(|(_, tokens)| tokens)
-                .collect(),
-        ))
+        let best = self.finished.drain(..context.request.choices);
+        Ok(Round::Ends(best.map(|finished| finished.tokens).collect()))
     }
 
     fn keep_finished(&mut self, score: f32, tokens: Vec<Token>) {
-        let place = self.finished.partition_point(|(other, _)| *other >= score);
-        self.finished.insert(place, (score, tokens));
+        let place = self.finished.partition_point(|other| other.score >= score);
+        self.finished.insert(place, Finished { score, tokens });
         self.finished.truncate(self.settings.width);
     }
 }

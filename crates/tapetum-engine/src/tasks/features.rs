@@ -8,13 +8,14 @@ use tapetum_models::{FeatureRows, Features};
 
 use super::context::Context;
 use crate::error::Error;
-use crate::pictures::{Order, Ticket};
+use crate::pictures::{FeatureHandle, FeatureRequest};
 use crate::prompt::Prompt;
 use crate::runner::Runner;
 
-/// One for each picture, held only while tokens that need it are still to be computed.
+/// There is a handle for each picture, which is held only while tokens that need it are still to be
+/// computed.
 #[derive(Clone)]
-pub struct FeatureClaims(Vec<Option<Arc<Ticket>>>);
+pub struct FeatureClaims(Vec<Option<Arc<FeatureHandle>>>);
 
 impl FeatureClaims {
     pub fn new(prompt: &Prompt) -> Self {
@@ -25,8 +26,8 @@ impl FeatureClaims {
         self.0.fill(None);
     }
 
-    /// Claims the features that are needed from token `computed` on, and releases the others. Returns the number of tiles
-    /// that are encoded or no longer needed.
+    /// Claims the features that are needed from token `computed` on, and releases the others.
+    /// Returns the number of tiles that are encoded or no longer needed.
     pub fn update(
         &mut self,
         context: &Context,
@@ -34,48 +35,48 @@ impl FeatureClaims {
         runner: &mut impl Runner,
     ) -> Result<usize, Error> {
         let mut tiles = 0;
-        for (index, (placed, claim)) in context
-            .prompt()
-            .pictures
-            .iter()
-            .zip(&mut self.0)
-            .enumerate()
-        {
-            if placed.reach().end <= computed {
+        for (index, placed) in context.prompt().pictures.iter().enumerate() {
+            let claim = &mut self.0[index];
+            if placed.dependent_tokens().end <= computed {
                 *claim = None;
                 tiles += placed.cost.tiles;
                 continue;
             }
-            let ticket = claim.get_or_insert_with(|| {
-                runner.request_features(Order {
+            let handle = claim.get_or_insert_with(|| {
+                runner.request_features(FeatureRequest {
                     picture: placed.picture.clone(),
                     layout: Arc::clone(&placed.layout),
                     salt: context.keys.salt,
-                    key: context.keys.pictures[index].1,
+                    key: context.keys.pictures[index].key,
                 })
             });
-            if let Some(Err(problem)) = ticket.result.get() {
+            if let Some(Err(problem)) = handle.result.get() {
                 return Err(Error::picture(index, problem));
             }
-            tiles += ticket.tiles_done.load(Relaxed);
+            tiles += handle.tiles_done.load(Relaxed);
         }
         Ok(tiles)
     }
 
-    /// One entry for each tile, once the picture is encoded.
+    /// Returns the features of each tile, once the picture is encoded.
     fn ready(&self, picture: usize) -> Option<&[Arc<Features>]> {
-        self.0[picture].as_ref()?.result.get()?.as_deref().ok()
+        let handle = self.0[picture].as_ref()?;
+        handle.result.get()?.as_deref().ok()
     }
 
     /// The first token from `first` on that waits for a picture, if any does.
     pub fn first_waiting(&self, prompt: &Prompt, first: usize) -> Option<usize> {
-        let mut pictures = prompt.pictures.iter().enumerate();
-        let (_, placed) = pictures
-            .find(|(index, placed)| first < placed.reach().end && self.ready(*index).is_none())?;
-        Some(placed.span.start.max(first))
+        for (index, placed) in prompt.pictures.iter().enumerate() {
+            let is_needed = first < placed.dependent_tokens().end;
+            if is_needed && self.ready(index).is_none() {
+                return Some(placed.span.start.max(first));
+            }
+        }
+        None
     }
 
-    /// The features that `tokens` read, where the first of those tokens has the row `first_row` of a batch.
+    /// The features that `tokens` read, where the first of those tokens has the row `first_row` of
+    /// a batch.
     pub fn rows<'a>(
         &'a self,
         prompt: &Prompt,

@@ -1,4 +1,5 @@
-//! A request inside the engine. It owns its sequences, says what it wants from their logits, and takes the results.
+//! A request inside the engine. It owns its sequences, says what it wants from their logits, and
+//! takes the results.
 
 mod beam_search;
 mod context;
@@ -58,12 +59,12 @@ pub struct Task {
     sequences: BTreeMap<SequenceId, Sequence>,
     /// How many sequences it has had so far.
     sequence_count: usize,
-    /// Those that the scheduler has not been told of yet.
+    /// The scheduler has not been told of these yet.
     forks: Vec<Fork>,
     search: Option<BeamSearch>,
 }
 
-fn check(result: DrawResult) -> Result<Drawn, Error> {
+fn explain_failure(result: DrawResult) -> Result<Drawn, Error> {
     result.map_err(|failure| match failure {
         DrawFailure::NotFinite => {
             Error::Internal("the model's logits are not finite; try --dtype float32".to_owned())
@@ -75,7 +76,7 @@ fn check(result: DrawResult) -> Result<Drawn, Error> {
 }
 
 impl Task {
-    /// Also returns the id of its one sequence.
+    /// Returns the task and the id of its first sequence.
     pub fn new(
         id: RequestId,
         submission: Submission,
@@ -104,11 +105,9 @@ impl Task {
             search: None,
         };
         let first = task.add_sequence(Sequence::new(&task.context));
-        task.search = task
-            .context
-            .request
-            .beams
-            .map(|settings| BeamSearch::new(settings, first));
+        if let Some(settings) = task.context.request.beams {
+            task.search = Some(BeamSearch::new(settings, first));
+        }
         (task, first)
     }
 
@@ -134,10 +133,9 @@ impl Task {
 
     /// Borrows one of its sequences beside the context that the sequence's methods take.
     fn sequence_mut(&mut self, id: SequenceId) -> (&mut Sequence, &Context) {
+        let sequence = self.sequences.get_mut(&id);
         (
-            self.sequences
-                .get_mut(&id)
-                .expect("the sequence has not been retired"),
+            sequence.expect("the sequence has not been retired"),
             &self.context,
         )
     }
@@ -169,13 +167,16 @@ impl Task {
         if self.is_closed() {
             return None;
         }
-        let result = catch_unwind(AssertUnwindSafe(|| work(self)));
-        let result =
-            result.unwrap_or_else(|_| Err(Error::Internal("drawing a token failed".to_owned())));
-        result.map_err(|error| self.reporter.fail(error)).ok()
+        let error = match catch_unwind(AssertUnwindSafe(|| work(self))) {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(error)) => error,
+            Err(_panic) => Error::Internal("drawing a token failed".to_owned()),
+        };
+        self.reporter.fail(error);
+        None
     }
 
-    /// For a sequence that is running, and has `computed` tokens in its pages.
+    /// Asks for the features that a running sequence needs after its first `computed` tokens.
     pub fn claim_features(&mut self, id: SequenceId, computed: usize, runner: &mut impl Runner) {
         let (sequence, context) = self.sequence_mut(id);
         match sequence.features.update(context, computed, runner) {
@@ -184,9 +185,10 @@ impl Task {
         }
     }
 
-    /// For a sequence that is waiting.
+    /// Lets go of the features of a sequence that is waiting.
     pub fn release_features(&mut self, id: SequenceId) {
-        self.sequence_mut(id).0.features.release();
+        let (sequence, _) = self.sequence_mut(id);
+        sequence.features.release();
     }
 
     fn scores_prompt(&self) -> bool {
@@ -202,14 +204,16 @@ impl Task {
         }
     }
 
-    /// Whether the sequence goes on, and its token at `index` is the `guess`th of its speculative ones.
+    /// Whether the sequence goes on, and its token at `index` is the `guess`th of its speculative
+    /// ones.
     pub fn has_accepted(&self, id: SequenceId, index: usize, guess: usize) -> bool {
         let sequence = &self.sequences[&id];
         !sequence.is_finished
             && sequence.speculation.tokens.get(guess) == sequence.tokens.get(index)
     }
 
-    /// What it wants from the logits that follow the token at `index`, which are in `row`.
+    /// Says what the request wants from the logits that follow the token at `index`, which are in
+    /// `row`.
     pub fn plan_draws(
         &mut self,
         id: SequenceId,
@@ -243,20 +247,26 @@ impl Task {
 
     pub fn take_prompt_scores(&mut self, results: Vec<DrawResult>) -> Result<(), Error> {
         for result in results {
-            self.reporter.prompt_scores.extend(check(result)?.score);
+            self.reporter
+                .prompt_scores
+                .extend(explain_failure(result)?.score);
         }
         Ok(())
     }
 
-    /// Announces that the prompt is done. The last of its tokens is always computed, for its logits.
+    /// Announces that the prompt is done. The last of its tokens is always computed, for its
+    /// logits.
     pub fn start_answer(&mut self, cached_tokens: usize) {
-        self.reporter
-            .start(cached_tokens.min(self.context.prompt().tokens.len() - 1));
+        let most_cached = self.context.prompt().tokens.len() - 1;
+        self.reporter.start(cached_tokens.min(most_cached));
     }
 
     /// Appends the first result to the sequence. Each further one begins another choice.
     pub fn take_tokens(&mut self, id: SequenceId, results: Vec<DrawResult>) -> Result<(), Error> {
-        let drawn: Vec<Drawn> = results.into_iter().map(check).collect::<Result<_, _>>()?;
+        let drawn: Vec<Drawn> = results
+            .into_iter()
+            .map(explain_failure)
+            .collect::<Result<_, _>>()?;
         let mut ids = vec![id];
         for choice in 1..drawn.len() {
             let mut sibling = self.sequences[&id].clone();
@@ -302,14 +312,15 @@ impl Task {
         match round {
             Round::Continues(children) => {
                 for child in children {
-                    search.add_beam(self.fork(child.parent, child.sequence), child.hypothesis);
+                    let id = self.fork(child.parent, child.sequence);
+                    search.add_beam(id, child.hypothesis);
                 }
             }
             Round::Ends(answers) => {
                 for (choice, tokens) in answers.into_iter().enumerate() {
-                    tokens
-                        .into_iter()
-                        .for_each(|token| self.reporter.token(Token { choice, ..token }));
+                    for token in tokens {
+                        self.reporter.token(Token { choice, ..token });
+                    }
                 }
             }
         }

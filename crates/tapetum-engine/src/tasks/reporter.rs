@@ -1,4 +1,4 @@
-//! Tells a request's sender how it is getting on.
+//! Sends a request's events to its client.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ pub struct Reporter {
     queued: Option<Duration>,
     /// The tiles and the tokens of the prompt that were last reported as done.
     progress: (usize, usize),
-    /// They go out with the start.
+    /// These scores are sent with the start event.
     pub prompt_scores: Vec<Score>,
     pub has_started: bool,
     has_failed: bool,
@@ -34,17 +34,17 @@ impl Reporter {
         }
     }
 
-    /// Whether the request has failed, or its sender has left.
+    /// Whether the request has failed, or its client has left.
     pub fn is_closed(&self) -> bool {
         self.has_failed || self.events.is_closed()
     }
 
     fn send(&self, event: Result<Event, Error>) {
-        // A request whose sender has left is removed before the next step.
+        // A request whose client has left is removed before the next step.
         let _ = self.events.send(event);
     }
 
-    /// Reports only a change, and only before the start.
+    /// Reports the progress of prefill, if it has changed and the answer has not started.
     pub fn progress(&mut self, tiles: usize, tokens: usize) {
         self.queued.get_or_insert_with(|| self.arrived.elapsed());
         if !self.has_started && self.progress != (tiles, tokens) {
@@ -53,7 +53,7 @@ impl Reporter {
         }
     }
 
-    /// Does nothing after the first time.
+    /// Sends the start event, unless it has been sent already.
     pub fn start(&mut self, cached_tokens: usize) {
         if self.has_started {
             return;

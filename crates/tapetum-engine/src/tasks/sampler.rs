@@ -8,11 +8,14 @@ use super::context::Context;
 use crate::error::Error;
 use crate::grammar::Grammar;
 
-/// A number in [0, 1). It does not depend on earlier draws, so neither preemption nor speculation can change an answer.
+/// Returns a random number in [0, 1). It does not depend on earlier draws, so neither preemption
+/// nor speculation can change an answer.
 pub fn uniform(seed: u64, choice: usize, position: usize) -> f64 {
     let words = [seed, choice as u64, position as u64].map(u64::to_le);
     let hash = blake3::hash(bytemuck::cast_slice(&words));
-    let bits = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+    let (hash_words, _) = hash.as_bytes().as_chunks();
+    let bits = u64::from_le_bytes(hash_words[0]);
+    // An f64 holds 53 bits exactly.
     (bits >> 11) as f64 / (1_u64 << 53) as f64
 }
 
@@ -24,7 +27,8 @@ pub struct SamplerState {
     grammar: Option<Grammar>,
 }
 
-/// The request's own biases, with minus infinity for the tokens that may not follow `answer`.
+/// Returns the request's own biases, with minus infinity for the tokens that may not follow
+/// `answer`.
 fn biases(context: &Context, answer: &[u32]) -> Vec<(u32, f32)> {
     let sampling = &context.request.sampling;
     let stopping = &context.request.stopping;
@@ -32,14 +36,15 @@ fn biases(context: &Context, answer: &[u32]) -> Vec<(u32, f32)> {
     for &(token, bias) in &sampling.logit_bias {
         *biases.entry(token).or_default() += bias;
     }
-    let mut ban =
-        |tokens: &[u32]| biases.extend(tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
-    for (&last, start) in sampling
-        .banned_sequences
-        .iter()
-        .filter_map(|banned| banned.split_last())
-    {
-        if answer.ends_with(start) {
+    let mut ban = |tokens: &[u32]| {
+        for &token in tokens {
+            biases.insert(token, f32::NEG_INFINITY);
+        }
+    };
+    for banned in &sampling.banned_sequences {
+        if let Some((&last, start)) = banned.split_last()
+            && answer.ends_with(start)
+        {
             ban(&[last]);
         }
     }
@@ -52,7 +57,7 @@ fn biases(context: &Context, answer: &[u32]) -> Vec<(u32, f32)> {
     biases.into_iter().collect()
 }
 
-/// One bit for each token of the vocabulary.
+/// Builds a mask with one bit for each token of the vocabulary.
 fn token_mask(tokens: &[u32], words: usize) -> Vec<u32> {
     let mut mask = vec![0; words];
     for &token in tokens {
@@ -75,15 +80,17 @@ impl SamplerState {
         }
     }
 
-    /// Returns whether the grammar allows nothing after this token.
+    /// Records a token of the answer. Returns whether the grammar allows nothing after it.
     pub fn accept(&mut self, token: u32) -> Result<bool, Error> {
         *self.counts.entry(token).or_default() += 1;
-        self.grammar
-            .as_mut()
-            .map_or(Ok(false), |grammar| grammar.accept(token))
+        match &mut self.grammar {
+            Some(grammar) => grammar.accept(token),
+            None => Ok(false),
+        }
     }
 
-    /// Everything that comes before the temperature, for the token after `answer`.
+    /// Returns the edits to the logits that come before the temperature, for the token after
+    /// `answer`.
     pub fn edits(&mut self, context: &Context, answer: &[u32]) -> Result<Edits, Error> {
         let sampling = &context.request.sampling;
         let mask_words = context.spec.decoder().vocabulary.div_ceil(32);
@@ -98,13 +105,12 @@ impl SamplerState {
                 .as_ref()
                 .map(|tokens| token_mask(tokens, mask_words)),
         };
-        if edits.repetition_penalty != 1.0
+        let has_penalties = edits.repetition_penalty != 1.0
             || edits.presence_penalty != 0.0
-            || edits.frequency_penalty != 0.0
-        {
-            edits
-                .counts
-                .extend(self.counts.iter().map(|(&token, &count)| (token, count)));
+            || edits.frequency_penalty != 0.0;
+        if has_penalties {
+            let counts = self.counts.iter().map(|(&token, &count)| (token, count));
+            edits.counts.extend(counts);
         }
         if let Some(grammar) = &mut self.grammar {
             grammar.restrict(&mut edits.allowed, mask_words)?;
@@ -112,7 +118,7 @@ impl SamplerState {
         Ok(edits)
     }
 
-    /// How the token after `answer` is drawn from a row of logits.
+    /// Describes how the token after `answer` is drawn from a row of logits.
     pub fn next_draw(
         &mut self,
         context: &Context,
@@ -148,9 +154,10 @@ mod tests {
     fn draws_are_spread_evenly_over_seeds_choices_and_positions() {
         let mut tenths = [0; 10];
         for index in 0..8000 {
-            tenths[(uniform(index as u64 % 20, index / 20 % 20, index / 400) * 10.0) as usize] += 1;
+            let number = uniform(index as u64 % 20, index / 20 % 20, index / 400);
+            tenths[(number * 10.0) as usize] += 1;
         }
-        // Four standard deviations of a count with mean 800.
+        // The range is four standard deviations of a count with mean 800.
         assert!(
             tenths.iter().all(|count| (693..=907).contains(count)),
             "{tenths:?}"

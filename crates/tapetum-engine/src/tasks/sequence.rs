@@ -1,4 +1,4 @@
-//! One answer in the making, or one beam of a search.
+//! A sequence is one answer that is being generated, or one beam of a search.
 
 use tapetum_kernels::{Draw, Edits, Score};
 
@@ -14,7 +14,7 @@ use crate::speculation::PromptLookup;
 #[derive(Clone)]
 pub struct Sequence {
     pub choice: usize,
-    /// The prompt, then the answer.
+    /// These are the prompt's tokens, and then the answer's.
     pub tokens: Vec<u32>,
     prompt_length: usize,
     /// Which rotary frequencies its tokens have. In some models that changes with the length.
@@ -68,17 +68,13 @@ impl Sequence {
     }
 
     pub fn next_edits(&mut self, context: &Context) -> Result<Edits, Error> {
-        self.sampler
-            .edits(context, &self.tokens[self.prompt_length..])
+        let answer = &self.tokens[self.prompt_length..];
+        self.sampler.edits(context, answer)
     }
 
     pub fn next_draw(&mut self, context: &Context, row: u32) -> Result<Draw, Error> {
-        self.sampler.next_draw(
-            context,
-            &self.tokens[self.prompt_length..],
-            self.choice,
-            row,
-        )
+        let answer = &self.tokens[self.prompt_length..];
+        self.sampler.next_draw(context, answer, self.choice, row)
     }
 
     /// Adds a token to the answer, which may finish it.
@@ -90,7 +86,8 @@ impl Sequence {
     ) -> Result<Token, Error> {
         self.tokens.push(id);
         self.update_page_keys(context);
-        let limit = if self.sampler.accept(id)? {
+        let grammar_has_ended = self.sampler.accept(id)?;
+        let limit = if grammar_has_ended {
             Some(Finish::End)
         } else if self.answer().len() >= context.max_tokens {
             Some(Finish::Length)
@@ -110,7 +107,7 @@ impl Sequence {
         })
     }
 
-    /// Guesses the tokens that follow, after a step in which it has gained some.
+    /// Proposes speculative tokens, after a step in which the sequence has gained `gained` tokens.
     pub fn speculate(&mut self, context: &Context, gained: usize) {
         let room = (context.max_tokens - self.answer().len()).saturating_sub(1);
         self.speculation.update(&self.tokens, gained, room);

@@ -38,9 +38,8 @@ impl<'a> SequenceView<'a> {
             start: tokens.start,
             pages,
         });
-        batch
-            .features
-            .extend(sequence.features.rows(prompt, &tokens, first_row));
+        let features = sequence.features.rows(prompt, &tokens, first_row);
+        batch.features.extend(features);
         let all_tokens = sequence.tokens.iter().chain(&sequence.speculation.tokens);
         batch
             .tokens
@@ -48,12 +47,12 @@ impl<'a> SequenceView<'a> {
         for index in tokens {
             batch.positions.push(prompt.position(index));
             batch.frequency_sets.push(sequence.frequency_set);
-            batch.visible.push(
-                index
-                    ..prompt
-                        .two_way_span(index)
-                        .map_or(index + 1, |span| span.end),
-            );
+            // A token attends to those up to itself or, in a two-way picture, up to that one's end.
+            let visible_end = match prompt.two_way_span(index) {
+                Some(span) => span.end,
+                None => index + 1,
+            };
+            batch.visible.push(index..visible_end);
         }
     }
 }

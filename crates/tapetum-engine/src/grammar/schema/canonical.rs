@@ -1,14 +1,15 @@
-//! Restates a schema of any draft in a small part of draft 2020-12, without changing what it allows.
+//! Restates a schema of any draft in a small part of draft 2020-12, without changing what it
+//! allows.
 //!
-//! Annotations are dropped, and every `$ref` points to an entry of the root's `$defs`. So later steps reach every
-//! schema that counts, and may move one without changing what a reference means.
+//! Annotations are dropped, and every `$ref` points to an entry of the root's `$defs`. So later
+//! steps reach every schema that counts, and may move one without changing what a reference means.
 
 use std::collections::{HashMap, VecDeque};
 
 use referencing::{Draft, Registry, Resolver};
 use serde_json::{Value, json};
 
-use super::{COMBINERS, Keywords, NESTED};
+use super::keywords::{COMBINERS, Keywords, NESTED};
 
 /// Keywords that hold no schema, and that llguidance enforces.
 const ASSERTIONS: [&str; 17] = [
@@ -52,7 +53,7 @@ const ROOT_URI: &str = "json-schema:///";
 /// Each target of a reference is copied, and targets may lie inside one another.
 const MAX_COPIED_BYTES: usize = 8 << 20;
 
-/// The result is always an object.
+/// Returns the canonical schema, which is always an object.
 pub fn restate(given: &Value) -> Result<Value, String> {
     let draft = Draft::Draft202012
         .detect(given)
@@ -82,10 +83,8 @@ pub fn restate(given: &Value) -> Result<Value, String> {
     };
     let mut definitions = Keywords::new();
     while let Some((schema, resolver)) = restater.pending.pop_front() {
-        definitions.insert(
-            definitions.len().to_string(),
-            restater.restate(schema, &resolver)?,
-        );
+        let number = definitions.len().to_string();
+        definitions.insert(number, restater.restate(schema, &resolver)?);
     }
     root["$defs"] = definitions.into();
     Ok(root)
@@ -116,7 +115,8 @@ impl<'a> Restater<'a> {
                 ));
             }
         };
-        // Before draft 2020-12, a tuple was a list in `items`, and the rest of it was `additionalItems`.
+        // Before draft 2020-12, a tuple was a list in `items`, and the rest of it was
+        // `additionalItems`.
         let is_old_tuple = keywords.get("items").is_some_and(Value::is_array);
         let mut restated = Keywords::new();
         for (keyword, value) in keywords {
@@ -165,6 +165,7 @@ impl<'a> Restater<'a> {
         self.restate(schema, &resolver)
     }
 
+    /// Restates a `$ref` so that it points into the root's `$defs`, and queues its target.
     fn refer(&mut self, reference: &Value, resolver: &Resolver<'a>) -> Result<Value, String> {
         let reference = reference.as_str().ok_or("`$ref` must be a string")?;
         let (target, resolver, _) = resolver
@@ -173,7 +174,8 @@ impl<'a> Restater<'a> {
             .into_inner();
         let count = self.numbers.len();
         let number = *self.numbers.entry(target).or_insert(count);
-        if number == count {
+        let is_new = number == count;
+        if is_new {
             self.copied_bytes += target.to_string().len();
             if self.copied_bytes > MAX_COPIED_BYTES {
                 return Err(format!(

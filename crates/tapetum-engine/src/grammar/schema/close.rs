@@ -1,15 +1,17 @@
-//! Makes a schema say what its author means for generation: an object gets no keys but those listed for it.
+//! Makes a schema say what its author means for generation: an object gets no keys but those listed
+//! for it.
 
 use std::collections::{BTreeSet, HashSet};
 
 use serde_json::{Value, json};
 
-use super::{COMBINERS, Keywords, branches, list, members, target};
+use super::keywords::{COMBINERS, Keywords, all_of, branches, list, members, target};
 
-/// Bounds on the references that are followed while merging: their bytes in all, and how many deep.
+/// These bound the references that are followed while merging: their bytes in all, and their depth.
 const MAX_INLINED_BYTES: usize = 1 << 20;
 const MAX_INLINED_DEPTH: usize = 4;
-/// Keeping branches apart takes a step for each pair of a branch and a key. llguidance stops well before this.
+/// Keeping branches apart takes a step for each pair of a branch and a key. llguidance stops well
+/// before this.
 const MAX_SEPARATION_STEPS: usize = 200_000;
 
 /// `exact` is the canonical schema, of which `schema` is a copy.
@@ -36,7 +38,9 @@ struct Closer<'a> {
 #[derive(Default)]
 struct Keys {
     names: Vec<String>,
+    /// Whether any of them has `properties`.
     listed: bool,
+    /// Whether any of them has `additionalProperties`.
     allows_more: bool,
 }
 
@@ -51,7 +55,8 @@ impl Closer<'_> {
             branches(schema).try_for_each(|branch| self.close(branch))?;
             return members(schema).try_for_each(|member| self.close(member));
         }
-        // Closing each part on its own would forbid the other parts' keys, so the whole is closed over all of them.
+        // Closing each part on its own would forbid the other parts' keys, so the whole is closed
+        // over all of them.
         let mut keys = Keys::default();
         self.gather(schema, &mut keys)?;
         self.separate(schema, &HashSet::new())?;
@@ -66,15 +71,16 @@ impl Closer<'_> {
         Ok(())
     }
 
-    /// A reference that is followed becomes the first part of `allOf`.
+    /// Collects the keys of a schema and of its branches. A reference that is followed becomes the
+    /// first part of `allOf`.
     fn gather(&mut self, schema: &mut Keywords, keys: &mut Keys) -> Result<(), String> {
         let depth = self.inlined_depth;
         let may_inline = self.inlined_bytes < MAX_INLINED_BYTES && depth < MAX_INLINED_DEPTH;
-        if let Some(target) = target(schema, self.exact).filter(|_| may_inline) {
+        if may_inline && let Some(target) = target(schema, self.exact) {
             self.inlined_bytes += target.to_string().len();
             self.inlined_depth += 1;
             schema.shift_remove("$ref");
-            if let Some(parts) = schema.entry("allOf").or_insert(json!([])).as_array_mut() {
+            if let Some(parts) = all_of(schema) {
                 parts.insert(0, target.clone());
             }
         }
@@ -87,8 +93,8 @@ impl Closer<'_> {
         Ok(())
     }
 
-    /// Forbids in each branch of a choice the keys that only its siblings name. The whole allows those keys, and this
-    /// branch says nothing of their values, so they could otherwise take any.
+    /// Forbids in each branch of a choice the keys that only its siblings name. The whole allows
+    /// those keys, and this branch says nothing of their values, so they could otherwise take any.
     fn separate(
         &mut self,
         schema: &mut Keywords,
@@ -134,34 +140,25 @@ impl Closer<'_> {
 
 /// The keys that a schema lists or requires, with those of its branches under the given keywords.
 fn names(schema: &Keywords, combiners: &[&str]) -> Vec<String> {
-    let listed = schema
-        .get("properties")
-        .and_then(Value::as_object)
-        .into_iter()
-        .flat_map(Keywords::keys)
-        .cloned();
-    let required = list(schema, "required")
-        .iter()
-        .filter_map(Value::as_str)
-        .map(str::to_owned);
-    let branches = combiners
-        .iter()
-        .flat_map(|keyword| list(schema, keyword))
-        .filter_map(Value::as_object);
-    listed
-        .chain(required)
-        .chain(branches.flat_map(|branch| names(branch, combiners)))
-        .collect()
+    let mut found = Vec::new();
+    if let Some(Value::Object(properties)) = schema.get("properties") {
+        found.extend(properties.keys().cloned());
+    }
+    let required = list(schema, "required").iter().filter_map(Value::as_str);
+    found.extend(required.map(str::to_owned));
+    for keyword in combiners {
+        for branch in list(schema, keyword).iter().filter_map(Value::as_object) {
+            found.extend(names(branch, combiners));
+        }
+    }
+    found
 }
 
-/// Keys that are listed already keep their schemas.
+/// Lists `names` with the schema `value`. Keys that are listed already keep their schemas.
 fn add_properties(schema: &mut Keywords, names: Vec<String>, value: &Value) {
     for name in names {
-        if let Some(properties) = schema
-            .entry("properties")
-            .or_insert(json!({}))
-            .as_object_mut()
-        {
+        let properties = schema.entry("properties").or_insert(json!({}));
+        if let Some(properties) = properties.as_object_mut() {
             properties.entry(name).or_insert_with(|| value.clone());
         }
     }

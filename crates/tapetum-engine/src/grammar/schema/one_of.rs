@@ -1,13 +1,15 @@
-//! Proves that an answer to one branch of a `oneOf` fails all the others, so that it can be generated as an `anyOf`.
+//! Proves that an answer to one branch of a `oneOf` fails all the others, so that it can be
+//! generated as an `anyOf`.
 //!
-//! The answer follows the narrowed branch, but a validator holds it against the others as they were given. llguidance's
-//! own proof would see only narrowed branches, which may exclude one another where the given ones do not.
+//! The answer follows the narrowed branch, but a validator holds it against the others as they were
+//! given. llguidance's own proof would see only narrowed branches, which may exclude one another
+//! where the given ones do not.
 
 use serde_json::Value;
 
-use super::{COMBINERS, Keywords, NAMED, NESTED, list, target};
+use super::keywords::{COMBINERS, Keywords, NAMED, NESTED, list, target};
 
-/// Enough for a choice among a thousand constants. A proof that needs more fails.
+/// This is enough for a choice among a thousand constants. A proof that needs more fails.
 const MAX_STEPS: usize = 10_000_000;
 const MAX_DEPTH: usize = 32;
 
@@ -18,15 +20,16 @@ const OBJECT: Types = 1;
 const ALL_TYPES: Types = 0b11_1111;
 
 pub fn check(exact: &Value, narrowed: &Value) -> Result<(), String> {
-    Prover {
+    let mut prover = Prover {
         exact,
         narrowed,
         steps: 0,
-    }
-    .check(exact, narrowed, &Conjunction::ANY)
+    };
+    prover.check(exact, narrowed, &Conjunction::ANY)
 }
 
-/// What is known to hold of a value. Leaving something out can fail a proof, but cannot make a wrong one.
+/// What is known to hold of a value. Leaving something out can fail a proof, but cannot make a
+/// wrong one.
 #[derive(Clone)]
 struct Conjunction<'a> {
     types: Types,
@@ -47,7 +50,9 @@ impl<'a> Conjunction<'a> {
     fn and(mut self, schema: &'a Value, root: &'a Value, steps: &mut usize) -> Self {
         *steps += self.parts.len();
         let mut pending = vec![schema];
-        while let Some(schema) = pending.pop().filter(|_| *steps < MAX_STEPS) {
+        while *steps < MAX_STEPS
+            && let Some(schema) = pending.pop()
+        {
             *steps += 1;
             if schema == false {
                 self.types = 0;
@@ -62,12 +67,13 @@ impl<'a> Conjunction<'a> {
             }
             self.types &= types(part);
             self.parts.push(part);
-            self.choices.extend(
-                [list(part, "anyOf"), list(part, "oneOf")]
-                    .into_iter()
-                    .filter(|list| !list.is_empty()),
-            );
-            pending.extend(list(part, "allOf").iter().chain(target(part, root)));
+            for branches in [list(part, "anyOf"), list(part, "oneOf")] {
+                if !branches.is_empty() {
+                    self.choices.push(branches);
+                }
+            }
+            pending.extend(list(part, "allOf"));
+            pending.extend(target(part, root));
         }
         self
     }
@@ -75,15 +81,13 @@ impl<'a> Conjunction<'a> {
     /// What holds of the value under `key`, if this is an object that has it.
     fn property(&self, key: &str, root: &'a Value, steps: &mut usize) -> Self {
         *steps += self.parts.len();
-        let schemas = self.parts.iter().filter_map(|part| {
-            let listed = part
-                .get("properties")
-                .and_then(|properties| properties.get(key));
-            listed.or(part
-                .get("additionalProperties")
-                .filter(|_| !part.contains_key("patternProperties")))
-        });
-        schemas.fold(Self::ANY, |known, schema| known.and(schema, root, steps))
+        let mut known = Self::ANY;
+        for part in &self.parts {
+            if let Some(schema) = property_schema(part, key) {
+                known = known.and(schema, root, steps);
+            }
+        }
+        known
     }
 
     fn required(&self) -> impl Iterator<Item = &'a str> {
@@ -102,11 +106,25 @@ impl<'a> Conjunction<'a> {
     }
 }
 
+/// Finds a schema that the value under `key` is sure to follow.
+fn property_schema<'a>(object: &'a Keywords, key: &str) -> Option<&'a Value> {
+    if let Some(properties) = object.get("properties")
+        && let Some(listed) = properties.get(key)
+    {
+        return Some(listed);
+    }
+    // The key may match a pattern, and `additionalProperties` then does not apply to it.
+    if object.contains_key("patternProperties") {
+        return None;
+    }
+    object.get("additionalProperties")
+}
+
 fn constants(schema: &Keywords) -> Option<&[Value]> {
-    schema
-        .get("const")
-        .map(std::slice::from_ref)
-        .or_else(|| Some(schema.get("enum")?.as_array()?))
+    match schema.get("const") {
+        Some(constant) => Some(std::slice::from_ref(constant)),
+        None => schema.get("enum")?.as_array().map(Vec::as_slice),
+    }
 }
 
 fn type_named(name: &str) -> Types {
@@ -137,10 +155,11 @@ fn types(schema: &Keywords) -> Types {
             .fold(0, |all, name| all | type_named(name)),
         _ => ALL_TYPES,
     };
-    declared
-        & constants(schema).map_or(ALL_TYPES, |values| {
-            values.iter().fold(0, |all, value| all | type_of(value))
-        })
+    let of_constants = match constants(schema) {
+        Some(values) => values.iter().fold(0, |all, value| all | type_of(value)),
+        None => ALL_TYPES,
+    };
+    declared & of_constants
 }
 
 /// JSON Schema compares numbers by value, so that 1 equals 1.0.
@@ -171,7 +190,8 @@ struct Prover<'a> {
 }
 
 impl<'a> Prover<'a> {
-    /// Walks a schema and its narrowed form together. `outer` is what the enclosing schemas say of the same value.
+    /// Walks a schema and its narrowed form together. `outer` is what the enclosing schemas say of
+    /// the same value.
     fn check(
         &mut self,
         exact: &'a Value,
@@ -181,43 +201,54 @@ impl<'a> Prover<'a> {
         let Some(keywords) = exact.as_object() else {
             return Ok(());
         };
-        for (keyword, value) in keywords {
-            let counterpart = &narrowed[keyword];
-            let members = match value {
-                _ if NESTED.contains(&keyword.as_str()) => vec![(value, counterpart)],
-                Value::Object(named) if NAMED.contains(&keyword.as_str()) => named
-                    .iter()
-                    .map(|(name, member)| (member, &counterpart[name]))
-                    .collect(),
-                Value::Array(items) if keyword == "prefixItems" => items
-                    .iter()
-                    .enumerate()
-                    .map(|(index, item)| (item, &counterpart[index]))
-                    .collect(),
-                _ => Vec::new(),
-            };
-            for (exact, narrowed) in members {
-                self.check(exact, narrowed, &Conjunction::ANY)?;
-            }
-        }
+        self.check_members(keywords, narrowed)?;
 
-        let inlined = target(keywords, self.exact).filter(|_| narrowed.get("$ref").is_none());
-        if inlined.is_none()
-            && COMBINERS
-                .iter()
-                .all(|keyword| !keywords.contains_key(*keyword))
-        {
+        // Where narrowing has inlined a reference, its target has become the first part of `allOf`.
+        let inlined = match narrowed.get("$ref") {
+            Some(_) => None,
+            None => target(keywords, self.exact),
+        };
+        let has_combiner = COMBINERS.iter().any(|&name| keywords.contains_key(name));
+        if inlined.is_none() && !has_combiner {
             return Ok(());
         }
         let mut known = outer.clone().and(narrowed, self.narrowed, &mut self.steps);
         known.choices.clear();
         for keyword in COMBINERS {
-            let first = inlined.filter(|_| keyword == "allOf");
-            for (index, branch) in first.into_iter().chain(list(keywords, keyword)).enumerate() {
+            let mut branches = Vec::new();
+            if keyword == "allOf" {
+                branches.extend(inlined);
+            }
+            branches.extend(list(keywords, keyword));
+            for (index, branch) in branches.into_iter().enumerate() {
                 self.check(branch, &narrowed[keyword][index], &known)?;
             }
         }
         self.check_branches(list(keywords, "oneOf"), &narrowed["oneOf"], &known)
+    }
+
+    /// Walks the schemas that describe other values: items, properties and definitions.
+    fn check_members(&mut self, exact: &'a Keywords, narrowed: &'a Value) -> Result<(), String> {
+        for (keyword, value) in exact {
+            let counterpart = &narrowed[keyword];
+            match value {
+                _ if NESTED.contains(&keyword.as_str()) => {
+                    self.check(value, counterpart, &Conjunction::ANY)?;
+                }
+                Value::Object(named) if NAMED.contains(&keyword.as_str()) => {
+                    for (name, member) in named {
+                        self.check(member, &counterpart[name], &Conjunction::ANY)?;
+                    }
+                }
+                Value::Array(items) if keyword == "prefixItems" => {
+                    for (index, item) in items.iter().enumerate() {
+                        self.check(item, &counterpart[index], &Conjunction::ANY)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     fn check_branches(
@@ -236,23 +267,26 @@ impl<'a> Prover<'a> {
                 .and(&narrowed[index], self.narrowed, &mut self.steps);
             for (other_index, other) in others.iter().enumerate() {
                 if other_index != index && !self.excludes(&answer, other, 0) {
-                    if self.steps > MAX_STEPS {
-                        return Err(
-                            "a `oneOf` is too large to show that its branches differ; use `anyOf`"
-                                .to_owned(),
-                        );
-                    }
-                    return Err(format!(
-                        "an answer to branch {index} of a `oneOf` may match branch {other_index} too; use `anyOf`, or \
-                         require a key with another `const` in each branch"
-                    ));
+                    return Err(self.explain_failure(index, other_index));
                 }
             }
         }
         Ok(())
     }
 
-    /// Whether no value can satisfy both. `answer` is of the narrowed schema, and `other` of the exact one.
+    fn explain_failure(&self, index: usize, other_index: usize) -> String {
+        if self.steps > MAX_STEPS {
+            return "a `oneOf` is too large to show that its branches differ; use `anyOf`"
+                .to_owned();
+        }
+        format!(
+            "an answer to branch {index} of a `oneOf` may match branch {other_index} too; use \
+             `anyOf`, or require a key with another `const` in each branch"
+        )
+    }
+
+    /// Whether no value can satisfy both. `answer` is of the narrowed schema, and `other` of the
+    /// exact one.
     fn excludes(
         &mut self,
         answer: &Conjunction<'a>,
@@ -266,7 +300,7 @@ impl<'a> Prover<'a> {
         let common_types = answer.types & other.types;
         common_types == 0
             || self.constants_differ(answer, other)
-            || common_types == OBJECT && self.a_required_property_differs(answer, other, depth)
+            || (common_types == OBJECT && self.a_required_property_differs(answer, other, depth))
             || self.every_branch_differs(answer, other, depth)
     }
 
@@ -288,7 +322,8 @@ impl<'a> Prover<'a> {
         depth: usize,
     ) -> bool {
         let mut deeper = Vec::new();
-        // A tag is looked for among all keys first, since another key may lead into a recursive schema.
+        // A tag is looked for among all keys first, since another key may lead into a recursive
+        // schema.
         for key in answer.required().chain(other.required()) {
             if self.steps > MAX_STEPS {
                 return false;

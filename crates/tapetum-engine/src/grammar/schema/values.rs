@@ -3,21 +3,23 @@
 use regex_syntax::ast::{self, Ast, ClassSet, ClassSetItem};
 use serde_json::{Value, json};
 
-use super::{Keywords, branches, list, members};
+use super::keywords::{Keywords, all_of, branches, list, members};
 
-/// A day of the Gregorian calendar from the year 1 on. llguidance's has the year 0, and 29 February in every year.
+/// This matches a day of the Gregorian calendar from the year 1 on. llguidance's pattern has the
+/// year 0, and 29 February in every year.
 const DATE: &str = concat!(
     "(?:(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-",
     "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)",
     // A leap year is a multiple of 4 that does not end in 00, or a multiple of 400.
     "|(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)-02-29)",
 );
-/// llguidance's has second 60 in every minute, and a lower-case `z` that many parsers refuse.
+/// llguidance's pattern for a time has second 60 in every minute, and a lower-case `z` that many
+/// parsers refuse.
 const TIME: &str = r"(?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:\.[0-9]+)?(?:Z|[+-](?:[01][0-9]|2[0-3]):[0-5][0-9])";
 const MAX_HOSTNAME_LENGTH: usize = 253;
 /// llguidance holds numbers as doubles, which skip whole numbers beyond this.
 const MAX_EXACT_INTEGER: i64 = (1 << 53) - 1;
-/// Stands for the least number above zero, whose own 324 digits would all go into the grammar.
+/// This stands for the least number above zero, whose own 324 digits would all go into the grammar.
 const NEAR_ZERO: f64 = 1e-30;
 
 pub fn narrow(schema: &mut Value) -> Result<(), String> {
@@ -30,27 +32,36 @@ fn narrow_keywords(schema: &mut Keywords) -> Result<(), String> {
     narrow_format(schema);
     narrow_exclusive_bounds(schema);
     narrow_large_bounds(schema)?;
+    check_constants(schema)?;
+    check_patterns(schema)?;
+    check_min_properties(schema)
+}
+
+fn check_constants(schema: &Keywords) -> Result<(), String> {
     for keyword in ["const", "enum"] {
         if let Some(fault) = schema.get(keyword).and_then(unwritable) {
             return Err(format!("`{keyword}` holds {fault}"));
         }
     }
-    if schema
-        .get("pattern")
-        .and_then(Value::as_str)
-        .is_some_and(spells_control_character)
+    Ok(())
+}
+
+fn check_patterns(schema: &Keywords) -> Result<(), String> {
+    if let Some(Value::String(pattern)) = schema.get("pattern")
+        && spells_control_character(pattern)
     {
         return Err("`pattern` holds a control character".to_owned());
     }
-    let key_patterns = schema.get("patternProperties").and_then(Value::as_object);
-    if key_patterns.is_some_and(|patterns| {
-        patterns
-            .keys()
-            .any(|pattern| spells_control_character(pattern))
-    }) {
+    if let Some(Value::Object(by_pattern)) = schema.get("patternProperties")
+        && by_pattern.keys().any(|key| spells_control_character(key))
+    {
         return Err("`patternProperties` holds a control character".to_owned());
     }
-    // A grammar cannot keep additional keys from repeating, and a repeated key counts once.
+    Ok(())
+}
+
+/// A grammar cannot keep additional keys from repeating, and a repeated key counts once.
+fn check_min_properties(schema: &Keywords) -> Result<(), String> {
     let least_keys = schema
         .get("minProperties")
         .and_then(Value::as_u64)
@@ -72,13 +83,14 @@ fn narrow_format(schema: &mut Keywords) {
         _ => return,
     };
     schema.shift_remove("format");
-    if let Some(parts) = schema.entry("allOf").or_insert(json!([])).as_array_mut() {
+    if let Some(parts) = all_of(schema) {
         parts.push(stricter);
     }
 }
 
-/// llguidance allows a whole exclusive bound itself if the other bound is less than 1 further from zero, such as 0 in
-/// the range (0, 0.5]. The other bound may come from another schema, so every such bound is moved off the whole number.
+/// llguidance allows a whole exclusive bound itself if the other bound is less than 1 further from
+/// zero, such as 0 in the range (0, 0.5]. The other bound may come from another schema, so every
+/// such bound is moved off the whole number.
 fn narrow_exclusive_bounds(schema: &mut Keywords) {
     for (keyword, inclusive, sign) in [
         ("exclusiveMinimum", "minimum", 1.0),
@@ -103,6 +115,7 @@ fn narrow_exclusive_bounds(schema: &mut Keywords) {
     }
 }
 
+/// Whether this is a whole number that a double might round.
 fn is_inexact(number: &Value) -> bool {
     !number.is_f64()
         && number
@@ -146,7 +159,8 @@ fn unwritable(constant: &Value) -> Option<String> {
     }
 }
 
-/// Answers have no `\u` escapes. llguidance takes such a character out of a class, but leaves it out of a literal.
+/// Answers have no `\u` escapes. llguidance takes such a character out of a class, but leaves it
+/// out of a literal.
 fn needs_unicode_escape(letter: char) -> bool {
     letter.is_ascii_control() && !"\n\r\t\x08\x0c".contains(letter)
 }
@@ -158,7 +172,8 @@ fn spells_control_character(pattern: &str) -> bool {
         .is_ok_and(|tree| ast::visit(&tree, ControlFinder).is_err())
 }
 
-/// Fails at the first literal that needs a `\u` escape. A class of one character is a literal too.
+/// This visitor fails at the first literal that needs a `\u` escape. A class of one character is a
+/// literal too.
 struct ControlFinder;
 
 impl ast::Visitor for ControlFinder {

@@ -1,0 +1,219 @@
+//! Decides which pictures are decoded, and deals their tiles out to the ranks' vision encoders.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use blake3::Hash;
+use tapetum_kernels::Backend;
+use tapetum_media::Picture;
+use tapetum_models::{Encoder, FeatureStore, Tile};
+
+use super::cache::{Cached, FeatureCache};
+use super::queued::{QueuedPicture, Wake};
+use super::request::{FeatureHandle, FeatureRequest};
+
+/// This many of the largest pictures hold pixels at one time: the one that is being encoded, and
+/// the next. Smaller pictures share the memory that is set aside for those.
+const LARGEST_AT_ONCE: usize = 2;
+/// No decoder takes more for a pixel than four channels of 32 bits and its own copy of them.
+const MAX_BYTES_PER_PIXEL: usize = 32;
+
+/// Returns the bytes to set aside for decoded pictures, if each declares at most `max_pixels`.
+pub fn reserved_pixel_bytes(max_pixels: u64) -> usize {
+    (Picture::most_bytes(max_pixels) as usize).saturating_mul(LARGEST_AT_ONCE)
+}
+
+struct RankEncoder {
+    backend: Arc<dyn Backend>,
+    encoder: Box<dyn Encoder>,
+    /// The keys of the tiles in its current forward pass. It is idle when there are none.
+    pass: Vec<Hash>,
+}
+
+#[derive(Clone, Copy)]
+pub struct PictureLimits {
+    /// The size of the feature cache.
+    pub cache_bytes: usize,
+    /// The most pixels that a picture's header may declare.
+    pub max_pixels: u64,
+    /// The multiply-adds that a step may spend on pictures.
+    pub step_cost: usize,
+}
+
+pub struct PictureQueue {
+    ranks: Vec<RankEncoder>,
+    store: FeatureStore,
+    cache: FeatureCache,
+    queue: Vec<QueuedPicture>,
+    /// The bytes that the pictures which hold pixels may take together.
+    pixel_bytes: usize,
+    /// How many pictures may hold pixels.
+    pictures_at_once: usize,
+    step_cost: usize,
+    wake: Wake,
+}
+
+impl PictureQueue {
+    pub fn new(
+        encoders: Vec<(Arc<dyn Backend>, Box<dyn Encoder>)>,
+        store: FeatureStore,
+        limits: PictureLimits,
+        wake: Wake,
+    ) -> Self {
+        let mut ranks = Vec::new();
+        for (backend, encoder) in encoders {
+            ranks.push(RankEncoder {
+                backend,
+                encoder,
+                pass: Vec::new(),
+            });
+        }
+        // An accelerator leaves the cores free to decode, and needs many tiles to fill a pass. The
+        // CPU encodes one tile at a time.
+        let mut pictures_at_once = LARGEST_AT_ONCE;
+        let is_accelerator = |rank: &RankEncoder| rank.backend.capabilities().is_asynchronous;
+        if ranks.iter().any(is_accelerator) {
+            pictures_at_once += std::thread::available_parallelism().map_or(1, usize::from);
+        }
+        Self {
+            ranks,
+            store,
+            cache: FeatureCache::new(limits.cache_bytes),
+            queue: Vec::new(),
+            pixel_bytes: reserved_pixel_bytes(limits.max_pixels),
+            pictures_at_once,
+            step_cost: limits.step_cost,
+            wake,
+        }
+    }
+
+    /// Queues a picture, unless it is cached or in the queue already.
+    pub fn request(&mut self, request: FeatureRequest) -> Arc<FeatureHandle> {
+        for queued in &self.queue {
+            if queued.request.key == request.key
+                && let Some(handle) = queued.handle.upgrade()
+            {
+                return handle;
+            }
+        }
+        let handle = Arc::new(FeatureHandle::default());
+        match self.cache.picture(request.key) {
+            Some(tiles) => handle.finish(tiles),
+            None => self.queue.push(QueuedPicture::new(request, &handle)),
+        }
+        handle
+    }
+
+    /// Works until it has spent a step's multiply-adds, or until a picture is done. Returns false
+    /// if it can only wait.
+    pub fn advance(&mut self) -> bool {
+        // Decoding cannot be interrupted, so an unwanted picture counts against the limits until
+        // its decoding ends.
+        self.queue
+            .retain(|queued| queued.is_decoding() || queued.is_wanted());
+        let has_decoded = self.poll_decoding();
+        let mut spent = 0;
+        loop {
+            let has_finished = self.finish_pictures();
+            if has_finished || spent >= self.step_cost {
+                return true;
+            }
+            match self.encode_slice() {
+                Some(cost) => spent += cost,
+                None => return has_decoded,
+            }
+        }
+    }
+
+    /// Has the first pictures decoded, as many as the memory for pixels allows. Returns whether the
+    /// decoding of any has just ended.
+    fn poll_decoding(&mut self) -> bool {
+        let most_for_one = self.pixel_bytes / LARGEST_AT_ONCE;
+        let mut room = self.pixel_bytes;
+        let mut has_decoded = false;
+        for queued in self.queue.iter_mut().take(self.pictures_at_once) {
+            let pixels = queued.request.layout.largest_canvas();
+            let bytes = pixels.saturating_mul(MAX_BYTES_PER_PIXEL).min(most_for_one);
+            if bytes > room {
+                break;
+            }
+            room -= bytes;
+            if queued.poll_decoding(&self.wake) {
+                queued.fill(|key| self.cache.tile(key));
+                has_decoded = true;
+            }
+        }
+        has_decoded
+    }
+
+    /// Hands out and caches the pictures that have all their features. Returns whether there were
+    /// any.
+    fn finish_pictures(&mut self) -> bool {
+        let mut has_finished = false;
+        for queued in &self.queue {
+            if queued.update_handle() {
+                let tiles = Cached::Picture(queued.tile_keys().collect());
+                self.cache.insert(queued.request.key, tiles);
+                has_finished = true;
+            }
+        }
+        has_finished
+    }
+
+    /// Starts a pass on each idle rank, over the first tiles that are wanted and in no other pass.
+    fn start_passes(&mut self) {
+        let mut wanted_keys = HashSet::new();
+        let mut waiting: Vec<(Hash, &Tile)> = Vec::new();
+        for queued in self.queue.iter().filter(|queued| queued.is_wanted()) {
+            for (key, tile) in queued.pending_tiles() {
+                let is_new = wanted_keys.insert(key);
+                if is_new {
+                    waiting.push((key, tile));
+                }
+            }
+        }
+        for rank in &mut self.ranks {
+            // A pass is given up when nobody wants any of its tiles.
+            if !rank.pass.iter().any(|key| wanted_keys.contains(key)) {
+                rank.pass.clear();
+            }
+            waiting.retain(|(key, _)| !rank.pass.contains(key));
+        }
+
+        let idle_ranks = self.ranks.iter_mut().filter(|rank| rank.pass.is_empty());
+        let idle_ranks: Vec<&mut RankEncoder> = idle_ranks.collect();
+        let idle_count = idle_ranks.len();
+        for (served, rank) in idle_ranks.into_iter().enumerate() {
+            if waiting.is_empty() {
+                break;
+            }
+            // Each rank is offered an even share of what is left, and takes as much as fits a pass.
+            let share = waiting.len().div_ceil(idle_count - served);
+            let offered: Vec<&Tile> = waiting[..share].iter().map(|&(_, tile)| tile).collect();
+            let taken = rank.encoder.start(&*rank.backend, &offered);
+            rank.pass = waiting.drain(..taken).map(|(key, _)| key).collect();
+        }
+    }
+
+    /// Does a slice of each rank's pass. Returns the largest cost, or `None` if there is no pass.
+    fn encode_slice(&mut self) -> Option<usize> {
+        self.start_passes();
+        let mut largest_cost = None;
+        for rank in self.ranks.iter_mut().filter(|rank| !rank.pass.is_empty()) {
+            let (cost, finished) = rank.encoder.advance(&*rank.backend, &self.store);
+            largest_cost = largest_cost.max(Some(cost));
+            let Some(finished) = finished else {
+                continue;
+            };
+            for (key, features) in rank.pass.drain(..).zip(finished) {
+                let features = Arc::new(features);
+                // Any number of pictures may have a tile with these pixels.
+                for queued in &mut self.queue {
+                    queued.fill(|pending| (pending == key).then(|| Arc::clone(&features)));
+                }
+                self.cache.insert(key, Cached::Tile(features));
+            }
+        }
+        largest_cost
+    }
+}

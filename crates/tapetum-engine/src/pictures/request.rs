@@ -1,0 +1,37 @@
+//! A request for a picture's features, and the handle through which they arrive.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use blake3::Hash;
+use tapetum_media::Picture;
+use tapetum_models::{Features, Layout};
+
+#[derive(Clone)]
+pub struct FeatureRequest {
+    pub picture: Picture,
+    pub layout: Arc<Layout>,
+    /// Requests share cached tiles only if their salts are equal.
+    pub salt: Hash,
+    /// The key of the picture's bytes and its layout.
+    pub key: Hash,
+}
+
+/// All who wait for one picture share its handle. The work is dropped when nobody holds that.
+#[derive(Default)]
+pub struct FeatureHandle {
+    /// This gets the features of each tile, or says what is wrong with the picture.
+    pub result: OnceLock<Result<Vec<Arc<Features>>, String>>,
+    pub tiles_done: AtomicUsize,
+}
+
+impl FeatureHandle {
+    pub(super) fn finish(&self, tiles: Vec<Arc<Features>>) {
+        self.tiles_done.store(tiles.len(), Relaxed);
+        self.result.get_or_init(|| Ok(tiles));
+    }
+
+    pub(super) fn fail(&self, problem: String) {
+        self.result.get_or_init(|| Err(problem));
+    }
+}
