@@ -1,5 +1,7 @@
 """A conversation that is rearranged for its template, or sent back by a client, still says what it said."""
 
+import json
+
 import pytest
 
 from tests.support.checkpoints import TINY, copy_of_tiny
@@ -51,6 +53,12 @@ def test_merged_texts_stay_apart_wherever_pictures_stand(trusting, system, user,
     assert trusting.templated(messages, chat_template=PICTURES_FIRST) == "[user]" + expected
 
 
+def test_merged_texts_stay_apart_if_the_template_trims_them(trusting):
+    trimming = PICTURES_FIRST.replace("p.text", "p.text | trim")
+    messages = [say("system", "12"), say("user", PICTURE_PART, "34")]
+    assert trusting.templated(messages, chat_template=trimming) == "[user]<image>12\n\n34"
+
+
 @pytest.mark.parametrize(
     ("before", "expected"),
     [([], "[user]"), ([say("system", "A")], "[user]A"), ([say("assistant", "")], "[user]")],
@@ -66,6 +74,9 @@ def test_a_greeting_stays_first_if_the_template_allows_it(trusting):
 
 
 # Special tokens in an answer that is sent back
+
+ADDED_TOKENS = json.loads((TINY / "tokenizer.json").read_text())["added_tokens"]
+SPECIAL_IDS = {token["content"].replace("<row_6_col_6>", "<doctag>"): token["id"] for token in ADDED_TOKENS}
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +95,7 @@ def tokens(server, **body):
 
 def count(server, name, messages, **fields):
     """How often the prompt has the special token of this name."""
-    [token] = tokens(server, prompt=name, add_special_tokens=False)
-    return tokens(server, messages=messages, **fields).count(token)
+    return tokens(server, messages=messages, **fields).count(SPECIAL_IDS[name])
 
 
 @pytest.mark.parametrize("fields", [{}, {"continue_final_message": True, "add_generation_prompt": False}])

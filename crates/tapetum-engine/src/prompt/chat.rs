@@ -7,12 +7,12 @@ use serde_json::json;
 use tapetum_models::template::ChatTemplate;
 use tapetum_models::{Markers, ModelSpec};
 
-use super::repair::REPAIRS;
+use super::repair::{Pictures, REPAIRS};
 use super::shields::Shields;
 use super::text::PromptText;
 use super::writer::{Turn, Writer};
 use crate::error::Error;
-use crate::input::{Attached, Chat, Message, Part};
+use crate::input::{Attached, Chat, Content, Message, Part};
 
 /// This is appended to a text that is to be continued, to find its end in what the template writes.
 /// Its final space shows whether the template trims.
@@ -119,8 +119,13 @@ fn arrange(writer: Writer<'_>) -> Result<Cow<'_, [Message]>, Error> {
         return Ok(Cow::Borrowed(original));
     };
     let mut messages = original.to_vec();
+    let pictures = if moves_pictures(writer) {
+        Pictures::Moved
+    } else {
+        Pictures::InPlace
+    };
     for repair in REPAIRS {
-        let has_changed = repair(&mut messages);
+        let has_changed = repair(&mut messages, pictures);
         if has_changed {
             match check_complete(writer, &messages) {
                 Ok(()) => return Ok(Cow::Owned(messages)),
@@ -129,6 +134,32 @@ fn arrange(writer: Writer<'_>) -> Result<Cow<'_, [Message]>, Error> {
         }
     }
     Err(problem)
+}
+
+/// Tests whether the template takes a picture out from between two texts of a user's. For a chat
+/// without pictures the answer does not matter, and is false.
+fn moves_pictures(mut writer: Writer<'_>) -> bool {
+    let Some(markers) = writer.markers else {
+        return false;
+    };
+    let Some(picture) = pictures_of(&writer.chat.messages).next() else {
+        return false;
+    };
+    let parts = vec![
+        Part::Text(PROBE.to_owned()),
+        Part::Picture(picture.clone()),
+        Part::Text(PROBE.to_owned()),
+    ];
+    let message = Message::new("user", Content::Parts(parts));
+    writer.typed_placeholders = false;
+    let Ok(text) = writer.write(&[Turn::new(&message)]) else {
+        return false;
+    };
+    let pieces: Vec<&str> = text.split(PROBE).collect();
+    match pieces[..] {
+        [_before, between, _after] => count_placeholders(markers, between) == 0,
+        _ => false,
+    }
 }
 
 /// Fails unless the template shows every text and every picture.

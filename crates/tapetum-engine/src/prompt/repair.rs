@@ -4,18 +4,27 @@ use crate::input::{Content, Message, Part};
 
 const PARAGRAPH: &str = "\n\n";
 
+/// Where a template writes a turn's pictures.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pictures {
+    /// Each picture stays between the texts around it, and so keeps them apart.
+    InPlace,
+    /// The pictures are moved, usually to the front, and the texts are written back to back.
+    Moved,
+}
+
 /// A repair returns whether it has changed anything.
-type Repair = fn(&mut Vec<Message>) -> bool;
+type Repair = fn(&mut Vec<Message>, Pictures) -> bool;
 
 /// Each repair is applied on top of those before it, until the template shows everything. The
 /// gentlest come first.
 pub const REPAIRS: [Repair; 6] = [
-    join_texts,
+    |messages, _| join_texts(messages),
     join_turns,
     gather_system,
     give_system_to_user,
-    move_text_before_calls,
-    start_with_user,
+    |messages, _| move_text_before_calls(messages),
+    |messages, _| start_with_user(messages),
 ];
 
 fn into_parts(content: Content) -> Vec<Part> {
@@ -29,31 +38,45 @@ fn take_content(message: &mut Message) -> Content {
     std::mem::replace(&mut message.content, Content::Parts(Vec::new()))
 }
 
-/// Puts a blank line between the texts of two messages that are about to be merged.
-///
-/// A picture that stands between them is not enough, since many templates move the pictures to the
-/// front of a turn and write its texts back to back.
-fn separate_texts(earlier: &mut [Part], later: &mut [Part]) {
-    let has_text = |part: &Part| matches!(part, Part::Text(text) if !text.is_empty());
-    if !earlier.iter().any(has_text) {
-        return;
+/// Counts the parts before the first that has any text. Returns `None` if there is no such part, or
+/// if a picture that stays in place comes before it.
+fn distance_to_text<'a>(
+    parts: impl Iterator<Item = &'a Part>,
+    pictures: Pictures,
+) -> Option<usize> {
+    for (distance, part) in parts.enumerate() {
+        match part {
+            Part::Text(text) if !text.is_empty() => return Some(distance),
+            Part::Picture(_) if pictures == Pictures::InPlace => return None,
+            _ => {}
+        }
     }
-    let Some(Part::Text(later_text)) = later.iter_mut().find(|part| has_text(part)) else {
-        return;
-    };
-    match earlier.last_mut() {
-        Some(Part::Text(earlier_text)) => earlier_text.push_str(PARAGRAPH),
-        _ => later_text.insert_str(0, PARAGRAPH),
+    None
+}
+
+/// If the template would write the last text of `earlier` and the first of `later` back to back,
+/// this makes them two paragraphs of one text. A blank line at the end of a text would not do,
+/// since a template may trim it.
+fn join_paragraphs(earlier: &mut [Part], later: &mut Vec<Part>, pictures: Pictures) {
+    if let Some(from_end) = distance_to_text(earlier.iter().rev(), pictures)
+        && let Some(from_start) = distance_to_text(later.iter(), pictures)
+        && let Some(Part::Text(earlier_text)) = earlier.iter_mut().nth_back(from_end)
+        && let Part::Text(later_text) = later.remove(from_start)
+    {
+        earlier_text.push_str(PARAGRAPH);
+        earlier_text.push_str(&later_text);
     }
 }
 
 /// Moves the content of `next` into `message`, as a further paragraph.
-fn append(message: &mut Message, next: &mut Message) {
+fn append(message: &mut Message, next: &mut Message, pictures: Pictures) {
     let are_plain =
         matches!(message.content, Content::Text(_)) && matches!(next.content, Content::Text(_));
     let mut parts = into_parts(take_content(message));
     let mut later = into_parts(take_content(next));
-    separate_texts(&mut parts, &mut later);
+    join_paragraphs(&mut parts, &mut later, pictures);
+    // If two texts still meet, one of them is empty. They become one part, since some templates
+    // show only the first.
     if let Some(Part::Text(earlier_text)) = parts.last_mut()
         && let Some(Part::Text(later_text)) = later.first()
     {
@@ -70,7 +93,7 @@ fn append(message: &mut Message, next: &mut Message) {
 
 /// Joins a message's texts, for templates that show only its first part. Each text takes a line, as
 /// in vLLM.
-fn join_texts(messages: &mut Vec<Message>) -> bool {
+fn join_texts(messages: &mut [Message]) -> bool {
     let mut has_joined = false;
     for message in messages {
         let Content::Parts(parts) = &mut message.content else {
@@ -95,12 +118,12 @@ fn has_calls(message: &Message) -> bool {
 
 /// Merges neighbours of one role, for templates whose roles must alternate. Each result of a tool
 /// answers its own call, so those stay apart.
-fn join_turns(messages: &mut Vec<Message>) -> bool {
+fn join_turns(messages: &mut Vec<Message>, pictures: Pictures) -> bool {
     let count = messages.len();
     messages.dedup_by(|next, message| {
         let joins = message.role == next.role && message.role != "tool" && !has_calls(message);
         if joins {
-            append(message, next);
+            append(message, next, pictures);
         }
         joins
     });
@@ -108,23 +131,23 @@ fn join_turns(messages: &mut Vec<Message>) -> bool {
 }
 
 /// Moves all system text to the start, for templates that take it only there.
-fn gather_system(messages: &mut Vec<Message>) -> bool {
+fn gather_system(messages: &mut Vec<Message>, pictures: Pictures) -> bool {
     let is_late = messages
         .iter()
         .skip(1)
         .any(|message| message.role == "system");
     messages.sort_by_key(|message| message.role != "system");
-    join_turns(messages);
+    join_turns(messages, pictures);
     is_late
 }
 
 /// Makes the system text the user's, for templates that have no system role, or no pictures in it.
-fn give_system_to_user(messages: &mut Vec<Message>) -> bool {
+fn give_system_to_user(messages: &mut Vec<Message>, pictures: Pictures) -> bool {
     let Some(system) = messages.first_mut().filter(|first| first.role == "system") else {
         return false;
     };
     system.role = "user".to_owned();
-    join_turns(messages);
+    join_turns(messages, pictures);
     true
 }
 
