@@ -185,9 +185,11 @@ BROKEN = ["I see. <tool", '_call>\n{"name": oops']
     ids=["qwen", "by flag", "mistral", "no call", "malformed"],
 )
 def test_auto_reads_the_model_s_own_format(tmp_path, pieces, marker, flags, content, calls):
+    # An earlier call would put Mistral's marker into the prompt, where the repetition penalty rules it out.
+    messages = PICTURED if "[TOOL_CALLS]" in pieces else HISTORY
     with scripted(tmp_path, pieces, marker, *flags) as (server, fields):
-        [choice] = chat(server, HISTORY, **fields).choices
-        parts = [chunk.choices[0] for chunk in chat(server, HISTORY, stream=True, tool_choice="auto", **fields)]
+        [choice] = chat(server, messages, **fields).choices
+        parts = [chunk.choices[0] for chunk in chat(server, messages, stream=True, tool_choice="auto", **fields)]
     assert choice.token_ids == list(range(VOCABULARY, VOCABULARY + len(pieces) + 1))
     streamed = [call for part in parts for call in part.delta.tool_calls or []]
     for found in (choice.message.tool_calls or [], streamed):
