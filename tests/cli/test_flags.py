@@ -79,6 +79,36 @@ def test_a_flag_overrides_its_variable():
         assert info(server)["max_total_tokens"] == 300
 
 
+def test_a_bad_variable_is_an_error_only_if_no_flag_overrides_it():
+    env = {"MAX_TOTAL_TOKENS": "many"}
+    result = run("--model-id", TINY, "--port", 0, env=env)
+    assert result.returncode == 2 and "'many'" in result.stderr
+    with launch("--model-id", TINY, "--max-total-tokens", 300, env=env) as server:
+        assert info(server)["max_total_tokens"] == 300
+
+
+def test_a_list_grows_on_the_command_line_and_replaces_the_files(tmp_path):
+    (file := tmp_path / "flags.yaml").write_text("served-model-name: [unused]")
+    with launch("serve", TINY, "--config", file, "--served-model-name", "a", "b", "--served_model_name=c") as server:
+        assert [entry["id"] for entry in ok(server.http.get("/v1/models"))["data"]] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("serve a --speculation --no-speculation", "'--speculation' cannot be used with '--no-speculation'"),
+        ("serve a --model b", "'[MODEL]' cannot be used with '--model <MODEL>'"),
+        ("serve a b", "unexpected argument 'b'"),
+        ("serve a --api-key", "a value is required for '--api-key <KEY>...'"),
+        ("batch a", "not provided:\n  --input-file <PATH>\n  --output-file <FILE>\n"),
+        ("batch a -i b -oc --max-tokens 1", "not provided:\n  --prompt <TEXT>\n"),
+    ],
+)
+def test_a_mistake_in_usage_has_status_2(arguments, message):
+    result = run(*arguments.split())
+    assert result.returncode == 2 and message in result.stderr
+
+
 def test_generic_variables_are_read_only_under_tgi():
     env = {"API_KEY": "secret", "HOSTNAME": "localhost", "MAX_TOTAL_TOKENS": 200, "MODEL_ID": "other/model"}
     with launch("serve", TINY, env=env) as server:

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import socket
 
 import pytest
 
+from reference.server import BINARY
 from tests.support.checkpoints import TINY
 from tests.support.launch import HELLO, PICTURE_PART, failure, launch, ok, run
 
@@ -124,6 +126,58 @@ def test_localais_other_access_variables_are_obeyed(localai):
     with launch(*localai, env=variables | {"DISABLE_METRICS_ENDPOINT": "1"}) as server:
         assert status(server, origin=PUBLIC) == 200
         assert [server.http.get(path).status_code for path in ["/ui", "/ui/app.js", "/metrics"]] == [404] * 3
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "tgi"])
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("tapetum", ["--model-id", TINY]), ("text-generation-launcher", ["--model", TINY])]
+)
+def test_a_tgi_launch_keeps_its_access_settings_in_either_dialect(tmp_path, name, arguments, dialect):
+    (program := tmp_path / name).symlink_to(BINARY)
+    variables = {"API_KEY": "secret", "CORS_ALLOW_ORIGIN": PUBLIC}
+    with launch(*arguments, "--dialect", dialect, env=variables, program=program) as server:
+        assert status(server) == 401
+        assert status(server, authorization="Bearer secret", origin=PUBLIC) == 200
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "tgi"])
+def test_a_localai_launch_keeps_its_access_settings_in_either_dialect(localai, tmp_path, dialect):
+    (tmp_path / ".env").write_text("DISABLE_WEBUI=true")
+    (tmp_path / "configuration/api_keys.json").write_text('["third"]')
+    arguments = [*localai, "--dialect", dialect]
+    with launch(*arguments, env={"API_KEY": "first,second"}) as server:
+        assert status(server) == 401
+        assert [status(server, authorization=f"Bearer {key}") for key in ["first", "second", "third"]] == [200] * 3
+        assert server.http.get("/ui", headers={"Authorization": "Bearer first"}).status_code == 404
+    assert "GITHUB_CLIENT_ID" in failure(run(*arguments, env={"GITHUB_CLIENT_ID": "a"}))
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "tgi"])
+def test_vllms_key_is_read_in_either_dialect(dialect):
+    with launch("serve", TINY, "--dialect", dialect, env={"VLLM_API_KEY": "secret"}) as server:
+        assert (status(server), status(server, authorization="Bearer secret")) == (401, 200)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("local-ai", ["run", TINY]), ("tapetum", ["serve", TINY, "--models-config-file", "models/vision.yaml"])],
+)
+def test_a_localai_launch_with_a_single_model_keeps_its_key(localai, tmp_path, name, arguments):
+    (program := tmp_path / name).symlink_to(BINARY)
+    with launch(*arguments, env={"API_KEY": "secret"}, program=program) as server:
+        assert status(server) == 401
+
+
+def test_a_launch_that_was_kept_local_stays_so_in_another_dialect(localai):
+    # The port is taken, so the server says where it would listen and never opens to the network.
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for arguments, variables in [
+            (["--model-id", TINY, "--dialect", "vllm"], {"HOSTNAME": "127.0.0.1", "TAPETUM_HOST": "0.0.0.0"}),
+            (["--model-id", TINY, "--dialect", "vllm"], {"HOSTNAME": "some-pod"}),
+            ([*localai, "--dialect", "tgi"], {"ADDRESS": "127.0.0.1:8080", "HOSTNAME": "some-pod"}),
+        ]:
+            assert f"127.0.0.1:{port}" in failure(run(*arguments, "--port", port, env=variables))
 
 
 @pytest.mark.parametrize("name", ["LOCALAI_AUTH", "GITHUB_CLIENT_ID", "LOCALAI_OIDC_CLIENT_ID"])

@@ -16,7 +16,7 @@
 
 mod api;
 mod cli;
-mod field;
+mod config;
 mod fields;
 mod json;
 mod server;

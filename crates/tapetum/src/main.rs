@@ -1,4 +1,4 @@
-//! The `tapetum` command.
+//! The entry point of the `tapetum` binary.
 
 /// Rust's runtime opens /dev/null for a closed stdout before `main`, and an answer would vanish there with status 0. The
 /// loader calls this earlier.

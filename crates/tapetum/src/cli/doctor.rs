@@ -1,4 +1,4 @@
-//! `tapetum doctor`: the devices, their libraries, and every operation against its reference.
+//! `tapetum doctor` prints the devices and their libraries, and tests every operation against its reference.
 
 use std::io::Write;
 
@@ -7,9 +7,13 @@ use clap::Args;
 use tapetum_kernels::cpu::InstructionSet;
 use tapetum_kernels::cuda::{self, Search};
 use tapetum_kernels::self_test::{self, Depth};
+use tapetum_kernels::{DType, Device};
+use tracing::level_filters::LevelFilter;
 
-use super::flags::DeviceFlags;
-use super::values::{self, Precision};
+use super::logging;
+use super::streams::Stdout;
+use crate::config::DeviceFlags;
+use crate::config::values::{self, Precision};
 
 #[derive(Args)]
 pub struct DoctorArgs {
@@ -21,64 +25,77 @@ pub struct DoctorArgs {
 }
 
 pub fn doctor(arguments: &DoctorArgs) -> Result<()> {
-    super::logging::start(tracing::level_filters::LevelFilter::WARN, false, &[]);
-    let mut out = super::streams::Stdout::open()?;
-    let sets: Vec<&str> = InstructionSet::available()
+    logging::start(LevelFilter::WARN, false, &[]);
+    let mut out = Stdout::open()?;
+    writeln!(out, "tapetum {}", env!("CARGO_PKG_VERSION"))?;
+    describe_cpu(&mut out)?;
+    describe_gpus(&mut out)?;
+
+    let device = arguments.device.open(None)?;
+    let dtypes = match arguments.dtype {
+        Precision(Some(dtype)) => vec![dtype],
+        Precision(None) => device.dtypes(),
+    };
+    let mut failures = Vec::new();
+    for dtype in dtypes {
+        failures.extend(test_operations(&mut out, &device, dtype)?);
+    }
+    ensure!(
+        failures.is_empty(),
+        "the self-test failed: {}",
+        failures.join(", ")
+    );
+    Ok(())
+}
+
+fn describe_cpu(out: &mut Stdout) -> Result<()> {
+    let cores = std::thread::available_parallelism()?;
+    let free_mib = tapetum_engine::available_bytes() >> 20;
+    let chosen = InstructionSet::choose()?.name();
+    let available: Vec<&str> = InstructionSet::available()
         .into_iter()
         .map(InstructionSet::name)
         .collect();
-    let (cores, memory) = (
-        std::thread::available_parallelism()?,
-        tapetum_engine::available_bytes() >> 20,
-    );
-    writeln!(out, "tapetum {}", env!("CARGO_PKG_VERSION"))?;
     writeln!(
         out,
-        "CPU: {cores} core(s), {memory} MiB free, path {} (of {})",
-        InstructionSet::choose()?.name(),
-        sets.join(", ")
+        "CPU: {cores} core(s), {free_mib} MiB free, path {chosen} (of {})",
+        available.join(", ")
     )?;
+    Ok(())
+}
+
+fn describe_gpus(out: &mut Stdout) -> Result<()> {
     match cuda::search() {
         Ok(Search::Found(cards)) => {
-            cards
-                .all
-                .iter()
-                .try_for_each(|card| writeln!(out, "GPU: {card}"))?;
+            for card in &cards.all {
+                writeln!(out, "GPU: {card}")?;
+            }
             for (library, found) in cards.libraries() {
-                writeln!(
-                    out,
-                    "{library}: {}",
-                    found.unwrap_or_else(|error| format!("not found: {error}"))
-                )?;
+                match found {
+                    Ok(description) => writeln!(out, "{library}: {description}")?,
+                    Err(error) => writeln!(out, "{library}: not found: {error}")?,
+                }
             }
         }
         Ok(Search::Nothing(reason)) => writeln!(out, "GPU: none, as {reason}")?,
         Err(error) => writeln!(out, "GPU: {error}")?,
     }
+    Ok(())
+}
 
-    let (device, mut failed) = (arguments.device.open(None)?, Vec::new());
-    for dtype in arguments
-        .dtype
-        .0
-        .map_or_else(|| device.dtypes(), |dtype| vec![dtype])
-    {
-        let ranks = device.backends(dtype)?;
-        writeln!(out, "self-test on {}:", ranks[0].describe())?;
-        for (operation, outcome) in self_test::run(&ranks, Depth::Thorough, &[]) {
-            writeln!(
-                out,
-                "  {operation}: {}",
-                outcome
-                    .as_ref()
-                    .map_or_else(|problem| format!("FAILED {problem}"), |()| "ok".to_owned())
-            )?;
-            failed.extend(outcome.err().map(|_| format!("{operation} in {dtype}")));
+/// Prints a line for each operation, and returns the names of those that failed.
+fn test_operations(out: &mut Stdout, device: &Device, dtype: DType) -> Result<Vec<String>> {
+    let ranks = device.backends(dtype)?;
+    writeln!(out, "self-test on {}:", ranks[0].describe())?;
+    let mut failures = Vec::new();
+    for (operation, outcome) in self_test::run(&ranks, Depth::Thorough, &[]) {
+        match outcome {
+            Ok(()) => writeln!(out, "  {operation}: ok")?,
+            Err(problem) => {
+                writeln!(out, "  {operation}: FAILED {problem}")?;
+                failures.push(format!("{operation} in {dtype}"));
+            }
         }
     }
-    ensure!(
-        failed.is_empty(),
-        "the self-test failed: {}",
-        failed.join(", ")
-    );
-    Ok(())
+    Ok(failures)
 }

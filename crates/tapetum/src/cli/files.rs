@@ -1,13 +1,16 @@
-//! Pictures that the user names on the command line. They are the user's own, so any file or host will do.
+//! Reads the pictures that the user names on the command line. They are the user's own, so any file or host will do.
 
 use std::fs::Metadata;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use tapetum_media::{Claim, FetchPolicy, Fetcher, Picture};
+use tapetum_media::{Claim, Fetcher, Picture};
 use url::{Position, Url};
 
+use crate::config::own_pictures;
+
+const URL_PREFIXES: [&str; 4] = ["http://", "https://", "file://", "data:"];
+const MAX_NAME_CHARACTERS: usize = 1024;
 /// HEIC and JPEG XL are not read, but are pictures all the same, and so get an error that says so.
 const PICTURE_EXTENSIONS: [&str; 15] = [
     "jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "avif", "gif", "bmp", "tif", "tiff",
@@ -22,7 +25,7 @@ pub fn has_picture_extension(path: &Path) -> bool {
     })
 }
 
-/// `None` on a system that does not tell.
+/// Returns `None` on a system that does not tell.
 pub fn is_same_file(first: &Metadata, second: &Metadata) -> Option<bool> {
     #[cfg(unix)]
     {
@@ -34,38 +37,31 @@ pub fn is_same_file(first: &Metadata, second: &Metadata) -> Option<bool> {
 }
 
 pub fn as_url(path: &Path) -> Option<&str> {
-    path.to_str().filter(|name| {
-        ["http://", "https://", "file://", "data:"]
-            .iter()
-            .any(|scheme| name.starts_with(scheme))
-    })
+    let name = path.to_str()?;
+    let is_url = URL_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+    is_url.then_some(name)
 }
 
-/// For messages: one line, with no picture data, and none of the parts of a URL that hold secrets.
+/// A name for messages. It is one line, with no picture data, and none of the parts of a URL that hold secrets.
 pub fn display_name(path: &Path) -> String {
-    let name = match as_url(path)
-        .filter(|url| !url.starts_with("file://"))
-        .map(Url::parse)
-    {
-        None => path.to_string_lossy().into_owned(),
-        Some(Ok(url)) if url.scheme() == "data" => "a data URL".to_owned(),
-        Some(Ok(url)) => format!(
-            "{}://{}",
-            url.scheme(),
-            &url[Position::BeforeHost..Position::AfterPath]
-        ),
-        Some(Err(_)) => "a URL".to_owned(),
+    let name = match as_url(path) {
+        Some(url) if !url.starts_with("file://") => without_secrets(url),
+        _ => path.to_string_lossy().into_owned(),
     };
-    name.chars()
-        .take(1024)
-        .map(|character| {
-            if character.is_control() {
-                '\u{fffd}'
-            } else {
-                character
-            }
-        })
-        .collect()
+    let shortened: String = name.chars().take(MAX_NAME_CHARACTERS).collect();
+    shortened.replace(char::is_control, "\u{fffd}")
+}
+
+/// Leaves out a URL's user, password, query and fragment.
+fn without_secrets(url: &str) -> String {
+    match Url::parse(url) {
+        Ok(url) if url.scheme() == "data" => "a data URL".to_owned(),
+        Ok(url) => {
+            let host_and_path = &url[Position::BeforeHost..Position::AfterPath];
+            format!("{}://{host_and_path}", url.scheme())
+        }
+        Err(_) => "a URL".to_owned(),
+    }
 }
 
 /// Reads an http, data or file URL.
@@ -73,26 +69,17 @@ pub fn fetch(url: &str) -> Result<Vec<u8>> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let bytes = runtime.block_on(Fetcher::new(own_pictures()).read(url, &Claim::unlimited()));
+    let fetcher = Fetcher::new(own_pictures());
+    let bytes = runtime.block_on(fetcher.read(url, &Claim::unlimited()));
     bytes.map_err(|error| anyhow!("{:?} {error}", display_name(Path::new(url))))
 }
 
-pub fn own_pictures() -> FetchPolicy {
-    FetchPolicy {
-        timeout: Duration::from_secs(120),
-        max_bytes: 1 << 30,
-        hosts: Vec::new(),
-        follows_redirects: true,
-        folder: None,
-        trusted: true,
-    }
-}
-
+/// `path` names a file or a URL.
 pub fn read_picture(path: &Path, max_pixels: u64) -> Result<Picture> {
     let name = display_name(path);
-    let bytes = as_url(path).map_or_else(
-        || std::fs::read(path).with_context(|| format!("could not read {name:?}")),
-        fetch,
-    )?;
+    let bytes = match as_url(path) {
+        Some(url) => fetch(url)?,
+        None => std::fs::read(path).with_context(|| format!("could not read {name:?}"))?,
+    };
     Picture::new(bytes, max_pixels).map_err(|error| anyhow!("{name:?} {error}"))
 }

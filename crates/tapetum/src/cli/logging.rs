@@ -1,8 +1,11 @@
-//! Logs go to stderr, so that stdout holds only answers. Nothing here fails or blocks when stderr does, as `eprintln!` would.
+//! Sends the log and messages to stderr, so that stdout holds only answers.
+//!
+//! Nothing here fails or blocks when stderr does, as `eprintln!` would.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
+use std::panic::PanicHookInfo;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -10,7 +13,9 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
 use super::streams::Stderr;
+use crate::config::Config;
 
+/// Whether the log is JSON, one object a line.
 static JSON: AtomicBool = AtomicBool::new(false);
 
 /// Writes to stderr as it is, with no line end.
@@ -18,7 +23,7 @@ pub fn show(text: &str) {
     let _ = Stderr.write_all(text.as_bytes());
 }
 
-/// A line for the user, at any log level. A log that is JSON stays JSON.
+/// Shows the user a line, at any log level. A log that is JSON stays JSON.
 pub fn note(message: impl Display) {
     if JSON.load(Relaxed) {
         tracing::warn!("{message}")
@@ -44,9 +49,9 @@ pub fn finish() {
 pub fn start(level: LevelFilter, json: bool, notices: &[String]) {
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new(format!("error,tapetum={level}")));
-    // The subscriber would report its own errors with `eprintln!`.
-    let logs = tracing_subscriber::fmt().log_internal_errors(false);
-    let logs = logs
+    let logs = tracing_subscriber::fmt()
+        // The subscriber would report its own errors with `eprintln!`.
+        .log_internal_errors(false)
         .with_env_filter(filter)
         .with_target(false)
         .with_writer(|| Stderr);
@@ -58,25 +63,32 @@ pub fn start(level: LevelFilter, json: bool, notices: &[String]) {
     };
     JSON.store(json, Relaxed);
     report_panics();
-    notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+    for notice in notices {
+        tracing::warn!("{notice}");
+    }
+}
+
+impl Config {
+    /// Starts the log as `--log-level` and `--json-output` say.
+    pub fn start_log(&self, default_level: LevelFilter, notices: &[String]) {
+        let level = self.server.log_level.unwrap_or(default_level);
+        start(level, self.server.json_output, notices);
+    }
 }
 
 /// A panic fails one request, but the standard hook would block that request for as long as stderr is not read.
 fn report_panics() {
     static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        std::panic::set_hook(Box::new(|panic| {
-            let thread = std::thread::current();
-            let backtrace = Backtrace::capture();
-            let frames = if backtrace.status() == BacktraceStatus::Captured {
-                backtrace.to_string()
-            } else {
-                String::new()
-            };
-            show(&format!(
-                "thread '{}' {panic}\n{frames}",
-                thread.name().unwrap_or("<unnamed>")
-            ));
-        }));
-    });
+    HOOK.call_once(|| std::panic::set_hook(Box::new(show_panic)));
+}
+
+fn show_panic(panic: &PanicHookInfo<'_>) {
+    let thread = std::thread::current();
+    let thread_name = thread.name().unwrap_or("<unnamed>");
+    let mut message = format!("thread '{thread_name}' {panic}\n");
+    let backtrace = Backtrace::capture();
+    if backtrace.status() == BacktraceStatus::Captured {
+        message += &backtrace.to_string();
+    }
+    show(&message);
 }

@@ -1,31 +1,26 @@
-//! The command line.
+//! The `tapetum` command: it chooses a subcommand, runs it, and turns the outcome into an exit status.
 
-mod aliases;
 mod batch;
 mod count;
 mod doctor;
 mod files;
-mod flags;
-mod localai_access;
+mod invocation;
 mod logging;
-mod model_files;
 mod run;
 mod serve;
 mod streams;
-mod translate;
-mod values;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, bail};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tracing::level_filters::LevelFilter;
 
 pub use self::files::fetch;
+use self::invocation::Invocation;
+pub use self::serve::{embed, start_service};
 pub use self::streams::reserve_closed_streams;
-use crate::server::Embedded;
-use crate::service::LocalService;
+use crate::config::{self, Config, EntryPoint};
 
 /// The status of a process that SIGPIPE ended, as a shell gives it.
 const BROKEN_PIPE_STATUS: u8 = 141;
@@ -46,7 +41,7 @@ enum Command {
     #[command(
         after_help = "The flags and variables of vLLM, TGI and LocalAI work too: see docs/flags.md."
     )]
-    Serve(Box<serve::ServeArgs>),
+    Serve(Box<Config>),
     /// Answer a file of requests, or one question about each picture in a folder
     #[command(visible_alias = "run-batch")]
     Batch(Box<batch::BatchArgs>),
@@ -56,97 +51,76 @@ enum Command {
     Doctor(doctor::DoctorArgs),
 }
 
-fn translate(arguments: Vec<OsString>) -> Result<translate::Translated> {
-    translate::translate(arguments, &|name| std::env::var(name).ok())
-}
-
-fn run(arguments: Vec<OsString>) -> Result<()> {
-    let translated = translate(arguments)?;
-    let matches = Cli::command().get_matches_from(&translated.arguments);
-    match Cli::from_arg_matches(&matches)?.command {
-        Command::Run(arguments) => {
-            let ends_with_question = translated
-                .arguments
-                .iter()
-                .rev()
-                .skip(1)
-                .any(|word| word == "--");
-            run::run(
-                *arguments,
-                matches.subcommand_matches("run").unwrap_or(&matches),
-                ends_with_question,
-            )
-        }
-        Command::Serve(arguments) => serve::serve(&arguments, &translated.notices),
-        Command::Batch(arguments) => batch::batch(*arguments, &translated.notices),
-        Command::Count(arguments) => count::count(&arguments),
-        Command::Doctor(arguments) => doctor::doctor(&arguments),
-    }
-}
-
 /// The first argument is the program's name. Returns the exit status.
 pub fn run_command(arguments: Vec<OsString>) -> u8 {
     tapetum_kernels::cpu::limit_allocator_arenas();
     reserve_closed_streams();
-    let status = match run(arguments) {
+    let status = match dispatch(&arguments) {
         Ok(()) => 0,
-        // The reader of stdout has gone, as `head` does, and needs no message about it.
-        Err(error) if error.chain().count() == 1 && is_broken_pipe(&error) => BROKEN_PIPE_STATUS,
-        Err(error) => {
-            logging::report_error(&error);
-            1
-        }
+        Err(error) => report(&error),
     };
     logging::finish();
     status
 }
 
-fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error
+fn dispatch(arguments: &[OsString]) -> Result<()> {
+    let (program, arguments) = arguments.split_first().context("there is no command")?;
+    let entry_point = EntryPoint::of(program);
+    match Invocation::of(entry_point, arguments)? {
+        Invocation::Serve(words) => {
+            let (config, notices) = config::read(&subcommand("serve")?, entry_point, words)?;
+            serve::serve(&config, &notices)
+        }
+        Invocation::Batch(words) => {
+            let (arguments, notices) = config::read(&subcommand("batch")?, entry_point, words)?;
+            batch::batch(arguments, &notices)
+        }
+        Invocation::Other(words) => dispatch_other(&words),
+    }
+}
+
+/// Runs a command that takes its settings from the command line alone.
+fn dispatch_other(words: &[OsString]) -> Result<()> {
+    let matches = Cli::command().try_get_matches_from(words)?;
+    match Cli::from_arg_matches(&matches)?.command {
+        Command::Run(arguments) => {
+            let run_matches = matches.subcommand_matches("run").unwrap_or(&matches);
+            // What follows `--` is the question, whatever it looks like.
+            let ends_with_question = words[..words.len() - 1].iter().any(|word| word == "--");
+            run::run(*arguments, run_matches, ends_with_question)
+        }
+        Command::Count(arguments) => count::count(&arguments),
+        Command::Doctor(arguments) => doctor::doctor(&arguments),
+        Command::Serve(_) | Command::Batch(_) => bail!("the command must be the first argument"),
+    }
+}
+
+/// The flags and the help of one subcommand.
+fn subcommand(name: &str) -> Result<clap::Command> {
+    let mut cli = Cli::command();
+    cli.build();
+    let command = cli.find_subcommand(name);
+    command.cloned().context("there is no such command")
+}
+
+/// Tells the user what went wrong, and returns the exit status.
+fn report(error: &anyhow::Error) -> u8 {
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        // This prints help and the version too, and then the status is 0.
+        usage.exit();
+    }
+    if is_broken_stdout(error) {
+        // The reader has gone, as `head` does, and needs no message about it.
+        return BROKEN_PIPE_STATUS;
+    }
+    logging::report_error(error);
+    1
+}
+
+/// An error in writing to stdout has no context around it, unlike that of any other pipe.
+fn is_broken_stdout(error: &anyhow::Error) -> bool {
+    let is_broken_pipe = error
         .downcast_ref::<std::io::Error>()
-        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-}
-
-/// Reads the flags of `serve` for a caller in this process. Also returns the notices about them.
-fn parse_serve(flags: Vec<String>) -> Result<(Box<serve::ServeArgs>, Vec<String>)> {
-    let words = ["tapetum".to_owned(), "serve".to_owned()]
-        .into_iter()
-        .chain(flags);
-    let translated = translate(words.map(OsString::from).collect())?;
-    let first_line = |error: clap::Error| {
-        anyhow!(
-            "{}",
-            error
-                .to_string()
-                .trim_start_matches("error: ")
-                .lines()
-                .next()
-                .unwrap_or_default()
-        )
-    };
-    match Cli::try_parse_from(translated.arguments)
-        .map_err(first_line)?
-        .command
-    {
-        Command::Serve(arguments) => Ok((arguments, translated.notices)),
-        _ => Err(anyhow!("these are not the flags of serve")),
-    }
-}
-
-/// Loads a model for the user's own requests, given the flags of `serve`.
-pub fn start_service(flags: Vec<String>) -> Result<LocalService> {
-    let (arguments, _) = parse_serve(flags)?;
-    let (settings, models) = arguments.configure(true)?;
-    LocalService::start(settings.service, models)
-}
-
-/// The same, with the server's routes in front. With `trusted`, the requests are the user's own.
-pub fn embed(flags: Vec<String>, trusted: bool, logs: bool) -> Result<Embedded> {
-    let (arguments, notices) = parse_serve(flags)?;
-    if logs {
-        reserve_closed_streams();
-        arguments.start_log(LevelFilter::WARN, &notices);
-    }
-    let (settings, models) = arguments.configure(trusted)?;
-    Embedded::new(settings, models)
+        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe);
+    is_broken_pipe && error.chain().count() == 1
 }

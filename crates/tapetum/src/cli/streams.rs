@@ -1,5 +1,6 @@
-//! The process's standard output and standard error. No answer may be lost for the log's sake, and no lost answer may pass
-//! for a success.
+//! Writers for standard output and standard error.
+//!
+//! A write to stdout that fails is always reported, and a stderr that fails or is not read never stops an answer.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -7,11 +8,11 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// A write to stderr that takes longer than this shows that nobody is reading. Nobody waits for the log from then on,
-/// until it has caught up.
-const STALL: Duration = Duration::from_millis(100);
+/// A write to stderr that takes longer than this shows that nobody is reading. Later writes do not wait,
+/// until the log has caught up.
+const STALL_TIME: Duration = Duration::from_millis(100);
 /// How long a process that is ending waits for a stalled log.
-const LAST_WAIT: Duration = Duration::from_secs(1);
+const WAIT_AT_EXIT: Duration = Duration::from_secs(1);
 /// Lines are dropped while this much is waiting.
 const MAX_QUEUED_BYTES: usize = 1 << 20;
 
@@ -62,12 +63,15 @@ impl Write for Stdout {
     }
 }
 
+/// The lines that have yet to be written to stderr.
 struct Queue {
     lines: VecDeque<Vec<u8>>,
     bytes: usize,
+    /// How many lines were dropped because the queue was full.
     dropped: u64,
     /// Whether a thread is writing the lines out.
     is_draining: bool,
+    /// Whether the last wait for the queue to empty timed out.
     is_stalled: bool,
 }
 
@@ -99,29 +103,28 @@ impl Write for Stderr {
         }
         // The thread ends when the queue is empty, so that a Python process which forks does not leave it behind.
         if !queue.is_draining {
-            queue.is_draining = std::thread::Builder::new()
-                .name("log".to_owned())
-                .spawn(drain)
-                .is_ok();
+            let thread = std::thread::Builder::new().name("log".to_owned());
+            queue.is_draining = thread.spawn(drain).is_ok();
         }
         if !queue.is_stalled {
-            wait_until_drained(queue, STALL);
+            wait_until_drained(queue, STALL_TIME);
         }
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        wait_until_drained(queue(), LAST_WAIT);
+        wait_until_drained(queue(), WAIT_AT_EXIT);
         Ok(())
     }
 }
 
-fn wait_until_drained(queue: MutexGuard<'_, Queue>, patience: Duration) {
-    let waited = DRAINED.wait_timeout_while(queue, patience, |queue| queue.is_draining);
+fn wait_until_drained(queue: MutexGuard<'_, Queue>, timeout: Duration) {
+    let waited = DRAINED.wait_timeout_while(queue, timeout, |queue| queue.is_draining);
     let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
     queue.is_stalled = queue.is_draining;
 }
 
+/// Writes the queue out. The lock is released during each write, which may block.
 fn drain() {
     let mut state = queue();
     while let Some(line) = state.lines.pop_front() {

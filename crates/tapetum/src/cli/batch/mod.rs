@@ -13,7 +13,6 @@ mod resume;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Args;
 use serde_json::{Value, json};
 use tapetum_media::{Rgb, Size};
 use tapetum_models::checkpoint::read_text;
@@ -28,35 +27,38 @@ use self::pipeline::{Pipeline, Tally};
 use self::record::Response;
 use self::resume::Earlier;
 use super::files::is_same_file;
-use super::serve::ServeArgs;
-use super::{logging, values};
+use super::logging;
+use crate::config::group::flags;
+use crate::config::{Config, values};
 use crate::server::Embedded;
 
-#[derive(Args)]
-pub struct BatchArgs {
-    /// A file of requests in OpenAI's batch format, or a folder of pictures
-    #[arg(long, short, value_name = "PATH")]
-    input_file: PathBuf,
-    /// Where the records go. If it has this job's already, only failed, changed and new inputs are answered
-    #[arg(long, short, value_name = "FILE")]
-    output_file: PathBuf,
-    /// Discard what the output file holds, and start again
-    #[arg(long)]
-    overwrite: bool,
-    /// For a folder: what to ask about each picture
-    #[arg(long, value_name = "TEXT")]
-    prompt: Option<String>,
-    /// For a folder: a JSON Schema that each answer follows
-    #[arg(long, value_name = "FILE", requires = "prompt")]
-    json_schema: Option<PathBuf>,
-    /// For a folder: the most tokens in an answer
-    #[arg(long, value_name = "TOKENS", value_parser = values::count, requires = "prompt")]
-    max_tokens: Option<usize>,
-    /// For a folder [default: 0]
-    #[arg(long, requires = "prompt")]
-    temperature: Option<f64>,
-    #[command(flatten)]
-    serve: ServeArgs,
+flags! {
+    pub struct BatchArgs {
+        /// A file of requests in OpenAI's batch format, or a folder of pictures
+        #[arg(long, short, value_name = "PATH")]
+        input_file: PathBuf => values::path(),
+        /// Where the records go. If it has this job's already, only failed, changed and new inputs are answered
+        #[arg(long, short, value_name = "FILE")]
+        output_file: PathBuf => values::path(),
+        /// Discard what the output file holds, and start again
+        #[arg(long)]
+        overwrite: bool => values::boolean(),
+        /// For a folder: what to ask about each picture
+        #[arg(long, value_name = "TEXT")]
+        prompt: Option<String> => values::text(),
+        /// For a folder: a JSON Schema that each answer follows
+        #[arg(long, value_name = "FILE")]
+        json_schema: Option<PathBuf> => values::path(),
+        /// For a folder: the most tokens in an answer
+        #[arg(long, value_name = "TOKENS")]
+        max_tokens: Option<usize> => values::count,
+        /// For a folder [default: 0]
+        #[arg(long)]
+        temperature: Option<f64> => str::parse::<f64>,
+    }
+    groups {
+        serve: Config,
+    }
 }
 
 /// Nothing in the output changes until the input, the flags and the model have all been checked.

@@ -22,10 +22,9 @@ use tracing::level_filters::LevelFilter;
 use self::piped::Piped;
 use self::words::Words;
 use super::files::{display_name, read_picture};
-use super::flags::{EngineFlags, FileFlags, PictureFlags};
 use super::logging::{self, note};
 use super::streams::Stdout;
-use super::values;
+use crate::config::{EngineFlags, FileFlags, PictureFlags, values};
 
 const CHAT_HELP: &str = "Type a message. /image FILE adds a picture to it, /clear starts again, and /exit or Ctrl-D leaves.";
 

@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tapetum_media::Picture;
 
-use crate::cli::files::own_pictures;
 use crate::cli::logging;
+use crate::config::own_pictures;
 
 /// How long a pipe may stay silent, once the model is loaded, before it may be taken for one that is merely left open.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -1,22 +1,33 @@
 //! The flags of TGI, vLLM and LocalAI, and what each means here.
+//!
+//! To take another flag, add one line to its server's list. A flag that has the same name and meaning as one of ours
+//! needs a line only if it is TGI's, because that makes it a variable too.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Meaning {
-    /// One of our flags, by this name.
+    /// It is our flag of this name.
     Ours(&'static str),
-    /// A switch that changes nothing here, and why.
+    /// It is a switch that turns off our switch of this name.
+    Opposite(&'static str),
+    /// It is a switch that changes nothing here, for this reason.
     IdleSwitch(&'static str),
-    /// A flag with a value that changes nothing here, and why.
+    /// It takes a value, and changes nothing here, for this reason.
     Idle(&'static str),
-    /// Would change results. Only these values, which ask for what we do anyway, are accepted.
+    /// It would change results. Only these values, which ask for what we do anyway, are accepted.
     Only(&'static [&'static str]),
-    /// A host, where anything but an IP address or `localhost` means every interface.
+    /// It is `--quantization`, and a method that is not implemented is refused under the name that was typed.
+    Quantization,
+    /// It is `--api-key`, with commas between the keys.
+    Keys,
+    /// It is `--host`, where anything but an IP address or `localhost` means every interface.
     Hostname,
-    /// `host:port`, or `:port` for every interface.
+    /// It is `--host` and `--port`, written as `host:port`, or as `:port` for every interface.
     Address,
 }
 
-use Meaning::{Address, Hostname, Idle, IdleSwitch, Only, Ours};
+use Meaning::{Address, Hostname, Idle, IdleSwitch, Keys, Only, Opposite, Ours, Quantization};
+
+type Alias = (&'static str, Meaning);
 
 const ALWAYS: &str = "that is always on";
 const GRAPHS: &str = "kernels and graphs need no tuning";
@@ -28,8 +39,8 @@ const SPECULATION: &str = "speculative tokens come from the prompt (see --no-spe
 const TELEMETRY: &str = "nothing is sent anywhere";
 const QUIET: &str = "requests' contents are never logged";
 
-/// Each is also a variable, in capitals, when the dialect is TGI.
-pub const TGI: &[(&str, Meaning)] = &[
+/// Each of these is also a variable, in capitals.
+pub const TGI: &[Alias] = &[
     ("model-id", Ours("model")),
     ("revision", Ours("revision")),
     ("hostname", Hostname),
@@ -53,7 +64,7 @@ pub const TGI: &[(&str, Meaning)] = &[
     ("weights-cache-override", Ours("download-dir")),
     ("json-output", Ours("json-output")),
     ("dtype", Ours("dtype")),
-    ("quantize", Ours("quantization")),
+    ("quantize", Quantization),
     ("kv-cache-dtype", Only(&["auto"])),
     ("tokenizer-config-path", Only(&[])),
     ("sharded", Ours("sharded")),
@@ -91,10 +102,11 @@ pub const TGI: &[(&str, Meaning)] = &[
     ("usage-stats", Idle(TELEMETRY)),
 ];
 
-/// Those that are not ours under the same name.
-pub const OTHERS: &[(&str, Meaning)] = &[
-    ("env", IdleSwitch("the log names the device")),
-    // vLLM
+/// TGI reads no variable for these.
+const TGI_FLAGS_ONLY: &[Alias] = &[("env", IdleSwitch("the log names the device"))];
+
+const VLLM: &[Alias] = &[
+    ("quantization", Quantization),
     ("uvicorn-log-level", Ours("log-level")),
     ("pipeline-parallel-size", Only(&["1"])),
     ("data-parallel-size", Only(&["1"])),
@@ -132,7 +144,10 @@ pub const OTHERS: &[(&str, Meaning)] = &[
         Idle("there is one grammar engine"),
     ),
     ("enable-chunked-prefill", IdleSwitch(ALWAYS)),
-    ("enable-prefix-caching", IdleSwitch("that is the default")),
+    (
+        "enable-prefix-caching",
+        Opposite("no-enable-prefix-caching"),
+    ),
     ("enable-auto-tool-choice", IdleSwitch(ALWAYS)),
     ("enable-prompt-tokens-details", IdleSwitch(ALWAYS)),
     (
@@ -142,11 +157,13 @@ pub const OTHERS: &[(&str, Meaning)] = &[
     ("disable-log-requests", IdleSwitch(QUIET)),
     ("enable-log-requests", IdleSwitch(QUIET)),
     ("disable-uvicorn-access-log", IdleSwitch(QUIET)),
-    // LocalAI
+];
+
+const LOCALAI: &[Alias] = &[
     ("address", Address),
     ("models-config-file", Ours("config-file")),
     ("context-size", Ours("max-model-len")),
-    ("api-keys", Ours("api-key")),
+    ("api-keys", Keys),
     ("cors-allow-origins", Ours("allowed-origins")),
     (
         "cors",
@@ -156,7 +173,7 @@ pub const OTHERS: &[(&str, Meaning)] = &[
     ("debug", IdleSwitch("see --log-level")),
 ];
 
-pub const SHORT: &[(&str, &str)] = &[
+const SHORT: &[(&str, &str)] = &[
     ("-tp", "tensor-parallel-size"),
     ("-pp", "pipeline-parallel-size"),
     ("-dp", "data-parallel-size"),
@@ -166,7 +183,7 @@ pub const SHORT: &[(&str, &str)] = &[
     ("-o", "output-file"),
 ];
 
-/// Read, with or without `LOCALAI_` in front, when no single model is given.
+/// These flags are also variables, with or without `LOCALAI_` in front, when no single model is given.
 pub const LOCALAI_VARIABLES: &[&str] = &[
     "models-path",
     "config-file",
@@ -174,3 +191,31 @@ pub const LOCALAI_VARIABLES: &[&str] = &[
     "threads",
     "context-size",
 ];
+
+pub fn all() -> impl Iterator<Item = &'static Alias> {
+    [TGI, TGI_FLAGS_ONLY, VLLM, LOCALAI].into_iter().flatten()
+}
+
+pub fn meaning(name: &str) -> Option<Meaning> {
+    all()
+        .find(|(alias, _)| *alias == name)
+        .map(|(_, meaning)| *meaning)
+}
+
+/// The name of our flag that `name` is another name for, or else `name` itself.
+pub fn our_name(name: &str) -> &str {
+    match meaning(name) {
+        Some(Ours(ours)) => ours,
+        Some(Keys) => "api-key",
+        Some(Quantization) => "quantization",
+        _ => name,
+    }
+}
+
+/// The long name of a short flag, such as `-tp`.
+pub fn long_name(short: &str) -> Option<&'static str> {
+    SHORT
+        .iter()
+        .find(|(name, _)| *name == short)
+        .map(|(_, long)| *long)
+}

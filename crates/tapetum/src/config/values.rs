@@ -1,0 +1,202 @@
+//! Parsers of flags' values, as users of the other servers type them.
+
+use std::time::Duration;
+
+use clap::builder::{BoolishValueParser, PathBufValueParser, StringValueParser};
+use serde_json::Value;
+use tapetum_kernels::{Choice, DType};
+use tapetum_models::LayoutOptions;
+use tapetum_models::checkpoint::is_quantization;
+use tracing::level_filters::LevelFilter;
+
+pub const EVERY_INTERFACE: &str = "0.0.0.0";
+
+/// As in vLLM, `1k` is 1000 and `1K` is 1024.
+const SUFFIXES: [(char, f64); 6] = [
+    ('k', 1e3),
+    ('K', 1024.0),
+    ('m', 1e6),
+    ('M', 1024.0 * 1024.0),
+    ('g', 1e9),
+    ('G', 1024.0 * 1024.0 * 1024.0),
+];
+
+pub fn text() -> StringValueParser {
+    StringValueParser::new()
+}
+
+pub fn path() -> PathBufValueParser {
+    PathBufValueParser::new()
+}
+
+pub fn boolean() -> BoolishValueParser {
+    BoolishValueParser::new()
+}
+
+/// Reads the word that may follow a switch. Returns `None` for any other word.
+pub fn truth(word: &str) -> Option<bool> {
+    match word.to_lowercase().as_str() {
+        "true" | "1" | "yes" | "on" => Some(true),
+        "false" | "0" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+/// Reads a whole number from 1 up, which may have a suffix, as in `1.5K`.
+pub fn count(text: &str) -> Result<usize, String> {
+    match whole_number(text.trim()) {
+        Some(number) if (1.0..=1e12).contains(&number) => Ok(number as usize),
+        _ => Err("expected a whole number from 1 up, such as 4096 or 4K".to_owned()),
+    }
+}
+
+fn whole_number(text: &str) -> Option<f64> {
+    for (suffix, unit) in SUFFIXES {
+        if let Some(digits) = text.strip_suffix(suffix) {
+            let units: f64 = digits.parse().ok()?;
+            return Some((units * unit).round());
+        }
+    }
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.fract() == 0.0)
+}
+
+/// A number of tokens, or `None` for as many as fit.
+#[derive(Clone, Copy)]
+pub struct ContextLength(pub Option<usize>);
+
+pub fn context_length(text: &str) -> Result<ContextLength, String> {
+    match text {
+        "auto" | "-1" => Ok(ContextLength(None)),
+        _ => Ok(ContextLength(Some(count(text)?))),
+    }
+}
+
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    match text.trim().parse() {
+        Ok(seconds) if (1e-3..=1e6).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("expected seconds, from 0.001 to 1000000".to_owned()),
+    }
+}
+
+/// A type of weights, or `None` for `auto`.
+#[derive(Clone, Copy)]
+pub struct Precision(pub Option<DType>);
+
+pub fn precision(text: &str) -> Result<Precision, String> {
+    let dtype = match text.to_lowercase().as_str() {
+        "auto" => None,
+        "bfloat16" | "bf16" | "b-float16" => Some(DType::Bf16),
+        "float16" | "half" | "fp16" | "f16" => Some(DType::F16),
+        "float32" | "float" | "fp32" | "f32" => Some(DType::F32),
+        _ => return Err("expected auto, bfloat16, float16 or float32".to_owned()),
+    };
+    Ok(Precision(dtype))
+}
+
+pub fn device(text: &str) -> Result<Choice, String> {
+    match text.to_lowercase().as_str() {
+        "auto" => Ok(Choice::Auto),
+        "cpu" => Ok(Choice::Cpu),
+        "cuda" | "gpu" => Ok(Choice::Cuda(0)),
+        other => match other.strip_prefix("cuda:").map(str::parse) {
+            Some(Ok(card)) => Ok(Choice::Cuda(card)),
+            _ => Err("expected auto, cpu, cuda or cuda:N".to_owned()),
+        },
+    }
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    match text.trim().parse() {
+        Ok(share) if share > 0.0 && share <= 1.0 => Ok(share),
+        _ => Err("expected a share above 0 and at most 1, such as 0.9".to_owned()),
+    }
+}
+
+pub fn quantization(text: &str) -> Result<String, String> {
+    let name = text.trim().to_lowercase();
+    if name == "none" || is_quantization(&name) {
+        Ok(name)
+    } else {
+        Err("is not implemented; remove it, or give int8, int4 or fp8".to_owned())
+    }
+}
+
+/// Takes Python's names of levels too.
+pub fn log_level(text: &str) -> Result<LevelFilter, String> {
+    let name = text
+        .to_lowercase()
+        .replace("warning", "warn")
+        .replace("critical", "error");
+    name.parse()
+        .map_err(|_| "expected error, warning, info, debug or trace".to_owned())
+}
+
+/// The most pictures in a prompt, or `None` if the flag names only other kinds of media.
+#[derive(Clone, Copy)]
+pub struct PictureLimit(pub Option<usize>);
+
+/// Reads `4`, `image=4,video=0`, `{"image": 4}` or `{"image": {"count": 4}}`.
+pub fn picture_limit(text: &str) -> Result<PictureLimit, String> {
+    let limit = match serde_json::from_str(text) {
+        Ok(json) => picture_limit_in_json(&json),
+        Err(_) => picture_limit_in_pairs(text),
+    };
+    limit.ok_or_else(|| {
+        r#"expected a number of pictures, such as 4, image=4 or {"image": 4}"#.to_owned()
+    })
+}
+
+fn picture_limit_in_json(json: &Value) -> Option<PictureLimit> {
+    let limit = match json {
+        Value::Object(kinds) if !kinds.contains_key("image") => return Some(PictureLimit(None)),
+        Value::Object(kinds) => &kinds["image"],
+        number => number,
+    };
+    let count = match limit.get("count").unwrap_or(limit) {
+        Value::String(digits) => digits.parse().ok()?,
+        number => number.as_u64()?.try_into().ok()?,
+    };
+    Some(PictureLimit(Some(count)))
+}
+
+fn picture_limit_in_pairs(text: &str) -> Option<PictureLimit> {
+    let mut limit = None;
+    for pair in text.split(',') {
+        let (kind, count) = pair.split_once('=')?;
+        if kind.trim() == "image" && limit.is_none() {
+            limit = Some(count.trim().parse().ok()?);
+        }
+    }
+    Some(PictureLimit(limit))
+}
+
+pub fn layout_options(text: &str) -> Result<LayoutOptions, String> {
+    let json: Value =
+        serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))?;
+    let kwargs = json.as_object().ok_or("expected a JSON object")?;
+    let options = LayoutOptions::default().with_kwargs(kwargs);
+    options.map_err(|error| format!("`{}` {}", error.key, error.complaint))
+}
+
+/// Reads `host:port`, `[IPv6]:port`, or `:port` for every interface.
+pub fn host_and_port(address: &str) -> Option<(&str, &str)> {
+    match address.rsplit_once(':')? {
+        ("", port) => Some((EVERY_INTERFACE, port)),
+        (host, port) => Some((host.trim_matches(['[', ']']), port)),
+    }
+}
+
+/// Flattens a flag's values, each of which may be a JSON list or have commas between its items.
+pub fn list(values: &[String]) -> Vec<String> {
+    let mut items = Vec::new();
+    for value in values {
+        match serde_json::from_str::<Vec<String>>(value) {
+            Ok(json_items) => items.extend(json_items),
+            Err(_) => items.extend(value.split(',').map(|item| item.trim().to_owned())),
+        }
+    }
+    items.retain(|item| !item.is_empty());
+    items
+}
