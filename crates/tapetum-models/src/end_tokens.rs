@@ -49,25 +49,17 @@ pub fn read(
         lists.push(list);
     }
 
+    // The first list that holds a marker counts, without its ordinary tokens.
     let mut tokens = lists
         .iter()
         .map(|list| without_text(list, tokenizer))
         .find(|list| !list.is_empty())
         .unwrap_or_default();
-    let turn_ends = TURN_ENDS
-        .into_iter()
-        .filter(|name| template.is_some_and(|template| template.contains(name)));
-    let names = family
-        .stop_tokens
-        .iter()
-        .copied()
-        .chain(tokenizer.role("eos_token"))
-        .chain(turn_ends);
-    for token in names
-        .filter_map(|name| tokenizer.added_token(name))
-        .filter(is_in_vocabulary)
-    {
-        if !tokens.contains(&token) {
+    for name in end_names(family, tokenizer, template) {
+        if let Some(token) = tokenizer.added_token(name)
+            && is_in_vocabulary(&token)
+            && !tokens.contains(&token)
+        {
             tokens.push(token);
         }
     }
@@ -83,6 +75,20 @@ pub fn read(
     }
     tracing::debug!("end tokens: {tokens:?}");
     Ok(tokens)
+}
+
+/// Returns the names of the tokens that end a turn, whether or not the checkpoint lists them.
+fn end_names<'a>(
+    family: &Family,
+    tokenizer: &'a Tokenizer,
+    template: Option<&str>,
+) -> Vec<&'a str> {
+    let mut names: Vec<&str> = family.stop_tokens.to_vec();
+    names.extend(tokenizer.role("eos_token"));
+    if let Some(template) = template {
+        names.extend(TURN_ENDS.into_iter().filter(|name| template.contains(name)));
+    }
+    names
 }
 
 fn listed(settings: &Settings) -> Result<Vec<u32>> {

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use tapetum_kernels::{Accelerator, Backend, Matrix, Placement};
 
+/// The matrix on an accelerator whose rows hold features, with the list of its free rows.
 pub struct DeviceRows {
     row_bytes: usize,
     state: Mutex<State>,
@@ -31,7 +32,7 @@ fn accelerator(backend: &dyn Backend) -> &dyn Accelerator {
         .expect("only an accelerator keeps features")
 }
 
-/// Where new features go. The default keeps them all on the host.
+/// Decides where new features go. The default keeps them all on the host.
 #[derive(Clone, Default)]
 pub struct FeatureStore(Option<Arc<DeviceRows>>);
 
@@ -52,33 +53,38 @@ impl FeatureStore {
         Ok(Self(Some(Arc::new(DeviceRows { row_bytes, state }))))
     }
 
+    /// Copies a matrix of features to the device's rows if enough are free, and otherwise to the host.
     pub(crate) fn keep(&self, backend: &dyn Backend, matrix: &Matrix) -> FeatureMatrix {
-        if let Some(store) = &self.0 {
-            let mut state = store.lock();
-            if let Some(left) = state.free.len().checked_sub(matrix.rows()) {
-                let rows = state.free.split_off(left);
-                let sources: Vec<u32> = (0..matrix.rows() as u32).collect();
-                accelerator(backend).copy_rows(
-                    matrix,
-                    &sources,
-                    &rows,
-                    Placement::Replace,
-                    &mut state.matrix,
-                );
-                return FeatureMatrix::Device {
-                    store: Arc::clone(store),
-                    rows,
-                };
-            }
+        if let Some(features) = self.keep_on_device(backend, matrix) {
+            return features;
         }
         let mut values = Vec::new();
         backend.download(matrix, &mut values);
         values.shrink_to_fit();
         FeatureMatrix::Host(values)
     }
+
+    fn keep_on_device(&self, backend: &dyn Backend, matrix: &Matrix) -> Option<FeatureMatrix> {
+        let store = self.0.as_ref()?;
+        let mut state = store.lock();
+        let still_free = state.free.len().checked_sub(matrix.rows())?;
+        let rows = state.free.split_off(still_free);
+        let sources: Vec<u32> = (0..matrix.rows() as u32).collect();
+        accelerator(backend).copy_rows(
+            matrix,
+            &sources,
+            &rows,
+            Placement::Replace,
+            &mut state.matrix,
+        );
+        Some(FeatureMatrix::Device {
+            store: Arc::clone(store),
+            rows,
+        })
+    }
 }
 
-/// `[rows, width]`
+/// Features of shape `[rows, width]`.
 pub enum FeatureMatrix {
     Host(Vec<f32>),
     /// Dropping it frees its rows. Work that is queued still finds them, since whatever overwrites them comes later.
@@ -135,7 +141,7 @@ impl Features {
 
 /// Collects rows of features from wherever they are, to put them into a matrix together.
 #[derive(Default)]
-pub(crate) struct Delivery<'a> {
+pub(crate) struct FeatureScatter<'a> {
     host_values: Vec<f32>,
     host_targets: Vec<u32>,
     store: Option<&'a DeviceRows>,
@@ -143,7 +149,7 @@ pub(crate) struct Delivery<'a> {
     device_targets: Vec<u32>,
 }
 
-impl<'a> Delivery<'a> {
+impl<'a> FeatureScatter<'a> {
     /// The rows of `features` from `first` on go to the rows `targets`.
     pub fn add(
         &mut self,
@@ -168,8 +174,9 @@ impl<'a> Delivery<'a> {
         }
     }
 
-    /// The host's rows pass through `spare`, which is to be of the backend's activations, as the store is.
-    pub fn deliver(
+    /// Writes the collected rows to `out`. Those on the host pass through `spare`, which must have the backend's
+    /// activation type, as the store has.
+    pub fn write(
         self,
         backend: &dyn Backend,
         placement: Placement,

@@ -8,7 +8,16 @@ use std::collections::HashSet;
 
 use tapetum_media::Size;
 
-use crate::{LayoutOptions, ModelSpec, Piece};
+use crate::families::Family;
+use crate::template::ChatTemplate;
+use crate::tokenizer::Tokenizer;
+use crate::{LayoutOptions, Piece};
+
+/// A picture of this size is tiled, so its layout shows the tokens between tiles too.
+const LARGE_PICTURE: Size = Size {
+    width: 2000,
+    height: 1500,
+};
 
 /// Parts of the names of tokens that fill a vocabulary, frame other media, or belong to a chat format that is not in use.
 const FRAMING_WORDS: [&str; 17] = [
@@ -31,19 +40,13 @@ const FRAMING_WORDS: [&str; 17] = [
     "audio",
 ];
 
-/// All that the chat template and a large picture put into a prompt.
-fn framing_text(spec: &ModelSpec) -> String {
-    let mut text = spec
-        .template
-        .as_ref()
-        .and_then(|template| template.example())
-        .unwrap_or_default();
-    if let Some(vision) = spec.vision() {
+/// Returns all the text that the chat template and a large picture put into a prompt.
+fn framing_text(family: &Family, template: Option<&ChatTemplate>) -> String {
+    let mut text = template.and_then(ChatTemplate::example).unwrap_or_default();
+    if let Some(vision) = &family.vision {
         text += &vision.markers().placeholder;
-        for piece in vision
-            .layout(Size::new(2000, 1500), 0, &LayoutOptions::default())
-            .pieces
-        {
+        let layout = vision.layout(LARGE_PICTURE, 0, &LayoutOptions::default());
+        for piece in layout.pieces {
             if let Piece::Text(part) = piece {
                 text += &part;
             }
@@ -52,21 +55,21 @@ fn framing_text(spec: &ModelSpec) -> String {
     text
 }
 
-pub fn find(spec: &ModelSpec) -> HashSet<u32> {
-    let tokenizer = &spec.tokenizer;
-    let framing = framing_text(spec);
+/// Returns the special tokens that frame a conversation or a picture.
+pub fn find(
+    family: &Family,
+    tokenizer: &Tokenizer,
+    template: Option<&ChatTemplate>,
+) -> HashSet<u32> {
+    let framing = framing_text(family, template);
     let is_framing = |name: &str| {
-        let lower = name.to_lowercase();
+        let lowercase = name.to_lowercase();
         framing.contains(name)
             || tokenizer.roles().values().any(|role| role == name)
-            || FRAMING_WORDS.iter().any(|word| lower.contains(word))
+            || FRAMING_WORDS.iter().any(|word| lowercase.contains(word))
     };
-    let is_hidden = |&token: &u32| {
-        spec.end_tokens.contains(&token) || token == spec.slot || is_framing(tokenizer.name(token))
-    };
-    let vocabulary = 0..spec.decoder().vocabulary as u32;
+    let vocabulary = 0..family.decoder.vocabulary as u32;
     vocabulary
-        .filter(|&token| tokenizer.is_special(token))
-        .filter(is_hidden)
+        .filter(|&token| tokenizer.is_special(token) && is_framing(tokenizer.name(token)))
         .collect()
 }

@@ -7,7 +7,7 @@ use tapetum_media::{Reframe, Rgb, Size};
 /// A part of a picture's place in the prompt.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Piece {
-    /// May hold special tokens. It is joined with the text around it before it is tokenized.
+    /// The text may hold special tokens. It is joined with the text around it before it is tokenized.
     Text(String),
     /// One token for each of these rows of a tile's features.
     Slots { tile: usize, rows: Range<usize> },
@@ -15,8 +15,9 @@ pub enum Piece {
 
 /// One input of the vision encoder. Tiles are encoded independently, so equal tiles have equal features.
 pub enum Tile {
+    /// RGB in 8 bits.
     Levels(Rgb),
-    /// Interleaved, on the same scale.
+    /// Interleaved RGB from 0 to 255, for processors that resize in floating point.
     Unrounded(Size, Vec<f32>),
 }
 
@@ -36,17 +37,31 @@ impl Tile {
     }
 }
 
-/// The picture as sent is canvas 0, and each step makes a further canvas from an earlier one.
+/// Makes a new canvas from an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Step {
+    from: usize,
+    reframe: Reframe,
+}
+
+/// A tile that is stretched from a canvas with [`Rgb::stretch_unrounded`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct UnroundedTile {
+    from: usize,
+    size: Size,
+}
+
+/// A recipe of intermediate pictures, called canvases. Canvas 0 is the picture as sent, and step `i` makes canvas `i + 1`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     original: Size,
-    steps: Vec<(usize, Reframe)>,
+    steps: Vec<Step>,
     /// The canvas of each tile.
     tiles: Vec<usize>,
-    /// The canvas and size of a last tile that is made with [`Rgb::stretch_unrounded`].
-    unrounded: Option<(usize, Size)>,
+    /// If there is one, it comes after all of `tiles`.
+    unrounded: Option<UnroundedTile>,
     pub pieces: Vec<Piece>,
-    /// Where the slots take positions in two dimensions: their columns and rows.
+    /// The columns and rows of the slots, for a family that gives them positions in two dimensions.
     pub position_grid: Option<Size>,
 }
 
@@ -64,44 +79,44 @@ impl Layout {
         }
     }
 
-    /// Returns the new canvas.
-    pub(crate) fn step(&mut self, from: usize, step: Reframe) -> usize {
-        if step == Reframe::resize(self.size(from), step.filter) {
+    /// Makes a canvas from another, and returns its index. A step that would change nothing is left out.
+    pub(crate) fn step(&mut self, from: usize, reframe: Reframe) -> usize {
+        if reframe == Reframe::resize(self.size(from), reframe.filter) {
             return from;
         }
-        self.steps.push((from, step));
+        self.steps.push(Step { from, reframe });
         self.steps.len()
     }
 
     pub(crate) fn size(&self, canvas: usize) -> Size {
-        canvas
-            .checked_sub(1)
-            .map_or(self.original, |step| self.steps[step].1.window)
+        match canvas {
+            Self::ORIGINAL => self.original,
+            _ => self.steps[canvas - 1].reframe.window,
+        }
     }
 
     /// Makes a tile from a canvas, and returns its index.
-    pub(crate) fn tile(&mut self, from: usize, step: Reframe) -> usize {
-        self.steps.push((from, step));
+    pub(crate) fn tile(&mut self, from: usize, reframe: Reframe) -> usize {
+        self.steps.push(Step { from, reframe });
         self.tiles.push(self.steps.len());
         self.tiles.len() - 1
     }
 
-    /// Cuts a whole canvas into tiles, in reading order.
+    /// Cuts a whole canvas into tiles, and returns their indices in reading order.
     pub(crate) fn cut_evenly(&mut self, canvas: usize, tile: Size) -> Vec<usize> {
         let whole = self.size(canvas);
-        let corners = (0..whole.height).step_by(tile.height).flat_map(|top| {
-            (0..whole.width)
-                .step_by(tile.width)
-                .map(move |left| (left, top))
-        });
-        corners
-            .map(|(left, top)| self.tile(canvas, Reframe::crop(whole, left, top, tile)))
-            .collect()
+        let mut tiles = Vec::new();
+        for top in (0..whole.height).step_by(tile.height) {
+            for left in (0..whole.width).step_by(tile.width) {
+                tiles.push(self.tile(canvas, Reframe::crop(whole, left, top, tile)));
+            }
+        }
+        tiles
     }
 
-    /// No tile may follow it.
+    /// Makes a [`Tile::Unrounded`] from a canvas, and returns its index. No other tile may follow it.
     pub(crate) fn unrounded_tile(&mut self, from: usize, size: Size) -> usize {
-        self.unrounded = Some((from, size));
+        self.unrounded = Some(UnroundedTile { from, size });
         self.tiles.len()
     }
 
@@ -117,111 +132,108 @@ impl Layout {
         self.tiles.len() + usize::from(self.unrounded.is_some())
     }
 
-    /// In pixels.
+    /// Returns the area of the largest tile, in pixels.
     pub fn largest_tile(&self) -> usize {
-        self.tiles
-            .iter()
-            .map(|&canvas| self.size(canvas))
-            .chain(self.unrounded.map(|(_, size)| size))
+        let rounded = self.tiles.iter().map(|&canvas| self.size(canvas));
+        let unrounded = self.unrounded.map(|tile| tile.size);
+        rounded
+            .chain(unrounded)
             .map(Size::pixels)
             .max()
             .unwrap_or(0)
     }
 
     pub fn slot_count(&self) -> usize {
-        self.pieces
-            .iter()
-            .map(|piece| {
-                if let Piece::Slots { rows, .. } = piece {
-                    rows.len()
-                } else {
-                    0
-                }
-            })
-            .sum()
+        let slots_in = |piece: &Piece| match piece {
+            Piece::Slots { rows, .. } => rows.len(),
+            Piece::Text(_) => 0,
+        };
+        self.pieces.iter().map(slots_in).sum()
     }
 
-    /// In pixels.
+    /// Returns the area of the largest canvas, in pixels.
     pub fn largest_canvas(&self) -> usize {
         self.steps
             .iter()
-            .map(|(_, step)| step.window.pixels())
+            .map(|step| step.reframe.window.pixels())
             .fold(self.original.pixels(), usize::max)
     }
 
     fn canvases(&self, picture: Rgb) -> Vec<Rgb> {
         let mut canvases = vec![picture];
-        for (from, step) in &self.steps {
-            canvases.push(canvases[*from].reframe(step));
+        for step in &self.steps {
+            canvases.push(canvases[step.from].reframe(&step.reframe));
         }
         canvases
     }
 
+    /// Follows the recipe on the picture's pixels.
     pub fn cut(&self, picture: Rgb) -> Vec<Tile> {
         let canvases = self.canvases(picture);
-        let unrounded = self
-            .unrounded
-            .map(|(canvas, size)| Tile::Unrounded(size, canvases[canvas].stretch_unrounded(size)));
-        let tiles = canvases
-            .into_iter()
-            .enumerate()
-            .filter(|(canvas, _)| self.tiles.contains(canvas));
+        let unrounded = self.unrounded.map(|UnroundedTile { from, size }| {
+            Tile::Unrounded(size, canvases[from].stretch_unrounded(size))
+        });
+        let mut tiles = Vec::new();
+        for (canvas, pixels) in canvases.into_iter().enumerate() {
+            if self.tiles.contains(&canvas) {
+                tiles.push(Tile::Levels(pixels));
+            }
+        }
+        tiles.extend(unrounded);
         tiles
-            .map(|(_, pixels)| Tile::Levels(pixels))
-            .chain(unrounded)
-            .collect()
     }
 
-    /// What the model sees, for showing to a person: tiles that are cut from one scaling are put together again.
+    /// Returns what the model sees, for showing to a person. The tiles of one grid are put together again.
     pub fn views(&self, picture: Rgb) -> Vec<View> {
-        let (canvases, mut views) = (self.canvases(picture), Vec::new());
-        let steps: Vec<(usize, Reframe)> = self
+        let canvases = self.canvases(picture);
+        let steps: Vec<Step> = self
             .tiles
             .iter()
             .map(|&canvas| self.steps[canvas - 1])
             .collect();
-        for tiles in steps.chunk_by(|(a, a_step), (b, b_step)| {
-            (a, a_step.scaled) == (b, b_step.scaled) && a_step != b_step
-        }) {
-            let ((from, first), (_, last)) = (tiles[0], tiles[tiles.len() - 1]);
-            let corner =
-                |step: &Reframe| [step.left.abs_diff(first.left), step.top.abs_diff(first.top)];
-            let window = Size::new(
-                corner(&last)[0] + last.window.width,
-                corner(&last)[1] + last.window.height,
-            );
-            let tiles = tiles
-                .iter()
-                .map(|(_, step)| {
-                    [
-                        corner(step)[0],
-                        corner(step)[1],
-                        step.window.width,
-                        step.window.height,
-                    ]
-                })
-                .collect();
-            views.push(View {
-                pixels: canvases[from].reframe(&Reframe { window, ..first }),
-                tiles,
-            });
+        let share_a_grid = |a: &Step, b: &Step| {
+            a.from == b.from && a.reframe.scaled == b.reframe.scaled && a.reframe != b.reframe
+        };
+        let mut views = Vec::new();
+        for grid in steps.chunk_by(share_a_grid) {
+            views.push(View::of_grid(&canvases[grid[0].from], grid));
         }
-        views.extend(self.unrounded.map(|(canvas, size)| {
-            let levels = canvases[canvas]
-                .stretch_unrounded(size)
-                .into_iter()
-                .map(|level| level.round() as u8);
-            View {
-                pixels: Rgb::new(size, levels.collect()),
-                tiles: vec![[0, 0, size.width, size.height]],
-            }
-        }));
+        if let Some(tile) = self.unrounded {
+            views.push(View::of_unrounded(&canvases[tile.from], tile.size));
+        }
         views
     }
 }
 
 pub struct View {
     pub pixels: Rgb,
-    /// The left, top, width and height of each.
+    /// The left, top, width and height of each tile within `pixels`.
     pub tiles: Vec<[usize; 4]>,
+}
+
+impl View {
+    /// `grid` has the steps that cut neighbouring tiles from `canvas`, in reading order.
+    fn of_grid(canvas: &Rgb, grid: &[Step]) -> Self {
+        let first = grid[0].reframe;
+        let mut tiles = Vec::new();
+        for Step { reframe, .. } in grid {
+            let left = reframe.left.abs_diff(first.left);
+            let top = reframe.top.abs_diff(first.top);
+            tiles.push([left, top, reframe.window.width, reframe.window.height]);
+        }
+        // The last tile ends at the grid's lower right corner.
+        let [left, top, width, height] = tiles[tiles.len() - 1];
+        let window = Size::new(left + width, top + height);
+        let pixels = canvas.reframe(&Reframe { window, ..first });
+        Self { pixels, tiles }
+    }
+
+    fn of_unrounded(canvas: &Rgb, size: Size) -> Self {
+        let levels = canvas.stretch_unrounded(size);
+        let rounded = levels.into_iter().map(|level| level.round() as u8);
+        Self {
+            pixels: Rgb::new(size, rounded.collect()),
+            tiles: vec![[0, 0, size.width, size.height]],
+        }
+    }
 }

@@ -1,40 +1,13 @@
-//! A model's weights on a device's ranks.
+//! Loads a model's weights onto a device's ranks, or checks them in a dry run.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
-use tapetum_kernels::{Backend, DType, DryRun, Heads, Memory};
+use tapetum_kernels::{Backend, DType, DryRun, Memory};
 
-use crate::checkpoint::{Quantization, Reading, TensorFiles};
-use crate::{Decoder, Encoder, ModelSpec};
-
-/// What the workspace must hold.
-#[derive(Clone, Copy, Debug)]
-pub struct Capacity {
-    pub step_tokens: usize,
-    pub context: usize,
-    pub sequences: usize,
-}
-
-/// Of one rank, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Footprint {
-    pub weights: usize,
-    pub workspace: usize,
-    /// One page of the KV cache.
-    pub page: usize,
-    /// The quantized layers alone, as they are packed and as they would be in 16 bits.
-    pub quantized: [usize; 2],
-}
-
-/// What a model will need, as far as that is known before any weight is read.
-pub struct Needs {
-    /// One for each rank.
-    pub footprints: Vec<Footprint>,
-    /// Those of each attention in the model.
-    pub heads: Vec<Heads>,
-}
+use crate::checkpoint::{LoadPass, Quantization, TensorCatalog, TensorFiles};
+use crate::{Capacity, Decoder, Encoder, Footprint, ModelSpec, Needs};
 
 pub struct Model {
     pub decoder: Decoder,
@@ -52,31 +25,36 @@ pub struct Weights<'a> {
 impl<'a> Weights<'a> {
     /// `quantization` is the flag's value. A sharded checkpoint's tensor names are checked before any download.
     pub fn open(spec: &'a ModelSpec, quantization: Option<&str>) -> Result<Self> {
-        let quantization = spec
-            .scheme
-            .reconcile(quantization, spec.checkpoint.name())?;
-        let (stem, other_stems) = (spec.family.names.stem, &spec.scheme.file_names);
-        if let Some(files) = TensorFiles::indexed(&spec.checkpoint, stem, other_stems)? {
-            let backend = Cpu::new(InstructionSet::Portable, 1)?.backend(DType::Bf16);
-            Self {
+        let checkpoint = &spec.checkpoint;
+        let quantization = spec.scheme.reconcile(quantization, checkpoint.name())?;
+        let stem = spec.family.names.stem;
+        let other_stems = &spec.scheme.file_names;
+        if let Some(files) = TensorFiles::indexed(checkpoint, stem, other_stems)? {
+            let index = Self {
                 spec,
                 files,
                 quantization,
-            }
-            .dry_run(
-                &[backend],
-                Capacity {
-                    step_tokens: 1,
-                    context: 1,
-                    sequences: 1,
-                },
-            )?;
+            };
+            index.check_names()?;
         }
+        let files = TensorFiles::open(checkpoint, stem, other_stems)?;
         Ok(Self {
             spec,
-            files: TensorFiles::open(&spec.checkpoint, stem, other_stems)?,
+            files,
             quantization,
         })
+    }
+
+    /// Makes the smallest dry run, since the names depend on neither the device nor the capacity.
+    fn check_names(&self) -> Result<()> {
+        let backend = Cpu::new(InstructionSet::Portable, 1)?.backend(DType::Bf16);
+        let capacity = Capacity {
+            step_tokens: 1,
+            context: 1,
+            sequences: 1,
+        };
+        self.dry_run(&[backend], capacity)?;
+        Ok(())
     }
 
     pub fn stored_dtype(&self) -> DType {
@@ -96,21 +74,12 @@ impl<'a> Weights<'a> {
 
     pub fn load(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Model> {
         let memories = ranks.iter().map(|rank| &**rank as &dyn Memory).collect();
-        let (model, Needs { footprints, .. }) =
-            self.read(&self.files, ranks, memories, capacity)?;
-        let [packed, plain] = [0, 1].map(|form| {
-            footprints
-                .iter()
-                .map(|rank| rank.quantized[form])
-                .sum::<usize>()
-        });
-        if packed > 0 {
-            tracing::info!("quantized layers take {packed} bytes, against {plain} in 16 bits");
-        }
+        let (model, needs) = self.read(&self.files, ranks, memories, capacity)?;
+        log_quantized_size(&needs.footprints);
         Ok(model)
     }
 
-    /// There is one memory for each rank.
+    /// `memories` has one entry for each rank.
     fn read(
         &self,
         files: &TensorFiles,
@@ -118,40 +87,45 @@ impl<'a> Weights<'a> {
         memories: Vec<&dyn Memory>,
         capacity: Capacity,
     ) -> Result<(Model, Needs)> {
-        let reading =
-            |(backend, memory)| Reading::new(backend, memory, files, self.spec, self.quantization);
-        let readings: Vec<Reading<'_>> = ranks.iter().zip(memories).map(reading).collect();
-        let loaders: Vec<_> = readings.iter().map(Reading::loader).collect();
+        let catalog = TensorCatalog::new(files, &self.spec.family.names);
+        let scheme = &self.spec.scheme;
+        let mut passes = Vec::new();
+        for (backend, memory) in ranks.iter().zip(memories) {
+            passes.push(LoadPass::new(
+                backend,
+                memory,
+                &catalog,
+                scheme,
+                self.quantization,
+            ));
+        }
+        let loaders: Vec<_> = passes.iter().map(LoadPass::loader).collect();
+
         let decoder = Decoder::load(&loaders, self.spec.decoder(), capacity)?;
-        let encoder = |loader: &crate::checkpoint::Loader<'_>| {
-            Some(
-                self.spec
-                    .vision()?
-                    .load(loader, capacity.context)
-                    .map(|encoder| (loader.backend(), encoder)),
-            )
-        };
-        let encoders = loaders.iter().filter_map(encoder).collect::<Result<_>>()?;
-        readings[0].check_all_used()?;
-        let footprint = |(reading, page): (&Reading<'_>, usize)| {
-            let loaded = reading.footprint();
-            Footprint {
-                page,
-                workspace: loaded.workspace + decoder.spare_pages() * page,
-                ..loaded
+        let mut encoders = Vec::new();
+        if let Some(vision) = self.spec.vision() {
+            for loader in &loaders {
+                encoders.push((loader.backend(), vision.load(loader, capacity.context)?));
             }
-        };
-        let footprints = readings
-            .iter()
-            .zip(decoder.page_bytes())
-            .map(footprint)
-            .collect();
-        Ok((
-            Model { decoder, encoders },
-            Needs {
-                footprints,
-                heads: readings[0].heads(),
-            },
-        ))
+        }
+        catalog.check_all_used(scheme.unused_tensors())?;
+
+        let mut footprints = Vec::new();
+        for (pass, page_bytes) in passes.iter().zip(decoder.page_bytes()) {
+            let mut footprint = pass.footprint();
+            footprint.page = page_bytes;
+            footprint.workspace += decoder.spare_pages() * page_bytes;
+            footprints.push(footprint);
+        }
+        let heads = passes[0].heads();
+        Ok((Model { decoder, encoders }, Needs { footprints, heads }))
+    }
+}
+
+fn log_quantized_size(footprints: &[Footprint]) {
+    let packed: usize = footprints.iter().map(|rank| rank.quantized[0]).sum();
+    let plain: usize = footprints.iter().map(|rank| rank.quantized[1]).sum();
+    if packed > 0 {
+        tracing::info!("quantized layers take {packed} bytes, against {plain} in 16 bits");
     }
 }

@@ -3,48 +3,14 @@
 use std::collections::HashSet;
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
+use serde_json::Map;
 
 use crate::checkpoint::{Checkpoint, Scheme, Settings};
 use crate::families::{self, Family, Slot};
 use crate::template::ChatTemplate;
-use crate::tokenizer::{BOUNDARY, Tokenizer};
-use crate::{DecoderConfig, Vision, end_tokens, hidden_tokens};
-
-/// From `generation_config.json`. They apply where a request sets nothing.
-#[derive(Clone, Debug, Default)]
-pub struct GenerationDefaults {
-    pub temperature: Option<f32>,
-    pub top_p: Option<f32>,
-    pub top_k: Option<usize>,
-    pub min_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-    pub max_new_tokens: Option<usize>,
-}
-
-impl GenerationDefaults {
-    pub fn read(settings: &Settings) -> Result<Self> {
-        Ok(Self {
-            temperature: settings.optional("temperature")?,
-            top_p: settings.optional("top_p")?,
-            top_k: settings.optional("top_k")?,
-            min_p: settings.optional("min_p")?,
-            repetition_penalty: settings.optional("repetition_penalty")?,
-            max_new_tokens: settings.optional("max_new_tokens")?,
-        })
-    }
-
-    pub fn or(self, other: &Self) -> Self {
-        Self {
-            temperature: self.temperature.or(other.temperature),
-            top_p: self.top_p.or(other.top_p),
-            top_k: self.top_k.or(other.top_k),
-            min_p: self.min_p.or(other.min_p),
-            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
-            max_new_tokens: self.max_new_tokens.or(other.max_new_tokens),
-        }
-    }
-}
+use crate::tokenizer::{self, BOUNDARY, Tokenizer};
+use crate::{DecoderConfig, GenerationDefaults, Vision, end_tokens, hidden_tokens};
 
 /// What the user gives in place of the checkpoint's own files.
 #[derive(Default)]
@@ -53,7 +19,7 @@ pub struct SpecOverrides {
     /// Use `tekken.json` and the prompt format of `mistral-common`, even where there is a `tokenizer.json`.
     pub tekken: bool,
     pub chat_template: Option<String>,
-    /// Sampling defaults. The end tokens stay the checkpoint's.
+    /// It replaces the sampling defaults. The end tokens stay the checkpoint's.
     pub generation: Option<Settings>,
 }
 
@@ -65,7 +31,7 @@ pub struct ModelSpec {
     pub tokenizer: Tokenizer,
     pub template: Option<ChatTemplate>,
     pub defaults: GenerationDefaults,
-    /// The token that fills each of a picture's slots.
+    /// The token that fills each of a picture's slots. A text model has `u32::MAX`, which is no token.
     pub slot: u32,
     /// The tokens that end an answer.
     pub end_tokens: Vec<u32>,
@@ -77,87 +43,42 @@ impl ModelSpec {
     pub fn read(checkpoint: Checkpoint, overrides: SpecOverrides) -> Result<Self> {
         let (family, config) = families::read(&checkpoint)?;
         let scheme = Scheme::read(&checkpoint, &config)?;
-        let files = overrides.tokenizer.as_ref().unwrap_or(&checkpoint);
-        let is_tekken = overrides.tekken
-            || files.file("tokenizer.json")?.is_none() && files.file("tekken.json")?.is_some();
-        let tokenizer = if is_tekken {
-            Tokenizer::tekken(files)?
-        } else {
-            Tokenizer::read(files, family.obeys_tokenizer_class)?
+
+        let tokenizer_files = overrides.tokenizer.as_ref().unwrap_or(&checkpoint);
+        let is_tekken = overrides.tekken || has_only_tekken(tokenizer_files)?;
+        let tokenizer = read_tokenizer(tokenizer_files, &family, is_tekken)?;
+        let slot = match &family.vision {
+            Some(vision) => find_slot(vision.markers().slot, &tokenizer, &checkpoint)?,
+            None => u32::MAX,
         };
-        tokenizer.check_added_tokens(files, family.decoder.vocabulary)?;
-        let has_parts = is_tekken
-            || family
-                .template
-                .is_some_and(|template| template.contains(BOUNDARY));
-        let tokenizer = if has_parts {
-            tokenizer.in_parts()
-        } else {
-            tokenizer
-        };
-        let slot = family
-            .vision
-            .as_ref()
-            .map(|vision| match vision.markers().slot {
-                Slot::Id(id) => tokenizer
-                    .added_token(tokenizer.name(id))
-                    .filter(|&found| found == id)
-                    .ok_or(id.to_string()),
-                Slot::Name(name) => tokenizer.added_token(name).ok_or(name.to_owned()),
-            });
-        let slot = slot.unwrap_or(Ok(u32::MAX)).map_err(|slot| {
-            anyhow!(
-                "the picture token of {} is {slot}, which is not one of its tokenizer's added tokens",
-                checkpoint.name()
-            )
-        })?;
 
         let generation = checkpoint.settings("generation_config.json")?;
         let defaults =
             GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
-        let mut source = overrides
-            .chat_template
-            .clone()
-            .or(family.own_template.clone());
-        for files in [Some(&checkpoint), overrides.tokenizer.as_ref()]
-            .into_iter()
-            .flatten()
-            .filter(|_| !is_tekken)
-        {
-            source =
-                source.map_or_else(|| ChatTemplate::source(files), |source| Ok(Some(source)))?;
-        }
-        let template = source.as_deref().or(family.template);
-        let end_tokens = end_tokens::read(&generation, &config, &family, &tokenizer, template)?;
-        let mut spec = Self {
+        let source = template_source(&checkpoint, &overrides, &family, is_tekken)?;
+        let end_tokens =
+            end_tokens::read(&generation, &config, &family, &tokenizer, source.as_deref())?;
+        let template = match &source {
+            Some(source) => Some(compile_template(source, &tokenizer)?),
+            None if is_tekken => Some(ChatTemplate::mistral()),
+            None => None,
+        };
+        Ok(Self {
             checkpoint,
             overrides,
             family,
             scheme,
             tokenizer,
-            template: None,
+            template,
             defaults,
             slot,
             end_tokens,
             hidden_tokens: OnceLock::new(),
-        };
-        let compiled = source
-            .as_deref()
-            .or(spec.family.template)
-            .map(|source| spec.compile_template(source))
-            .transpose()?;
-        spec.template = compiled.or_else(|| is_tekken.then(ChatTemplate::mistral));
-        Ok(spec)
+        })
     }
 
     pub fn compile_template(&self, source: &str) -> Result<ChatTemplate> {
-        let roles = self.tokenizer.roles().iter();
-        ChatTemplate::new(
-            source,
-            roles
-                .map(|(role, token)| (role.clone(), token.as_str().into()))
-                .collect(),
-        )
+        compile_template(source, &self.tokenizer)
     }
 
     pub fn decoder(&self) -> &DecoderConfig {
@@ -166,11 +87,14 @@ impl ModelSpec {
 
     /// Whether an answer's text leaves this token out, unless the request says otherwise.
     pub fn hides(&self, token: u32) -> bool {
-        self.tokenizer.is_special(token)
-            && self
-                .hidden_tokens
-                .get_or_init(|| hidden_tokens::find(self))
-                .contains(&token)
+        if !self.tokenizer.is_special(token) {
+            return false;
+        }
+        if token == self.slot || self.end_tokens.contains(&token) {
+            return true;
+        }
+        let find = || hidden_tokens::find(&self.family, &self.tokenizer, self.template.as_ref());
+        self.hidden_tokens.get_or_init(find).contains(&token)
     }
 
     pub fn calls_in_tags(&self) -> bool {
@@ -181,8 +105,77 @@ impl ModelSpec {
         self.family.writes_bos
     }
 
-    /// `None` for a model that reads only text.
+    /// Returns `None` for a model that reads only text.
     pub fn vision(&self) -> Option<&dyn Vision> {
         self.family.vision.as_deref()
     }
+}
+
+fn has_only_tekken(files: &Checkpoint) -> Result<bool> {
+    Ok(files.file("tokenizer.json")?.is_none() && files.file("tekken.json")?.is_some())
+}
+
+fn read_tokenizer(files: &Checkpoint, family: &Family, is_tekken: bool) -> Result<Tokenizer> {
+    let tokenizer = if is_tekken {
+        tokenizer::read_tekken(files)?
+    } else {
+        tokenizer::read(files, family.obeys_tokenizer_class)?
+    };
+    tokenizer::check_added_tokens(&tokenizer, files, family.decoder.vocabulary)?;
+    let template_has_boundary = family
+        .template
+        .is_some_and(|template| template.contains(BOUNDARY));
+    if is_tekken || template_has_boundary {
+        return Ok(tokenizer.splitting_at_boundaries());
+    }
+    Ok(tokenizer)
+}
+
+/// A slot's token must be an added token, so that it is matched whole in a prompt's text.
+fn find_slot(slot: Slot, tokenizer: &Tokenizer, checkpoint: &Checkpoint) -> Result<u32> {
+    let token = match slot {
+        Slot::Id(id) => tokenizer
+            .added_token(tokenizer.name(id))
+            .filter(|&found| found == id),
+        Slot::Name(name) => tokenizer.added_token(name),
+    };
+    token.with_context(|| {
+        format!(
+            "the picture token of {} is {slot}, which is not one of its tokenizer's added tokens",
+            checkpoint.name()
+        )
+    })
+}
+
+/// Returns the first Jinja template among the user's, the family's own, the files' and the family's fallback.
+fn template_source(
+    checkpoint: &Checkpoint,
+    overrides: &SpecOverrides,
+    family: &Family,
+    is_tekken: bool,
+) -> Result<Option<String>> {
+    if let Some(source) = overrides
+        .chat_template
+        .as_ref()
+        .or(family.own_template.as_ref())
+    {
+        return Ok(Some(source.clone()));
+    }
+    // The prompt format of `mistral-common` comes before any template in the files.
+    if !is_tekken {
+        for files in std::iter::once(checkpoint).chain(&overrides.tokenizer) {
+            if let Some(source) = ChatTemplate::source(files)? {
+                return Ok(Some(source));
+            }
+        }
+    }
+    Ok(family.template.map(str::to_owned))
+}
+
+fn compile_template(source: &str, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
+    let mut constants = Map::new();
+    for (role, token) in tokenizer.roles() {
+        constants.insert(role.clone(), token.as_str().into());
+    }
+    ChatTemplate::new(source, constants)
 }

@@ -1,40 +1,13 @@
 //! A block's sizes, options and tensor names.
 
 use anyhow::{Result, ensure};
-use tapetum_kernels::{Activation, Heads, NormKind};
+use tapetum_kernels::{Activation, Heads};
 
-#[derive(Clone, Copy, Debug)]
-pub struct NormConfig {
-    pub kind: NormKind,
-    pub epsilon: f32,
-    /// Added to the stored weights. Gemma stores them as differences from 1.
-    pub weight_offset: f32,
-}
-
-impl NormConfig {
-    pub fn rms(epsilon: f32) -> Self {
-        Self {
-            kind: NormKind::Rms,
-            epsilon,
-            weight_offset: 0.0,
-        }
-    }
-
-    pub fn layer(epsilon: f32) -> Self {
-        Self {
-            kind: NormKind::Layer,
-            ..Self::rms(epsilon)
-        }
-    }
-
-    pub fn has_bias(self) -> bool {
-        self.kind == NormKind::Layer
-    }
-}
+use super::norm::NormConfig;
 
 #[derive(Clone, Copy, Debug)]
 pub struct MlpNames {
-    /// If it is the same as `up`, the one tensor has the gates first.
+    /// If it equals `up`, both are stored in one tensor, with the gate's rows first.
     pub gate: Option<&'static str>,
     pub up: &'static str,
     pub down: &'static str,
@@ -42,7 +15,7 @@ pub struct MlpNames {
 
 impl MlpNames {
     pub const LLAMA: Self = Self::gated("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj");
-    /// As in Meta's own Llama code, which Mistral and InternLM2 follow.
+    /// The names in Meta's own Llama code, which Mistral and InternLM2 follow.
     pub const META: Self = Self::gated("feed_forward.w1", "feed_forward.w3", "feed_forward.w2");
 
     pub const fn plain(up: &'static str, down: &'static str) -> Self {
@@ -90,17 +63,19 @@ pub struct BlockNames {
 /// Norms on each query head and each key head, before they are rotated.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadNorms {
+    /// The names of the queries' norm and of the keys' norm.
     pub names: [&'static str; 2],
     pub norm: NormConfig,
-    pub reach: NormReach,
+    pub kind: HeadNormKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NormReach {
-    /// Each head alone, and all with the same weights.
+pub enum HeadNormKind {
+    /// Each head is normalised alone, and all have the same weights.
     Head,
+    /// Each head is normalised alone, with weights of its own.
     HeadWithOwnWeights,
-    /// All the queries together, and all the keys. Such a block cannot be split among ranks.
+    /// All the queries are normalised together, and so are all the keys. Such a block cannot be split among ranks.
     AllHeads,
 }
 
@@ -120,14 +95,14 @@ pub struct BlockConfig {
     pub adjacent_rotary_pairs: bool,
     /// Vectors that multiply the attention's and the MLP's output. They are folded into the weights.
     pub output_scales: Option<[&'static str; 2]>,
-    /// The rank of the updates that every linear layer has for picture rows.
-    pub picture_rank: Option<usize>,
+    /// The rank of the LoRA that every linear layer applies to picture rows alone (XComposer's partial LoRA).
+    pub picture_lora_rank: Option<usize>,
     /// Empty heads that are stored after the queries, the keys and the values. They are dropped at load.
     pub padding_heads: usize,
 }
 
 impl BlockConfig {
-    /// With no bias in the attention, and none of the options.
+    /// Makes a block with no bias in its attention, and with none of the options.
     pub fn new(
         names: BlockNames,
         width: usize,
@@ -135,35 +110,30 @@ impl BlockConfig {
         norm: NormConfig,
         mlp: MlpConfig,
     ) -> Result<Self> {
-        let Heads {
-            query,
-            key_value,
-            size,
-            ..
-        } = heads;
         ensure!(
-            query.is_multiple_of(key_value),
-            "{query} attention heads cannot share {key_value} key heads evenly"
+            heads.query.is_multiple_of(heads.key_value),
+            "{} attention heads cannot share {} key heads evenly",
+            heads.query,
+            heads.key_value
         );
         ensure!(
-            (1..=512).contains(&size),
-            "the attention heads have size {size}, which is not from 1 to 512"
+            (1..=512).contains(&heads.size),
+            "the attention heads have size {}, which is not from 1 to 512",
+            heads.size
         );
-        let (head_norms, output_norms, output_scales, picture_rank) = (None, None, None, None);
-        let (qkv_bias, out_bias, adjacent_rotary_pairs) = (false, false, false);
         Ok(Self {
             names,
             width,
             heads,
             norm,
             mlp,
-            qkv_bias,
-            out_bias,
-            head_norms,
-            output_norms,
-            adjacent_rotary_pairs,
-            output_scales,
-            picture_rank,
+            qkv_bias: false,
+            out_bias: false,
+            head_norms: None,
+            output_norms: None,
+            adjacent_rotary_pairs: false,
+            output_scales: None,
+            picture_lora_rank: None,
             padding_heads: 0,
         })
     }

@@ -3,13 +3,32 @@
 use anyhow::{Result, ensure};
 use tapetum_kernels::{Activation, Backend, Finish, Matrix};
 
-use super::layer::{Layer, LayerPlan, Source};
-use super::{MlpConfig, Rank};
+use super::config::MlpConfig;
+use super::linear::{Linear, LinearPlan, Source};
+use super::share::Rank;
 use crate::checkpoint::Loader;
 
+/// How an MLP differs from its stored layers.
+#[derive(Clone, Copy)]
+pub struct MlpOptions<'a> {
+    /// The rank whose columns of the hidden layer are loaded.
+    pub rank: Rank,
+    /// A factor for each output.
+    pub scales: Option<&'a [f32]>,
+    pub lora_rank: Option<usize>,
+}
+
+impl MlpOptions<'_> {
+    pub const AS_STORED: Self = Self {
+        rank: Rank::ALONE,
+        scales: None,
+        lora_rank: None,
+    };
+}
+
 pub struct Mlp {
-    pub(super) up: Layer,
-    pub(super) down: Layer,
+    pub(super) up: Linear,
+    pub(super) down: Linear,
     pub(super) activation: Activation,
 }
 
@@ -20,85 +39,60 @@ impl Mlp {
         inputs: usize,
         outputs: usize,
     ) -> Result<Self> {
-        Self::load_share(loader, config, (inputs, outputs), Rank::ALONE, None, None)
+        Self::load_with(loader, config, inputs, outputs, MlpOptions::AS_STORED)
     }
 
-    /// Each output is multiplied by its scale.
-    pub fn load_scaled(
+    pub fn load_with(
         loader: &Loader<'_>,
         config: MlpConfig,
         inputs: usize,
-        scales: &[f32],
+        outputs: usize,
+        options: MlpOptions<'_>,
     ) -> Result<Self> {
-        Self::load_share(
-            loader,
-            config,
-            (inputs, scales.len()),
-            Rank::ALONE,
-            Some(scales),
-            None,
-        )
-    }
-
-    pub(super) fn load_share(
-        loader: &Loader<'_>,
-        MlpConfig {
-            names,
-            width,
-            activation,
-            bias,
-        }: MlpConfig,
-        (inputs, outputs): (usize, usize),
-        rank: Rank,
-        scales: Option<&[f32]>,
-        picture_rank: Option<usize>,
-    ) -> Result<Self> {
+        let MlpConfig { names, width, .. } = config;
+        let rank = options.rank;
         ensure!(
             width >= rank.count,
             "an MLP of {width} columns cannot be split among {} ranks",
             rank.count
         );
-        let (columns, skipped) = (
-            rank.columns(width),
-            if names.gate == Some(names.up) {
-                width
-            } else {
-                0
-            },
-        );
-        let source = |name, first: usize| {
-            Source::new(
-                name,
-                skipped + width,
-                first + columns.start..first + columns.end,
-            )
+        let columns = rank.columns(width);
+
+        // Where one tensor holds both, the rows of the up projection follow those of the gate.
+        let up_offset = if names.gate == Some(names.up) {
+            width
+        } else {
+            0
         };
-        let up: Vec<Source> = names
-            .gate
-            .map(|gate| source(gate, 0))
-            .into_iter()
-            .chain([source(names.up, skipped)])
-            .collect();
-        let down = [Source::new(names.down, outputs, 0..outputs)];
+        let stored_rows = up_offset + width;
+        let mut up_sources = Vec::new();
+        if let Some(gate) = names.gate {
+            up_sources.push(Source::new(gate, stored_rows, columns.clone()));
+        }
+        let up_rows = up_offset + columns.start..up_offset + columns.end;
+        up_sources.push(Source::new(names.up, stored_rows, up_rows));
+        let up = LinearPlan {
+            gated: names.gate.is_some(),
+            lora_rank: options.lora_rank,
+            ..LinearPlan::new(&up_sources, inputs, config.bias)
+        };
+
+        let down_sources = [Source::whole(names.down, outputs)];
+        let down = LinearPlan {
+            columns,
+            adds_bias: rank.is_first(),
+            scales: options.scales,
+            lora_rank: options.lora_rank,
+            ..LinearPlan::new(&down_sources, width, config.bias)
+        };
         Ok(Self {
-            up: LayerPlan {
-                gated: names.gate.is_some(),
-                picture_rank,
-                ..LayerPlan::new(&up, inputs, bias)
-            }
-            .load(loader)?,
-            down: LayerPlan {
-                columns,
-                adds_bias: rank.is_first(),
-                scales,
-                picture_rank,
-                ..LayerPlan::new(&down, width, bias)
-            }
-            .load(loader)?,
-            activation,
+            up: up.load(loader)?,
+            down: down.load(loader)?,
+            activation: config.activation,
         })
     }
 
+    /// Runs an MLP that has no LoRA. `wide` takes the hidden layer.
     pub fn apply(
         &self,
         backend: &dyn Backend,
@@ -107,16 +101,12 @@ impl Mlp {
         finish: Finish,
         out: &mut Matrix,
     ) {
-        backend.linear(
-            input,
-            &self.up.weights,
-            Finish::Activate(self.activation),
-            wide,
-        );
+        let activate = Finish::Activate(self.activation);
+        backend.linear(input, &self.up.weights, activate, wide);
         backend.linear(wide, &self.down.weights, finish, out);
     }
 
-    /// Multiply-adds for one row.
+    /// Returns the multiply-adds for one row.
     pub fn cost(&self) -> usize {
         self.up.weights.cost() + self.down.weights.cost()
     }

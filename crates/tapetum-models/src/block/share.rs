@@ -13,27 +13,28 @@ pub struct Rank {
     pub count: usize,
 }
 
-/// Near-equal parts. The first ranks get the smaller ones, since the first also has the output head.
+/// Returns one of `parts` near-equal parts. The first ranks get the smaller ones, since the first also has the output head.
 fn part(total: usize, parts: usize, index: usize) -> Range<usize> {
     total * index / parts..total * (index + 1) / parts
 }
 
+/// The attention heads that one rank computes.
 pub struct HeadShare {
     pub query: Range<usize>,
     pub key_value: Range<usize>,
-    /// With more ranks than heads, some repeat another's head, and add nothing to the sum.
-    pub is_spare: bool,
+    /// With more ranks than heads, some repeat another's head. Their output weights are zero, so they add nothing.
+    pub is_duplicate: bool,
 }
 
 impl Rank {
     pub const ALONE: Self = Self { index: 0, count: 1 };
 
-    /// It adds the biases and the residual stream, which the sum over all ranks must have once.
+    /// The first rank adds the biases and the residual stream, which the sum over all ranks must have once.
     pub fn is_first(self) -> bool {
         self.index == 0
     }
 
-    /// Whole key heads, or, if those are fewer than the ranks, a copy of one and a part of its query heads.
+    /// Gives the rank whole key heads or, if those are fewer than the ranks, a copy of one and a part of its query heads.
     pub fn heads(self, heads: Heads) -> HeadShare {
         let group = heads.query / heads.key_value;
         if self.count <= heads.key_value {
@@ -41,20 +42,21 @@ impl Rank {
             return HeadShare {
                 query: key_value.start * group..key_value.end * group,
                 key_value,
-                is_spare: false,
+                is_duplicate: false,
             };
         }
         let key = ((self.index + 1) * heads.key_value - 1) / self.count;
-        let sharers = part(self.count, heads.key_value, key);
-        let own = part(group, sharers.len(), self.index - sharers.start);
+        let sharing_ranks = part(self.count, heads.key_value, key);
+        let own = part(group, sharing_ranks.len(), self.index - sharing_ranks.start);
         let first = key * group + own.start;
         HeadShare {
             query: first..first + own.len().max(1),
             key_value: key..key + 1,
-            is_spare: own.is_empty(),
+            is_duplicate: own.is_empty(),
         }
     }
 
+    /// Returns the rank's columns of an MLP's hidden layer.
     pub fn columns(self, width: usize) -> Range<usize> {
         let unit = if width >= 4 * COLUMN_UNIT * self.count {
             COLUMN_UNIT
@@ -67,7 +69,7 @@ impl Rank {
 }
 
 impl HeadShare {
-    pub fn of(&self, whole: Heads) -> Heads {
+    pub fn shape(&self, whole: Heads) -> Heads {
         Heads {
             query: self.query.len(),
             key_value: self.key_value.len(),
@@ -82,28 +84,33 @@ mod tests {
 
     #[test]
     fn every_head_and_column_counts_once_and_each_query_keeps_its_key() {
-        for (key_value, group, count) in
-            (1..10).flat_map(|k| (1..9).flat_map(move |g| (1..17).map(move |n| (k, g, n))))
-        {
-            let (heads, mut counted) = (Heads::new(key_value * group, key_value, 8), Vec::new());
-            let ranks = (0..count).map(|index| Rank { index, count });
-            for share in ranks.clone().map(|rank| rank.heads(heads)) {
-                let own_group = share.query.len() / share.key_value.len();
-                assert!(
-                    share
-                        .query
-                        .clone()
-                        .enumerate()
-                        .all(|(own, head)| share.key_value.start + own / own_group == head / group)
-                );
-                counted.extend(share.query.filter(|_| !share.is_spare));
+        for key_value in 1..10 {
+            for group in 1..9 {
+                for count in 1..17 {
+                    check_shares(key_value, group, count);
+                }
             }
-            assert!(counted.into_iter().eq(0..heads.query));
-            assert!(
-                ranks
-                    .flat_map(|rank| rank.columns(1111 * group))
-                    .eq(0..1111 * group)
-            );
         }
+    }
+
+    fn check_shares(key_value: usize, group: usize, count: usize) {
+        let heads = Heads::new(key_value * group, key_value, 8);
+        let width = 1111 * group;
+        let mut counted_heads = Vec::new();
+        let mut counted_columns = Vec::new();
+        for index in 0..count {
+            let rank = Rank { index, count };
+            let share = rank.heads(heads);
+            let own_group = share.query.len() / share.key_value.len();
+            for (own, head) in share.query.clone().enumerate() {
+                assert_eq!(share.key_value.start + own / own_group, head / group);
+            }
+            if !share.is_duplicate {
+                counted_heads.extend(share.query);
+            }
+            counted_columns.extend(rank.columns(width));
+        }
+        assert!(counted_heads.into_iter().eq(0..heads.query));
+        assert!(counted_columns.into_iter().eq(0..width));
     }
 }

@@ -1,214 +1,89 @@
-//! Scoped, shape-checked loading of tensors onto a backend.
+//! Loads tensors onto a backend by scoped name, checks their shapes, and counts the memory that they take.
 
-use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
+use std::cell::RefCell;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use tapetum_kernels::{
-    Backend, Code, DType, Heads, Matrix, Memory, Norm, Precision, Tensor, Weights,
-};
+use anyhow::{Context, Result, ensure};
+use tapetum_kernels::{Backend, Code, DType, Heads, Matrix, Memory, Precision, Tensor, Weights};
 
-use super::tensors::Stored;
-use super::{Quantization, Scheme, TensorFiles, quantized};
-use crate::block::NormConfig;
-use crate::{Footprint, ModelSpec};
+use super::catalog::{TensorCatalog, TensorScope};
+use super::quantized::{self, Quantization, Scheme};
+use crate::Footprint;
 
-/// How a family spells its tensors.
-#[derive(Clone, Debug)]
-pub struct TensorNames {
-    /// The weights files' name, before `.safetensors`.
-    pub stem: &'static str,
-    /// Other spellings of a prefix, and ours. Each is tried once, in order.
-    pub prefixes: Vec<(&'static str, &'static str)>,
-    /// The same, for parts anywhere in a name.
-    pub infixes: &'static [(&'static str, &'static str)],
-    /// Parts of the names, in our spelling, of tensors that a checkpoint may ship and the model never uses.
-    pub ignored: Vec<String>,
-}
-
-impl TensorNames {
-    pub fn new(prefixes: &[(&'static str, &'static str)]) -> Self {
-        // Older `transformers` saved these two, which are computed from the settings.
-        let ignored = ["rotary_emb.inv_freq", "embeddings.position_ids"]
-            .map(String::from)
-            .into();
-        Self {
-            stem: "model",
-            prefixes: prefixes.to_vec(),
-            infixes: &[],
-            ignored,
-        }
-    }
-
-    pub fn ignoring(mut self, parts: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.ignored.extend(parts.into_iter().map(Into::into));
-        self
-    }
-
-    fn ours(&self, name: &str) -> String {
-        let respell = |name: String, (theirs, ours): &(&str, &str)| match name.strip_prefix(theirs)
-        {
-            Some(rest) => format!("{ours}{rest}"),
-            None => name,
-        };
-        let name = self.prefixes.iter().fold(name.to_owned(), respell);
-        self.infixes
-            .iter()
-            .fold(name, |name, (theirs, ours)| name.replace(theirs, ours))
-    }
-}
-
-/// One pass over a checkpoint, which checks its tensors' names and shapes and sums the memory that they take.
-pub struct Reading<'a> {
+/// One rank's pass over a checkpoint, which is either the real load or a dry run.
+pub struct LoadPass<'a> {
     backend: &'a Arc<dyn Backend>,
-    /// The backend's own, or a dry run of it.
+    /// The backend's own memory, or a dry run of it.
     memory: &'a dyn Memory,
-    files: &'a TensorFiles,
-    names: &'a TensorNames,
+    catalog: &'a TensorCatalog<'a>,
     scheme: &'a Scheme,
     quantization: Quantization,
-    /// Our spelling to the checkpoint's.
-    spellings: BTreeMap<String, &'a str>,
-    used: RefCell<BTreeSet<String>>,
-    footprint: Cell<Footprint>,
+    footprint: RefCell<Footprint>,
     heads: RefCell<Vec<Heads>>,
 }
 
-impl<'a> Reading<'a> {
+impl<'a> LoadPass<'a> {
     pub fn new(
         backend: &'a Arc<dyn Backend>,
         memory: &'a dyn Memory,
-        files: &'a TensorFiles,
-        spec: &'a ModelSpec,
+        catalog: &'a TensorCatalog<'a>,
+        scheme: &'a Scheme,
         quantization: Quantization,
     ) -> Self {
-        let names = &spec.family.names;
-        let spellings = files
-            .0
-            .keys()
-            .map(|name| (names.ours(name), name.as_str()))
-            .collect();
         Self {
             backend,
             memory,
-            files,
-            names,
-            scheme: &spec.scheme,
+            catalog,
+            scheme,
             quantization,
-            spellings,
-            used: RefCell::default(),
-            footprint: Cell::default(),
+            footprint: RefCell::default(),
             heads: RefCell::default(),
         }
     }
 
     pub fn loader(&self) -> Loader<'_> {
         Loader {
-            reading: self,
-            prefix: String::new(),
+            pass: self,
+            scope: self.catalog.root(),
             code: None,
             byte_inputs: false,
         }
     }
 
-    /// A name that the checkpoint lacks, with the prefix that it gives the most similar name that it has.
-    fn their_spelling(&self, name: &str) -> String {
-        let shared = |other: &str| {
-            other
-                .bytes()
-                .zip(name.bytes())
-                .take_while(|(a, b)| a == b)
-                .count()
-        };
-        let Some((ours, theirs)) = self.spellings.iter().max_by_key(|(ours, _)| shared(ours))
-        else {
-            return name.to_owned();
-        };
-        let kept: usize = ours
-            .chars()
-            .rev()
-            .zip(theirs.chars().rev())
-            .take_while(|(a, b)| a == b)
-            .map(|(a, _)| a.len_utf8())
-            .sum();
-        match name
-            .strip_prefix(&ours[..ours.len() - kept])
-            .filter(|_| shared(ours) > name.find('.').unwrap_or(0))
-        {
-            Some(rest) => format!("{}{rest}", &theirs[..theirs.len() - kept]),
-            None => name.to_owned(),
-        }
-    }
-
     pub fn footprint(&self) -> Footprint {
-        self.footprint.get()
+        *self.footprint.borrow()
     }
 
-    /// Those of each attention in the model.
+    /// Returns the head shape of each attention that has been loaded.
     pub fn heads(&self) -> Vec<Heads> {
         self.heads.borrow().clone()
     }
-
-    /// A tensor that nothing asked for means that the checkpoint computes something that we do not.
-    pub fn check_all_used(&self) -> Result<()> {
-        let used = self.used.borrow();
-        let for_quantizing = quantized::UNUSED_TENSORS
-            .into_iter()
-            .filter(|_| self.scheme.method.is_some());
-        let ignored: Vec<&str> = self
-            .names
-            .ignored
-            .iter()
-            .map(String::as_str)
-            .chain(for_quantizing)
-            .collect();
-        let is_known =
-            |name: &str| used.contains(name) || ignored.iter().any(|part| name.contains(part));
-        let unknown: Vec<_> = self
-            .spellings
-            .iter()
-            .filter(|(ours, _)| !is_known(ours))
-            .map(|(_, theirs)| theirs)
-            .collect();
-        match unknown[..] {
-            [] => Ok(()),
-            [name] => bail!("the checkpoint has a tensor that this family does not use: {name}"),
-            [name, ..] => {
-                bail!(
-                    "the checkpoint has {} tensors that this family does not use, such as {name}",
-                    unknown.len()
-                )
-            }
-        }
-    }
 }
 
+/// What model code loads its weights and reserves its workspace through.
 #[derive(Clone)]
 pub struct Loader<'a> {
-    reading: &'a Reading<'a>,
-    prefix: String,
+    pass: &'a LoadPass<'a>,
+    scope: TensorScope<'a>,
+    /// Layers of floats are quantized to this before they are packed.
     code: Option<Code>,
     byte_inputs: bool,
 }
 
 impl Loader<'_> {
-    /// The tensors under `scope`.
-    pub fn at(&self, scope: impl std::fmt::Display) -> Self {
+    /// Returns a loader of the tensors under `component`.
+    pub fn at(&self, component: impl std::fmt::Display) -> Self {
         Self {
-            prefix: format!("{}{scope}.", self.prefix),
+            scope: self.scope.at(component),
             ..*self
         }
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.reading
-            .spellings
-            .contains_key(&format!("{}{name}", self.prefix))
+        self.scope.has(name)
     }
 
-    /// Layers of floats that are packed through the result are first rounded to `code`.
+    /// Returns a loader that quantizes layers of floats to `code` as it packs them.
     pub fn quantizing(&self, code: Option<Code>) -> Self {
         Self {
             code,
@@ -216,7 +91,8 @@ impl Loader<'_> {
         }
     }
 
-    /// Their inputs may have 8 bits too. That suits a tower; in a decoder, outliers would nearly double the error.
+    /// Lets the layers that are quantized take 8-bit inputs too. That suits a vision tower, but in a decoder outliers
+    /// would nearly double the error.
     pub fn with_byte_inputs(self) -> Self {
         Self {
             byte_inputs: true,
@@ -224,238 +100,197 @@ impl Loader<'_> {
         }
     }
 
-    pub fn options(&self) -> Quantization {
-        self.reading.quantization
+    /// Returns what `--quantization` asks for in each part of the model.
+    pub fn quantization(&self) -> Quantization {
+        self.pass.quantization
     }
 
     pub fn backend(&self) -> Arc<dyn Backend> {
-        Arc::clone(self.reading.backend)
+        Arc::clone(self.pass.backend)
     }
 
-    pub(super) fn scope(&self) -> String {
-        self.reading
-            .their_spelling(self.prefix.trim_end_matches('.'))
-    }
-
-    /// Marks a tensor as used. `None` if only its name is known, from an index.
-    pub(super) fn stored(&self, name: &str) -> Result<Option<&Stored>> {
-        let ours = format!("{}{name}", self.prefix);
-        let theirs = self.reading.spellings.get(&ours);
-        let theirs = *theirs.with_context(|| {
-            format!(
-                "the checkpoint has no tensor {}",
-                self.reading.their_spelling(&ours)
-            )
-        })?;
-        self.reading.used.borrow_mut().insert(ours);
-        Ok(self.reading.files.0[theirs].as_ref())
-    }
-
-    /// The first axis, but for a batch of one, becomes the rows and the others the width; a vector is one row. A `weight` may be quantized.
+    /// Reads a tensor of `shape` as a matrix. A linear layer's `weight` may be stored quantized.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        if let ("weight", &[outputs, inputs], true) = (name, shape, quantized::is_quantized(self)) {
-            return quantized::read_layer(self, self.reading.scheme, outputs, inputs);
-        }
-        let axes = if let [1, rest @ ..] = shape
-            && rest.len() == 2
+        if name == "weight"
+            && let &[outputs, inputs] = shape
+            && quantized::is_quantized(&self.scope)
         {
-            rest
-        } else {
-            shape
+            return quantized::read_layer(&self.scope, self.pass.scheme, outputs, inputs);
+        }
+        // A vector is one row, and a batch of one matrix is that matrix. Further axes are flattened into the width.
+        let rows = match *shape {
+            [] | [_] => 1,
+            [1, rows, _] | [rows, _, ..] => rows,
         };
-        let rows = if axes.len() > 1 { axes[0] } else { 1 };
         let width = shape.iter().product::<usize>() / rows;
-        let Some(stored) = self.stored(name)? else {
+        let Some(stored) = self.scope.get(name)? else {
             return Ok(Tensor::shape_only(
                 Precision::Float(DType::Bf16),
                 rows,
                 width,
             ));
         };
-        let theirs = self.reading.spellings[&format!("{}{name}", self.prefix)];
+        let stored_name = self.scope.stored_name(name)?;
         ensure!(
             stored.shape == shape,
-            "tensor {theirs} has shape {:?}, but the settings give {shape:?}",
+            "tensor {stored_name} has shape {:?}, but the settings give {shape:?}",
             stored.shape
         );
         stored
             .floats(rows, width)
-            .with_context(|| format!("could not read tensor {theirs}"))
+            .with_context(|| format!("could not read tensor {stored_name}"))
     }
 
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         Ok(self.tensor(name, shape)?.to_f32())
     }
 
-    /// The biases of layers that are packed as one, each with its number of outputs.
-    pub fn biases(&self, layers: &[(&str, usize)], present: bool) -> Result<Option<Vec<f32>>> {
+    /// Joins the biases of layers that are packed as one. Each layer is given by its name and its number of outputs.
+    pub fn biases(&self, layers: &[(&str, usize)], has_bias: bool) -> Result<Option<Vec<f32>>> {
         // GPTQ's tools give every layer a bias, of zeros where it had none.
-        let present = present
-            || layers
-                .iter()
-                .all(|(name, _)| self.at(name).has("qweight") && self.at(name).has("bias"));
-        let biases = layers
-            .iter()
-            .map(|&(name, outputs)| self.at(name).values("bias", &[outputs]));
-        present
-            .then(|| Ok(biases.collect::<Result<Vec<_>>>()?.concat()))
-            .transpose()
+        let has_gptq_bias = |&(name, _): &(&str, usize)| {
+            let layer = self.at(name);
+            layer.has("qweight") && layer.has("bias")
+        };
+        if !has_bias && !layers.iter().all(has_gptq_bias) {
+            return Ok(None);
+        }
+        let mut biases = Vec::new();
+        for &(name, outputs) in layers {
+            biases.extend(self.at(name).values("bias", &[outputs])?);
+        }
+        Ok(Some(biases))
     }
 
-    pub fn linear(&self, name: &str, outputs: usize, inputs: usize, bias: bool) -> Result<Weights> {
-        self.fused(&[(name, outputs)], inputs, bias)
+    pub fn linear(
+        &self,
+        name: &str,
+        outputs: usize,
+        inputs: usize,
+        has_bias: bool,
+    ) -> Result<Weights> {
+        self.fused(&[(name, outputs)], inputs, has_bias)
     }
 
-    /// Layers that run as one, each with its number of outputs.
-    pub fn fused(&self, layers: &[(&str, usize)], inputs: usize, bias: bool) -> Result<Weights> {
-        let parts = layers
-            .iter()
-            .map(|&(name, outputs)| self.at(name).tensor("weight", &[outputs, inputs]));
-        let parts: Vec<Tensor> = parts.collect::<Result<_>>()?;
-        self.pack(
-            &parts.iter().collect::<Vec<_>>(),
-            self.biases(layers, bias)?.as_deref(),
-        )
+    /// Loads layers that run as one product. Each is given by its name and its number of outputs.
+    pub fn fused(
+        &self,
+        layers: &[(&str, usize)],
+        inputs: usize,
+        has_bias: bool,
+    ) -> Result<Weights> {
+        let mut parts = Vec::new();
+        for &(name, outputs) in layers {
+            parts.push(self.at(name).tensor("weight", &[outputs, inputs])?);
+        }
+        let bias = self.biases(layers, has_bias)?;
+        self.pack_all(&parts, bias.as_deref())
     }
 
-    /// A layer that is one tensor, with a row for each input.
+    /// Loads a layer that is stored as one tensor of shape `[inputs, outputs]`.
     pub fn transposed(&self, name: &str, outputs: usize, inputs: usize) -> Result<Weights> {
         let stored = self.tensor(name, &[inputs, outputs])?;
-        let values = stored.to_f32();
-        let by_output: Vec<f32> = (0..values.len())
-            .map(|at| values[at % inputs * outputs + at / inputs])
-            .collect();
-        self.pack(
-            &[&Tensor::from_f32(stored.dtype(), &by_output, inputs)],
-            None,
-        )
+        let by_input = stored.to_f32();
+        let mut by_output = Vec::with_capacity(by_input.len());
+        for output in 0..outputs {
+            by_output.extend((0..inputs).map(|input| by_input[input * outputs + output]));
+        }
+        self.pack(&Tensor::from_f32(stored.dtype(), &by_output, inputs), None)
     }
 
-    pub fn pack(&self, parts: &[&Tensor], bias: Option<&[f32]>) -> Result<Weights> {
-        self.packed(parts, |memory, parts| memory.pack(parts, bias))
+    /// Packs a layer of shape `[outputs, inputs]` in the backend's own layout.
+    pub fn pack(&self, weights: &Tensor, bias: Option<&[f32]>) -> Result<Weights> {
+        self.pack_all(std::slice::from_ref(weights), bias)
+    }
+
+    /// Packs layers of one width as a single layer, which has their outputs in order.
+    pub fn pack_all(&self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Weights> {
+        let parts: Vec<&Tensor> = parts.iter().collect();
+        self.pack_with(&parts, |memory, parts| memory.pack(parts, bias))
     }
 
     pub fn pack_gated(&self, gate: &Tensor, up: &Tensor, bias: Option<&[f32]>) -> Result<Weights> {
-        self.packed(&[gate, up], |memory, parts| {
+        self.pack_with(&[gate, up], |memory, parts| {
             memory.pack_gated(parts[0], parts[1], bias)
         })
     }
 
-    fn packed(
+    /// Quantizes the parts if this loader does so, packs them, and counts their memory.
+    fn pack_with(
         &self,
         parts: &[&Tensor],
         pack: impl FnOnce(&dyn Memory, &[&Tensor]) -> Result<Weights, tapetum_kernels::Error>,
     ) -> Result<Weights> {
-        let Reading {
-            memory, footprint, ..
-        } = self.reading;
-        let round = |part: &Tensor, code| match part.quantize(code) {
-            rounded if self.byte_inputs => rounded.with_byte_inputs(),
-            rounded => rounded,
+        let quantized: Vec<Tensor>;
+        let parts = match self.code {
+            Some(code) => {
+                quantized = parts.iter().map(|part| self.quantize(part, code)).collect();
+                quantized.iter().collect()
+            }
+            None => parts.to_vec(),
         };
-        let rounded: Option<Vec<Tensor>> = self
-            .code
-            .map(|code| parts.iter().map(|part| round(part, code)).collect());
-        let parts = rounded
-            .as_ref()
-            .map_or_else(|| parts.to_vec(), |rounded| rounded.iter().collect());
-        let is_quantized = Tensor::can_stay_quantized(&parts);
-        let rows: usize = parts.iter().map(|part| part.rows()).sum();
-        let is_mixed = !is_quantized
-            && parts
-                .iter()
-                .any(|part| matches!(part.precision(), Precision::Codes(..)));
-        if is_mixed && self.reading.files.has_values() {
+        let stays_quantized = Tensor::can_stay_quantized(&parts);
+        let has_codes = parts
+            .iter()
+            .any(|part| matches!(part.precision(), Precision::Codes(..)));
+        let is_dequantized = has_codes && !stays_quantized;
+        if is_dequantized && self.pass.catalog.has_values() {
             tracing::warn!(
                 "layers of {} that run as one are not quantized alike, so they are kept as floats",
-                self.scope()
+                self.scope.describe()
             );
         }
-        let weights = pack(*memory, &parts)?;
-        let precision = if is_mixed {
+        let memory = self.pass.memory;
+        let weights = pack(memory, &parts)?;
+
+        let precision = if is_dequantized {
             Precision::Float(DType::F32)
         } else {
             parts[0].precision()
         };
-        let mut so_far = footprint.get();
-        so_far.weights +=
-            memory.packed_bytes(&Tensor::shape_only(precision, rows, parts[0].width()));
-        if is_quantized {
-            so_far.quantized = [
-                so_far.quantized[0] + weights.bytes(),
-                so_far.quantized[1] + 2 * rows * parts[0].width(),
-            ];
+        let rows: usize = parts.iter().map(|part| part.rows()).sum();
+        let width = parts[0].width();
+        let mut footprint = self.pass.footprint.borrow_mut();
+        footprint.weights += memory.packed_bytes(&Tensor::shape_only(precision, rows, width));
+        if stays_quantized {
+            let [packed_bytes, bytes_in_16_bits] = &mut footprint.quantized;
+            *packed_bytes += weights.bytes();
+            *bytes_in_16_bits += 2 * rows * width;
         }
-        footprint.set(so_far);
         Ok(weights)
     }
 
-    /// Notes that the model attends with these heads, so that their kernels are compiled and tested at start-up.
-    pub fn attending_with(&self, heads: Heads) -> Heads {
-        self.reading.heads.borrow_mut().push(heads);
-        heads
+    fn quantize(&self, part: &Tensor, code: Code) -> Tensor {
+        let quantized = part.quantize(code);
+        if self.byte_inputs {
+            quantized.with_byte_inputs()
+        } else {
+            quantized
+        }
     }
 
-    fn count_workspace(&self, bytes: usize) {
-        self.reading.footprint.update(|so_far| Footprint {
-            workspace: so_far.workspace + bytes,
-            ..so_far
-        });
+    /// Records that the model attends with these heads, so that their kernels are compiled and tested at start-up.
+    pub fn register_attention(&self, heads: Heads) {
+        self.pass.heads.borrow_mut().push(heads);
     }
 
-    /// Room for values in f32.
+    /// Reserves room for `capacity` values in f32.
     pub fn matrix(&self, capacity: usize) -> Result<Matrix> {
-        self.count_workspace(4 * capacity);
-        Ok(self.reading.memory.matrix(capacity)?)
+        self.pass.footprint.borrow_mut().workspace += size_of::<f32>() * capacity;
+        Ok(self.pass.memory.matrix(capacity)?)
     }
 
-    /// Room for values that may be rounded to 16 bits. See [`Memory::activations`].
+    /// Reserves room for `capacity` values that may be rounded to 16 bits. See [`Memory::activations`].
     pub fn activations(&self, capacity: usize) -> Result<Matrix> {
-        let memory = self.reading.memory;
-        self.count_workspace(memory.activation_dtype().bytes() * capacity);
+        let memory = self.pass.memory;
+        self.pass.footprint.borrow_mut().workspace += memory.activation_dtype().bytes() * capacity;
         Ok(memory.activations(capacity)?)
     }
 
+    /// Uploads values that never change, as a matrix in f32.
     pub fn constant(&self, values: &[f32], width: usize) -> Result<Matrix> {
         let mut matrix = self.matrix(values.len())?;
-        self.reading.memory.upload(values, width, &mut matrix);
+        self.pass.memory.upload(values, width, &mut matrix);
         Ok(matrix)
-    }
-
-    pub fn norm(&self, name: &str, shape: &[usize], config: NormConfig) -> Result<Norm> {
-        self.norm_rows(name, shape, 0..1, config)
-    }
-
-    /// Some heads' part of a norm of shape `[heads, size]`, in which each head has its own weights.
-    pub fn norm_rows(
-        &self,
-        name: &str,
-        shape: &[usize],
-        rows: Range<usize>,
-        config: NormConfig,
-    ) -> Result<Norm> {
-        let (scope, width) = (self.at(name), shape[shape.len() - 1]);
-        let values = |name| {
-            anyhow::Ok(
-                scope
-                    .tensor(name, shape)?
-                    .select_rows(rows.clone())
-                    .to_f32(),
-            )
-        };
-        let scale: Vec<f32> = values("weight")?
-            .iter()
-            .map(|weight| weight + config.weight_offset)
-            .collect();
-        let shift = config
-            .has_bias()
-            .then(|| self.constant(&values("bias")?, width))
-            .transpose()?;
-        Ok(Norm {
-            kind: config.kind,
-            epsilon: config.epsilon,
-            scale: self.constant(&scale, width)?,
-            shift,
-        })
     }
 }

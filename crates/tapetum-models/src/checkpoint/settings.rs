@@ -10,7 +10,7 @@ const MAX_COUNT: usize = 1 << 30;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Such as `config.json: text_config.`
+    /// What an error puts before a key, such as `config.json: text_config.`
     place: String,
     values: Map<String, Value>,
 }
@@ -45,12 +45,12 @@ impl Settings {
         self.values.keys().map(String::as_str)
     }
 
-    /// `None` for null too.
+    /// Returns `None` for a key that is absent or null.
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
-    /// A nested object; empty if there is none.
+    /// Returns a nested object, which is empty if there is none.
     pub fn section(&self, key: &str) -> Self {
         let values = self
             .value(key)
@@ -91,7 +91,7 @@ impl Settings {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
-    /// A size or a number of things: at least 1.
+    /// Reads a size or a number of things, which is at least 1.
     pub fn count(&self, key: &str) -> Result<usize> {
         let count: f64 = self.get(key)?;
         let valid = count.fract() == 0.0 && (1.0..=MAX_COUNT as f64).contains(&count);
@@ -130,7 +130,7 @@ impl Settings {
         )
     }
 
-    /// For a setting that changes results, of which only one value is implemented.
+    /// Refuses any value but the one that is implemented, for a setting that changes results. It may be absent.
     pub fn require<T: DeserializeOwned + PartialEq>(
         &self,
         key: &str,
@@ -142,7 +142,7 @@ impl Settings {
         }
     }
 
-    /// For a setting that changes results whenever it is given.
+    /// Refuses a setting that changes results whenever it is given.
     pub fn forbid(&self, key: &str) -> Result<()> {
         if self.has(key) {
             Err(self.unsupported(key))

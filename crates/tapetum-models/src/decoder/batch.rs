@@ -6,7 +6,7 @@ use tapetum_kernels::PagedRun;
 
 use crate::Features;
 
-/// Rows of a batch that stand for a tile's features from its row `first` on or, with cross-attention, attend to them.
+/// Rows of a batch that take a tile's features, from its row `first` on. With cross-attention they attend to them instead.
 pub struct FeatureRows<'a> {
     pub rows: Range<usize>,
     pub features: &'a Features,
@@ -17,13 +17,14 @@ pub struct FeatureRows<'a> {
 #[derive(Default)]
 pub struct Batch<'a> {
     pub tokens: Vec<u32>,
-    /// Whether `tokens` holds places among the latest draws, whose tokens are still on the accelerator.
+    /// Whether `tokens` holds indices into the latest draws, whose tokens are still on the accelerator.
     pub follows_draws: bool,
-    /// Time, height and width. Text has the same value on all three.
+    /// A position is a time, a height and a width. Text has the same value on all three.
     pub positions: Vec<[u32; 3]>,
     /// See [`DecoderConfig::frequency_set`](super::DecoderConfig::frequency_set).
     pub frequency_sets: Vec<usize>,
-    /// The row's own index in its sequence, up to the end of what it may see: the next index, or a picture's end.
+    /// Each range starts at the row's own index in its sequence. It ends at the next index or, with two-way attention,
+    /// at the end of the row's picture.
     pub visible: Vec<Range<usize>>,
     pub runs: Vec<PagedRun<'a>>,
     pub features: Vec<FeatureRows<'a>>,

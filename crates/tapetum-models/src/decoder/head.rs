@@ -1,18 +1,19 @@
-//! From final states to logits, on the first rank.
+//! Computes logits from the final states, on the first rank.
 
 use anyhow::Result;
 use tapetum_kernels::{Finish, Matrix, Norm, Weights};
 
-use super::DecoderConfig;
-use super::shard::{Shard, load_table};
+use super::config::DecoderConfig;
+use super::loading::load_table;
+use super::shard::Shard;
 use crate::block::Workspace;
 use crate::checkpoint::Loader;
 
 pub struct Head {
     norm: Norm,
-    /// `None` if it is the embedding table.
+    /// It is `None` if the head is the embedding table.
     weights: Option<Weights>,
-    /// Some rows of the final states.
+    /// The rows of the final states whose logits are wanted.
     chosen: Matrix,
     pub logits: Matrix,
     /// One row of the logits, on its way to the host.
@@ -20,25 +21,26 @@ pub struct Head {
 }
 
 impl Head {
-    /// With room for the logits of `rows` rows.
+    /// Reserves room for the logits of `rows` rows.
     pub fn load(loader: &Loader<'_>, config: &DecoderConfig, rows: usize) -> Result<Self> {
-        let table = || {
-            load_table(
-                &loader.quantizing(loader.options().head),
-                config,
-                ["lm_head", "additional_fc"],
-            )
+        let width = config.block.width;
+        let norm = config.block.norm.load(loader, "norm", width)?;
+        let weights = if config.is_tied(loader) {
+            None
+        } else {
+            let quantizing = loader.quantizing(loader.quantization().head);
+            Some(load_table(&quantizing, config, "lm_head", "additional_fc")?)
         };
         Ok(Self {
-            norm: loader.norm("norm", &[config.block.width], config.block.norm)?,
-            weights: (!config.is_tied(loader)).then(table).transpose()?,
-            chosen: loader.matrix(rows * config.block.width)?,
+            norm,
+            weights,
+            chosen: loader.matrix(rows * width)?,
             logits: loader.matrix(rows * config.vocabulary)?,
             outgoing: loader.matrix(config.vocabulary)?,
         })
     }
 
-    /// For the given rows of the final states, or for all of them.
+    /// Computes the logits of the given rows of the final states, or of all of them.
     pub fn project(&mut self, shard: &mut Shard, rows: Option<&[u32]>) {
         let backend = &*shard.backend;
         let Workspace { hidden, narrow, .. } = &mut shard.space;
@@ -48,11 +50,7 @@ impl Head {
             states = &self.chosen;
         }
         backend.norm(states, &self.norm, narrow);
-        backend.linear(
-            narrow,
-            self.weights.as_ref().unwrap_or(&shard.embedding),
-            Finish::Store,
-            &mut self.logits,
-        );
+        let weights = self.weights.as_ref().unwrap_or(&shard.embedding);
+        backend.linear(narrow, weights, Finish::Store, &mut self.logits);
     }
 }

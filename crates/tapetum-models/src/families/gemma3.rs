@@ -5,10 +5,13 @@ use serde_json::json;
 use tapetum_kernels::{Finish, Matrix, Norm, Weights};
 use tapetum_media::{Filter, Size};
 
-use super::{Attachment, Family, Markers, Registration, Vision, llava};
+use super::family::{Family, Registration, Vision};
+use super::llava_parts;
+use super::markers::{Attachment, Markers};
 use crate::block::NormConfig;
 use crate::checkpoint::{Checkpoint, Loader, Settings};
-use crate::decoder::{AttentionKind, Rope};
+use crate::decoder::AttentionKind;
+use crate::rope::Rope;
 use crate::vision::{
     Connector, Framing, PatchOrder, PixelSettings, PositionKind, TileContext, Tower, TowerConfig,
 };
@@ -38,16 +41,10 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         .with_defaults(json!({"size": {"height": 224, "width": 224}}));
     image.require("do_pan_and_scan", false)?;
     let pixels = PixelSettings::symmetric(Filter::Bilinear).read(&image)?;
-    let mut tower = TowerConfig::siglip(
-        &config.section("vision_config"),
-        json!({}),
-        pixels,
-        PositionKind::Exact,
-    )?;
-    let (framing, tokens) = (
-        Framing::read(&image, tower.pixels.filter, 224)?,
-        config.count_or("mm_tokens_per_image", 256)?,
-    );
+    let vision = config.section("vision_config");
+    let mut tower = TowerConfig::siglip(&vision, json!({}), pixels, PositionKind::Exact)?;
+    let framing = Framing::read(&image, tower.pixels.filter, 224)?;
+    let tokens = config.count_or("mm_tokens_per_image", 256)?;
     let patches = tower.fixed_patches(framing.size())?;
     tower.order = PatchOrder::merged((patches / tokens).isqrt());
     ensure!(
@@ -55,51 +52,38 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         "{patches} patches cannot be pooled evenly to {tokens} tokens"
     );
 
-    let markers = Markers {
-        attachment: Attachment::TwoWay { most_slots: tokens },
-        ..Markers::causal(
-            "<start_of_image>",
-            config.or("image_token_index", config.or("image_token_id", 262_144)?)?,
-        )
+    let slot = llava_parts::image_token(config, 262_144)?;
+    let vision = Gemma3 {
+        markers: Markers {
+            attachment: Attachment::TwoWay { most_slots: tokens },
+            ..Markers::causal("<start_of_image>", slot)
+        },
+        tower,
+        framing,
+        tokens,
+        decoder_width: decoder.block.width,
     };
-    let (names, decoder_width) = (
-        llava::tensor_names().ignoring(["vision_tower.head."]),
-        decoder.block.width,
-    );
+    let names = llava_parts::tensor_names().ignoring(["vision_tower.head."]);
     Ok(Family {
         stop_tokens: &["<end_of_turn>"],
-        ..Family::new(
-            decoder,
-            names,
-            Gemma3 {
-                markers,
-                tower,
-                framing,
-                tokens,
-                decoder_width,
-            },
-        )
+        ..Family::new(decoder, names, vision)
     })
 }
 
 fn read_decoder(text: &Settings) -> Result<DecoderConfig> {
     let text = text.clone().with_defaults(json!({
-        "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
-        "num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072,
-        "rope_theta": 1e6, "sliding_window": 4096,
+        "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072, "rope_theta": 1e6, "sliding_window": 4096,
     }));
-    ["final_logit_softcapping", "attn_logit_softcapping"]
-        .iter()
-        .try_for_each(|key| text.forbid(key))?;
+    text.forbid("final_logit_softcapping")?;
+    text.forbid("attn_logit_softcapping")?;
     text.require("use_bidirectional_attention", false)?;
     let mut decoder = DecoderConfig::llama(&text, json!({}))?;
+    // The head norms copy the block's norm, so its offset comes first.
+    decoder.block.norm.weight_offset = 1.0;
     decoder.add_head_norms();
     let block = &mut decoder.block;
-    block.norm.weight_offset = 1.0;
-    block
-        .head_norms
-        .iter_mut()
-        .for_each(|norms| norms.norm = block.norm);
     block.names.mlp_norm = "pre_feedforward_layernorm";
     block.output_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"]);
     block.mlp.activation = text.activation("hidden_activation")?;
@@ -107,7 +91,8 @@ fn read_decoder(text: &Settings) -> Result<DecoderConfig> {
     decoder.embedding_scale = (block.width as f32).sqrt();
 
     // The current spelling has rotary settings for each kind of layer. In the older, scaling is for the global ones.
-    let (by_kind, head_size) = (text.section("rope_parameters"), block.heads.size);
+    let by_kind = text.section("rope_parameters");
+    let head_size = block.heads.size;
     let rope = |kind, theta| Rope::read(&by_kind.section(kind), theta, head_size, decoder.context);
     let sliding = AttentionKind {
         rope: rope("sliding_attention", text.or("rope_local_base_freq", 1e4)?)?,
@@ -136,19 +121,18 @@ impl Vision for Gemma3 {
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
-        let (scope, width, pooled) = (
-            loader.at("multi_modal_projector"),
-            self.tower.block.width,
-            self.tower.order.merge.pow(2),
-        );
+        let scope = loader.at("multi_modal_projector");
+        let width = self.tower.block.width;
+        let patches_per_token = self.tower.order.merge.pow(2);
         // The norm of a sum is that of the mean, if epsilon grows as the square does.
+        let epsilon = self.tower.block.norm.epsilon * patches_per_token.pow(2) as f32;
         let norm = NormConfig {
             weight_offset: 1.0,
-            ..NormConfig::rms(self.tower.block.norm.epsilon * pooled.pow(2) as f32)
+            ..NormConfig::rms(epsilon)
         };
-        let pooling = Pooling {
-            pooled,
-            norm: scope.norm("mm_soft_emb_norm", &[width], norm)?,
+        let pooling = AveragePooling {
+            patches_per_token,
+            norm: norm.load(&scope, "mm_soft_emb_norm", width)?,
             projection: scope.transposed(
                 "mm_input_projection_weight",
                 self.decoder_width,
@@ -157,35 +141,30 @@ impl Vision for Gemma3 {
             sums: loader.matrix(self.tokens * width.max(self.decoder_width))?,
             spare: loader.matrix(self.tokens * width)?,
         };
-        Tower::load(
-            &loader.at("vision_tower"),
-            &self.tower,
-            self.tokens * pooled,
-            pooling,
-        )
+        let patches = self.tokens * patches_per_token;
+        Tower::load(&loader.at("vision_tower"), &self.tower, patches, pooling)
     }
 }
 
-/// Averages each run of `pooled` patches, then normalises and projects.
-struct Pooling {
-    pooled: usize,
+/// Averages each token's patches, which are neighbouring rows, then normalises and projects.
+struct AveragePooling {
+    patches_per_token: usize,
     norm: Norm,
     projection: Weights,
     sums: Matrix,
     spare: Matrix,
 }
 
-impl Connector for Pooling {
+impl Connector for AveragePooling {
     fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
         let backend = tile.backend;
-        let members = |member: usize| {
-            (member as u32..states.rows() as u32)
-                .step_by(self.pooled)
-                .collect::<Vec<_>>()
+        let nth_of_each_token = |patch: usize| -> Vec<u32> {
+            let rows = patch as u32..states.rows() as u32;
+            rows.step_by(self.patches_per_token).collect()
         };
-        backend.gather_rows(states, &members(0), &mut self.sums);
-        for member in 1..self.pooled {
-            backend.gather_rows(states, &members(member), &mut self.spare);
+        backend.gather_rows(states, &nth_of_each_token(0), &mut self.sums);
+        for patch in 1..self.patches_per_token {
+            backend.gather_rows(states, &nth_of_each_token(patch), &mut self.spare);
             backend.add(&self.spare, &mut self.sums);
         }
         backend.norm(&self.sums, &self.norm, &mut self.spare);

@@ -4,7 +4,9 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Registration, Vision};
+use super::common::{aspect_ratio, longer_side};
+use super::family::{Family, Registration, Vision};
+use super::markers::Markers;
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::options::{DO_IMAGE_SPLITTING, LONGEST_EDGE};
 use crate::vision::{
@@ -21,6 +23,7 @@ pub const REGISTRATION: Registration = Registration {
 
 /// The reference never scales a picture beyond this, whatever its settings say.
 const MAX_EDGE: usize = 4096;
+/// The token that stands before and after a picture, and between its tiles.
 pub const WRAPPER: &str = "<fake_token_around_image>";
 
 struct Idefics3 {
@@ -28,6 +31,7 @@ struct Idefics3 {
     tower: TowerConfig,
     projector: ProjectorConfig,
     longest_edge: usize,
+    /// A tile's side, in pixels.
     tile: usize,
     tile_tokens: usize,
     splits: bool,
@@ -42,16 +46,10 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
 
     let pixels = PixelSettings::symmetric(Filter::Lanczos).read(&image)?;
     let defaults = json!({"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32});
-    let mut tower = TowerConfig::siglip(
-        &config.section("vision_config"),
-        defaults,
-        pixels,
-        PositionKind::Buckets,
-    )?;
-    let (merge, tile) = (
-        config.count_or("scale_factor", 2)?,
-        image.section("max_image_size").count("longest_edge")?,
-    );
+    let vision = config.section("vision_config");
+    let mut tower = TowerConfig::siglip(&vision, defaults, pixels, PositionKind::Buckets)?;
+    let merge = config.count_or("scale_factor", 2)?;
+    let tile = image.section("max_image_size").count("longest_edge")?;
     tower.order = PatchOrder::merged(merge);
 
     let patches = tile / tower.patch;
@@ -77,14 +75,11 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         tile,
         tile_tokens,
     };
+    let names = TensorNames::new(&[("model.text_model.", "")]);
     Ok(Family {
         stop_tokens: &["<end_of_utterance>"],
         obeys_tokenizer_class: config.get::<String>("model_type")? != "smolvlm",
-        ..Family::new(
-            decoder,
-            TensorNames::new(&[("model.text_model.", "")]),
-            vision,
-        )
+        ..Family::new(decoder, names, vision)
     })
 }
 
@@ -92,11 +87,39 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
 ///
 /// The reference goes through the aspect ratio in floating point, so the same side can come back one pixel less.
 pub fn with_long_side(size: Size, long: usize, adjust: impl Fn(usize) -> usize) -> Size {
-    let aspect = size.width as f64 / size.height as f64;
+    let aspect = aspect_ratio(size);
     if size.width >= size.height {
         Size::new(long, adjust((long as f64 / aspect) as usize).max(1))
     } else {
         Size::new(adjust((long as f64 * aspect) as usize).max(1), long)
+    }
+}
+
+impl Idefics3 {
+    /// Returns the size to which the processor first scales the picture.
+    fn scaled_size(&self, size: Size, options: &LayoutOptions) -> Size {
+        let asked = options.count(LONGEST_EDGE).unwrap_or(self.longest_edge);
+        // A side limit below one tile would lose detail and save no tokens.
+        let longest_edge = options.limit(asked).max(asked.min(self.tile));
+        let scaled = with_long_side(size, longest_edge, |side| side.next_multiple_of(2));
+        if longest_edge > MAX_EDGE {
+            return with_long_side(scaled, MAX_EDGE, |side| side);
+        }
+        scaled
+    }
+
+    /// Cuts a canvas into tiles, each of which is introduced by its row and column.
+    fn add_grid(&self, layout: &mut Layout, canvas: usize) {
+        let columns = layout.size(canvas).width / self.tile;
+        let tiles = layout.cut_evenly(canvas, Size::square(self.tile));
+        for (row, tiles) in tiles.chunks(columns).enumerate() {
+            for (column, &tile) in tiles.iter().enumerate() {
+                layout.text(format!("{WRAPPER}<row_{}_col_{}>", row + 1, column + 1));
+                layout.slots(tile, 0..self.tile_tokens);
+            }
+            layout.text("\n");
+        }
+        layout.text("\n");
     }
 }
 
@@ -106,42 +129,21 @@ impl Vision for Idefics3 {
     }
 
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
-        let (tile, resize) = (Size::square(self.tile), |to| {
-            Reframe::resize(to, self.tower.pixels.filter)
-        });
-        let asked = options.count(LONGEST_EDGE).unwrap_or(self.longest_edge);
-        let longest_edge = options.limit(asked).max(asked.min(self.tile));
-        let mut scaled = with_long_side(size, longest_edge, |side| side.next_multiple_of(2));
-        if longest_edge > MAX_EDGE {
-            scaled = with_long_side(scaled, MAX_EDGE, |side| side);
-        }
+        let resize = |size| Reframe::resize(size, self.tower.pixels.filter);
+        let tile_size = Size::square(self.tile);
+        let scaled = self.scaled_size(size, options);
         let mut layout = Layout::new(size);
         let mut canvas = layout.step(Layout::ORIGINAL, resize(scaled));
 
         if options.flag(DO_IMAGE_SPLITTING).unwrap_or(self.splits) {
             let whole_tiles = |side: usize| side.max(1).next_multiple_of(self.tile);
-            let grid = with_long_side(
-                scaled,
-                whole_tiles(scaled.width.max(scaled.height)),
-                whole_tiles,
-            );
+            let grid = with_long_side(scaled, whole_tiles(longer_side(scaled)), whole_tiles);
             canvas = layout.step(canvas, resize(grid));
-            if grid != tile {
-                for row in 0..grid.height / self.tile {
-                    for column in 0..grid.width / self.tile {
-                        let part = layout.tile(
-                            canvas,
-                            Reframe::crop(grid, column * self.tile, row * self.tile, tile),
-                        );
-                        layout.text(format!("{WRAPPER}<row_{}_col_{}>", row + 1, column + 1));
-                        layout.slots(part, 0..self.tile_tokens);
-                    }
-                    layout.text("\n");
-                }
-                layout.text("\n");
+            if grid != tile_size {
+                self.add_grid(&mut layout, canvas);
             }
         }
-        let whole = layout.tile(canvas, resize(tile));
+        let whole = layout.tile(canvas, resize(tile_size));
         layout.text(format!("{WRAPPER}<global-img>"));
         layout.slots(whole, 0..self.tile_tokens);
         layout.text(WRAPPER);
@@ -150,11 +152,8 @@ impl Vision for Idefics3 {
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
         let projector = Projector::load(loader, self.projector, self.tile_tokens)?;
-        Tower::load(
-            &loader.at("model.vision_model"),
-            &self.tower,
-            (self.tile / self.tower.patch).pow(2),
-            projector,
-        )
+        let patches = (self.tile / self.tower.patch).pow(2);
+        let tower = loader.at("model.vision_model");
+        Tower::load(&tower, &self.tower, patches, projector)
     }
 }

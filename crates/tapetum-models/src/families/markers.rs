@@ -1,9 +1,11 @@
 //! How a family's pictures stand in a prompt.
 
+use std::fmt;
+
 /// How the decoder reads a picture's slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attachment {
-    /// Like any other tokens.
+    /// The slots are read like any other tokens.
     Causal,
     /// The slots of a picture all see each other, so they are computed in one step.
     TwoWay { most_slots: usize },
@@ -18,11 +20,20 @@ pub(crate) enum Slot {
     Name(&'static str),
 }
 
+impl fmt::Display for Slot {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Id(id) => id.fmt(formatter),
+            Self::Name(name) => name.fmt(formatter),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Markers {
-    /// What a chat template writes for a picture, or for the first. A layout's pieces replace it.
+    /// What a chat template writes for a picture or, if pictures are numbered, for the first. A layout's pieces replace it.
     pub placeholder: String,
-    /// What stands before and after the number, where a placeholder has its picture's, from 1.
+    /// The texts before and after the number, for placeholders that hold their picture's number, from 1.
     pub numbered: Option<[&'static str; 2]>,
     /// Where the template takes only strings, whether pictures keep their places among a message's texts.
     pub keeps_order: bool,
@@ -50,39 +61,51 @@ impl Markers {
 
     /// `index` counts from 0.
     pub fn placeholder_of(&self, index: usize) -> String {
-        self.numbered.map_or_else(
-            || self.placeholder.clone(),
-            |[before, after]| format!("{before}{}{after}", index + 1),
-        )
+        match self.numbered {
+            Some([before, after]) => format!("{before}{}{after}", index + 1),
+            None => self.placeholder.clone(),
+        }
     }
 
-    /// What every placeholder starts with.
+    /// Returns the text that every placeholder starts with.
     pub fn opening(&self) -> &str {
-        self.numbered
-            .map_or(&self.placeholder, |[before, _]| before)
+        match self.numbered {
+            Some([before, _]) => before,
+            None => &self.placeholder,
+        }
     }
 
-    /// If `text` starts with a placeholder, its length and, where it has one, its picture's index.
+    /// If `text` starts with a placeholder, returns its length in bytes and, if it is numbered, its picture's index.
     pub fn read(&self, text: &str) -> Option<(usize, Option<usize>)> {
+        const MAX_DIGITS: usize = 6;
         let rest = text.strip_prefix(self.opening())?;
         let Some([before, after]) = self.numbered else {
             return Some((self.placeholder.len(), None));
         };
-        let (digits, rest) =
-            rest.split_at(rest.bytes().take(6).take_while(u8::is_ascii_digit).count());
-        let index = digits
-            .parse::<usize>()
-            .ok()
-            .filter(|_| rest.starts_with(after))?
-            .wrapping_sub(1);
-        Some((before.len() + digits.len() + after.len(), Some(index)))
+        let digit_count = rest
+            .bytes()
+            .take(MAX_DIGITS)
+            .take_while(u8::is_ascii_digit)
+            .count();
+        let (digits, rest) = rest.split_at(digit_count);
+        if !rest.starts_with(after) {
+            return None;
+        }
+        let number: usize = digits.parse().ok()?;
+        // The number 0 wraps to an index that no picture has.
+        let index = number.wrapping_sub(1);
+        Some((before.len() + digit_count + after.len(), Some(index)))
     }
 
-    /// The texts around the placeholders, and the index that each of those names.
+    /// Returns the texts around the placeholders, and the index that each placeholder names.
     pub fn split<'a>(&self, text: &'a str) -> (Vec<&'a str>, Vec<Option<usize>>) {
-        let (mut texts, mut indices, mut done) = (Vec::new(), Vec::new(), 0);
+        let mut texts = Vec::new();
+        let mut indices = Vec::new();
+        let mut done = 0;
         for (start, _) in text.match_indices(self.opening()) {
-            if let Some((length, index)) = self.read(&text[start..]).filter(|_| start >= done) {
+            if start >= done
+                && let Some((length, index)) = self.read(&text[start..])
+            {
                 texts.push(&text[done..start]);
                 indices.push(index);
                 done = start + length;

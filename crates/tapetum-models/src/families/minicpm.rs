@@ -4,7 +4,9 @@ use anyhow::Result;
 use serde_json::json;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Registration, Vision};
+use super::common::{aspect_ratio, grids_of};
+use super::family::{Family, Registration, Vision};
+use super::markers::Markers;
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::options::ProcessorOption;
 use crate::vision::{PixelSettings, Pooling, PoolingConfig, PositionKind, Tower, TowerConfig};
@@ -24,12 +26,12 @@ struct MiniCpm {
     pooling: PoolingConfig,
     /// A tile has about the pixels of a square with this side.
     side: usize,
-    most_slices: usize,
+    max_slices: usize,
     numbers_pictures: bool,
 }
 
 fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
-    // Other versions have the same model type.
+    // Other versions have the same model type, and those that name no version are 2.0.
     config
         .clone()
         .with_defaults(json!({"version": 2.0}))
@@ -37,18 +39,9 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     config.forbid("scale_emb")?;
     let decoder = DecoderConfig::read(&config.clone().without("model_type"), "qwen2")?;
     let image = checkpoint.image_settings()?;
-    let statistics =
-        json!({"image_mean": image.value("norm_mean"), "image_std": image.value("norm_std")});
-    let pixels = PixelSettings::symmetric(Filter::Bicubic)
-        .read(&Settings::empty("preprocessor_config.json").with_defaults(statistics))?;
-    let mut tower = TowerConfig::siglip(
-        &config.section("vision_config"),
-        json!({}),
-        pixels,
-        PositionKind::SteppedBuckets,
-    )?;
+    let mut tower = read_tower(config, &image)?;
     if config.or("drop_vision_last_layer", true)? {
-        tower.windowed.pop();
+        tower.layers -= 1;
     }
     let queries = config.count_or("query_num", 64)?;
     image.require("patch_size", tower.patch)?;
@@ -75,57 +68,81 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
             has_position_table: false,
         },
         side: image.count_or("scale_resolution", 448)?,
-        most_slices: image.count_or("max_slice_nums", 9)?,
+        max_slices: image.count_or("max_slice_nums", 9)?,
         numbers_pictures: image.or("use_image_id", false)?,
         tower,
     };
+    let names = TensorNames::new(&[("llm.", ""), ("model.", "")]);
     Ok(Family {
         stop_tokens: &["<|im_end|>", "<|endoftext|>"],
-        ..Family::new(
-            decoder,
-            TensorNames::new(&[("llm.", ""), ("model.", "")]),
-            vision,
-        )
+        ..Family::new(decoder, names, vision)
     })
 }
 
 /// The nearest multiple of `unit`, from one up.
-fn snap(length: f64, unit: usize) -> usize {
-    ((length / unit as f64).round_ties_even() as usize).max(1) * unit
+fn read_tower(config: &Settings, image: &Settings) -> Result<TowerConfig> {
+    // The processor has names of its own for these two, and reads none of the usual settings.
+    let statistics = Settings::empty("preprocessor_config.json").with_defaults(json!({
+        "image_mean": image.value("norm_mean"), "image_std": image.value("norm_std"),
+    }));
+    let pixels = PixelSettings::symmetric(Filter::Bicubic).read(&statistics)?;
+    let vision = config.section("vision_config");
+    TowerConfig::siglip(&vision, json!({}), pixels, PositionKind::SteppedBuckets)
+}
+
+/// Returns the nearest whole number of `unit`s in `length`, which is at least 1.
+fn nearest_count(length: f64, unit: usize) -> usize {
+    ((length / unit as f64).round_ties_even() as usize).max(1)
 }
 
 impl MiniCpm {
-    /// Only a picture thousands of times longer than wide has a tile with more, and that is squeezed.
-    fn most_patches(&self) -> usize {
+    /// Only a picture thousands of times longer than wide would have a tile with more, and that tile is squeezed.
+    fn max_patches(&self) -> usize {
         2 * self.side.div_ceil(self.tower.patch).pow(2)
     }
 
-    fn tile_size(&self, width: f64, height: f64) -> Size {
-        let (ratio, patch) = (width / height, self.tower.patch);
+    /// Returns a size in whole patches that has about the shape of `size` and the area of a tile.
+    fn tile_size(&self, size: Size) -> Size {
+        let patch = self.tower.patch;
+        let ratio = aspect_ratio(size);
         let height = (self.side as f64 / ratio.sqrt()).trunc();
-        let (across, down) = (
-            snap((height * ratio).trunc(), patch) / patch,
-            snap(height, patch) / patch,
-        );
-        let longest = (self.most_patches() / across.min(down)).max(1);
+        let width = (height * ratio).trunc();
+        let across = nearest_count(width, patch);
+        let down = nearest_count(height, patch);
+        let longest = (self.max_patches() / across.min(down)).max(1);
         Size::new(across.min(longest) * patch, down.min(longest) * patch)
     }
 
+    /// Returns the columns and rows of slices, or `None` if the overview is all that the picture gets.
     fn grid(&self, size: Size, options: &LayoutOptions) -> Option<Size> {
-        let most = options.limit_tiles(
-            options.count(MAX_SLICE_NUMS).unwrap_or(self.most_slices),
-            self.side,
-        );
-        let ideal = size.pixels().div_ceil(self.side * self.side).min(most);
-        let shape = |size: &Size| (size.width as f64 / size.height as f64).ln();
-        let grids = (ideal.max(3) - 1..=most.min(ideal + 1))
-            .filter(|_| ideal > 1)
-            .flat_map(super::grids_of);
-        grids.min_by(|a, b| {
-            (shape(&size) - shape(a))
-                .abs()
-                .total_cmp(&(shape(&size) - shape(b)).abs())
-        })
+        let asked = options.count(MAX_SLICE_NUMS).unwrap_or(self.max_slices);
+        let max_slices = options.limit_tiles(asked, self.side);
+        let ideal = size
+            .pixels()
+            .div_ceil(self.side * self.side)
+            .min(max_slices);
+        if ideal <= 1 {
+            return None;
+        }
+        let counts = (ideal - 1).max(2)..=(ideal + 1).min(max_slices);
+        let distortion = |grid: &Size| (aspect_ratio(size).ln() - aspect_ratio(*grid).ln()).abs();
+        counts
+            .flat_map(grids_of)
+            .min_by(|a, b| distortion(a).total_cmp(&distortion(b)))
+    }
+
+    fn add_slices(&self, layout: &mut Layout, size: Size, grid: Size) {
+        let cell_width = nearest_count(size.width as f64, grid.width);
+        let cell_height = nearest_count(size.height as f64, grid.height);
+        let slice = self.tile_size(Size::new(cell_width, cell_height));
+        let scaled = Size::new(grid.width * slice.width, grid.height * slice.height);
+        let canvas = layout.step(Layout::ORIGINAL, Reframe::resize(scaled, Filter::Bicubic));
+        for (index, tile) in layout.cut_evenly(canvas, slice).into_iter().enumerate() {
+            let follows_row = index > 0 && index % grid.width == 0;
+            layout.text(if follows_row { "\n<slice>" } else { "<slice>" });
+            layout.slots(tile, 0..self.pooling.queries);
+            layout.text("</slice>");
+        }
     }
 }
 
@@ -135,49 +152,25 @@ impl Vision for MiniCpm {
     }
 
     fn layout(&self, size: Size, index: usize, options: &LayoutOptions) -> Layout {
-        let (mut layout, [width, height]) =
-            (Layout::new(size), [size.width as f64, size.height as f64]);
-        let overview = layout.tile(
-            Layout::ORIGINAL,
-            Reframe::resize(self.tile_size(width, height), Filter::Bicubic),
-        );
-        let number = if self.numbers_pictures {
-            format!("<image_id>{index}</image_id>")
+        let mut layout = Layout::new(size);
+        let resize = Reframe::resize(self.tile_size(size), Filter::Bicubic);
+        let overview = layout.tile(Layout::ORIGINAL, resize);
+        if self.numbers_pictures {
+            layout.text(format!("<image_id>{index}</image_id><image>"));
         } else {
-            String::new()
-        };
-        layout.text(number + "<image>");
+            layout.text("<image>");
+        }
         layout.slots(overview, 0..self.pooling.queries);
         layout.text("</image>");
-        let Some(grid) = self.grid(size, options) else {
-            return layout;
-        };
-        let slice = self.tile_size(
-            (snap(width, grid.width) / grid.width) as f64,
-            (snap(height, grid.height) / grid.height) as f64,
-        );
-        let canvas = layout.step(
-            Layout::ORIGINAL,
-            Reframe::resize(
-                Size::new(grid.width * slice.width, grid.height * slice.height),
-                Filter::Bicubic,
-            ),
-        );
-        for (place, tile) in layout.cut_evenly(canvas, slice).into_iter().enumerate() {
-            layout.text(if place > 0 && place % grid.width == 0 {
-                "\n<slice>"
-            } else {
-                "<slice>"
-            });
-            layout.slots(tile, 0..self.pooling.queries);
-            layout.text("</slice>");
+        if let Some(grid) = self.grid(size, options) {
+            self.add_slices(&mut layout, size, grid);
         }
         layout
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
         let scope = loader.at("resampler");
-        let pooling = Pooling::load(&scope, &scope, self.pooling, self.most_patches())?;
-        Tower::load(&loader.at("vpm"), &self.tower, self.most_patches(), pooling)
+        let pooling = Pooling::load(&scope, &scope, self.pooling, self.max_patches())?;
+        Tower::load(&loader.at("vpm"), &self.tower, self.max_patches(), pooling)
     }
 }

@@ -5,13 +5,21 @@ use serde_json::{Value, json};
 use tapetum_kernels::Heads;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Vision, llava};
+use super::common::longer_side;
+use super::family::{Family, Vision};
+use super::llava_parts::{self, PROJECTOR_NAMES};
+use super::markers::Markers;
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
-use crate::decoder::{Rope, geometric};
 use crate::options::LONGEST_EDGE;
-use crate::vision::{PixelSettings, Projector, ProjectorConfig, Tower, TowerConfig};
+use crate::rope::{Rope, geometric};
+use crate::vision::{PixelSettings, Projector, ProjectorConfig, Tower, TowerConfig, TowerNames};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
+
+const TOWER_NAMES: TowerNames = TowerNames {
+    patch_embedding: "patch_conv",
+    blocks: "transformer.layers",
+};
 
 const MISTRAL_BLOCK: BlockNames = BlockNames {
     attention_norm: "attention_norm",
@@ -31,10 +39,9 @@ struct Pixtral {
 }
 
 fn read_tower(vision: &Settings, pixels: PixelSettings) -> Result<TowerConfig> {
-    let (width, heads) = (
-        vision.count_or("hidden_size", 1024)?,
-        vision.count_or("num_attention_heads", 16)?,
-    );
+    let width = vision.count_or("hidden_size", 1024)?;
+    let head_count = vision.count_or("num_attention_heads", 16)?;
+    let heads = Heads::new(head_count, head_count, width / head_count);
     let qkv = QkvNames::Separate(["attention.q_proj", "attention.k_proj", "attention.v_proj"]);
     let mlp = MlpConfig {
         names: MlpNames::gated(
@@ -51,58 +58,37 @@ fn read_tower(vision: &Settings, pixels: PixelSettings) -> Result<TowerConfig> {
         out: "attention.o_proj",
         ..MISTRAL_BLOCK
     };
-    let block = BlockConfig::new(
-        names,
-        width,
-        Heads::new(heads, heads, width / heads),
-        NormConfig::rms(1e-5),
-        mlp,
-    )?;
-    // Rows take the even frequencies, and columns the odd ones.
-    let frequencies = geometric(
-        Rope::axial_theta(vision, block.heads.size)?,
-        block.heads.size / 2,
-    );
-    let rope = Rope::new([0, 1].into_iter().flat_map(|axis| {
-        frequencies
-            .clone()
-            .skip(axis)
-            .step_by(2)
-            .map(move |frequency| (frequency, axis))
-    }));
-    let (patch, blocks) = (
-        vision.count_or("patch_size", 16)?,
-        (
-            "transformer.layers",
-            vision.count_or("num_hidden_layers", 24)?,
-        ),
-    );
+    let block = BlockConfig::new(names, width, heads, NormConfig::rms(1e-5), mlp)?;
+    // A patch's row takes the even frequencies, and its column the odd ones.
+    let theta = Rope::axial_theta(vision, heads.size)?;
+    let for_rows = geometric(theta, heads.size / 2, 0).step_by(2);
+    let for_columns = geometric(theta, heads.size / 2, 1).skip(1).step_by(2);
+    let patch = vision.count_or("patch_size", 16)?;
+    let layers = vision.count_or("num_hidden_layers", 24)?;
     Ok(TowerConfig {
-        rope: Some(rope),
+        rope: Some(Rope::new(for_rows.chain(for_columns))),
         first_norm: Some("ln_pre"),
-        ..TowerConfig::new(pixels, ("patch_conv", patch), blocks, block)
+        ..TowerConfig::new(TOWER_NAMES, pixels, patch, block, layers)
     })
 }
 
+/// Reads the layout of `transformers`, whose model type is LLaVA's.
 pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
-    let (decoder, image) = (
-        DecoderConfig::read(&config.section("text_config"), "mistral")?.tied_by(config)?,
-        checkpoint.image_settings()?,
-    );
+    let decoder =
+        DecoderConfig::read(&config.section("text_config"), "mistral")?.tied_by(config)?;
+    let image = checkpoint.image_settings()?;
     config.require("vision_feature_select_strategy", "full".to_owned())?;
     let vision = config
         .section("vision_config")
         .with_defaults(json!({"hidden_act": "gelu"}));
-    let mut tower = read_tower(&vision, PixelSettings::clip(Filter::Bicubic).read(&image)?)?;
-    let names = llava::select_layer(config, &mut tower, llava::tensor_names())?;
+    let pixels = PixelSettings::clip(Filter::Bicubic).read(&image)?;
+    let mut tower = read_tower(&vision, pixels)?;
+    let names = llava_parts::select_layer(config, &mut tower, llava_parts::tensor_names())?;
     let vision = Pixtral {
-        markers: Markers::causal(
-            "[IMG]",
-            config.or("image_token_index", config.or("image_token_id", 10)?)?,
-        ),
-        projector: llava::projector(
+        markers: Markers::causal("[IMG]", llava_parts::image_token(config, 10)?),
+        projector: llava_parts::projector(
             config,
-            llava::PROJECTOR_NAMES,
+            PROJECTOR_NAMES,
             tower.block.width,
             decoder.block.width,
         )?,
@@ -117,33 +103,9 @@ pub fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     })
 }
 
-/// From `params.json`, which also describes Mistral's text models.
-pub fn read_params(_: &Checkpoint, params: &Settings) -> Result<Family> {
-    ["moe", "yarn", "quantization", "llama_4_scaling"]
-        .iter()
-        .try_for_each(|key| params.forbid(key))?;
-    let renamed = [
-        ("hidden_size", "dim"),
-        ("intermediate_size", "hidden_dim"),
-        ("num_hidden_layers", "n_layers"),
-        ("num_attention_heads", "n_heads"),
-        ("num_key_value_heads", "n_kv_heads"),
-        ("rms_norm_eps", "norm_eps"),
-    ];
-    let renamed = renamed
-        .into_iter()
-        .map(|(ours, theirs)| Ok((ours, params.get::<Value>(theirs)?)))
-        .collect::<Result<Value>>()?;
-    let text = params
-        .clone()
-        .with_defaults(renamed)
-        .with_defaults(json!({"rope_theta": 1e6, "sliding_window": null}));
-    let mut decoder = DecoderConfig::read(&text, "mistral")?;
-    let respell = |block: &mut BlockConfig| {
-        (block.names, block.mlp.names, block.adjacent_rotary_pairs) =
-            (MISTRAL_BLOCK, MlpNames::META, true)
-    };
-    respell(&mut decoder.block);
+/// Reads Mistral's own layout from `params.json`, which also describes its text models.
+pub fn read_params(params: &Settings) -> Result<Family> {
+    let decoder = read_params_decoder(params)?;
     let names = TensorNames {
         stem: "consolidated",
         ..TensorNames::new(&DecoderConfig::META_PREFIXES)
@@ -157,22 +119,54 @@ pub fn read_params(_: &Checkpoint, params: &Settings) -> Result<Family> {
         .with_defaults(json!({"hidden_act": "silu"}));
     vision.require("spatial_merge_size", 1)?;
     let mut tower = read_tower(&vision, PixelSettings::clip(Filter::Bicubic))?;
-    respell(&mut tower.block);
+    use_mistral_layout(&mut tower.block);
     let adapter = MlpNames::plain(
         "vision_language_adapter.w_in",
         "vision_language_adapter.w_out",
     );
-    let biases = Settings::empty("params.json")
+    let as_llava = Settings::empty("params.json")
         .with_defaults(json!({"multimodal_projector_bias": vision.or("adapter_bias", true)?}));
+    let image_size = vision.count_or("image_size", 1024)?;
     let vision = Pixtral {
         markers: Markers::causal("[IMG]", vision.or("image_token_id", 10)?),
-        projector: llava::projector(&biases, adapter, tower.block.width, decoder.block.width)?,
-        longest_edge: vision.count_or("max_image_size", vision.count_or("image_size", 1024)?)?,
+        projector: llava_parts::projector(
+            &as_llava,
+            adapter,
+            tower.block.width,
+            decoder.block.width,
+        )?,
+        longest_edge: vision.count_or("max_image_size", image_size)?,
         tower,
         tower_name: "vision_encoder",
         mistral_pixels: true,
     };
     Ok(Family::new(decoder, names, vision))
+}
+
+fn read_params_decoder(params: &Settings) -> Result<DecoderConfig> {
+    for key in ["moe", "yarn", "quantization", "llama_4_scaling"] {
+        params.forbid(key)?;
+    }
+    let as_transformers = json!({
+        "hidden_size": params.get::<Value>("dim")?,
+        "intermediate_size": params.get::<Value>("hidden_dim")?,
+        "num_hidden_layers": params.get::<Value>("n_layers")?,
+        "num_attention_heads": params.get::<Value>("n_heads")?,
+        "num_key_value_heads": params.get::<Value>("n_kv_heads")?,
+        "rms_norm_eps": params.get::<Value>("norm_eps")?,
+        "rope_theta": 1e6,
+        "sliding_window": null,
+    });
+    let text = params.clone().with_defaults(as_transformers);
+    let mut decoder = DecoderConfig::read(&text, "mistral")?;
+    use_mistral_layout(&mut decoder.block);
+    Ok(decoder)
+}
+
+fn use_mistral_layout(block: &mut BlockConfig) {
+    block.names = MISTRAL_BLOCK;
+    block.mlp.names = MlpNames::META;
+    block.adjacent_rotary_pairs = true;
 }
 
 impl Vision for Pixtral {
@@ -181,36 +175,33 @@ impl Vision for Pixtral {
     }
 
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
-        let (patch, longest_edge) = (
-            self.tower.patch,
-            options.limit(options.count(LONGEST_EDGE).unwrap_or(self.longest_edge)),
-        );
-        let excess = (size.width.max(size.height) as f64 / longest_edge as f64).max(1.0);
-        let round = if self.mistral_pixels {
-            f64::round_ties_even
-        } else {
-            f64::floor
-        };
-        let [columns, rows] = [size.width, size.height].map(|side| {
-            (round(side as f64 / excess) as usize)
-                .div_ceil(patch)
-                .max(1)
-        });
-        let (mut layout, scaled) = (Layout::new(size), Size::new(columns * patch, rows * patch));
-        let tile = match self.mistral_pixels {
-            true => layout.unrounded_tile(Layout::ORIGINAL, scaled),
-            false => layout.tile(
-                Layout::ORIGINAL,
-                Reframe::resize(scaled, self.tower.pixels.filter),
-            ),
-        };
-        for row in 1..=rows {
-            layout.slots(tile, (row - 1) * columns..row * columns);
-            layout.text(if row < rows {
-                "[IMG_BREAK]"
+        let patch = self.tower.patch;
+        let asked = options.count(LONGEST_EDGE).unwrap_or(self.longest_edge);
+        let shrink = (longer_side(size) as f64 / options.limit(asked) as f64).max(1.0);
+        let patches_along = |side: usize| {
+            let scaled = side as f64 / shrink;
+            let pixels = if self.mistral_pixels {
+                scaled.round_ties_even()
             } else {
-                "[IMG_END]"
-            });
+                scaled.floor()
+            };
+            (pixels as usize).div_ceil(patch).max(1)
+        };
+        let columns = patches_along(size.width);
+        let rows = patches_along(size.height);
+        let scaled = Size::new(columns * patch, rows * patch);
+
+        let mut layout = Layout::new(size);
+        let tile = if self.mistral_pixels {
+            layout.unrounded_tile(Layout::ORIGINAL, scaled)
+        } else {
+            let resize = Reframe::resize(scaled, self.tower.pixels.filter);
+            layout.tile(Layout::ORIGINAL, resize)
+        };
+        for row in 0..rows {
+            layout.slots(tile, row * columns..(row + 1) * columns);
+            let is_last = row + 1 == rows;
+            layout.text(if is_last { "[IMG_END]" } else { "[IMG_BREAK]" });
         }
         layout
     }
@@ -221,11 +212,7 @@ impl Vision for Pixtral {
 
     fn load(&self, loader: &Loader<'_>, context: usize) -> Result<Box<dyn Encoder>> {
         let patches = (self.max_tile_pixels() / self.tower.patch.pow(2)).min(context);
-        Tower::load(
-            &loader.at(self.tower_name),
-            &self.tower,
-            patches,
-            Projector::load(loader, self.projector, patches)?,
-        )
+        let projector = Projector::load(loader, self.projector, patches)?;
+        Tower::load(&loader.at(self.tower_name), &self.tower, patches, projector)
     }
 }

@@ -5,14 +5,16 @@ use serde_json::json;
 use tapetum_kernels::{Activation, Heads, Matrix};
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Registration, Vision};
+use super::family::{Family, Registration, Vision};
+use super::markers::Markers;
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
-use crate::decoder::{Rope, geometric};
 use crate::options::{LONGEST_EDGE, MAX_PIXELS, MIN_PIXELS, SHORTEST_EDGE};
+use crate::rope::{Rope, geometric};
 use crate::vision::{
-    Connector, PatchOrder, PixelSettings, PositionKind, Projection, ProjectorConfig,
-    ProjectorLayers, ProjectorSpace, TileContext, Tower, TowerConfig,
+    Connector, PatchOrder, PixelSettings, PositionConfig, PositionKind, Projection,
+    ProjectorConfig, ProjectorLayers, ProjectorNorm, ProjectorSpace, TileContext, Tower,
+    TowerConfig, TowerNames,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
@@ -24,6 +26,18 @@ pub const REGISTRATION: Registration = Registration {
 
 /// The published checkpoints' most tokens a picture. There is always room for this, whatever a fine-tune has set.
 const PUBLISHED_MAX_TOKENS: usize = 16_384;
+
+const TOWER_NAMES: TowerNames = TowerNames {
+    patch_embedding: "patch_embed.proj",
+    blocks: "blocks",
+};
+
+const BLOCK_NAMES: BlockNames = BlockNames {
+    attention_norm: "norm1",
+    qkv: QkvNames::Fused("attn.qkv"),
+    out: "attn.proj",
+    mlp_norm: "norm2",
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Version {
@@ -37,7 +51,7 @@ struct Qwen2Vl {
     tower: TowerConfig,
     merger: ProjectorConfig,
     /// The tower's layers whose states are also added to the decoder's first layers.
-    deep_layers: Vec<usize>,
+    deepstack_layers: Vec<usize>,
     min_pixels: usize,
     max_pixels: usize,
 }
@@ -48,216 +62,263 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         "qwen2_5_vl" => Version::TwoAndAHalf,
         _ => Version::Three,
     };
-    let (decoder, image) = (
-        read_decoder(config, version)?.tied_by(config)?,
-        checkpoint.image_settings()?,
-    );
+    let decoder = read_decoder(config, version)?.tied_by(config)?;
+    let image = checkpoint.image_settings()?;
+    let pixels = PixelSettings::clip(Filter::Bicubic).read(&image)?;
     let vision = config.section("vision_config");
-    let tower = read_tower(
-        &vision,
-        version,
-        PixelSettings::clip(Filter::Bicubic).read(&image)?,
-    )?;
+    let tower = read_tower(&vision, version, pixels)?;
     image.require("patch_size", tower.patch)?;
     image.require("merge_size", tower.order.merge)?;
 
-    let inputs = tower.block.width * tower.order.merge.pow(2);
-    let (norm, names) = match version {
-        Version::Three => ("norm", MlpNames::plain("linear_fc1", "linear_fc2")),
-        _ => ("ln_q", MlpNames::plain("mlp.0", "mlp.2")),
-    };
-    let merger = ProjectorConfig {
-        norm: Some((norm, tower.block.width, tower.block.norm)),
-        inputs,
-        projection: Projection::Mlp(MlpConfig {
-            names,
-            width: inputs,
-            activation: Activation::Gelu,
-            bias: true,
-        }),
-        outputs: decoder.block.width,
-    };
-    let size = image.section("size");
-    let pixels = |name, edge, default| {
-        image.count_or(name, size.count_or(edge, size.count_or(name, default)?)?)
+    let slot = config.or("image_token_id", 151_655)?;
+    let deepstack_layers = match version {
+        Version::Three => vision.or("deepstack_visual_indexes", vec![8, 16, 24])?,
+        Version::Two | Version::TwoAndAHalf => Vec::new(),
     };
     let vision = Qwen2Vl {
-        markers: Markers::causal(
-            "<|vision_start|><|image_pad|><|vision_end|>",
-            config.or("image_token_id", 151_655)?,
-        ),
-        deep_layers: if version == Version::Three {
-            vision.or("deepstack_visual_indexes", vec![8, 16, 24])?
-        } else {
-            Vec::new()
-        },
-        min_pixels: pixels("min_pixels", "shortest_edge", 56 * 56)?,
-        max_pixels: pixels("max_pixels", "longest_edge", 28 * 28 * 1280)?,
+        markers: Markers::causal("<|vision_start|><|image_pad|><|vision_end|>", slot),
+        merger: merger(&tower, version, decoder.block.width),
+        deepstack_layers,
+        min_pixels: read_area(&image, "min_pixels", "shortest_edge", 56 * 56)?,
+        max_pixels: read_area(&image, "max_pixels", "longest_edge", 28 * 28 * 1280)?,
         tower,
-        merger,
     };
+    let names = TensorNames::new(&[("model.", ""), ("language_model.", "")]);
     Ok(Family {
         stop_tokens: &["<|im_end|>", "<|endoftext|>"],
         calls_in_tags: true,
-        ..Family::new(
-            decoder,
-            TensorNames::new(&[("model.", ""), ("language_model.", "")]),
-            vision,
-        )
+        ..Family::new(decoder, names, vision)
     })
 }
 
-/// Positions have three axes whatever the rope type says: a re-saved checkpoint calls it `default`.
+/// Reads a bound on the area from `key`, `size.<edge_key>` or `size.<key>`, whichever is set first. Despite their names,
+/// this processor's edges are areas.
+fn read_area(image: &Settings, key: &str, edge_key: &str, default: usize) -> Result<usize> {
+    let size = image.section("size");
+    let nested = size.count_or(key, default)?;
+    let edge = size.count_or(edge_key, nested)?;
+    image.count_or(key, edge)
+}
+
+fn merger(tower: &TowerConfig, version: Version, outputs: usize) -> ProjectorConfig {
+    let inputs = tower.block.width * tower.order.merge.pow(2);
+    let (norm_name, names) = match version {
+        Version::Two | Version::TwoAndAHalf => ("ln_q", MlpNames::plain("mlp.0", "mlp.2")),
+        Version::Three => ("norm", MlpNames::plain("linear_fc1", "linear_fc2")),
+    };
+    let norm = ProjectorNorm {
+        name: norm_name,
+        width: tower.block.width,
+        config: tower.block.norm,
+    };
+    let mlp = MlpConfig {
+        names,
+        width: inputs,
+        activation: Activation::Gelu,
+        bias: true,
+    };
+    ProjectorConfig {
+        norm: Some(norm),
+        inputs,
+        projection: Projection::Mlp(mlp),
+        outputs,
+    }
+}
+
 fn read_decoder(config: &Settings, version: Version) -> Result<DecoderConfig> {
     let text = if config.has("text_config") {
         config.section("text_config")
     } else {
         config.clone()
     };
-    let (mut decoder, sections) = if version == Version::Three {
+    let mut decoder = if version == Version::Three {
         let defaults = json!({
-            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 128000,
-            "rope_theta": 5e5,
+            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+            "max_position_embeddings": 128000, "rope_theta": 5e5,
         });
-        (DecoderConfig::qwen3(&text, defaults)?, [24, 20, 20])
+        DecoderConfig::qwen3(&text, defaults)?
     } else {
         let defaults = json!({
             "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80,
             "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 32768, "rms_norm_eps": 1e-5,
             "max_window_layers": 80, "rope_theta": 1e6,
         });
-        (DecoderConfig::qwen2(&text, defaults)?, [16, 24, 24])
+        DecoderConfig::qwen2(&text, defaults)?
     };
-    let parameters = Rope::parameters(&text);
-    let sections: [usize; 3] = parameters.or("mrope_section", sections)?;
+    // Positions have three axes whatever the rope type says: a re-saved checkpoint calls it `default`.
     let pairs = decoder.block.heads.size / 2;
-    let adds_up = version == Version::Three || sections.iter().sum::<usize>() == pairs;
-    ensure!(
-        adds_up,
-        "{} must add up to {pairs}, half of the head size",
-        parameters.name("mrope_section")
-    );
-    for (index, (_, axis)) in decoder
-        .attention_kinds
-        .iter_mut()
-        .flat_map(|kind| kind.rope.frequencies.iter_mut().enumerate())
-    {
-        *axis = match version {
-            Version::Three if index / 3 < sections[index % 3] => index % 3,
-            Version::Three => 0,
-            _ => {
-                usize::from(index >= sections[0]) + usize::from(index >= sections[0] + sections[1])
-            }
-        };
+    let axes = read_mrope_axes(&Rope::parameters(&text), version, pairs)?;
+    for kind in &mut decoder.attention_kinds {
+        for (frequency, &axis) in kind.rope.frequencies.iter_mut().zip(&axes) {
+            frequency.axis = axis;
+        }
     }
     Ok(decoder)
 }
 
+/// Returns the axis of each rotary pair: 0 for time, 1 for height and 2 for width.
+fn read_mrope_axes(parameters: &Settings, version: Version, pairs: usize) -> Result<Vec<u32>> {
+    const KEY: &str = "mrope_section";
+    if version == Version::Three {
+        // The axes take turns, and time takes the turns of an axis that has had its share.
+        let shares: [usize; 3] = parameters.or(KEY, [24, 20, 20])?;
+        let axis_of = |pair: usize| {
+            let axis = pair % 3;
+            if pair / 3 < shares[axis] {
+                axis as u32
+            } else {
+                0
+            }
+        };
+        return Ok((0..pairs).map(axis_of).collect());
+    }
+    let [time, height, width]: [usize; 3] = parameters.or(KEY, [16, 24, 24])?;
+    ensure!(
+        time + height + width == pairs,
+        "{} must add up to {pairs}, half of the head size",
+        parameters.name(KEY)
+    );
+    Ok([vec![0; time], vec![1; height], vec![2; width]].concat())
+}
+
 fn read_tower(vision: &Settings, version: Version, pixels: PixelSettings) -> Result<TowerConfig> {
     let defaults = match version {
-        Version::Two => json!({"embed_dim": 1280, "hidden_act": "quick_gelu"}),
-        Version::TwoAndAHalf => {
-            json!({"hidden_size": 3584, "intermediate_size": 3420, "hidden_act": "silu"})
+        Version::Two => {
+            json!({"embed_dim": 1280, "hidden_act": "quick_gelu", "depth": 32, "patch_size": 14})
         }
-        Version::Three => {
-            json!({"hidden_size": 1152, "intermediate_size": 4304, "hidden_act": "gelu_pytorch_tanh", "depth": 27, "patch_size": 16})
-        }
+        Version::TwoAndAHalf => json!({
+            "hidden_size": 3584, "intermediate_size": 3420, "hidden_act": "silu", "depth": 32, "patch_size": 14,
+        }),
+        Version::Three => json!({
+            "hidden_size": 1152, "intermediate_size": 4304, "hidden_act": "gelu_pytorch_tanh", "depth": 27,
+            "patch_size": 16,
+        }),
     };
-    let vision = vision
-        .clone()
-        .with_defaults(defaults)
-        .with_defaults(json!({"depth": 32, "patch_size": 14}));
-    let width = vision.count(if version == Version::Two {
-        "embed_dim"
-    } else {
-        "hidden_size"
-    })?;
-    let (names, mlp_width, norm) = match version {
-        Version::Two => (
-            MlpNames::plain("mlp.fc1", "mlp.fc2"),
-            (width as f64 * vision.or("mlp_ratio", 4.0)?) as usize,
-            NormConfig::layer(1e-6),
-        ),
-        Version::TwoAndAHalf => (
-            MlpNames::LLAMA,
-            vision.count("intermediate_size")?,
-            NormConfig::rms(1e-6),
-        ),
-        Version::Three => (
-            MlpNames::plain("mlp.linear_fc1", "mlp.linear_fc2"),
-            vision.count("intermediate_size")?,
-            NormConfig::layer(1e-6),
-        ),
-    };
-    let mlp = MlpConfig {
-        names,
-        width: mlp_width,
-        activation: vision.activation("hidden_act")?,
-        bias: true,
-    };
-    let names = BlockNames {
-        attention_norm: "norm1",
-        qkv: QkvNames::Fused("attn.qkv"),
-        out: "attn.proj",
-        mlp_norm: "norm2",
-    };
-    let heads = vision.count_or("num_heads", 16)?;
-    let block = BlockConfig::new(
-        names,
-        width,
-        Heads::new(heads, heads, width / heads),
-        norm,
-        mlp,
-    )?
-    .with_attention_bias(true);
-
-    let (patch, merge) = (
-        vision.count("patch_size")?,
-        vision.count_or("spatial_merge_size", 2)?,
-    );
-    let frequencies = geometric(
-        Rope::axial_theta(&vision, block.heads.size)?,
-        block.heads.size / 4,
-    );
+    let vision = vision.clone().with_defaults(defaults);
+    let block = read_block(&vision, version)?;
+    let patch = vision.count("patch_size")?;
+    let merge = vision.count_or("spatial_merge_size", 2)?;
+    let layers = vision.count("depth")?;
+    // A patch's row and its column each take half of the pairs, with the same frequencies.
+    let theta = Rope::axial_theta(&vision, block.heads.size)?;
+    let for_axis = |axis| geometric(theta, block.heads.size / 4, axis);
     let mut tower = TowerConfig {
         frames: Some(vision.count_or("temporal_patch_size", 2)?),
         order: PatchOrder::merged(merge),
-        rope: Some(Rope::new([0, 1].into_iter().flat_map(|axis| {
-            frequencies.clone().map(move |frequency| (frequency, axis))
-        }))),
-        ..TowerConfig::new(
-            pixels,
-            ("patch_embed.proj", patch),
-            ("blocks", vision.count("depth")?),
-            block,
-        )
+        rope: Some(Rope::new(for_axis(0).chain(for_axis(1)))),
+        ..TowerConfig::new(TOWER_NAMES, pixels, patch, block, layers)
     };
     if version == Version::TwoAndAHalf {
-        let whole: Vec<usize> = vision.or("fullatt_block_indexes", vec![7, 15, 23, 31])?;
-        tower.order.window = Some((vision.count_or("window_size", 112)? / merge / patch).max(1));
-        tower.windowed = (0..tower.windowed.len())
-            .map(|layer| !whole.contains(&layer))
+        let full_layers: Vec<usize> = vision.or("fullatt_block_indexes", vec![7, 15, 23, 31])?;
+        let window_pixels = vision.count_or("window_size", 112)?;
+        tower.order.window = Some((window_pixels / merge / patch).max(1));
+        tower.windowed_layers = (0..layers)
+            .filter(|layer| !full_layers.contains(layer))
             .collect();
     }
     if version == Version::Three {
         tower.patch_bias = true;
-        tower.positions = Some((
-            "pos_embed.weight",
-            vision.count_or("num_position_embeddings", 2304)?.isqrt(),
-            PositionKind::Bilinear,
-        ));
+        tower.positions = Some(PositionConfig {
+            name: "pos_embed.weight",
+            side: vision.count_or("num_position_embeddings", 2304)?.isqrt(),
+            kind: PositionKind::Bilinear,
+        });
     }
     Ok(tower)
 }
 
+fn read_block(vision: &Settings, version: Version) -> Result<BlockConfig> {
+    let width = match version {
+        Version::Two => vision.count("embed_dim")?,
+        Version::TwoAndAHalf | Version::Three => vision.count("hidden_size")?,
+    };
+    let mlp = MlpConfig {
+        names: match version {
+            Version::Two => MlpNames::plain("mlp.fc1", "mlp.fc2"),
+            Version::TwoAndAHalf => MlpNames::LLAMA,
+            Version::Three => MlpNames::plain("mlp.linear_fc1", "mlp.linear_fc2"),
+        },
+        width: match version {
+            Version::Two => (width as f64 * vision.or("mlp_ratio", 4.0)?) as usize,
+            Version::TwoAndAHalf | Version::Three => vision.count("intermediate_size")?,
+        },
+        activation: vision.activation("hidden_act")?,
+        bias: true,
+    };
+    let norm = match version {
+        Version::TwoAndAHalf => NormConfig::rms(1e-6),
+        Version::Two | Version::Three => NormConfig::layer(1e-6),
+    };
+    let head_count = vision.count_or("num_heads", 16)?;
+    let heads = Heads::new(head_count, head_count, width / head_count);
+    let block = BlockConfig::new(BLOCK_NAMES, width, heads, norm, mlp)?;
+    Ok(block.with_attention_bias(true))
+}
+
 impl Qwen2Vl {
-    /// The pixels along the side of one token.
+    /// Returns the pixels along the side of one token.
     fn token_side(&self) -> usize {
         self.tower.patch * self.tower.order.merge
     }
 
     fn max_tokens(&self) -> usize {
         (self.max_pixels / self.token_side().pow(2)).max(PUBLISHED_MAX_TOKENS)
+    }
+
+    /// Returns the columns and rows of tokens, as the reference's `smart_resize` chooses them. That refuses sides in a
+    /// ratio over 200, but its arithmetic serves those just as well.
+    fn token_grid(&self, size: Size, options: &LayoutOptions) -> Size {
+        let width = size.width as f64;
+        let height = size.height as f64;
+        let area = width * height;
+        let area_limit = match options.side_limit {
+            Some(side) => area * (side as f64 / width.max(height)).powi(2),
+            None => f64::MAX,
+        };
+        let max_pixels = options.count(MAX_PIXELS).or(options.count(LONGEST_EDGE));
+        let min_pixels = options.count(MIN_PIXELS).or(options.count(SHORTEST_EDGE));
+        let max_area = area_limit.min(max_pixels.unwrap_or(self.max_pixels) as f64);
+        let min_area = area_limit.min(min_pixels.unwrap_or(self.min_pixels) as f64);
+
+        let unit = self.token_side() as f64;
+        let nearest = |side: f64| (side / unit).round_ties_even();
+        let nearest_area = nearest(width) * nearest(height) * unit * unit;
+        let tokens_along = |side: f64| {
+            let tokens = if nearest_area > max_area {
+                (side / (area / max_area).sqrt() / unit).floor()
+            } else if nearest_area < min_area {
+                (side * (min_area / area).sqrt() / unit).ceil()
+            } else {
+                nearest(side)
+            };
+            (tokens as usize).max(1)
+        };
+        Size::new(tokens_along(width), tokens_along(height))
+    }
+
+    fn load_mergers(&self, loader: &Loader<'_>, max_tokens: usize) -> Result<Mergers> {
+        let last = ProjectorLayers::load(&loader.at("merger"), self.merger)?;
+        // These normalise a whole token, where the last merger normalises each of its patches.
+        let norm = ProjectorNorm {
+            name: "norm",
+            width: self.merger.inputs,
+            config: self.tower.block.norm,
+        };
+        let config = ProjectorConfig {
+            norm: Some(norm),
+            ..self.merger
+        };
+        let mut deepstack = Vec::new();
+        for (index, &layer) in self.deepstack_layers.iter().enumerate() {
+            let scope = loader.at("deepstack_merger_list").at(index);
+            deepstack.push((layer, ProjectorLayers::load(&scope, config)?));
+        }
+        let space = ProjectorSpace::reserve(loader, self.merger, max_tokens)?;
+        Ok(Mergers {
+            last,
+            deepstack,
+            space,
+        })
     }
 }
 
@@ -266,50 +327,18 @@ impl Vision for Qwen2Vl {
         &self.markers
     }
 
-    /// The reference refuses sides in a ratio over 200. Its own arithmetic serves those just as well.
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
-        let (sides, unit) = (
-            [size.width as f64, size.height as f64],
-            self.token_side() as f64,
-        );
-        let area = sides[0] * sides[1];
-        let limit = options.side_limit.map_or(f64::MAX, |side| {
-            area * (side as f64 / sides[0].max(sides[1])).powi(2)
-        });
-        let most = limit.min(
-            options
-                .count(MAX_PIXELS)
-                .or(options.count(LONGEST_EDGE))
-                .unwrap_or(self.max_pixels) as f64,
-        );
-        let least = limit.min(
-            options
-                .count(MIN_PIXELS)
-                .or(options.count(SHORTEST_EDGE))
-                .unwrap_or(self.min_pixels) as f64,
-        );
+        let grid = self.token_grid(size, options);
+        let side = self.token_side();
+        let scaled = Size::new(grid.width * side, grid.height * side);
+        let resize = Reframe::resize(scaled, self.tower.pixels.filter);
 
-        let nearest = sides.map(|side| (side / unit).round_ties_even());
-        let tokens = match nearest[0] * nearest[1] * unit * unit {
-            pixels if pixels > most => {
-                sides.map(|side| (side / (area / most).sqrt() / unit).floor())
-            }
-            pixels if pixels < least => {
-                sides.map(|side| (side * (least / area).sqrt() / unit).ceil())
-            }
-            _ => nearest,
-        };
-        let [columns, rows] = tokens.map(|count| (count as usize).max(1));
         let mut layout = Layout::new(size);
-        let scaled = Size::new(columns * self.token_side(), rows * self.token_side());
-        let tile = layout.tile(
-            Layout::ORIGINAL,
-            Reframe::resize(scaled, self.tower.pixels.filter),
-        );
+        let tile = layout.tile(Layout::ORIGINAL, resize);
         layout.text("<|vision_start|>");
-        layout.slots(tile, 0..columns * rows);
+        layout.slots(tile, 0..grid.width * grid.height);
         layout.text("<|vision_end|>");
-        layout.position_grid = Some(Size::new(columns, rows));
+        layout.position_grid = Some(grid);
         layout
     }
 
@@ -318,40 +347,18 @@ impl Vision for Qwen2Vl {
     }
 
     fn load(&self, loader: &Loader<'_>, context: usize) -> Result<Box<dyn Encoder>> {
-        let (loader, tokens) = (loader.at("visual"), self.max_tokens().min(context));
-        // These normalise a whole token, where the last merger normalises each of its patches.
-        let deep_config = ProjectorConfig {
-            norm: Some(("norm", self.merger.inputs, self.tower.block.norm)),
-            ..self.merger
-        };
-        let deep = |(index, &layer)| {
-            Ok((
-                layer,
-                ProjectorLayers::load(&loader.at("deepstack_merger_list").at(index), deep_config)?,
-            ))
-        };
-        let mergers = Mergers {
-            last: ProjectorLayers::load(&loader.at("merger"), self.merger)?,
-            deep: self
-                .deep_layers
-                .iter()
-                .enumerate()
-                .map(deep)
-                .collect::<Result<_>>()?,
-            space: ProjectorSpace::reserve(&loader, self.merger, tokens)?,
-        };
-        Tower::load(
-            &loader,
-            &self.tower,
-            tokens * self.tower.order.merge.pow(2),
-            mergers,
-        )
+        let loader = loader.at("visual");
+        let tokens = self.max_tokens().min(context);
+        let patches = tokens * self.tower.order.merge.pow(2);
+        let mergers = self.load_mergers(&loader, tokens)?;
+        Tower::load(&loader, &self.tower, patches, mergers)
     }
 }
 
 struct Mergers {
     last: ProjectorLayers,
-    deep: Vec<(usize, ProjectorLayers)>,
+    /// Each of these mergers reads the states after the tower's layer of that index.
+    deepstack: Vec<(usize, ProjectorLayers)>,
     space: ProjectorSpace,
 }
 
@@ -361,7 +368,7 @@ impl Connector for Mergers {
     }
 
     fn reads_layer(&self, layer: usize) -> bool {
-        self.deep.iter().any(|(tapped, _)| *tapped == layer)
+        self.deepstack.iter().any(|(index, _)| *index == layer)
     }
 
     fn connect_layer(
@@ -370,7 +377,7 @@ impl Connector for Mergers {
         layer: usize,
         states: &mut Matrix,
     ) -> Features {
-        let Some((_, merger)) = self.deep.iter().find(|(tapped, _)| *tapped == layer) else {
+        let Some((_, merger)) = self.deepstack.iter().find(|(index, _)| *index == layer) else {
             return Features::default();
         };
         tile.keep(merger.apply(tile.backend, states, &mut self.space))

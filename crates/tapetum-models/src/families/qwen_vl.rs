@@ -5,11 +5,15 @@ use serde_json::json;
 use tapetum_kernels::{Activation, Heads};
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Registration, Vision};
+use super::family::{Family, Registration, Vision};
+use super::markers::Markers;
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
-use crate::decoder::geometric;
-use crate::vision::{PixelSettings, Pooling, PoolingConfig, PositionKind, Tower, TowerConfig};
+use crate::rope::{LongFrequencies, geometric};
+use crate::vision::{
+    PixelSettings, Pooling, PoolingConfig, PositionConfig, PositionKind, Tower, TowerConfig,
+    TowerNames,
+};
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions};
 
 pub const REGISTRATION: Registration = Registration {
@@ -26,8 +30,17 @@ const TEMPLATE: &str = "{% set count = namespace(pictures=0) %}\
     {% else %}{{ part.text }}{% endif %}{% endfor %}{{ '<|im_end|>\n' }}{% endfor %}\
     {% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}";
 
-/// Of the tower's position table, whatever the picture's size.
-const TABLE_SIDE: usize = 16;
+/// The tower's position table has the same size whatever the picture's.
+const POSITIONS: PositionConfig = PositionConfig {
+    name: "positional_embedding",
+    side: 16,
+    kind: PositionKind::Bicubic,
+};
+
+const TOWER_NAMES: TowerNames = TowerNames {
+    patch_embedding: "conv1",
+    blocks: "transformer.resblocks",
+};
 
 struct QwenVl {
     markers: Markers,
@@ -45,53 +58,23 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     checkpoint
         .settings("generation_config.json")?
         .require("chat_format", "chatml".to_owned())?;
-    let (decoder, visual) = (
-        read_decoder(config)?,
-        config
-            .section("visual")
-            .with_defaults(json!({"output_dim": 512})),
-    );
+    let decoder = read_decoder(config)?;
+    let visual = config
+        .section("visual")
+        .with_defaults(json!({"output_dim": 512}));
     visual.require("output_dim", decoder.block.width)?;
-    let (width, heads) = (visual.count("width")?, visual.count("heads")?);
-    let names = BlockNames {
-        attention_norm: "ln_1",
-        qkv: QkvNames::Grouped("attn.in_proj"),
-        out: "attn.out_proj",
-        mlp_norm: "ln_2",
-    };
-    let mlp = MlpConfig {
-        names: MlpNames::plain("mlp.c_fc", "mlp.c_proj"),
-        width: (width as f64 * visual.get::<f64>("mlp_ratio")?) as usize,
-        activation: Activation::Gelu,
-        bias: true,
-    };
-    let block = BlockConfig::new(
-        names,
-        width,
-        Heads::new(heads, heads, width / heads),
-        NormConfig::layer(1e-6),
-        mlp,
-    )?
-    .with_attention_bias(true);
-    let (patch, blocks) = (
-        ("conv1", visual.count("patch_size")?),
-        ("transformer.resblocks", visual.count("layers")?),
-    );
+    let tower = read_tower(&visual)?;
     let vision = QwenVl {
         markers: Markers::named("<img></img>", "<imgpad>"),
-        tower: TowerConfig {
-            positions: Some(("positional_embedding", TABLE_SIDE, PositionKind::Bicubic)),
-            first_norm: Some("ln_pre"),
-            ..TowerConfig::new(PixelSettings::clip(Filter::Bicubic), patch, blocks, block)
-        },
         pooling: PoolingConfig {
             queries: visual.count_or("n_queries", 256)?,
-            inputs: width,
+            inputs: tower.block.width,
             width: decoder.block.width,
             head_size: visual.count_or("resampler_head_size", 128)?,
             has_position_table: true,
         },
         side: visual.count("image_size")?,
+        tower,
     };
     let names = TensorNames::new(&[
         ("transformer.", ""),
@@ -106,44 +89,91 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     })
 }
 
+fn read_tower(visual: &Settings) -> Result<TowerConfig> {
+    let width = visual.count("width")?;
+    let head_count = visual.count("heads")?;
+    let heads = Heads::new(head_count, head_count, width / head_count);
+    let names = BlockNames {
+        attention_norm: "ln_1",
+        qkv: QkvNames::Grouped("attn.in_proj"),
+        out: "attn.out_proj",
+        mlp_norm: "ln_2",
+    };
+    let mlp = MlpConfig {
+        names: MlpNames::plain("mlp.c_fc", "mlp.c_proj"),
+        width: (width as f64 * visual.get::<f64>("mlp_ratio")?) as usize,
+        activation: Activation::Gelu,
+        bias: true,
+    };
+    let norm = NormConfig::layer(1e-6);
+    let block = BlockConfig::new(names, width, heads, norm, mlp)?.with_attention_bias(true);
+    let pixels = PixelSettings::clip(Filter::Bicubic);
+    let patch = visual.count("patch_size")?;
+    let layers = visual.count("layers")?;
+    Ok(TowerConfig {
+        positions: Some(POSITIONS),
+        first_norm: Some("ln_pre"),
+        ..TowerConfig::new(TOWER_NAMES, pixels, patch, block, layers)
+    })
+}
+
 fn read_decoder(config: &Settings) -> Result<DecoderConfig> {
     config.require("no_bias", true)?;
     config.require("rotary_pct", 1.0)?;
     let theta: f64 = config.or("rotary_emb_base", 1e4)?;
+    // Qwen's `intermediate_size` counts the gate and the up projection together.
     let as_llama = json!({
-        "vocab_size": 151936, "max_position_embeddings": 8192, "rope_theta": theta,
-        "rms_norm_eps": config.or("layer_norm_epsilon", 1e-6)?, "intermediate_size": config.count_or("intermediate_size", 22016)? / 2,
+        "vocab_size": 151936,
+        "max_position_embeddings": 8192,
+        "rope_theta": theta,
+        "rms_norm_eps": config.or("layer_norm_epsilon", 1e-6)?,
+        "intermediate_size": config.count_or("intermediate_size", 22016)? / 2,
     });
     let mut decoder = DecoderConfig::llama(&config.clone().without("intermediate_size"), as_llama)?;
-    let (size, trained) = (decoder.block.heads.size, config.count("seq_length")?);
-    config.require("kv_channels", size)?;
+    let head_size = decoder.block.heads.size;
+    let trained_length = config.count("seq_length")?;
+    config.require("kv_channels", head_size)?;
     decoder.block.names = BlockNames {
         attention_norm: "ln_1",
         qkv: QkvNames::Fused("attn.c_attn"),
         out: "attn.c_proj",
         mlp_norm: "ln_2",
     };
-    (decoder.block.mlp.names, decoder.block.qkv_bias) =
-        (MlpNames::gated("mlp.w2", "mlp.w1", "mlp.c_proj"), true);
-    decoder.log_scaled_after = config.or("use_logn_attn", true)?.then_some(trained);
+    decoder.block.mlp.names = MlpNames::gated("mlp.w2", "mlp.w1", "mlp.c_proj");
+    decoder.block.qkv_bias = true;
+    if config.or("use_logn_attn", true)? {
+        decoder.log_scaled_after = Some(trained_length);
+    }
     if config.or("use_dynamic_ntk", true)? {
-        // Each doubling of the prompt past the trained length raises the base.
-        let stretch = |doublings: i32| {
-            let theta =
-                theta * (2_f64.powi(doublings + 2) - 1.0).powf(size as f64 / (size as f64 - 2.0));
-            (
-                trained << doublings,
-                geometric(theta as f32, size / 2)
-                    .map(|frequency| (frequency, 0))
-                    .collect(),
-            )
-        };
-        decoder.attention_kinds[0].rope.stretched = (0..)
-            .map(stretch)
-            .take_while(|(length, _)| *length < decoder.context)
-            .collect();
+        decoder.attention_kinds[0].rope.long =
+            dynamic_ntk(theta, head_size, trained_length, decoder.context);
     }
     Ok(decoder)
+}
+
+/// Each doubling of the prompt past the trained length raises the rotary base.
+fn dynamic_ntk(
+    theta: f64,
+    head_size: usize,
+    trained_length: usize,
+    context: usize,
+) -> Vec<LongFrequencies> {
+    let exponent = head_size as f64 / (head_size as f64 - 2.0);
+    let mut sets = Vec::new();
+    for doublings in 0.. {
+        let longer_than = trained_length << doublings;
+        if longer_than >= context {
+            break;
+        }
+        let alpha = 2_f64.powi(doublings + 2) - 1.0;
+        let raised_theta = theta * alpha.powf(exponent);
+        let frequencies = geometric(raised_theta as f32, head_size / 2, 0).collect();
+        sets.push(LongFrequencies {
+            longer_than,
+            frequencies,
+        });
+    }
+    sets
 }
 
 impl Vision for QwenVl {
@@ -153,10 +183,8 @@ impl Vision for QwenVl {
 
     fn layout(&self, size: Size, _: usize, _: &LayoutOptions) -> Layout {
         let mut layout = Layout::new(size);
-        let tile = layout.tile(
-            Layout::ORIGINAL,
-            Reframe::resize(Size::square(self.side), Filter::Bicubic),
-        );
+        let resize = Reframe::resize(Size::square(self.side), Filter::Bicubic);
+        let tile = layout.tile(Layout::ORIGINAL, resize);
         layout.text("<img>");
         layout.slots(tile, 0..self.pooling.queries);
         layout.text("</img>");
@@ -164,12 +192,9 @@ impl Vision for QwenVl {
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
-        let (visual, patches) = (loader.at("visual"), (self.side / self.tower.patch).pow(2));
-        Tower::load(
-            &visual,
-            &self.tower,
-            patches,
-            Pooling::load(&visual.at("attn_pool"), &visual, self.pooling, patches)?,
-        )
+        let visual = loader.at("visual");
+        let patches = (self.side / self.tower.patch).pow(2);
+        let pooling = Pooling::load(&visual.at("attn_pool"), &visual, self.pooling, patches)?;
+        Tower::load(&visual, &self.tower, patches, pooling)
     }
 }

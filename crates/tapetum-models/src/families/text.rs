@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Family, Registration};
+use super::family::{Family, Registration};
 use crate::DecoderConfig;
 use crate::checkpoint::{Checkpoint, Settings, TensorNames};
 
@@ -13,12 +13,10 @@ pub const REGISTRATION: Registration = Registration {
 };
 
 fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
-    let family = Family::text(
-        DecoderConfig::read(config, "llama")?,
-        TensorNames::new(&[("model.", "")]),
-    );
+    let decoder = DecoderConfig::read(config, "llama")?;
+    let names = TensorNames::new(&[("model.", "")]);
     Ok(Family {
         obeys_tokenizer_class: config.get::<String>("model_type")? != "mistral",
-        ..family
+        ..Family::text(decoder, names)
     })
 }

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use tapetum_kernels::Activation;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::{Family, Markers, Registration, Vision};
+use super::family::{Family, Registration, Vision};
+use super::markers::Markers;
 use crate::block::{MlpConfig, MlpNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::vision::{PixelSettings, Projection, Projector, ProjectorConfig, Tower, TowerConfig};
@@ -49,7 +50,7 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         checkpoint.name()
     );
     let mut decoder = DecoderConfig::internlm2(config)?;
-    decoder.block.picture_rank = Some(config.count_or("plora_rank", 256)?);
+    decoder.block.picture_lora_rank = Some(config.count_or("plora_rank", 256)?);
     let side = config.count("img_size")?;
     let vision = config
         .section("vision_config")
@@ -75,12 +76,11 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         tower,
         side,
     };
-    let names = TensorNames::new(&[&[("model.", "")][..], &DecoderConfig::META_PREFIXES].concat());
+    let mut prefixes = vec![("model.", "")];
+    prefixes.extend(DecoderConfig::META_PREFIXES);
+    let mut names = TensorNames::new(&prefixes).ignoring(["post_layernorm"]);
     // The 4-bit checkpoint keeps each layer's own weights one level down.
-    let names = TensorNames {
-        infixes: &[(".linear.", ".")],
-        ..names.ignoring(["post_layernorm"])
-    };
+    names.infixes = &[(".linear.", ".")];
     Ok(Family {
         stop_tokens: &["[UNUSED_TOKEN_145]", "</s>"],
         own_template: Some(TEMPLATE.replace("SYSTEM", &Value::from(SYSTEM).to_string())),
@@ -96,10 +96,8 @@ impl Vision for XComposer {
     /// The text after each picture is tokenized on its own, with a BOS token.
     fn layout(&self, size: Size, _: usize, _: &LayoutOptions) -> Layout {
         let mut layout = Layout::new(size);
-        let tile = layout.tile(
-            Layout::ORIGINAL,
-            Reframe::resize(Size::square(self.side), Filter::Bicubic),
-        );
+        let resize = Reframe::resize(Size::square(self.side), Filter::Bicubic);
+        let tile = layout.tile(Layout::ORIGINAL, resize);
         layout.slots(tile, 0..self.patches);
         layout.text("<s>");
         layout
@@ -107,18 +105,13 @@ impl Vision for XComposer {
 
     /// Between two pictures there is no text, and so no such token. Matches overlap, so it takes two passes.
     fn tidy(&self, prompt: String) -> String {
-        (0..2).fold(prompt, |prompt, _| {
-            prompt.replace("<unk><s><unk>", "<unk><unk>")
-        })
+        let join_pictures = |text: &str| text.replace("<unk><s><unk>", "<unk><unk>");
+        join_pictures(&join_pictures(&prompt))
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
         let projector = Projector::load(loader, self.projector, self.patches)?;
-        Tower::load(
-            &loader.at("vit.vision_tower.vision_model"),
-            &self.tower,
-            self.patches,
-            projector,
-        )
+        let tower = loader.at("vit.vision_tower.vision_model");
+        Tower::load(&tower, &self.tower, self.patches, projector)
     }
 }

@@ -1,4 +1,4 @@
-//! Chat templates.
+//! Chat templates, which turn messages into a prompt's text.
 
 mod jinja;
 mod mistral;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use self::jinja::Jinja;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Settings};
 
 /// The forms of a message's `content` that a template shows correctly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,10 +24,30 @@ pub struct ChatTemplate {
     source: String,
     /// Whether it shows the tools that are offered, and the calls to them.
     pub knows_tools: bool,
-    /// Such as `bos_token`.
+    /// Variables that every rendering has, such as `bos_token`.
     constants: Map<String, Value>,
-    /// For system, user and assistant messages.
-    forms: [ContentForms; 3],
+    system_forms: ContentForms,
+    user_forms: ContentForms,
+    assistant_forms: ContentForms,
+}
+
+fn message(role: &str, text: &str, as_list: bool) -> Value {
+    if as_list {
+        json!({"role": role, "content": [{"type": "text", "text": text}]})
+    } else {
+        json!({"role": role, "content": text})
+    }
+}
+
+/// Returns the template in a settings file, which may have a list of named ones.
+fn default_template(settings: &Settings) -> Option<&str> {
+    match settings.value("chat_template")? {
+        Value::Array(named) => {
+            let default = named.iter().find(|entry| entry["name"] == "default")?;
+            default["template"].as_str()
+        }
+        single => single.as_str(),
+    }
 }
 
 impl ChatTemplate {
@@ -41,15 +61,8 @@ impl ChatTemplate {
             "processor_config.json",
             "tokenizer_config.json",
         ] {
-            let source = match checkpoint.settings(file)?.value("chat_template") {
-                Some(Value::Array(named)) => named
-                    .iter()
-                    .find(|entry| entry["name"] == "default")
-                    .map(|entry| entry["template"].clone()),
-                other => other.cloned(),
-            };
-            if let Some(Value::String(source)) = source {
-                return Ok(Some(source));
+            if let Some(source) = default_template(&checkpoint.settings(file)?) {
+                return Ok(Some(source.to_owned()));
             }
         }
         Ok(None)
@@ -57,21 +70,13 @@ impl ChatTemplate {
 
     pub fn new(source: &str, constants: Map<String, Value>) -> Result<Self> {
         let jinja = Jinja::compile(source).context("the chat template is not valid")?;
-        let mut template = Self {
-            constants,
-            source: source.to_owned(),
-            ..Self::from_fn(source.contains("tool_calls"), move |variables| {
-                jinja.render(variables)
-            })
-        };
-        template.forms =
-            [&["system", "user"][..], &["user"], &["user", "assistant"]].map(|roles| {
-                let shows = |list| template.shows(roles, list);
-                ContentForms {
-                    string: shows(false),
-                    list: shows(true),
-                }
-            });
+        let knows_tools = source.contains("tool_calls");
+        let mut template = Self::from_fn(knows_tools, move |variables| jinja.render(variables));
+        template.source = source.to_owned();
+        template.constants = constants;
+        template.system_forms = template.probe_forms("system");
+        template.user_forms = template.probe_forms("user");
+        template.assistant_forms = template.probe_forms("assistant");
         Ok(template)
     }
 
@@ -80,16 +85,18 @@ impl ChatTemplate {
         knows_tools: bool,
         render: impl Fn(&Map<String, Value>) -> Result<String, String> + Send + Sync + 'static,
     ) -> Self {
-        let forms = [ContentForms {
+        let only_lists = ContentForms {
             string: false,
             list: true,
-        }; 3];
+        };
         Self {
             render: Box::new(render),
             source: String::new(),
             knows_tools,
             constants: Map::new(),
-            forms,
+            system_forms: only_lists,
+            user_forms: only_lists,
+            assistant_forms: only_lists,
         }
     }
 
@@ -97,47 +104,50 @@ impl ChatTemplate {
         Self::from_fn(true, mistral::render)
     }
 
-    /// Tries one form of content on the last of `roles` that is not a user's, with a user turn in a form that works.
-    fn shows(&self, roles: &[&str], list: bool) -> bool {
-        const PROBE: &str = "tapetum-probe";
-        let content = |text: &str, list: bool| {
-            if list {
-                json!([{"type": "text", "text": text}])
-            } else {
-                json!(text)
-            }
-        };
-        [false, true].into_iter().any(|user_list| {
-            let message = |&role: &&str| {
-                let tested = role != "user" || roles.len() == 1;
-                json!({"role": role, "content": if tested { content(PROBE, list) } else { content("Hi", user_list) }})
-            };
-            let variables = Map::from_iter([("messages".to_owned(), roles.iter().map(message).collect())]);
-            // A template that only takes strings prints a list as Python would, with the text in quotes.
-            let is_quoted = |text: &str| ['"', '\''].iter().any(|quote| text.contains(&format!("{PROBE}{quote}}}")));
-            self.render(variables).is_ok_and(|text| text.contains(PROBE) && !is_quoted(&text))
-        })
+    /// Finds out by rendering which forms of content the template shows for a role.
+    fn probe_forms(&self, role: &str) -> ContentForms {
+        // The user's turn beside the probe must be in a form that works, and it is not yet known which does.
+        let shows = |as_list| self.shows(role, as_list, false) || self.shows(role, as_list, true);
+        ContentForms {
+            string: shows(false),
+            list: shows(true),
+        }
     }
 
-    /// What it writes around a conversation whose texts are all `x`, with a system message if it takes one.
-    pub(crate) fn example(&self) -> Option<String> {
-        let message = |role: &&str| {
-            let content = if self.forms(role).string {
-                json!("x")
-            } else {
-                json!([{"type": "text", "text": "x"}])
-            };
-            json!({"role": role, "content": content})
+    fn shows(&self, role: &str, as_list: bool, user_as_list: bool) -> bool {
+        const PROBE: &str = "tapetum-probe";
+        let probe = message(role, PROBE, as_list);
+        let user = message("user", "Hi", user_as_list);
+        let messages = match role {
+            "system" => vec![probe, user],
+            "assistant" => vec![user, probe],
+            _ => vec![probe],
         };
-        let roles = ["system", "user", "assistant", "user"];
-        [&roles[..], &roles[1..]].into_iter().find_map(|roles| {
-            let messages = ("messages".to_owned(), roles.iter().map(message).collect());
-            self.render(Map::from_iter([
-                messages,
-                ("add_generation_prompt".to_owned(), true.into()),
-            ]))
-            .ok()
-        })
+        let mut variables = Map::new();
+        variables.insert("messages".to_owned(), messages.into());
+        let Ok(text) = self.render(variables) else {
+            return false;
+        };
+        // A template that only takes strings prints a list as Python would, with the text in quotes before a brace.
+        let is_quoted = ["\"}", "'}"]
+            .iter()
+            .any(|end| text.contains(&format!("{PROBE}{end}")));
+        text.contains(PROBE) && !is_quoted
+    }
+
+    /// Renders a conversation whose texts are all `x`, with a system message if the template takes one.
+    pub(crate) fn example(&self) -> Option<String> {
+        let render = |roles: &[&str]| {
+            let messages = roles
+                .iter()
+                .map(|role| message(role, "x", !self.forms(role).string));
+            let mut variables = Map::new();
+            variables.insert("messages".to_owned(), messages.collect());
+            variables.insert("add_generation_prompt".to_owned(), true.into());
+            self.render(variables).ok()
+        };
+        render(&["system", "user", "assistant", "user"])
+            .or_else(|| render(&["user", "assistant", "user"]))
     }
 
     /// Whether a Jinja template has this text in it.
@@ -147,9 +157,9 @@ impl ChatTemplate {
 
     pub fn forms(&self, role: &str) -> ContentForms {
         match role {
-            "system" => self.forms[0],
-            "assistant" => self.forms[2],
-            _ => self.forms[1],
+            "system" => self.system_forms,
+            "assistant" => self.assistant_forms,
+            _ => self.user_forms,
         }
     }
 

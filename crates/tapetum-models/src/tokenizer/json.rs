@@ -10,7 +10,7 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, Encoding, Model, OffsetType, PreTokenizer};
 
 use super::ranked::QWEN_WORDS;
-use super::{Splitter, Token, Tokenizer};
+use super::vocabulary::{Splitter, Token, Tokenizer, fallback_byte};
 use crate::checkpoint::Settings;
 
 /// The `tokenizer.json` that Qwen2's `vocab.json` and `merges.txt` stand for.
@@ -32,61 +32,62 @@ pub fn assemble(vocabulary: &str, merges: &str, config: &Settings) -> Result<Str
     Ok(file.to_string())
 }
 
+fn invalid(error: tokenizers::Error) -> anyhow::Error {
+    anyhow!("tokenizer.json is not valid: {error}")
+}
+
 pub fn read(
     text: &str,
     config: &Settings,
     roles: BTreeMap<String, String>,
     obeys_class: bool,
 ) -> Result<Tokenizer> {
-    let invalid = |error| anyhow!("tokenizer.json is not valid: {error}");
     let mut inner = tokenizers::Tokenizer::from_bytes(text).map_err(invalid)?;
     inner
         .with_padding(None)
         .with_truncation(None)
         .map_err(invalid)?;
+    // A decoder may be a nested sequence of steps, and its JSON names them all.
     let decoder = serde_json::to_string(&inner.get_decoder())?;
     let byte_level = decoder.contains("ByteLevel");
-
     if obeys_class {
         follow_class(&mut inner, config, byte_level)?;
     }
-    let mut listed: Vec<(u32, AddedToken)> = config
-        .or::<BTreeMap<u32, AddedToken>>("added_tokens_decoder", [].into())?
-        .into_iter()
-        .collect();
-    listed.retain(|(_, token)| {
-        !inner
-            .get_added_vocabulary()
-            .get_vocab()
-            .contains_key(&token.content)
-    });
-    inner
-        .add_tokens(listed.into_iter().map(|(_, token)| token))
-        .map_err(invalid)?;
+    add_listed_tokens(&mut inner, config)?;
 
-    let probe = Encoding::from_tokens(
-        vec![tokenizers::Token::new(u32::MAX, String::new(), (0, 0))],
-        0,
-    );
-    let framed = inner.post_process(probe, None, true).map_err(invalid)?;
-    let mut sides = framed
-        .get_ids()
-        .split(|&token| token == u32::MAX)
-        .map(<[u32]>::to_vec);
-
+    let added = inner.get_added_vocabulary().get_vocab().iter();
     Ok(Tokenizer {
         tokens: vocabulary(&inner, byte_level),
-        added: inner
-            .get_added_vocabulary()
-            .get_vocab()
-            .iter()
-            .map(|(name, &token)| (name.clone(), token))
-            .collect(),
+        added: added.map(|(name, &token)| (name.clone(), token)).collect(),
         adds_space: decoder.contains("Strip") || decoder.contains("Metaspace"),
-        frame: [(); 2].map(|()| sides.next().unwrap_or_default()),
+        frame: find_frame(&inner)?,
         roles,
         splitter: Box::new(inner),
     })
+}
+
+/// Adds the tokens that only `tokenizer_config.json` lists, in the order of their ids.
+fn add_listed_tokens(inner: &mut tokenizers::Tokenizer, config: &Settings) -> Result<()> {
+    let listed: BTreeMap<u32, AddedToken> = config.or("added_tokens_decoder", BTreeMap::new())?;
+    let known = inner.get_added_vocabulary().get_vocab();
+    let missing: Vec<AddedToken> = listed
+        .into_values()
+        .filter(|token| !known.contains_key(&token.content))
+        .collect();
+    inner.add_tokens(missing).map_err(invalid)?;
+    Ok(())
+}
+
+/// Finds what the post-processor puts before and after a text, by giving it a token that no vocabulary has.
+fn find_frame(inner: &tokenizers::Tokenizer) -> Result<[Vec<u32>; 2]> {
+    const PROBE: u32 = u32::MAX;
+    let probe = tokenizers::Token::new(PROBE, String::new(), (0, 0));
+    let encoding = Encoding::from_tokens(vec![probe], 0);
+    let framed = inner.post_process(encoding, None, true).map_err(invalid)?;
+    let mut sides = framed.get_ids().split(|&token| token == PROBE);
+    let before = sides.next().unwrap_or_default();
+    let after = sides.next().unwrap_or_default();
+    Ok([before.to_vec(), after.to_vec()])
 }
 
 /// For these two classes, `transformers` takes only the vocabulary from the file and builds the rest itself.
@@ -95,64 +96,69 @@ fn follow_class(
     config: &Settings,
     byte_level: bool,
 ) -> Result<()> {
-    match config
-        .or("tokenizer_class", String::new())?
-        .trim_end_matches("Fast")
-    {
-        "GPT2Tokenizer" => inner.with_pre_tokenizer(Some(ByteLevel::new(
-            config.or("add_prefix_space", false)?,
-            true,
-            true,
-        ))),
+    let class = config.or("tokenizer_class", String::new())?;
+    match class.trim_end_matches("Fast") {
+        "GPT2Tokenizer" => {
+            let adds_space = config.or("add_prefix_space", false)?;
+            inner.with_pre_tokenizer(Some(ByteLevel::new(adds_space, true, true)));
+        }
         "LlamaTokenizer" if !byte_level => {
-            let scheme = match (
-                config.or("add_prefix_space", true)?,
-                config.or("legacy", false)?,
-            ) {
+            let adds_space = config.or("add_prefix_space", true)?;
+            let is_legacy = config.or("legacy", false)?;
+            let scheme = match (adds_space, is_legacy) {
                 (false, _) => PrependScheme::Never,
                 (true, false) => PrependScheme::First,
                 (true, true) => PrependScheme::Always,
             };
-            inner.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)))
+            inner.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
         }
         _ => return Ok(()),
-    };
+    }
     inner
         .with_normalizer(None::<NormalizerWrapper>)
         .map_err(|error| anyhow!(error))?;
     Ok(())
 }
 
-fn vocabulary(inner: &tokenizers::Tokenizer, byte_level: bool) -> Vec<Token> {
-    // A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on, in order.
-    let (printable, hidden): (Vec<u8>, Vec<u8>) =
+/// A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on, in order.
+fn byte_level_alphabet() -> HashMap<char, u8> {
+    let (printable, others): (Vec<u8>, Vec<u8>) =
         (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..));
-    let alphabet: HashMap<char, u8> = printable
-        .into_iter()
-        .map(|byte| (char::from(byte), byte))
-        .chain(('\u{100}'..).zip(hidden))
-        .collect();
-    let spelled_bytes = |name: &str| -> Option<Vec<u8>> {
+    let mut alphabet: HashMap<char, u8> = ('\u{100}'..).zip(others).collect();
+    for byte in printable {
+        alphabet.insert(char::from(byte), byte);
+    }
+    alphabet
+}
+
+fn vocabulary(inner: &tokenizers::Tokenizer, byte_level: bool) -> Vec<Token> {
+    let alphabet = byte_level_alphabet();
+    let spelled_bytes = |name: &str| -> Vec<u8> {
         if byte_level {
-            return name
+            // An added token may have characters outside the alphabet, and then stands for itself.
+            let bytes: Option<Vec<u8>> = name
                 .chars()
                 .map(|character| alphabet.get(&character).copied())
                 .collect();
+            return bytes.unwrap_or_else(|| name.into());
         }
-        let fallback = name
-            .strip_prefix("<0x")
-            .and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
-        Some(fallback.map_or_else(|| name.replace('▁', " ").into_bytes(), |byte| vec![byte]))
+        match fallback_byte(name) {
+            Some(byte) => vec![byte],
+            None => name.replace('▁', " ").into_bytes(),
+        }
     };
 
-    let (names, added) = (inner.get_vocab(true), inner.get_added_tokens_decoder());
-    let mut tokens =
-        vec![Token::default(); names.values().max().map_or(0, |&last| last as usize + 1)];
-    for (name, id) in names {
+    let ids = inner.get_vocab(true);
+    let added = inner.get_added_tokens_decoder();
+    let count = ids.values().max().map_or(0, |&last| last as usize + 1);
+    let mut tokens = vec![Token::default(); count];
+    for (name, id) in ids {
         let special = added.get(&id).is_some_and(|token| token.special);
-        let bytes = spelled_bytes(&name)
-            .filter(|_| !special)
-            .unwrap_or_else(|| name.clone().into_bytes());
+        let bytes = if special {
+            name.clone().into_bytes()
+        } else {
+            spelled_bytes(&name)
+        };
         tokens[id as usize] = Token {
             name,
             bytes,
@@ -169,7 +175,9 @@ impl Splitter for tokenizers::Tokenizer {
             let mut pieces = self
                 .get_added_vocabulary()
                 .extract_and_normalize(self.get_normalizer(), text);
-            if let Some(breaker) = breaker.filter(|&breaker| text.contains(breaker)) {
+            if let Some(breaker) = breaker
+                && text.contains(breaker)
+            {
                 pieces.normalize(|piece| {
                     piece.filter(|character| character != breaker);
                     Ok(())

@@ -4,41 +4,62 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// Starts from parts of these `lengths`, which add up to `text`, and joins the two neighbours whose union has the lowest rank, the
-/// leftmost first, until no union has one.
+/// Stands for an offset where there is no part.
+const NONE: usize = usize::MAX;
+
+/// Two neighbouring parts whose union is a token. The order is that in which they are joined.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Pair {
+    rank: u32,
+    start: usize,
+    end: usize,
+}
+
+/// Starts from parts of these `lengths`, which add up to `text`. Joins the two neighbours whose union has the lowest rank,
+/// the leftmost first, until no union has a rank.
 pub fn merge(
     text: &[u8],
     lengths: impl Iterator<Item = usize>,
     rank: impl Fn(&[u8]) -> Option<u32>,
 ) -> Vec<&[u8]> {
-    // For the part that starts at each byte, where it ends and where the one before it starts.
-    let (mut ends, mut previous) = (
-        vec![usize::MAX; text.len()],
-        vec![usize::MAX; text.len() + 1],
-    );
-    lengths.fold(0, |start, length| {
-        (ends[start], previous[start + length]) = (start + length, start);
-        start + length
-    });
-    let union = |ends: &[usize], start: usize| {
-        let end = *ends.get(*ends.get(start)?)?;
-        Some(Reverse((rank(&text[start..end])?, start, end)))
-    };
-    let mut unions: BinaryHeap<_> = (0..text.len())
-        .filter_map(|start| union(&ends, start))
-        .collect();
-    while let Some(Reverse((_, start, end))) = unions.pop() {
-        let middle = ends[start];
-        if ends.get(middle) == Some(&end) {
-            (ends[start], ends[middle], previous[end]) = (end, usize::MAX, start);
-            unions.extend(
-                [previous[start], start]
-                    .into_iter()
-                    .filter_map(|start| union(&ends, start)),
-            );
-        }
+    // The parts are a linked list. For the part that starts at each byte, these hold where it ends and where the one before
+    // it starts.
+    let mut ends = vec![NONE; text.len()];
+    let mut previous = vec![NONE; text.len() + 1];
+    let mut start = 0;
+    for length in lengths {
+        ends[start] = start + length;
+        previous[start + length] = start;
+        start += length;
     }
-    let starts = std::iter::successors(Some(0), |&start| ends.get(start).copied())
-        .take_while(|&start| start < text.len());
-    starts.map(|start| &text[start..ends[start]]).collect()
+
+    let pair_at = |ends: &[usize], start: usize| {
+        let middle = *ends.get(start)?;
+        let end = *ends.get(middle)?;
+        let rank = rank(&text[start..end])?;
+        Some(Reverse(Pair { rank, start, end }))
+    };
+    let mut pairs: BinaryHeap<_> = (0..text.len())
+        .filter_map(|start| pair_at(&ends, start))
+        .collect();
+    while let Some(Reverse(Pair { start, end, .. })) = pairs.pop() {
+        let middle = ends[start];
+        // One of its parts may have been joined to another since the pair was queued.
+        if ends.get(middle) != Some(&end) {
+            continue;
+        }
+        ends[start] = end;
+        ends[middle] = NONE;
+        previous[end] = start;
+        pairs.extend(pair_at(&ends, previous[start]));
+        pairs.extend(pair_at(&ends, start));
+    }
+
+    let mut parts = Vec::new();
+    let mut start = 0;
+    while start < text.len() {
+        parts.push(&text[start..ends[start]]);
+        start = ends[start];
+    }
+    parts
 }

@@ -1,6 +1,11 @@
 //! Vocabularies of byte strings by rank, split into words by a pattern: tiktoken's kind, which tekken shares.
+//!
+//! The `kitoken` crate (0.11) is not used. Given Qwen's pattern it has tiktoken's ids, but it panics when the pattern's
+//! matcher gives up, as on a run of 1.1 million spaces, where a request must get an error. It also has no step between
+//! matching special tokens and splitting the rest, which is where a shield's breaker is dropped.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
@@ -9,8 +14,8 @@ use fancy_regex::Regex;
 use tokenizers::NormalizedString;
 
 use super::merge::merge;
+use super::vocabulary::{Splitter, Token, Tokenizer};
 use super::whole::WholeTokens;
-use super::{Splitter, Token, Tokenizer};
 
 pub const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
@@ -19,7 +24,7 @@ struct Ranked {
     /// A lower id merges first.
     ids: HashMap<Vec<u8>, u32>,
     whole: WholeTokens,
-    composes: bool,
+    applies_nfc: bool,
 }
 
 impl Token {
@@ -33,30 +38,28 @@ impl Token {
     }
 }
 
-/// The tokens in `whole` are matched whole. With `composes`, text is first brought to Unicode's NFC.
+/// The tokens whose ids are in `added_ids` are matched whole. With `applies_nfc`, text is first brought to Unicode's NFC.
 pub fn build(
     tokens: Vec<Token>,
-    whole: std::ops::Range<usize>,
+    added_ids: Range<usize>,
     pattern: &str,
-    composes: bool,
+    applies_nfc: bool,
 ) -> Result<Tokenizer> {
-    let (added, ordinary): (Vec<_>, Vec<_>) = tokens
-        .iter()
-        .zip(0..)
-        .partition(|(_, id)| whole.contains(&(*id as usize)));
+    let mut added = HashMap::new();
+    let mut ids = HashMap::with_capacity(tokens.len());
+    for (id, token) in tokens.iter().enumerate() {
+        if added_ids.contains(&id) {
+            added.insert(token.name.clone(), id as u32);
+        } else {
+            ids.insert(token.bytes.clone(), id as u32);
+        }
+    }
     let splitter = Ranked {
         words: Regex::new(pattern).context("the pattern is not valid")?,
-        ids: ordinary
-            .into_iter()
-            .map(|(token, id)| (token.bytes.clone(), id))
-            .collect(),
-        whole: WholeTokens::new(added.iter().map(|(token, id)| (token.name.as_str(), *id)))?,
-        composes,
+        ids,
+        whole: WholeTokens::new(added.iter().map(|(name, &id)| (name.as_str(), id)))?,
+        applies_nfc,
     };
-    let added = added
-        .into_iter()
-        .map(|(token, id)| (token.name.clone(), id))
-        .collect();
     Ok(Tokenizer {
         splitter: Box::new(splitter),
         tokens,
@@ -93,30 +96,31 @@ pub fn read_qwen(text: &str) -> Result<Tokenizer> {
     build(tokens, ordinary..usize::MAX, QWEN_WORDS, true)
 }
 
+impl Ranked {
+    fn split_word(&self, word: &[u8], tokens: &mut Vec<u32>) {
+        let id = |bytes: &[u8]| self.ids.get(bytes).copied();
+        if let Some(token) = id(word) {
+            tokens.push(token);
+            return;
+        }
+        let single_bytes = std::iter::repeat_n(1, word.len());
+        let parts = merge(word, single_bytes, id);
+        tokens.extend(parts.into_iter().filter_map(id));
+    }
+}
+
 impl Splitter for Ranked {
     fn split(&self, text: &str, breaker: Option<char>) -> Result<Vec<u32>> {
-        let (mut tokens, id) = (Vec::new(), |bytes: &[u8]| self.ids.get(bytes).copied());
+        let mut tokens = Vec::new();
         for (plain, following) in self.whole.cut(text) {
-            let plain = plain.replace(|character| Some(character) == breaker, "");
-            let composed = (self.composes && !plain.is_ascii()).then(|| {
-                NormalizedString::from(plain.as_str())
-                    .nfc()
-                    .get()
-                    .to_owned()
-            });
-            for word in self.words.find_iter(composed.as_deref().unwrap_or(&plain)) {
-                let word = word
-                    .map_err(|error| anyhow!("the text could not be tokenized: {error}"))?
-                    .as_str()
-                    .as_bytes();
-                match id(word) {
-                    Some(token) => tokens.push(token),
-                    None => tokens.extend(
-                        merge(word, word.iter().map(|_| 1), id)
-                            .into_iter()
-                            .filter_map(id),
-                    ),
-                }
+            let mut plain = plain.replace(|character| Some(character) == breaker, "");
+            if self.applies_nfc && !plain.is_ascii() {
+                plain = NormalizedString::from(plain).nfc().get().to_owned();
+            }
+            for word in self.words.find_iter(&plain) {
+                let word =
+                    word.map_err(|error| anyhow!("the text could not be tokenized: {error}"))?;
+                self.split_word(word.as_str().as_bytes(), &mut tokens);
             }
             tokens.extend(following);
         }

@@ -7,13 +7,13 @@ use std::collections::HashSet;
 
 pub struct Shield {
     breaker: char,
-    /// Sorted.
+    /// The names that must not match, sorted.
     guarded: Vec<String>,
     first_characters: HashSet<char>,
 }
 
 impl Shield {
-    /// `None` if `texts` leave no private-use character free.
+    /// Returns `None` if `texts` leave no private-use character free to be the breaker.
     pub fn new<'a>(
         guarded: impl Iterator<Item = &'a str>,
         texts: impl Iterator<Item = &'a str>,
@@ -44,9 +44,11 @@ impl Shield {
         self.breaker
     }
 
+    /// Puts the breaker into every guarded name in `text`, and into an unfinished one at its end.
     pub fn cover(&self, text: &str) -> String {
         // A template may trim the text, and the next part may complete what this one began.
-        let (end, mut covered) = (text.trim_end().len(), String::with_capacity(text.len()));
+        let end = text.trim_end().len();
+        let mut covered = String::with_capacity(text.len());
         for (index, character) in text.char_indices() {
             covered.push(character);
             if index < end
@@ -67,10 +69,8 @@ impl Shield {
     fn begins_guarded(&self, rest: &str) -> bool {
         for (index, character) in rest.char_indices() {
             let prefix = &rest[..index + character.len_utf8()];
-            match self
-                .guarded
-                .get(self.guarded.partition_point(|name| name.as_str() < prefix))
-            {
+            let first_candidate = self.guarded.partition_point(|name| name.as_str() < prefix);
+            match self.guarded.get(first_candidate) {
                 Some(name) if name == prefix => return true,
                 Some(name) if name.starts_with(prefix) => {}
                 _ => return false,

@@ -1,9 +1,16 @@
 //! Mistral's `tekken.json`: byte strings by rank, merged as tiktoken merges them, after a block of special tokens.
+//!
+//! The `kitoken` crate (0.11) is not used. It has the same ids for plain text, but a fixed list of special tokens without
+//! Pixtral's: it splits `[IMG]` as text, and gives that token's id to `<pad>`.
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::{Token, Tokenizer, ranked};
+use super::ranked;
+use super::vocabulary::{Token, Tokenizer};
+
+const BOS: usize = 1;
+const EOS: usize = 2;
 
 /// The first special tokens of files that do not list theirs.
 const UNLISTED_SPECIALS: &str = "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] \
@@ -36,27 +43,39 @@ struct Special {
 }
 
 pub fn read(text: &str) -> Result<Tokenizer> {
-    let File {
-        config,
-        vocab,
-        special_tokens,
-    } = serde_json::from_str(text).context("tekken.json is not valid")?;
+    const INVALID: &str = "tekken.json is not valid";
+    let file: File = serde_json::from_str(text).context(INVALID)?;
+    let config = file.config;
     ensure!(
         config.version == "v3",
         "tekken.json has version {}, and only the prompt format of v3 is implemented",
         config.version
     );
-    let (count, ordinary) = (
-        config.default_num_special_tokens,
-        config
-            .default_vocab_size
-            .saturating_sub(config.default_num_special_tokens),
-    );
+    let special_count = config.default_num_special_tokens;
+    let ordinary_count = config.default_vocab_size.saturating_sub(special_count);
     ensure!(
-        (3..=100_000).contains(&count) && (256..=vocab.len()).contains(&ordinary),
+        (3..=100_000).contains(&special_count)
+            && (256..=file.vocab.len()).contains(&ordinary_count),
         "the sizes in tekken.json do not fit its vocabulary"
     );
-    let mut names: Vec<String> = match special_tokens {
+
+    let names = special_names(file.special_tokens, special_count);
+    let mut tokens: Vec<Token> = names.iter().map(|name| Token::whole(name, true)).collect();
+    for entry in &file.vocab[..ordinary_count] {
+        tokens.push(Token::from_base64(&entry.token_bytes).context(INVALID)?);
+    }
+    let mut tokenizer =
+        ranked::build(tokens, 0..special_count, &config.pattern, false).context(INVALID)?;
+    tokenizer.frame = [vec![BOS as u32], Vec::new()];
+    for (role, id) in [("bos_token", BOS), ("eos_token", EOS)] {
+        tokenizer.roles.insert(role.to_owned(), names[id].clone());
+    }
+    Ok(tokenizer)
+}
+
+/// Returns `count` names. Ids past the listed ones are named by their numbers.
+fn special_names(listed: Option<Vec<Special>>, count: usize) -> Vec<String> {
+    let mut names: Vec<String> = match listed {
         Some(listed) => listed
             .into_iter()
             .map(|special| special.token_str)
@@ -65,21 +84,5 @@ pub fn read(text: &str) -> Result<Tokenizer> {
     };
     names.extend((names.len()..count).map(|id| format!("<SPECIAL_{id}>")));
     names.truncate(count);
-
-    let specials = names.iter().map(|name| Ok(Token::whole(name, true)));
-    let tokens = specials.chain(
-        vocab[..ordinary]
-            .iter()
-            .map(|entry| Token::from_base64(&entry.token_bytes)),
-    );
-    let tokenizer = tokens
-        .collect::<Result<_>>()
-        .and_then(|tokens| ranked::build(tokens, 0..count, &config.pattern, false));
-    let roles = [("bos_token", &names[1]), ("eos_token", &names[2])]
-        .map(|(role, name)| (role.to_owned(), name.clone()));
-    Ok(Tokenizer {
-        frame: [vec![1], Vec::new()],
-        roles: roles.into(),
-        ..tokenizer.context("tekken.json is not valid")?
-    })
+    names
 }

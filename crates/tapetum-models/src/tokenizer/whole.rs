@@ -10,18 +10,18 @@ pub struct WholeTokens {
 
 impl WholeTokens {
     pub fn new<'a>(tokens: impl Iterator<Item = (&'a str, u32)>) -> Result<Self> {
-        let (names, ids): (Vec<&str>, _) = tokens.filter(|(name, _)| !name.is_empty()).unzip();
-        Ok(Self {
-            names: AhoCorasick::builder()
-                .match_kind(MatchKind::LeftmostLongest)
-                .build(names)?,
-            ids,
-        })
+        let (names, ids): (Vec<&str>, Vec<u32>) =
+            tokens.filter(|(name, _)| !name.is_empty()).unzip();
+        let names = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(names)?;
+        Ok(Self { names, ids })
     }
 
-    /// Each stretch of other text, which may be empty, with the token that follows it.
+    /// Returns each stretch of other text, which may be empty, with the token that follows it.
     pub fn cut<'a>(&self, text: &'a str) -> Vec<(&'a str, Option<u32>)> {
-        let (mut pieces, mut done) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut done = 0;
         for found in self.names.find_iter(text) {
             pieces.push((&text[done..found.start()], Some(self.ids[found.pattern()])));
             done = found.end();

@@ -55,13 +55,9 @@ impl Framing {
         let shorter = from.width.min(from.height);
         let scaled = Size::new(edge * from.width / shorter, edge * from.height / shorter);
         let margin = |all: usize, kept: usize| (all as isize - kept as isize).div_euclid(2);
-        let (left, top) = (
-            margin(scaled.width, self.size.width),
-            margin(scaled.height, self.size.height),
-        );
         Reframe {
-            left,
-            top,
+            left: margin(scaled.width, self.size.width),
+            top: margin(scaled.height, self.size.height),
             window: self.size,
             ..Reframe::resize(scaled, self.filter)
         }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use tapetum_kernels::{PatchSource, Pixels};
 use tapetum_media::Size;
 
-use super::PixelSettings;
+use super::pixels::PixelSettings;
 use crate::Tile;
 
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,7 @@ pub struct PatchGrid {
     pub rows: usize,
     /// The row and column of each patch, in order.
     pub patches: Vec<[u32; 2]>,
-    /// Ranges of `patches`.
+    /// The range of `patches` that each attention window has.
     pub windows: Vec<Range<usize>>,
     /// For each token in this order, its index in reading order.
     pub tokens: Vec<usize>,
@@ -50,53 +50,54 @@ fn cells(
 
 impl PatchGrid {
     /// Pixels that do not fill a patch are dropped, as a strided convolution drops them.
-    pub fn new(size: Size, patch: usize, PatchOrder { merge, window }: PatchOrder) -> Self {
+    pub fn new(size: Size, patch: usize, order: PatchOrder) -> Self {
         let mut grid = Self {
             columns: size.width / patch,
             rows: size.height / patch,
             ..Self::default()
         };
-        let (across, down) = (grid.columns / merge, grid.rows / merge);
-        let side = window.unwrap_or(across.max(down));
-        for (top, left) in cells((0..down).step_by(side), (0..across).step_by(side)) {
+        // These three count tokens, not patches.
+        let across = grid.columns / order.merge;
+        let down = grid.rows / order.merge;
+        let window = order.window.unwrap_or(across.max(down));
+        for (top, left) in cells((0..down).step_by(window), (0..across).step_by(window)) {
             let first = grid.patches.len();
-            for (row, column) in cells(top..down.min(top + side), left..across.min(left + side)) {
+            let bottom = down.min(top + window);
+            let right = across.min(left + window);
+            for (row, column) in cells(top..bottom, left..right) {
                 grid.tokens.push(row * across + column);
-                let square = cells(
-                    row * merge..(row + 1) * merge,
-                    column * merge..(column + 1) * merge,
-                );
-                grid.patches
-                    .extend(square.map(|(row, column)| [row as u32, column as u32]));
+                grid.add_token_patches(row, column, order.merge);
             }
             grid.windows.push(first..grid.patches.len());
         }
         grid
+    }
+
+    fn add_token_patches(&mut self, token_row: usize, token_column: usize, merge: usize) {
+        let rows = token_row * merge..(token_row + 1) * merge;
+        let columns = token_column * merge..(token_column + 1) * merge;
+        for (row, column) in cells(rows, columns) {
+            self.patches.push([row as u32, column as u32]);
+        }
     }
 }
 
 /// A tile's pixels, in the form that a backend cuts into patches.
 pub struct TilePixels<'a> {
     tile: &'a Tile,
-    /// Only for a tile whose levels are not whole numbers.
+    /// It is empty unless the tile is unrounded. The backend normalises 8-bit levels through a table.
     normalized: Vec<f32>,
 }
 
 impl<'a> TilePixels<'a> {
     pub fn new(tile: &'a Tile, settings: &PixelSettings) -> Self {
-        let unrounded = if let Tile::Unrounded(_, levels) = tile {
-            &levels[..]
-        } else {
-            &[]
+        let normalize =
+            |(index, &level): (usize, &f32)| settings.normalize(index % 3, level.into());
+        let normalized = match tile {
+            Tile::Levels(_) => Vec::new(),
+            Tile::Unrounded(_, levels) => levels.iter().enumerate().map(normalize).collect(),
         };
-        let normalized = unrounded
-            .iter()
-            .enumerate()
-            .map(|(at, &level)| settings.normalize(at % 3, level.into()));
-        Self {
-            tile,
-            normalized: normalized.collect(),
-        }
+        Self { tile, normalized }
     }
 
     pub fn source<'s>(&'s self, patches: &'s [[u32; 2]]) -> PatchSource<'s> {

@@ -56,32 +56,27 @@ impl PixelSettings {
     }
 
     /// Reads what the checkpoint gives, with `self` as the defaults.
-    pub fn read(self, image: &Settings) -> Result<Self> {
+    pub fn read(mut self, image: &Settings) -> Result<Self> {
         image.require("do_resize", true)?;
-        let filter = image.optional("resample")?.map(Filter::from_number);
-        let channels = |key, default, neutral| {
-            anyhow::Ok(match image.optional(key)? {
-                _ if !image.or("do_normalize", true)? => [neutral; 3],
-                Some(PerChannel::Same(value)) => [value; 3],
-                Some(PerChannel::Each(values)) => values,
-                None => default,
-            })
+        if let Some(number) = image.optional("resample")? {
+            self.filter =
+                Filter::from_number(number).ok_or_else(|| image.unsupported("resample"))?;
+        }
+        self.rescale = if image.or("do_rescale", true)? {
+            image.or("rescale_factor", self.rescale)?
+        } else {
+            1.0
         };
-        Ok(Self {
-            filter: filter
-                .unwrap_or(Some(self.filter))
-                .ok_or_else(|| image.unsupported("resample"))?,
-            rescale: if image.or("do_rescale", true)? {
-                image.or("rescale_factor", self.rescale)?
-            } else {
-                1.0
-            },
-            mean: channels("image_mean", self.mean, 0.0)?,
-            deviation: channels("image_std", self.deviation, 1.0)?,
-        })
+        self.mean = read_channels(image, "image_mean", self.mean)?;
+        self.deviation = read_channels(image, "image_std", self.deviation)?;
+        if !image.or("do_normalize", true)? {
+            self.mean = [0.0; 3];
+            self.deviation = [1.0; 3];
+        }
+        Ok(self)
     }
 
-    /// For patches of `side` pixels and `frames` equal frames.
+    /// Returns the format of patches that have `side` pixels a side and `frames` equal frames.
     pub fn patch_format(&self, side: usize, frames: usize) -> PatchFormat {
         let levels = std::array::from_fn(|channel| {
             std::array::from_fn(|level| self.normalize(channel, level as f64))
@@ -93,8 +88,16 @@ impl PixelSettings {
         }
     }
 
-    /// With the roundings of `transformers`: rescaled in f64, then normalised in f32.
+    /// It rounds as `transformers` does, which rescales in f64 and then normalises in f32.
     pub fn normalize(&self, channel: usize, level: f64) -> f32 {
         ((level * self.rescale) as f32 - self.mean[channel]) / self.deviation[channel]
     }
+}
+
+fn read_channels(image: &Settings, key: &str, default: [f32; 3]) -> Result<[f32; 3]> {
+    Ok(match image.optional(key)? {
+        Some(PerChannel::Same(value)) => [value; 3],
+        Some(PerChannel::Each(values)) => values,
+        None => default,
+    })
 }

@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 use tapetum_kernels::{Backend, Columns, Finish, Heads, Matrix, Norm, Segment, Weights};
 
-use super::positions::PositionTable;
-use super::{Connector, PatchGrid, PositionKind, TileContext};
+use super::connector::{Connector, TileContext};
+use super::patches::PatchGrid;
+use super::positions::{PositionKind, PositionTable};
 use crate::Features;
 use crate::block::NormConfig;
 use crate::checkpoint::Loader;
@@ -22,15 +23,25 @@ pub struct PoolingConfig {
 
 pub struct Pooling {
     heads: Heads,
-    learned: Matrix,
+    learned_queries: Matrix,
     table: Option<PositionTable>,
+    /// It brings the patches to the queries' width, where that differs.
     widen: Option<Weights>,
-    /// Of the queries, of the patches, and of the result.
-    norms: [Norm; 3],
-    /// Queries, keys, values, the attention's output, and the last one.
-    layers: [Weights; 5],
-    for_queries: [Matrix; 2],
-    for_patches: [Matrix; 3],
+    query_norm: Norm,
+    patch_norm: Norm,
+    last_norm: Norm,
+    query_projection: Weights,
+    key_projection: Weights,
+    value_projection: Weights,
+    out_projection: Weights,
+    last_projection: Weights,
+    /// These two have a row for each query.
+    normed: Matrix,
+    projected: Matrix,
+    /// These three have a row for each patch.
+    patches: Matrix,
+    keys: Matrix,
+    values: Matrix,
 }
 
 impl Pooling {
@@ -47,104 +58,120 @@ impl Pooling {
             width,
             ..
         } = config;
-        let (heads, side, norm) = (
-            width / config.head_size,
-            queries.isqrt(),
-            NormConfig::layer(1e-6),
-        );
+        let head_count = width / config.head_size;
         ensure!(
-            heads > 0 && width.is_multiple_of(4 * heads),
+            head_count > 0 && width.is_multiple_of(4 * head_count),
             "a resampler of width {width} cannot be split into heads"
         );
-        ensure!(
-            !config.has_position_table || side * side == queries,
-            "the resampler's {queries} queries are no square"
-        );
-        let table = config
-            .has_position_table
-            .then(|| loader.constant(&loader.values("pos_embed", &[queries, width])?, width))
-            .transpose()?;
-        let (fused, bias) = (
-            loader.tensor("attn.in_proj_weight", &[3 * width, width])?,
-            loader.values("attn.in_proj_bias", &[3 * width])?,
-        );
-        let part = |index: usize| {
-            loader.pack(
-                &[&fused.select_rows(index * width..(index + 1) * width)],
-                Some(&bias[index * width..][..width]),
-            )
+        let heads = Heads::new(head_count, head_count, width / head_count);
+        loader.register_attention(heads);
+        let table = load_table(loader, config)?;
+
+        // `torch.nn.MultiheadAttention` stores the projections of queries, keys and values as one.
+        let fused = loader.tensor("attn.in_proj_weight", &[3 * width, width])?;
+        let fused_bias = loader.values("attn.in_proj_bias", &[3 * width])?;
+        let fused_part = |index: usize| {
+            let rows = index * width..(index + 1) * width;
+            loader.pack(&fused.select_rows(rows.clone()), Some(&fused_bias[rows]))
         };
-        let (projection, for_rows) = (last.transposed("proj", width, width)?, |rows: usize| {
-            loader.matrix(rows * width)
-        });
+        let widen = if inputs == width {
+            None
+        } else {
+            Some(loader.linear("kv_proj", width, inputs, false)?)
+        };
+        let learned_queries = loader.values("query", &[queries, width])?;
+        let norm = NormConfig::layer(1e-6);
         Ok(Self {
-            heads: loader.attending_with(Heads::new(heads, heads, width / heads)),
-            learned: loader.constant(&loader.values("query", &[queries, width])?, width)?,
-            table: table.map(|rows| PositionTable {
-                kind: PositionKind::Bicubic,
-                side,
-                rows,
-            }),
-            widen: (inputs != width)
-                .then(|| loader.linear("kv_proj", width, inputs, false))
-                .transpose()?,
-            norms: [
-                loader.norm("ln_q", &[width], norm)?,
-                loader.norm("ln_kv", &[width], norm)?,
-                last.norm("ln_post", &[width], norm)?,
-            ],
-            layers: [
-                part(0)?,
-                part(1)?,
-                part(2)?,
-                loader.linear("attn.out_proj", width, width, true)?,
-                projection,
-            ],
-            for_queries: [for_rows(queries)?, for_rows(queries)?],
-            for_patches: [
-                for_rows(max_patches)?,
-                for_rows(max_patches)?,
-                for_rows(max_patches)?,
-            ],
+            heads,
+            learned_queries: loader.constant(&learned_queries, width)?,
+            table,
+            widen,
+            query_norm: norm.load(loader, "ln_q", width)?,
+            patch_norm: norm.load(loader, "ln_kv", width)?,
+            last_norm: norm.load(last, "ln_post", width)?,
+            query_projection: fused_part(0)?,
+            key_projection: fused_part(1)?,
+            value_projection: fused_part(2)?,
+            out_projection: loader.linear("attn.out_proj", width, width, true)?,
+            last_projection: last.transposed("proj", width, width)?,
+            normed: loader.matrix(queries * width)?,
+            projected: loader.matrix(queries * width)?,
+            patches: loader.matrix(max_patches * width)?,
+            keys: loader.matrix(max_patches * width)?,
+            values: loader.matrix(max_patches * width)?,
         })
+    }
+
+    /// Fills `keys` and `values`. Only the keys know where their patches are.
+    fn project_patches(&mut self, backend: &dyn Backend, grid: &PatchGrid, states: &Matrix) {
+        let Self {
+            patches,
+            keys,
+            values,
+            ..
+        } = self;
+        if let Some(widen) = &self.widen {
+            backend.linear(states, widen, Finish::Store, keys);
+            backend.norm(keys, &self.patch_norm, patches);
+        } else {
+            backend.norm(states, &self.patch_norm, patches);
+        }
+        // `keys` holds the position embeddings until they have been added to the patches.
+        match &self.table {
+            Some(table) => {
+                let mut taps = Vec::new();
+                table.add_taps(grid, &mut taps);
+                backend.blend_rows(&table.rows, &taps, table.taps_per_patch(), keys);
+            }
+            None => embed_sinusoids(backend, grid, patches.width(), values, keys),
+        }
+        backend.linear(patches, &self.value_projection, Finish::Store, values);
+        backend.add(keys, patches);
+        backend.linear(patches, &self.key_projection, Finish::Store, keys);
     }
 }
 
-/// For each index along an axis, `count` sines and then as many cosines.
-fn waves(length: usize, count: usize) -> Vec<Vec<f32>> {
-    let angles = |index: usize| {
-        (0..count).map(move |wave| index as f32 * 1e4_f32.powf(wave as f32 / count as f32).recip())
-    };
-    (0..length)
-        .map(|index| {
-            angles(index)
-                .map(f32::sin)
-                .chain(angles(index).map(f32::cos))
-                .collect()
-        })
-        .collect()
+fn load_table(loader: &Loader<'_>, config: PoolingConfig) -> Result<Option<PositionTable>> {
+    if !config.has_position_table {
+        return Ok(None);
+    }
+    let PoolingConfig { queries, width, .. } = config;
+    let side = queries.isqrt();
+    ensure!(
+        side * side == queries,
+        "the resampler's {queries} queries are no square"
+    );
+    let values = loader.values("pos_embed", &[queries, width])?;
+    Ok(Some(PositionTable {
+        kind: PositionKind::Bicubic,
+        side,
+        rows: loader.constant(&values, width)?,
+    }))
+}
+
+/// Returns `[length, 2 * count]`: for each index along an axis, `count` sines and then as many cosines.
+fn sinusoids(length: usize, count: usize) -> Vec<f32> {
+    let frequency = |wave: usize| 1e4_f32.powf(wave as f32 / count as f32).recip();
+    let mut values = Vec::new();
+    for index in 0..length {
+        let angles = (0..count).map(|wave| index as f32 * frequency(wave));
+        values.extend(angles.clone().map(f32::sin));
+        values.extend(angles.map(f32::cos));
+    }
+    values
 }
 
 /// Writes one row for each patch. `spare` has as much room as `out`.
-fn place_keys(
+fn embed_sinusoids(
     backend: &dyn Backend,
-    table: Option<&PositionTable>,
     grid: &PatchGrid,
     width: usize,
     spare: &mut Matrix,
     out: &mut Matrix,
 ) {
-    if let Some(table) = table {
-        let mut taps = Vec::new();
-        table.add_taps(grid, &mut taps);
-        return backend.blend_rows(&table.rows, &taps, table.taps_per_patch(), out);
-    }
-    // A patch has the waves of its column and then those of its row, which are two rows of half the width.
-    backend.upload(
-        &waves(grid.rows.max(grid.columns), width / 4).concat(),
-        width / 2,
-        spare,
-    );
+    let table = sinusoids(grid.rows.max(grid.columns), width / 4);
+    backend.upload(&table, width / 2, spare);
+    // A patch has the sinusoids of its column and then those of its row, which are two rows of half the width.
     let halves: Vec<u32> = grid
         .patches
         .iter()
@@ -157,51 +184,30 @@ fn place_keys(
 impl Connector for Pooling {
     fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features {
         let backend = tile.backend;
+        self.project_patches(backend, tile.grid, states);
         let Self {
-            norms,
-            layers,
-            for_queries: [first, second],
-            for_patches: [normed, keys, values],
+            normed,
+            projected,
+            keys,
+            values,
             ..
         } = self;
-        self.widen
-            .iter()
-            .for_each(|widen| backend.linear(states, widen, Finish::Store, keys));
-        backend.norm(
-            if self.widen.is_some() { keys } else { states },
-            &norms[1],
-            normed,
-        );
-        place_keys(
-            backend,
-            self.table.as_ref(),
-            tile.grid,
-            normed.width(),
-            values,
-            keys,
-        );
-        backend.linear(normed, &layers[2], Finish::Store, values);
-        backend.add(keys, normed);
-        backend.linear(normed, &layers[1], Finish::Store, keys);
 
-        backend.norm(&self.learned, &norms[0], first);
-        self.table
-            .iter()
-            .for_each(|table| backend.add(&table.rows, first));
-        backend.linear(first, &layers[0], Finish::Store, second);
+        backend.norm(&self.learned_queries, &self.query_norm, normed);
+        if let Some(table) = &self.table {
+            backend.add(&table.rows, normed);
+        }
+        backend.linear(normed, &self.query_projection, Finish::Store, projected);
+
         let segment = Segment {
-            queries: 0..second.rows(),
+            queries: 0..projected.rows(),
             keys: 0..keys.rows(),
         };
-        backend.attend(
-            [&*second, keys, values].map(|matrix| Columns { matrix, first: 0 }),
-            self.heads,
-            &[segment],
-            first,
-        );
-        backend.linear(first, &layers[3], Finish::Store, second);
-        backend.norm(second, &norms[2], first);
-        backend.linear(first, &layers[4], Finish::Store, second);
-        tile.keep(second)
+        let inputs = [&*projected, keys, values].map(|matrix| Columns { matrix, first: 0 });
+        backend.attend(inputs, self.heads, &[segment], normed);
+        backend.linear(normed, &self.out_projection, Finish::Store, projected);
+        backend.norm(projected, &self.last_norm, normed);
+        backend.linear(normed, &self.last_projection, Finish::Store, projected);
+        tile.keep(projected)
     }
 }

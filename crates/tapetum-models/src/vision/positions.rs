@@ -2,7 +2,7 @@
 
 use tapetum_kernels::{Matrix, Tap};
 
-use super::PatchGrid;
+use super::patches::PatchGrid;
 
 #[derive(Clone, Copy, Debug)]
 pub enum PositionKind {
@@ -16,6 +16,15 @@ pub enum PositionKind {
     SteppedBuckets,
     /// The table is resized as a picture would be.
     Bicubic,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PositionConfig {
+    /// The table's tensor.
+    pub name: &'static str,
+    /// The table is square, with this many entries along a side.
+    pub side: usize,
+    pub kind: PositionKind,
 }
 
 pub struct PositionTable {
@@ -35,9 +44,10 @@ impl PositionTable {
         }
     }
 
-    /// Appends those of each patch.
+    /// Appends the rows that each patch blends, with their weights.
     pub fn add_taps(&self, grid: &PatchGrid, out: &mut Vec<Tap>) {
-        let [down, across] = [grid.rows, grid.columns].map(|count| self.axis(count));
+        let down = self.axis(grid.rows);
+        let across = self.axis(grid.columns);
         for &[row, column] in &grid.patches {
             for (y, y_weight) in &down[row as usize] {
                 for (x, x_weight) in &across[column as usize] {
@@ -53,47 +63,47 @@ impl PositionTable {
     /// For each of `count` patches along an axis, the table's entries that it blends, with their weights.
     fn axis(&self, count: usize) -> Vec<Vec<(usize, f32)>> {
         let cubic = tapetum_media::cubic_taps(self.side, count);
-        let bucket = |fraction: f32| {
-            vec![(
-                boundaries(self.side)
-                    .take_while(|&boundary| boundary <= fraction)
-                    .count(),
-                1.0,
-            )]
-        };
         let taps = |index: usize| match self.kind {
             PositionKind::Exact => vec![(index, 1.0)],
-            PositionKind::Bilinear => {
-                let source = (index * (self.side - 1)) as f32 / (count - 1).max(1) as f32;
-                vec![
-                    (source as usize, 1.0 - source.fract()),
-                    ((source as usize + 1).min(self.side - 1), source.fract()),
-                ]
-            }
-            // Nearly `index * side / count`. The models compare rounded fractions instead, and were trained with the
-            // cases in which that gives one less.
-            PositionKind::Buckets => {
-                bucket((index as f32 * (count as f32).recip()).min(1.0 - 1e-6))
-            }
+            PositionKind::Bilinear => self.bilinear_taps(index, count),
+            PositionKind::Buckets => vec![(self.bucket(scaled_fraction(index, count)), 1.0)],
             PositionKind::SteppedBuckets => {
-                // Whole runs of 16 are filled by vectors of 8, each counted from its rounded first value.
-                let (step, in_run) = (
-                    f64::from((count as f32).recip()),
-                    if index < count / 16 * 16 {
-                        index % 8
-                    } else {
-                        0
-                    },
-                );
-                bucket(
-                    (f64::from((step * (index - in_run) as f64) as f32) + step * in_run as f64)
-                        as f32,
-                )
+                vec![(self.bucket(stepped_fraction(index, count)), 1.0)]
             }
             PositionKind::Bicubic => cubic[index].to_vec(),
         };
         (0..count).map(taps).collect()
     }
+
+    fn bilinear_taps(&self, index: usize, count: usize) -> Vec<(usize, f32)> {
+        let source = (index * (self.side - 1)) as f32 / (count - 1).max(1) as f32;
+        let before = source as usize;
+        let after = (before + 1).min(self.side - 1);
+        vec![(before, 1.0 - source.fract()), (after, source.fract())]
+    }
+
+    /// This is nearly `fraction * side`. The models compare rounded fractions instead, and were trained with the cases in
+    /// which that gives one less.
+    fn bucket(&self, fraction: f32) -> usize {
+        boundaries(self.side)
+            .take_while(|&boundary| boundary <= fraction)
+            .count()
+    }
+}
+
+/// Returns `index / count` as `transformers` computes it.
+fn scaled_fraction(index: usize, count: usize) -> f32 {
+    (index as f32 * (count as f32).recip()).min(1.0 - 1e-6)
+}
+
+/// Returns `index / count` as `torch.arange` steps to it. Whole runs of 16 are filled by vectors of 8, each counted from its
+/// rounded first value.
+fn stepped_fraction(index: usize, count: usize) -> f32 {
+    let step = f64::from((count as f32).recip());
+    let is_vectorised = index < count / 16 * 16;
+    let lane = if is_vectorised { index % 8 } else { 0 };
+    let first_value = (step * (index - lane) as f64) as f32;
+    (f64::from(first_value) + step * lane as f64) as f32
 }
 
 /// The multiples of `1 / side`, with the roundings of `torch.arange` on a CPU: it fills runs of 8, each counted

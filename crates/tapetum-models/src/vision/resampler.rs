@@ -7,25 +7,36 @@ use crate::block::{Mlp, MlpConfig, NormConfig};
 use crate::checkpoint::Loader;
 
 #[derive(Clone, Copy, Debug)]
+pub struct ResamplerNames {
+    pub layers: &'static str,
+    pub last_norm: &'static str,
+    /// This name and those below it lie within a layer.
+    pub patch_norm: &'static str,
+    pub latent_norm: &'static str,
+    pub query: &'static str,
+    pub key: &'static str,
+    pub value: &'static str,
+    pub out: &'static str,
+    pub mlp_norm: &'static str,
+}
+
+#[derive(Clone, Copy, Debug)]
 pub struct ResamplerConfig {
-    /// Their name and number.
-    pub layers: (&'static str, usize),
+    pub names: ResamplerNames,
+    pub layers: usize,
     pub latents: usize,
     pub width: usize,
     pub heads: Heads,
     pub norm: NormConfig,
-    /// Of the patches, of the latents, and before the MLP.
-    pub norms: [&'static str; 3],
-    /// Queries, keys, values and the output.
-    pub projections: [&'static str; 4],
-    /// Of each query head and each key head.
+    /// The names of the norms on each query head and on each key head.
     pub head_norms: Option<[&'static str; 2]>,
     pub mlp: MlpConfig,
-    pub last_norm: &'static str,
 }
 
 struct Layer {
-    norms: [Norm; 3],
+    patch_norm: Norm,
+    latent_norm: Norm,
+    mlp_norm: Norm,
     queries: Weights,
     keys_and_values: Weights,
     head_norms: Option<[Norm; 2]>,
@@ -33,113 +44,126 @@ struct Layer {
     mlp: Mlp,
 }
 
+impl Layer {
+    fn load(scope: &Loader<'_>, config: &ResamplerConfig) -> Result<Self> {
+        let ResamplerConfig {
+            names,
+            width,
+            heads,
+            ..
+        } = *config;
+        let norm = |name, width| config.norm.load(scope, name, width);
+        let key_and_value = [
+            (names.key, heads.key_width()),
+            (names.value, heads.key_width()),
+        ];
+        Ok(Self {
+            patch_norm: norm(names.patch_norm, width)?,
+            latent_norm: norm(names.latent_norm, width)?,
+            mlp_norm: norm(names.mlp_norm, width)?,
+            queries: scope.linear(names.query, heads.query_width(), width, false)?,
+            keys_and_values: scope.fused(&key_and_value, width, false)?,
+            head_norms: match config.head_norms {
+                Some([query, key]) => Some([norm(query, heads.size)?, norm(key, heads.size)?]),
+                None => None,
+            },
+            out: scope.linear(names.out, width, heads.query_width(), false)?,
+            mlp: Mlp::load(scope, config.mlp, width, width)?,
+        })
+    }
+}
+
 pub struct Resampler {
     heads: Heads,
-    initial: Matrix,
+    initial_latents: Matrix,
     layers: Vec<Layer>,
     last_norm: Norm,
     latents: Matrix,
     normed: Matrix,
-    /// The patches, then the latents.
-    both: Matrix,
+    /// The rows that are attended to: the patches, then the latents.
+    context: Matrix,
     queries: Matrix,
+    /// The keys and values, or the hidden layer of an MLP.
     wide: Matrix,
 }
 
 impl Resampler {
     pub fn load(loader: &Loader<'_>, config: ResamplerConfig, max_patches: usize) -> Result<Self> {
         let ResamplerConfig {
+            names,
             latents,
             width,
             heads,
-            projections: [query, key, value, out],
             ..
         } = config;
         ensure!(
             heads.query.is_multiple_of(heads.key_value),
             "the resampler's heads cannot share their key heads evenly"
         );
-        let layer = |index| {
-            let scope = loader.at(config.layers.0).at(index);
-            let norm = |name, width| scope.norm(name, &[width], config.norm);
-            Ok(Layer {
-                norms: [
-                    norm(config.norms[0], width)?,
-                    norm(config.norms[1], width)?,
-                    norm(config.norms[2], width)?,
-                ],
-                queries: scope.linear(query, heads.query_width(), width, false)?,
-                keys_and_values: scope.fused(
-                    &[key, value].map(|name| (name, heads.key_width())),
-                    width,
-                    false,
-                )?,
-                head_norms: config
-                    .head_norms
-                    .map(|[query, key]| {
-                        anyhow::Ok([norm(query, heads.size)?, norm(key, heads.size)?])
-                    })
-                    .transpose()?,
-                out: scope.linear(out, width, heads.query_width(), false)?,
-                mlp: Mlp::load(&scope, config.mlp, width, width)?,
-            })
-        };
-        let rows = max_patches + latents;
+        loader.register_attention(heads);
+        let initial_latents = loader.values("latents", &[latents, width])?;
+        let mut layers = Vec::new();
+        for index in 0..config.layers {
+            layers.push(Layer::load(&loader.at(names.layers).at(index), &config)?);
+        }
+        let context_rows = max_patches + latents;
+        let key_and_value_capacity = context_rows * 2 * heads.key_width();
         Ok(Self {
-            heads: loader.attending_with(heads),
-            initial: loader.constant(&loader.values("latents", &[latents, width])?, width)?,
-            layers: (0..config.layers.1).map(layer).collect::<Result<_>>()?,
-            last_norm: loader.norm(config.last_norm, &[width], config.norm)?,
+            heads,
+            initial_latents: loader.constant(&initial_latents, width)?,
+            layers,
+            last_norm: config.norm.load(loader, names.last_norm, width)?,
             latents: loader.matrix(latents * width)?,
             normed: loader.matrix(latents * width.max(heads.query_width()))?,
-            both: loader.matrix(rows * width)?,
+            context: loader.matrix(context_rows * width)?,
             queries: loader.matrix(latents * heads.query_width())?,
-            wide: loader.matrix((rows * 2 * heads.key_width()).max(latents * config.mlp.width))?,
+            wide: loader.matrix(key_and_value_capacity.max(latents * config.mlp.width))?,
         })
     }
 
-    /// `[latents, width]`
+    /// Returns `[latents, width]`.
     pub fn resample(&mut self, backend: &dyn Backend, patches: &Matrix) -> &Matrix {
         let Self {
             heads,
             latents,
             normed,
-            both,
+            context,
             queries,
             wide,
             ..
         } = self;
-        let (count, rows) = (self.initial.rows(), patches.rows() + self.initial.rows());
-        backend.gather_rows(
-            &self.initial,
-            &(0..count as u32).collect::<Vec<_>>(),
-            latents,
-        );
-        let latent_rows: Vec<u32> = (patches.rows() as u32..rows as u32).collect();
+        let latent_count = self.initial_latents.rows();
+        let context_rows = patches.rows() + latent_count;
+        let all_latents: Vec<u32> = (0..latent_count as u32).collect();
+        let latents_in_context: Vec<u32> = (patches.rows() as u32..context_rows as u32).collect();
+        let segments = [Segment {
+            queries: 0..latent_count,
+            keys: 0..context_rows,
+        }];
+
+        backend.gather_rows(&self.initial_latents, &all_latents, latents);
         for layer in &self.layers {
-            backend.norm(patches, &layer.norms[0], both);
-            backend.norm(latents, &layer.norms[1], normed);
-            both.reshape(rows, patches.width());
-            backend.scatter_rows(normed, &latent_rows, Placement::Replace, both);
+            backend.norm(patches, &layer.patch_norm, context);
+            backend.norm(latents, &layer.latent_norm, normed);
+            context.reshape(context_rows, patches.width());
+            backend.scatter_rows(normed, &latents_in_context, Placement::Replace, context);
+
             backend.linear(normed, &layer.queries, Finish::Store, queries);
-            backend.linear(both, &layer.keys_and_values, Finish::Store, wide);
+            backend.linear(context, &layer.keys_and_values, Finish::Store, wide);
             if let Some([query_norm, key_norm]) = &layer.head_norms {
                 backend.norm_heads(queries, 0..heads.query_width(), query_norm);
                 backend.norm_heads(wide, 0..heads.key_width(), key_norm);
             }
-            let inputs = [(&*queries, 0), (wide, 0), (wide, heads.key_width())]
-                .map(|(matrix, first)| Columns { matrix, first });
-            backend.attend(
-                inputs,
-                *heads,
-                &[Segment {
-                    queries: 0..count,
-                    keys: 0..rows,
-                }],
-                normed,
-            );
+            let columns = |matrix, first| Columns { matrix, first };
+            let inputs = [
+                columns(&*queries, 0),
+                columns(wide, 0),
+                columns(wide, heads.key_width()),
+            ];
+            backend.attend(inputs, *heads, &segments, normed);
             backend.linear(normed, &layer.out, Finish::Add, latents);
-            backend.norm(latents, &layer.norms[2], normed);
+
+            backend.norm(latents, &layer.mlp_norm, normed);
             layer.mlp.apply(backend, normed, wide, Finish::Add, latents);
         }
         backend.norm(latents, &self.last_norm, normed);

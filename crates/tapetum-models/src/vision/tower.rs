@@ -8,28 +8,30 @@ use tapetum_kernels::{
     Weights,
 };
 
-use super::patches::TilePixels;
-use super::positions::PositionTable;
-use super::{Connector, Encoder, PatchGrid, TileContext, TowerConfig};
+use super::connector::{Connector, TileContext};
+use super::encoder::Encoder;
+use super::patches::{PatchGrid, TilePixels};
+use super::positions::{PositionConfig, PositionTable};
+use super::tower_config::TowerConfig;
 use crate::block::{Block, Rank, Workspace};
 use crate::checkpoint::Loader;
-use crate::decoder::Rope;
+use crate::rope::Rope;
 use crate::{FeatureStore, Features, Tile};
 
 /// On an accelerator, tiles share a pass up to this many rows, which is enough to keep its products efficient. The CPU's
 /// are efficient with one tile, and more would only delay the first.
 const SHARED_PASS_ROWS: usize = 8192;
 
-/// One of the tiles of a pass.
-struct Member {
+/// One of the tiles of the pass in progress.
+struct PassTile {
     grid: PatchGrid,
-    /// With the class token's, which comes first.
+    /// Its rows in the pass, which start with the class token's if there is one.
     rows: Range<usize>,
-    /// Those that earlier layers have given.
-    features: Features,
+    /// The depths that the connector has made from the layers so far.
+    layer_features: Features,
 }
 
-/// The `rows` of `states` alone, which are copied to `spare` unless they are all.
+/// Returns a matrix of only these `rows` of `states`. They are copied to `spare`, unless they are all the rows.
 fn select<'m>(
     backend: &dyn Backend,
     rows: Range<usize>,
@@ -39,11 +41,8 @@ fn select<'m>(
     if rows.len() == states.rows() {
         return states;
     }
-    backend.gather_rows(
-        states,
-        &rows.map(|row| row as u32).collect::<Vec<_>>(),
-        spare,
-    );
+    let rows: Vec<u32> = rows.map(|row| row as u32).collect();
+    backend.gather_rows(states, &rows, spare);
     spare
 }
 
@@ -63,238 +62,255 @@ pub struct Tower {
     angles: Matrix,
     /// Further tiles join a pass while it has at most this many rows.
     shared_rows: usize,
-    members: Vec<Member>,
+    tiles: Vec<PassTile>,
     next_layer: usize,
 }
 
 fn load_positions(
     loader: &Loader<'_>,
     config: &TowerConfig,
-    bias: Option<&[f32]>,
+    patch_bias: Option<&[f32]>,
 ) -> Result<Option<PositionTable>> {
-    let Some((name, side, kind)) = config.positions else {
+    let Some(PositionConfig { name, side, kind }) = config.positions else {
         return Ok(None);
     };
     let width = config.block.width;
-    let class_rows = usize::from(config.class_token.is_some());
-    let skipped_axes = usize::from(!config.batched_embeddings);
-    let mut values = loader.values(name, &[1, class_rows + side * side, width][skipped_axes..])?;
+    let rows = config.class_rows() + side * side;
+    let (table_shape, token_shape) = if config.batched_embeddings {
+        (vec![1, rows, width], vec![1, 1, width])
+    } else {
+        (vec![rows, width], vec![width])
+    };
+    let mut table = loader.values(name, &table_shape)?;
     if let Some(name) = config.class_token {
-        let mut class_row = loader.values(name, &[1, 1, width][2 * skipped_axes..])?;
-        class_row
-            .iter_mut()
-            .zip(bias.into_iter().flatten())
-            .for_each(|(value, bias)| *value -= bias);
-        class_row
-            .iter_mut()
-            .zip(values.drain(..width))
-            .for_each(|(value, position)| *value += position);
-        values.extend(class_row);
+        let mut class_row = loader.values(name, &token_shape)?;
+        for (value, bias) in class_row.iter_mut().zip(patch_bias.unwrap_or_default()) {
+            *value -= bias;
+        }
+        for (value, position) in class_row.iter_mut().zip(table.drain(..width)) {
+            *value += position;
+        }
+        table.extend(class_row);
     }
     Ok(Some(PositionTable {
         kind,
         side,
-        rows: loader.constant(&values, width)?,
+        rows: loader.constant(&table, width)?,
     }))
 }
 
+fn load_blocks(loader: &Loader<'_>, config: &TowerConfig) -> Result<Vec<Block>> {
+    let scope = loader
+        .at(config.names.blocks)
+        .quantizing(loader.quantization().tower)
+        .with_byte_inputs();
+    (0..config.layers)
+        .map(|layer| Block::load(&scope.at(layer), &config.block, Rank::ALONE))
+        .collect()
+}
+
 impl Tower {
-    /// Reserves room for a tile of `max_patches`.
+    /// Loads the tower, and reserves room for a tile of `max_patches`.
     pub fn load(
         loader: &Loader<'_>,
         config: &TowerConfig,
         max_patches: usize,
         connector: impl Connector + 'static,
     ) -> Result<Box<dyn Encoder>> {
+        let TowerConfig { names, patch, .. } = *config;
         let width = config.block.width;
-        let shape: Vec<usize> = [width, 3]
-            .into_iter()
-            .chain(config.frames)
-            .chain([config.patch; 2])
-            .collect();
-        let kernel = loader.at(config.patch_name).tensor("weight", &shape)?;
-        let bias = loader.biases(&[(config.patch_name, width)], config.patch_bias)?;
+        let kernel_shape = match config.frames {
+            Some(frames) => vec![width, 3, frames, patch, patch],
+            None => vec![width, 3, patch, patch],
+        };
+        let kernel = loader
+            .at(names.patch_embedding)
+            .tensor("weight", &kernel_shape)?;
+        let bias = loader.biases(&[(names.patch_embedding, width)], config.patch_bias)?;
         let format = config
             .pixels
-            .patch_format(config.patch, config.frames.unwrap_or(1));
-        let shared_rows = if loader.backend().accelerator().is_some() {
-            SHARED_PASS_ROWS
-        } else {
-            0
-        };
-        let rows = shared_rows.max(usize::from(config.class_token.is_some()) + max_patches);
+            .patch_format(patch, config.frames.unwrap_or(1));
 
-        let norm = |name: Option<&str>| {
-            name.map(|name| loader.norm(name, &[width], config.block.norm))
-                .transpose()
+        let shared_rows = match loader.backend().accelerator() {
+            Some(_) => SHARED_PASS_ROWS,
+            None => 0,
         };
-        let blocks = loader
-            .at(config.blocks_name)
-            .quantizing(loader.options().tower)
-            .with_byte_inputs();
-        let block = |index| Block::load(&blocks.at(index), &config.block, Rank::ALONE);
+        let rows = shared_rows.max(config.class_rows() + max_patches);
+        let angle_width = config.rope.as_ref().map_or(0, Rope::head_size);
+        let optional_norm = |name: Option<&str>| match name {
+            Some(name) => config.block.norm.load(loader, name, width).map(Some),
+            None => Ok(None),
+        };
         Ok(Box::new(Self {
             positions: load_positions(loader, config, bias.as_deref())?,
-            projection: loader.pack(&[&kernel], bias.as_deref())?,
+            projection: loader.pack(&kernel, bias.as_deref())?,
             rotary: config.rope.as_ref().map(Rope::rotary),
-            first_norm: norm(config.first_norm)?,
-            blocks: (0..config.windowed.len())
-                .map(block)
-                .collect::<Result<_>>()?,
-            last_norm: norm(config.last_norm)?,
+            first_norm: optional_norm(config.first_norm)?,
+            blocks: load_blocks(loader, config)?,
+            last_norm: optional_norm(config.last_norm)?,
             connector: Box::new(connector),
             space: Workspace::reserve(loader, &config.block, rows, format.width())?,
-            angles: loader.matrix(rows * config.rope.as_ref().map_or(0, Rope::head_size))?,
+            angles: loader.matrix(rows * angle_width)?,
             format,
             shared_rows,
-            members: Vec::new(),
+            tiles: Vec::new(),
             next_layer: 0,
             config: config.clone(),
         }))
     }
 
-    fn class_rows(&self) -> usize {
-        usize::from(self.config.class_token.is_some())
-    }
-
-    fn choose_members(&mut self, tiles: &[&Tile]) {
-        self.members.clear();
+    /// Takes the first tile, and as many of the following ones as fit into the pass.
+    fn choose_tiles(&mut self, tiles: &[&Tile]) {
+        self.tiles.clear();
         let mut first_row = 0;
         for tile in tiles {
             let grid = PatchGrid::new(tile.size(), self.config.patch, self.config.order);
-            let rows = first_row..first_row + self.class_rows() + grid.patches.len();
+            let rows = first_row..first_row + self.config.class_rows() + grid.patches.len();
             if first_row > 0 && rows.end > self.shared_rows {
                 break;
             }
             first_row = rows.end;
-            self.members.push(Member {
+            self.tiles.push(PassTile {
                 grid,
                 rows,
-                features: Features::default(),
+                layer_features: Features::default(),
             });
         }
     }
 
     /// Leaves each row's patch in `space.wide`. A class token's is blank, so the projection adds only its bias to it.
     fn cut_patches(&mut self, backend: &dyn Backend, tiles: &[&Tile]) {
-        let class_patch = &[BLANK_PATCH][..self.class_rows()];
-        let patches: Vec<_> = self
-            .members
+        let class_patches = vec![BLANK_PATCH; self.config.class_rows()];
+        let mut inputs = Vec::new();
+        for (chosen, tile) in self.tiles.iter().zip(tiles) {
+            let pixels = TilePixels::new(tile, &self.config.pixels);
+            let patches = [&class_patches[..], &chosen.grid.patches].concat();
+            inputs.push((pixels, patches));
+        }
+        let sources: Vec<_> = inputs
             .iter()
-            .map(|member| [class_patch, &member.grid.patches].concat())
-            .collect();
-        let pixels: Vec<_> = tiles[..patches.len()]
-            .iter()
-            .map(|tile| TilePixels::new(tile, &self.config.pixels))
-            .collect();
-        let sources: Vec<_> = pixels
-            .iter()
-            .zip(&patches)
             .map(|(pixels, patches)| pixels.source(patches))
             .collect();
         backend.cut_patches(&sources, &self.format, &mut self.space.wide);
     }
 
-    /// Leaves each row's position embedding in the residual stream. False if the tower has none.
-    fn embed_positions(&mut self, backend: &dyn Backend) -> bool {
+    /// Leaves each row's position embedding in the residual stream, if the tower has a table of them.
+    fn embed_positions(&mut self, backend: &dyn Backend) {
         let Some(table) = &self.positions else {
-            return false;
+            return;
         };
-        let count = table.taps_per_patch();
-        let class_tap = |index: usize| Tap {
-            row: table.side.pow(2) as u32,
-            weight: f32::from(index == 0),
-        };
+        let taps_per_row = table.taps_per_patch();
         let mut taps = Vec::new();
-        for member in &self.members {
-            taps.extend((0..count * self.class_rows()).map(class_tap));
-            table.add_taps(&member.grid, &mut taps);
+        for tile in &self.tiles {
+            if self.config.class_token.is_some() {
+                // Every row has the same number of taps, so all but one of the class token's have no weight.
+                let row = table.side.pow(2) as u32;
+                taps.push(Tap { row, weight: 1.0 });
+                taps.extend((1..taps_per_row).map(|_| Tap { row, weight: 0.0 }));
+            }
+            table.add_taps(&tile.grid, &mut taps);
         }
-        backend.blend_rows(&table.rows, &taps, count, &mut self.space.hidden);
-        true
+        backend.blend_rows(&table.rows, &taps, taps_per_row, &mut self.space.hidden);
     }
 
-    fn segments(&self, is_windowed: bool) -> Vec<Segment> {
-        let mut spans = Vec::new();
-        for Member { grid, rows, .. } in &self.members {
-            if is_windowed {
-                spans.extend(
-                    grid.windows
-                        .iter()
-                        .map(|window| rows.start + window.start..rows.start + window.end),
-                );
-            } else {
-                spans.push(rows.clone());
+    fn compute_angles(&mut self, backend: &dyn Backend) {
+        let Some(rotary) = &self.rotary else {
+            return;
+        };
+        let mut positions = Vec::new();
+        for &[row, column] in self.tiles.iter().flat_map(|tile| &tile.grid.patches) {
+            positions.push(Position {
+                axes: [row, column, 0],
+                set: 0,
+            });
+        }
+        backend.angles(rotary, &positions, &mut self.angles);
+    }
+
+    /// Returns the runs of rows that attend to each other in a layer.
+    fn segments(&self, layer: usize) -> Vec<Segment> {
+        let segment = |rows: Range<usize>| Segment {
+            queries: rows.clone(),
+            keys: rows,
+        };
+        if !self.config.windowed_layers.contains(&layer) {
+            return self
+                .tiles
+                .iter()
+                .map(|tile| segment(tile.rows.clone()))
+                .collect();
+        }
+        let mut segments = Vec::new();
+        for tile in &self.tiles {
+            let first = tile.rows.start;
+            for window in &tile.grid.windows {
+                segments.push(segment(first + window.start..first + window.end));
             }
         }
-        spans
-            .into_iter()
-            .map(|span| Segment {
-                queries: span.clone(),
-                keys: span,
-            })
-            .collect()
+        segments
     }
 
+    /// Gives the connector each tile's states after a layer that it reads.
+    fn connect_layer(&mut self, backend: &dyn Backend, store: &FeatureStore, layer: usize) {
+        let Workspace { hidden, wide, .. } = &mut self.space;
+        for tile in &mut self.tiles {
+            let states = select(backend, tile.rows.clone(), hidden, wide);
+            let context = TileContext {
+                backend,
+                grid: &tile.grid,
+                store,
+            };
+            let features = self.connector.connect_layer(&context, layer, states);
+            tile.layer_features.depths.extend(features.depths);
+        }
+    }
+
+    /// Ends the pass, and returns each tile's features with their rows in reading order.
     fn finish(&mut self, backend: &dyn Backend, store: &FeatureStore) -> Vec<Features> {
         let Workspace { hidden, wide, .. } = &mut self.space;
         if let Some(norm) = &self.last_norm {
             backend.norm_heads(hidden, 0..hidden.width(), norm);
         }
         let dropped_rows = usize::from(self.config.drops_class_row);
-        let finish = |Member {
-                          grid,
-                          rows,
-                          features: mut deeper,
-                      }| {
-            let states = select(backend, rows.start + dropped_rows..rows.end, hidden, wide);
-            let mut features = self.connector.connect(
-                &TileContext {
-                    backend,
-                    grid: &grid,
-                    store,
-                },
-                states,
-            );
-            features.depths.append(&mut deeper.depths);
-            if !grid.tokens.is_sorted() {
-                features
-                    .depths
-                    .iter_mut()
-                    .for_each(|depth| depth.reorder(&grid.tokens));
+        let mut finished = Vec::new();
+        for tile in self.tiles.drain(..) {
+            let rows = tile.rows.start + dropped_rows..tile.rows.end;
+            let states = select(backend, rows, hidden, wide);
+            let context = TileContext {
+                backend,
+                grid: &tile.grid,
+                store,
+            };
+            let mut features = self.connector.connect(&context, states);
+            features.depths.extend(tile.layer_features.depths);
+            if !tile.grid.tokens.is_sorted() {
+                for depth in &mut features.depths {
+                    depth.reorder(&tile.grid.tokens);
+                }
             }
-            features
-        };
-        self.members.drain(..).map(finish).collect()
+            finished.push(features);
+        }
+        finished
     }
 }
 
 impl Encoder for Tower {
     fn start(&mut self, backend: &dyn Backend, tiles: &[&Tile]) -> usize {
         self.next_layer = 0;
-        self.choose_members(tiles);
+        self.choose_tiles(tiles);
         self.cut_patches(backend, tiles);
-        let finish = if self.embed_positions(backend) {
-            Finish::Add
-        } else {
-            Finish::Store
+        self.embed_positions(backend);
+        let finish = match self.positions {
+            Some(_) => Finish::Add,
+            None => Finish::Store,
         };
         let Workspace { hidden, wide, .. } = &mut self.space;
         backend.linear(wide, &self.projection, finish, hidden);
         if let Some(norm) = &self.first_norm {
             backend.norm_heads(hidden, 0..hidden.width(), norm);
         }
-        if let Some(rotary) = &self.rotary {
-            let patches = self.members.iter().flat_map(|member| &member.grid.patches);
-            let positions: Vec<Position> = patches
-                .map(|&[row, column]| Position {
-                    axes: [row, column, 0],
-                    set: 0,
-                })
-                .collect();
-            backend.angles(rotary, &positions, &mut self.angles);
-        }
-        self.members.len()
+        self.compute_angles(backend);
+        self.tiles.len()
     }
 
     fn advance(
@@ -306,39 +322,22 @@ impl Encoder for Tower {
         let Some(block) = self.blocks.get(layer) else {
             return (0, Some(self.finish(backend, store)));
         };
-        let segments = self.segments(self.config.windowed[layer]);
-        let angles = self.rotary.as_ref().map(|_| &self.angles);
+        let segments = self.segments(layer);
+        let angles = self.rotary.is_some().then_some(&self.angles);
         block.apply(backend, &mut self.space, angles, |fused, out| {
             backend.attend_fused(fused, &segments, out)
         });
-
-        let Workspace { hidden, wide, .. } = &mut self.space;
-        if self.connector.reads_layer(layer) {
-            for Member {
-                grid,
-                rows,
-                features,
-            } in &mut self.members
-            {
-                let states = select(backend, rows.clone(), hidden, wide);
-                let tile = TileContext {
-                    backend,
-                    grid,
-                    store,
-                };
-                features
-                    .depths
-                    .append(&mut self.connector.connect_layer(&tile, layer, states).depths);
-            }
-        }
-        self.next_layer += 1;
-        let pairs: usize = segments
+        let attended_pairs: usize = segments
             .iter()
             .map(|segment| segment.queries.len() * segment.keys.len())
             .sum();
-        (
-            hidden.rows() * block.cost() + 2 * pairs * block.heads.query_width(),
-            None,
-        )
+        let attention_cost = 2 * attended_pairs * block.heads.query_width();
+        let cost = self.space.hidden.rows() * block.cost() + attention_cost;
+
+        if self.connector.reads_layer(layer) {
+            self.connect_layer(backend, store, layer);
+        }
+        self.next_layer += 1;
+        (cost, None)
     }
 }

@@ -16,10 +16,11 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Context, Result};
 
 use super::hash;
-use crate::checkpoint::{Settings, read_text};
+use crate::checkpoint::settings::Settings;
+use crate::checkpoint::text_file::read_text;
 
-/// The content of a mark that rests on the hub's own word. `huggingface_hub` writes empty marks and reads no content.
-/// tapetum 0.1.0 wrote an empty one for any 404, so those prove nothing.
+/// The content of a mark that rests on the hub's own word. `huggingface_hub` reads no content and writes empty marks,
+/// which do not show what they rest on.
 const CONFIRMED: &str = "confirmed by the hub\n";
 /// A file of this size takes long enough to hash that the log should explain the pause.
 const LARGE_FILE_BYTES: u64 = 256 << 20;
@@ -172,20 +173,26 @@ impl Snapshot<'_> {
         let Ok(entries) = self.path("snapshots", "").read_dir() else {
             return false;
         };
-        let mut names = entries
+        entries
             .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
-        let is_there = |file: &str| self.path("snapshots", file).exists();
-        names.any(|name| match name.strip_suffix(".index.json") {
-            Some(_) => self
-                .shards(&name)
-                .is_ok_and(|shards| shards.values().all(|shard| is_there(shard))),
-            None => is_weights(&name) && !name.contains("-of-") && is_there(&name),
-        })
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .any(|name| self.is_complete_weights(&name))
     }
 
+    fn is_complete_weights(&self, file: &str) -> bool {
+        let is_there = |file: &str| self.path("snapshots", file).exists();
+        if file.ends_with(".index.json") {
+            let shards = self.shards(file);
+            return shards.is_ok_and(|shards| shards.values().all(|shard| is_there(shard)));
+        }
+        let is_shard = file.contains("-of-");
+        is_weights(file) && !is_shard && is_there(file)
+    }
+
+    /// Returns the file of each tensor.
     fn shards(&self, index: &str) -> Result<BTreeMap<String, String>> {
-        Settings::parse(index, &read_text(&self.path("snapshots", index))?)?.get("weight_map")
+        let text = read_text(&self.path("snapshots", index))?;
+        Settings::parse(index, &text)?.get("weight_map")
     }
 
     pub fn mark_absent(&self, file: &str) {
@@ -204,9 +211,9 @@ impl Snapshot<'_> {
     /// Makes the blob the content of `file`.
     pub fn link(&self, file: &str, etag: &str) -> Result<PathBuf> {
         let link = self.path("snapshots", file);
-        let target = Path::new(&"../".repeat(file.split('/').count() + 1))
-            .join("blobs")
-            .join(etag);
+        // The link climbs out of the file's own folders, the commit's folder and `snapshots`.
+        let to_repository = "../".repeat(file.split('/').count() + 1);
+        let target = Path::new(&to_repository).join("blobs").join(etag);
         // Another process may be about to open a link that is right.
         if link.read_link().is_ok_and(|current| current == target) {
             return Ok(link);

@@ -154,7 +154,7 @@ impl Client {
         })
     }
 
-    /// `None` if the request fails, since not every mirror serves this route.
+    /// Lists a revision's files. Returns `None` if the request fails, since not every mirror serves this route.
     pub fn listing(&self, revision: &str, timeout: Duration) -> Option<Listing> {
         let path = ["api", "models"]
             .into_iter()
@@ -164,10 +164,13 @@ impl Client {
         let request = self
             .request(Method::GET, hub_url(path).ok()?, redirects, timeout)
             .ok()?;
-        let body = block_on(async { Ok(request.send().await?.error_for_status()?.bytes().await?) })
-            .ok()?;
-        let listing: Listing = serde_json::from_slice(&body).ok()?;
-        (is_identifier(&listing.commit) && !listing.siblings.is_empty()).then_some(listing)
+        let body = block_on(async {
+            let reply = request.send().await?.error_for_status()?;
+            Ok(reply.bytes().await?)
+        });
+        let listing: Listing = serde_json::from_slice(&body.ok()?).ok()?;
+        let is_valid = is_identifier(&listing.commit) && !listing.siblings.is_empty();
+        is_valid.then_some(listing)
     }
 
     fn file_url(&self, revision: &str, file: &str) -> Result<Url> {
@@ -275,8 +278,10 @@ fn retry_after(reply: &Response) -> Option<Duration> {
         let date = DateTime::parse_from_rfc2822(value).ok()?;
         return date.signed_duration_since(Utc::now()).to_std().ok();
     }
-    let limit = text(reply.headers(), "ratelimit")
-        .filter(|_| reply.status() == StatusCode::TOO_MANY_REQUESTS)?;
+    if reply.status() != StatusCode::TOO_MANY_REQUESTS {
+        return None;
+    }
+    let limit = text(reply.headers(), "ratelimit")?;
     let seconds = limit
         .split(';')
         .find_map(|field| field.trim().strip_prefix("t="))?;

@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::cache::{self, Cache};
 use super::client::{Client, Metadata, Sink};
-use super::retry::{Backoff, Failure, Patience};
+use super::retry::{Backoff, Failure, RetryPolicy};
 
 /// Damage on the way, or in the part that was resumed, does not recur. Damage at the source does, and files are large.
 const MAX_DOWNLOADS: usize = 2;
@@ -40,7 +40,7 @@ pub fn download(
         transfer(client, file, metadata, &partial)?;
         if snapshot.verify(file, &partial, etag)? {
             if blob.exists() {
-                retire(file, &blob)?;
+                preserve_if_edited(file, &blob)?;
             }
             fs::rename(partial, blob)?;
             return snapshot.link(file, etag);
@@ -53,8 +53,9 @@ pub fn download(
     )
 }
 
-/// Before a cached copy that does not match its hash is replaced. Settings may have been edited, so those are kept.
-fn retire(file: &str, blob: &Path) -> Result<()> {
+/// Logs that a cached copy which does not match its hash is being replaced. Settings may have been edited by hand, so a
+/// copy of those is kept.
+fn preserve_if_edited(file: &str, blob: &Path) -> Result<()> {
     if cache::is_weights(file) {
         tracing::warn!("the cached {file} was damaged, and has been downloaded again");
         return Ok(());
@@ -70,8 +71,8 @@ fn retire(file: &str, blob: &Path) -> Result<()> {
 
 /// Adds to the file at `path` what it lacks.
 fn transfer(client: &Client, file: &str, metadata: &Metadata, path: &Path) -> Result<()> {
-    let patience = Patience::full()?;
-    let mut backoff = Backoff::new(patience);
+    let policy = RetryPolicy::full()?;
+    let mut backoff = Backoff::new(policy);
     let mut partial = Partial::open(path, file, metadata.bytes)?;
     let mut furthest = partial.held;
     while partial.held < metadata.bytes {
@@ -85,14 +86,14 @@ fn transfer(client: &Client, file: &str, metadata: &Metadata, path: &Path) -> Re
         // A large file may be interrupted any number of times, as long as it gets further.
         if partial.held > furthest {
             furthest = partial.held;
-            backoff = Backoff::new(patience);
+            backoff = Backoff::new(policy);
         }
         partial.progress.suspend(|| backoff.wait(file, failure))?;
     }
     Ok(partial.file.sync_all()?)
 }
 
-/// The start of a file.
+/// A download in progress, which holds the first `held` of the file's `total` bytes.
 struct Partial<'a> {
     path: &'a Path,
     file: File,

@@ -32,13 +32,14 @@ fn timeout(name: &str) -> Result<Duration> {
 }
 
 fn home() -> PathBuf {
-    let user_cache = || std::env::home_dir().unwrap_or_default().join(".cache");
-    let default_home = || {
-        variable("XDG_CACHE_HOME")
-            .map_or_else(user_cache, PathBuf::from)
-            .join("huggingface")
+    if let Some(home) = variable("HF_HOME") {
+        return home.into();
+    }
+    let user_cache = match variable("XDG_CACHE_HOME") {
+        Some(folder) => PathBuf::from(folder),
+        None => std::env::home_dir().unwrap_or_default().join(".cache"),
     };
-    variable("HF_HOME").map_or_else(default_home, PathBuf::from)
+    user_cache.join("huggingface")
 }
 
 pub fn cache() -> PathBuf {

@@ -16,8 +16,10 @@ pub fn matches(path: &Path, etag: &str) -> Result<bool> {
             .with_context(|| format!("could not read {}", path.display()))?;
         anyhow::Ok(digest.eq_ignore_ascii_case(etag))
     };
+    if !etag.chars().all(|c| c.is_ascii_hexdigit()) {
+        return Ok(true);
+    }
     match etag.len() {
-        _ if !etag.chars().all(|c| c.is_ascii_hexdigit()) => Ok(true),
         // A file in Git LFS has its SHA-256.
         64 => has_digest(&SHA256, ""),
         // A small file has its id as a git blob. A mirror may give the plain SHA-1 instead.
@@ -37,10 +39,7 @@ fn hex_digest(algorithm: &'static Algorithm, prefix: &str, path: &Path) -> std::
         hasher.update(reader.buffer());
         reader.consume(reader.buffer().len());
     }
-    Ok(hasher
-        .finish()
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect())
+    let digest = hasher.finish();
+    let hex_bytes = digest.as_ref().iter().map(|byte| format!("{byte:02x}"));
+    Ok(hex_bytes.collect())
 }

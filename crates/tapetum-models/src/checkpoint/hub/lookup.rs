@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::client::{Client, Listing, Metadata, Reply};
-use super::retry::{Backoff, Failure, Patience};
+use super::retry::{Backoff, Failure, RetryPolicy};
 
 /// No repository has this file, so the reply for it shows how the hub reports an absent one.
 const NO_SUCH_FILE: &str = ".tapetum-no-such-file";
@@ -18,7 +18,7 @@ pub enum Lookup {
     Absent {
         commit: String,
     },
-    /// All that some mirrors can say. It holds for this start only.
+    /// Some mirrors can say no more than this. It holds for this start only.
     ProbablyAbsent,
 }
 
@@ -36,11 +36,11 @@ impl Finder {
         client: &Client,
         revision: &str,
         file: &str,
-        patience: Patience,
+        policy: RetryPolicy,
     ) -> Result<Lookup> {
-        let mut backoff = Backoff::new(patience);
+        let mut backoff = Backoff::new(policy);
         loop {
-            match self.attempt(client, revision, file, patience.timeout) {
+            match self.attempt(client, revision, file, policy.timeout) {
                 Ok(lookup) => return Ok(lookup),
                 Err(failure) => backoff.wait(file, failure)?,
             }
@@ -69,17 +69,15 @@ impl Finder {
                 "the hub answered 404 Not Found for a file that it does not report as absent",
             )
         };
-        if let Some(listing) = self
+        let listing = self
             .listing
-            .get_or_init(|| client.listing(revision, timeout))
-        {
-            return if listing.has(file) {
-                Err(stray())
-            } else {
-                Ok(Lookup::Absent {
-                    commit: listing.commit.clone(),
-                })
-            };
+            .get_or_init(|| client.listing(revision, timeout));
+        if let Some(listing) = listing {
+            if listing.has(file) {
+                return Err(stray());
+            }
+            let commit = listing.commit.clone();
+            return Ok(Lookup::Absent { commit });
         }
         if self.explains_absence.load(Ordering::Relaxed) || ask(NO_SUCH_FILE)?.is_some() {
             return Err(stray());
@@ -88,7 +86,7 @@ impl Finder {
         Ok(ask(file)?.unwrap_or(Lookup::ProbablyAbsent))
     }
 
-    /// `None` for a 404 that gives no reason.
+    /// Returns `None` for a 404 that gives no reason.
     fn interpret(&self, reply: Reply) -> Option<Lookup> {
         match reply {
             Reply::Found(metadata) => Some(Lookup::Present(metadata)),
@@ -103,6 +101,6 @@ impl Finder {
 
 /// Whether the hub, just now, answers 404 for a file that does not exist.
 pub fn reports_absence(client: &Client, revision: &str) -> bool {
-    let reply = client.head(revision, NO_SUCH_FILE, Patience::BRIEF_TIMEOUT);
+    let reply = client.head(revision, NO_SUCH_FILE, RetryPolicy::BRIEF_TIMEOUT);
     matches!(reply, Ok(Reply::EntryNotFound { .. } | Reply::NotFound))
 }

@@ -21,7 +21,7 @@ use self::cache::{Cache, Entry};
 use self::client::Client;
 use self::download::download;
 use self::lookup::{Finder, Lookup};
-use self::retry::Patience;
+use self::retry::RetryPolicy;
 
 #[derive(Clone, Default)]
 pub struct HubOptions {
@@ -48,7 +48,7 @@ pub struct Hub {
     finder: Finder,
     /// What `revision` stands for. It is set once, so that a push during a start cannot mix the files of two commits.
     commit: OnceLock<String>,
-    /// Why the hub is not asked, once it is not.
+    /// The reason why only the cache is used. It is unset while the hub may be asked.
     offline: OnceLock<String>,
     /// The answers so far, so that no file is asked for or hashed twice in one start.
     files: Mutex<HashMap<String, Option<PathBuf>>>,
@@ -56,27 +56,27 @@ pub struct Hub {
 
 impl Hub {
     pub fn new(name: &str, options: &HubOptions) -> Self {
-        let revision = options
-            .revision
-            .clone()
-            .unwrap_or_else(|| "main".to_owned());
-        let cache = Cache::new(
-            options.cache.clone().unwrap_or_else(environment::cache),
-            name,
-        );
-        let offline = environment::is_offline().then(|| "HF_HUB_OFFLINE is set".to_owned());
+        let revision = options.revision.as_deref().unwrap_or("main");
+        let cache_root = options.cache.clone().unwrap_or_else(environment::cache);
+        let cache = Cache::new(cache_root, name);
+        let commit = match cache.commit(revision) {
+            Some(commit) => OnceLock::from(commit),
+            None => OnceLock::new(),
+        };
+        let offline = if environment::is_offline() {
+            OnceLock::from("HF_HUB_OFFLINE is set".to_owned())
+        } else {
+            OnceLock::new()
+        };
         Self {
             name: name.to_owned(),
+            revision: revision.to_owned(),
+            cache,
             client: Client::new(name, environment::token(options.token.clone())),
             finder: Finder::default(),
-            commit: cache
-                .commit(&revision)
-                .map(OnceLock::from)
-                .unwrap_or_default(),
-            offline: offline.map(OnceLock::from).unwrap_or_default(),
+            commit,
+            offline,
             files: Mutex::default(),
-            revision,
-            cache,
         }
     }
 
@@ -138,16 +138,14 @@ impl Hub {
     }
 
     fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
-        let lookup = self.finder.find(
-            &self.client,
-            self.pinned_revision(),
-            file,
-            Patience::full()?,
-        )?;
+        let revision = self.pinned_revision();
+        let lookup = self
+            .finder
+            .find(&self.client, revision, file, RetryPolicy::full()?)?;
         self.store(file, lookup)
     }
 
-    /// For a file that the commit is known to have, which is never taken as absent.
+    /// Fetches a file that the commit is known to have, so that its absence is an error.
     fn fetch_known(&self, file: &str) -> Result<PathBuf> {
         if let Some(reason) = self.offline.get() {
             bail!("{reason}");
@@ -155,13 +153,13 @@ impl Hub {
         self.fetch(file)?.context("the hub no longer has it")
     }
 
-    /// For a cache that looks complete. Other programs do not note which optional files a commit lacks, so the hub is
-    /// asked, but a hub that refuses or is down does not prevent the start.
+    /// Fetches a file that a complete-looking cache lacks. Other programs do not note which optional files a commit lacks,
+    /// so the hub is asked, but a hub that refuses or is down does not prevent the start.
     fn fetch_or_trust_cache(&self, file: &str) -> Result<Option<PathBuf>> {
         let revision = self.pinned_revision();
         match self
             .finder
-            .find(&self.client, revision, file, Patience::brief()?)
+            .find(&self.client, revision, file, RetryPolicy::brief()?)
         {
             Ok(lookup) => self.store(file, lookup),
             // A hub that can report absent files, and does not report this one, may well have it.

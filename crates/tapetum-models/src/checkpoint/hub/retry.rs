@@ -31,18 +31,19 @@ impl Failure {
 }
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct RetryPolicy {
     retries: u32,
     /// No attempt starts later than this after the first.
     deadline: Duration,
-    /// For one request that asks about a file.
+    /// How long one request that asks about a file may take.
     pub timeout: Duration,
 }
 
-impl Patience {
+impl RetryPolicy {
     pub const BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
 
-    /// For a file that the start cannot do without. The deadline outlasts the hub's rate-limit window of five minutes.
+    /// The policy for a file that the start cannot do without. The deadline outlasts the hub's rate-limit window of five
+    /// minutes.
     pub fn full() -> Result<Self> {
         Ok(Self {
             retries: environment::retries()?,
@@ -51,7 +52,7 @@ impl Patience {
         })
     }
 
-    /// For when the cache can stand in for the hub.
+    /// The policy for when the cache can stand in for the hub.
     pub fn brief() -> Result<Self> {
         Ok(Self {
             retries: environment::retries()?.min(4),
@@ -63,16 +64,16 @@ impl Patience {
 
 /// Exponential backoff over one run of failures.
 pub struct Backoff {
-    patience: Patience,
+    policy: RetryPolicy,
     started: Instant,
     retries: u32,
     delay: Duration,
 }
 
 impl Backoff {
-    pub fn new(patience: Patience) -> Self {
+    pub fn new(policy: RetryPolicy) -> Self {
         Self {
-            patience,
+            policy,
             started: Instant::now(),
             retries: 0,
             delay: FIRST_DELAY,
@@ -88,18 +89,15 @@ impl Backoff {
             } => (reason, retry_after.unwrap_or_default()),
             Failure::Permanent(error) => return Err(error),
         };
-        let time_left = self
-            .patience
-            .deadline
-            .saturating_sub(self.started.elapsed());
-        if retry_after > self.patience.deadline {
+        let time_left = self.policy.deadline.saturating_sub(self.started.elapsed());
+        if retry_after > self.policy.deadline {
             bail!(
                 "{reason}, and asks for a wait of {} seconds; try again then",
                 retry_after.as_secs()
             );
         }
         let delay = self.delay.max(retry_after);
-        if self.retries == self.patience.retries || delay > time_left {
+        if self.retries == self.policy.retries || delay > time_left {
             bail!("{reason}; check the network, or give a folder");
         }
         tracing::warn!(

@@ -1,60 +1,12 @@
-//! What lies between a vision tower and the decoder.
+//! The usual connector, which sets neighbouring patches side by side (a pixel shuffle, or a patch merger) and projects them.
 
 use anyhow::Result;
-use tapetum_kernels::{Backend, Finish, Matrix, Norm, Placement, Weights};
+use tapetum_kernels::{Backend, Finish, Matrix, Norm, Weights};
 
-use super::PatchGrid;
+use super::connector::{Connector, TileContext};
+use crate::Features;
 use crate::block::{Mlp, MlpConfig, NormConfig};
 use crate::checkpoint::Loader;
-use crate::{FeatureStore, Features};
-
-/// The tile whose states a connector is given, and where its features go.
-pub struct TileContext<'a> {
-    pub backend: &'a dyn Backend,
-    pub grid: &'a PatchGrid,
-    pub store: &'a FeatureStore,
-}
-
-impl TileContext<'_> {
-    /// Features of one depth.
-    pub fn keep(&self, rows: &Matrix) -> Features {
-        Features {
-            depths: vec![self.store.keep(self.backend, rows)],
-        }
-    }
-}
-
-/// It sees one tile at a time, with one row of states for each patch.
-pub trait Connector: Send {
-    /// From the tower's final states.
-    fn connect(&mut self, tile: &TileContext<'_>, states: &mut Matrix) -> Features;
-
-    /// Whether [`Connector::connect_layer`] gives anything for this layer.
-    fn reads_layer(&self, _layer: usize) -> bool {
-        false
-    }
-
-    /// Further depths, from the states after a layer, which it leaves as they are.
-    fn connect_layer(
-        &mut self,
-        _tile: &TileContext<'_>,
-        _layer: usize,
-        _states: &mut Matrix,
-    ) -> Features {
-        Features::default()
-    }
-}
-
-/// Puts `rows` after the first `kept` rows of `out`, such as a separator after a tile's features.
-pub fn join_rows(backend: &dyn Backend, kept: usize, rows: &Matrix, out: &mut Matrix) {
-    out.reshape(kept + rows.rows(), rows.width());
-    backend.scatter_rows(
-        rows,
-        &(kept as u32..out.rows() as u32).collect::<Vec<_>>(),
-        Placement::Replace,
-        out,
-    );
-}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Projection {
@@ -63,18 +15,25 @@ pub enum Projection {
     Mlp(MlpConfig),
 }
 
-/// Sets neighbouring patches side by side (a pixel shuffle, or a patch merger) and projects them.
+/// A norm that comes before the projection.
+#[derive(Clone, Copy, Debug)]
+pub struct ProjectorNorm {
+    pub name: &'static str,
+    /// The width of one patch, or of a whole token.
+    pub width: usize,
+    pub config: NormConfig,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct ProjectorConfig {
-    /// A norm and its width: that of one patch, or of a whole token.
-    pub norm: Option<(&'static str, usize, NormConfig)>,
+    pub norm: Option<ProjectorNorm>,
     /// The width of one token's patches together.
     pub inputs: usize,
     pub projection: Projection,
     pub outputs: usize,
 }
 
-/// Projectors of one shape that run one at a time can share it.
+/// A projector's workspace. Projectors of one shape that run one at a time can share it.
 pub struct ProjectorSpace {
     normed: Matrix,
     wide: Matrix,
@@ -87,14 +46,18 @@ impl ProjectorSpace {
         config: ProjectorConfig,
         max_tokens: usize,
     ) -> Result<Self> {
-        let inside = if let Projection::Mlp(mlp) = config.projection {
-            mlp.width
+        let normed_width = if config.norm.is_some() {
+            config.inputs
         } else {
             0
         };
+        let hidden_width = match config.projection {
+            Projection::Mlp(mlp) => mlp.width,
+            Projection::Linear(_) => 0,
+        };
         Ok(Self {
-            normed: loader.activations(max_tokens * config.norm.map_or(0, |_| config.inputs))?,
-            wide: loader.activations(max_tokens * inside)?,
+            normed: loader.activations(max_tokens * normed_width)?,
+            wide: loader.activations(max_tokens * hidden_width)?,
             out: loader.matrix(max_tokens * config.outputs)?,
         })
     }
@@ -125,7 +88,7 @@ impl ProjectorLayers {
         };
         let norm = config
             .norm
-            .map(|(name, width, norm)| loader.norm(name, &[width], norm))
+            .map(|norm| norm.config.load(loader, norm.name, norm.width))
             .transpose()?;
         Ok(Self {
             inputs,
@@ -134,17 +97,18 @@ impl ProjectorLayers {
         })
     }
 
-    /// `[tokens, outputs]`
+    /// Returns `[tokens, outputs]`. A token's patches are neighbouring rows, so merging them only changes the shape.
     pub fn apply<'a>(
         &self,
         backend: &dyn Backend,
         states: &mut Matrix,
         space: &'a mut ProjectorSpace,
     ) -> &'a Matrix {
-        let (ProjectorSpace { normed, wide, out }, rows, width) =
-            (space, states.rows(), states.width());
+        let ProjectorSpace { normed, wide, out } = space;
+        let width = states.width();
+        let values = states.rows() * width;
         let set_width =
-            |matrix: &mut Matrix, columns: usize| matrix.reshape(rows * width / columns, columns);
+            |matrix: &mut Matrix, columns: usize| matrix.reshape(values / columns, columns);
         let merged = match &self.norm {
             Some(norm) => {
                 set_width(states, norm.scale.width());
@@ -163,19 +127,22 @@ impl ProjectorLayers {
     }
 }
 
-pub struct Projector(ProjectorLayers, ProjectorSpace);
+pub struct Projector {
+    layers: ProjectorLayers,
+    space: ProjectorSpace,
+}
 
 impl Projector {
     pub fn load(loader: &Loader<'_>, config: ProjectorConfig, max_tokens: usize) -> Result<Self> {
-        Ok(Self(
-            ProjectorLayers::load(loader, config)?,
-            ProjectorSpace::reserve(loader, config, max_tokens)?,
-        ))
+        Ok(Self {
+            layers: ProjectorLayers::load(loader, config)?,
+            space: ProjectorSpace::reserve(loader, config, max_tokens)?,
+        })
     }
 
-    /// `[tokens, outputs]`
+    /// Returns `[tokens, outputs]`.
     pub fn project(&mut self, backend: &dyn Backend, states: &mut Matrix) -> &Matrix {
-        self.0.apply(backend, states, &mut self.1)
+        self.layers.apply(backend, states, &mut self.space)
     }
 }
 

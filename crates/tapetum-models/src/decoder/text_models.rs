@@ -1,0 +1,206 @@
+//! Reads the decoder's settings as the text models of the Llama line spell them.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tapetum_kernels::Heads;
+
+use super::config::{AttentionKind, DecoderConfig};
+use crate::block::{
+    BlockConfig, BlockNames, HeadNormKind, HeadNorms, MlpConfig, MlpNames, NormConfig, QkvNames,
+};
+use crate::checkpoint::Settings;
+use crate::rope::Rope;
+
+const LLAMA_BLOCK: BlockNames = BlockNames {
+    attention_norm: "input_layernorm",
+    qkv: QkvNames::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+    out: "self_attn.o_proj",
+    mlp_norm: "post_attention_layernorm",
+};
+
+impl DecoderConfig {
+    /// Reads any text model that `model_type` can name. `fallback` is assumed where that key is missing.
+    pub(crate) fn read(text: &Settings, fallback: &str) -> Result<Self> {
+        let qwen_defaults = json!({
+            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_window_layers": 28,
+            "max_position_embeddings": 32768,
+        });
+        match text.or("model_type", fallback.to_owned())?.as_str() {
+            "llama" => Self::llama(text, json!({})),
+            "mistral" => Self::mistral(text),
+            "qwen2" => Self::qwen2(text, qwen_defaults),
+            "qwen3" => Self::qwen3(text, qwen_defaults),
+            _ => Err(text.unsupported("model_type")),
+        }
+    }
+
+    fn mistral(text: &Settings) -> Result<Self> {
+        let text = text.clone().with_defaults(json!({
+            "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
+            "sliding_window": 4096,
+        }));
+        let mut config = Self::llama(&text, json!({}))?;
+        config.attention_kinds[0].window = text.optional("sliding_window")?;
+        Ok(config)
+    }
+
+    /// `defaults` holds those that differ from Llama's.
+    pub(crate) fn llama(text: &Settings, defaults: Value) -> Result<Self> {
+        let text = text.clone().with_defaults(defaults).with_defaults(json!({
+            "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "hidden_act": "silu", "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
+        }));
+        text.require("partial_rotary_factor", 1.0)?;
+        let width = text.count("hidden_size")?;
+        let query_heads = text.count("num_attention_heads")?;
+        let head_size = text.count_or("head_dim", width / query_heads)?;
+        let key_value_heads = text.count_or("num_key_value_heads", query_heads)?;
+        let heads = Heads::new(query_heads, key_value_heads, head_size);
+        let mlp = MlpConfig {
+            names: MlpNames::LLAMA,
+            width: text.count("intermediate_size")?,
+            activation: text.activation("hidden_act")?,
+            bias: text.or("mlp_bias", false)?,
+        };
+        let norm = NormConfig::rms(text.get("rms_norm_eps")?);
+        let block = BlockConfig::new(LLAMA_BLOCK, width, heads, norm, mlp)?;
+        let context = text.count("max_position_embeddings")?;
+        let theta = text.or("rope_theta", 1e4)?;
+        let rope = Rope::read(&Rope::parameters(&text), theta, head_size, context)?;
+        Ok(Self {
+            block: block.with_attention_bias(text.or("attention_bias", false)?),
+            attention_kinds: vec![AttentionKind { rope, window: None }],
+            layers: vec![0; text.count("num_hidden_layers")?],
+            embedding_scale: 1.0,
+            log_scaled_after: None,
+            cross: None,
+            suppressed: Vec::new(),
+            added_vocabulary: 0,
+            tied: text.or("tie_word_embeddings", false)?,
+            vocabulary: text.count("vocab_size")?,
+            context,
+        })
+    }
+
+    /// Its tensors need [`DecoderConfig::META_PREFIXES`].
+    pub(crate) fn internlm2(text: &Settings) -> Result<Self> {
+        let mut config = Self::llama(text, json!({"vocab_size": 103168}))?;
+        config.block.names = BlockNames {
+            attention_norm: "attention_norm",
+            qkv: QkvNames::Grouped("attention.wqkv"),
+            out: "attention.wo",
+            mlp_norm: "ffn_norm",
+        };
+        config.block.mlp.names = MlpNames::META;
+        config.block = config.block.with_attention_bias(text.or("bias", true)?);
+        Ok(config)
+    }
+
+    /// The names in Meta's own Llama code, which Mistral and InternLM2 follow.
+    pub(crate) const META_PREFIXES: [(&'static str, &'static str); 2] = [
+        ("tok_embeddings.", "embed_tokens."),
+        ("output.", "lm_head."),
+    ];
+
+    pub(crate) fn phi3(text: &Settings) -> Result<Self> {
+        let text = text.clone().with_defaults(json!({
+            "vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+        }));
+        let without_rope = text
+            .clone()
+            .without("rope_scaling")
+            .without("rope_parameters");
+        let mut config = Self::llama(&without_rope, json!({}))?;
+        config.block.names.qkv = QkvNames::Fused("self_attn.qkv_proj");
+        config.block.mlp.names =
+            MlpNames::gated("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj");
+        config.attention_kinds[0] = AttentionKind {
+            rope: Rope::read_long(&text, config.block.heads.size, config.context)?,
+            window: text.optional("sliding_window")?,
+        };
+        Ok(config)
+    }
+
+    pub(crate) fn qwen2(text: &Settings, defaults: Value) -> Result<Self> {
+        let mut config = Self::qwen(&text.clone().with_defaults(defaults))?;
+        config.block.qkv_bias = true;
+        config.block.out_bias = false;
+        Ok(config)
+    }
+
+    pub(crate) fn qwen3(text: &Settings, defaults: Value) -> Result<Self> {
+        let text = text
+            .clone()
+            .with_defaults(defaults)
+            .with_defaults(json!({"head_dim": 128}));
+        let mut config = Self::qwen(&text)?;
+        config.add_head_norms();
+        Ok(config)
+    }
+
+    fn qwen(text: &Settings) -> Result<Self> {
+        let mut config = Self::llama(text, json!({}))?;
+        let window = text
+            .clone()
+            .with_defaults(json!({"sliding_window": 4096}))
+            .optional("sliding_window")?;
+        if text.or("use_sliding_window", false)? && window.is_some() {
+            let first_sliding: usize = text.or("max_window_layers", usize::MAX)?;
+            let sliding = AttentionKind {
+                window,
+                ..config.attention_kinds[0].clone()
+            };
+            config.add_sliding_layers(text, sliding, |layer| layer >= first_sliding)?;
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn add_head_norms(&mut self) {
+        let names = ["self_attn.q_norm", "self_attn.k_norm"];
+        self.block.head_norms = Some(HeadNorms {
+            names,
+            norm: self.block.norm,
+            kind: HeadNormKind::Head,
+        });
+    }
+
+    /// Gives `kind` to the layers that `layer_types` calls sliding or, without that list, to those that `rule` picks.
+    pub(crate) fn add_sliding_layers(
+        &mut self,
+        text: &Settings,
+        kind: AttentionKind,
+        rule: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let types: Option<Vec<String>> = text.optional("layer_types")?;
+        let complete = types
+            .as_ref()
+            .is_none_or(|types| types.len() == self.layers.len());
+        ensure!(
+            complete,
+            "{} does not have one entry for each layer",
+            text.name("layer_types")
+        );
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            let slides = match types.as_ref().map(|types| types[index].as_str()) {
+                None => rule(index),
+                Some("sliding_attention") => true,
+                Some("full_attention") => false,
+                Some(_) => return Err(text.unsupported("layer_types")),
+            };
+            if slides {
+                *layer = self.attention_kinds.len();
+            }
+        }
+        self.attention_kinds.push(kind);
+        Ok(())
+    }
+
+    /// A vision-language model may tie the head in its own settings or in the text model's.
+    pub(crate) fn tied_by(self, config: &Settings) -> Result<Self> {
+        Ok(Self {
+            tied: self.tied || config.or("tie_word_embeddings", false)?,
+            ..self
+        })
+    }
+}

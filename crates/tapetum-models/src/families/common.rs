@@ -1,0 +1,37 @@
+//! Small steps that unrelated families share.
+
+use anyhow::Result;
+use tapetum_media::Size;
+
+use crate::checkpoint::Settings;
+
+/// Returns how many of a tower's `stored` layers run. `key` is a Python index into the tower's hidden states, which are the
+/// embeddings and then each layer's output.
+pub fn layers_up_to(settings: &Settings, key: &str, default: i64, stored: usize) -> Result<usize> {
+    let Ok(mut index) = settings.or(key, default) else {
+        return Err(settings.unsupported(key));
+    };
+    let states = stored as i64 + 1;
+    if index < 0 {
+        index += states;
+    }
+    if !(0..states).contains(&index) {
+        return Err(settings.unsupported(key));
+    }
+    Ok(index as usize)
+}
+
+/// Returns every grid of `tiles` tiles, as columns and rows, the narrowest first.
+pub fn grids_of(tiles: usize) -> impl Iterator<Item = Size> {
+    (1..=tiles)
+        .filter(move |&columns| tiles.is_multiple_of(columns))
+        .map(move |columns| Size::new(columns, tiles / columns))
+}
+
+pub fn aspect_ratio(size: Size) -> f64 {
+    size.width as f64 / size.height as f64
+}
+
+pub fn longer_side(size: Size) -> usize {
+    size.width.max(size.height)
+}

@@ -1,0 +1,33 @@
+//! How much work a model must have room for, and how much memory that takes.
+
+use tapetum_kernels::Heads;
+
+/// The limits that the workspace is sized for.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// The most tokens in one step, over all its sequences.
+    pub step_tokens: usize,
+    /// The most tokens in one sequence.
+    pub context: usize,
+    /// The most sequences in one step.
+    pub sequences: usize,
+}
+
+/// The memory that a model takes on one rank, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    pub weights: usize,
+    pub workspace: usize,
+    /// The size of one page of the KV cache.
+    pub page: usize,
+    /// The size of the quantized layers alone: as they are packed, and as they would be in 16 bits.
+    pub quantized: [usize; 2],
+}
+
+/// What a dry run finds that a model will need, before any weight is read.
+pub struct Needs {
+    /// There is one footprint for each rank.
+    pub footprints: Vec<Footprint>,
+    /// The head shape of each attention in the model.
+    pub heads: Vec<Heads>,
+}
