@@ -7,9 +7,14 @@ use crate::{Error, MAX_SIDE, Rgb, Size, decode};
 /// Models scale small pictures up, as far as 4,096 pixels a side rounded up to whole tiles.
 const LEAST_CANVAS_PIXELS: u64 = 24_000_000;
 
+enum Content {
+    File(Vec<u8>),
+    Pixels(Rgb),
+}
+
 #[derive(Clone)]
 pub struct Picture {
-    bytes: Arc<Vec<u8>>,
+    content: Arc<Content>,
     size: Size,
     hash: blake3::Hash,
 }
@@ -29,6 +34,30 @@ impl Picture {
 
     pub fn new(bytes: Vec<u8>, max_pixels: u64) -> Result<Self, Error> {
         let (size, bytes_a_pixel) = decode::measure(&bytes)?;
+        Self::check_size(size, bytes_a_pixel, max_pixels)?;
+        Ok(Self {
+            hash: blake3::hash(&bytes),
+            content: Arc::new(Content::File(bytes)),
+            size,
+        })
+    }
+
+    /// Takes pixels that the caller has decoded. The limits on their size are those of a file.
+    pub fn from_pixels(pixels: Rgb, max_pixels: u64) -> Result<Self, Error> {
+        let size = pixels.size();
+        Self::check_size(size, decode::USUAL_BYTES_A_PIXEL, max_pixels)?;
+        // The key keeps these hashes apart from those of files.
+        let mut hasher = blake3::Hasher::new_derive_key("tapetum RGB pixels");
+        hasher.update(&size.width.to_le_bytes());
+        hasher.update(pixels.values());
+        Ok(Self {
+            hash: hasher.finalize(),
+            content: Arc::new(Content::Pixels(pixels)),
+            size,
+        })
+    }
+
+    fn check_size(size: Size, bytes_a_pixel: u64, max_pixels: u64) -> Result<(), Error> {
         if size.width.max(size.height) > MAX_SIDE {
             return Err(Error::TooLong(size));
         }
@@ -45,11 +74,7 @@ impl Picture {
         if size.pixels() == 0 {
             return Err(Error::Empty);
         }
-        Ok(Self {
-            hash: blake3::hash(&bytes),
-            bytes: Arc::new(bytes),
-            size,
-        })
+        Ok(())
     }
 
     /// As a viewer shows it, upright and with square pixels.
@@ -57,13 +82,16 @@ impl Picture {
         self.size
     }
 
-    /// Of the encoded bytes.
+    /// The hash of the file's bytes, or of the pixels and their width.
     pub fn hash(&self) -> blake3::Hash {
         self.hash
     }
 
     pub fn decode(&self) -> Result<Rgb, Error> {
-        let pixels = decode::pixels(&self.bytes, self.size)?;
+        let pixels = match &*self.content {
+            Content::File(bytes) => decode::pixels(bytes, self.size)?,
+            Content::Pixels(pixels) => pixels.clone(),
+        };
         if pixels.size() != self.size {
             return Err(Error::Damaged(format!(
                 "its header says {}, but it holds {}",
