@@ -1,6 +1,7 @@
-"""The `LLM` class."""
+"""The `LLM` class, which answers many prompts in one blocking call."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -18,14 +19,37 @@ _Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 @contextlib.contextmanager
-def _naming(index: int, total: int | None) -> Iterator[None]:
+def _errors_with_index(index: int, total: int | None) -> Iterator[None]:
     """Among several prompts, an error says which one is at fault."""
     try:
         yield
     except (TypeError, ValueError) as error:
         if total == 1:
             raise
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"prompt at index {index}: {error}") from None
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"prompt at index {index}: {error}") from None
+
+
+def _with_params(items: Iterable[_Item], params: _Params) -> Iterator[tuple[_Item, SamplingParams | None]]:
+    """Pairs each prompt with its own parameters, or with those for all."""
+    if not isinstance(params, Sequence):
+        return zip(items, itertools.repeat(params))
+    if isinstance(items, Sized) and len(items) != len(params):
+        counts = f"there are {len(items)} prompts and {len(params)} `sampling_params`"
+        raise ValueError(f"{counts}; give one, or one each")
+    return zip(items, params, strict=True)
+
+
+def _beam_search_output(result: RequestOutput) -> BeamSearchOutput:
+    sequences = [
+        BeamSearchSequence(
+            text=result.prompt + beam.text,
+            tokens=result.prompt_token_ids + beam.token_ids,
+            cum_logprob=cast(float, beam.cumulative_logprob),
+        )
+        for beam in result.outputs
+    ]
+    return BeamSearchOutput(sequences=sequences, images_shrunk_to_tokens=result.images_shrunk_to_tokens)
 
 
 class LLM:
@@ -53,14 +77,15 @@ class LLM:
         A prompt is text, or a dict of `prompt` or `prompt_token_ids`, `multi_modal_data={"image": pictures}` and
         `mm_processor_kwargs`. The keyword `multi_modal_data` serves the prompts that have none of their own.
         """
-        given = prompt if prompts is None else prompts
-        if given is None or prompts is not None and prompt is not None:
+        if (prompts is None) == (prompt is None):
             raise TypeError("give either `prompts` or `prompt`")
+        given = prompt if prompts is None else prompts
 
         def build(item: Prompt, params: SamplingParams | None) -> Request:
             if multi_modal_data is not None:
-                item = {"multi_modal_data": multi_modal_data, **({"prompt": item} if isinstance(item, str) else item)}
-            return _requests.completion(item, params, self._runner.decode)
+                entries = {"prompt": item} if isinstance(item, str) else item
+                item = {"multi_modal_data": multi_modal_data, **entries}
+            return _requests.completion(item, params)
 
         items = cast(Iterable[Prompt], [given] if isinstance(given, str | Mapping) else given)
         return self._answer(items, sampling_params, build, use_tqdm)
@@ -93,9 +118,10 @@ class LLM:
         }
         if isinstance(messages, str | Mapping):
             raise TypeError("`messages` must be a list of messages, or a list of such lists")
-        is_one = isinstance(messages, Sequence) and any(isinstance(item, Mapping) for item in messages[:1])
+        is_one = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], Mapping)
         items = cast(Iterable[Conversation], [messages] if is_one else messages)
-        return self._answer(items, sampling_params, lambda item, params: _requests.chat(item, params, fields), use_tqdm)
+        build = functools.partial(_requests.chat, template_fields=fields)
+        return self._answer(items, sampling_params, build, use_tqdm)
 
     def beam_search(
         self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams, use_tqdm: bool = False
@@ -108,20 +134,7 @@ class LLM:
             ignore_eos=params.ignore_eos,
             length_penalty=params.length_penalty,
         )
-        return [
-            BeamSearchOutput(
-                sequences=[
-                    BeamSearchSequence(
-                        text=result.prompt + beam.text,
-                        tokens=result.prompt_token_ids + beam.token_ids,
-                        cum_logprob=cast(float, beam.cumulative_logprob),
-                    )
-                    for beam in result.outputs
-                ],
-                images_shrunk_to_tokens=result.images_shrunk_to_tokens,
-            )
-            for result in self.generate(prompts, sampling, use_tqdm)
-        ]
+        return [_beam_search_output(result) for result in self.generate(prompts, sampling, use_tqdm)]
 
     def _answer(
         self,
@@ -131,13 +144,11 @@ class LLM:
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         total = len(items) if isinstance(items, Sized) else None
-        if isinstance(params, Sequence) and total not in (None, len(params)):
-            raise ValueError(f"there are {total} prompts and {len(params)} `sampling_params`; give one, or one each")
-        each = params if isinstance(params, Sequence) else itertools.repeat(params)
+        pairs = _with_params(items, params)
 
         def requests() -> Iterator[tuple[int, Request]]:
-            for index, (item, own_params) in enumerate(zip(items, each, strict=isinstance(params, Sequence))):
-                with _naming(index, total):
+            for index, (item, own_params) in enumerate(pairs):
+                with _errors_with_index(index, total):
                     request = build(item, own_params)
                 yield index, request
 
@@ -148,8 +159,10 @@ class LLM:
                 contextlib.closing(self._runner.run(requests())) as outcomes,
             ):
                 for index, outcome in outcomes:
-                    with _naming(index, total):
-                        results[index] = outcome.result()
+                    if isinstance(outcome, Exception):
+                        with _errors_with_index(index, total):
+                            raise outcome
+                    results[index] = outcome
                     bar.update()
         except BaseException as error:
             # Hours of finished answers must not be lost to one bad prompt, or to Ctrl-C.

@@ -1,10 +1,10 @@
-"""From a picture in any of Python's forms to a URL or a file's bytes, which is what the engine reads."""
+"""Turns a picture in any of Python's forms into one that the engine reads: a URL, a file's bytes, or RGB pixels."""
 
 import io
 import os
 import re
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from PIL import ExifTags, Image, ImageOps
 
@@ -13,27 +13,48 @@ class Array(Protocol):
     def __array__(self) -> Any: ...
 
 
+class Pixels(NamedTuple):
+    width: int
+    height: int
+    values: bytes
+    """Rows of interleaved 8-bit red, green and blue."""
+
+
 Picture: TypeAlias = Image.Image | Array | bytes | bytearray | memoryview | str | os.PathLike[str]
+Attachment: TypeAlias = str | bytes | Pixels
 
 _URL = re.compile(r"(https?|file)://|data:", re.IGNORECASE)
-# PNG keeps these as they are, so transparency and 16-bit samples are treated as they would be in a file.
-_PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"}
+_CHANNEL_COUNTS = (1, 3, 4)
+# A PNG or TIFF file keeps these modes as they are.
+_FILE_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"}
 
 
-def _from_array(array: Any) -> Image.Image:
-    channels = (1, 3, 4)
-    if array.ndim == 3 and array.shape[2] not in channels and array.shape[0] in channels:
+def _from_array(array: Any) -> bytes | Pixels:
+    if array.ndim == 3 and array.shape[2] not in _CHANNEL_COUNTS and array.shape[0] in _CHANNEL_COUNTS:
         array = array.transpose(1, 2, 0)
-    if array.dtype != "uint8" or not (array.ndim == 2 or array.ndim == 3 and array.shape[2] in channels):
+    has_channels = array.ndim == 3 and array.shape[2] in _CHANNEL_COUNTS
+    if array.dtype != "uint8" or not (array.ndim == 2 or has_channels):
         raise ValueError(
             f"a picture is an array of {array.dtype} with the shape {array.shape}, but must be of uint8, "
             "with a height, a width and optionally 1, 3 or 4 channels"
         )
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    height, width = array.shape[:2]
+    _check_size(width, height)
+    channels = array.shape[2] if has_channels else 1
+    if channels == 3:
+        return Pixels(width, height, array.tobytes())
+    if channels == 1:
+        array = array.reshape(height, width)
+    return _from_image(Image.fromarray(array))
 
 
-def _narrow(image: Image.Image) -> Image.Image:
-    """For 32-bit integers and floats, which Pillow's own conversion would clip at 255."""
+def _check_size(width: int, height: int) -> None:
+    if width == 0 or height == 0:
+        raise ValueError(f"a picture is {width}×{height}, and has no pixels")
+
+
+def _from_32_bits(image: Image.Image) -> Image.Image:
+    """Converts the modes `I` and `F`, which Pillow's own conversion would clip at 255."""
     darkest, brightest = cast(tuple[float, float], image.getextrema())
     limit = 255 if image.mode == "F" else 65535
     if not 0 <= darkest <= brightest <= limit:
@@ -42,12 +63,24 @@ def _narrow(image: Image.Image) -> Image.Image:
         )
     if image.mode == "I":
         return image.convert("I;16")
-    # Floats from 0 to 1 are shares of white, as in a TIFF file.
-    return (image.point(lambda share: share * 255 + 0.5) if brightest <= 1 else image).convert("L")
+    if brightest <= 1:
+        # Floats from 0 to 1 are shares of white, as in a TIFF file.
+        image = image.point(lambda share: share * 255 + 0.5)
+    return image.convert("L")
+
+
+def _in_file_mode(image: Image.Image) -> Image.Image:
+    if image.mode in _FILE_MODES:
+        return image
+    if image.mode in ("I", "F"):
+        return _from_32_bits(image)
+    if image.mode in ("I;16L", "I;16N"):
+        return Image.frombytes("I;16", image.size, image.tobytes())
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
 
 
 def _uneven_resolution(image: Image.Image) -> tuple[float, float] | None:
-    """Across and down the upright picture, if it comes straight from a TIFF whose pixels are not square."""
+    """Gives the dots per inch across and down the upright picture, if it is a TIFF whose pixels are not square."""
     across, down = image.info.get("dpi", (1, 1))
     if image.format != "TIFF" or across == down:
         return None
@@ -55,43 +88,39 @@ def _uneven_resolution(image: Image.Image) -> tuple[float, float] | None:
     return (down, across) if is_on_its_side else (across, down)
 
 
-def _encode(image: Image.Image) -> bytes:
-    """Lossless and uncompressed: the bytes never leave the process."""
-    if 0 in image.size:
-        raise ValueError(f"a picture is {image.width}×{image.height}, and has no pixels")
-    resolution = _uneven_resolution(image)
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode in ("I", "F"):
-        image = _narrow(image)
-    elif image.mode in ("I;16L", "I;16N"):
-        image = Image.frombytes("I;16", image.size, image.tobytes())
-    elif image.mode not in _PNG_MODES:
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+def _as_file(image: Image.Image, kind: str, **options: Any) -> bytes:
     file = io.BytesIO()
-    if resolution:
-        image.save(file, "TIFF", compression="raw", dpi=resolution)
-    elif image.mode == "RGB" and not image.has_transparency_data:
-        image.save(file, "BMP")
-    else:
-        image.save(file, "PNG", compress_level=0)
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
-def attach(picture: Picture, attachments: list[bytes]) -> str:
-    """Gives the URL that stands for the picture in a body. Unless it is a URL, its bytes join `attachments`."""
+def _from_image(image: Image.Image) -> bytes | Pixels:
+    _check_size(image.width, image.height)
+    resolution = _uneven_resolution(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    image = _in_file_mode(image)
+    # The engine's decoders stretch a fax, show transparency on white and scale 16-bit samples. Such pictures go to it
+    # as uncompressed files, so that they are treated as their own files would be.
+    if resolution:
+        return _as_file(image, "TIFF", compression="raw", dpi=resolution)
+    if image.has_transparency_data or image.mode in ("I;16", "I;16B"):
+        return _as_file(image, "PNG", compress_level=0)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return Pixels(image.width, image.height, image.tobytes())
+
+
+def to_attachment(picture: Picture) -> Attachment:
     if isinstance(picture, str) and _URL.match(picture):
         return picture
     if isinstance(picture, str | os.PathLike):
-        content = Path(picture).read_bytes()
-    elif isinstance(picture, bytes | bytearray | memoryview):
-        content = bytes(picture)
-    elif isinstance(picture, Image.Image):
-        content = _encode(picture)
-    elif hasattr(picture, "__array__"):
-        content = _encode(_from_array(picture.__array__()))
-    else:
-        forms = "a PIL image, an array, a file's bytes, a path or a URL"
-        raise TypeError(f"a picture is a {type(picture).__name__}, but must be {forms}")
-    attachments.append(content)
-    return f"attachment:{len(attachments) - 1}"
+        return Path(picture).read_bytes()
+    if isinstance(picture, bytes | bytearray | memoryview):
+        return bytes(picture)
+    if isinstance(picture, Image.Image):
+        return _from_image(picture)
+    if hasattr(picture, "__array__"):
+        return _from_array(picture.__array__())
+    forms = "a PIL image, an array, a file's bytes, a path or a URL"
+    raise TypeError(f"a picture is a {type(picture).__name__}, but must be {forms}")

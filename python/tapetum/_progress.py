@@ -1,4 +1,4 @@
-"""A progress bar that cannot cost an answer."""
+"""A progress bar that neither blocks nor fails a call when stderr does."""
 
 import contextlib
 import io
@@ -22,13 +22,17 @@ class _Stderr(io.TextIOBase):
                 # A notebook or a test has put a stream of its own there.
                 sys.stderr.write(text)
                 sys.stderr.flush()
-            elif select.select([], [self.fileno()], [], 0)[1]:
+            elif self._is_writable():
                 # What failed in Python's buffer would stay there, and fail again when the process exits.
                 os.write(self.fileno(), text.encode(sys.stderr.encoding, "replace"))
         return len(text)
 
     def fileno(self) -> int:
         return sys.stderr.fileno()
+
+    def _is_writable(self) -> bool:
+        _, writable, _ = select.select([], [self.fileno()], [], 0)
+        return bool(writable)
 
 
 def progress_bar(total: int | None, shown: bool) -> "tqdm[Any]":

@@ -1,92 +1,131 @@
-"""From vLLM's prompts, conversations and parameters to requests of the HTTP API."""
+"""Turns vLLM's prompts, conversations and parameters into the requests that the native engine takes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tapetum._pictures import attach
+from tapetum._pictures import Attachment, Pixels, to_attachment
 from tapetum.sampling_params import SamplingParams
 
-Json: TypeAlias = dict[str, Any]
+Fields: TypeAlias = dict[str, Any]
 Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
-# An answer ends with the context, so this asks for all of it.
-_REST_OF_CONTEXT = 2**31
 
 
 @dataclasses.dataclass
 class Request:
-    path: str
-    body: Json
-    attachments: list[bytes] = dataclasses.field(default_factory=list)
+    fields: Fields
+    """The parameters and the messages, under the names of the HTTP API. The engine checks them as the server does."""
+    prompt: str | list[int] | None
+    """A raw prompt's text or token ids. It is `None` for a conversation."""
+    pictures: list[Attachment]
+    """Those of a raw prompt, in order. A message refers to the one with the index N by the URL `attachment:N`."""
+
+    def picture_bytes(self) -> int:
+        contents = [picture.values if isinstance(picture, Pixels) else picture for picture in self.pictures]
+        return sum(map(len, contents))
 
 
-def _sampling_fields(params: SamplingParams | None) -> Json:
+def _sampling_fields(params: SamplingParams | None) -> Fields:
     """With no `params`, the sampling fields stay unset, and so come from generation_config.json."""
-    fields: Json = {"max_tokens": SamplingParams.max_tokens}
-    if params is not None:
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"`sampling_params` holds a {type(params).__name__}, but must be SamplingParams")
-        fields = dataclasses.asdict(params)
-        fields |= {f"guided_{kind}": value for kind, value in (fields.pop("guided_decoding") or {}).items()}
-        if fields.pop("guided_json_object", None):
-            fields["response_format"] = {"type": "json_object"}
-        if params.max_tokens is None:
-            fields["max_tokens"] = _REST_OF_CONTEXT
-    return fields | {"return_token_ids": True, "return_details": True}
+    if params is None:
+        return {"max_tokens": SamplingParams.max_tokens}
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"`sampling_params` holds a {type(params).__name__}, but must be SamplingParams")
+    fields = dataclasses.asdict(params)
+    del fields["output_kind"]
+    guided = fields.pop("guided_decoding") or {}
+    if guided.pop("json_object", None):
+        fields["response_format"] = {"type": "json_object"}
+    for kind, value in guided.items():
+        fields[f"guided_{kind}"] = value
+    return fields
 
 
-def _as_list(pictures: Any) -> list[Any]:
-    return [] if pictures is None else list(pictures) if isinstance(pictures, list | tuple) else [pictures]
+def _as_list(items: Any) -> list[Any]:
+    """Takes none, one or several."""
+    if items is None:
+        return []
+    return list(items) if isinstance(items, list | tuple) else [items]
 
 
-def completion(prompt: Prompt, params: SamplingParams | None, decode: Callable[[Any], str]) -> Request:
-    prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
+def _prompt_entries(prompt: Prompt) -> Fields:
+    """Gives the entries of a raw prompt that are set."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         raise TypeError(f"a prompt is a {type(prompt).__name__}, but must be a string or a dict")
-    given = {key: value for key, value in prompt.items() if value is not None}
-    if unknown := [key for key in given if key not in _PROMPT_KEYS]:
-        raise ValueError(f"`{unknown[0]}` in a prompt is not implemented; there are: {', '.join(_PROMPT_KEYS)}")
-    media = given.pop("multi_modal_data", {})
+    entries = {key: value for key, value in prompt.items() if value is not None}
+    for key in entries:
+        if key not in _PROMPT_KEYS:
+            raise ValueError(f"`{key}` in a prompt is not implemented; there are: {', '.join(_PROMPT_KEYS)}")
+    return entries
+
+
+def _pictures_of(media: Any) -> list[Any]:
     if not isinstance(media, Mapping) or any(_as_list(media[kind]) for kind in media if kind != "image"):
         raise ValueError('`multi_modal_data` must be {"image": pictures}; video and audio are not read')
-    pictures, tokens = _as_list(media.get("image")), given.pop("prompt_token_ids", None)
-    if tokens is None and not isinstance(given.get("prompt"), str):
+    return _as_list(media.get("image"))
+
+
+def _token_ids(tokens: Any) -> list[Any]:
+    """Takes a list, an array or a tensor. The engine checks the items."""
+    if hasattr(tokens, "tolist"):
+        tokens = tokens.tolist()
+    if not isinstance(tokens, list | tuple):
+        raise ValueError(f"`prompt_token_ids` is a {type(tokens).__name__}, but must be a list of token ids")
+    return list(tokens)
+
+
+def completion(prompt: Prompt, params: SamplingParams | None) -> Request:
+    entries = _prompt_entries(prompt)
+    pictures = _pictures_of(entries.pop("multi_modal_data", {}))
+    text = entries.pop("prompt", None)
+    tokens = entries.pop("prompt_token_ids", None)
+    if tokens is None and not isinstance(text, str):
         raise ValueError("a prompt must have a string as `prompt`, or `prompt_token_ids`")
-
-    request = Request("/v1/completions", _sampling_fields(params) | given)
-    if tokens is not None:
-        # Placeholders are found in text.
-        request.body |= {"prompt": decode(tokens), "add_special_tokens": False} if pictures else {"prompt": [tokens]}
-    if pictures:
-        request.body["multi_modal_data"] = {"image": [attach(picture, request.attachments) for picture in pictures]}
-    return request
+    return Request(
+        fields=_sampling_fields(params) | entries,
+        prompt=text if tokens is None else _token_ids(tokens),
+        pictures=[to_attachment(picture) for picture in pictures],
+    )
 
 
-def _message(message: Any, attachments: list[bytes]) -> Any:
-    """What is malformed is left as it is, for the engine to name."""
+def _picture_part(picture: Any, attachments: list[Attachment]) -> Fields:
+    """Adds the picture to `attachments`, and gives the part that stands for it in a message."""
+    url = f"attachment:{len(attachments)}"
+    attachments.append(to_attachment(picture))
+    return {"type": "image_url", "image_url": {"url": url}}
 
-    def picture_part(picture: Any) -> Json:
-        return {"type": "image_url", "image_url": {"url": attach(picture, attachments)}}
 
-    def part(part: Any) -> Any:
-        return picture_part(part["image_pil"]) if isinstance(part, Mapping) and "image_pil" in part else part
-
+def _message(message: Any, attachments: list[Attachment]) -> Any:
+    """Moves a message's pictures to `attachments`. What is malformed is left as it is, for the engine to name."""
     if not isinstance(message, Mapping):
         return message
     message = dict(message)
-    beside = [item.get("data") if isinstance(item, Mapping) else item for item in _as_list(message.pop("images", None))]
-    if beside or isinstance(message.get("content"), list | tuple):
-        message["content"] = [*map(picture_part, beside), *map(part, _as_list(message.get("content")))]
-    return message
+    images = _as_list(message.pop("images", None))
+    content = message.get("content")
+    if not images and not isinstance(content, list | tuple):
+        return message
+
+    parts = []
+    for image in images:
+        picture = image.get("data") if isinstance(image, Mapping) else image
+        parts.append(_picture_part(picture, attachments))
+    for part in _as_list(content):
+        if isinstance(part, Mapping) and "image_pil" in part:
+            parts.append(_picture_part(part["image_pil"], attachments))
+        else:
+            parts.append(part)
+    return message | {"content": parts}
 
 
-def chat(conversation: Conversation, params: SamplingParams | None, template_fields: Json) -> Request:
-    request = Request("/v1/chat/completions", _sampling_fields(params) | template_fields)
-    top = request.body.get("logprobs")
+def chat(conversation: Conversation, params: SamplingParams | None, template_fields: Fields) -> Request:
+    fields = _sampling_fields(params) | template_fields
     # The template is shown the tools, and a call comes back as the model wrote it.
-    request.body |= {"logprobs": top is not None, "top_logprobs": top, "tool_choice": "none"}
-    request.body["messages"] = [_message(message, request.attachments) for message in _as_list(conversation)]
-    return request
+    fields["tool_choice"] = "none"
+    attachments: list[Attachment] = []
+    fields["messages"] = [_message(message, attachments) for message in _as_list(conversation)]
+    return Request(fields=fields, prompt=None, pictures=attachments)

@@ -1,4 +1,4 @@
-"""What `LLM` returns."""
+"""What `LLM` and `AsyncLLM` return."""
 
 from dataclasses import dataclass
 
@@ -21,23 +21,23 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    """Known with `logprobs`, beams, or `best_of` above `n`."""
+    """It is known with `logprobs`, beams, or `best_of` above `n`."""
     logprobs: list[dict[int, Logprob]] | None
     """For each position, by token id: the chosen token, and then the likeliest others."""
-    finish_reason: str
-    """`stop` or `length`."""
+    finish_reason: str | None
+    """`stop`, `length` or `abort`. In a stream it is `None` until the answer ends."""
     stop_reason: int | str | None
     """The entry of `stop` or `stop_token_ids` that ended the answer."""
 
 
 @dataclass(kw_only=True)
 class RequestMetrics:
-    """Moments are those of `time.time()`, and all is in seconds."""
+    """Times in seconds, with moments as `time.time()` gives them. Each is `None` until it is known."""
 
     arrival_time: float
-    time_in_queue: float
-    first_token_time: float
-    finished_time: float
+    time_in_queue: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -48,7 +48,7 @@ class RequestOutput:
     prompt: str
     """The text that the model was given, with a placeholder for each picture."""
     prompt_token_ids: list[int]
-    """Those of the pictures are included."""
+    """The tokens of the pictures are included."""
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     finished: bool
@@ -70,5 +70,5 @@ class BeamSearchSequence:
 @dataclass(kw_only=True)
 class BeamSearchOutput:
     sequences: list[BeamSearchSequence]
-    """The best first."""
+    """The best comes first."""
     images_shrunk_to_tokens: int | None = None

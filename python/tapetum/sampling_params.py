@@ -1,9 +1,21 @@
-"""How answers are drawn. The fields are those of the HTTP API, which checks their values."""
+"""How answers are drawn. The fields are those of the HTTP API, and the engine checks their values in the same way."""
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
-__all__ = ["BeamSearchParams", "GuidedDecodingParams", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["BeamSearchParams", "GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+
+
+class RequestOutputKind(Enum):
+    """What each output of an `AsyncLLM` stream holds."""
+
+    CUMULATIVE = 0
+    """The answers so far."""
+    DELTA = 1
+    """What has been added since the output before it."""
+    FINAL_ONLY = 2
+    """The whole answers. There is only one output."""
 
 
 @dataclass(kw_only=True)
@@ -58,6 +70,8 @@ class SamplingParams:
     length_penalty: float = 1.0
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: GuidedDecodingParams | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    """Only `AsyncLLM` reads it."""
 
 
 @dataclass

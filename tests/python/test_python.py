@@ -51,6 +51,12 @@ def server_tokens(reply):
     return [choice["token_ids"] for choice in reply["choices"]]
 
 
+def circular():
+    entries = {}
+    entries["itself"] = entries
+    return entries
+
+
 class Float16:
     """What `torch.float16` is to a package that does not import torch."""
 
@@ -269,6 +275,13 @@ def test_structured_output_in_both_spellings(llm, keyword, kind):
     assert chosen in ["yes", "no"] and re.fullmatch("[0-9]{3}", digits) and any_object.startswith("{")
 
 
+def test_parameters_may_be_numpy_numbers_sets_and_integer_keys(llm):
+    params = SamplingParams(
+        temperature=np.float32(0), max_tokens=np.int64(3), logit_bias={np.int64(77): 100}, stop_token_ids={5}
+    )
+    assert tokens(llm.chat(TEXT, params)) == [[[77, 77, 77]]]
+
+
 def test_generation_config_applies_only_without_sampling_params(tmp_path):
     checkpoint = copy_of_tiny(tmp_path)
     edit_json(checkpoint / "generation_config.json", lambda config: config.update(top_k=1, repetition_penalty=1.8))
@@ -365,6 +378,11 @@ def test_an_output_says_that_its_pictures_were_shrunk(llm):
         (lambda llm: llm.chat("Hello"), TypeError, "list of messages"),
         (lambda llm: llm.chat([{"role": "nobody", "content": "a"}]), ValueError, "role"),
         (lambda llm: llm.chat(user([PICTURE])), TypeError, "image_pil"),
+        (lambda llm: llm.generate({"prompt_token_ids": [1, -1]}), ValueError, "prompt_token_ids"),
+        (lambda llm: llm.generate({"prompt_token_ids": "a"}), ValueError, "prompt_token_ids"),
+        (lambda llm: llm.chat(HELLO, SamplingParams(logprobs=21)), ValueError, "logprobs` is 21"),
+        (lambda llm: llm.chat([HELLO[0] | {"image": "a.png"}]), ValueError, "the model would not see it"),
+        (lambda llm: llm.chat(HELLO, chat_template_kwargs=circular()), ValueError, "--max-json-depth"),
         (lambda _: SamplingParams(logits_processors=[print]), TypeError, "logits_processors"),
     ],
 )

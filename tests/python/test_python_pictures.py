@@ -136,6 +136,25 @@ def test_an_opened_fax_is_stretched_as_its_file_is(llm):
     assert answer(llm, Image.open(io.BytesIO(fax))) == answer(llm, fax) != answer(llm, PICTURE.convert("1"))
 
 
+def test_the_same_values_in_another_shape_are_another_picture():
+    """Both shapes get one layout, so only the picture's hash keeps them apart in the caches."""
+    array = np.asarray(PICTURE)
+    reshaped = array.reshape(64, 48, 3)
+    llm = LLM(TINY, dtype="float32", mm_processor_kwargs={"do_image_splitting": False})
+    assert answer(llm, array) != answer(llm, reshaped) == answer(llm, encoded(Image.fromarray(reshaped), "PNG"))
+
+
+def test_pixels_have_the_limits_of_a_file():
+    llm = LLM(TINY, max_image_pixels=1000)
+    small = picture(5, 8, 8)
+    messages = []
+    for large in [PICTURE, encoded(PICTURE, "PNG")]:
+        with pytest.raises(ValueError, match="^picture 2 is 64x48, over the limit of 1000 pixels") as raised:
+            llm.chat([{"role": "user", "content": QUESTION, "images": [small, large]}])
+        messages.append(str(raised.value))
+    assert messages[0] == messages[1]
+
+
 def test_grey_arrays(llm):
     grey = picture(5, 40, 30).convert("L")
     array = np.asarray(grey)

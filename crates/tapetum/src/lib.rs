@@ -27,6 +27,16 @@ pub use api::{Answer, Error, Message, Model, Options, Stream};
 /// What the command and the Python package are built on. It is no part of the API, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::cli::{embed, fetch, reserve_closed_streams, run_command};
+    pub use crate::cli::{embed, fetch, reserve_closed_streams, run_command, start_logged_service};
+    pub use crate::fields::unsupported::check_unread_input;
+    pub use crate::fields::{
+        AnswerLength, ConversationFields, GenerationFields, PictureFields, TextRule,
+    };
+    pub use crate::json::{Count, read as read_fields};
     pub use crate::server::{Embedded, Part, Reply};
+    pub use crate::service::{
+        Admission, Conversation, Error, Formatting, Generation, GenerationOptions, Input, Kind,
+        Limits, LocalService, Piece, RankedToken, RawPrompt, Request, Result, Served, Service,
+        Source, prepare_on, ranked_tokens,
+    };
 }

@@ -12,4 +12,5 @@ def fetch_image(image_url: str) -> Image.Image:
 
     Raises `ValueError` if it cannot be fetched or decoded.
     """
-    return Image.frombytes("RGB", *_native.fetch_pixels(image_url))
+    width, height, values = _native.fetch_pixels(image_url)
+    return Image.frombytes("RGB", (width, height), values)

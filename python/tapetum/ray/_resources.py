@@ -1,4 +1,4 @@
-"""What both adapters share."""
+"""Fits an engine to the resources of its Ray actor."""
 
 from typing import Any
 

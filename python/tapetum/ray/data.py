@@ -3,20 +3,21 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 from ray.data.block import BlockAccessor
 
 from tapetum import _requests
-from tapetum._requests import Conversation, Json, Request
-from tapetum._runner import Runner
+from tapetum._requests import Conversation, Request
+from tapetum._runner import Outcome, Runner
 from tapetum.ray._resources import engine_keywords
 from tapetum.sampling_params import SamplingParams
 
 __all__ = ["chat"]
 
+_Row: TypeAlias = dict[str, Any]
 _COLUMNS = pa.schema(
     {
         "generated_text": pa.string(),
@@ -31,16 +32,44 @@ _COLUMNS = pa.schema(
 _BATCHES_AT_ONCE = 2
 
 
+def _added_columns(outcome: Outcome) -> _Row:
+    if isinstance(outcome, Exception):
+        return {"error": str(outcome)}
+    answer = outcome.outputs[0]
+    return {
+        "generated_text": answer.text,
+        "finish_reason": answer.finish_reason,
+        "num_input_tokens": len(outcome.prompt_token_ids),
+        "num_generated_tokens": len(answer.token_ids),
+        "images_shrunk_to_tokens": outcome.images_shrunk_to_tokens,
+    }
+
+
+def _with_columns(batch: pa.Table, added: list[_Row]) -> pa.Table:
+    """`added` has an entry for each row. Its columns replace any of the same names."""
+    batch = batch.drop_columns([name for name in _COLUMNS.names if name in batch.column_names])
+    for column in _COLUMNS:
+        values = [row.get(column.name) for row in added]
+        batch = batch.append_column(column, pa.array(values, column.type))
+    return batch
+
+
 class _Chat:
-    def __init__(self, keywords: Json, messages: Callable[[Json], Conversation], params: SamplingParams | None) -> None:
-        self._runner, self._messages, self._params = Runner(keywords), messages, params
+    """The actor of a stage. It has one engine."""
+
+    def __init__(
+        self, keywords: dict[str, Any], messages: Callable[[_Row], Conversation], params: SamplingParams | None
+    ) -> None:
+        self._runner = Runner(keywords)
+        self._messages = messages
+        self._params = params
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        added: list[Json] = [{} for _ in range(batch.num_rows)]
+        added: list[_Row] = [{} for _ in range(batch.num_rows)]
 
         def requests() -> Iterator[tuple[int, Request]]:
             # Arrow's own rows would give a tensor as a flat list.
-            rows: Iterator[Json] = BlockAccessor.for_block(batch).iter_rows(public_row_format=True)
+            rows: Iterator[_Row] = BlockAccessor.for_block(batch).iter_rows(public_row_format=True)
             for index, row in enumerate(rows):
                 conversation = self._messages(row)
                 try:
@@ -52,22 +81,8 @@ class _Chat:
 
         with contextlib.closing(self._runner.run(requests())) as outcomes:
             for index, outcome in outcomes:
-                try:
-                    result = outcome.result()
-                except (TypeError, ValueError) as error:
-                    added[index] = {"error": str(error)}
-                else:
-                    added[index] = {
-                        "generated_text": result.outputs[0].text,
-                        "finish_reason": result.outputs[0].finish_reason,
-                        "num_input_tokens": len(result.prompt_token_ids),
-                        "num_generated_tokens": len(result.outputs[0].token_ids),
-                        "images_shrunk_to_tokens": result.images_shrunk_to_tokens,
-                    }
-        batch = batch.drop_columns([name for name in _COLUMNS.names if name in batch.column_names])
-        for column in _COLUMNS:
-            batch = batch.append_column(column, pa.array([row.get(column.name) for row in added], column.type))
-        return batch
+                added[index] = _added_columns(outcome)
+        return _with_columns(batch, added)
 
 
 def chat(

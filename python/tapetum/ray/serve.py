@@ -24,8 +24,8 @@ __all__ = ["build_app"]
 
 _Headers: TypeAlias = list[tuple[str, str]]
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-# A picture's source in chat, responses or `multi_modal_data`, or in `![](source)`. A body is not parsed here: it may be
-# large or malformed, and a wrong guess costs only a miss in the caches.
+# This finds a picture's source in chat, responses or `multi_modal_data`, or in `![](source)`. A body is not parsed
+# here: it may be large or malformed, and a wrong guess costs only a miss in the caches.
 _PICTURE = re.compile(rb'"(?:url|image_url|image)"\s*:[\s\[]*"([^"]+)|!\[\]\(([^)"]+)')
 
 
@@ -35,7 +35,9 @@ def _routing_key(body: bytes) -> str:
     if found is None:
         return uuid.uuid4().hex
     source = (found[1] or found[2]).replace(b"\\/", b"/")
-    return hashlib.sha256(source.rpartition(b";base64,")[2]).hexdigest()
+    # A data URL and its bare base64 are the same picture.
+    _, _, content = source.rpartition(b";base64,")
+    return hashlib.sha256(content).hexdigest()
 
 
 def _forwarded_headers(request: Request, checks_every_host: bool) -> _Headers:
@@ -47,17 +49,18 @@ def _forwarded_headers(request: Request, checks_every_host: bool) -> _Headers:
 
 
 class _Replica:
-    """One engine."""
+    """One engine, behind the server's routes."""
 
     def __init__(self, flags: list[str], window: int) -> None:
-        self._engine = _native.Engine(flags, False)
+        self._routes = _native.Routes(flags)
         self._waiters = ThreadPoolExecutor(window, thread_name_prefix="tapetum")
 
     async def answer(
         self, method: str, path: str, body: bytes, headers: _Headers
     ) -> AsyncIterator[tuple[int, _Headers] | bytes]:
         """Gives the status with the headers, and then the pieces of the body."""
-        loop, reply = asyncio.get_running_loop(), self._engine.request(method, path, body, headers)
+        loop = asyncio.get_running_loop()
+        reply = self._routes.request(method, path, headers, body)
         try:
             yield await loop.run_in_executor(self._waiters, reply.head)
             while (piece := await loop.run_in_executor(self._waiters, reply.read)) is not None:
@@ -67,7 +70,8 @@ class _Replica:
 
     async def check_health(self) -> None:
         """Serve replaces a replica that raises here."""
-        status, _ = await asyncio.to_thread(self._engine.request("GET", "/health", b"").head)
+        reply = self._routes.request("GET", "/health", [], b"")
+        status, _ = await asyncio.to_thread(reply.head)
         if status != 200:
             raise RuntimeError("the engine has stopped")
 
@@ -76,8 +80,10 @@ class _Ingress:
     """Sends each request to the replica that has its picture."""
 
     def __init__(self, replicas: Any, max_body_bytes: int, body_timeout: float, checks_every_host: bool) -> None:
+        self._replicas = replicas
+        self._max_body_bytes = max_body_bytes
+        self._body_timeout = body_timeout
         self._checks_every_host = checks_every_host
-        self._replicas, self._max_body_bytes, self._body_timeout = replicas, max_body_bytes, body_timeout
 
     async def _read(self, request: Request) -> bytes:
         body = bytearray()
@@ -95,8 +101,8 @@ class _Ingress:
             return JSONResponse({"error": error}, 408, {"connection": "close"})
         path = request.scope["path"].removeprefix(request.scope["root_path"])
         replica = self._replicas.options(stream=True, session_id=_routing_key(content))
-        sent = _forwarded_headers(request, self._checks_every_host)
-        reply = replica.answer.remote(request.method, quote(path or "/"), content, sent)
+        forwarded = _forwarded_headers(request, self._checks_every_host)
+        reply = replica.answer.remote(request.method, quote(path or "/"), content, forwarded)
         status, headers = await anext(reply)
         response = StreamingResponse(reply, status)
         response.raw_headers = [(name.encode(), value.encode()) for name, value in headers]
@@ -138,4 +144,5 @@ def build_app(
         max_queued_requests=window * num_replicas,
     )
     engines = replicas.bind(to_flags(keywords), window)
-    return ingress.bind(engines, max_body_bytes, float(body_timeout), bool(flags.get("allowed_hosts")))
+    checks_every_host = bool(flags.get("allowed_hosts"))
+    return ingress.bind(engines, max_body_bytes, float(body_timeout), checks_every_host)

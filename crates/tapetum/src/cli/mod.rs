@@ -140,7 +140,16 @@ pub fn start_service(flags: Vec<String>) -> Result<LocalService> {
     LocalService::start(settings.service, models)
 }
 
-/// The same, with the server's routes in front. With `trusted`, the requests are the user's own.
+/// Like [`start_service`], and first starts the log of warnings.
+pub fn start_logged_service(flags: Vec<String>) -> Result<LocalService> {
+    let (arguments, notices) = parse_serve(flags)?;
+    reserve_closed_streams();
+    arguments.start_log(LevelFilter::WARN, &notices);
+    let (settings, models) = arguments.configure(true)?;
+    LocalService::start(settings.service, models)
+}
+
+/// Loads a model and puts the server's routes in front of it. With `trusted`, the requests are the user's own.
 pub fn embed(flags: Vec<String>, trusted: bool, logs: bool) -> Result<Embedded> {
     let (arguments, notices) = parse_serve(flags)?;
     if logs {

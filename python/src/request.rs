@@ -1,0 +1,223 @@
+//! A request as Python has made it, and its conversion to the service's types.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyString;
+use serde_json::Value;
+use tapetum::internal::{
+    self, Admission, AnswerLength, Conversation, ConversationFields, Count, Error, Formatting,
+    Generation, GenerationFields, GenerationOptions, Input, Limits, PictureFields, Piece,
+    RawPrompt, Result, Served, Source, TextRule, check_unread_input, read_fields,
+};
+use tapetum_media::{Picture, Rgb, Size};
+
+use crate::values::to_value;
+
+/// In a message, the URL `attachment:N` stands for the request's picture with the index N.
+const ATTACHMENT_SCHEME: &str = "attachment:";
+
+/// In Python, `max_tokens=None` asks for the rest of the context, whatever the model's default is.
+const ANSWER_LENGTH: AnswerLength = AnswerLength {
+    default: None,
+    minimum: 1,
+};
+
+/// It holds no Python object, so the service's threads never need the interpreter.
+pub struct Request {
+    /// The parameters and the messages, under the names of OpenAI's and vLLM's APIs.
+    fields: Value,
+    prompt: Prompt,
+    pictures: Vec<Attachment>,
+}
+
+enum Prompt {
+    /// The messages are in the request's fields.
+    Chat,
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+enum Attachment {
+    Url(String),
+    File(Vec<u8>),
+    Pixels(Rgb),
+}
+
+/// A request that the engine has.
+pub struct Submitted {
+    pub generation: Generation,
+    /// Whether more answers are drawn than are returned. Only the end tells which those are.
+    pub picks_best: bool,
+}
+
+impl Prompt {
+    fn extract(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if object.is_none() {
+            return Ok(Self::Chat);
+        }
+        if object.is_instance_of::<PyString>() {
+            return object.extract().map(Self::Text);
+        }
+        let tokens = object.extract().map_err(|_| {
+            PyValueError::new_err("`prompt_token_ids` must be a list of whole numbers from 0 up")
+        })?;
+        Ok(Self::Tokens(tokens))
+    }
+}
+
+impl Attachment {
+    fn extract(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        // A picture may have tens of megabytes, so other threads run while it is copied.
+        let copy = |bytes: &[u8]| object.py().detach(|| bytes.to_vec());
+        if object.is_instance_of::<PyString>() {
+            return object.extract().map(Self::Url);
+        }
+        if let Ok(file) = object.extract::<PyBackedBytes>() {
+            return Ok(Self::File(copy(&file)));
+        }
+        let (width, height, values): (usize, usize, PyBackedBytes) = object.extract()?;
+        let size = Size::new(width, height);
+        Ok(Self::Pixels(Rgb::new(size, copy(&values))))
+    }
+
+    /// `index` is the picture's place in its prompt, by which an error names it.
+    fn into_source(self, index: usize, model: &Served) -> Result<Source> {
+        match self {
+            Self::Url(url) => Ok(Source::Url(url)),
+            Self::File(bytes) => Ok(Source::Bytes(bytes)),
+            Self::Pixels(pixels) => {
+                let max_pixels = model.engine.prompts().limits().picture_pixels;
+                match Picture::from_pixels(pixels, max_pixels) {
+                    Ok(picture) => Ok(Source::Picture(picture)),
+                    Err(error) => Err(tapetum_engine::Error::picture(index, error).into()),
+                }
+            }
+        }
+    }
+}
+
+impl Request {
+    /// Copies a `tapetum._requests.Request`.
+    pub fn extract(object: &Bound<'_, PyAny>, limits: &Limits) -> PyResult<Self> {
+        let fields = to_value(&object.getattr("fields")?, limits.json_depth)?;
+        let prompt = Prompt::extract(&object.getattr("prompt")?)?;
+        let mut pictures = Vec::new();
+        for picture in object.getattr("pictures")?.try_iter()? {
+            pictures.push(Attachment::extract(&picture?)?);
+        }
+        Ok(Self {
+            fields,
+            prompt,
+            pictures,
+        })
+    }
+
+    /// Checks the fields, and blocks until the engine has the request.
+    pub fn submit(self, admission: &Admission) -> Result<Submitted> {
+        let settings = &admission.service.settings;
+        let model = admission.service.models.get(None)?;
+        let options = self.generation_options(&settings.limits)?;
+        let pictures = read_fields::<PictureFields>(&self.fields)?.options(&settings.pictures)?;
+        let picks_best = options.drawn_choices() > options.choices;
+
+        let input = self.into_input(&model)?;
+        let generation = if matches!(input, Input::Chat(_)) {
+            admission.submit(internal::Request {
+                model,
+                input,
+                pictures,
+                options,
+            })?
+        } else {
+            // This call also limits the log-probabilities of a raw prompt.
+            let inputs = std::iter::once(input);
+            let mut generations = admission.submit_each(&model, inputs, &pictures, options)?;
+            generations.remove(0)
+        };
+        Ok(Submitted {
+            generation,
+            picks_best,
+        })
+    }
+
+    fn generation_options(&self, limits: &Limits) -> Result<GenerationOptions> {
+        let fields = GenerationFields::read(&self.fields)?;
+        let mut options = fields.into_options(ANSWER_LENGTH, limits)?;
+        let logprobs: Count = read_fields(&self.fields["logprobs"])?;
+        if !logprobs.is_false() {
+            options.scoring.answer = logprobs.check("logprobs", 0..=limits.top_logprobs)?;
+        }
+        Ok(options)
+    }
+
+    fn into_input(self, model: &Served) -> Result<Input> {
+        let Some(fields) = self.fields.as_object() else {
+            return Err(Error::invalid("the fields of a request must be a dict"));
+        };
+        let input_field = match self.prompt {
+            Prompt::Chat => "messages",
+            Prompt::Text(_) | Prompt::Tokens(_) => "prompt",
+        };
+        check_unread_input(fields, &[input_field])?;
+
+        match self.prompt {
+            Prompt::Chat => {
+                let fields = ConversationFields::read(&self.fields)?;
+                let mut conversation = fields.into_conversation(TextRule::Verbatim)?;
+                attach_pictures(&mut conversation, self.pictures, model)?;
+                Ok(Input::Chat(conversation))
+            }
+            Prompt::Text(text) => raw_prompt(text, self.pictures, model).map(Input::Raw),
+            Prompt::Tokens(tokens) if self.pictures.is_empty() => Ok(Input::Tokens(tokens)),
+            Prompt::Tokens(tokens) => {
+                // Placeholders are found in text. This text has its special tokens already.
+                let mut raw = raw_prompt(model.detokenize(&tokens)?, self.pictures, model)?;
+                raw.add_special_tokens = false;
+                Ok(Input::Raw(raw))
+            }
+        }
+    }
+}
+
+fn raw_prompt(text: String, attachments: Vec<Attachment>, model: &Served) -> Result<RawPrompt> {
+    let mut pictures = Vec::new();
+    for (index, attachment) in attachments.into_iter().enumerate() {
+        pictures.push(attachment.into_source(index, model)?);
+    }
+    Ok(RawPrompt {
+        text,
+        pictures,
+        add_special_tokens: true,
+        formatting: Formatting::CompletionTemplate,
+    })
+}
+
+/// Puts each attachment in the place of the URL that stands for it.
+fn attach_pictures(
+    conversation: &mut Conversation,
+    attachments: Vec<Attachment>,
+    model: &Served,
+) -> Result<()> {
+    let mut attachments: Vec<_> = attachments.into_iter().map(Some).collect();
+    let turns = conversation.turns.iter_mut();
+    let pieces = turns.flat_map(|turn| &mut turn.pieces);
+    let sources = pieces.filter_map(|piece| match piece {
+        Piece::Picture { source, .. } => Some(source),
+        Piece::Text(_) => None,
+    });
+    for (index, source) in sources.enumerate() {
+        if let Some(attachment) = take_attachment(source, &mut attachments) {
+            *source = attachment.into_source(index, model)?;
+        }
+    }
+    Ok(())
+}
+
+fn take_attachment(source: &Source, attachments: &mut [Option<Attachment>]) -> Option<Attachment> {
+    let Source::Url(url) = source else {
+        return None;
+    };
+    let index: usize = url.strip_prefix(ATTACHMENT_SCHEME)?.parse().ok()?;
+    attachments.get_mut(index)?.take()
+}

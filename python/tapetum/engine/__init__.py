@@ -1,0 +1,1 @@
+"""The place where vLLM has the arguments of its engine."""

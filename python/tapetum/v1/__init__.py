@@ -1,0 +1,1 @@
+"""The paths under which vLLM scripts import its engine."""
