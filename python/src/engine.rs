@@ -10,6 +10,7 @@ use tapetum::internal::{
     self, Admission, Error, Generation, Kind, LocalService, Result, Service, prepare_on,
 };
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
 use crate::queue::Queue;
@@ -17,10 +18,17 @@ use crate::request::{Request, Submitted};
 use crate::update::{AnswerPart, Prefill, Prompt, Update};
 use crate::wait::in_background;
 
+/// A request takes a thread while its prompt is built, so only this many of each kind are prepared
+/// at once.
+const MAX_PREPARING: usize = 16;
+
 #[pyclass(frozen, module = "tapetum._native")]
 pub struct Engine {
     /// It is `None` after a shutdown.
     local: Mutex<Option<LocalService>>,
+    preparing: Arc<Semaphore>,
+    /// Requests that may download have permits of their own, so that a slow host holds up no others.
+    preparing_with_urls: Arc<Semaphore>,
 }
 
 impl Engine {
@@ -43,6 +51,8 @@ impl Engine {
         let local = in_background(py, move || internal::start_logged_service(flags))?;
         Ok(Self {
             local: Mutex::new(Some(local)),
+            preparing: Arc::new(Semaphore::new(MAX_PREPARING)),
+            preparing_with_urls: Arc::new(Semaphore::new(MAX_PREPARING)),
         })
     }
 
@@ -55,6 +65,11 @@ impl Engine {
     ) -> PyResult<Submission> {
         let (service, runtime) = self.service_and_runtime()?;
         let request = Request::extract(request, &service.settings.limits)?;
+        let permits = if request.may_download() {
+            Arc::clone(&self.preparing_with_urls)
+        } else {
+            Arc::clone(&self.preparing)
+        };
         let mut reporter = Reporter {
             queue: queue.clone(),
             key,
@@ -62,7 +77,11 @@ impl Engine {
             pending: Update::default(),
         };
         let task = runtime.spawn(async move {
-            if let Err(error) = answer(&service, request, streams, &mut reporter).await {
+            let outcome = match prepare(&service, request, permits).await {
+                Ok(submitted) => answer(submitted, streams, &mut reporter).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = outcome {
                 reporter.fail(error);
             }
         });
@@ -125,23 +144,27 @@ impl Drop for Reporter {
     }
 }
 
-async fn answer(
+async fn prepare(
     service: &Arc<Service>,
     request: Request,
-    streams: bool,
-    reporter: &mut Reporter,
-) -> Result<()> {
+    permits: Arc<Semaphore>,
+) -> Result<Submitted> {
     let (admission, _waiting) = Admission::new(service)?;
-    let prepared = prepare_on(&Handle::current(), move || request.submit(&admission)).await?;
-    let Submitted {
-        mut generation,
-        picks_best,
-    } = prepared?;
+    let permit = permits.acquire_owned().await;
+    let work = move || {
+        let _permit = permit;
+        request.submit(&admission)
+    };
+    prepare_on(&Handle::current(), work).await?
+}
+
+async fn answer(submitted: Submitted, streams: bool, reporter: &mut Reporter) -> Result<()> {
+    let mut generation = submitted.generation;
     reporter.pending.prompt = Some(Prompt::of(&generation));
     generation.begin().await?;
     reporter.pending.prefill = Some(Prefill::of(&generation));
 
-    if streams && !picks_best {
+    if streams && !submitted.picks_best {
         return stream_tokens(&mut generation, reporter).await;
     }
     for (index, choice) in generation.collect().await?.iter().enumerate() {

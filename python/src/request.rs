@@ -113,6 +113,18 @@ impl Request {
         })
     }
 
+    /// Whether its prompt has a link, which may be a picture's URL or mere text.
+    pub fn may_download(&self) -> bool {
+        let is_link =
+            |picture: &Attachment| matches!(picture, Attachment::Url(url) if has_link(url));
+        let prompt_has_link = match &self.prompt {
+            Prompt::Chat => holds_link(&self.fields["messages"]),
+            Prompt::Text(text) => has_link(text),
+            Prompt::Tokens(_) => false,
+        };
+        prompt_has_link || self.pictures.iter().any(is_link)
+    }
+
     /// Checks the fields, and blocks until the engine has the request.
     pub fn submit(self, admission: &Admission) -> Result<Submitted> {
         let settings = &admission.service.settings;
@@ -145,8 +157,13 @@ impl Request {
         let fields = GenerationFields::read(&self.fields)?;
         let mut options = fields.into_options(ANSWER_LENGTH, limits)?;
         let logprobs: Count = read_fields(&self.fields["logprobs"])?;
+        // An error has the name that the server's route has for this count.
+        let name = match self.prompt {
+            Prompt::Chat => "top_logprobs",
+            Prompt::Text(_) | Prompt::Tokens(_) => "logprobs",
+        };
         if !logprobs.is_false() {
-            options.scoring.answer = logprobs.check("logprobs", 0..=limits.top_logprobs)?;
+            options.scoring.answer = logprobs.check(name, 0..=limits.top_logprobs)?;
         }
         Ok(options)
     }
@@ -177,6 +194,19 @@ impl Request {
                 Ok(Input::Raw(raw))
             }
         }
+    }
+}
+
+fn has_link(text: &str) -> bool {
+    text.contains("://")
+}
+
+fn holds_link(value: &Value) -> bool {
+    match value {
+        Value::String(text) => has_link(text),
+        Value::Array(items) => items.iter().any(holds_link),
+        Value::Object(entries) => entries.values().any(holds_link),
+        Value::Null | Value::Bool(_) | Value::Number(_) => false,
     }
 }
 

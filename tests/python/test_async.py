@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -277,6 +278,22 @@ def test_waiting_requests_hold_no_threads(narrow):
         assert [outputs[-1].outputs[0].finish_reason for outputs in await asyncio.gather(*tasks)] == ["abort"] * 50
 
     run(main())
+
+
+def test_requests_that_wait_for_a_silent_host_hold_up_no_other(engine):
+    async def main(url):
+        names = [str(number) for number in range(40)]
+        tasks = [asyncio.create_task(read(engine.chat(about(url), greedy(), name))) for name in names]
+        await asyncio.sleep(0)
+        outputs = await read(engine.chat(about(PICTURE), greedy(), "quick"))
+        assert outputs[-1].outputs[0].token_ids == answer_ids(recorded("one picture"))
+        await engine.abort(names)
+        for [output] in await asyncio.gather(*tasks):
+            assert (output.prompt_token_ids, output.outputs[0].finish_reason) == ([], "abort")
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        _, port = silent.getsockname()
+        run(main(f"http://127.0.0.1:{port}/picture.png"))
 
 
 def test_loops_on_several_threads_share_one_engine(engine):
