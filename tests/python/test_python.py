@@ -23,7 +23,7 @@ from reference.server import serve
 from tapetum import LLM, SamplingParams, __version__
 from tapetum.sampling_params import BeamSearchParams, GuidedDecodingParams, StructuredOutputsParams
 from tests.support.checkpoints import FAMILIES, TINY, copy_of_tiny, edit_json
-from tests.support.launch import HELLO, PICTURE, QUESTION, answer_ids, failure, ok, recorded, run
+from tests.support.launch import HELLO, LIMIT_SECONDS, PICTURE, QUESTION, answer_ids, failure, ok, recorded, run
 from tests.support.openai_api import PICTURED, PROMPTS, SEARCHES, TEXT, refusal, user
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -96,8 +96,10 @@ VLLM_SAMPLING = [
 
 def assert_vllm_calls_give_the_servers_tokens(llm, server, template, placeholder, samplings):
     for count, fields in itertools.product([1, 2], samplings):
-        pictures, params = [picture(seed, 70, 45) for seed in range(count)], SamplingParams(**fields)
-        urls, image = [data_url(image) for image in pictures], pictures if count > 1 else pictures[0]
+        pictures = [picture(seed, 70, 45) for seed in range(count)]
+        params = SamplingParams(**fields)
+        urls = [data_url(image) for image in pictures]
+        image = pictures if count > 1 else pictures[0]
         neutral = {"top_p": 1, "top_k": 0, "repetition_penalty": 1, "return_token_ids": True}
 
         prompt = template.format("".join(placeholder.format(n + 1) for n in range(count)) + QUESTION)
@@ -177,7 +179,8 @@ def test_beam_search_finds_what_transformers_finds(llm):
         expected = [prompt["token_ids"] + answer for answer in SEARCHES[f"{name}: 4 beams"]["answers"]]
         assert [beam.tokens for beam in result.sequences] == expected
         assert all(beam.text.startswith(prompt["text"]) for beam in result.sequences)
-        best, length = result.sequences[0], len(prompt["token_ids"])
+        best = result.sequences[0]
+        length = len(prompt["token_ids"])
         means = [beam.cum_logprob / (len(beam.tokens) - length) for beam in result.sequences]
         assert means == sorted(means, reverse=True)
         if name == "text":
@@ -202,7 +205,8 @@ def test_logprobs_are_those_of_transformers(llm):
 
 def test_a_chosen_token_has_its_rank_however_unlikely_it_is(llm):
     prompt = PROMPTS["text"]
-    token, expected = prompt["token_ids"][1], prompt["scores"][0]
+    token = prompt["token_ids"][1]
+    expected = prompt["scores"][0]
     params = SamplingParams(max_tokens=1, logprobs=2, allowed_token_ids=[token])
     [position] = llm.generate({"prompt_token_ids": prompt["token_ids"][:1]}, params)[0].outputs[0].logprobs
     assert list(position) == [token, *expected["top"]]
@@ -212,7 +216,8 @@ def test_a_chosen_token_has_its_rank_however_unlikely_it_is(llm):
 
 
 def test_prompt_logprobs_are_those_of_transformers(llm):
-    prompt, params = PROMPTS["text"], SamplingParams(max_tokens=1, prompt_logprobs=2)
+    prompt = PROMPTS["text"]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=2)
     for [result] in [llm.chat(TEXT, params), llm.generate(TEXT_PROMPT, params)]:
         assert result.prompt_logprobs[0] is None
         steps = zip(result.prompt_logprobs[1:], prompt["token_ids"][1:], strict=True)
@@ -221,9 +226,11 @@ def test_prompt_logprobs_are_those_of_transformers(llm):
 
 
 def test_an_output_describes_its_request(llm):
-    search, before = SEARCHES["picture: stop token"], time.time()
+    search = SEARCHES["picture: stop token"]
+    before = time.time()
     params = SamplingParams(temperature=0, **search["fields"])
-    _, [result] = llm.chat(PICTURED, params), llm.chat(PICTURED, params)
+    _ = llm.chat(PICTURED, params)
+    [result] = llm.chat(PICTURED, params)
     [output] = result.outputs
     assert (result.prompt, result.finished, result.prompt_logprobs) == (PROMPTS["picture"]["text"], True, None)
     assert (output.index, output.finish_reason, [output.stop_reason]) == (0, "stop", params.stop_token_ids)
@@ -291,7 +298,8 @@ def test_generation_config_applies_only_without_sampling_params(tmp_path):
 
 
 def test_max_tokens_of_none_fills_the_context():
-    llm, params = LLM(TINY, max_model_len=64), SamplingParams(max_tokens=None, ignore_eos=True)
+    llm = LLM(TINY, max_model_len=64)
+    params = SamplingParams(max_tokens=None, ignore_eos=True)
     for [result] in [llm.generate("Hello", params), llm.chat(HELLO, params)]:
         assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == 64
 
@@ -409,9 +417,15 @@ def test_the_progress_bar_is_on_stderr_and_can_be_turned_off(llm, capsys):
 def test_ctrl_c_stops_the_work_on_endless_input(smol_llm):
     """The timer's thread runs only if the GIL is released."""
     read = itertools.count()
-    prompts = (f"Count from {number}:" for number in read)
+
+    def endless_prompts():
+        # The timer starts once `generate` is reading, so that the signal cannot come before the call.
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        for number in read:
+            yield f"Count from {number}:"
+
+    prompts = endless_prompts()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs begin by ignoring it.
-    threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         smol_llm.generate(prompts, SamplingParams(max_tokens=4000, ignore_eos=True))
     assert 0 < next(read) <= 256 + 32
@@ -443,7 +457,7 @@ from tapetum import LLM
 llm = LLM({str(TINY)!r})
 print(len(llm.generate({{"prompt": "<image>", "multi_modal_data": {{"image": Image.new("RGB", (9, 9))}}}})))
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=LIMIT_SECONDS)
     assert (result.returncode, result.stdout) == (0, "1\n"), result.stderr
 
 

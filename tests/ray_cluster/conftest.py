@@ -11,13 +11,14 @@ import pytest
 if [name for _, name in socket.if_nameindex()] != ["lo"]:
     raise pytest.UsageError("Ray is started only where there is no network but loopback: run tests/heavy/test_ray.py")
 
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 1
 with socket.socket() as any_socket:
     fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", IFF_UP))
 os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Starting Python processes is most of the time, and on two busy cores it is slow.
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "600",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
