@@ -1,5 +1,6 @@
 """`tapetum run` and `tapetum count`."""
 
+import io
 import json
 import os
 import re
@@ -90,6 +91,50 @@ def test_what_is_piped_in_and_cannot_be_used_is_refused(photo):
         assert "stdin" in failure(piped(content, QUESTION))
     unasked = piped(photo.read_bytes())
     assert (unasked.returncode, unasked.stdout) == (1, "") and "question" in unasked.stderr
+
+
+def encoded(kind, **options):
+    file = io.BytesIO()
+    PICTURE.save(file, kind, **options)
+    return file.getvalue()
+
+
+JPEG = encoded("JPEG")
+# A phone's photo is such a file: its index lists further images, such as a gain map, which follow the first.
+MULTI_PICTURE_JPEG = encoded("MPO", save_all=True, append_images=[picture(1, 20, 20)])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP"])
+def test_pictures_that_are_piped_in_one_after_the_other_are_refused(kind):
+    content = encoded(kind)
+    assert "several pictures" in failure(piped(content + content, QUESTION))
+    assert "several pictures" in failure(piped(content + JPEG, "-i", "-", QUESTION))
+    alone = outcome(piped(content, QUESTION))
+    assert outcome(piped(content + b"BM is a note, and no picture.\0\xff\xd8\xff", QUESTION)) == alone
+
+
+def test_the_images_that_belong_to_a_piped_photo_are_no_further_pictures():
+    def segment(marker, contents):
+        return b"\xff" + marker + (len(contents) + 2).to_bytes(2) + contents
+
+    expected = outcome(piped(JPEG, QUESTION))
+    start, rest = JPEG[:2], JPEG[2:]
+    with_thumbnails = start + segment(b"\xe3", JPEG + JPEG) + rest
+    with_preview = JPEG + start + JPEG[JPEG.index(b"\xff\xdb") :]
+    with_depth_map = encoded("JPEG", xmp=b"<Container:Directory/>") + encoded("PNG")
+    with_video = JPEG + b"\0\0\0\x18ftypmp42" + bytes(100)
+    for content in [MULTI_PICTURE_JPEG, with_thumbnails, with_preview, with_depth_map, with_video]:
+        assert outcome(piped(content, QUESTION)) == expected
+    assert "several pictures" in failure(piped(MULTI_PICTURE_JPEG * 2, QUESTION))
+
+
+def test_an_answer_is_not_limited_by_the_checkpoints_default(tmp_path):
+    model = copy_of_tiny(tmp_path)
+    expected = run("run", model, QUESTION, "--max-model-len", 40)
+    settings = json.loads((file := model / "generation_config.json").read_text())
+    file.write_text(json.dumps(settings | {"max_new_tokens": 1}))
+    assert "answer: 1 tokens" not in expected.stderr
+    assert outcome(run("run", model, QUESTION, "--max-model-len", 40)) == outcome(expected)
 
 
 def test_a_slow_pipeline_is_waited_for_and_an_idle_pipe_is_not(photo):

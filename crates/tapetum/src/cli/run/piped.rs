@@ -1,4 +1,4 @@
-//! A picture or a text on `run`'s stdin.
+//! Reads a picture or a text from `run`'s stdin.
 
 use std::io::{self, BufRead, Read};
 use std::path::Path;
@@ -9,12 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tapetum_media::Picture;
 
+use super::concatenated::has_second_picture;
 use crate::cli::files::own_pictures;
 use crate::cli::logging;
 
 /// How long a pipe may stay silent, once the model is loaded, before it may be taken for one that is merely left open.
 const PATIENCE: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const STDIN_NAMES: [&str; 4] = ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"];
 
 pub enum Piped {
     Nothing,
@@ -23,9 +25,16 @@ pub enum Piped {
 }
 
 pub fn is_stdin(path: &Path) -> bool {
-    ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"]
-        .iter()
-        .any(|name| path == Path::new(name))
+    STDIN_NAMES.iter().any(|name| path == Path::new(name))
+}
+
+/// Leaves out a byte-order mark. Returns `None` unless the bytes are UTF-8 without zeros, which UTF-16 would have.
+pub fn as_text(bytes: &[u8]) -> Option<&str> {
+    let text = str::from_utf8(bytes).ok()?;
+    if text.contains('\0') {
+        return None;
+    }
+    Some(text.trim_start_matches('\u{feff}'))
 }
 
 /// Repeats a read that found no bytes yet. A parent such as Node.js may have made stdin non-blocking.
@@ -41,7 +50,7 @@ fn blocking<T>(mut read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
 }
 
 /// Waits for the end of stdin.
-pub fn read_all() -> Result<Vec<u8>> {
+fn read_all() -> Result<Vec<u8>> {
     let limit = own_pictures().max_bytes;
     let mut bytes = Vec::new();
     let mut stdin = io::stdin().take(limit as u64 + 1);
@@ -50,9 +59,24 @@ pub fn read_all() -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+fn check_single_file(bytes: &[u8]) -> Result<()> {
+    ensure!(
+        !has_second_picture(bytes),
+        "stdin holds several pictures, one after the other; name their files instead, as in -i a.png b.png"
+    );
+    Ok(())
+}
+
+/// Waits for the end of stdin, which must hold one picture.
+pub fn read_picture(max_pixels: u64) -> Result<Picture> {
+    let bytes = read_all()?;
+    check_single_file(&bytes)?;
+    Picture::new(bytes, max_pixels).map_err(|error| anyhow!("the picture on stdin {error}"))
+}
+
 /// Reads stdin while the model loads.
 pub struct Reader {
-    /// Tells whether stdin has any bytes, as soon as that is known.
+    /// It tells whether stdin has any bytes, as soon as that is known.
     has_bytes: Receiver<bool>,
     thread: JoinHandle<Result<Vec<u8>>>,
 }
@@ -61,9 +85,8 @@ impl Reader {
     pub fn start() -> Self {
         let (sender, has_bytes) = mpsc::channel();
         let thread = std::thread::spawn(move || {
-            let has_bytes =
-                blocking(|| Ok(!io::stdin().lock().fill_buf()?.is_empty())).unwrap_or(false);
-            let _ = sender.send(has_bytes);
+            let buffered = blocking(|| io::stdin().lock().fill_buf().map(<[u8]>::len));
+            let _ = sender.send(buffered.is_ok_and(|bytes| bytes > 0));
             read_all()
         });
         Self { has_bytes, thread }
@@ -95,46 +118,49 @@ impl Reader {
         Ok(())
     }
 
+    /// Waits for the end of stdin.
     pub fn finish(self, max_pixels: u64) -> Result<Piped> {
-        let bytes = self
-            .thread
-            .join()
-            .map_err(|_| anyhow!("could not read stdin"))??;
+        let Ok(read) = self.thread.join() else {
+            bail!("could not read stdin");
+        };
+        let bytes = read?;
         // Text can begin like a picture, as with "BM", but no picture file is text throughout.
-        match str::from_utf8(&bytes)
-            .ok()
-            .filter(|text| !text.contains('\0'))
-        {
-            Some(text) => {
-                let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-                Ok(if text.trim().is_empty() {
-                    Piped::Nothing
-                } else {
-                    Piped::Text(text.trim_end().to_owned())
-                })
-            }
-            None => match Picture::new(bytes, max_pixels) {
-                Ok(picture) => Ok(Piped::Picture(picture)),
-                Err(error) => bail!("stdin is not text in UTF-8, and {error}"),
-            },
+        if let Some(text) = as_text(&bytes) {
+            return Ok(match text.trim_end() {
+                "" => Piped::Nothing,
+                text => Piped::Text(text.replace("\r\n", "\n")),
+            });
+        }
+        check_single_file(&bytes)?;
+        match Picture::new(bytes, max_pixels) {
+            Ok(picture) => Ok(Piped::Picture(picture)),
+            Err(error) => bail!("stdin is not text in UTF-8, and {error}"),
         }
     }
 }
 
 /// A shell closes its own ends of the pipes in a pipeline, while a parent that passes on or makes our stdin holds one.
-/// Only Linux tells.
+#[cfg(target_os = "linux")]
 fn is_in_pipeline() -> bool {
-    #[cfg(target_os = "linux")]
-    if let Ok(pipe) = std::fs::read_link("/proc/self/fd/0")
-        && pipe.to_string_lossy().starts_with("pipe:")
-        && let Ok(held) =
-            std::fs::read_dir(format!("/proc/{}/fd", std::os::unix::process::parent_id()))
-    {
-        let held: Vec<_> = held
-            .flatten()
-            .filter_map(|entry| entry.path().read_link().ok())
-            .collect();
-        return !held.is_empty() && !held.contains(&pipe);
+    let Ok(stdin) = std::fs::read_link("/proc/self/fd/0") else {
+        return false;
+    };
+    if !stdin.to_string_lossy().starts_with("pipe:") {
+        return false;
     }
+    let parent = std::os::unix::process::parent_id();
+    let Ok(descriptors) = std::fs::read_dir(format!("/proc/{parent}/fd")) else {
+        return false;
+    };
+    let held_by_parent: Vec<_> = descriptors
+        .flatten()
+        .filter_map(|entry| entry.path().read_link().ok())
+        .collect();
+    !held_by_parent.is_empty() && !held_by_parent.contains(&stdin)
+}
+
+/// Only Linux tells.
+#[cfg(not(target_os = "linux"))]
+fn is_in_pipeline() -> bool {
     false
 }

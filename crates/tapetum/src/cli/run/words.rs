@@ -4,13 +4,13 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, bail};
 use clap::ArgMatches;
 
 use crate::cli::files::{as_url, display_name, has_picture_extension, read_picture};
 
 pub struct Words {
-    /// In the order of the command line, whether or not each has its own `-i`.
+    /// They are in the order of the command line, whether or not each has its own `-i`.
     pub pictures: Vec<PathBuf>,
     pub question: Option<String>,
 }
@@ -18,35 +18,47 @@ pub struct Words {
 impl Words {
     /// `ends_with_question` says that the last word came after `--`, which makes it the question whatever it names.
     pub fn sort(
-        images: Vec<PathBuf>,
-        words: Vec<OsString>,
+        images: &[PathBuf],
+        words: &[OsString],
         matches: &ArgMatches,
         ends_with_question: bool,
     ) -> Result<Self> {
         let indices = |name| matches.indices_of(name).into_iter().flatten();
-        let mut pictures: Vec<(usize, PathBuf)> = indices("images").zip(images).collect();
-        let literal = indices("words").last().filter(|_| ends_with_question);
+        let mut pictures: Vec<(usize, PathBuf)> =
+            indices("images").zip(images.iter().cloned()).collect();
+        let last_word = indices("words").last();
         let mut texts = Vec::new();
         for (index, word) in indices("words").zip(words) {
-            if Some(index) != literal && names_picture(&word) {
+            let must_be_question = ends_with_question && Some(index) == last_word;
+            if !must_be_question && names_picture(word) {
                 pictures.push((index, word.into()));
             } else {
-                texts.push(word);
+                texts.push(word.as_os_str());
             }
         }
-        if let [first, second, ..] = &texts[..] {
-            let [first, second] = [first, second].map(|word| display_name(Path::new(word)));
-            return Err(anyhow!(
-                "neither {first:?} nor {second:?} is a picture; put the whole question in quotes"
-            ));
-        }
-        let question = texts.pop().map(OsString::into_string).transpose();
-        ensure!(question.is_ok(), "the question is not valid UTF-8");
         pictures.sort_by_key(|&(index, _)| index);
         Ok(Self {
             pictures: pictures.into_iter().map(|(_, path)| path).collect(),
-            question: question.ok().flatten(),
+            question: only_question(&texts)?,
         })
+    }
+}
+
+/// `texts` are the words that name no picture.
+fn only_question(texts: &[&OsStr]) -> Result<Option<String>> {
+    match texts {
+        [] => Ok(None),
+        [question] => {
+            let question = question
+                .to_str()
+                .context("the question is not valid UTF-8")?;
+            Ok(Some(question.to_owned()))
+        }
+        [first, second, ..] => {
+            let first = display_name(Path::new(first));
+            let second = display_name(Path::new(second));
+            bail!("neither {first:?} nor {second:?} is a picture; put the whole question in quotes")
+        }
     }
 }
 
@@ -60,5 +72,6 @@ fn names_picture(word: &OsStr) -> bool {
     let is_one_word = !word.as_encoded_bytes().iter().any(u8::is_ascii_whitespace);
     // `<(command)` in a shell gives the path of a pipe.
     let is_pipe = path.is_absolute() && path.exists() && !path.is_dir();
-    is_pipe || is_one_word && (as_url(path).is_some() || has_picture_extension(path))
+    let looks_like_picture = as_url(path).is_some() || has_picture_extension(path);
+    is_pipe || (is_one_word && looks_like_picture)
 }
