@@ -165,6 +165,34 @@ def test_what_would_fail_for_every_picture_writes_no_record(folder, output, mode
     assert read(output) == []
 
 
+def test_a_schema_or_a_temperature_that_is_refused_is_named_by_its_flag(tmp_path, folder, output):
+    PICTURE.save(folder / "a.png")
+    deep = {"type": "boolean"}
+    for _ in range(70):
+        deep = {"items": deep}
+    for schema, cause in [({"$ref": "#/nowhere"}, "is refused"), (deep, "--max-json-depth")]:
+        (file := tmp_path / "schema.json").write_text(json.dumps(schema))
+        refused = failure(attempt(folder, output, "--prompt", QUESTION, "--json-schema", file))
+        assert "--json-schema" in refused and cause in refused
+    assert "--temperature" in failure(attempt(folder, output, "--prompt", QUESTION, "--temperature", 2.5))
+    assert read(output) == []
+
+
+def test_a_folders_records_have_the_shape_of_a_files(tmp_path, folder, output):
+    def shape(value):
+        if isinstance(value, dict):
+            return [(key, shape(field)) for key, field in value.items() if key != "fingerprint"]
+        return [shape(item) for item in value] if isinstance(value, list) else type(value)
+
+    (folder / "a.png").write_bytes(PNG)
+    (folder / "b.png").write_bytes(PNG[:200])
+    of_folder = batch(folder, output, "--prompt", QUESTION, "--max-tokens", 2)
+    fields = {"max_tokens": 2, "return_token_ids": False}
+    lines = [line(path.name, messages=messages(path.as_uri()), **fields) for path in sorted(folder.iterdir())]
+    of_file = batch(write(tmp_path / "in.jsonl", lines), output, "--overwrite")
+    assert shape(of_folder) == shape(of_file) and message(of_folder[1]) == message(of_file[1])
+
+
 def test_what_is_missing_is_named(tmp_path, output, folder):
     assert "none.jsonl" in failure(run("batch", TINY, "-i", tmp_path / "none.jsonl", "-o", output))
     PICTURE.save(folder / "a.png")
@@ -239,6 +267,28 @@ def test_memory_does_not_grow_with_the_input(tmp_path):
                 peaks.append(peak_resident_bytes(process.pid))
             process.kill()
     assert peaks[1] - peaks[0] < 40e6, "the input grew by 150 MB"
+
+
+def test_a_large_reply_takes_only_a_few_times_its_size(tmp_path):
+    def peak_after_next_record(source, output):
+        count = output.read_bytes().count(b"\n") if output.exists() else 0
+        with start(source, output, "--max-num-seqs", "32") as process:
+            try:
+                wait_for_records(process, output, count + 1)
+                return peak_resident_bytes(process.pid)
+            finally:
+                process.kill()
+
+    # The later lines keep the process there to be measured.
+    later = [line(str(index), max_tokens=300) for index in range(5000)]
+    large = {"n": 32, "temperature": 1, "max_tokens": 300}
+    plain = write(tmp_path / "plain.jsonl", [line("a", **large), *later])
+    scored = write(tmp_path / "scored.jsonl", [line("a", logprobs=True, top_logprobs=20, **large), *later])
+    baseline = peak_after_next_record(plain, tmp_path / "plain.out")
+    writing = peak_after_next_record(scored, output := tmp_path / "scored.out")
+    reading_back = peak_after_next_record(scored, output)
+    size = output.read_bytes().index(b"\n")
+    assert size > 10e6 and max(writing, reading_back) - baseline < 10 * size
 
 
 def padded_picture(path, size):

@@ -18,6 +18,13 @@ from tests.support.pictures import messages
 
 ASK = ["--prompt", QUESTION, "--max-tokens", "4"]
 RELEASED = ROOT / "tests/fixtures/batch"
+RELEASED_MODEL = "tests/fixtures/families/idefics3/checkpoint"
+
+
+@pytest.fixture(autouse=True)
+def in_root(monkeypatch):
+    """The released records name their model by its path from there."""
+    monkeypatch.chdir(ROOT)
 
 
 @pytest.fixture
@@ -133,6 +140,42 @@ def test_failed_and_changed_pictures_are_redone_in_their_places(folder, output):
     assert sorted(path.name for path in output.parent.iterdir()) == ["moved", "out.jsonl"]
 
 
+@pytest.mark.parametrize("names", ["abc", "a", "xyz"])
+def test_another_folder_is_refused_whatever_its_pictures_are_called(tmp_path, folder, output, names):
+    records = batch(folder, output, *ASK)
+    (other := tmp_path / "other").mkdir()
+    for seed, name in enumerate(names, 10):
+        picture(seed, 160, 160).save(other / f"{name}.bmp")
+    refusal = failure(attempt(other, output, *ASK))
+    assert "another folder" in refusal and "--overwrite" in refusal and read(output) == records
+    again = batch(other, output, *ASK, "--overwrite")
+    assert ids(again) == [f"{name}.bmp" for name in names] and kept(records, again) == []
+
+
+def test_one_unchanged_picture_shows_that_the_folder_is_the_same(folder, output):
+    records = batch(folder, output, *ASK)
+    change_last_byte(folder / "a.bmp")
+    change_last_byte(folder / "b.bmp")
+    assert kept(records, batch(folder, output, *ASK)) == ["c.bmp"]
+
+
+def test_the_only_answer_is_redone_if_its_picture_is_edited(folder, output):
+    (folder / "b.bmp").unlink()
+    (folder / "c.bmp").unlink()
+    records = batch(folder, output, *ASK)
+    change_last_byte(folder / "a.bmp")
+    [again] = batch(folder, output, *ASK)
+    assert choice(again) and again["fingerprint"]["pictures"] != records[0]["fingerprint"]["pictures"]
+
+
+def test_a_folder_whose_pictures_cannot_be_read_keeps_its_answers(folder, output):
+    records = batch(folder, output, *ASK)
+    for path in list(folder.iterdir()):
+        path.unlink()
+        path.symlink_to("unmounted")
+    assert batch(folder, output, *ASK) == records
+
+
 def test_lines_may_be_changed_added_moved_and_removed(tmp_path, output):
     source = write(tmp_path / "in.jsonl", [line("a"), "{", line("b"), line("c"), line("gone")])
     records = batch(source, output)
@@ -229,11 +272,11 @@ def test_a_full_disk_loses_no_answer(tmp_path, output):
     assert len(choice(changed)["token_ids"]) == 2 and rest == records[1:]
 
 
-def resume_released(tmp_path, source, *flags):
+def resume_released(tmp_path, source, *flags, model=TINY):
     """The whole records that the release wrote, the output after a rerun, and that run."""
     output = shutil.copy(RELEASED / f"{source.stem}.out.jsonl", tmp_path / "out.jsonl")
     *whole, _torn = output.read_bytes().split(b"\n")
-    result = run("batch", TINY, "-i", source, "-o", output, *flags)
+    result = run("batch", model, "-i", source, "-o", output, *flags)
     return [json.loads(record) for record in whole], read(output), result
 
 
@@ -255,6 +298,32 @@ def test_a_files_output_from_before_fingerprints_resumes(tmp_path):
     assert ids(after) == ["first", "limited", "cut off", "fourth", "last"]
     assert kept(before, after) == ["first", "fourth"]
     assert "`n`" in message(after[1]) and "cut off" in message(after[2]) and choice(after[4])
+
+
+@pytest.mark.parametrize(("name", "flags"), [("photos", ASK), ("requests.jsonl", [])])
+def test_an_output_from_before_fingerprints_is_tied_to_its_models_name(tmp_path, name, flags):
+    source, other = RELEASED / name, FAMILIES / "qwen2_vl/checkpoint"
+    released = RELEASED / f"{source.stem}.out.jsonl"
+    output = shutil.copy(released, tmp_path / "out.jsonl")
+    refusal = failure(run("batch", other, "-i", source, "-o", output, *flags))
+    assert f"the model was {RELEASED_MODEL} and is now {other}" in refusal and "--overwrite" in refusal
+    assert output.read_bytes() == released.read_bytes()
+
+    before, after, _ = resume_released(tmp_path, source, *flags, model=RELEASED_MODEL)
+    assert len(kept(before, after)) == 2
+    moved = copy_of_tiny(tmp_path)
+    before, after, _ = resume_released(tmp_path, source, *flags, "--served-model-name", RELEASED_MODEL, model=moved)
+    assert len(kept(before, after)) == 2
+
+
+def test_an_output_from_before_fingerprints_is_tied_to_its_folder(tmp_path):
+    (other := tmp_path / "other").mkdir()
+    for seed, name in enumerate("abcd", 10):
+        picture(seed, 30, 30).save(other / f"{name}.png")
+    output = shutil.copy(RELEASED / "photos.out.jsonl", tmp_path / "out.jsonl")
+    flags = [*ASK, "--served-model-name", RELEASED_MODEL]
+    assert "another folder" in failure(run("batch", TINY, "-i", other, "-o", output, *flags))
+    assert output.read_bytes() == (RELEASED / "photos.out.jsonl").read_bytes()
 
 
 def test_records_are_written_while_a_pipe_is_silent(output):

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
@@ -13,13 +13,12 @@ use axum::response::Response;
 use futures_util::StreamExt;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
-use serde_json::Value;
 
 use super::app::App;
 use super::metrics::UPKEEP_INTERVAL;
 use super::routes;
 use super::settings::Settings;
-use crate::service::{Models, OwnRuntime, Served};
+use crate::service::{Models, OwnRuntime};
 
 /// Dropping it waits until the model is freed.
 pub struct Embedded {
@@ -80,11 +79,6 @@ impl Embedded {
         &self.app.service.models
     }
 
-    /// The model that answers a request with this `model` field. May block while it loads.
-    pub fn model(&self, name: Option<&str>) -> Option<Arc<Served>> {
-        self.app.model(name, self.app.settings.dialect).ok()
-    }
-
     /// Returns at once.
     pub fn request(
         &self,
@@ -109,10 +103,6 @@ impl Embedded {
             task: task.abort_handle(),
         })
     }
-
-    pub fn post(&self, path: &str, body: &Value, _: Vec<Vec<u8>>) -> Result<Reply> {
-        self.request("POST", path, &[], body.to_string().into())
-    }
 }
 
 impl Reply {
@@ -129,24 +119,17 @@ impl Reply {
         }
     }
 
-    pub fn next(&self) -> Part {
-        self.parts().recv().unwrap_or(Part::End)
-    }
-
-    pub fn status(&self) -> Result<u16> {
-        let Part::Head(status, _) = self.next() else {
-            bail!("the engine has stopped");
+    /// Waits for the status and the whole body. Returns `None` if the reply is cancelled before its status.
+    pub fn wait(self) -> Option<(u16, Vec<u8>)> {
+        let parts = self.parts();
+        let Ok(Part::Head(status, _)) = parts.recv() else {
+            return None;
         };
-        Ok(status)
-    }
-
-    /// Waits for the rest of the body.
-    pub fn json(&self) -> Result<Value> {
         let mut body = Vec::new();
-        while let Part::Body(bytes) = self.next() {
+        while let Ok(Part::Body(bytes)) = parts.recv() {
             body.extend_from_slice(&bytes);
         }
-        serde_json::from_slice(&body).context("the engine has stopped")
+        Some((status, body))
     }
 
     pub fn cancel(&self) {

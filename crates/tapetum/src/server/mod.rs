@@ -21,5 +21,7 @@ mod tgi;
 
 pub use self::access::Access;
 pub use self::embedded::{Embedded, Part, Reply};
+pub use self::error::OpenAiError;
 pub use self::listen::serve;
+pub use self::openai::chat::ChatWriter;
 pub use self::settings::{Dialect, Limits, Settings};

@@ -1,17 +1,18 @@
 //! A folder of pictures, as the input of a batch.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
-use super::fingerprint::Digest;
-use super::input::{CHAT_ROUTE, Input, Request};
+use super::digest::Digest;
+use super::ending::FormatKind;
+use super::input::{Description, Input};
 use crate::cli::files::has_picture_extension;
 
-/// A mark covers a picture's length and this much of its start.
-const MARKED_BYTES: usize = 64 << 10;
+/// A picture's short digest covers its length and this much of its start.
+const SHORT_DIGEST_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Folder {
@@ -24,11 +25,12 @@ pub struct Folder {
 impl Folder {
     /// `output` may be inside the folder, and is then not counted as skipped.
     pub fn search(path: &Path, output: &Path) -> Result<Self> {
-        let mut folder = Self::default();
         let unreadable = || format!("could not read {}", path.display());
         let root = path.canonicalize().with_context(unreadable)?;
+        let output = output.canonicalize().ok();
+        let mut folder = Self::default();
         folder
-            .add(&root, "", output.canonicalize().ok().as_deref())
+            .add(&root, "", output.as_deref())
             .with_context(unreadable)?;
         let has_pictures = folder.found.values().any(Result::is_ok);
         ensure!(
@@ -40,28 +42,22 @@ impl Folder {
         Ok(folder)
     }
 
+    /// Searches `folder`, whose path within the input is `prefix`.
     fn add(&mut self, folder: &Path, prefix: &str, output: Option<&Path>) -> std::io::Result<()> {
         for entry in folder.read_dir()? {
             let entry = entry?;
             let path = entry.path();
-            let name = entry.file_name();
-            // Escaping keeps two names that are not Unicode apart.
-            let name = name.to_str().map_or_else(
-                || name.as_encoded_bytes().escape_ascii().to_string(),
-                str::to_owned,
-            );
-            if Some(&*path) == output {
+            if Some(path.as_path()) == output {
                 continue;
             }
+            let name = name_as_text(&entry.file_name());
             if name.starts_with('.') {
                 self.skip("hidden");
             } else if entry.file_type()?.is_dir() {
                 let prefix = format!("{prefix}{name}/");
                 if let Err(error) = self.add(&path, &prefix, output) {
-                    self.found.insert(
-                        prefix,
-                        Err(format!("the folder could not be read: {error}")),
-                    );
+                    let problem = format!("the folder could not be read: {error}");
+                    self.found.insert(prefix, Err(problem));
                 }
             } else if path.is_dir() {
                 self.skip("linked folder(s)");
@@ -81,46 +77,63 @@ impl Folder {
 
     /// A clause to end a sentence with, which is empty if nothing was skipped.
     pub fn describe_skipped(&self) -> String {
+        if self.skipped.is_empty() {
+            return String::new();
+        }
+        let total: u64 = self.skipped.values().sum();
         let reasons: Vec<String> = self
             .skipped
             .iter()
             .map(|(reason, count)| format!("{count} {reason}"))
             .collect();
-        match self.skipped.values().sum::<u64>() {
-            0 => String::new(),
-            count => format!("; {count} file(s) skipped ({})", reasons.join(", ")),
-        }
+        format!("; {total} file(s) skipped ({})", reasons.join(", "))
     }
 
     pub fn count(&self) -> u64 {
         self.found.len() as u64
     }
 
-    /// Each picture is read when its turn comes.
-    pub fn inputs<'a>(&'a self, question: &'a Value) -> impl Iterator<Item = Input> + 'a {
-        let read = |path| {
-            std::fs::read(path).map_err(|error| format!("the picture could not be read: {error}"))
-        };
+    /// The `custom_id` of each input.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.found.keys().map(String::as_str)
+    }
+
+    /// Each picture is read when its turn comes, and its request is the file's content.
+    pub fn inputs(&self, format: FormatKind) -> impl Iterator<Item = Input<Vec<u8>>> {
         self.found.iter().map(move |(name, path)| {
-            let content = path.clone().and_then(read);
-            Input {
+            let content = path.clone().and_then(|path| read_picture(&path));
+            let bytes = content.as_deref().ok();
+            let about = Description {
                 custom_id: name.as_str().into(),
-                bytes: content.as_ref().map_or(0, Vec::len),
+                model: None,
+                format,
+                bytes: bytes.map_or(0, <[u8]>::len),
                 request_digest: None,
-                pictures: vec![content.as_deref().ok().map(Digest::of)],
-                mark: content.as_deref().ok().map(mark),
-                request: content.map(|content| Request {
-                    route: CHAT_ROUTE,
-                    body: question.clone(),
-                    attachments: vec![content],
-                }),
+                pictures: vec![bytes.map(Digest::of)],
+                short_digest: bytes.map(short_digest),
+            };
+            Input {
+                about,
+                request: content,
             }
         })
     }
 }
 
-fn mark(content: &[u8]) -> Digest {
+/// A name that is not Unicode is escaped, which keeps two such names apart.
+fn name_as_text(name: &OsStr) -> String {
+    match name.to_str() {
+        Some(text) => text.to_owned(),
+        None => name.as_encoded_bytes().escape_ascii().to_string(),
+    }
+}
+
+fn read_picture(path: &Path) -> Result<Vec<u8>, String> {
+    std::fs::read(path).map_err(|error| format!("the picture could not be read: {error}"))
+}
+
+fn short_digest(content: &[u8]) -> Digest {
     let length = (content.len() as u64).to_le_bytes();
-    let start = &content[..content.len().min(MARKED_BYTES)];
-    Digest::of(&[&length, start].concat()).mark()
+    let start = &content[..content.len().min(SHORT_DIGEST_BYTES)];
+    Digest::of(&[&length, start].concat()).shortened()
 }

@@ -2,26 +2,27 @@
 
 use serde_json::Value;
 
-use super::fingerprint::Digest;
+use super::digest::Digest;
+use super::ending::FormatKind;
 
-pub const CHAT_ROUTE: &str = "/v1/chat/completions";
-
-pub struct Request {
-    pub route: &'static str,
-    pub body: Value,
-    pub attachments: Vec<Vec<u8>>,
+pub struct Input<Request> {
+    pub about: Description,
+    /// It holds what is wrong with the line or the file, if nothing can be sent.
+    pub request: Result<Request, String>,
 }
 
-pub struct Input {
+/// What is known about an input of either kind, and is kept once its request has been sent.
+pub struct Description {
     pub custom_id: Value,
-    /// Or what is wrong with the line or the file.
-    pub request: Result<Request, String>,
+    /// The model that it names. `None` means the first.
+    pub model: Option<String>,
+    pub format: FormatKind,
     /// The size of the line or the file.
     pub bytes: usize,
-    /// As in a fingerprint.
+    /// It becomes the fingerprint's `request`.
     pub request_digest: Option<Digest>,
-    /// As in a fingerprint.
+    /// They become the fingerprint's `pictures`.
     pub pictures: Vec<Option<Digest>>,
     /// What a record with no fingerprint knows this input by. It is `None` for a file that could not be read.
-    pub mark: Option<Digest>,
+    pub short_digest: Option<Digest>,
 }

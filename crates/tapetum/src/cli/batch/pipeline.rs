@@ -6,116 +6,112 @@ use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 
-use super::ending::Format;
-use super::fingerprint::{Fingerprint, Job, Jobs};
-use super::input::{Input, Request};
+use super::fingerprint::Fingerprint;
+use super::input::Input;
+use super::model_settings::SettingsByModel;
 use super::output::Output;
-use super::record::{self, Response};
-use super::resume::{Earlier, Step};
-use crate::server::{Embedded, Reply};
+use super::record::NewRecord;
+use super::response::{PendingResponse, Response};
+use super::resume::{Action, EarlierRecords};
+use super::tally::{Placed, Tally};
+use crate::service;
 
-/// Requests are sent ahead, so that their pictures are prepared while the model works. These bound their memory,
-/// but for the pictures that they fetch, which the server's `Backlog` bounds.
+/// Requests are sent ahead, so that their pictures are prepared while the model works. These two bound their memory,
+/// but for the pictures that they fetch, which the service's `Backlog` bounds.
 const MAX_REQUESTS_AHEAD: usize = 128;
 const MAX_BYTES_AHEAD: usize = 256 << 20;
 
-/// A request that has been sent, and whose record is not written yet.
-struct Pending {
+const SERVICE_UNAVAILABLE: u16 = 503;
+const PROGRESS_TEMPLATE: &str = "{wide_bar} {human_pos}/{human_len}, {per_sec}, {eta} left";
+
+/// An input whose request has been sent, and whose record is not written yet.
+struct InFlight {
     position: usize,
     custom_id: Value,
     fingerprint: Fingerprint,
-    format: Format,
     bytes: usize,
+    /// The index of its earlier record.
     replaces: Option<usize>,
-    /// Or why nothing could be sent.
-    reply: Result<Reply, String>,
+    response: PendingResponse,
 }
 
-/// The position of an input, and the index of its record in the output.
-pub type Placed = (usize, usize);
-
-#[derive(Default)]
-pub struct Tally {
-    pub kept: Vec<Placed>,
-    pub written: Vec<Placed>,
-    pub errors: usize,
-    /// The `custom_id` and the message of the first one.
-    pub first_error: Option<String>,
-}
-
-pub struct Pipeline<'a> {
-    pub engine: &'a Embedded,
-    pub jobs: Jobs<'a>,
-    pub earlier: &'a mut Earlier,
+pub struct Pipeline<'a, Request> {
+    /// It starts a request, and returns without waiting for the answer.
+    pub send: &'a dyn Fn(Request) -> Result<PendingResponse>,
+    pub settings: SettingsByModel<'a>,
+    pub earlier: EarlierRecords,
     /// The number of inputs, if it is known.
     pub total: Option<u64>,
 }
 
-impl Pipeline<'_> {
+impl<Request> Pipeline<'_, Request> {
     /// Records are written by a thread of their own, so that no answer waits unsaved while the input is slow to read.
     pub fn run(
         mut self,
-        inputs: impl Iterator<Item = Result<Input>>,
+        inputs: impl Iterator<Item = Result<Input<Request>>>,
         output: &mut Output,
     ) -> Result<Tally> {
-        let style = ProgressStyle::with_template(
-            "{wide_bar} {human_pos}/{human_len}, {per_sec}, {eta} left",
-        )?;
-        let bar = &self
-            .total
-            .map_or_else(ProgressBar::no_length, ProgressBar::new)
-            .with_style(style);
-        let (pending_sender, pending) = mpsc::sync_channel(MAX_REQUESTS_AHEAD);
+        output.begin()?;
+        let bar = &progress_bar(self.total)?;
+        let (in_flight_sender, in_flight) = mpsc::sync_channel(MAX_REQUESTS_AHEAD);
         let (freed_sender, freed) = mpsc::channel();
-        let tally = std::thread::scope(|scope| {
-            let writer = scope.spawn(move || write_records(pending, &freed_sender, output, bar));
-            let kept = self.send_requests(inputs, pending_sender, &freed, bar);
-            let tally = writer
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            Ok(Tally {
-                kept: kept?,
-                ..tally
-            })
+        let (kept, written) = std::thread::scope(|scope| {
+            let writer = scope.spawn(move || write_records(in_flight, &freed_sender, output, bar));
+            let kept = self.send_requests(inputs, in_flight_sender, &freed, bar);
+            (kept, writer.join())
         });
         bar.finish_and_clear();
-        tally
+
+        let mut tally = written.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        tally.kept = kept?;
+        tally.orphans = self.earlier.orphans();
+        Ok(tally)
     }
 
     /// Returns the inputs whose records are kept. It stops early if the writer has failed.
+    ///
+    /// `freed` gives the size of each input whose record has been written.
     fn send_requests(
         &mut self,
-        inputs: impl Iterator<Item = Result<Input>>,
-        pending: SyncSender<Pending>,
+        inputs: impl Iterator<Item = Result<Input<Request>>>,
+        in_flight: SyncSender<InFlight>,
         freed: &Receiver<usize>,
         bar: &ProgressBar,
     ) -> Result<Vec<Placed>> {
         let mut kept = Vec::new();
         let mut bytes_ahead = 0;
         for (position, input) in inputs.enumerate() {
-            let input = input?;
-            let model = input
-                .request
-                .as_ref()
-                .ok()
-                .and_then(|request| request.body["model"].as_str());
-            let job = self.jobs.for_model(model)?;
-            match self.earlier.claim(position, &input, &job) {
-                Step::Keep(index) => {
-                    kept.push((position, index));
+            let Input { about, request } = input?;
+            let settings = self.settings.get(about.model.as_deref())?;
+            let replaces = match self.earlier.claim(position, &about, &settings) {
+                Action::Answer { replaces } => replaces,
+                Action::Keep(record) => {
+                    kept.push(Placed { position, record });
                     bar.inc(1);
                     bar.reset_eta();
+                    continue;
                 }
-                Step::Answer { replaces } => {
-                    bytes_ahead += input.bytes;
-                    if pending
-                        .send(self.send(position, input, &job, replaces))
-                        .is_err()
-                    {
-                        break;
-                    }
-                }
+            };
+            let sent = InFlight {
+                position,
+                custom_id: about.custom_id,
+                fingerprint: Fingerprint {
+                    request: about.request_digest,
+                    pictures: about.pictures,
+                    settings: settings.as_ref().clone(),
+                },
+                bytes: about.bytes,
+                replaces,
+                response: match request {
+                    Ok(request) => (self.send)(request)?,
+                    Err(problem) => refuse(problem),
+                },
+            };
+            if in_flight.send(sent).is_err() {
+                return Ok(kept);
             }
+
+            bytes_ahead += about.bytes;
             bytes_ahead -= freed.try_iter().sum::<usize>();
             while bytes_ahead >= MAX_BYTES_AHEAD {
                 let Ok(bytes) = freed.recv() else {
@@ -126,69 +122,45 @@ impl Pipeline<'_> {
         }
         Ok(kept)
     }
+}
 
-    fn send(&self, position: usize, input: Input, job: &Job, replaces: Option<usize>) -> Pending {
-        let post = |Request {
-                        route,
-                        body,
-                        attachments,
-                    }| {
-            self.engine
-                .post(route, &body, attachments)
-                .map_err(|error| error.to_string())
-        };
-        Pending {
-            position,
-            custom_id: input.custom_id,
-            fingerprint: Fingerprint {
-                request: input.request_digest,
-                pictures: input.pictures,
-                job: job.clone(),
-            },
-            format: input
-                .request
-                .as_ref()
-                .map_or(Format::Text, |request| Format::of(&request.body)),
-            bytes: input.bytes,
-            replaces,
-            reply: input.request.and_then(post),
-        }
-    }
+fn progress_bar(total: Option<u64>) -> Result<ProgressBar> {
+    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    Ok(bar.with_style(ProgressStyle::with_template(PROGRESS_TEMPLATE)?))
+}
+
+fn refuse(problem: String) -> PendingResponse {
+    Box::new(|| Response::refusal(&service::Error::invalid(problem)))
 }
 
 fn write_records(
-    pending: Receiver<Pending>,
+    in_flight: Receiver<InFlight>,
     freed: &Sender<usize>,
     output: &mut Output,
     bar: &ProgressBar,
 ) -> Result<Tally> {
     let mut tally = Tally::default();
-    for request in pending {
-        let response = match &request.reply {
-            Ok(reply) => Response {
-                status: reply.status()?,
-                body: reply.json()?,
-            }
-            .checked(request.format),
-            Err(message) => Response::refusal(message),
-        };
-        if let Some(message) = response.error_message() {
+    for input in in_flight {
+        let response = (input.response)()?;
+        if let Some(error) = &response.error {
+            let message = &error.message;
             // The engine has stopped, so every further request would fail as well.
-            if response.status == 503 {
+            if response.status == SERVICE_UNAVAILABLE {
                 bail!("{message}; run the same command again to go on");
             }
             tally.errors += 1;
-            tally
-                .first_error
-                .get_or_insert_with(|| format!("{}: {message}", request.custom_id));
+            if tally.first_error.is_none() {
+                tally.first_error = Some(format!("{}: {message}", input.custom_id));
+            }
         }
-        let record = record::new(&request.custom_id, &response, request.fingerprint);
-        tally
-            .written
-            .push((request.position, output.write(&record, request.replaces)?));
+        let record = NewRecord::new(&input.custom_id, &response, input.fingerprint);
+        tally.written.push(Placed {
+            position: input.position,
+            record: output.write(&record, input.replaces)?,
+        });
         bar.inc(1);
         // The receiver outlives this thread.
-        let _ = freed.send(request.bytes);
+        let _ = freed.send(input.bytes);
     }
     Ok(tally)
 }

@@ -1,76 +1,121 @@
 //! A record: OpenAI's batch output, with a fingerprint added.
 
-use serde_json::{Value, json};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::ending::{Ending, Format};
-use super::fingerprint::{Digest, Fingerprint};
+use super::digest::Digest;
+use super::fingerprint::Fingerprint;
+use super::outline::ReplyOutline;
+use super::response::Response;
 
 const ID_PREFIX: &str = "batch_req_";
+const REQUEST_ID_PREFIX: &str = "req_";
+const SHORT_DIGEST_DIGITS: usize = 16;
 
-/// The status and the body of a reply.
-pub struct Response {
-    pub status: u16,
-    pub body: Value,
+/// A record that is about to be written. `id` comes first, since [`is_torn`] knows a record by its start.
+#[derive(Serialize)]
+pub struct NewRecord<'a> {
+    id: String,
+    custom_id: &'a Value,
+    response: NewResponse<'a>,
+    error: Option<&'a RawValue>,
+    fingerprint: Fingerprint,
 }
 
-impl Response {
-    pub fn refusal(message: &str) -> Self {
+#[derive(Serialize)]
+struct NewResponse<'a> {
+    status_code: u16,
+    request_id: String,
+    body: &'a RawValue,
+}
+
+impl<'a> NewRecord<'a> {
+    pub fn new(custom_id: &'a Value, response: &'a Response, mut fingerprint: Fingerprint) -> Self {
+        // The request may have been refused for naming a file that it is not allowed to know anything about.
+        if response.error.is_some() {
+            fingerprint.pictures.clear();
+        }
+        let number = fastrand::u128(..);
         Self {
-            status: 400,
-            body: json!({"error": error(message)}),
+            id: format!("{ID_PREFIX}{number:032x}"),
+            custom_id,
+            response: NewResponse {
+                status_code: response.status,
+                request_id: format!("{REQUEST_ID_PREFIX}{number:032x}"),
+                body: &response.body,
+            },
+            error: response.error.as_ref().map(|error| &*error.object),
+            fingerprint,
         }
     }
 
-    /// An answer that was cut off becomes an error. Its text stays in the body, for whoever wants to see how far it got.
-    pub fn checked(mut self, format: Format) -> Self {
-        if let Some(problem) = Ending::of(&self.body).problem(format) {
-            self.status = 400;
-            self.body["error"] = error(problem);
+    pub fn id_digest(&self) -> Digest {
+        digest_of_id(&self.id)
+    }
+}
+
+/// A record that an earlier run has written. Its body and its fingerprint are read apart from the rest, so that a record
+/// in which a user has edited them is still a record, and is not dropped as a torn one.
+#[derive(Deserialize)]
+pub struct StoredRecord<'a> {
+    id: String,
+    #[serde(default)]
+    pub custom_id: Value,
+    #[serde(borrow)]
+    response: StoredResponse<'a>,
+    error: Option<IgnoredAny>,
+    #[serde(borrow)]
+    fingerprint: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct StoredResponse<'a> {
+    #[serde(borrow)]
+    body: Option<&'a RawValue>,
+}
+
+impl<'a> StoredRecord<'a> {
+    /// Returns `None` unless the line is a whole record.
+    pub fn parse(line: &'a [u8]) -> Option<Self> {
+        let record: Self = serde_json::from_slice(line).ok()?;
+        record.id.starts_with(ID_PREFIX).then_some(record)
+    }
+
+    pub fn id_digest(&self) -> Digest {
+        digest_of_id(&self.id)
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.error.is_some()
+    }
+
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
+        serde_json::from_str(self.fingerprint?.get()).ok()
+    }
+
+    /// What a record with no fingerprint knows its input by.
+    pub fn short_digest(&self) -> Option<Digest> {
+        let digits = self.id.strip_prefix(ID_PREFIX)?;
+        digits.get(..SHORT_DIGEST_DIGITS)?.parse().ok()
+    }
+
+    pub fn reply(&self) -> ReplyOutline {
+        match self.response.body {
+            Some(body) => ReplyOutline::read(body).unwrap_or_default(),
+            None => ReplyOutline::default(),
         }
-        self
-    }
-
-    pub fn error_message(&self) -> Option<&str> {
-        (self.status != 200).then(|| self.body["error"]["message"].as_str().unwrap_or_default())
     }
 }
 
-fn error(message: &str) -> Value {
-    json!({"message": message, "type": "BadRequestError", "param": null, "code": 400})
-}
-
-pub fn new(custom_id: &Value, response: &Response, mut fingerprint: Fingerprint) -> Value {
-    // The request may have been refused for naming a file that it is not allowed to know anything about.
-    if response.error_message().is_some() {
-        fingerprint.pictures.clear();
-    }
-    let id = format!("{ID_PREFIX}{:032x}", fastrand::u128(..));
-    json!({
-        "id": id,
-        "custom_id": custom_id,
-        "response": {"status_code": response.status, "request_id": id.trim_start_matches("batch_"), "body": response.body},
-        "error": response.body["error"],
-        "fingerprint": fingerprint,
-    })
-}
-
-/// `None` unless the line is a whole record.
-pub fn parse(line: &[u8]) -> Option<Value> {
-    let record: Value = serde_json::from_slice(line).ok()?;
-    let is_ours = record["id"].as_str()?.starts_with(ID_PREFIX) && record["response"].is_object();
-    is_ours.then_some(record)
+fn digest_of_id(id: &str) -> Digest {
+    Digest::of_json(&id.into())
 }
 
 /// Whether the line is what a kill or a full disk left of a record, or the zeros that a power cut can leave.
 pub fn is_torn(line: &[u8]) -> bool {
     let start = format!(r#"{{"id":"{ID_PREFIX}"#);
-    line.iter()
-        .zip(start.bytes())
-        .all(|(&found, expected)| found == expected || found == 0)
-}
-
-/// What a record with no fingerprint knows its input by.
-pub fn mark(record: &Value) -> Option<Digest> {
-    let digits = record["id"].as_str()?.strip_prefix(ID_PREFIX)?.get(..16)?;
-    Digest::try_from(digits.to_owned()).ok()
+    let mut pairs = line.iter().zip(start.bytes());
+    pairs.all(|(&found, expected)| found == expected || found == 0)
 }

@@ -1,28 +1,41 @@
-//! Matches the records of earlier runs with the inputs as they are now.
+//! Matches the records of earlier runs with the inputs as they are now, and refuses an output that is another batch's.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use serde::Deserialize;
-use serde_json::Value;
 
-use super::ending::{Ending, Format};
-use super::fingerprint::{Digest, Fingerprint, Job, Jobs};
-use super::input::Input;
+use super::digest::Digest;
+use super::ending::{Ending, FormatKind};
+use super::fingerprint::AnswerSettings;
+use super::folder::Folder;
+use super::input::{Description, Input};
+use super::model_settings::SettingsByModel;
 use super::output::Output;
-use super::record;
+use super::record::StoredRecord;
+use super::route_request::RouteRequest;
 use crate::cli::files::has_picture_extension;
+use crate::service::ModelConfig;
 
 const ADVICE: &str =
     "give another --output-file, or --overwrite to discard its answers and start again";
+
+/// What memory holds of a record.
+struct Record {
+    /// The digest of its `custom_id`.
+    name: Digest,
+    /// The fingerprint's `request`, or the short digest of a record that has no fingerprint.
+    request: Option<Digest>,
+    outcome: Outcome,
+}
 
 enum Outcome {
     Failed,
     Answered {
         pictures: Vec<Option<Digest>>,
-        job: Rc<Job>,
+        settings: Rc<AnswerSettings>,
     },
     /// The first release wrote no fingerprints, and took JSON that was cut off for an answer.
     AnsweredWithoutFingerprint {
@@ -30,71 +43,58 @@ enum Outcome {
     },
 }
 
-struct Record {
-    /// Of the `custom_id`.
-    name: Digest,
-    /// The fingerprint's `request`, or the mark of a record that has no fingerprint.
-    request: Option<Digest>,
-    outcome: Outcome,
-}
-
 /// What to do about an input. The numbers are indices of records in the output.
-pub enum Step {
+pub enum Action {
     Keep(usize),
     Answer { replaces: Option<usize> },
 }
 
 /// The records that the output held when this run began.
 #[derive(Default)]
-pub struct Earlier {
+pub struct EarlierRecords {
+    output_name: String,
     records: Vec<Record>,
-    /// Each job that has an answer here, under the name of its model.
-    jobs: BTreeMap<Option<String>, BTreeSet<Rc<Job>>>,
+    /// The settings of the answers, under the names of their models. Answers with equal settings share them.
+    settings: BTreeMap<Option<String>, BTreeSet<Rc<AnswerSettings>>>,
+    /// The models that the answers with no fingerprint name.
+    models_without_fingerprint: BTreeSet<String>,
+    /// Whether there is an answer with no fingerprint that cannot be to a picture in a folder.
+    has_answers_to_lines: bool,
     /// The name and the index of each record that no input has claimed.
     unclaimed: BTreeSet<(Digest, usize)>,
     /// The record of each line that has not changed, by the line's position.
     reserved: HashMap<usize, usize>,
     /// The names of the records that an input has claimed.
     claimed_names: BTreeSet<Digest>,
-    /// Whether there is an answer that cannot be to a picture in a folder.
-    has_answers_to_lines: bool,
 }
 
-impl Earlier {
+impl EarlierRecords {
     pub fn read(output: &mut Output) -> Result<Self> {
-        let mut earlier = Self::default();
+        let mut earlier = Self {
+            output_name: output.name().to_owned(),
+            ..Self::default()
+        };
         output.read(|record| earlier.add(record))?;
         Ok(earlier)
     }
 
-    fn add(&mut self, record: &Value) {
-        let reply = &record["response"]["body"];
-        let fingerprint = Fingerprint::deserialize(&record["fingerprint"]).ok();
-        let request = fingerprint
-            .as_ref()
-            .map_or_else(|| record::mark(record), |fingerprint| fingerprint.request);
-        let outcome = match fingerprint {
-            _ if !record["error"].is_null() => Outcome::Failed,
-            Some(Fingerprint { pictures, job, .. }) => {
-                let jobs = self
-                    .jobs
-                    .entry(reply["model"].as_str().map(str::to_owned))
-                    .or_default();
-                let job = jobs.get(&job).cloned().unwrap_or_else(|| Rc::new(job));
-                jobs.insert(Rc::clone(&job));
-                Outcome::Answered { pictures, job }
-            }
-            None => {
-                let is_picture = record["custom_id"]
-                    .as_str()
-                    .is_some_and(|id| has_picture_extension(Path::new(id)));
-                self.has_answers_to_lines |= !is_picture;
-                Outcome::AnsweredWithoutFingerprint {
-                    ending: Ending::of(reply),
-                }
-            }
+    fn add(&mut self, record: &StoredRecord<'_>) {
+        let fingerprint = record.fingerprint();
+        let request = match &fingerprint {
+            Some(fingerprint) => fingerprint.request,
+            None => record.short_digest(),
         };
-        let name = Digest::of_json(&record["custom_id"]);
+        let outcome = if record.is_error() {
+            Outcome::Failed
+        } else if let Some(fingerprint) = fingerprint {
+            Outcome::Answered {
+                pictures: fingerprint.pictures,
+                settings: self.share_settings(record.reply().model, fingerprint.settings),
+            }
+        } else {
+            self.note_answer_without_fingerprint(record)
+        };
+        let name = Digest::of_json(&record.custom_id);
         self.unclaimed.insert((name, self.records.len()));
         self.records.push(Record {
             name,
@@ -103,104 +103,171 @@ impl Earlier {
         });
     }
 
+    fn share_settings(
+        &mut self,
+        model: Option<String>,
+        settings: AnswerSettings,
+    ) -> Rc<AnswerSettings> {
+        let known = self.settings.entry(model).or_default();
+        if let Some(equal) = known.get(&settings) {
+            return Rc::clone(equal);
+        }
+        let settings = Rc::new(settings);
+        known.insert(Rc::clone(&settings));
+        settings
+    }
+
+    fn note_answer_without_fingerprint(&mut self, record: &StoredRecord<'_>) -> Outcome {
+        let name = record.custom_id.as_str().unwrap_or_default();
+        self.has_answers_to_lines |= !has_picture_extension(Path::new(name));
+        let reply = record.reply();
+        let ending = reply.ending();
+        self.models_without_fingerprint.extend(reply.model);
+        Outcome::AnsweredWithoutFingerprint { ending }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
     }
 
-    /// Only answers tie an output to a job. Errors are redone anyway, and mending them may take another setting.
-    pub fn check_job(&self, jobs: &mut Jobs<'_>, output: &str) -> Result<()> {
-        for (model, earlier_jobs) in &self.jobs {
-            let job = jobs.for_model(model.as_deref())?;
-            if let Some(other) = earlier_jobs.iter().find(|other| **other != job) {
+    fn answers(&self) -> impl Iterator<Item = &Record> {
+        self.records.iter().filter(|record| record.is_answer())
+    }
+
+    /// Refuses answers that were made with other settings. Errors do not count: they are redone anyway, and mending them
+    /// may take another setting.
+    pub fn check_settings(&self, current: &mut SettingsByModel<'_>) -> Result<()> {
+        for (model, earlier_settings) in &self.settings {
+            let settings = current.get(model.as_deref())?;
+            if let Some(other) = earlier_settings.iter().find(|&other| *other != settings) {
                 bail!(
-                    "{output} holds the answers of another job: {}; {ADVICE}",
-                    job.differences(other).join(", ")
+                    "{} holds the answers of another job: {}; {ADVICE}",
+                    self.output_name,
+                    settings.differences(other).join(", ")
                 );
             }
         }
-        let is_unchecked =
-            |record: &&Record| matches!(record.outcome, Outcome::AnsweredWithoutFingerprint { .. });
-        let unchecked = self.records.iter().filter(is_unchecked).count();
-        if unchecked > 0 {
-            tracing::warn!(
-                "{unchecked} answer(s) in {output} have no fingerprint, and are taken to be this job's"
+        Ok(())
+    }
+
+    /// An answer with no fingerprint tells only the name of its model, which must be one of `models`.
+    pub fn check_model_names(&self, models: &[Arc<ModelConfig>]) -> Result<()> {
+        for earlier in &self.models_without_fingerprint {
+            if models.iter().any(|model| goes_by(model, earlier)) {
+                continue;
+            }
+            let names: Vec<&str> = models.iter().map(|model| &*model.names[0]).collect();
+            bail!(
+                "{} holds the answers of another job: the model was {earlier} and is now {}; {ADVICE}; if the model \
+                 has only moved, give its old name with --served-model-name",
+                self.output_name,
+                names.join(" or ")
             );
         }
         Ok(())
     }
 
-    pub fn check_folder(&self, output: &str) -> Result<()> {
+    pub fn warn_of_missing_fingerprints(&self) {
+        let lacks_fingerprint =
+            |record: &&Record| matches!(record.outcome, Outcome::AnsweredWithoutFingerprint { .. });
+        let count = self.records.iter().filter(lacks_fingerprint).count();
+        if count > 0 {
+            tracing::warn!(
+                "{count} answer(s) in {} have no fingerprint, and are taken to be this job's",
+                self.output_name
+            );
+        }
+    }
+
+    pub fn check_not_answers_to_lines(&self) -> Result<()> {
         ensure!(
             !self.has_answers_to_lines,
-            "{output} holds answers to a file of requests, not to a folder; {ADVICE}"
+            "{} holds answers to a file of requests, not to a folder; {ADVICE}",
+            self.output_name
+        );
+        Ok(())
+    }
+
+    /// Refuses the answers to another folder. Cameras and scanners number their files alike, so each picture would pass
+    /// for an edited one, and every answer would be replaced.
+    pub fn check_same_folder(&self, folder: &Folder) -> Result<()> {
+        let answers: Vec<&Record> = self.answers().collect();
+        let is_same = match answers[..] {
+            [] => true,
+            // If the picture of the only answer is edited, nothing but its name is left to know the folder by.
+            [only] if has_name(folder, only.name) => true,
+            _ => may_hold_answered_picture(folder, &answers),
+        };
+        ensure!(
+            is_same,
+            "{} holds the answers to another folder, with none of these pictures; {ADVICE}",
+            self.output_name
         );
         Ok(())
     }
 
     /// Lines may share a `custom_id`, or have none. So those that have not changed get their own records first, before
-    /// the others take what is left under their names.
-    pub fn reserve(
+    /// the others take what is left under their names. Refuses answers that share no name with the lines.
+    pub fn reserve_for_unchanged_lines(
         &mut self,
-        inputs: impl Iterator<Item = Result<Input>>,
-        output: &str,
+        inputs: impl Iterator<Item = Result<Input<RouteRequest>>>,
     ) -> Result<()> {
-        let mut by_request: BTreeSet<_> = self
-            .records
-            .iter()
-            .enumerate()
-            .map(|(index, record)| (record.name, record.request, index))
-            .collect();
-        let mut is_related = self
-            .records
-            .iter()
-            .all(|record| matches!(record.outcome, Outcome::Failed));
+        let mut unreserved = BTreeSet::new();
+        for (index, record) in self.records.iter().enumerate() {
+            unreserved.insert((record.name, record.request, index));
+        }
+        let mut shares_a_name = false;
         for (position, input) in inputs.enumerate() {
-            let input = input?;
-            let name = Digest::of_json(&input.custom_id);
-            is_related |= input.request.is_ok() && self.first_unclaimed(name).is_some();
-            let find = |request| {
-                by_request
-                    .range((name, request, 0)..=(name, request, usize::MAX))
-                    .next()
-                    .copied()
-            };
-            if let Some(found @ (_, _, index)) =
-                find(input.request_digest).or_else(|| find(input.mark))
-            {
-                by_request.remove(&found);
-                self.unclaimed.remove(&(name, index));
-                self.reserved.insert(position, index);
+            let Input { about, request } = input?;
+            let name = Digest::of_json(&about.custom_id);
+            shares_a_name |= request.is_ok() && self.first_unclaimed(name).is_some();
+
+            for digest in [about.request_digest, about.short_digest] {
+                let matching = (name, digest, 0)..=(name, digest, usize::MAX);
+                if let Some(&(_, _, index)) = unreserved.range(matching).next() {
+                    unreserved.remove(&(name, digest, index));
+                    self.unclaimed.remove(&(name, index));
+                    self.reserved.insert(position, index);
+                    break;
+                }
             }
         }
+        let has_answers = self.answers().next().is_some();
         ensure!(
-            is_related,
-            "{output} holds the answers to another input, with none of these `custom_id`s; {ADVICE}"
+            shares_a_name || !has_answers,
+            "{} holds the answers to another input, with none of these `custom_id`s; {ADVICE}",
+            self.output_name
         );
         Ok(())
     }
 
     fn first_unclaimed(&self, name: Digest) -> Option<usize> {
-        self.unclaimed
-            .range((name, 0)..=(name, usize::MAX))
-            .next()
-            .map(|&(_, index)| index)
+        let mut with_name = self.unclaimed.range((name, 0)..=(name, usize::MAX));
+        with_name.next().map(|&(_, index)| index)
     }
 
-    pub fn claim(&mut self, position: usize, input: &Input, job: &Job) -> Step {
+    /// Gives an input the record that it has, which no other input can have afterwards.
+    pub fn claim(
+        &mut self,
+        position: usize,
+        input: &Description,
+        settings: &AnswerSettings,
+    ) -> Action {
         let name = Digest::of_json(&input.custom_id);
-        let reserved = self
-            .reserved
-            .remove(&position)
-            .filter(|&index| self.records[index].name == name);
-        let Some(index) = reserved.or_else(|| self.first_unclaimed(name)) else {
-            return Step::Answer { replaces: None };
+        let index = match self.reserved.remove(&position) {
+            // The file may have changed since the record was reserved.
+            Some(index) if self.records[index].name == name => Some(index),
+            _ => self.first_unclaimed(name),
+        };
+        let Some(index) = index else {
+            return Action::Answer { replaces: None };
         };
         self.unclaimed.remove(&(name, index));
         self.claimed_names.insert(name);
-        if self.records[index].answers(input, job) {
-            Step::Keep(index)
+        if self.records[index].is_answer_to(input, settings) {
+            Action::Keep(index)
         } else {
-            Step::Answer {
+            Action::Answer {
                 replaces: Some(index),
             }
         }
@@ -209,41 +276,80 @@ impl Earlier {
     /// The answers whose inputs are gone. They stay, as their work cannot be done again. An error has nothing to keep, and
     /// a second record under an input's name would pass for its answer.
     pub fn orphans(&self) -> Vec<usize> {
-        let stays = |&&(name, index): &&(Digest, usize)| {
-            !matches!(self.records[index].outcome, Outcome::Failed)
-                && !self.claimed_names.contains(&name)
-        };
-        let mut indices: Vec<usize> = self
-            .unclaimed
-            .iter()
-            .filter(stays)
-            .map(|&(_, index)| index)
-            .collect();
+        let mut indices = Vec::new();
+        for &(name, index) in &self.unclaimed {
+            if self.records[index].is_answer() && !self.claimed_names.contains(&name) {
+                indices.push(index);
+            }
+        }
         indices.sort_unstable();
         indices
     }
 }
 
 impl Record {
+    fn is_answer(&self) -> bool {
+        !matches!(self.outcome, Outcome::Failed)
+    }
+
     /// A picture that cannot be read now is not known to have changed, so its answer is not given up for an error.
-    fn answers(&self, input: &Input, current_job: &Job) -> bool {
+    fn is_answer_to(&self, input: &Description, current: &AnswerSettings) -> bool {
         match &self.outcome {
             Outcome::Failed => false,
-            Outcome::Answered { pictures, job } => {
-                let has_same_pictures = pictures
-                    .iter()
-                    .zip(&input.pictures)
-                    .all(|(then, now)| now.is_none() || then == now);
-                self.request == input.request_digest && has_same_pictures && **job == *current_job
+            Outcome::Answered { pictures, settings } => {
+                let mut pairs = pictures.iter().zip(&input.pictures);
+                let has_same_pictures = pairs.all(|(then, now)| now.is_none() || then == now);
+                self.request == input.request_digest && has_same_pictures && **settings == *current
             }
             Outcome::AnsweredWithoutFingerprint { ending } => {
-                let format = input
-                    .request
-                    .as_ref()
-                    .map_or(Format::Text, |request| Format::of(&request.body));
-                (input.mark.is_none() || input.mark == self.request)
-                    && ending.problem(format).is_none()
+                let is_unchanged =
+                    input.short_digest.is_none() || input.short_digest == self.request;
+                is_unchanged && ending.problem(input.format).is_none()
             }
         }
     }
+
+    /// What an answer to a picture in a folder knows it by: its digest, or with no fingerprint its short digest.
+    fn picture(&self) -> Option<Digest> {
+        match &self.outcome {
+            Outcome::Failed => None,
+            Outcome::Answered { pictures, .. } => *pictures.first()?,
+            Outcome::AnsweredWithoutFingerprint { .. } => self.request,
+        }
+    }
+}
+
+/// Whether a reply that names `name` can have come from this model. A folder's path has many spellings.
+fn goes_by(model: &ModelConfig, name: &str) -> bool {
+    if model.source == name || model.names.iter().any(|known| known == name) {
+        return true;
+    }
+    let Ok(folder) = Path::new(name).canonicalize() else {
+        return false;
+    };
+    let source = Path::new(&model.source).canonicalize();
+    source.is_ok_and(|source| source == folder)
+}
+
+fn has_name(folder: &Folder, name: Digest) -> bool {
+    let mut names = folder.names();
+    names.any(|text| Digest::of_json(&text.into()) == name)
+}
+
+/// Reads the folder up to the first picture that has one of these answers, under any name. A folder in which no picture
+/// can be read is not known to be another one.
+fn may_hold_answered_picture(folder: &Folder, answers: &[&Record]) -> bool {
+    let answered: HashSet<Digest> = answers
+        .iter()
+        .filter_map(|answer| answer.picture())
+        .collect();
+    let mut has_readable_picture = false;
+    for Input { about, request } in folder.inputs(FormatKind::Text) {
+        let mut digests = about.pictures.iter().flatten().chain(&about.short_digest);
+        if digests.any(|digest| answered.contains(digest)) {
+            return true;
+        }
+        has_readable_picture |= request.is_ok();
+    }
+    !has_readable_picture
 }

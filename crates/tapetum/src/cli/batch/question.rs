@@ -1,0 +1,155 @@
+//! What is asked about each picture in a folder. It goes to the service as a typed request.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+use serde_json::value::to_raw_value;
+use tapetum_engine::{Choice, Constraint, Finish};
+use tapetum_media::{Rgb, Size};
+use tapetum_models::checkpoint::read_text;
+
+use super::ending::{Ending, FormatKind};
+use super::fingerprint::AnswerSettings;
+use super::response::{PendingResponse, Response};
+use crate::json;
+use crate::server::ChatWriter;
+use crate::service::{
+    self, Admission, Conversation, Format, Generation, Input, LocalService, Piece, Request, Role,
+    Source, Turn, block_on, prepare_on,
+};
+
+const SCHEMA_FLAG: &str = "--json-schema";
+
+pub struct Question {
+    pub prompt: String,
+    pub schema: Option<Value>,
+    /// If it is not set, the model's default applies, as in chat.
+    pub max_tokens: Option<usize>,
+    pub temperature: f64,
+}
+
+pub fn read_schema(path: &Path) -> Result<Value> {
+    let name = path.display();
+    let schema: Value = serde_json::from_str(&read_text(path)?)
+        .with_context(|| format!("{SCHEMA_FLAG} {name} is not valid JSON"))?;
+    ensure!(
+        schema.is_object() || schema == true,
+        "{SCHEMA_FLAG} {name} must hold an object"
+    );
+    Ok(schema)
+}
+
+impl Question {
+    pub fn format(&self) -> FormatKind {
+        match self.schema {
+            Some(_) => FormatKind::Json,
+            None => FormatKind::Text,
+        }
+    }
+
+    pub fn add_to(&self, settings: &mut AnswerSettings) {
+        settings.set_digest("--prompt", &self.prompt.as_str().into());
+        match &self.schema {
+            // With a schema, an answer is whole or it is an error. So the limit changes none that is kept, and may be raised.
+            Some(schema) => settings.set_digest(SCHEMA_FLAG, schema),
+            None => settings.set_optional("--max-tokens", self.max_tokens),
+        }
+        settings.set("--temperature", self.temperature);
+        if self.temperature == 0.0 {
+            settings.unset("--seed");
+        }
+    }
+
+    /// A model, a schema or a setting that is refused would otherwise be written down as an error for every picture.
+    pub fn check(&self, local: &LocalService) -> Result<()> {
+        if let Some(schema) = &self.schema {
+            let most = local.service().settings.limits.json_depth;
+            ensure!(
+                json::depth(schema) <= most,
+                "{SCHEMA_FLAG} nests more than {most} levels deep (--max-json-depth)"
+            );
+        }
+        let trials = async {
+            self.build_prompt_with_picture(local).await?;
+            self.answer_without_picture(local).await
+        };
+        block_on(trials).map_err(|error| anyhow!(error.message))
+    }
+
+    /// The prompt is not run: its picture may take long, or cost more tokens than those in the folder.
+    async fn build_prompt_with_picture(&self, local: &LocalService) -> service::Result<()> {
+        let pixel = Rgb::new(Size::new(1, 1), vec![0; 3]);
+        let turn = self.turn_about(Source::Url(pixel.to_data_url()));
+        let request = self.request(local, turn)?;
+        let (admission, _waiting) = Admission::new(local.service())?;
+        let build = move || admission.prompt(&request.model, request.input, &request.pictures);
+        prepare_on(local.runtime(), build).await??;
+        Ok(())
+    }
+
+    async fn answer_without_picture(&self, local: &LocalService) -> service::Result<()> {
+        let mut request = self.request(local, Turn::text(Role::User, &self.prompt))?;
+        request.options.stopping.max_tokens = Some(1);
+        whole_answers(local.submit(request)).await?;
+        Ok(())
+    }
+
+    /// Asks about the picture that is this file's content. Returns at once.
+    pub fn send(&self, local: &LocalService, picture: Vec<u8>) -> Result<PendingResponse> {
+        let turn = self.turn_about(Source::Bytes(picture));
+        let request = self.request(local, turn);
+        let request = request.map_err(|error| anyhow!(error.message))?;
+        let model = Arc::clone(&request.model);
+        let format = self.format();
+        let submitting = local.submit(request);
+        let task = local.runtime().spawn(async move {
+            let (mut generation, answers) = match whole_answers(submitting).await {
+                Ok(answered) => answered,
+                Err(error) => return Response::refusal(&error),
+            };
+            let writer = ChatWriter::plain(model.name());
+            let body = to_raw_value(&writer.whole(&mut generation, &answers))?;
+            Response::answer(body, ending(&answers[0]), format)
+        });
+        Ok(Box::new(|| {
+            block_on(task).context("the engine has stopped")?
+        }))
+    }
+
+    fn turn_about(&self, picture: Source) -> Turn {
+        let pieces = vec![Piece::picture(picture), Piece::Text(self.prompt.clone())];
+        Turn::parts(Role::User, pieces)
+    }
+
+    fn request(&self, local: &LocalService, turn: Turn) -> service::Result<Request> {
+        let conversation = Conversation::new(vec![turn]);
+        let mut request = local.service().request(Input::Chat(conversation))?;
+        let options = &mut request.options;
+        options.stopping.max_tokens = self.max_tokens.or(options.stopping.max_tokens);
+        options.sampling.temperature = Some(self.temperature as f32);
+        options.format = self.schema.clone().map(|schema| Format {
+            constraint: Constraint::JsonSchema(schema),
+            field: SCHEMA_FLAG.to_owned(),
+        });
+        Ok(request)
+    }
+}
+
+async fn whole_answers(
+    submitting: impl Future<Output = service::Result<Generation>>,
+) -> service::Result<(Generation, Vec<Choice>)> {
+    let mut generation = submitting.await?;
+    generation.begin().await?;
+    let answers = generation.collect().await?;
+    Ok((generation, answers))
+}
+
+fn ending(answer: &Choice) -> Ending {
+    match answer.finish() {
+        Some(Finish::Length) => Ending::at_limit(&answer.text()),
+        Some(Finish::StopText(_) | Finish::StopToken(_)) => Ending::at_stop(&answer.text()),
+        Some(Finish::End) | None => Ending::Whole,
+    }
+}
