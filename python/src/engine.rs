@@ -48,7 +48,7 @@ impl Engine {
 impl Engine {
     #[new]
     fn new(py: Python<'_>, flags: Vec<String>) -> PyResult<Self> {
-        let local = in_background(py, move || internal::start_logged_service(flags))?;
+        let local = in_background(py, move || internal::start_service(flags, true))?;
         Ok(Self {
             local: Mutex::new(Some(local)),
             preparing: Arc::new(Semaphore::new(MAX_PREPARING)),

@@ -179,7 +179,7 @@ impl Model {
             .iter()
             .map(|flag| flag.to_string())
             .chain([format!("--model={name}")]);
-        crate::cli::start_service(flags.collect())
+        crate::cli::start_service(flags.collect(), false)
             .map(Self)
             .map_err(|error| Error(format!("{error:#}")))
     }

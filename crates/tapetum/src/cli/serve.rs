@@ -14,20 +14,24 @@ pub fn serve(config: &Config, notices: &[String]) -> Result<()> {
     server::serve(settings, models)
 }
 
-/// Loads a model for the user's own requests, given the flags of `serve`.
-pub fn start_service(flags: Vec<String>) -> Result<LocalService> {
-    let (config, _) = Config::from_flags(flags)?;
-    let (settings, models) = config.configure(true)?;
-    LocalService::start(settings.service, models)
-}
-
-/// Loads a model and puts the server's routes in front of it. With `trusted`, the requests are the user's own.
-pub fn embed(flags: Vec<String>, trusted: bool, logs: bool) -> Result<Embedded> {
+/// Reads the flags of `serve`. With `logs`, it also starts the log of warnings.
+fn read_flags(flags: Vec<String>, logs: bool) -> Result<Config> {
     let (config, notices) = Config::from_flags(flags)?;
     if logs {
         reserve_closed_streams();
         config.start_log(LevelFilter::WARN, &notices);
     }
-    let (settings, models) = config.configure(trusted)?;
+    Ok(config)
+}
+
+/// Loads a model for the user's own requests, given the flags of `serve`.
+pub fn start_service(flags: Vec<String>, logs: bool) -> Result<LocalService> {
+    let (settings, models) = read_flags(flags, logs)?.configure(true)?;
+    LocalService::start(settings.service, models)
+}
+
+/// Loads a model and puts the server's routes in front of it. With `trusted`, the requests are the user's own.
+pub fn embed(flags: Vec<String>, trusted: bool, logs: bool) -> Result<Embedded> {
+    let (settings, models) = read_flags(flags, logs)?.configure(trusted)?;
     Embedded::new(settings, models)
 }
