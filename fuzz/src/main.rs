@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
-use tapetum::internal::{self, Embedded, Part};
+use tapetum::internal::{self, Embedded};
 use tapetum_engine::{Constraint, GrammarCompiler};
 use tapetum_kernels::DType;
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
@@ -25,9 +25,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         .iter()
         .position(|&byte| byte == b'\n')
         .map_or((data, data), |end| (&data[..end], &data[end + 1..]));
-    let (place, text) = (String::from_utf8_lossy(place), || {
-        String::from_utf8_lossy(data).into_owned()
-    });
+    let place = String::from_utf8_lossy(place);
+    let text = || String::from_utf8_lossy(data).into_owned();
     match PARSER.as_str() {
         "picture" => drop(Picture::new(data.to_vec(), 1 << 20).map(|picture| picture.decode())),
         "data-url" => drop(tapetum_media::decode_inline(&text())),
@@ -100,10 +99,9 @@ static SERVER: LazyLock<Embedded> =
     LazyLock::new(|| load(&[&tiny("qwen2_vl"), "--trust-request-chat-template"]).unwrap());
 
 fn request(server: &Embedded, route: &str, body: &[u8]) {
-    let Ok(reply) = server.request("POST", route, &[], body.to_vec(), Vec::new()) else {
-        return;
-    };
-    while !matches!(reply.next(), Part::End) {}
+    if let Ok(reply) = server.request("POST", route, &[], body.to_vec()) {
+        reply.wait();
+    }
 }
 
 fn model_yaml(data: &[u8]) {
@@ -122,7 +120,8 @@ fn checkpoint(place: &str, data: &[u8]) -> Option<()> {
     let (name, file) = place
         .split_once('/')
         .filter(|(name, file)| !name.contains('.') && !file.contains('/'))?;
-    let (folder, path) = (tiny(name), Path::new(&tiny(name)).join(file));
+    let folder = tiny(name);
+    let path = Path::new(&folder).join(file);
     let original = std::fs::read(&path).ok()?;
     std::fs::write(&path, data).unwrap();
     let _ = read_spec(&folder).map(|spec| {
