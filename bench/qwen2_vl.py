@@ -13,7 +13,7 @@ import io
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -78,13 +78,15 @@ def build(folder: Path, tiny: bool, layers: int | None = None) -> Path:
     return folder
 
 
-def write_weights(path: Path, shapes: Tensors) -> None:
+def write_weights(
+    path: Path, shapes: Tensors, statistics: Callable[[str, list[int]], tuple[float, float]] = mean_and_spread
+) -> None:
     """A bf16 safetensors file, a piece at a time. Each value is one of 256 levels, picked by a random byte."""
     random = np.random.default_rng(0)
     with path.open("wb") as file:
         file.write(header(shapes))
         for name, shape in shapes.items():
-            mean, spread = mean_and_spread(name, shape)
+            mean, spread = statistics(name, shape)
             levels = mean + spread * math.sqrt(3) * torch.linspace(-1, 1, 256)
             level_bits = levels.bfloat16().view(torch.int16).numpy()
             total = math.prod(shape)

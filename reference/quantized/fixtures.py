@@ -15,13 +15,15 @@ from reference.families.kit import llava_layout, qwen2_vision
 from reference.families.kit.answers import record_cases
 from reference.families.kit.checkpoint import new_model, save_weights
 from reference.families.kit.conversations import for_resaved
+from reference.families.kit.experts import EXPERT_GAINS, separate_experts
 from reference.families.kit.files import FIXTURES, read_json, write_files
 from reference.families.kit.weights import Tensors, random_weights, renamed
+from reference.quantized import experts
 from reference.quantized.scheme import linear_layers, matching, take_linear, within
 from reference.quantized.variants import Variant
 
 QUANTIZED = FIXTURES.parent / "quantized"
-PUBLISHED_NAMES = {"idefics3": {}, "llava": llava_layout.PUBLISHED_NAMES, "qwen2_vl": qwen2_vision.PUBLISHED_NAMES}
+PUBLISHED_NAMES = {"llava": llava_layout.PUBLISHED_NAMES, "qwen2_vl": qwen2_vision.PUBLISHED_NAMES}
 SEED = 0
 # A dequantized weight may be this far from the original, as a share of its norm. 4 bits give about half of this.
 MOST_ERROR = 0.25
@@ -37,20 +39,24 @@ def build(name: str, variant: Variant) -> None:
         config = _resized(read_json(twin / "config.json"), *variant.widths) | {"torch_dtype": variant.dtype}
         for folder in (checkpoint, twin):
             write_files(folder, {"config.json": config})
-        weights = renamed(random_weights(new_model(twin), SEED, {}), PUBLISHED_NAMES[family])
+        weights = separate_experts(random_weights(new_model(twin), SEED, EXPERT_GAINS))
+        weights = renamed(weights, PUBLISHED_NAMES.get(family, {}))
         weights = {key: tensor.to(getattr(torch, variant.dtype)) for key, tensor in weights.items()}
         layers = matching(linear_layers(weights), variant.layers)
         left_alone = {*linear_layers(weights), *_tied_head(config)} - set(layers)
         variant.scheme.write_settings(checkpoint, sorted(left_alone))
         stored, dequantized = _quantize(weights, layers, variant)
+        stored = {key: tensor.contiguous() for key, tensor in variant.rearrange(stored).items()}
         save_file(stored, checkpoint / "model.safetensors", metadata={"format": "pt"})
-        save_weights(twin / "model.safetensors", dequantized, "float32")
+        save_weights(twin / "model.safetensors", experts.stacked(dequantized), "float32")
         record_cases(twin, for_resaved())
         shutil.copy(twin.parent / "cases.json", checkpoint.parent)
 
 
 def _resized(config: Json, width: int, mlp_width: int) -> Json:
     """The tower loses a layer, to keep the files small."""
+    if "moe" in config["model_type"]:
+        return experts.resized(config, width, mlp_width)
     widths = {"hidden_size": width, "intermediate_size": mlp_width}
     tower = config["vision_config"]
     if config["model_type"] != "qwen2_vl":

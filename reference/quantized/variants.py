@@ -1,9 +1,13 @@
 """The quantized fixtures. A name starts with the family fixture that lends its tokenizer and picture settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from reference.families.kit.experts import transposed_stacks
+from reference.families.kit.weights import Tensors
 from reference.quantized.awq_gemm import Awq
 from reference.quantized.compressed import Compressed
+from reference.quantized.experts import EXPERT_MODEL_LAYERS, stacked
 from reference.quantized.fp8 import FP8, BlockFp8, FbgemmFp8, TensorFp8
 from reference.quantized.gptq import Gptq
 from reference.quantized.scheme import DECODER_LAYERS, Scheme
@@ -25,6 +29,7 @@ class Variant:
     widths: tuple[int, int]  # These are the widths of the decoder and of its MLP.
     dtype: str = "bfloat16"
     layers: str = DECODER_LAYERS  # The layers whose names have this pattern are quantized.
+    rearrange: Callable[[Tensors], Tensors] = dict  # It is applied to the tensors that are stored.
 
 
 VARIANTS = {
@@ -56,5 +61,10 @@ VARIANTS = {
     "idefics3-compressed-fp8-block": Variant(
         Compressed("float-quantized", FP8 | {"strategy": "block", "block_structure": [32, 16]}, FP8 | EACH_TOKEN),
         (48, 80),
+    ),
+    "qwen3_5_moe-awq-g16": Variant(Awq(16, ["visual"]), (32, 32), "float16", EXPERT_MODEL_LAYERS),
+    "qwen3_5_moe-fp8-block": Variant(BlockFp8((16, 16)), (48, 32), layers=EXPERT_MODEL_LAYERS),
+    "qwen3_vl_moe-fp8-block-stacked": Variant(
+        BlockFp8((16, 16)), (48, 32), layers=EXPERT_MODEL_LAYERS, rearrange=lambda x: transposed_stacks(stacked(x))
     ),
 }

@@ -55,7 +55,10 @@ def test_every_operation_matches_the_reference_at_awkward_sizes(card):
     assert result.stdout.count("paged attention: ok") == 3
 
 
-@pytest.mark.parametrize("variant", ["qwen2_vl", "idefics3", "gemma3", "idefics", "chameleon", "xcomposer2", "qwen_vl"])
+@pytest.mark.parametrize(
+    "variant",
+    ["qwen2_vl", "idefics3", "gemma3", "idefics", "chameleon", "xcomposer2", "qwen_vl", "qwen3_5", "qwen3_5_moe"],
+)
 def test_a_family_matches_transformers_in_float32(card, variant):
     with serve(FAMILIES / variant / "checkpoint", "--dtype", "float32", "--device", "cuda", env=card) as server:
         for case in cases_of(variant)[: None if variant in ["qwen2_vl", "idefics3"] else 3]:
@@ -65,7 +68,7 @@ def test_a_family_matches_transformers_in_float32(card, variant):
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 0.05), ("float16", 0.05 / 8)])
-@pytest.mark.parametrize("variant", ["qwen2_vl", "idefics3"])
+@pytest.mark.parametrize("variant", ["qwen2_vl", "idefics3", "qwen3_5"])
 def test_a_batch_on_the_tensor_cores_is_within_rounding(card, variant, dtype, limit):
     flags = ["--dtype", dtype, "--device", "cuda", "--max-num-batched-tokens", "37"]
     with serve(FAMILIES / variant / "checkpoint", *flags, env=card) as server, ThreadPoolExecutor(4) as pool:
@@ -175,7 +178,7 @@ def test_tokens_picked_on_the_card_are_those_picked_from_whole_logits(card):
         assert answers(gpu) == answers(cpu)
 
 
-@pytest.mark.parametrize("variant", ["qwen2_vl", "idefics"])
+@pytest.mark.parametrize("variant", ["qwen2_vl", "idefics", "qwen3_5"])
 def test_streams_that_come_go_fork_and_are_preempted_give_the_cpus_tokens(card, variant):
     kinds = [{}, {"n": 3, "temperature": 1}, {"use_beam_search": True, "n": 2}, {"guided_regex": "[a-z ]{30}"}]
     messages = [request_messages(case["messages"]) for case in cases_of(variant)[:2]]

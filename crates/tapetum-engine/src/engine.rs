@@ -15,6 +15,7 @@ use crate::options::EngineOptions;
 use crate::prompt::PromptBuilder;
 use crate::request::Request;
 use crate::runner::Runner;
+use crate::scheduler::StatePool;
 use crate::scheduler::Usage;
 use crate::startup::{self, Started};
 use crate::step::{EngineCore, Policy};
@@ -196,13 +197,18 @@ impl Engine {
         let budget = &self.policy.budget;
         let prompt_length = request.prompt.tokens.len();
         // Beams that are preempted find the prompt's pages again only through the prefix cache.
-        let shared_pages = if self.policy.prefix_caching {
+        // With recurrent states they also need a snapshot, which may have been evicted.
+        let is_recurrent = budget.state_slots > 0;
+        let shared_pages = if self.policy.prefix_caching && !is_recurrent {
             (prompt_length - 1) / PAGE_TOKENS
         } else {
             0
         };
         let own_pages = (prompt_length + max_tokens).div_ceil(PAGE_TOKENS) + 1 - shared_pages;
-        let most_beams = ((budget.pages - shared_pages) / own_pages).min(budget.sequences);
+        let mut most_beams = ((budget.pages - shared_pages) / own_pages).min(budget.sequences);
+        if is_recurrent {
+            most_beams = most_beams.min(budget.state_slots / StatePool::SLOTS_PER_SEQUENCE);
+        }
         if width > most_beams.max(1) {
             return Err(Error::Invalid(format!(
                 "{width} beams of this length do not fit, but {most_beams} would; lower n or \

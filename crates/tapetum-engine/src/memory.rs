@@ -11,6 +11,10 @@ const SHORTEST_DEFAULT_CONTEXT: usize = 8192;
 const FEATURE_CACHE_BYTES: usize = 512 * MIB;
 /// A card has this much room, beyond the feature cache, for features that wait for their prompts.
 const WAITING_FEATURE_BYTES: usize = 256 * MIB;
+/// A sequence needs two slots for recurrent states, and a few more keep the prefix cache of use.
+const FEWEST_STATE_SLOTS: usize = 8;
+/// More slots than this for each sequence would only hold snapshots that are seldom asked for.
+const STATE_SLOTS_PER_SEQUENCE: usize = 4;
 
 /// Returns the bytes that this process may still take, within its container if it has one.
 pub fn available_bytes() -> usize {
@@ -66,6 +70,7 @@ impl Demand<'_> {
             joint.weights = join(joint.weights, rank.weights);
             joint.workspace = join(joint.workspace, rank.workspace);
             joint.page = join(joint.page, rank.page);
+            joint.state = join(joint.state, rank.state);
         }
         joint
     }
@@ -85,6 +90,24 @@ impl Demand<'_> {
         cache.saturating_add(WAITING_FEATURE_BYTES).min(free / 8)
     }
 
+    /// Recurrent states take up to half of what the KV cache would have had.
+    fn state_slots(&self, free: usize, slot_bytes: usize) -> usize {
+        if slot_bytes == 0 {
+            return 0;
+        }
+        let cache_bytes = match self.on_card {
+            Some(_) => free,
+            None => self.default_cpu_cache_bytes(free),
+        };
+        let most_useful = self.sequences.saturating_mul(STATE_SLOTS_PER_SEQUENCE);
+        let slots = (cache_bytes / 2 / slot_bytes).min(most_useful);
+        slots.max(FEWEST_STATE_SLOTS)
+    }
+
+    fn default_cpu_cache_bytes(&self, free: usize) -> usize {
+        DEFAULT_KV_BYTES.min(self.left_after_requests(free) / 2)
+    }
+
     /// Returns the pages of the KV cache, before they are raised to hold one whole context.
     fn wanted_pages(&self, free: usize, page_bytes: usize) -> usize {
         if let Some(tokens) = self.cache_tokens {
@@ -95,7 +118,7 @@ impl Demand<'_> {
             let most_useful = self.sequences.saturating_mul(context_pages);
             return (free / page_bytes).min(most_useful);
         }
-        DEFAULT_KV_BYTES.min(self.left_after_requests(free) / 2) / page_bytes
+        self.default_cpu_cache_bytes(free) / page_bytes
     }
 
     /// `left` is what the KV cache leaves of the device's memory.
@@ -167,6 +190,8 @@ pub struct MemoryPlan {
     on_card: bool,
     /// The number of pages in the KV cache.
     pub pages: usize,
+    /// The number of slots for recurrent states.
+    pub state_slots: usize,
     /// The bytes of the feature cache.
     pub feature_cache: usize,
     /// The bytes of the card's memory for the features in that cache and for those in use.
@@ -180,6 +205,8 @@ impl MemoryPlan {
         let footprint = demand.joint_footprint();
         let model_bytes = footprint.weights + footprint.workspace;
         let free = demand.device_bytes().saturating_sub(model_bytes);
+        let state_slots = demand.state_slots(free, footprint.state);
+        let free = free.saturating_sub(state_slots * footprint.state);
 
         let wanted_store = demand.wanted_feature_store(free);
         let wanted_pages = demand.wanted_pages(free - wanted_store, footprint.page);
@@ -199,6 +226,7 @@ impl MemoryPlan {
             footprint,
             on_card: demand.on_card.is_some(),
             pages,
+            state_slots,
             feature_cache: demand.feature_cache_bytes(left, feature_store),
             feature_store,
             requests: demand.requests,
@@ -213,13 +241,18 @@ impl MemoryPlan {
         self.pages.saturating_mul(self.footprint.page)
     }
 
+    fn state_bytes(&self) -> usize {
+        self.state_slots * self.footprint.state
+    }
+
     /// Returns what the model takes of the host's memory. Requests are left out, since all of a
     /// server's models share the memory for those.
     pub fn host_bytes(&self) -> usize {
         if self.on_card {
             return self.feature_cache;
         }
-        self.footprint.weights + self.footprint.workspace + self.kv_bytes() + self.feature_cache
+        let caches = self.kv_bytes() + self.state_bytes() + self.feature_cache;
+        self.footprint.weights + self.footprint.workspace + caches
     }
 }
 
@@ -234,6 +267,14 @@ impl std::fmt::Display for MemoryPlan {
             mib(self.kv_bytes()),
             self.pages * PAGE_TOKENS,
         )?;
+        if self.state_slots > 0 {
+            let states = mib(self.state_bytes());
+            write!(
+                f,
+                ", recurrent states {states} MiB ({} slots)",
+                self.state_slots
+            )?;
+        }
         if !self.on_card {
             write!(f, ",")?;
         } else if self.feature_store == 0 {
@@ -259,6 +300,7 @@ mod tests {
         weights: 900 * MIB,
         workspace: 100 * MIB,
         page: MIB,
+        state: 0,
         quantized: [0; 2],
     };
 
@@ -293,6 +335,25 @@ mod tests {
             .pages,
             500
         );
+    }
+
+    #[test]
+    fn recurrent_states_are_planned_before_the_pages() {
+        const RECURRENT: Footprint = Footprint {
+            state: 20 * MIB,
+            ..RANK
+        };
+        let plan = |mib: usize| {
+            let plan = MemoryPlan::new(Demand {
+                footprints: &[RECURRENT],
+                ..demand(mib, 8192)
+            });
+            plan.map(|plan| (plan.state_slots, plan.pages)).ok()
+        };
+        assert_eq!(plan(64_000), Some((102, 4096)));
+        assert_eq!(plan(3000), Some((25, 750)));
+        assert_eq!(plan(1416), Some((8, 256)));
+        assert_eq!(plan(1415), None);
     }
 
     #[test]

@@ -194,7 +194,7 @@ fn step_tokens(size: StepSize, options: &EngineOptions) -> usize {
 fn choose_policy(
     decoder: &Decoder,
     ranks: &[Arc<dyn Backend>],
-    pages: usize,
+    memory: &MemoryPlan,
     options: &EngineOptions,
 ) -> Policy {
     let capabilities = ranks[0].capabilities();
@@ -205,7 +205,8 @@ fn choose_policy(
         .unwrap_or(capabilities.is_batch_invariant);
     Policy {
         budget: Budget {
-            pages,
+            pages: memory.pages,
+            state_slots: memory.state_slots,
             sequences: options.sequences,
             step_tokens: step_tokens(size, options),
             step_cost: size.prefill_tokens * token_cost,
@@ -218,7 +219,10 @@ fn choose_policy(
         is_asynchronous: capabilities.is_asynchronous,
         // A step that runs ahead reads the last draws on the device, and only the first rank has
         // them.
-        runs_ahead: ranks.len() == 1 && !speculation && options.sequences <= KEPT_DRAWS,
+        runs_ahead: ranks.len() == 1
+            && !speculation
+            && options.sequences <= KEPT_DRAWS
+            && memory.state_slots == 0,
     }
 }
 
@@ -250,14 +254,14 @@ pub fn start(
 
     let mut decoder = model.decoder;
     let store = decoder.reserve_features(memory.feature_store)?;
-    decoder.reserve_cache(memory.pages)?;
+    decoder.reserve_cache(memory.pages, memory.state_slots)?;
     // A card captures its graphs now, and the server is ready only once it has.
     for queued_work in decoder.progress() {
         queued_work.wait();
     }
     log_start(spec, &ranks, &memory, options);
 
-    let policy = choose_policy(&decoder, &ranks, memory.pages, options);
+    let policy = choose_policy(&decoder, &ranks, &memory, options);
     let limits = PictureLimits {
         cache_bytes: if options.caching {
             memory.feature_cache

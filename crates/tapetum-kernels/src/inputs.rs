@@ -97,6 +97,7 @@ pub struct Rotary {
     /// `[sets, pairs]`
     pub frequencies: Vec<Frequency>,
     /// The factor that multiplies the cosines and the sines.
+    /// A pair whose frequency is 0 is outside the rotary part of its head, and stays as it is.
     pub amplitude: f32,
 }
 
@@ -108,8 +109,13 @@ impl Rotary {
         let (cosines, sines) = out.split_at_mut(self.pairs);
         for ((frequency, cosine), sine) in frequencies.iter().zip(cosines).zip(sines) {
             let angle = position.axes[frequency.axis as usize] as f32 * frequency.radians;
-            *cosine = angle.cos() * self.amplitude;
-            *sine = angle.sin() * self.amplitude;
+            let amplitude = if frequency.radians == 0.0 {
+                1.0
+            } else {
+                self.amplitude
+            };
+            *cosine = angle.cos() * amplitude;
+            *sine = angle.sin() * amplitude;
         }
     }
 }

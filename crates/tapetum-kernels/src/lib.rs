@@ -22,8 +22,9 @@ mod simd;
 mod tensor;
 
 pub use backend::{
-    Accelerator, Activation, Backend, Capabilities, Columns, DryRun, Finish, Fused, Heads,
-    KEPT_DRAWS, Memory, Operations, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
+    Accelerator, Activation, Backend, Capabilities, Columns, Convolution, DeltaHeads, DeltaRule,
+    DryRun, Finish, Fused, Heads, KEPT_DRAWS, MAX_DELTA_HEAD_SIZE, MAX_TAPS, Memory, Operations,
+    PagedBatch, PagedRun, Placement, Pointwise, Segment, StateSegment, States, ZERO_ROW,
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};

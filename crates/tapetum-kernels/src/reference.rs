@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Activation, Heads, NormKind};
+use crate::{Activation, DeltaHeads, Heads, NormKind, Pointwise};
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter()
@@ -23,6 +23,14 @@ pub fn linear(input: &[f32], weights: &[f32], bias: Option<&[f32]>, inputs: usiz
     out
 }
 
+pub fn map(function: Pointwise, x: f32) -> f32 {
+    match function {
+        Pointwise::Scale(factor) => x * factor,
+        Pointwise::Clamp { min, max } => x.clamp(min, max),
+        Pointwise::SoftCap(cap) => cap * (x / cap).tanh(),
+    }
+}
+
 pub fn activate(activation: Activation, x: f32) -> f32 {
     let x = f64::from(x);
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
@@ -35,6 +43,7 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
         Activation::QuickGelu => x * sigmoid(1.702 * x),
         Activation::Silu => x * sigmoid(x),
         Activation::Relu => x.max(0.0),
+        Activation::Sigmoid => sigmoid(x),
     };
     y as f32
 }
@@ -107,6 +116,64 @@ pub fn attend(
             let terms =
                 tokens.map(|(token, weight)| weight * f64::from(values[at(token) + column]));
             out.push((terms.sum::<f64>() / total) as f32);
+        }
+    }
+    out
+}
+
+/// A causal convolution of one sequence's `[tokens, channels]`, with weights of `[taps, channels]`.
+pub fn convolve(
+    input: &[f32],
+    weights: &[f32],
+    channels: usize,
+    activation: Option<Activation>,
+) -> Vec<f32> {
+    let output = |index: usize| {
+        let inputs = input[..=index].iter().rev().step_by(channels);
+        let weights = weights[index % channels..].iter().step_by(channels).rev();
+        let terms = inputs
+            .zip(weights)
+            .map(|(&x, &w)| f64::from(x) * f64::from(w));
+        let sum = terms.sum::<f64>() as f32;
+        activation.map_or(sum, |activation| activate(activation, sum))
+    };
+    (0..input.len()).map(output).collect()
+}
+
+fn unit_length(vector: &[f32]) -> Vec<f64> {
+    let length = (dot(vector, vector) + f64::from(DeltaHeads::NORM_EPSILON)).sqrt();
+    vector.iter().map(|&x| f64::from(x) / length).collect()
+}
+
+/// The [`DeltaRule`](crate::DeltaRule) over one sequence. A row of `gates` has every head's `b`,
+/// and then every head's `a`.
+pub fn delta_rule(fused: &[f32], gates: &[f32], decay: &[f32], heads: DeltaHeads) -> Vec<f32> {
+    // The state is kept by columns: one vector of a key's size for each column of the values.
+    let mut state = vec![vec![0.0; heads.key_size]; heads.value_width()];
+    let product = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let mut out = Vec::new();
+    for (row, gates) in fused
+        .chunks(heads.fused_width())
+        .zip(gates.chunks(2 * heads.value))
+    {
+        for (column, state) in state.iter_mut().enumerate() {
+            let head = column / heads.value_size;
+            let first = heads.query_column(head);
+            let query = unit_length(&row[first..][..heads.key_size]);
+            let key = unit_length(&row[first + heads.key_width()..][..heads.key_size]);
+            let value = f64::from(row[2 * heads.key_width() + column]);
+            let strength = 1.0 / (1.0 + f64::from(-gates[head]).exp());
+            let step = f64::from(gates[heads.value + head]) + f64::from(decay[heads.value + head]);
+            let kept = (-f64::from(decay[head]) * step.exp().ln_1p()).exp();
+
+            for entry in state.iter_mut() {
+                *entry *= kept;
+            }
+            let change = (value - product(state, &key)) * strength;
+            for (entry, key) in state.iter_mut().zip(&key) {
+                *entry += key * change;
+            }
+            out.push((product(state, &query) / (heads.key_size as f64).sqrt()) as f32);
         }
     }
     out

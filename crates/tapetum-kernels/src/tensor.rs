@@ -64,6 +64,25 @@ pub struct Tensor {
     values: Values,
 }
 
+/// Transposes rows of `width` values, each of `BYTES`. It goes through a few rows at a time, whose
+/// cache lines then serve many columns.
+fn transpose<const BYTES: usize>(source: &[u8], width: usize, target: &mut [u8]) {
+    const BAND_ROWS: usize = 32;
+    let (source, _) = source.as_chunks::<BYTES>();
+    let (target, _) = target.as_chunks_mut::<BYTES>();
+    let rows = source.len() / width;
+    for (band, first_row) in source
+        .chunks(BAND_ROWS * width)
+        .zip((0..).step_by(BAND_ROWS))
+    {
+        for (column, target) in target.chunks_mut(rows).enumerate() {
+            for (target, row) in target[first_row..].iter_mut().zip(band.chunks_exact(width)) {
+                *target = row[column];
+            }
+        }
+    }
+}
+
 impl From<Quantized> for Tensor {
     fn from(quantized: Quantized) -> Self {
         let width = quantized.groups.len();
@@ -280,6 +299,21 @@ impl Tensor {
             target.copy_from_slice(&source[kept_bytes.clone()]);
         }
         selected
+    }
+
+    /// Swaps the rows and the columns. Panics for a quantized tensor.
+    pub fn transposed(&self) -> Self {
+        if let Values::ShapeOnly(precision) = self.values {
+            return Self::shape_only(precision, self.width, self.rows);
+        }
+        let dtype = self.dtype();
+        let source = self.bytes(dtype).expect("the tensor holds floats");
+        let mut transposed = Self::zeros(dtype, self.width, self.rows);
+        match dtype {
+            DType::F32 => transpose::<4>(source, self.width, transposed.bytes_mut()),
+            DType::Bf16 | DType::F16 => transpose::<2>(source, self.width, transposed.bytes_mut()),
+        }
+        transposed
     }
 
     /// Multiplies each row by its factor. Floats become f32, so that nothing is rounded twice.

@@ -20,6 +20,8 @@ pub struct Footprint {
     pub workspace: usize,
     /// The size of one page of the KV cache.
     pub page: usize,
+    /// The size of one slot for recurrent states. It is 0 for a model that has none.
+    pub state: usize,
     /// The size of the quantized layers alone: as they are packed, and as they would be in 16 bits.
     pub quantized: [usize; 2],
 }

@@ -111,10 +111,11 @@ impl<'a> Weights<'a> {
         catalog.check_all_used(scheme.unused_tensors())?;
 
         let mut footprints = Vec::new();
-        for (pass, page_bytes) in passes.iter().zip(decoder.page_bytes()) {
+        for (rank, pass) in passes.iter().enumerate() {
             let mut footprint = pass.footprint();
-            footprint.page = page_bytes;
-            footprint.workspace += decoder.spare_pages() * page_bytes;
+            footprint.page = decoder.page_bytes(rank);
+            footprint.state = decoder.slot_bytes(rank);
+            footprint.workspace += decoder.spares() * (footprint.page + footprint.state);
             footprints.push(footprint);
         }
         let heads = passes[0].heads();

@@ -87,13 +87,17 @@ impl Rope {
             head_size.is_multiple_of(2),
             "rotary embedding needs an even head size, not {head_size}"
         );
-        parameters.require("partial_rotary_factor", 1.0)?;
         let theta = parameters.or("rope_theta", theta)?;
         let mut rope = Self::new(geometric(theta, head_size / 2, 0));
+        let key = type_key(parameters);
+        let rope_type = parameters.or(key, "default".to_owned())?;
+        if rope_type == "proportional" {
+            return rope.with_fastest_pairs(parameters);
+        }
+        parameters.require("partial_rotary_factor", 1.0)?;
         let trained_length =
             parameters.count_or("original_max_position_embeddings", context)? as f32;
-        let key = type_key(parameters);
-        match parameters.or(key, "default".to_owned())?.as_str() {
+        match rope_type.as_str() {
             "default" | "mrope" => {}
             // Dynamic scaling starts past `max_position_embeddings`, which a request never reaches.
             "dynamic" => {}
@@ -103,6 +107,16 @@ impl Rope {
             _ => return Err(parameters.unsupported(key)),
         }
         Ok(rope)
+    }
+
+    /// Leaves only a share of the pairs turning. Unlike a partial rotation, that moves no pair and changes no frequency.
+    fn with_fastest_pairs(mut self, parameters: &Settings) -> Result<Self> {
+        let head_size = self.head_size();
+        let share: f64 = parameters.or("partial_rotary_factor", 1.0)?;
+        self.frequencies
+            .truncate((share * head_size as f64 / 2.0) as usize);
+        self.interpolate(parameters.or("factor", 1.0)?, |_, _| 1.0);
+        Ok(self.padded_to(head_size))
     }
 
     /// Interpolates a frequency the more, the fewer turns it makes within the trained length.
@@ -125,7 +139,6 @@ impl Rope {
         trained_length: f32,
         context: usize,
     ) -> Result<()> {
-        parameters.forbid("mscale_all_dim")?;
         parameters.require("truncate", true)?;
         let factor = parameters.or("factor", context as f32 / trained_length)?;
         let head_size = self.head_size() as f32;
@@ -138,7 +151,15 @@ impl Rope {
         self.interpolate(factor, |pair, _| {
             (pair as f32 - first) / (last - first).max(1e-3)
         });
-        self.amplitude = parameters.or("attention_factor", 1.0 + 0.1 * factor.max(1.0).ln())?;
+        let growth = |rate: f32| 1.0 + 0.1 * rate * factor.max(1.0).ln();
+        let rate = parameters.or("mscale", 0.0)?;
+        let common_rate = parameters.or("mscale_all_dim", 0.0)?;
+        let amplitude = if rate != 0.0 && common_rate != 0.0 {
+            growth(rate) / growth(common_rate)
+        } else {
+            growth(1.0)
+        };
+        self.amplitude = parameters.or("attention_factor", amplitude)?;
         Ok(())
     }
 
@@ -176,6 +197,16 @@ impl Rope {
             }],
             length_includes_answer: true,
         })
+    }
+
+    /// Adds pairs that never turn, for a model that rotates only a part of each head.
+    pub fn padded_to(mut self, head_size: usize) -> Self {
+        let still = Frequency {
+            radians: 0.0,
+            axis: 0,
+        };
+        self.frequencies.resize(head_size / 2, still);
+        self
     }
 
     pub fn head_size(&self) -> usize {

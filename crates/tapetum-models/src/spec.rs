@@ -60,7 +60,7 @@ impl ModelSpec {
             end_tokens::read(&generation, &config, &family, &tokenizer, source.as_deref())?;
         let template = match &source {
             Some(source) => Some(compile_template(source, &tokenizer)?),
-            None if is_tekken => Some(ChatTemplate::mistral()),
+            None if is_tekken => Some(ChatTemplate::mistral(&tokenizer)),
             None => None,
         };
         Ok(Self {

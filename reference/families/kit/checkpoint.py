@@ -1,6 +1,6 @@
 """Write a tiny checkpoint in the published layout or in today's, and load it back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,18 @@ def publish(
     renames: Mapping[str, str] | None = None,
     gains: Mapping[str, float] | None = None,
     seed: int = 0,
+    rearrange: Callable[[Tensors], Tensors] | None = None,
 ) -> Path:
     """Writes `files` as they are, and random weights for their config.json in its `torch_dtype`, or bf16.
 
     `renames` turns the names that `transformers` uses in memory into the published ones. `gains` adds to
-    `weights.GAINS`.
+    `weights.GAINS`. `rearrange` gives the published tensors, where they differ by more than their names.
     """
     checkpoint = new_checkpoint(variant)
     write_files(checkpoint, files)
     weights = random_weights(new_model(checkpoint), seed, gains or {})
+    if rearrange:
+        weights = rearrange(weights)
     dtype = files["config.json"].get("torch_dtype", "bfloat16")
     save_weights(checkpoint / "model.safetensors", renamed(weights, renames or {}), dtype)
     return checkpoint

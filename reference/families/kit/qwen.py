@@ -36,8 +36,8 @@ QWEN2_DECODER = without(DECODER, "head_dim") | {
 }
 
 
-def qwen_vocabulary() -> Vocabulary:
-    return byte_level(split_by(PRETOKENIZE_REGEX), last=SPECIAL_TOKENS, normalizer=normalizers.NFC())
+def qwen_vocabulary(pattern: str = PRETOKENIZE_REGEX) -> Vocabulary:
+    return byte_level(split_by(pattern), last=SPECIAL_TOKENS, normalizer=normalizers.NFC())
 
 
 def template(*, default_system: bool, parts: bool) -> str:

@@ -1,10 +1,11 @@
 //! A model of text whose keys and values are a running hash of the tokens. A page that is wrong,
-//! stale or overwritten changes every later logit.
+//! stale or overwritten changes every later logit. If it is given slots, it keeps the same hash as
+//! a recurrent state too, and panics if that is ever another.
 
 use std::sync::Arc;
 
 use tapetum_kernels::sampling::Sampler;
-use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS, Pending};
+use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS, Pending, StateSegment};
 use tapetum_models::Batch;
 
 use super::Runner;
@@ -18,8 +19,10 @@ const FIRST_LIKELY_TOKEN: usize = 100;
 pub struct FakeRunner {
     vocabulary: usize,
     cache: Vec<u64>,
-    /// There is one state for each row of the last batch.
-    states: Vec<u64>,
+    slots: Vec<u64>,
+    /// There is one hash for each row of the last batch.
+    hashes: Vec<u64>,
+    run_ends: Vec<usize>,
     logits: Vec<Vec<f32>>,
     latest_draws: Vec<u32>,
     /// The number of rows in all batches so far.
@@ -49,16 +52,42 @@ pub fn logits_after(tokens: &[u32], vocabulary: usize) -> Vec<f32> {
 }
 
 impl FakeRunner {
-    pub fn new(vocabulary: usize, pages: usize) -> Self {
+    pub fn new(vocabulary: usize, pages: usize, slots: usize) -> Self {
         Self {
             vocabulary,
             cache: vec![0; pages * PAGE_TOKENS],
-            states: Vec::new(),
+            slots: vec![0; slots],
+            hashes: Vec::new(),
+            run_ends: Vec::new(),
             logits: Vec::new(),
             latest_draws: Vec::new(),
             rows: 0,
             rows_ahead: 0,
         }
+    }
+
+    fn advance_states(&mut self, tokens: &[u32], segments: &[StateSegment]) {
+        let mut hashes = Vec::new();
+        for (index, segment) in segments.iter().enumerate() {
+            // Sequences run side by side, so none may read what a later one writes.
+            let is_own = |later: &StateSegment| later.rows.start < self.run_end(segment.rows.start);
+            let mut others = segments[index + 1..].iter().filter(|later| !is_own(later));
+            assert!(others.all(|other| other.to != segment.to && Some(other.to) != segment.from));
+
+            let mut state = segment.from.map_or(0, |slot| self.slots[slot as usize]);
+            for &token in &tokens[segment.rows.clone()] {
+                state = mix(state, token);
+                hashes.push(state);
+            }
+            self.slots[segment.to as usize] = state;
+        }
+        assert_eq!(hashes, self.hashes, "a recurrent state is wrong");
+    }
+
+    /// The end of the rows of the sequence that has this row of the last batch.
+    fn run_end(&self, row: usize) -> usize {
+        let mut ends = self.run_ends.iter().copied();
+        ends.find(|&end| end > row).expect("every row is in a run")
     }
 }
 
@@ -73,9 +102,10 @@ impl Runner for FakeRunner {
                 .map(|&draw| self.latest_draws[draw as usize])
                 .collect();
         }
-        self.states.clear();
+        self.hashes.clear();
         self.logits.clear();
-        for run in batch.runs {
+        self.run_ends = batch.runs.iter().map(|run| run.rows.end).collect();
+        for run in &batch.runs {
             let slot = |index: usize| {
                 run.pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS
             };
@@ -83,8 +113,11 @@ impl Runner for FakeRunner {
                 self.cache[slot(index)] = u64::from(tokens[row]);
                 // Like attention, it reads every earlier token from the cache.
                 let earlier = (0..=index).map(|index| self.cache[slot(index)] as u32);
-                self.states.push(earlier.fold(0, mix));
+                self.hashes.push(earlier.fold(0, mix));
             }
+        }
+        if !self.slots.is_empty() {
+            self.advance_states(&tokens, &batch.states);
         }
     }
 
@@ -95,7 +128,7 @@ impl Runner for FakeRunner {
     fn compute_logits(&mut self, rows: &[u32]) -> Vec<u32> {
         self.logits = rows
             .iter()
-            .map(|&row| logits_of(self.states[row as usize], self.vocabulary))
+            .map(|&row| logits_of(self.hashes[row as usize], self.vocabulary))
             .collect();
         (0..rows.len() as u32).collect()
     }

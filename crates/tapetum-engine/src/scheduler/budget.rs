@@ -8,6 +8,8 @@ use super::sequences::Schedulable;
 pub struct Budget {
     /// The size of the KV cache.
     pub pages: usize,
+    /// The number of slots for recurrent states. It is 0 for a model that has none.
+    pub state_slots: usize,
     /// The most sequences that run at once.
     pub sequences: usize,
     /// A ceiling on a step's rows. One indivisible span may go over it.

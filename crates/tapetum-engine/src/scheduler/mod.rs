@@ -7,6 +7,7 @@
 mod budget;
 mod pages;
 mod sequences;
+mod states;
 #[cfg(test)]
 mod tests;
 
@@ -20,14 +21,17 @@ pub use self::budget::Budget;
 pub use self::pages::PageKey;
 use self::pages::PagePool;
 pub use self::sequences::{RequestId, Schedulable, SequenceId, Sequences};
+use self::states::SequenceStates;
+pub use self::states::StatePool;
 
 /// With no sequence decoding, a step may cost this many times more.
 const PREFILL_ONLY_FACTOR: usize = 4;
 
-/// A sequence's share of the KV cache.
+/// A sequence's share of the KV cache and of the recurrent states.
 #[derive(Default)]
 pub struct Allocation {
     pub pages: Vec<u32>,
+    pub states: SequenceStates,
     /// The number of tokens whose keys and values are in `pages`.
     pub computed: usize,
     /// The number of tokens that were found in the prefix cache when the sequence first came to
@@ -52,11 +56,25 @@ pub struct Usage {
     pub running: usize,
     pub waiting: usize,
     pub pages: usize,
+    pub state_slots: usize,
+}
+
+/// What the prefix cache has of a sequence's next tokens.
+#[derive(Default)]
+struct CacheHit {
+    /// The pages that it may skip.
+    pages: Vec<u32>,
+    /// The recurrent state at their end.
+    snapshot: Option<u32>,
+    /// The number of cached pages after those, which are of no use without a later snapshot.
+    pages_without_snapshot: usize,
 }
 
 pub struct Scheduler {
     budget: Budget,
     pool: PagePool,
+    /// It is `None` for a model without recurrent layers.
+    states: Option<StatePool>,
     order: Vec<SequenceId>,
     /// The first this many sequences of `order` hold pages.
     running: usize,
@@ -68,6 +86,7 @@ impl Scheduler {
         Self {
             budget,
             pool: PagePool::new(budget.pages),
+            states: (budget.state_slots > 0).then(|| StatePool::new(budget.state_slots)),
             order: Vec::new(),
             running: 0,
             allocations: HashMap::new(),
@@ -104,11 +123,20 @@ impl Scheduler {
         )
     }
 
+    /// Borrows a sequence's states beside their pool, if the model has any.
+    fn states_mut(&mut self, id: SequenceId) -> Option<(&mut SequenceStates, &mut StatePool)> {
+        let allocation = self.allocations.get_mut(&id);
+        let states = &mut allocation.expect("the sequence has been added").states;
+        Some((states, self.states.as_mut()?))
+    }
+
     pub fn usage(&self) -> Usage {
+        let available_slots = self.states.as_ref().map_or(0, StatePool::available);
         Usage {
             running: self.running,
             waiting: self.waiting().len(),
             pages: self.budget.pages - self.pool.available(),
+            state_slots: self.budget.state_slots - available_slots,
         }
     }
 
@@ -132,6 +160,9 @@ impl Scheduler {
         let (allocation, pool) = self.allocation_mut(id);
         pool.release(&std::mem::take(&mut allocation.pages));
         allocation.computed = 0;
+        if let Some((states, pool)) = self.states_mut(id) {
+            pool.release(states);
+        }
     }
 
     /// Adds a sequence, just after `parent`, that begins with the parent's computed tokens and
@@ -158,7 +189,15 @@ impl Scheduler {
             allocation.pages.push(page);
             allocation.computed = original.computed;
         }
+        let is_at_parents_end = allocation.computed == original.computed;
+        if let Some(pool) = &mut self.states {
+            allocation.states = pool.fork(&original.states);
+        }
         self.allocations.insert(child, allocation);
+        // A state cannot go back by a few tokens, so such a child starts again from a snapshot.
+        if self.states.is_some() && !is_at_parents_end {
+            self.release(child);
+        }
 
         let place = self
             .order
@@ -200,7 +239,7 @@ impl Scheduler {
             let id = self.order[place];
             let sequence = sequences.get(id);
             self.take_cached_pages(id, &sequence);
-            while place < self.running && !self.grow(id, sequence.length()) {
+            while place < self.running && !self.make_room(id, sequence.length()) {
                 self.preempt_youngest();
             }
             place += 1;
@@ -214,7 +253,7 @@ impl Scheduler {
         {
             let sequence = sequences.get(id);
             self.take_cached_pages(id, &sequence);
-            assert!(self.grow(id, sequence.length()));
+            assert!(self.make_room(id, sequence.length()));
             self.running += 1;
         }
     }
@@ -230,8 +269,11 @@ impl Scheduler {
 
     fn has_room_for(&self, id: SequenceId, sequences: &impl Sequences) -> bool {
         let sequence = sequences.get(id);
-        let cached = (0..).map_while(|page| self.cached_page(&sequence, page));
-        let shared = cached.filter(|&page| self.pool.is_used(page)).count();
+        let cached = self.find_cached(&sequence, 0).pages;
+        let shared = cached
+            .iter()
+            .filter(|&&page| self.pool.is_used(page))
+            .count();
         let needed = sequence.length().div_ceil(PAGE_TOKENS) - shared;
         // A page stays spare for each sequence that has tokens to compute, or the newcomer would be
         // preempted at once.
@@ -241,7 +283,8 @@ impl Scheduler {
                 spare += 1;
             }
         }
-        needed + spare <= self.pool.available()
+        let has_slots = |pool: &StatePool| pool.available() >= StatePool::SLOTS_PER_SEQUENCE;
+        needed + spare <= self.pool.available() && self.states.as_ref().is_none_or(has_slots)
     }
 
     fn cached_page(&self, sequence: &impl Schedulable, page: usize) -> Option<u32> {
@@ -253,14 +296,33 @@ impl Scheduler {
         self.pool.find(sequence.page_key(page)?)
     }
 
-    /// Skips over the sequence's next pages, for as long as the prefix cache has them.
+    fn find_cached(&self, sequence: &impl Schedulable, first_page: usize) -> CacheHit {
+        let cached = (first_page..).map_while(|page| self.cached_page(sequence, page));
+        let mut hit = CacheHit {
+            pages: cached.collect(),
+            ..CacheHit::default()
+        };
+        let Some(states) = &self.states else {
+            return hit;
+        };
+        while !hit.pages.is_empty() {
+            let key = sequence.page_key(first_page + hit.pages.len() - 1);
+            hit.snapshot = key.and_then(|key| states.find(key));
+            if hit.snapshot.is_some() {
+                break;
+            }
+            hit.pages.pop();
+            hit.pages_without_snapshot += 1;
+        }
+        hit
+    }
+
+    /// Skips over the sequence's next pages, as far as the prefix cache has them.
     fn take_cached_pages(&mut self, id: SequenceId, sequence: &impl Schedulable) {
-        loop {
-            let index = self.allocations[&id].computed / PAGE_TOKENS;
-            let Some(page) = self.cached_page(sequence, index) else {
-                return;
-            };
-            let (allocation, pool) = self.allocation_mut(id);
+        let first_page = self.allocations[&id].computed / PAGE_TOKENS;
+        let hit = self.find_cached(sequence, first_page);
+        let (allocation, pool) = self.allocation_mut(id);
+        for (index, &page) in (first_page..).zip(&hit.pages) {
             pool.share(page);
             match allocation.pages.get_mut(index) {
                 Some(own) => {
@@ -273,6 +335,29 @@ impl Scheduler {
             let seen_before = allocation.computed.max(allocation.preempted_at);
             allocation.cached += end.saturating_sub(seen_before);
             allocation.computed = end;
+        }
+        let Some((states, pool)) = self.states_mut(id) else {
+            return;
+        };
+        if let Some(slot) = hit.snapshot {
+            pool.resume(states, slot);
+        }
+        if hit.pages_without_snapshot > 0 {
+            let cached_pages = first_page + hit.pages.len() + hit.pages_without_snapshot;
+            states.set_branch_point(cached_pages * PAGE_TOKENS);
+        }
+    }
+
+    /// Gives a sequence pages for its `length` tokens, and a slot for its next state. Returns false
+    /// if either runs out.
+    fn make_room(&mut self, id: SequenceId, length: usize) -> bool {
+        if !self.grow(id, length) {
+            return false;
+        }
+        let has_work = self.allocations[&id].computed < length;
+        match self.states_mut(id) {
+            Some((states, pool)) if has_work => pool.reserve(states),
+            _ => true,
         }
     }
 
@@ -304,6 +389,11 @@ impl Scheduler {
         decodes.truncate(self.budget.step_tokens);
 
         let prefills = self.plan_prefill(prefills, decodes.len(), sequences);
+        for chunk in decodes.iter().chain(&prefills) {
+            if let Some((states, pool)) = self.states_mut(chunk.sequence) {
+                pool.plan(states, &chunk.tokens, &sequences.get(chunk.sequence));
+            }
+        }
         let prefill_rows: usize = prefills.iter().map(|chunk| chunk.tokens.len()).sum();
         let rows = decodes.len() + prefill_rows;
         self.add_speculative_tokens(&mut decodes, rows, sequences);
@@ -387,8 +477,12 @@ impl Scheduler {
             // No sequence is preempted for speculative tokens: those that find no page are dropped.
             self.grow(*sequence, wanted_end);
             let capacity = self.allocations[sequence].pages.len() * PAGE_TOKENS;
-            tokens.end = wanted_end.min(capacity);
-            free_rows -= tokens.len() - 1;
+            let mut count = wanted_end.min(capacity) - tokens.end;
+            if let Some((states, pool)) = self.states_mut(*sequence) {
+                count = pool.plan_speculation(states, count);
+            }
+            tokens.end += count;
+            free_rows -= count;
         }
     }
 
@@ -397,7 +491,8 @@ impl Scheduler {
     pub fn commit(&mut self, id: SequenceId, computed: usize, sequences: &impl Sequences) {
         let sequence = sequences.get(id);
         let (allocation, pool) = self.allocation_mut(id);
-        if allocation.version == sequence.version() {
+        let is_current = allocation.version == sequence.version();
+        if is_current {
             for page in allocation.computed / PAGE_TOKENS..computed / PAGE_TOKENS {
                 if let Some(key) = sequence.page_key(page) {
                     allocation.pages[page] = pool.publish(allocation.pages[page], key);
@@ -405,5 +500,8 @@ impl Scheduler {
             }
         }
         allocation.computed = computed;
+        if let Some((states, pool)) = self.states_mut(id) {
+            pool.commit(states, computed, &sequence, is_current);
+        }
     }
 }

@@ -1,5 +1,5 @@
 //! Tracks which pages of the KV cache are in use, and what the others still hold for the prefix
-//! cache.
+//! cache. The slots of recurrent states are tracked in the same way.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -61,6 +61,27 @@ impl PagePool {
 
     pub fn is_used(&self, page: u32) -> bool {
         self.pages[page as usize].users > 0
+    }
+
+    pub fn has_one_user(&self, page: u32) -> bool {
+        self.pages[page as usize].users == 1
+    }
+
+    pub fn is_published(&self, page: u32) -> bool {
+        self.pages[page as usize].key.is_some()
+    }
+
+    /// Takes a page out of the prefix cache. Its users keep it.
+    pub fn unpublish(&mut self, index: u32) {
+        let page = &mut self.pages[index as usize];
+        let Some(key) = page.key.take() else {
+            return;
+        };
+        self.by_key.remove(&key);
+        if page.users == 0 {
+            self.idle.remove(&page.released);
+            self.empty.push(index);
+        }
     }
 
     pub fn share(&mut self, page: u32) {

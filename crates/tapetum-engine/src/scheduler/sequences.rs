@@ -39,6 +39,12 @@ pub trait Schedulable {
     /// wanted.
     fn may_use_cache(&self) -> bool;
 
+    /// Whether a later request is likely to share about this many of its tokens, and no more. Only
+    /// the ends of pages are asked about.
+    fn is_resume_point(&self, _tokens: usize) -> bool {
+        false
+    }
+
     /// The end of the tokens from `first` on whose inputs are ready. A picture's are not until it
     /// is encoded.
     fn ready_until(&self, first: usize) -> usize;

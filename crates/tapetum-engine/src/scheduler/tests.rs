@@ -101,6 +101,7 @@ fn toy(prompt: usize, answer: usize) -> Toy {
 fn budget(pages: usize, step_tokens: usize) -> Budget {
     Budget {
         pages,
+        state_slots: 0,
         sequences: 6,
         step_tokens,
         step_cost: 400,

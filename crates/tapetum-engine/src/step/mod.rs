@@ -25,7 +25,8 @@ pub struct Policy {
     pub speculation: bool,
     /// Whether the device works on its own, while the host does something else.
     pub is_asynchronous: bool,
-    /// Whether a step may start before the last one's tokens have reached the host.
+    /// Whether a step may start before the last one's tokens have reached the host. Such a step may
+    /// be dropped, which a recurrent state that it has overwritten would not survive.
     pub runs_ahead: bool,
 }
 
@@ -87,9 +88,11 @@ fn build_batch<'a>(
     for chunk in chunks {
         let id = chunk.sequence;
         let first_row = batch.positions.len();
-        let pages = &scheduler.allocation(id).pages;
+        let allocation = scheduler.allocation(id);
         let sequence = tasks[id].view(id);
-        sequence.add_to_batch(chunk.tokens.clone(), pages, &mut batch);
+        sequence.add_to_batch(chunk.tokens.clone(), &allocation.pages, &mut batch);
+        let segments = allocation.states.segments(&chunk.tokens, first_row);
+        batch.states.extend(segments);
         running.push(RunningChunk {
             chunk,
             first_row,
@@ -159,8 +162,10 @@ impl<R: Runner> EngineCore<R> {
             return started;
         }
         let plan = self.scheduler.plan(&self.tasks);
-        let (batch, chunks) = build_batch(&self.tasks, &self.scheduler, plan);
+        let (mut batch, chunks) = build_batch(&self.tasks, &self.scheduler, plan);
         if !chunks.is_empty() {
+            let wanted = self.wanted_rows(&chunks);
+            batch.wanted_rows = wanted.iter().map(|wanted| wanted.row).collect();
             self.runner.forward(batch);
         }
         chunks

@@ -15,7 +15,8 @@ use crate::runner::fake::{FakeRunner, logits_after};
 use crate::scheduler::{Budget, Usage};
 use crate::tasks::{Reporter, Submission};
 use crate::{
-    Beams, Error, Event, Input, PictureOptions, PromptBuilder, PromptLimits, Request, Sampling,
+    Beams, Error, Event, Input, PictureOptions, Prompt, PromptBuilder, PromptLimits, Request,
+    Sampling,
 };
 
 /// Only its tokenizer and its settings are read.
@@ -31,6 +32,7 @@ static SPEC: LazyLock<Arc<ModelSpec>> = LazyLock::new(|| {
 const PLAIN: Policy = Policy {
     budget: Budget {
         pages: 200,
+        state_slots: 0,
         sequences: 16,
         step_tokens: 512,
         step_cost: 4000,
@@ -77,7 +79,11 @@ type Events = UnboundedReceiver<Result<Event, Error>>;
 
 fn new_core(policy: Policy) -> EngineCore<FakeRunner> {
     EngineCore::new(
-        FakeRunner::new(SPEC.decoder().vocabulary, policy.budget.pages),
+        FakeRunner::new(
+            SPEC.decoder().vocabulary,
+            policy.budget.pages,
+            policy.budget.state_slots,
+        ),
         Arc::clone(&SPEC),
         policy,
     )
@@ -90,18 +96,18 @@ fn prompt_tokens(case: &Case) -> Vec<u32> {
         .collect()
 }
 
+fn build_prompt(tokens: Vec<u32>) -> Prompt {
+    let prompts = PromptBuilder::new(Arc::clone(&SPEC), 4096, PromptLimits::default());
+    let prompt = prompts.build(&Input::Tokens(tokens), &PictureOptions::default());
+    prompt.unwrap()
+}
+
 fn submit(
     core: &mut EngineCore<FakeRunner>,
     case: &Case,
     edit: impl FnOnce(&mut Request),
 ) -> Events {
-    let prompts = PromptBuilder::new(Arc::clone(&SPEC), 4096, PromptLimits::default());
-    let prompt = prompts
-        .build(
-            &Input::Tokens(prompt_tokens(case)),
-            &PictureOptions::default(),
-        )
-        .unwrap();
+    let prompt = build_prompt(prompt_tokens(case));
     let mut request = Request::new(prompt, Sampling::new(&GenerationDefaults::default()));
     request.sampling.seed = 1;
     request.sampling.temperature = case.temperature;
@@ -197,6 +203,57 @@ fn a_greedy_answer_follows_the_likeliest_tokens_however_it_is_computed() {
     );
 }
 
+const RECURRENT: Policy = Policy {
+    budget: Budget {
+        state_slots: 8,
+        ..PLAIN.budget
+    },
+    prefix_caching: true,
+    ..PLAIN
+};
+
+/// Answers a prompt, and returns how many of its tokens were cached, and it with its answer.
+fn ask(core: &mut EngineCore<FakeRunner>, tokens: &[u32], max_tokens: usize) -> (usize, Vec<u32>) {
+    let case = Case {
+        max_tokens,
+        ..GREEDY
+    };
+    let rows_before = core.runner.rows;
+    let events = submit(core, &case, |request| {
+        request.prompt = Arc::new(build_prompt(tokens.to_vec()));
+    });
+    finish(core);
+    let conversation = [tokens, &read(events).unwrap().answers[0]].concat();
+    let computed = core.runner.rows - rows_before;
+    (conversation.len() - 1 - computed, conversation)
+}
+
+#[test]
+fn a_recurrent_model_resumes_after_a_prompt_and_after_a_long_answer() {
+    let mut core = new_core(RECURRENT);
+    let prompt: Vec<u32> = (0..98).collect();
+    // The answer has more pages than there are slots, and must not evict the prompt's snapshots.
+    let (cached, conversation) = ask(&mut core, &prompt, 400);
+    assert_eq!(cached, 0);
+    assert_eq!(ask(&mut core, &prompt, 1).0, 96);
+
+    let next_turn = [&conversation[..], &[1, 2, 3]].concat();
+    assert_eq!(ask(&mut core, &next_turn, 1).0, 480);
+    let without_opening = [&prompt[..94], &[7; 40]].concat();
+    assert_eq!(ask(&mut core, &without_opening, 1).0, 64);
+}
+
+#[test]
+fn a_recurrent_model_learns_where_prompts_part() {
+    let mut core = new_core(RECURRENT);
+    let system_prompt: Vec<u32> = (0..70).collect();
+    let cached = [1, 2, 3].map(|question| {
+        let prompt = [&system_prompt[..], &[question; 100]].concat();
+        ask(&mut core, &prompt, 1).0
+    });
+    assert_eq!(cached, [0, 0, 64]);
+}
+
 #[test]
 fn a_request_that_fails_costs_its_neighbour_nothing() {
     let mut core = new_core(PLAIN);
@@ -233,17 +290,20 @@ prop_compose! {
         prefix_caching: bool,
         speculation: bool,
         is_asynchronous: bool,
+        // The widest search needs 6 slots.
+        state_slots in prop_oneof![Just(0), 6..16_usize],
     ) -> Policy {
-        let budget = Budget { pages, step_tokens, sequences: 6, ..PLAIN.budget };
-        Policy { budget, prefix_caching, speculation, is_asynchronous, runs_ahead: is_asynchronous && !speculation }
+        let runs_ahead = is_asynchronous && !speculation && state_slots == 0;
+        let budget = Budget { pages, state_slots, step_tokens, sequences: 6, ..PLAIN.budget };
+        Policy { budget, prefix_caching, speculation, is_asynchronous, runs_ahead }
     }
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 800, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn every_request_gets_the_answer_that_it_gets_alone_and_no_page_leaks(
+    fn every_request_gets_the_answer_that_it_gets_alone_and_no_page_or_slot_leaks(
         policy in policies(),
         arrivals in prop::collection::vec((cases(), 0..12_usize, prop::bool::weighted(0.2)), 1..10),
     ) {

@@ -2,12 +2,16 @@
 
 use std::ops::Range;
 
-use tapetum_kernels::PagedRun;
+use tapetum_kernels::{PAGE_TOKENS, PagedRun};
 use tapetum_models::Batch;
 
 use super::context::Context;
 use super::sequence::Sequence;
 use crate::scheduler::{PageKey, Schedulable};
+
+/// Some templates open an answer with a few tokens that they leave out once it is an earlier turn,
+/// such as an empty `<think>` block. So the next turn may part from a prompt this far before its end.
+const ANSWER_OPENING_TOKENS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct SequenceView<'a> {
@@ -76,6 +80,17 @@ impl Schedulable for SequenceView<'_> {
 
     fn may_use_cache(&self) -> bool {
         !self.scores_prompt
+    }
+
+    /// Another question may follow any picture, and the same prompt or its next turn may come.
+    fn is_resume_point(&self, tokens: usize) -> bool {
+        let prompt = self.context.prompt();
+        let length = prompt.tokens.len();
+        // A prompt's last token is always computed.
+        let prompt_ends = [length - 1, length.saturating_sub(ANSWER_OPENING_TOKENS)];
+        let picture_ends = prompt.pictures.iter().map(|placed| placed.span.end);
+        let mut ends = picture_ends.chain(prompt_ends);
+        ends.any(|end| end / PAGE_TOKENS == tokens / PAGE_TOKENS)
     }
 
     fn ready_until(&self, first: usize) -> usize {

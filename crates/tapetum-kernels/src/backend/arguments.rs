@@ -16,6 +16,19 @@ pub enum Activation {
     QuickGelu,
     Silu,
     Relu,
+    Sigmoid,
+}
+
+/// A function that is applied to each value on its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pointwise {
+    Scale(f32),
+    Clamp {
+        min: f32,
+        max: f32,
+    },
+    /// `cap * tanh(x / cap)`
+    SoftCap(f32),
 }
 
 /// What becomes of a product once its bias is added.
@@ -53,6 +66,14 @@ pub enum Placement {
 pub struct Columns<'a> {
     pub matrix: &'a Matrix,
     pub first: usize,
+}
+
+impl Columns<'_> {
+    /// Checks that there is a value for each of those in `other`.
+    pub(crate) fn check_covers(&self, other: &Matrix) {
+        assert_eq!(self.matrix.rows(), other.rows());
+        assert!(self.first + other.width() <= self.matrix.width());
+    }
 }
 
 /// The numbers of attention heads, and their size.
@@ -145,12 +166,13 @@ pub struct PagedBatch<'a> {
 }
 
 impl PagedBatch<'_> {
-    pub(crate) fn check(&self, fused: &Matrix, heads: Heads, cache: &KvCache, layer: usize) {
+    /// A row of `input` starts with its queries.
+    pub(crate) fn check(&self, input: &Matrix, heads: Heads, cache: &KvCache, layer: usize) {
         let shape = cache.shape;
         assert!(layer < shape.layers);
         assert!(shape.heads == heads.key_value && shape.head_size == heads.size);
-        assert!(fused.width() == heads.fused_width());
-        assert!(self.visible.len() == fused.rows());
+        assert!(input.width() >= heads.query_width());
+        assert!(self.visible.len() == input.rows());
         assert!(self.runs.is_sorted_by(|a, b| a.rows.end == b.rows.start));
         assert!(self.runs.iter().all(|run| run.rows.start <= run.rows.end));
     }

@@ -5,14 +5,19 @@ mod arguments;
 mod dry_run;
 mod memory;
 mod operations;
+mod recurrent;
 
 pub use self::accelerator::{Accelerator, KEPT_DRAWS};
 pub use self::arguments::{
-    Activation, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Segment, ZERO_ROW,
+    Activation, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Pointwise, Segment,
+    ZERO_ROW,
 };
 pub use self::dry_run::DryRun;
 pub use self::memory::Memory;
 pub use self::operations::Operations;
+pub use self::recurrent::{
+    Convolution, DeltaHeads, DeltaRule, MAX_DELTA_HEAD_SIZE, MAX_TAPS, StateSegment, States,
+};
 use crate::DType;
 use crate::handles::Matrix;
 

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::arguments::{Activation, Columns, Finish, Fused, Heads, PagedBatch, Placement, Segment};
+use super::arguments::{
+    Activation, Columns, Finish, Fused, Heads, PagedBatch, Placement, Pointwise, Segment,
+};
+use super::recurrent::{Convolution, DeltaRule, States};
 use crate::handles::{KvCache, Matrix, Norm, Pending, Weights};
 use crate::{Draw, DrawResult, PatchFormat, PatchSource, Position, Rotary, Tap};
 
@@ -31,6 +34,17 @@ pub trait Operations {
     /// Computes `activation(left half) * right half` of each row. It serves a gated layer whose
     /// sums get further terms after its own product, so that the activation cannot be fused.
     fn gate(&self, input: &Matrix, activation: Activation, out: &mut Matrix);
+
+    /// Multiplies each value of `out` by the one at its place in `factors`, after that has gone
+    /// through the activation.
+    fn multiply(&self, factors: Columns<'_>, activation: Option<Activation>, out: &mut Matrix);
+
+    /// Applies a function to every value, in place.
+    fn map(&self, function: Pointwise, matrix: &mut Matrix);
+
+    /// Writes the function of each value of `input` to the columns of `out` from `first` on. The
+    /// shape of `out` stays as it is.
+    fn map_to_columns(&self, function: Pointwise, input: &Matrix, first: usize, out: &mut Matrix);
 
     fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix);
 
@@ -79,8 +93,39 @@ pub trait Operations {
         out: &mut Matrix,
     );
 
+    /// Attends over keys and values that are in the cache already. The queries have been rotated.
+    fn attend_cached(
+        &self,
+        queries: &Matrix,
+        heads: Heads,
+        batch: PagedBatch<'_>,
+        cache: &KvCache,
+        layer: usize,
+        out: &mut Matrix,
+    );
+
     /// Copies one page's keys and values, in every layer.
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32);
+
+    /// Convolves each sequence's rows, and moves its state past them.
+    fn convolve(
+        &self,
+        input: Columns<'_>,
+        convolution: &Convolution,
+        states: States<'_>,
+        out: &mut Matrix,
+    );
+
+    /// Takes each sequence's rows through its state. `fused` has the queries, the keys and the
+    /// values side by side, and `gates` has every value head's `b` and then every one's `a`.
+    fn delta_rule(
+        &self,
+        fused: &Matrix,
+        gates: Columns<'_>,
+        rule: &DeltaRule,
+        states: States<'_>,
+        out: &mut Matrix,
+    );
 
     /// Row `i` of `out` becomes row `rows[i]` of `input`.
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix);

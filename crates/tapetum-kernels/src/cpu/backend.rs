@@ -11,19 +11,19 @@ use super::format::{Bfloat16Pairs, Float32, with_format};
 use super::linear::Linear;
 use super::memory::{Arena, Disjoint, Region, values, values_mut};
 use super::pool::Pool;
-use super::quantized;
 use super::quantized::arithmetic::{Kind, with_arithmetic};
 use super::rows::{self, for_each_row};
 use super::weights::{self, Column, Encoding, Packed};
+use super::{convolution, delta_rule, quantized};
 use crate::blocks::Blocks;
 use crate::handles::Storage;
 use crate::sampling::Sampler;
 use crate::simd::Simd;
 use crate::{
-    Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error, Finish, Fused,
-    Heads, KvCache, KvShape, Matrix, Memory, Norm, Operations, PAGE_TOKENS, PagedBatch,
-    PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary, Segment, Tap,
-    Tensor, Weights, ZERO_ROW,
+    Activation, Backend, Capabilities, Columns, Convolution, DType, DeltaRule, Draw, DrawResult,
+    Error, Finish, Fused, Heads, KvCache, KvShape, Matrix, Memory, Norm, Operations, PAGE_TOKENS,
+    PagedBatch, PatchFormat, PatchSource, Pending, Placement, Pointwise, Position, Precision,
+    Rotary, Segment, States, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -317,6 +317,38 @@ impl<S: Simd> Operations for CpuBackend<S> {
         });
     }
 
+    fn multiply(&self, factors: Columns<'_>, activation: Option<Activation>, out: &mut Matrix) {
+        factors.check_covers(out);
+        let width = out.width();
+        for_each_row(&self.pool, values_mut(out), width, |index, row| {
+            let first = index * factors.matrix.width() + factors.first;
+            rows::multiply(
+                self.simd,
+                &values(factors.matrix)[first..][..width],
+                activation,
+                row,
+            );
+        });
+    }
+
+    fn map(&self, function: Pointwise, matrix: &mut Matrix) {
+        let width = matrix.width();
+        for_each_row(&self.pool, values_mut(matrix), width, |_, row| {
+            rows::map(self.simd, function, row);
+        });
+    }
+
+    fn map_to_columns(&self, function: Pointwise, input: &Matrix, first: usize, out: &mut Matrix) {
+        Columns { matrix: out, first }.check_covers(input);
+        let width = input.width();
+        let out_width = out.width();
+        for_each_row(&self.pool, values_mut(out), out_width, |index, row| {
+            let columns = &mut row[first..][..width];
+            columns.copy_from_slice(&values(input)[index * width..][..width]);
+            rows::map(self.simd, function, columns);
+        });
+    }
+
     fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix) {
         let width = input.width();
         assert_eq!(width, norm.scale.width());
@@ -422,6 +454,27 @@ impl<S: Simd> Operations for CpuBackend<S> {
             layer,
         };
         with_format!(self.dtype, false, |F| attention
+            .store::<F>(&self.pool, cache));
+        self.attend_cached(fused.matrix, fused.heads, batch, cache, layer, out);
+    }
+
+    fn attend_cached(
+        &self,
+        queries: &Matrix,
+        heads: Heads,
+        batch: PagedBatch<'_>,
+        cache: &KvCache,
+        layer: usize,
+        out: &mut Matrix,
+    ) {
+        let attention = Paged {
+            simd: self.simd,
+            fused: queries,
+            heads,
+            batch,
+            layer,
+        };
+        with_format!(self.dtype, false, |F| attention
             .run::<F>(&self.pool, cache, out));
     }
 
@@ -432,6 +485,29 @@ impl<S: Simd> Operations for CpuBackend<S> {
         assert!(from < cache.pages && to < cache.pages);
         let stored = cache.storage.get_mut::<Region>().values_mut::<u8>();
         stored.copy_within(from * bytes..(from + 1) * bytes, to * bytes);
+    }
+
+    fn convolve(
+        &self,
+        input: Columns<'_>,
+        convolution: &Convolution,
+        states: States<'_>,
+        out: &mut Matrix,
+    ) {
+        convolution.shape_output(input, &states, out);
+        convolution::convolve(self.simd, &self.pool, input, convolution, states, out);
+    }
+
+    fn delta_rule(
+        &self,
+        fused: &Matrix,
+        gates: Columns<'_>,
+        rule: &DeltaRule,
+        states: States<'_>,
+        out: &mut Matrix,
+    ) {
+        rule.shape_output(fused, gates, &states, out);
+        delta_rule::run(self.simd, &self.pool, fused, gates, rule, states, out);
     }
 
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {

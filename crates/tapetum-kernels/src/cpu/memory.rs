@@ -141,6 +141,14 @@ impl<'a, T> Disjoint<'a, T> {
     }
 
     /// # Safety
+    /// No live [`Disjoint::part`] may overlap these values.
+    #[inline(always)]
+    pub unsafe fn read(&self, first: usize, length: usize) -> &'a [T] {
+        assert!(first + length <= self.length);
+        unsafe { std::slice::from_raw_parts(self.start.add(first), length) }
+    }
+
+    /// # Safety
     /// No other live part may overlap this one.
     #[inline(always)]
     pub unsafe fn part(&self, first: usize, length: usize) -> &'a mut [T] {

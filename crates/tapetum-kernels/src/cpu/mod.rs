@@ -2,6 +2,8 @@
 
 mod attention;
 mod backend;
+mod convolution;
+mod delta_rule;
 mod format;
 mod instruction_set;
 mod limits;

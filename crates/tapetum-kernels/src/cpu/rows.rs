@@ -4,7 +4,7 @@ use super::memory::{Disjoint, values};
 use super::pool::Pool;
 use crate::simd::Simd;
 use crate::simd::math::activate;
-use crate::{Activation, Norm, NormKind};
+use crate::{Activation, Norm, NormKind, Pointwise};
 
 /// Fewer values than this are not worth handing to another thread.
 const TASK_VALUES: usize = 16 * 1024;
@@ -139,6 +139,52 @@ pub fn gate<S: Simd>(simd: S, input: &[f32], activation: Activation, out: &mut [
                 let gate = activate(simd, activation, simd.read(&gates[first..], 0.0));
                 let up = simd.read(&ups[first..], 0.0);
                 simd.write(&mut out[first..], simd.mul(gate, up));
+            }
+        },
+    );
+}
+
+/// `out *= activation(factors)`
+pub fn multiply<S: Simd>(
+    simd: S,
+    factors: &[f32],
+    activation: Option<Activation>,
+    out: &mut [f32],
+) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            for (out, factors) in out.chunks_mut(S::LANES).zip(factors.chunks(S::LANES)) {
+                let mut factors = simd.read(factors, 0.0);
+                if let Some(activation) = activation {
+                    factors = activate(simd, activation, factors);
+                }
+                let product = simd.mul(simd.read(out, 0.0), factors);
+                simd.write(out, product);
+            }
+        },
+    );
+}
+
+pub fn map<S: Simd>(simd: S, function: Pointwise, row: &mut [f32]) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            for values in row.chunks_mut(S::LANES) {
+                let x = simd.read(values, 0.0);
+                let result = match function {
+                    Pointwise::Scale(factor) => simd.mul(x, simd.splat(factor)),
+                    Pointwise::Clamp { min, max } => {
+                        simd.min(simd.splat(max), simd.max(simd.splat(min), x))
+                    }
+                    Pointwise::SoftCap(cap) => {
+                        // tanh(u) is 2 sigmoid(2u) - 1.
+                        let doubled = simd.mul(x, simd.splat(2.0 / cap));
+                        let sigmoid = activate(simd, Activation::Sigmoid, doubled);
+                        simd.mul_add(sigmoid, simd.splat(2.0 * cap), simd.splat(-cap))
+                    }
+                };
+                simd.write(values, result);
             }
         },
     );

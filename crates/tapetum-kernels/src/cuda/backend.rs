@@ -19,10 +19,10 @@ use super::weights::{self, PIECE_TERMS};
 use crate::blocks::Blocks;
 use crate::handles::Storage;
 use crate::{
-    Accelerator, Activation, Backend, Capabilities, Columns, DType, Draw, DrawResult, Error,
-    Finish, Fused, Heads, KEPT_DRAWS, KvCache, KvShape, Matrix, Memory, Norm, Operations,
-    PagedBatch, PatchFormat, PatchSource, Pending, Placement, Position, Precision, Rotary, Segment,
-    Tap, Tensor, Weights, ZERO_ROW,
+    Accelerator, Activation, Backend, Capabilities, Columns, Convolution, DType, DeltaRule, Draw,
+    DrawResult, Error, Finish, Fused, Heads, KEPT_DRAWS, KvCache, KvShape, Matrix, Memory, Norm,
+    Operations, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Pointwise, Position,
+    Precision, Rotary, Segment, States, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 /// A larger download goes in parts, which bounds the pinned memory.
@@ -262,6 +262,20 @@ impl Operations for CudaBackend {
         self.submit(|builder| builder.gate(input, activation, out));
     }
 
+    fn multiply(&self, factors: Columns<'_>, activation: Option<Activation>, out: &mut Matrix) {
+        factors.check_covers(out);
+        self.submit(|builder| builder.multiply(factors, activation, out));
+    }
+
+    fn map(&self, function: Pointwise, matrix: &mut Matrix) {
+        self.submit(|builder| builder.map(function, matrix, 0, matrix));
+    }
+
+    fn map_to_columns(&self, function: Pointwise, input: &Matrix, first: usize, out: &mut Matrix) {
+        Columns { matrix: out, first }.check_covers(input);
+        self.submit(|builder| builder.map(function, input, first, out));
+    }
+
     fn norm(&self, input: &Matrix, norm: &Norm, out: &mut Matrix) {
         assert_eq!(input.width(), norm.scale.width());
         out.reshape(input.rows(), input.width());
@@ -334,12 +348,49 @@ impl Operations for CudaBackend {
         self.submit(|builder| builder.attend_paged(&fused, batch, cache, layer, out));
     }
 
+    fn attend_cached(
+        &self,
+        queries: &Matrix,
+        heads: Heads,
+        batch: PagedBatch<'_>,
+        cache: &KvCache,
+        layer: usize,
+        out: &mut Matrix,
+    ) {
+        batch.check(queries, heads, cache, layer);
+        out.reshape(queries.rows(), heads.query_width());
+        self.submit(|builder| builder.attend_cached(queries, heads, batch, cache, layer, out));
+    }
+
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
         assert!((from.max(to) as usize) < cache.pages);
         let bytes = self.kv_page_bytes(cache.shape);
         let first_page = cache.storage.get::<Buffer>().address;
         let [from, to] = [from, to].map(|page| first_page + u64::from(page) * bytes as u64);
         self.submit(|builder| builder.push(Command::Copy { from, to, bytes }));
+    }
+
+    fn convolve(
+        &self,
+        input: Columns<'_>,
+        convolution: &Convolution,
+        states: States<'_>,
+        out: &mut Matrix,
+    ) {
+        convolution.shape_output(input, &states, out);
+        self.submit(|builder| builder.convolve(input, convolution, &states, out));
+    }
+
+    fn delta_rule(
+        &self,
+        fused: &Matrix,
+        gates: Columns<'_>,
+        rule: &DeltaRule,
+        states: States<'_>,
+        out: &mut Matrix,
+    ) {
+        rule.shape_output(fused, gates, &states, out);
+        self.submit(|builder| builder.delta_rule(fused, gates, rule, &states, out));
     }
 
     fn gather_rows(&self, input: &Matrix, rows: &[u32], out: &mut Matrix) {

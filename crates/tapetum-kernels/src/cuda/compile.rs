@@ -27,6 +27,7 @@ const GENERAL: &[(&str, &str)] = sources!(
     "quantized.cuh",
     "pages.cuh",
     "attention.cuh",
+    "recurrent.cuh",
     "draw.cuh"
 );
 const FLASH: &[(&str, &str)] = sources!("common.cuh", "pages.cuh", "flash.cuh", "flash_decode.cuh");

@@ -22,6 +22,7 @@ mod membership;
 mod memory;
 mod program;
 mod queue;
+mod recurrent;
 mod rows;
 mod search;
 mod stream;

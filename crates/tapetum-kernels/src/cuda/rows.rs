@@ -7,7 +7,7 @@ use super::libraries::{Address, NULL};
 use super::memory::values;
 use super::program::{Values, words};
 use super::weights::Packed;
-use crate::{Activation, Matrix, Norm, NormKind, Placement, Tap, Weights};
+use crate::{Activation, Columns, Matrix, Norm, NormKind, Placement, Pointwise, Tap, Weights};
 
 /// An activation's number in the `Activation` enum of `kernels/common.cuh`.
 pub fn activation_number(activation: Option<Activation>) -> usize {
@@ -49,6 +49,49 @@ impl Builder {
             "move_rows",
             [rows, 1, 1],
             row_threads(out.width()),
+            arguments,
+        );
+    }
+
+    pub fn multiply(&mut self, factors: Columns<'_>, activation: Option<Activation>, out: &Matrix) {
+        let arguments = words![
+            values(factors.matrix).skip(factors.first),
+            factors.matrix.width(),
+            activation_number(activation),
+            out.width(),
+            values(out),
+        ];
+        let threads = row_threads(out.width());
+        self.launch("multiply_rows", [out.rows(), 1, 1], threads, arguments);
+    }
+
+    /// The kernel scales, clamps and caps, and is given values that do nothing for two of those.
+    pub fn map(&mut self, function: Pointwise, input: &Matrix, first: usize, out: &Matrix) {
+        let mut factor = 1.0_f32;
+        let mut bounds = [f32::NEG_INFINITY, f32::INFINITY];
+        let mut cap = 0.0_f32;
+        match function {
+            Pointwise::Scale(given) => factor = given,
+            Pointwise::Clamp { min, max } => bounds = [min, max],
+            Pointwise::SoftCap(given) => cap = given,
+        }
+        let [min, max] = bounds;
+        let target = values(out).skip(first);
+        let width = input.width();
+        let arguments = words![
+            values(input),
+            width,
+            factor,
+            min,
+            max,
+            cap,
+            target,
+            out.width()
+        ];
+        self.launch(
+            "map_rows",
+            [input.rows(), 1, 1],
+            row_threads(width),
             arguments,
         );
     }

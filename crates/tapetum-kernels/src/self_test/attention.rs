@@ -247,10 +247,41 @@ impl<'a> TwoSequences<'a> {
         })
     }
 
+    /// Returns the runs of a batch that has these tokens of both sequences, and what its rows see.
+    fn layout(&self, tokens: Range<usize>) -> ([PagedRun<'static>; 2], Vec<Range<usize>>) {
+        let count = tokens.len();
+        let runs = [0, 1].map(|at| PagedRun {
+            rows: at * count..(at + 1) * count,
+            start: tokens.start,
+            pages: &Self::PAGES[at],
+        });
+        let visible = tokens.clone().chain(tokens).map(self.mask).collect();
+        (runs, visible)
+    }
+
+    /// Attends for tokens whose keys and values an earlier step has stored.
+    fn step_over_cache(&mut self, tokens: Range<usize>) {
+        let backend = self.trial.backend;
+        let heads = self.heads;
+        let mut queries = Vec::new();
+        for sequence in &self.sequences {
+            let rows = sequence.rotated.chunks(heads.fused_width());
+            for row in rows.take(tokens.end).skip(tokens.start) {
+                queries.extend(&row[..heads.query_width()]);
+            }
+        }
+        backend.upload(&queries, heads.query_width(), &mut self.input);
+        let (runs, visible) = self.layout(tokens);
+        let batch = PagedBatch {
+            runs: &runs,
+            visible: &visible,
+        };
+        backend.attend_cached(&self.input, heads, batch, &self.cache, LAYER, &mut self.out);
+    }
+
     /// Runs the same tokens of both sequences in one batch.
     fn step(&mut self, tokens: Range<usize>) {
         let backend = self.trial.backend;
-        let count = tokens.len();
         let fused = self
             .sequences
             .each_ref()
@@ -263,12 +294,7 @@ impl<'a> TwoSequences<'a> {
             .map(|rows| rows.angles_of(tokens.clone()))
             .concat();
         backend.upload(&angles, self.heads.size, &mut self.angles);
-        let runs = [0, 1].map(|at| PagedRun {
-            rows: at * count..(at + 1) * count,
-            start: tokens.start,
-            pages: &Self::PAGES[at],
-        });
-        let visible: Vec<_> = tokens.clone().chain(tokens).map(self.mask).collect();
+        let (runs, visible) = self.layout(tokens);
         let batch = PagedBatch {
             runs: &runs,
             visible: &visible,
@@ -316,6 +342,8 @@ pub fn paged(trial: &Trial<'_>) -> Outcome {
             pair.step(tokens.clone());
             pair.check(tokens.clone())?;
         }
+        pair.step_over_cache(40..43);
+        pair.check(40..43)?;
     }
     Ok(())
 }

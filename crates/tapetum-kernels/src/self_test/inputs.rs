@@ -84,7 +84,10 @@ pub fn blending(trial: &Trial<'_>) -> Outcome {
 pub fn angles(trial: &Trial<'_>) -> Outcome {
     for &case @ (rows, pairs) in trial.cases(1, &[(4, 20), (2, 300), (1500, 1)]) {
         let frequency = |index: u32| Frequency {
-            radians: 0.7_f32.powi(index as i32 % 40),
+            radians: match index % 40 {
+                7 => 0.0,
+                power => 0.7_f32.powi(power as i32),
+            },
             axis: index % 3,
         };
         let rotary = Rotary {
@@ -101,11 +104,13 @@ pub fn angles(trial: &Trial<'_>) -> Outcome {
         let mut expected = Vec::new();
         for position in &positions {
             let frequencies = &rotary.frequencies[position.set as usize * pairs..][..pairs];
-            let angles = frequencies
-                .iter()
-                .map(|pair| f64::from(position.axes[pair.axis as usize] as f32 * pair.radians));
-            expected.extend(angles.clone().map(|angle| (1.25 * angle.cos()) as f32));
-            expected.extend(angles.map(|angle| (1.25 * angle.sin()) as f32));
+            for wave in [f64::cos, f64::sin] {
+                for pair in frequencies {
+                    let angle = position.axes[pair.axis as usize] as f32 * pair.radians;
+                    let amplitude = if pair.radians == 0.0 { 1.0 } else { 1.25 };
+                    expected.push((amplitude * wave(f64::from(angle))) as f32);
+                }
+            }
         }
         let mut out = trial.output(expected.len());
         trial.backend.angles(&rotary, &positions, &mut out);

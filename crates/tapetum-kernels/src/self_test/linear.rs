@@ -149,7 +149,7 @@ fn beyond_float16(trial: &Trial<'_>) -> Outcome {
 }
 
 pub fn activations(trial: &Trial<'_>) -> Outcome {
-    use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
+    use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Sigmoid, Silu};
     // The values go in as biases, which no type rounds.
     let x: Vec<f32> = (-60..=60)
         .map(|step| step as f32 / 7.0)
@@ -157,7 +157,7 @@ pub fn activations(trial: &Trial<'_>) -> Outcome {
         .collect();
     let weights = trial.pack(&[&Tensor::zeros(DType::F32, x.len(), 1)], Some(&x))?;
     let input = trial.matrix(&[1.0], 1);
-    for activation in [Gelu, GeluTanh, QuickGelu, Silu, Relu] {
+    for activation in [Gelu, GeluTanh, QuickGelu, Silu, Relu, Sigmoid] {
         let finish = Finish::Activate(activation);
         let mut out = trial.output(x.len());
         trial.backend.linear(&input, &weights, finish, &mut out);

@@ -5,6 +5,7 @@ mod draws;
 mod inputs;
 pub(crate) mod kit;
 mod linear;
+mod recurrent;
 mod rows;
 mod trial;
 
@@ -17,8 +18,10 @@ use crate::{Backend, DType, Heads};
 
 type Check = fn(&Trial<'_>) -> Outcome;
 
-const CHECKS: [(&str, Check); 15] = [
+const CHECKS: [(&str, Check); 19] = [
     ("moving rows", rows::moving),
+    ("gating", rows::gating),
+    ("pointwise functions", rows::pointwise),
     ("norms", rows::norms),
     ("group norm", rows::group_norm),
     ("rotary embedding", rows::rotation),
@@ -32,6 +35,8 @@ const CHECKS: [(&str, Check); 15] = [
     ("embedding lookup", linear::lookup),
     ("attention", attention::segments),
     ("paged attention", attention::paged),
+    ("convolution", recurrent::convolution),
+    ("delta rule", recurrent::delta_rule),
     ("replay", attention::replay),
 ];
 

@@ -2,7 +2,7 @@
 
 use super::kit::Kit;
 use super::trial::{Outcome, Trial};
-use crate::{Activation, Norm, NormKind, Placement, ZERO_ROW, reference};
+use crate::{Activation, Columns, Norm, NormKind, Placement, Pointwise, ZERO_ROW, reference};
 
 pub fn moving(trial: &Trial<'_>) -> Outcome {
     for &width in trial.cases(2, &[3, 24, 1, 700, 4104]) {
@@ -29,6 +29,62 @@ pub fn moving(trial: &Trial<'_>) -> Outcome {
             let input = trial.matrix(&x, width);
             accelerator.copy_rows(&input, &[2, 1], &[1, 0], Placement::Replace, &mut two);
             trial.compare(&two, &x[width..], 0.0, ("copied", width))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn gating(trial: &Trial<'_>) -> Outcome {
+    const FIRST: usize = 8;
+    let cases = [
+        (21, Some(Activation::Sigmoid)),
+        (4104, Some(Activation::Silu)),
+        (16, None),
+    ];
+    for &case @ (width, activation) in trial.cases(1, &cases) {
+        let factors = trial.noise(1, 3 * (FIRST + width));
+        let mut x = trial.noise(2, 3 * width);
+        let mut out = trial.matrix(&x, width);
+        let columns = Columns {
+            matrix: &trial.matrix(&factors, FIRST + width),
+            first: FIRST,
+        };
+        trial.backend.multiply(columns, activation, &mut out);
+        let used = factors.chunks(FIRST + width).flat_map(|row| &row[FIRST..]);
+        for (x, &factor) in x.iter_mut().zip(used) {
+            *x *= activation.map_or(factor, |activation| reference::activate(activation, factor));
+        }
+        trial.compare(&out, &x, 2e-6, case)?;
+    }
+    Ok(())
+}
+
+pub fn pointwise(trial: &Trial<'_>) -> Outcome {
+    let clamp = Pointwise::Clamp {
+        min: -0.25,
+        max: 0.5,
+    };
+    let functions = [Pointwise::Scale(-1.5), clamp, Pointwise::SoftCap(0.75)];
+    for &(first, width) in trial.cases(1, &[(3, 21), (8, 4104), (0, 1)]) {
+        for function in functions {
+            let case = (function, first, width);
+            let x = trial.noise(1, 3 * width);
+            let mapped: Vec<f32> = x.iter().map(|&x| reference::map(function, x)).collect();
+            let mut input = trial.matrix(&x, width);
+
+            let out_width = first + width + 8;
+            let mut expected = trial.noise(2, 3 * out_width);
+            let mut out = trial.matrix(&expected, out_width);
+            for (row, mapped) in expected.chunks_mut(out_width).zip(mapped.chunks(width)) {
+                row[first..][..width].copy_from_slice(mapped);
+            }
+            trial
+                .backend
+                .map_to_columns(function, &input, first, &mut out);
+            trial.compare(&out, &expected, 2e-6, case)?;
+
+            trial.backend.map(function, &mut input);
+            trial.compare(&input, &mapped, 2e-6, case)?;
         }
     }
     Ok(())

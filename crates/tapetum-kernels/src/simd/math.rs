@@ -91,6 +91,9 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Vector) -> S::Ve
                 simd.max(zero, x),
             )
         }
+        Activation::Sigmoid => {
+            times_sigmoid(simd, simd.splat(1.0), simd.mul(x, simd.splat(-LOG2_E)))
+        }
         Activation::Relu => simd.max(simd.splat(0.0), x),
     }
 }

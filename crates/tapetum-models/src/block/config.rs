@@ -1,7 +1,7 @@
 //! A block's sizes, options and tensor names.
 
 use anyhow::{Result, ensure};
-use tapetum_kernels::{Activation, Heads};
+use tapetum_kernels::{Activation, DeltaHeads, Heads};
 
 use super::norm::NormConfig;
 
@@ -80,6 +80,137 @@ pub enum HeadNormKind {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub struct DeltaNetConfig {
+    pub heads: DeltaHeads,
+    /// The queries, keys and values first go through a convolution over this many tokens.
+    pub taps: usize,
+    /// It follows that convolution.
+    pub activation: Activation,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertNames {
+    pub router: &'static str,
+    pub experts: &'static str,
+    /// A vector with a factor for each expert's output.
+    pub scales: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertsConfig {
+    pub names: ExpertNames,
+    pub count: usize,
+    /// How many of them each token uses.
+    pub chosen: usize,
+    /// Whether the router's softmax is taken over the chosen experts alone.
+    pub normalizes_chosen: bool,
+    /// The width of an expert's hidden layer.
+    pub width: usize,
+    /// That of one more expert, which every token uses through a gate of its own.
+    pub shared_width: Option<usize>,
+}
+
+impl ExpertsConfig {
+    pub fn router_outputs(&self) -> usize {
+        self.count + usize::from(self.shared_width.is_some())
+    }
+
+    /// Returns how many experts' outputs are summed for a token.
+    pub fn outputs_per_row(&self) -> usize {
+        self.chosen + usize::from(self.shared_width.is_some())
+    }
+}
+
+/// The part of a layer through which a token reads the others.
+#[derive(Clone, Copy, Debug)]
+pub enum MixerSpec {
+    /// In a decoder, `kind` is an index into its kinds of attention.
+    Attention {
+        kind: usize,
+    },
+    DeltaNet(DeltaNetConfig),
+    /// A gated convolution over this many tokens.
+    Convolution {
+        taps: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum FeedForwardSpec {
+    Mlp,
+    Experts(ExpertsConfig),
+    /// Each of the two has norms of its own, and their outputs are added.
+    MlpAndExperts(ExpertsConfig),
+}
+
+impl FeedForwardSpec {
+    pub fn experts(self) -> Option<ExpertsConfig> {
+        match self {
+            Self::Mlp => None,
+            Self::Experts(experts) | Self::MlpAndExperts(experts) => Some(experts),
+        }
+    }
+}
+
+/// Where a layer's attention has its keys and values from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeySource {
+    /// Each has a projection of its own.
+    Own,
+    /// The keys' projection also gives the values.
+    OneProjection,
+    /// It reads those that this earlier layer has cached.
+    Layer(usize),
+}
+
+/// What may differ from one layer of a stack to the next.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerSpec {
+    pub mixer: MixerSpec,
+    pub feed_forward: FeedForwardSpec,
+    pub keys: KeySource,
+    /// They replace the stack's heads.
+    pub heads: Option<Heads>,
+    /// It replaces the width of the stack's MLP.
+    pub mlp_width: Option<usize>,
+}
+
+impl LayerSpec {
+    pub const ATTENTION_AND_MLP: Self = Self {
+        mixer: MixerSpec::Attention { kind: 0 },
+        feed_forward: FeedForwardSpec::Mlp,
+        keys: KeySource::Own,
+        heads: None,
+        mlp_width: None,
+    };
+
+    /// Returns the settings of this layer, given those of its stack.
+    pub fn block(&self, stack: &BlockConfig) -> BlockConfig {
+        let mut block = *stack;
+        block.heads = self.heads.unwrap_or(stack.heads);
+        block.mlp.width = self.mlp_width.unwrap_or(stack.mlp.width);
+        if self.keys == KeySource::OneProjection
+            && let QkvNames::Separate([_, keys, values]) = &mut block.names.qkv
+        {
+            *values = *keys;
+        }
+        block
+    }
+
+    pub fn attention_kind(&self) -> Option<usize> {
+        match self.mixer {
+            MixerSpec::Attention { kind } => Some(kind),
+            MixerSpec::DeltaNet(_) | MixerSpec::Convolution { .. } => None,
+        }
+    }
+
+    pub fn reads_cached_keys(&self) -> bool {
+        matches!(self.keys, KeySource::Layer(_))
+    }
+}
+
+/// What all the layers of a stack share.
+#[derive(Clone, Copy, Debug)]
 pub struct BlockConfig {
     pub names: BlockNames,
     pub width: usize,
@@ -93,6 +224,20 @@ pub struct BlockConfig {
     pub output_norms: Option<[&'static str; 2]>,
     /// Rotary pairs are neighbours, as in Mistral's own layout. They are moved half a head apart at load.
     pub adjacent_rotary_pairs: bool,
+    /// How many of a head's values are rotated, from the first on, if not all are.
+    pub rotary_size: Option<usize>,
+    /// The rotated values of a head are this many runs, and each value's partner is in its own run.
+    pub rotary_sections: usize,
+    /// Whether each value head goes through an RMS norm that has no weights.
+    pub normalizes_values: bool,
+    /// Whether each linear layer has bounds that clamp its inputs and its outputs.
+    pub is_clipped: bool,
+    /// The width of the input that each layer has of its own, and adds after its MLP.
+    pub layer_input_width: Option<usize>,
+    /// A scalar that multiplies the residual stream at the end of each layer.
+    pub layer_scale: Option<&'static str>,
+    /// Whether each query head is stored with a gate for that head's output after it.
+    pub has_attention_gate: bool,
     /// Vectors that multiply the attention's and the MLP's output. They are folded into the weights.
     pub output_scales: Option<[&'static str; 2]>,
     /// The rank of the LoRA that every linear layer applies to picture rows alone (XComposer's partial LoRA).
@@ -110,17 +255,7 @@ impl BlockConfig {
         norm: NormConfig,
         mlp: MlpConfig,
     ) -> Result<Self> {
-        ensure!(
-            heads.query.is_multiple_of(heads.key_value),
-            "{} attention heads cannot share {} key heads evenly",
-            heads.query,
-            heads.key_value
-        );
-        ensure!(
-            (1..=512).contains(&heads.size),
-            "the attention heads have size {}, which is not from 1 to 512",
-            heads.size
-        );
+        Self::check_heads(heads)?;
         Ok(Self {
             names,
             width,
@@ -132,10 +267,32 @@ impl BlockConfig {
             head_norms: None,
             output_norms: None,
             adjacent_rotary_pairs: false,
+            rotary_size: None,
+            rotary_sections: 1,
+            normalizes_values: false,
+            is_clipped: false,
+            layer_input_width: None,
+            layer_scale: None,
+            has_attention_gate: false,
             output_scales: None,
             picture_lora_rank: None,
             padding_heads: 0,
         })
+    }
+
+    pub fn check_heads(heads: Heads) -> Result<()> {
+        ensure!(
+            heads.query.is_multiple_of(heads.key_value),
+            "{} attention heads cannot share {} key heads evenly",
+            heads.query,
+            heads.key_value
+        );
+        ensure!(
+            (1..=512).contains(&heads.size),
+            "the attention heads have size {}, which is not from 1 to 512",
+            heads.size
+        );
+        Ok(())
     }
 
     pub fn with_attention_bias(self, bias: bool) -> Self {

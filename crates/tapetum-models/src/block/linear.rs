@@ -1,11 +1,12 @@
-//! A block's linear layer: some rows and columns of stored layers, and perhaps a LoRA for picture rows.
+//! A block's linear layer: some rows and columns of stored layers, perhaps with a LoRA for picture rows, or with bounds.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use tapetum_kernels::{Backend, DType, Finish, Matrix, Tensor, Weights};
 
-use super::workspace::LoraSpace;
+use super::clipped::Clipped;
+use super::workspace::LinearSpace;
 use crate::checkpoint::Loader;
 
 /// Some rows of a stored layer.
@@ -64,6 +65,8 @@ pub struct LinearPlan<'a> {
     /// Whether the weights are multiplied by zero, because another rank computes the same product.
     pub is_duplicate: bool,
     pub lora_rank: Option<usize>,
+    /// Whether each source has bounds for its inputs and its outputs.
+    pub is_clipped: bool,
 }
 
 impl<'a> LinearPlan<'a> {
@@ -78,10 +81,39 @@ impl<'a> LinearPlan<'a> {
             scales: None,
             is_duplicate: false,
             lora_rank: None,
+            is_clipped: false,
         }
     }
 
     pub fn load(&self, loader: &Loader<'_>) -> Result<Linear> {
+        if self.is_clipped {
+            return Ok(Linear::Clipped(self.load_clipped(loader)?));
+        }
+        let weights = self.load_weights(loader)?;
+        Ok(match self.lora_rank {
+            Some(rank) => Linear::WithLora(weights, self.load_lora(loader, rank)?),
+            None => Linear::Plain(weights),
+        })
+    }
+
+    /// The sources' bounds differ, so they cannot run as one product.
+    fn load_clipped(&self, loader: &Loader<'_>) -> Result<Clipped> {
+        let mut clipped = Clipped::default();
+        for source in self.sources {
+            let alone = LinearPlan {
+                sources: std::slice::from_ref(source),
+                gated: false,
+                columns: self.columns.clone(),
+                ..*self
+            };
+            let weights = alone.load_weights(loader)?;
+            clipped.push(&loader.at(source.name), weights, source.rows.len())?;
+        }
+        Ok(clipped)
+    }
+
+    /// Loads the one product, without a LoRA or bounds.
+    pub fn load_weights(&self, loader: &Loader<'_>) -> Result<Weights> {
         let mut parts = Vec::new();
         for source in self.sources {
             let part = source.read(
@@ -93,16 +125,11 @@ impl<'a> LinearPlan<'a> {
         }
         let bias = self.bias(loader)?;
         // A LoRA is added before the gate is applied, so the gate cannot then be fused into the product.
-        let weights = if self.gated && self.lora_rank.is_none() {
-            loader.pack_gated(&parts[0], &parts[1], bias.as_deref())?
+        if self.gated && self.lora_rank.is_none() {
+            loader.pack_gated(&parts[0], &parts[1], bias.as_deref())
         } else {
-            loader.pack_all(&parts, bias.as_deref())?
-        };
-        let lora = match self.lora_rank {
-            Some(rank) => Some(self.load_lora(loader, rank)?),
-            None => None,
-        };
-        Ok(Linear { weights, lora })
+            loader.pack_all(&parts, bias.as_deref())
+        }
     }
 
     fn scaled(&self, tensor: Tensor) -> Tensor {
@@ -167,40 +194,74 @@ impl<'a> LinearPlan<'a> {
 }
 
 /// Adds `b(a(input))` to a layer's output.
-struct Lora {
+pub struct Lora {
     a: Weights,
     b: Weights,
 }
 
-pub struct Linear {
-    pub weights: Weights,
-    lora: Option<Lora>,
+impl Lora {
+    fn apply(
+        &self,
+        backend: &dyn Backend,
+        weights: &Weights,
+        input: &Matrix,
+        finish: Finish,
+        space: &mut LinearSpace,
+        out: &mut Matrix,
+    ) {
+        let (sums, first_finish) = match finish {
+            Finish::Activate(_) => (&mut space.gate_and_up, Finish::Store),
+            _ => (&mut *out, finish),
+        };
+        backend.linear(input, weights, first_finish, sums);
+        if !space.picture_rows.is_empty() {
+            backend.linear(input, &self.a, Finish::Store, &mut space.reduced);
+            backend.gather_rows(&space.reduced, &space.picture_rows, &mut space.masked);
+            backend.linear(&space.masked, &self.b, Finish::Add, sums);
+        }
+        if let Finish::Activate(activation) = finish {
+            backend.gate(&space.gate_and_up, activation, out);
+        }
+    }
+}
+
+pub enum Linear {
+    Plain(Weights),
+    WithLora(Weights, Lora),
+    Clipped(Clipped),
 }
 
 impl Linear {
+    /// Returns the weights of a layer that needs no workspace.
+    pub fn plain(&self) -> &Weights {
+        match self {
+            Self::Plain(weights) => weights,
+            _ => panic!("the layer is more than one product"),
+        }
+    }
+
+    /// Returns the multiply-adds for one row.
+    pub fn cost(&self) -> usize {
+        match self {
+            Self::Plain(weights) | Self::WithLora(weights, _) => weights.cost(),
+            Self::Clipped(clipped) => clipped.cost(),
+        }
+    }
+
     pub fn apply(
         &self,
         backend: &dyn Backend,
         input: &Matrix,
         finish: Finish,
-        space: &mut LoraSpace,
+        space: &mut LinearSpace,
         out: &mut Matrix,
     ) {
-        let Some(lora) = &self.lora else {
-            return backend.linear(input, &self.weights, finish, out);
-        };
-        let (sums, first_finish) = match finish {
-            Finish::Activate(_) => (&mut space.gate_and_up, Finish::Store),
-            _ => (&mut *out, finish),
-        };
-        backend.linear(input, &self.weights, first_finish, sums);
-        if !space.picture_rows.is_empty() {
-            backend.linear(input, &lora.a, Finish::Store, &mut space.reduced);
-            backend.gather_rows(&space.reduced, &space.picture_rows, &mut space.masked);
-            backend.linear(&space.masked, &lora.b, Finish::Add, sums);
-        }
-        if let Finish::Activate(activation) = finish {
-            backend.gate(&space.gate_and_up, activation, out);
+        match self {
+            Self::Plain(weights) => backend.linear(input, weights, finish, out),
+            Self::WithLora(weights, lora) => {
+                lora.apply(backend, weights, input, finish, space, out)
+            }
+            Self::Clipped(clipped) => clipped.apply(backend, input, finish, space, out),
         }
     }
 }

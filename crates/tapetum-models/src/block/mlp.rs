@@ -1,6 +1,6 @@
 //! The MLP of a block, a connector or a resampler.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tapetum_kernels::{Activation, Backend, Finish, Matrix};
 
 use super::config::MlpConfig;
@@ -16,6 +16,7 @@ pub struct MlpOptions<'a> {
     /// A factor for each output.
     pub scales: Option<&'a [f32]>,
     pub lora_rank: Option<usize>,
+    pub is_clipped: bool,
 }
 
 impl MlpOptions<'_> {
@@ -23,6 +24,7 @@ impl MlpOptions<'_> {
         rank: Rank::ALONE,
         scales: None,
         lora_rank: None,
+        is_clipped: false,
     };
 }
 
@@ -51,12 +53,7 @@ impl Mlp {
     ) -> Result<Self> {
         let MlpConfig { names, width, .. } = config;
         let rank = options.rank;
-        ensure!(
-            width >= rank.count,
-            "an MLP of {width} columns cannot be split among {} ranks",
-            rank.count
-        );
-        let columns = rank.columns(width);
+        let columns = rank.mlp_columns(width)?;
 
         // Where one tensor holds both, the rows of the up projection follow those of the gate.
         let up_offset = if names.gate == Some(names.up) {
@@ -74,6 +71,7 @@ impl Mlp {
         let up = LinearPlan {
             gated: names.gate.is_some(),
             lora_rank: options.lora_rank,
+            is_clipped: options.is_clipped,
             ..LinearPlan::new(&up_sources, inputs, config.bias)
         };
 
@@ -83,6 +81,7 @@ impl Mlp {
             adds_bias: rank.is_first(),
             scales: options.scales,
             lora_rank: options.lora_rank,
+            is_clipped: options.is_clipped,
             ..LinearPlan::new(&down_sources, width, config.bias)
         };
         Ok(Self {
@@ -92,7 +91,7 @@ impl Mlp {
         })
     }
 
-    /// Runs an MLP that has no LoRA. `wide` takes the hidden layer.
+    /// Runs an MLP that has neither a LoRA nor bounds. `wide` takes the hidden layer.
     pub fn apply(
         &self,
         backend: &dyn Backend,
@@ -102,12 +101,12 @@ impl Mlp {
         out: &mut Matrix,
     ) {
         let activate = Finish::Activate(self.activation);
-        backend.linear(input, &self.up.weights, activate, wide);
-        backend.linear(wide, &self.down.weights, finish, out);
+        backend.linear(input, self.up.plain(), activate, wide);
+        backend.linear(wide, self.down.plain(), finish, out);
     }
 
     /// Returns the multiply-adds for one row.
     pub fn cost(&self) -> usize {
-        self.up.weights.cost() + self.down.weights.cost()
+        self.up.cost() + self.down.cost()
     }
 }

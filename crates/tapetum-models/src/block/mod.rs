@@ -1,16 +1,25 @@
 //! The transformer block that the decoder and the vision tower share.
 
+mod attention;
+mod clipped;
 mod config;
+mod convolution;
+mod delta_net;
+mod experts;
+mod layer_input;
 mod linear;
 mod mlp;
 mod norm;
+mod paired_experts;
 mod qkv;
+mod routing;
 mod share;
 mod transformer;
 mod workspace;
 
 pub use self::config::{
-    BlockConfig, BlockNames, HeadNormKind, HeadNorms, MlpConfig, MlpNames, QkvNames,
+    BlockConfig, BlockNames, DeltaNetConfig, ExpertNames, ExpertsConfig, FeedForwardSpec,
+    HeadNormKind, HeadNorms, KeySource, LayerSpec, MixerSpec, MlpConfig, MlpNames, QkvNames,
 };
 pub use self::mlp::{Mlp, MlpOptions};
 pub use self::norm::NormConfig;

@@ -1,7 +1,5 @@
 //! The settings of a layer norm or an RMS norm, and the loading of its weights.
 
-use std::ops::Range;
-
 use anyhow::Result;
 use tapetum_kernels::{Norm, NormKind};
 
@@ -31,23 +29,34 @@ impl NormConfig {
         }
     }
 
-    pub fn load(self, loader: &Loader<'_>, name: &str, width: usize) -> Result<Norm> {
-        self.load_rows(loader, name, &[width], 0..1)
+    /// Makes an RMS norm of these weights, which are not stored as a norm's.
+    pub fn with_weights(self, loader: &Loader<'_>, weights: &[f32]) -> Result<Norm> {
+        Ok(Norm {
+            kind: NormKind::Rms,
+            epsilon: self.epsilon,
+            scale: loader.constant(weights, weights.len())?,
+            shift: None,
+        })
     }
 
-    /// Loads some rows of a norm of shape `[heads, size]`, in which each head has its own weights.
-    pub fn load_rows(
+    pub fn load(self, loader: &Loader<'_>, name: &str, width: usize) -> Result<Norm> {
+        let all: Vec<usize> = (0..width).collect();
+        self.load_values(loader, name, &[width], &all, width)
+    }
+
+    /// Loads the stored weights that have these indices, as rows of `width`.
+    pub fn load_values(
         self,
         loader: &Loader<'_>,
         name: &str,
         shape: &[usize],
-        rows: Range<usize>,
+        indices: &[usize],
+        width: usize,
     ) -> Result<Norm> {
         let scope = loader.at(name);
-        let width = shape[shape.len() - 1];
         let read = |name| -> Result<Vec<f32>> {
-            let whole = scope.tensor(name, shape)?;
-            Ok(whole.select_rows(rows.clone()).to_f32())
+            let whole = scope.values(name, shape)?;
+            Ok(indices.iter().map(|&index| whole[index]).collect())
         };
         let mut scale = read("weight")?;
         for weight in &mut scale {

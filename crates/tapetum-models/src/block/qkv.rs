@@ -18,7 +18,7 @@ pub fn sources(config: &BlockConfig, share: &HeadShare) -> Vec<Source> {
     let values = stored_rows(config, share, Role::Value);
     match config.names.qkv {
         QkvNames::Separate([query_name, key_name, value_name]) => vec![
-            Source::new(query_name, heads.query_width(), queries),
+            Source::new(query_name, stored_query_rows(config), queries),
             Source::new(key_name, heads.key_width(), keys),
             Source::new(value_name, heads.key_width(), values),
         ],
@@ -33,23 +33,56 @@ pub fn sources(config: &BlockConfig, share: &HeadShare) -> Vec<Source> {
     }
 }
 
+fn stored_query_rows(config: &BlockConfig) -> usize {
+    let blocks_per_head = if config.has_attention_gate { 2 } else { 1 };
+    blocks_per_head * config.heads.query_width()
+}
+
+/// Returns the rows of the gates, which are stored between those of the queries.
+pub fn gate_source(config: &BlockConfig, share: &HeadShare) -> Option<Source> {
+    let (QkvNames::Separate([name, ..]), true) = (config.names.qkv, config.has_attention_gate)
+    else {
+        return None;
+    };
+    let size = config.heads.size;
+    let gate_rows = |head: usize| (2 * head + 1) * size..(2 * head + 2) * size;
+    let rows = share.query.clone().flat_map(gate_rows);
+    Some(Source::new(name, stored_query_rows(config), rows))
+}
+
+/// Returns the order in which the values of a query's or a key's head are loaded.
+///
+/// The kernels rotate value `i` with value `i + size / 2`, so each of a checkpoint's pairs is moved that far apart. Values that
+/// are not rotated fill the rest of both halves. No score changes, since queries and keys are moved alike.
+pub fn rotary_order(config: &BlockConfig) -> Vec<usize> {
+    let size = config.heads.size;
+    let rotated = config.rotary_size.unwrap_or(size);
+    let (mut low, mut high): (Vec<usize>, Vec<usize>) = if config.adjacent_rotary_pairs {
+        (0..rotated).partition(|value| value % 2 == 0)
+    } else {
+        let section = rotated / config.rotary_sections;
+        (0..rotated).partition(|&value| value % section < section / 2)
+    };
+    let middle = rotated.midpoint(size);
+    low.extend(rotated..middle);
+    high.extend(middle..size);
+    [low, high].concat()
+}
+
 fn stored_rows(config: &BlockConfig, share: &HeadShare, role: Role) -> Vec<usize> {
     let size = config.heads.size;
     let heads = match role {
         Role::Query => share.query.clone(),
         Role::Key | Role::Value => share.key_value.clone(),
     };
-    // The kernels rotate value `i` with value `i + size / 2`, so a checkpoint's adjacent pairs are moved apart.
-    let separates_pairs = config.adjacent_rotary_pairs && role != Role::Value;
+    let order = match role {
+        Role::Query | Role::Key => rotary_order(config),
+        Role::Value => (0..size).collect(),
+    };
     let mut rows = Vec::new();
     for head in heads {
         let first = stored_head(config, role, head) * size;
-        if separates_pairs {
-            rows.extend((first..first + size).step_by(2));
-            rows.extend((first + 1..first + size).step_by(2));
-        } else {
-            rows.extend(first..first + size);
-        }
+        rows.extend(order.iter().map(|value| first + value));
     }
     rows
 }
@@ -58,6 +91,7 @@ fn stored_rows(config: &BlockConfig, share: &HeadShare, role: Role) -> Vec<usize
 fn stored_head(config: &BlockConfig, role: Role, head: usize) -> usize {
     let heads = config.heads;
     match config.names.qkv {
+        QkvNames::Separate(_) if role == Role::Query && config.has_attention_gate => 2 * head,
         QkvNames::Separate(_) => head,
         QkvNames::Fused(_) => {
             let first_key = heads.query + config.padding_heads;

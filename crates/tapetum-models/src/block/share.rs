@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use anyhow::{Result, ensure};
 use tapetum_kernels::Heads;
 
 /// MLPs are cut at multiples of this, where they are wide enough, so that no group of quantized weights is split.
@@ -57,14 +58,19 @@ impl Rank {
     }
 
     /// Returns the rank's columns of an MLP's hidden layer.
-    pub fn columns(self, width: usize) -> Range<usize> {
+    pub fn mlp_columns(self, width: usize) -> Result<Range<usize>> {
+        ensure!(
+            width >= self.count,
+            "an MLP of {width} columns cannot be split among {} ranks",
+            self.count
+        );
         let unit = if width >= 4 * COLUMN_UNIT * self.count {
             COLUMN_UNIT
         } else {
             1
         };
         let units = part(width.div_ceil(unit), self.count, self.index);
-        units.start * unit..width.min(units.end * unit)
+        Ok(units.start * unit..width.min(units.end * unit))
     }
 }
 
@@ -108,7 +114,7 @@ mod tests {
             if !share.is_duplicate {
                 counted_heads.extend(share.query);
             }
-            counted_columns.extend(rank.columns(width));
+            counted_columns.extend(rank.mlp_columns(width).unwrap());
         }
         assert!(counted_heads.into_iter().eq(0..heads.query));
         assert!(counted_columns.into_iter().eq(0..width));

@@ -1,86 +1,172 @@
-//! One rank's share of a transformer block: attention and an MLP, each added to the residual stream.
+//! One rank's share of a transformer block: a mixer of tokens and a feed-forward part, each added to the residual stream.
 
-use std::ops::Range;
+use anyhow::Result;
+use tapetum_kernels::{Backend, Columns, Finish, Fused, Heads, Matrix, Norm, Pointwise, States};
 
-use anyhow::{Result, ensure};
-use tapetum_kernels::{Backend, Finish, Fused, Heads, Matrix, Norm};
-
-use super::config::{BlockConfig, HeadNormKind, HeadNorms};
-use super::linear::{Linear, LinearPlan, Source};
+use super::attention::Attention;
+use super::config::{BlockConfig, FeedForwardSpec, LayerSpec, MixerSpec};
+use super::convolution::GatedConvolution;
+use super::delta_net::DeltaNet;
+use super::experts::Experts;
+use super::layer_input::LayerInput;
+use super::linear::Linear;
 use super::mlp::{Mlp, MlpOptions};
-use super::qkv;
-use super::share::{HeadShare, Rank};
+use super::paired_experts::PairedExperts;
+use super::share::Rank;
 use super::workspace::Workspace;
 use crate::checkpoint::Loader;
 
 #[derive(Clone, Copy)]
 pub enum Branch {
-    Attention,
-    Mlp,
+    Mixer,
+    /// The experts of a block that has an MLP too.
+    PairedExperts,
+    FeedForward,
+}
+
+enum Mixer {
+    Attention(Attention),
+    DeltaNet(DeltaNet),
+    Convolution(GatedConvolution),
+}
+
+enum FeedForward {
+    Mlp(Mlp),
+    Experts(Experts),
+    MlpAndExperts(Mlp, Box<PairedExperts>),
 }
 
 /// Each branch is computed, summed over the ranks if there are several, and added to the residual stream.
 pub struct Block {
-    pub heads: Heads,
     /// How a branch's last product ends, if it goes straight to the residual stream. Only the first rank keeps the stream
     /// in its partial sum.
     finish: Finish,
-    attention_norm: Norm,
-    qkv: Linear,
-    /// The norms of the queries and of the keys.
-    head_norms: Option<[Norm; 2]>,
+    mixer_norm: Norm,
+    mixer: Mixer,
+    /// It projects the mixer's heads back to the width of the residual stream.
     out: Linear,
-    mlp_norm: Norm,
-    mlp: Mlp,
-    /// The norms of the attention's output and of the MLP's.
+    feed_forward_norm: Norm,
+    feed_forward: FeedForward,
+    /// The norms of the mixer's output and of the MLP's.
     output_norms: Option<[Norm; 2]>,
+    layer_input: Option<LayerInput>,
+    /// It multiplies the residual stream at the end.
+    scale: Option<f32>,
 }
 
 impl Block {
-    pub fn load(loader: &Loader<'_>, config: &BlockConfig, rank: Rank) -> Result<Self> {
+    pub fn load(
+        loader: &Loader<'_>,
+        stack: &BlockConfig,
+        spec: LayerSpec,
+        rank: Rank,
+    ) -> Result<Self> {
+        let config = &spec.block(stack);
         let BlockConfig { names, width, .. } = *config;
-        let share = rank.heads(config.heads);
-        let heads = share.shape(config.heads);
-        loader.register_attention(heads);
-
         let mut out_scales = None;
         let mut mlp_scales = None;
         if let Some([out_name, mlp_name]) = config.output_scales {
             out_scales = Some(loader.values(out_name, &[width])?);
             mlp_scales = Some(loader.values(mlp_name, &[width])?);
         }
-        let mlp_options = MlpOptions {
+        let norm = |name| config.norm.load(loader, name, width);
+
+        let mixer_norm = norm(names.attention_norm)?;
+        let (mixer, out) = match spec.mixer {
+            MixerSpec::Attention { .. } => {
+                let (attention, out) =
+                    Attention::load(loader, config, spec, rank, out_scales.as_deref())?;
+                (Mixer::Attention(attention), out)
+            }
+            MixerSpec::DeltaNet(delta_net) => {
+                let (delta_net, out) = DeltaNet::load(loader, config, delta_net, rank)?;
+                (Mixer::DeltaNet(delta_net), out)
+            }
+            MixerSpec::Convolution { taps } => {
+                let (convolution, out) = GatedConvolution::load(loader, width, taps, rank)?;
+                (Mixer::Convolution(convolution), out)
+            }
+        };
+        let feed_forward_norm = norm(names.mlp_norm)?;
+        let options = MlpOptions {
             rank,
             scales: mlp_scales.as_deref(),
             lora_rank: config.picture_lora_rank,
+            is_clipped: config.is_clipped,
         };
-        let norm = |name| config.norm.load(loader, name, width);
+        let load_mlp = || Mlp::load_with(loader, config.mlp, width, width, options);
+        let feed_forward = match spec.feed_forward {
+            FeedForwardSpec::Mlp => FeedForward::Mlp(load_mlp()?),
+            FeedForwardSpec::MlpAndExperts(experts) => {
+                assert!(config.output_norms.is_some());
+                let experts = PairedExperts::load(loader, config, experts, rank)?;
+                FeedForward::MlpAndExperts(load_mlp()?, Box::new(experts))
+            }
+            FeedForwardSpec::Experts(experts) => {
+                assert!(config.output_norms.is_none() && config.output_scales.is_none());
+                FeedForward::Experts(Experts::load(loader, config, experts, rank)?)
+            }
+        };
         Ok(Self {
-            heads,
             finish: if rank.is_first() {
                 Finish::Add
             } else {
                 Finish::Store
             },
-            attention_norm: norm(names.attention_norm)?,
-            qkv: load_qkv(loader, config, &share)?,
-            head_norms: load_head_norms(loader, config, &share)?,
-            out: load_out(loader, config, rank, out_scales.as_deref())?,
-            mlp_norm: norm(names.mlp_norm)?,
-            mlp: Mlp::load_with(loader, config.mlp, width, width, mlp_options)?,
+            mixer_norm,
+            mixer,
+            out,
+            feed_forward_norm,
+            feed_forward,
             output_norms: match config.output_norms {
-                Some([attention, mlp]) => Some([norm(attention)?, norm(mlp)?]),
+                Some([mixer, mlp]) => Some([norm(mixer)?, norm(mlp)?]),
+                None => None,
+            },
+            layer_input: match config.layer_input_width {
+                Some(input_width) => Some(LayerInput::load(loader, config, input_width)?),
+                None => None,
+            },
+            scale: match config.layer_scale {
+                Some(name) => Some(loader.values(name, &[1])?[0]),
                 None => None,
             },
         })
     }
 
-    /// Returns the multiply-adds for one row, without those of the attention itself.
-    pub fn cost(&self) -> usize {
-        self.qkv.weights.cost() + self.out.weights.cost() + self.mlp.cost()
+    /// Returns this rank's heads, if the block has attention.
+    pub fn attention_heads(&self) -> Option<Heads> {
+        match &self.mixer {
+            Mixer::Attention(attention) => Some(attention.heads),
+            Mixer::DeltaNet(_) | Mixer::Convolution(_) => None,
+        }
     }
 
-    /// Runs the whole block on `space.hidden`, where there is only one rank.
+    /// Returns the size of its part of a sequence's recurrent state.
+    pub fn state_values(&self) -> usize {
+        match &self.mixer {
+            Mixer::Attention(_) => 0,
+            Mixer::DeltaNet(delta_net) => delta_net.state_values(),
+            Mixer::Convolution(convolution) => convolution.state_values(),
+        }
+    }
+
+    /// Returns the multiply-adds for one row, without those of attending to other tokens.
+    pub fn cost(&self) -> usize {
+        let mixer = match &self.mixer {
+            Mixer::Attention(attention) => attention.cost(),
+            Mixer::DeltaNet(delta_net) => delta_net.cost(),
+            Mixer::Convolution(convolution) => convolution.cost(),
+        };
+        let feed_forward = match &self.feed_forward {
+            FeedForward::Mlp(mlp) => mlp.cost(),
+            FeedForward::Experts(experts) => experts.cost(),
+            FeedForward::MlpAndExperts(mlp, experts) => mlp.cost() + experts.cost(),
+        };
+        let layer_input = self.layer_input.as_ref().map_or(0, LayerInput::cost);
+        mixer + self.out.cost() + feed_forward + layer_input
+    }
+
+    /// Runs the whole of a block that has attention on `space.hidden`, where there is only one rank.
     pub fn apply(
         &self,
         backend: &dyn Backend,
@@ -88,173 +174,124 @@ impl Block {
         angles: Option<&Matrix>,
         attend: impl FnOnce(Fused<'_>, &mut Matrix),
     ) {
-        self.attention(backend, space, angles, attend);
-        self.add_to_residual(backend, Branch::Attention, space);
+        self.attend(backend, space, angles, attend);
+        self.add_to_residual(backend, Branch::Mixer, space);
         self.feed_forward(backend, space);
-        self.add_to_residual(backend, Branch::Mlp, space);
+        self.add_to_residual(backend, Branch::FeedForward, space);
     }
 
-    /// `attend` takes the queries, keys and values, with the angles that are still to be applied, and writes the heads'
-    /// outputs.
-    pub fn attention(
+    /// Runs the mixer of a block that has attention. See [`Attention::apply`].
+    pub fn attend(
         &self,
         backend: &dyn Backend,
         space: &mut Workspace,
         angles: Option<&Matrix>,
         attend: impl FnOnce(Fused<'_>, &mut Matrix),
     ) {
+        let Mixer::Attention(attention) = &self.mixer else {
+            panic!("the block has no attention");
+        };
+        backend.norm(&space.hidden, &self.mixer_norm, &mut space.narrow);
+        attention.apply(backend, space, angles, attend);
+        self.project_heads(backend, space);
+    }
+
+    /// Runs the mixer of a recurrent block.
+    pub fn recur(&self, backend: &dyn Backend, space: &mut Workspace, states: States<'_>) {
+        backend.norm(&space.hidden, &self.mixer_norm, &mut space.narrow);
+        match &self.mixer {
+            Mixer::DeltaNet(delta_net) => delta_net.apply(backend, space, states),
+            Mixer::Convolution(convolution) => convolution.apply(backend, space, states),
+            Mixer::Attention(_) => panic!("the block is not recurrent"),
+        }
+        self.project_heads(backend, space);
+    }
+
+    fn project_heads(&self, backend: &dyn Backend, space: &mut Workspace) {
         let Workspace {
             hidden,
             narrow,
             wide,
-            lora,
+            linear,
+            ..
         } = space;
-        backend.norm(hidden, &self.attention_norm, narrow);
-        self.qkv.apply(backend, narrow, Finish::Store, lora, wide);
-        if let Some([query_norm, key_norm]) = &self.head_norms {
-            let first_key = self.heads.query_width();
-            let first_value = first_key + self.heads.key_width();
-            backend.norm_heads(wide, 0..first_key, query_norm);
-            backend.norm_heads(wide, first_key..first_value, key_norm);
-        }
-        let fused = Fused {
-            matrix: wide,
-            heads: self.heads,
-            angles,
-        };
-        attend(fused, narrow);
         if self.output_norms.is_some() {
-            self.out.apply(backend, narrow, Finish::Store, lora, wide);
+            self.out.apply(backend, narrow, Finish::Store, linear, wide);
         } else {
-            self.out.apply(backend, narrow, self.finish, lora, hidden);
+            self.out.apply(backend, narrow, self.finish, linear, hidden);
         }
     }
 
     pub fn feed_forward(&self, backend: &dyn Backend, space: &mut Workspace) {
+        // They go first, since they overwrite the matrix in which the MLP leaves its result.
+        if let FeedForward::MlpAndExperts(_, experts) = &self.feed_forward {
+            experts.apply(backend, space);
+        }
+        backend.norm(&space.hidden, &self.feed_forward_norm, &mut space.narrow);
+        match &self.feed_forward {
+            FeedForward::Mlp(mlp) | FeedForward::MlpAndExperts(mlp, _) => {
+                self.apply_mlp(backend, mlp, space)
+            }
+            FeedForward::Experts(experts) => experts.apply(backend, space, self.finish),
+        }
+    }
+
+    fn apply_mlp(&self, backend: &dyn Backend, mlp: &Mlp, space: &mut Workspace) {
         let Workspace {
             hidden,
             narrow,
             wide,
-            lora,
+            linear,
+            ..
         } = space;
-        let Mlp {
-            up,
-            down,
-            activation,
-        } = &self.mlp;
-        backend.norm(hidden, &self.mlp_norm, narrow);
-        up.apply(backend, narrow, Finish::Activate(*activation), lora, wide);
+        let activate = Finish::Activate(mlp.activation);
+        mlp.up.apply(backend, narrow, activate, linear, wide);
         if self.output_norms.is_some() {
-            down.apply(backend, wide, Finish::Store, lora, narrow);
+            mlp.down.apply(backend, wide, Finish::Store, linear, narrow);
         } else {
-            down.apply(backend, wide, self.finish, lora, hidden);
+            mlp.down.apply(backend, wide, self.finish, linear, hidden);
         }
     }
 
     /// Returns the matrix in which a branch has left this rank's part of the sum over all ranks.
     pub fn partial_sum<'a>(&self, branch: Branch, space: &'a mut Workspace) -> &'a mut Matrix {
         match (&self.output_norms, branch) {
+            (_, Branch::PairedExperts) => &mut space.experts.result,
             (None, _) => &mut space.hidden,
-            (Some(_), Branch::Attention) => &mut space.wide,
-            (Some(_), Branch::Mlp) => &mut space.narrow,
+            (Some(_), Branch::Mixer) => &mut space.wide,
+            (Some(_), Branch::FeedForward) => &mut space.narrow,
         }
     }
 
     /// Normalises a branch's sum and adds it to the residual stream. Without output norms it is there already.
     pub fn add_to_residual(&self, backend: &dyn Backend, branch: Branch, space: &mut Workspace) {
-        let Some([attention_norm, mlp_norm]) = &self.output_norms else {
+        let Some([mixer_norm, mlp_norm]) = &self.output_norms else {
             return;
         };
-        let Workspace {
-            hidden,
-            narrow,
-            wide,
-            ..
-        } = space;
         match branch {
-            Branch::Attention => {
-                backend.norm(wide, attention_norm, narrow);
-                backend.add(narrow, hidden);
+            Branch::Mixer => {
+                backend.norm(&space.wide, mixer_norm, &mut space.narrow);
+                backend.add(&space.narrow, &mut space.hidden);
             }
-            Branch::Mlp => {
-                backend.norm(narrow, mlp_norm, wide);
-                backend.add(wide, hidden);
+            // They are added together with the MLP's output.
+            Branch::PairedExperts => {}
+            Branch::FeedForward => {
+                if let FeedForward::MlpAndExperts(_, experts) = &self.feed_forward {
+                    experts.join(backend, space);
+                }
+                backend.norm(&space.narrow, mlp_norm, &mut space.wide);
+                backend.add(&space.wide, &mut space.hidden);
             }
         }
     }
-}
 
-fn load_qkv(loader: &Loader<'_>, config: &BlockConfig, share: &HeadShare) -> Result<Linear> {
-    let sources = qkv::sources(config, share);
-    let plan = LinearPlan {
-        lora_rank: config.picture_lora_rank,
-        ..LinearPlan::new(&sources, config.width, config.qkv_bias)
-    };
-    plan.load(loader)
-}
-
-fn load_head_norms(
-    loader: &Loader<'_>,
-    config: &BlockConfig,
-    share: &HeadShare,
-) -> Result<Option<[Norm; 2]>> {
-    let Some(HeadNorms { names, norm, kind }) = config.head_norms else {
-        return Ok(None);
-    };
-    let size = config.heads.size;
-    let load = |name, heads: usize, own_heads: Range<usize>| match kind {
-        HeadNormKind::Head => norm.load(loader, name, size),
-        HeadNormKind::HeadWithOwnWeights => norm.load_rows(loader, name, &[heads, size], own_heads),
-        HeadNormKind::AllHeads => {
-            let width = heads * size;
-            let stored_width = width + config.padding_heads * size;
-            let stored = loader.at(name).values("weight", &[stored_width])?;
-            Ok(Norm {
-                kind: norm.kind,
-                epsilon: norm.epsilon,
-                scale: loader.constant(&stored[..width], width)?,
-                shift: None,
-            })
+    /// Does what follows both branches. `input` is the layer's own, in a model that has such inputs.
+    pub fn end(&self, backend: &dyn Backend, input: Option<Columns<'_>>, space: &mut Workspace) {
+        if let Some((layer_input, input)) = self.layer_input.as_ref().zip(input) {
+            layer_input.apply(backend, input, space);
         }
-    };
-    let query_norm = load(names[0], config.heads.query, share.query.clone())?;
-    let key_norm = load(names[1], config.heads.key_value, share.key_value.clone())?;
-    Ok(Some([query_norm, key_norm]))
-}
-
-/// Loads the columns of the output projection that take this rank's heads.
-fn load_out(
-    loader: &Loader<'_>,
-    config: &BlockConfig,
-    rank: Rank,
-    scales: Option<&[f32]>,
-) -> Result<Linear> {
-    let BlockConfig {
-        names,
-        width,
-        heads,
-        ..
-    } = *config;
-    let stored_columns = heads.query_width() + config.padding_heads * heads.size;
-    if config.padding_heads > 0 {
-        let stored = loader
-            .at(names.out)
-            .tensor("weight", &[width, stored_columns])?;
-        let padding = stored.select(0..width, heads.query_width()..stored_columns);
-        ensure!(
-            padding.to_f32().iter().all(|&weight| weight == 0.0),
-            "the vision tower's padding heads are not empty"
-        );
+        if let Some(scale) = self.scale {
+            backend.map(Pointwise::Scale(scale), &mut space.hidden);
+        }
     }
-    let share = rank.heads(heads);
-    let sources = [Source::whole(names.out, width)];
-    let plan = LinearPlan {
-        columns: share.query.start * heads.size..share.query.end * heads.size,
-        adds_bias: rank.is_first(),
-        scales,
-        is_duplicate: share.is_duplicate,
-        lora_rank: config.picture_lora_rank,
-        ..LinearPlan::new(&sources, stored_columns, config.out_bias)
-    };
-    plan.load(loader)
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tapetum_kernels::Matrix;
 
-use super::config::BlockConfig;
+use super::config::{BlockConfig, FeedForwardSpec, LayerSpec, MixerSpec};
 use crate::checkpoint::Loader;
 
 pub struct Workspace {
@@ -13,11 +13,78 @@ pub struct Workspace {
     pub narrow: Matrix,
     /// Queries, keys and values, or the hidden layer of an MLP.
     pub wide: Matrix,
-    pub lora: LoraSpace,
+    /// What a layer needs beside those two: its attention's gates, a convolution's output, or the rows of one expert.
+    pub(super) side: Matrix,
+    /// A few values a row in f32: the gates of a delta rule, or a router's logits.
+    pub(super) scores: Matrix,
+    pub(super) experts: ExpertSpace,
+    pub linear: LinearSpace,
 }
 
-/// Room for the LoRA of picture rows. Its matrices are empty in a model that has none.
-pub struct LoraSpace {
+/// Its matrices are empty in a model without experts.
+pub struct ExpertSpace {
+    /// The output of one expert, and at last the weighted sum of all.
+    pub result: Matrix,
+    /// It has a row for each expert that each token uses.
+    pub outputs: Matrix,
+}
+
+/// The most values that one row takes in each matrix.
+#[derive(Default)]
+struct Widths {
+    narrow: usize,
+    wide: usize,
+    side: usize,
+    scores: usize,
+    expert_result: usize,
+    expert_outputs: usize,
+}
+
+fn raise(width: &mut usize, needed: usize) {
+    *width = needed.max(*width);
+}
+
+impl Widths {
+    fn fit(&mut self, stack: &BlockConfig, layer: LayerSpec) {
+        let config = layer.block(stack);
+        match layer.mixer {
+            MixerSpec::Attention { .. } => {
+                raise(&mut self.narrow, config.heads.query_width());
+                raise(&mut self.wide, config.heads.fused_width());
+                if config.has_attention_gate {
+                    raise(&mut self.side, config.heads.query_width());
+                }
+            }
+            MixerSpec::DeltaNet(delta_net) => {
+                let heads = delta_net.heads;
+                raise(&mut self.narrow, heads.value_width());
+                raise(&mut self.wide, heads.fused_width() + heads.value_width());
+                raise(&mut self.side, heads.fused_width());
+                raise(&mut self.scores, 2 * heads.value);
+            }
+            MixerSpec::Convolution { .. } => {
+                raise(&mut self.wide, 2 * config.width);
+                raise(&mut self.side, config.width);
+            }
+        }
+        raise(&mut self.wide, config.layer_input_width.unwrap_or(0));
+        if !matches!(layer.feed_forward, FeedForwardSpec::Experts(_)) {
+            raise(&mut self.wide, config.mlp.width);
+        }
+        if let Some(experts) = layer.feed_forward.experts() {
+            raise(&mut self.wide, experts.width);
+            raise(&mut self.wide, experts.shared_width.unwrap_or(0));
+            raise(&mut self.side, config.width);
+            raise(&mut self.scores, experts.router_outputs());
+            raise(&mut self.expert_result, config.width);
+            let outputs = experts.outputs_per_row() * config.width;
+            raise(&mut self.expert_outputs, outputs);
+        }
+    }
+}
+
+/// Room for the linear layers that have a LoRA or bounds. Its matrices are empty in a model that has neither.
+pub struct LinearSpace {
     /// For each row, its own index if it is a picture's and `ZERO_ROW` if not. It is empty if no row is a picture's.
     pub picture_rows: Vec<u32>,
     /// The product with the LoRA's A matrix.
@@ -26,6 +93,8 @@ pub struct LoraSpace {
     pub(super) masked: Matrix,
     /// An MLP's gate and up projections, before the activation.
     pub(super) gate_and_up: Matrix,
+    pub(super) clamped_input: Matrix,
+    pub(super) unclamped_output: Matrix,
 }
 
 impl Workspace {
@@ -33,35 +102,53 @@ impl Workspace {
     pub fn reserve(
         loader: &Loader<'_>,
         config: &BlockConfig,
+        layers: &[LayerSpec],
         rows: usize,
         widest: usize,
     ) -> Result<Self> {
-        let narrow_width = config.width.max(config.heads.query_width());
-        let wide_width = widest
-            .max(config.width)
-            .max(config.mlp.width)
-            .max(config.heads.fused_width());
+        let mut widths = Widths {
+            narrow: config.width,
+            wide: widest.max(config.width),
+            ..Widths::default()
+        };
+        for &layer in layers {
+            widths.fit(config, layer);
+        }
         Ok(Self {
             hidden: loader.matrix(rows * config.width)?,
-            narrow: loader.activations(rows * narrow_width)?,
-            wide: loader.activations(rows * wide_width)?,
-            lora: LoraSpace::reserve(loader, config, rows)?,
+            narrow: loader.activations(rows * widths.narrow)?,
+            wide: loader.activations(rows * widths.wide)?,
+            side: loader.activations(rows * widths.side)?,
+            scores: loader.matrix(rows * widths.scores)?,
+            experts: ExpertSpace {
+                result: loader.matrix(rows * widths.expert_result)?,
+                outputs: loader.matrix(rows * widths.expert_outputs)?,
+            },
+            linear: LinearSpace::reserve(loader, config, rows)?,
         })
     }
 }
 
-impl LoraSpace {
+impl LinearSpace {
     fn reserve(loader: &Loader<'_>, config: &BlockConfig, rows: usize) -> Result<Self> {
         // A gated layer stacks two stored layers.
-        let (reduced_width, gate_and_up_width) = match config.picture_lora_rank {
-            Some(rank) => (2 * rank, 2 * config.mlp.width),
-            None => (0, 0),
-        };
+        let reduced_width = 2 * config.picture_lora_rank.unwrap_or(0);
+        let mut gate_and_up_width = 0;
+        if config.is_clipped || config.picture_lora_rank.is_some() {
+            gate_and_up_width = 2 * config.mlp.width;
+        }
+        let mut clipped_width = 0;
+        if config.is_clipped {
+            clipped_width = config.width.max(config.mlp.width);
+            raise(&mut clipped_width, config.heads.query_width());
+        }
         Ok(Self {
             picture_rows: Vec::new(),
             reduced: loader.matrix(rows * reduced_width)?,
             masked: loader.matrix(rows * reduced_width)?,
             gate_and_up: loader.matrix(rows * gate_and_up_width)?,
+            clamped_input: loader.activations(rows * clipped_width)?,
+            unclamped_output: loader.activations(rows * clipped_width)?,
         })
     }
 }

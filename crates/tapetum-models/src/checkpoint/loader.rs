@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use tapetum_kernels::{Backend, Code, DType, Heads, Matrix, Memory, Precision, Tensor, Weights};
 
 use super::catalog::{TensorCatalog, TensorScope};
-use super::quantized::{self, Quantization, Scheme};
+use super::quantized::{self, Quantization, Scheme, StackEntry};
+use super::stored::Stored;
 use crate::Footprint;
 
 /// One rank's pass over a checkpoint, which is either the real load or a dry run.
@@ -123,6 +124,37 @@ impl Loader<'_> {
             [1, rows, _] | [rows, _, ..] => rows,
         };
         let width = shape.iter().product::<usize>() / rows;
+        self.read_floats(name, shape, rows, width, |stored| {
+            stored.floats(rows, width)
+        })
+    }
+
+    /// Reads one layer of a stack, as `[outputs, inputs]`. The stack may be stored in fp8.
+    pub fn stacked(&self, name: &str, entry: StackEntry) -> Result<Tensor> {
+        if self.has(&quantized::stack_scales(name)) {
+            return quantized::read_stacked_layer(&self.scope, self.pass.scheme, name, entry);
+        }
+        let read = |rows, width| {
+            self.read_floats(name, &[entry.count, rows, width], rows, width, |stored| {
+                stored.entry(entry.index)?.floats(rows, width)
+            })
+        };
+        if entry.is_transposed {
+            Ok(read(entry.inputs, entry.outputs)?.transposed())
+        } else {
+            read(entry.outputs, entry.inputs)
+        }
+    }
+
+    /// Checks a tensor's shape, and has `read` make a matrix of `[rows, width]` from it.
+    fn read_floats(
+        &self,
+        name: &str,
+        shape: &[usize],
+        rows: usize,
+        width: usize,
+        read: impl FnOnce(&Stored) -> Result<Tensor>,
+    ) -> Result<Tensor> {
         let Some(stored) = self.scope.get(name)? else {
             return Ok(Tensor::shape_only(
                 Precision::Float(DType::Bf16),
@@ -136,9 +168,12 @@ impl Loader<'_> {
             "tensor {stored_name} has shape {:?}, but the settings give {shape:?}",
             stored.shape
         );
-        stored
-            .floats(rows, width)
-            .with_context(|| format!("could not read tensor {stored_name}"))
+        read(stored).with_context(|| format!("could not read tensor {stored_name}"))
+    }
+
+    /// Returns `None` if only the tensor's name is known, from an index.
+    pub fn stored_shape(&self, name: &str) -> Result<Option<&[usize]>> {
+        Ok(self.scope.get(name)?.map(|stored| &stored.shape[..]))
     }
 
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
@@ -190,12 +225,7 @@ impl Loader<'_> {
     /// Loads a layer that is stored as one tensor of shape `[inputs, outputs]`.
     pub fn transposed(&self, name: &str, outputs: usize, inputs: usize) -> Result<Weights> {
         let stored = self.tensor(name, &[inputs, outputs])?;
-        let by_input = stored.to_f32();
-        let mut by_output = Vec::with_capacity(by_input.len());
-        for output in 0..outputs {
-            by_output.extend((0..inputs).map(|input| by_input[input * outputs + output]));
-        }
-        self.pack(&Tensor::from_f32(stored.dtype(), &by_output, inputs), None)
+        self.pack(&stored.transposed(), None)
     }
 
     /// Packs a layer of shape `[outputs, inputs]` in the backend's own layout.

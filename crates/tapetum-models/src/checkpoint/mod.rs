@@ -17,7 +17,7 @@ pub use self::hub::HubOptions;
 pub(crate) use self::loader::{LoadPass, Loader};
 pub(crate) use self::names::TensorNames;
 pub use self::quantized::is_quantization;
-pub(crate) use self::quantized::{Quantization, Scheme};
+pub(crate) use self::quantized::{Quantization, Scheme, StackEntry};
 pub use self::settings::Settings;
 pub(crate) use self::tensor_files::TensorFiles;
 pub use self::text_file::read_text;

@@ -76,6 +76,31 @@ impl Stored {
         Ok(())
     }
 
+    /// Returns one entry along the tensor's first axis.
+    pub fn entry(&self, index: usize) -> Result<Self> {
+        let place = match &self.place {
+            Place::Safetensors {
+                file,
+                offset,
+                bytes,
+            } => {
+                let bytes = bytes / self.shape[0];
+                Place::Safetensors {
+                    file: Rc::clone(file),
+                    offset: offset + (index * bytes) as u64,
+                    bytes,
+                }
+            }
+            Place::Torch { .. } => bail!("stacked tensors are read only from safetensors files"),
+            Place::Nowhere => Place::Nowhere,
+        };
+        Ok(Self {
+            place,
+            dtype: self.dtype,
+            shape: self.shape[1..].to_vec(),
+        })
+    }
+
     /// Maps the tensor from its file if it is aligned there, and otherwise reads it.
     pub fn floats(&self, rows: usize, width: usize) -> Result<Tensor> {
         let dtype = self.float_type()?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tapetum_kernels::PagedRun;
+use tapetum_kernels::{Backend, Matrix, PagedRun, StateSegment, Weights};
 
 use crate::Features;
 
@@ -27,7 +27,11 @@ pub struct Batch<'a> {
     /// at the end of the row's picture.
     pub visible: Vec<Range<usize>>,
     pub runs: Vec<PagedRun<'a>>,
+    /// The rows' way through the recurrent states. It is empty for a model that has none.
+    pub states: Vec<StateSegment>,
     pub features: Vec<FeatureRows<'a>>,
+    /// The only rows whose logits may be asked for, in order. A decode step has those of all its rows anyway.
+    pub wanted_rows: Vec<u32>,
 }
 
 impl<'a> Batch<'a> {
@@ -40,8 +44,52 @@ impl<'a> Batch<'a> {
         self.features.is_empty() && self.runs.len() == self.rows()
     }
 
-    /// Adds rows up to `rows`. Each is the first token of a sequence of its own, on a page that no real one has.
-    pub(super) fn pad(&mut self, rows: usize, spare_page: &'a [u32; 1]) {
+    /// Writes each token's row of an embedding table, times `scale`.
+    pub(super) fn look_up(
+        &self,
+        backend: &dyn Backend,
+        table: &Weights,
+        scale: f32,
+        out: &mut Matrix,
+    ) {
+        match backend.accelerator() {
+            Some(accelerator) if self.follows_draws => {
+                accelerator.lookup_drawn(table, &self.tokens, scale, out);
+            }
+            _ => backend.lookup(table, &self.tokens, scale, out),
+        }
+    }
+
+    /// Returns a batch of the wanted rows alone, for layers that neither embed tokens nor keep any state.
+    pub(super) fn of_wanted_rows(&self) -> Self {
+        let mut wanted = Self::default();
+        let mut rows = self.wanted_rows.iter().map(|&row| row as usize).peekable();
+        for run in &self.runs {
+            let first = wanted.rows();
+            while let Some(row) = rows.next_if(|row| run.rows.contains(row)) {
+                wanted.positions.push(self.positions[row]);
+                wanted.frequency_sets.push(self.frequency_sets[row]);
+                wanted.visible.push(self.visible[row].clone());
+            }
+            if wanted.rows() > first {
+                wanted.runs.push(PagedRun {
+                    rows: first..wanted.rows(),
+                    start: wanted.visible[first].start,
+                    pages: run.pages,
+                });
+            }
+        }
+        wanted
+    }
+
+    /// Adds rows up to `rows`. Each is the first token of a sequence of its own, on a page and in a slot that no real one has.
+    pub(super) fn pad(&mut self, rows: usize, spare_page: &'a [u32; 1], spare_slot: u32) {
+        self.states
+            .extend((self.rows()..rows).map(|row| StateSegment {
+                rows: row..row + 1,
+                from: None,
+                to: spare_slot,
+            }));
         self.runs.extend((self.rows()..rows).map(|row| PagedRun {
             rows: row..row + 1,
             start: 0,

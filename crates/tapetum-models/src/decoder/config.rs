@@ -1,6 +1,6 @@
 //! The decoder's settings.
 
-use crate::block::BlockConfig;
+use crate::block::{BlockConfig, LayerSpec};
 use crate::checkpoint::Loader;
 use crate::rope::Rope;
 
@@ -10,6 +10,37 @@ pub struct AttentionKind {
     pub rope: Rope,
     /// With a sliding window, a token sees this many tokens back, itself included.
     pub window: Option<usize>,
+}
+
+/// How queries are lengthened at positions past the length that a model was trained on.
+#[derive(Clone, Copy, Debug)]
+pub enum QueryScaling {
+    /// The factor is the logarithm of the position, to the base of that length.
+    LogN { trained_length: usize },
+    /// The factor grows by `beta` times the logarithm of how many such lengths have begun.
+    Stepped { trained_length: usize, beta: f64 },
+}
+
+impl QueryScaling {
+    pub fn factor(self, position: u32) -> f32 {
+        let factor = match self {
+            Self::LogN { trained_length } => {
+                f64::from(position + 1).log(trained_length as f64).max(1.0)
+            }
+            Self::Stepped {
+                trained_length,
+                beta,
+            } => 1.0 + beta * ((position as usize / trained_length) as f64).ln_1p(),
+        };
+        factor as f32
+    }
+}
+
+/// Tokens that are embedded as another token is.
+#[derive(Clone, Debug)]
+pub struct TokenAliases {
+    pub tokens: Vec<u32>,
+    pub embedded_as: u32,
 }
 
 /// The settings of gated cross-attention layers.
@@ -28,11 +59,14 @@ pub struct CrossConfig {
 pub struct DecoderConfig {
     pub(crate) block: BlockConfig,
     pub(crate) attention_kinds: Vec<AttentionKind>,
-    /// For each layer, an index into `attention_kinds`.
-    pub(crate) layers: Vec<usize>,
+    pub(crate) layers: Vec<LayerSpec>,
     pub(crate) embedding_scale: f32,
-    /// Past this length, a query is multiplied by the logarithm of its position to this base.
-    pub(crate) log_scaled_after: Option<usize>,
+    pub(crate) aliases: Option<TokenAliases>,
+    pub(crate) query_scaling: Option<QueryScaling>,
+    /// Whether the layers without a sliding window are causal even among a picture's tokens.
+    pub(crate) global_layers_are_causal: bool,
+    /// With this cap, a logit `x` becomes `cap * tanh(x / cap)`.
+    pub(crate) logit_cap: Option<f32>,
     /// Whether the output head is the embedding table.
     pub(crate) tied: bool,
     pub(crate) cross: Option<CrossConfig>,
@@ -59,6 +93,18 @@ impl DecoderConfig {
             .iter()
             .take_while(|set| length > set.longer_than)
             .count()
+    }
+
+    pub(crate) fn has_experts(&self) -> bool {
+        let has_experts = |layer: &LayerSpec| layer.feed_forward.experts().is_some();
+        self.layers.iter().any(has_experts)
+    }
+
+    /// Returns how many layers, from the first on, keep something for later tokens. The rest only give logits.
+    pub(super) fn stateful_layers(&self) -> usize {
+        let from_the_end = self.layers.iter().rev();
+        let stateless = from_the_end.take_while(|layer| layer.reads_cached_keys());
+        self.layers.len() - stateless.count()
     }
 
     /// Where a tied checkpoint ships a head all the same, `transformers` uses it.

@@ -148,9 +148,12 @@ impl CrossLayers {
             return Ok(Vec::new());
         };
         let block = &config.block;
-        let layers = load_layers(loaders, LAYERS, layer_count(config, cross), |scope, _| {
-            Layer::load(scope, block, cross)
-        })?;
+        let layers = load_layers(
+            loaders,
+            LAYERS,
+            layer_count(config, cross),
+            |scope, _, _| Layer::load(scope, block, cross),
+        )?;
         let capacity = PICTURES_AT_ONCE * cross.keys * 2 * block.heads.key_width();
         let mut ranks = Vec::new();
         for (loader, layers) in loaders.iter().zip(layers) {

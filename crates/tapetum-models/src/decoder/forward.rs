@@ -7,10 +7,10 @@ use anyhow::Result;
 use tapetum_kernels::{Accelerator, Backend, Draw, DrawResult, Pending};
 
 use super::batch::Batch;
-use super::config::DecoderConfig;
+use super::config::{AttentionKind, DecoderConfig};
 use super::head::Head;
 use super::shard::Shard;
-use crate::block::{Block, Branch};
+use crate::block::{Block, Branch, FeedForwardSpec, MixerSpec};
 use crate::checkpoint::Loader;
 use crate::{Capacity, FeatureStore};
 
@@ -29,8 +29,12 @@ pub struct Decoder {
     graph_rows: &'static [usize],
     /// The page after the scheduler's last, for the rows that pad a step.
     spare_page: u32,
+    /// The slot for their recurrent states.
+    spare_slot: u32,
     /// Whether the last step has computed the logits of all its rows.
     has_all_logits: bool,
+    /// The rows of the last step that have final states, if the others were dropped on the way.
+    kept_rows: Option<Vec<u32>>,
 }
 
 impl Decoder {
@@ -40,7 +44,7 @@ impl Decoder {
         config: &DecoderConfig,
         capacity: Capacity,
     ) -> Result<Self> {
-        let graph_rows = needed_graph_rows(&*loaders[0].backend(), capacity);
+        let graph_rows = needed_graph_rows(&*loaders[0].backend(), config, capacity);
         let logit_rows = LOGIT_ROWS.max(graph_rows.last().copied().unwrap_or(0));
         Ok(Self {
             shards: Shard::load(loaders, config, capacity.step_tokens.max(logit_rows))?,
@@ -48,30 +52,36 @@ impl Decoder {
             logit_rows,
             graph_rows,
             spare_page: 0,
+            spare_slot: 0,
             has_all_logits: false,
+            kept_rows: None,
             config: config.clone(),
         })
     }
 
-    /// Returns the size of a KV page on each rank.
-    pub(crate) fn page_bytes(&self) -> impl Iterator<Item = usize> {
-        self.shards
-            .iter()
-            .map(|shard| shard.backend.kv_page_bytes(shard.kv_shape()))
+    pub(crate) fn page_bytes(&self, rank: usize) -> usize {
+        let shard = &self.shards[rank];
+        shard.caches.page_bytes(&*shard.backend)
     }
 
-    /// Returns how many pages the cache has beyond the scheduler's.
-    pub(crate) fn spare_pages(&self) -> usize {
+    /// Returns the size of one sequence's recurrent state on a rank.
+    pub(crate) fn slot_bytes(&self, rank: usize) -> usize {
+        size_of::<f32>() * self.shards[rank].state_values()
+    }
+
+    /// Returns how many pages, and how many slots, there are beyond the scheduler's.
+    pub(crate) fn spares(&self) -> usize {
         usize::from(!self.graph_rows.is_empty())
     }
 
-    /// Reserves the KV cache, then captures the graphs, which hold its address.
-    pub fn reserve_cache(&mut self, pages: usize) -> Result<()> {
-        let with_spare = pages + self.spare_pages();
+    /// Reserves the KV cache and the recurrent states, then captures the graphs, which hold their addresses.
+    pub fn reserve_cache(&mut self, pages: usize, slots: usize) -> Result<()> {
+        let spares = self.spares();
         for shard in &mut self.shards {
-            shard.cache = Some(shard.backend.kv_cache(shard.kv_shape(), with_spare)?);
+            shard.reserve_cache(pages + spares, slots + spares)?;
         }
         self.spare_page = pages as u32;
+        self.spare_slot = slots as u32;
         for &rows in self.graph_rows {
             self.record(Batch::default(), rows, |accelerator| accelerator.capture());
         }
@@ -96,9 +106,7 @@ impl Decoder {
 
     pub fn copy_page(&mut self, from: u32, to: u32) {
         for shard in &mut self.shards {
-            if let Some(cache) = &mut shard.cache {
-                shard.backend.copy_page(cache, from, to);
-            }
+            shard.caches.copy_page(&*shard.backend, from, to);
         }
     }
 
@@ -106,13 +114,18 @@ impl Decoder {
     pub fn token_cost(&self) -> (usize, usize) {
         let blocks = self.shards.iter().flat_map(|shard| &shard.blocks);
         let fixed = blocks.map(Block::cost).sum();
-        let per_context_token =
-            2 * self.config.layers.len() * self.config.block.heads.query_width();
+        let mut per_context_token = 0;
+        for layer in &self.config.layers {
+            if let MixerSpec::Attention { .. } = layer.mixer {
+                per_context_token += 2 * layer.block(&self.config.block).heads.query_width();
+            }
+        }
         (fixed, per_context_token)
     }
 
     /// Fills the cache for the batch's tokens, and keeps what [`Decoder::logits`] needs.
-    pub fn forward(&mut self, batch: Batch<'_>) {
+    pub fn forward(&mut self, mut batch: Batch<'_>) {
+        self.replace_aliases(&mut batch);
         match self.graph_rows.iter().find(|&&rows| rows >= batch.rows()) {
             Some(&rows) if batch.is_decode() => {
                 self.record(batch, rows, |accelerator| accelerator.replay())
@@ -121,6 +134,21 @@ impl Decoder {
                 self.embed(&batch);
                 self.run_layers(&batch);
                 self.has_all_logits = false;
+            }
+        }
+    }
+
+    fn replace_aliases(&self, batch: &mut Batch<'_>) {
+        let Some(aliases) = &self.config.aliases else {
+            return;
+        };
+        // These tokens are not on the host. They were generated, and no trained model generates an alias.
+        if batch.follows_draws {
+            return;
+        }
+        for token in &mut batch.tokens {
+            if aliases.tokens.contains(token) {
+                *token = aliases.embedded_as;
             }
         }
     }
@@ -135,7 +163,7 @@ impl Decoder {
     fn record(&mut self, batch: Batch<'_>, rows: usize, end: fn(&dyn Accelerator)) {
         let spare_page = [self.spare_page];
         let mut batch = batch;
-        batch.pad(rows, &spare_page);
+        batch.pad(rows, &spare_page, self.spare_slot);
         // The tokens come from the host or from the latest draws, so this is no part of the graph.
         self.embed(&batch);
         let backend = Arc::clone(&self.shards[0].backend);
@@ -150,26 +178,60 @@ impl Decoder {
     }
 
     fn run_layers(&mut self, batch: &Batch<'_>) {
-        let kinds = &self.config.attention_kinds;
-        let visible: Vec<_> = kinds
-            .iter()
-            .map(|kind| visible_tokens(batch, kind.window))
-            .collect();
         for shard in &mut self.shards {
             shard.place_features(batch, 0);
-            shard.prepare_rows(&self.config, batch);
+            shard.project_layer_inputs();
         }
-        for layer in 0..self.config.layers.len() {
-            let kind = self.config.layers[layer];
+        self.kept_rows = None;
+        let layers = self.config.layers.len();
+        let stateful = self.config.stateful_layers();
+        if stateful == layers || batch.is_decode() {
+            return self.run_range(0..layers, batch);
+        }
+
+        // The last layers keep nothing for later tokens, so they skip every row whose logits nobody wants.
+        self.run_range(0..stateful, batch);
+        if batch.wanted_rows.is_empty() {
+            return;
+        }
+        for shard in &mut self.shards {
+            shard.keep_rows(&batch.wanted_rows);
+        }
+        self.kept_rows = Some(batch.wanted_rows.clone());
+        self.run_range(stateful..layers, &batch.of_wanted_rows());
+    }
+
+    fn run_range(&mut self, layers: Range<usize>, batch: &Batch<'_>) {
+        let config = &self.config;
+        let kinds = config.attention_kinds.iter();
+        let visible: Vec<_> = kinds
+            .map(|kind| visible_tokens(config, kind, batch))
+            .collect();
+        for shard in &mut self.shards {
+            shard.prepare_rows(config, batch);
+        }
+        for layer in layers {
+            let spec = self.config.layers[layer];
             for shard in &mut self.shards {
-                shard.attention(layer, kind, batch, &visible[kind]);
+                match spec.mixer {
+                    MixerSpec::Attention { kind } => {
+                        shard.attend(layer, spec, kind, batch, &visible[kind]);
+                    }
+                    MixerSpec::DeltaNet(_) | MixerSpec::Convolution { .. } => {
+                        shard.recur(layer, batch);
+                    }
+                }
             }
-            self.reduce(layer, Branch::Attention);
+            self.reduce(layer, Branch::Mixer);
             for shard in &mut self.shards {
                 shard.feed_forward(layer);
             }
-            self.reduce(layer, Branch::Mlp);
+            if let FeedForwardSpec::MlpAndExperts(_) = spec.feed_forward {
+                self.reduce(layer, Branch::PairedExperts);
+            }
+            self.reduce(layer, Branch::FeedForward);
             for shard in &mut self.shards {
+                shard.end_layer(layer);
                 shard.place_features(batch, layer + 1);
             }
         }
@@ -201,7 +263,12 @@ impl Decoder {
         if self.has_all_logits {
             return rows.to_vec();
         }
-        self.head.project(&mut self.shards[0], Some(rows));
+        let place = |row: &u32| match &self.kept_rows {
+            Some(kept) => kept.binary_search(row).expect("the row was wanted") as u32,
+            None => *row,
+        };
+        let places: Vec<u32> = rows.iter().map(place).collect();
+        self.head.project(&mut self.shards[0], Some(&places));
         (0..rows.len() as u32).collect()
     }
 
@@ -230,8 +297,13 @@ impl Decoder {
 }
 
 /// Returns the sizes in [`GRAPH_ROWS`] up to the first that holds the largest decode step.
-fn needed_graph_rows(backend: &dyn Backend, capacity: Capacity) -> &'static [usize] {
-    if !backend.accelerator().is_some_and(Accelerator::has_graphs) {
+fn needed_graph_rows(
+    backend: &dyn Backend,
+    config: &DecoderConfig,
+    capacity: Capacity,
+) -> &'static [usize] {
+    // Which experts run is known only in the middle of a step.
+    if config.has_experts() || !backend.accelerator().is_some_and(Accelerator::has_graphs) {
         return &[];
     }
     let largest_step = capacity.sequences.min(capacity.step_tokens);
@@ -242,14 +314,15 @@ fn needed_graph_rows(backend: &dyn Backend, capacity: Capacity) -> &'static [usi
 }
 
 /// Returns the indices in its sequence that each row attends to.
-fn visible_tokens(batch: &Batch<'_>, window: Option<usize>) -> Vec<Range<usize>> {
-    let earliest = |index: usize| match window {
-        Some(window) => (index + 1).saturating_sub(window),
-        None => 0,
+fn visible_tokens(
+    config: &DecoderConfig,
+    kind: &AttentionKind,
+    batch: &Batch<'_>,
+) -> Vec<Range<usize>> {
+    let visible = |row: &Range<usize>| match kind.window {
+        Some(window) => (row.start + 1).saturating_sub(window)..row.end,
+        None if config.global_layers_are_causal => 0..row.start + 1,
+        None => 0..row.end,
     };
-    batch
-        .visible
-        .iter()
-        .map(|row| earliest(row.start)..row.end)
-        .collect()
+    batch.visible.iter().map(visible).collect()
 }

@@ -1,7 +1,7 @@
 //! Computes logits from the final states, on the first rank.
 
 use anyhow::Result;
-use tapetum_kernels::{Finish, Matrix, Norm, Weights};
+use tapetum_kernels::{Finish, Matrix, Norm, Pointwise, Weights};
 
 use super::config::DecoderConfig;
 use super::loading::load_table;
@@ -13,6 +13,7 @@ pub struct Head {
     norm: Norm,
     /// It is `None` if the head is the embedding table.
     weights: Option<Weights>,
+    cap: Option<f32>,
     /// The rows of the final states whose logits are wanted.
     chosen: Matrix,
     pub logits: Matrix,
@@ -34,6 +35,7 @@ impl Head {
         Ok(Self {
             norm,
             weights,
+            cap: config.logit_cap,
             chosen: loader.matrix(rows * width)?,
             logits: loader.matrix(rows * config.vocabulary)?,
             outgoing: loader.matrix(config.vocabulary)?,
@@ -52,5 +54,8 @@ impl Head {
         backend.norm(states, &self.norm, narrow);
         let weights = self.weights.as_ref().unwrap_or(&shard.embedding);
         backend.linear(narrow, weights, Finish::Store, &mut self.logits);
+        if let Some(cap) = self.cap {
+            backend.map(Pointwise::SoftCap(cap), &mut self.logits);
+        }
     }
 }

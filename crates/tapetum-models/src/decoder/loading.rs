@@ -42,11 +42,13 @@ pub fn load_table(
 }
 
 /// Returns each rank's layers. All ranks read a layer before the next, so that the page cache still has it for the others.
+///
+/// `load` takes a layer's tensors, its index and the rank.
 pub fn load_layers<T>(
     loaders: &[Loader<'_>],
     name: &str,
     count: usize,
-    load: impl Fn(&Loader<'_>, Rank) -> Result<T>,
+    load: impl Fn(&Loader<'_>, usize, Rank) -> Result<T>,
 ) -> Result<Vec<Vec<T>>> {
     let mut ranks: Vec<Vec<T>> = loaders.iter().map(|_| Vec::new()).collect();
     for layer in 0..count {
@@ -57,7 +59,7 @@ pub fn load_layers<T>(
                 index,
                 count: loaders.len(),
             };
-            ranks[index].push(load(&scope, rank)?);
+            ranks[index].push(load(&scope, layer, rank)?);
         }
     }
     Ok(ranks)

@@ -3,15 +3,20 @@
 //! Its tensors are `embed_tokens`, `layers`, `norm` and `lm_head`. A family maps its checkpoints' prefixes to those.
 
 mod batch;
+mod caches;
 mod config;
 mod cross;
 mod forward;
+mod gemma4;
 mod head;
+mod layer_inputs;
+mod lfm2;
 mod loading;
+mod qwen_models;
 mod shard;
 mod text_models;
 
 pub use self::batch::{Batch, FeatureRows};
-pub use self::config::{AttentionKind, CrossConfig, DecoderConfig};
+pub use self::config::{AttentionKind, CrossConfig, DecoderConfig, QueryScaling, TokenAliases};
 pub use self::cross::CrossKeys;
 pub use self::forward::Decoder;

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tapetum_kernels::{
-    Backend, Fused, KvCache, KvShape, Matrix, PagedBatch, Placement, Position, Rotary, Weights,
-    ZERO_ROW,
+    Backend, Fused, Matrix, PagedBatch, Placement, Position, Rotary, States, Weights, ZERO_ROW,
 };
 
 use super::batch::Batch;
-use super::config::DecoderConfig;
+use super::caches::Caches;
+use super::config::{DecoderConfig, QueryScaling};
 use super::cross::CrossLayers;
+use super::layer_inputs::LayerInputs;
 use super::loading::{load_layers, load_table};
-use crate::block::{Block, Rank, Workspace};
+use crate::block::{Block, LayerSpec, Rank, Workspace};
 use crate::checkpoint::Loader;
 use crate::features::FeatureScatter;
 
@@ -32,9 +33,14 @@ pub struct Shard {
     pub space: Workspace,
     /// There is one for each of the configuration's `attention_kinds`.
     rotations: Vec<Rotation>,
-    /// LogN scaling, as a rotation by no angle that only lengthens the queries.
+    /// The [`QueryScaling`], as a rotation by no angle that only lengthens the queries.
     query_scales: Option<Matrix>,
-    pub cache: Option<KvCache>,
+    layer_inputs: Option<LayerInputs>,
+    /// It is as wide as the layers' inputs or the residual stream, in a model that needs it.
+    spare: Matrix,
+    pub caches: Caches,
+    /// It has a row for each slot, with the states of all the recurrent layers in order.
+    states: Option<Matrix>,
 }
 
 impl Shard {
@@ -44,58 +50,66 @@ impl Shard {
         for loader in loaders {
             embeddings.push(load_embedding(loader, config)?);
         }
-        let load_block = |scope: &Loader<'_>, rank: Rank| Block::load(scope, &config.block, rank);
+        let load_block = |scope: &Loader<'_>, layer: usize, rank: Rank| {
+            Block::load(scope, &config.block, config.layers[layer], rank)
+        };
         let blocks = load_layers(loaders, "layers", config.layers.len(), load_block)?;
         let mut cross_layers = CrossLayers::load(loaders, config)?.into_iter();
 
-        let angle_values = rows * config.block.heads.size;
+        let spare_width = spare_width(config);
         let mut shards = Vec::new();
         for ((loader, embedding), blocks) in loaders.iter().zip(embeddings).zip(blocks) {
-            let space = Workspace::reserve(loader, &config.block, rows, 0)?;
+            let space = Workspace::reserve(loader, &config.block, &config.layers, rows, 0)?;
             let mut rotations = Vec::new();
             for kind in &config.attention_kinds {
                 rotations.push(Rotation {
                     rotary: kind.rope.rotary(),
-                    angles: loader.matrix(angle_values)?,
+                    angles: loader.matrix(rows * kind.rope.head_size())?,
                 });
             }
-            let query_scales = match config.log_scaled_after {
-                Some(_) => Some(loader.matrix(angle_values)?),
+            let query_scales = match config.query_scaling {
+                Some(_) => Some(loader.matrix(rows * config.block.heads.size)?),
                 None => None,
             };
             shards.push(Self {
                 backend: loader.backend(),
                 embedding,
+                caches: Caches::plan(&config.layers, &blocks),
                 blocks,
                 cross: cross_layers.next(),
                 space,
                 rotations,
                 query_scales,
-                cache: None,
+                layer_inputs: LayerInputs::load(loader, config, rows)?,
+                spare: loader.matrix(rows * spare_width)?,
+                states: None,
             });
         }
         Ok(shards)
     }
 
-    pub fn kv_shape(&self) -> KvShape {
-        let heads = self.blocks[0].heads;
-        KvShape {
-            layers: self.blocks.len(),
-            heads: heads.key_value,
-            head_size: heads.size,
+    /// Returns the size of one sequence's recurrent state.
+    pub fn state_values(&self) -> usize {
+        self.blocks.iter().map(Block::state_values).sum()
+    }
+
+    pub fn reserve_cache(&mut self, pages: usize, slots: usize) -> Result<()> {
+        self.caches.reserve(&*self.backend, pages)?;
+        let width = self.state_values();
+        if width > 0 {
+            let mut states = self.backend.matrix(slots * width)?;
+            states.reshape(slots, width);
+            self.states = Some(states);
         }
+        Ok(())
     }
 
     /// Puts the embeddings of the batch's tokens into the residual stream.
     pub fn embed(&mut self, batch: &Batch<'_>, scale: f32) {
-        let hidden = &mut self.space.hidden;
-        match self.backend.accelerator() {
-            Some(accelerator) if batch.follows_draws => {
-                accelerator.lookup_drawn(&self.embedding, &batch.tokens, scale, hidden);
-            }
-            _ => self
-                .backend
-                .lookup(&self.embedding, &batch.tokens, scale, hidden),
+        let backend = &*self.backend;
+        batch.look_up(backend, &self.embedding, scale, &mut self.space.hidden);
+        if let Some(inputs) = &mut self.layer_inputs {
+            inputs.look_up(backend, batch);
         }
     }
 
@@ -111,22 +125,22 @@ impl Shard {
         for Rotation { rotary, angles } in &mut self.rotations {
             self.backend.angles(rotary, &positions, angles);
         }
-        if let Some(trained_length) = config.log_scaled_after {
-            self.upload_query_scales(batch, trained_length, config.block.heads.size);
+        if let Some(scaling) = config.query_scaling {
+            self.upload_query_scales(batch, scaling, config.block.heads.size);
         }
         if config.block.picture_lora_rank.is_some() {
             self.mark_picture_rows(batch);
         }
     }
 
-    fn upload_query_scales(&mut self, batch: &Batch<'_>, trained_length: usize, head_size: usize) {
+    fn upload_query_scales(&mut self, batch: &Batch<'_>, scaling: QueryScaling, head_size: usize) {
         let Some(query_scales) = &mut self.query_scales else {
             return;
         };
         // A row of angles has the cosines of all pairs, then their sines.
         let mut values = Vec::with_capacity(batch.rows() * head_size);
         for &[time, _, _] in &batch.positions {
-            let scale = f64::from(time + 1).log(trained_length as f64).max(1.0) as f32;
+            let scale = scaling.factor(time);
             values.extend(std::iter::repeat_n(scale, head_size / 2));
             values.extend(std::iter::repeat_n(0.0, head_size / 2));
         }
@@ -134,7 +148,7 @@ impl Shard {
     }
 
     fn mark_picture_rows(&mut self, batch: &Batch<'_>) {
-        let picture_rows = &mut self.space.lora.picture_rows;
+        let picture_rows = &mut self.space.linear.picture_rows;
         picture_rows.clear();
         if batch.features.is_empty() {
             return;
@@ -146,9 +160,10 @@ impl Shard {
     }
 
     /// `kind` is the layer's index into `attention_kinds`, and `visible` has the tokens that each row may see.
-    pub fn attention(
+    pub fn attend(
         &mut self,
         layer: usize,
+        spec: LayerSpec,
         kind: usize,
         batch: &Batch<'_>,
         visible: &[Range<usize>],
@@ -157,26 +172,70 @@ impl Shard {
         if let Some(cross) = &mut self.cross {
             cross.apply(backend, layer, &batch.features, &mut self.space);
         }
-        let cache = self
-            .cache
-            .as_mut()
-            .expect("the cache is reserved before the first step");
+        let (cache, cache_layer) = self.caches.of_layer(layer);
+        let paged = PagedBatch {
+            runs: &batch.runs,
+            visible,
+        };
         let attend = |mut fused: Fused<'_>, out: &mut Matrix| {
+            if spec.reads_cached_keys() {
+                let Fused {
+                    matrix,
+                    heads,
+                    angles,
+                } = fused;
+                if let Some(angles) = angles {
+                    backend.rotate(matrix, heads.query, angles);
+                }
+                return backend.attend_cached(matrix, heads, paged, cache, cache_layer, out);
+            }
             if let Some(scales) = &self.query_scales {
                 scale_queries(backend, &mut fused, scales);
             }
-            let paged = PagedBatch {
-                runs: &batch.runs,
-                visible,
-            };
-            backend.attend_paged(fused, paged, cache, layer, out);
+            backend.attend_paged(fused, paged, cache, cache_layer, out);
         };
         let angles = &self.rotations[kind].angles;
-        self.blocks[layer].attention(backend, &mut self.space, Some(angles), attend);
+        self.blocks[layer].attend(backend, &mut self.space, Some(angles), attend);
+    }
+
+    pub fn recur(&mut self, layer: usize, batch: &Batch<'_>) {
+        let slots = self.states.as_mut();
+        let states = States {
+            slots: slots.expect("the states are reserved before the first step"),
+            first: self.blocks[..layer].iter().map(Block::state_values).sum(),
+            segments: &batch.states,
+        };
+        self.blocks[layer].recur(&*self.backend, &mut self.space, states);
     }
 
     pub fn feed_forward(&mut self, layer: usize) {
         self.blocks[layer].feed_forward(&*self.backend, &mut self.space);
+    }
+
+    pub fn end_layer(&mut self, layer: usize) {
+        let input = self
+            .layer_inputs
+            .as_ref()
+            .map(|inputs| inputs.of_layer(layer));
+        self.blocks[layer].end(&*self.backend, input, &mut self.space);
+    }
+
+    /// Completes the layers' own inputs, once the features are in the residual stream.
+    pub fn project_layer_inputs(&mut self) {
+        if let Some(inputs) = &mut self.layer_inputs {
+            inputs.add_projection(&*self.backend, &self.space.hidden, &mut self.spare);
+        }
+    }
+
+    /// Drops all but these rows of the step.
+    pub fn keep_rows(&mut self, rows: &[u32]) {
+        let all: Vec<u32> = (0..rows.len() as u32).collect();
+        let mut matrices = vec![&mut self.space.hidden];
+        matrices.extend(self.layer_inputs.as_mut().map(|inputs| &mut inputs.values));
+        for matrix in matrices {
+            self.backend.gather_rows(matrix, rows, &mut self.spare);
+            self.backend.gather_rows(&self.spare, &all, matrix);
+        }
     }
 
     /// Features of depth 0 replace their rows' embeddings, and deeper ones are added.
@@ -197,6 +256,16 @@ impl Shard {
             Placement::Add
         };
         scatter.write(&*self.backend, placement, narrow, hidden);
+    }
+}
+
+fn spare_width(config: &DecoderConfig) -> usize {
+    let layers = config.layers.len();
+    let inputs_width = layers * config.block.layer_input_width.unwrap_or(0);
+    if config.stateful_layers() < layers {
+        inputs_width.max(config.block.width)
+    } else {
+        inputs_width
     }
 }
 

@@ -4,9 +4,10 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tapetum_kernels::Heads;
 
-use super::config::{AttentionKind, DecoderConfig};
+use super::config::{AttentionKind, DecoderConfig, QueryScaling};
 use crate::block::{
-    BlockConfig, BlockNames, HeadNormKind, HeadNorms, MlpConfig, MlpNames, NormConfig, QkvNames,
+    BlockConfig, BlockNames, HeadNormKind, HeadNorms, LayerSpec, MixerSpec, MlpConfig, MlpNames,
+    NormConfig, QkvNames,
 };
 use crate::checkpoint::Settings;
 use crate::rope::Rope;
@@ -28,8 +29,16 @@ impl DecoderConfig {
         match text.or("model_type", fallback.to_owned())?.as_str() {
             "llama" => Self::llama(text, json!({})),
             "mistral" => Self::mistral(text),
+            "ministral3" => Self::ministral3(text),
             "qwen2" => Self::qwen2(text, qwen_defaults),
             "qwen3" => Self::qwen3(text, qwen_defaults),
+            "qwen3_moe" => {
+                let defaults = json!({
+                    "intermediate_size": 6144, "num_key_value_heads": 4, "max_position_embeddings": 32768,
+                    "moe_intermediate_size": 768, "num_experts_per_tok": 8, "num_experts": 128,
+                });
+                Self::qwen3_moe(text, defaults, text.or("norm_topk_prob", false)?)
+            }
             _ => Err(text.unsupported("model_type")),
         }
     }
@@ -41,6 +50,26 @@ impl DecoderConfig {
         }));
         let mut config = Self::llama(&text, json!({}))?;
         config.attention_kinds[0].window = text.optional("sliding_window")?;
+        Ok(config)
+    }
+
+    fn ministral3(text: &Settings) -> Result<Self> {
+        let mut text = text.clone().with_defaults(json!({
+            "vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128, "max_position_embeddings": 262144,
+            "rms_norm_eps": 1e-5, "sliding_window": null,
+        }));
+        if !text.has("rope_parameters") {
+            text = text.without("rope_parameters").with_defaults(json!({"rope_parameters": {
+                "rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384,
+                "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1,
+            }}));
+        }
+        let mut config = Self::mistral(&text)?;
+        let parameters = Rope::parameters(&text);
+        config.query_scaling = Some(QueryScaling::Stepped {
+            trained_length: parameters.count("original_max_position_embeddings")?,
+            beta: parameters.get("llama_4_scaling_beta")?,
+        });
         Ok(config)
     }
 
@@ -70,9 +99,12 @@ impl DecoderConfig {
         Ok(Self {
             block: block.with_attention_bias(text.or("attention_bias", false)?),
             attention_kinds: vec![AttentionKind { rope, window: None }],
-            layers: vec![0; text.count("num_hidden_layers")?],
+            layers: vec![LayerSpec::ATTENTION_AND_MLP; text.count("num_hidden_layers")?],
             embedding_scale: 1.0,
-            log_scaled_after: None,
+            aliases: None,
+            query_scaling: None,
+            global_layers_are_causal: false,
+            logit_cap: None,
             cross: None,
             suppressed: Vec::new(),
             added_vocabulary: 0,
@@ -165,6 +197,25 @@ impl DecoderConfig {
         });
     }
 
+    /// Returns for each layer whether `layer_types` has `wanted` for it. Each of the rest must have `other`.
+    pub(super) fn layers_of_type(
+        text: &Settings,
+        count: usize,
+        wanted: &str,
+        other: &str,
+    ) -> Result<Vec<bool>> {
+        let types: Vec<String> = text.get("layer_types")?;
+        ensure!(
+            types.len() == count,
+            "{} does not have one entry for each layer",
+            text.name("layer_types")
+        );
+        if types.iter().any(|name| name != wanted && name != other) {
+            return Err(text.unsupported("layer_types"));
+        }
+        Ok(types.iter().map(|name| name == wanted).collect())
+    }
+
     /// Gives `kind` to the layers that `layer_types` calls sliding or, without that list, to those that `rule` picks.
     pub(crate) fn add_sliding_layers(
         &mut self,
@@ -172,24 +223,17 @@ impl DecoderConfig {
         kind: AttentionKind,
         rule: impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let types: Option<Vec<String>> = text.optional("layer_types")?;
-        let complete = types
-            .as_ref()
-            .is_none_or(|types| types.len() == self.layers.len());
-        ensure!(
-            complete,
-            "{} does not have one entry for each layer",
-            text.name("layer_types")
-        );
-        for (index, layer) in self.layers.iter_mut().enumerate() {
-            let slides = match types.as_ref().map(|types| types[index].as_str()) {
-                None => rule(index),
-                Some("sliding_attention") => true,
-                Some("full_attention") => false,
-                Some(_) => return Err(text.unsupported("layer_types")),
-            };
+        let count = self.layers.len();
+        let sliding = if text.has("layer_types") {
+            Self::layers_of_type(text, count, "sliding_attention", "full_attention")?
+        } else {
+            (0..count).map(rule).collect()
+        };
+        for (layer, slides) in self.layers.iter_mut().zip(sliding) {
             if slides {
-                *layer = self.attention_kinds.len();
+                layer.mixer = MixerSpec::Attention {
+                    kind: self.attention_kinds.len(),
+                };
             }
         }
         self.attention_kinds.push(kind);

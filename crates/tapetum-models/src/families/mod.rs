@@ -5,6 +5,7 @@ mod common;
 mod deepseek_vl;
 mod family;
 mod gemma3;
+mod gemma4;
 mod idefics;
 mod idefics2;
 mod idefics3;
@@ -16,6 +17,7 @@ mod minicpm;
 mod phi3;
 mod pixtral;
 mod qwen2_vl;
+mod qwen3_5;
 mod qwen_vl;
 mod text;
 mod xcomposer;
@@ -33,6 +35,7 @@ const REGISTRY: &[Registration] = &[
     chameleon::REGISTRATION,
     deepseek_vl::REGISTRATION,
     gemma3::REGISTRATION,
+    gemma4::REGISTRATION,
     idefics::REGISTRATION,
     idefics2::REGISTRATION,
     idefics3::REGISTRATION,
@@ -41,6 +44,7 @@ const REGISTRY: &[Registration] = &[
     minicpm::REGISTRATION,
     phi3::REGISTRATION,
     qwen2_vl::REGISTRATION,
+    qwen3_5::REGISTRATION,
     qwen_vl::REGISTRATION,
     text::REGISTRATION,
     xcomposer::REGISTRATION,

@@ -1,4 +1,5 @@
-//! Qwen2-VL, Qwen2.5-VL and Qwen3-VL: the whole picture as one tile near its own size, with positions on three axes.
+//! Qwen2-VL, Qwen2.5-VL and Qwen3-VL with or without experts: the whole picture as one tile near its own size, with
+//! positions on three axes.
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -19,13 +20,17 @@ use crate::vision::{
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
 pub const REGISTRATION: Registration = Registration {
-    model_types: &["qwen2_vl", "qwen2_5_vl", "qwen3_vl"],
+    model_types: &["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"],
     options: &[],
     read,
 };
 
+pub(super) const STOP_TOKENS: &[&str] = &["<|im_end|>", "<|endoftext|>"];
+
 /// The published checkpoints' most tokens a picture. There is always room for this, whatever a fine-tune has set.
 const PUBLISHED_MAX_TOKENS: usize = 16_384;
+
+const MROPE_SECTION: &str = "mrope_section";
 
 const TOWER_NAMES: TowerNames = TowerNames {
     patch_embedding: "patch_embed.proj",
@@ -57,12 +62,53 @@ struct Qwen2Vl {
 }
 
 fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
+    let text = if config.has("text_config") {
+        config.section("text_config")
+    } else {
+        config.clone()
+    };
     let version = match config.get::<String>("model_type")?.as_str() {
         "qwen2_vl" => Version::Two,
         "qwen2_5_vl" => Version::TwoAndAHalf,
-        _ => Version::Three,
+        model_type => {
+            let decoder = read_qwen3_decoder(&text, model_type == "qwen3_vl_moe")?;
+            let vision = config.section("vision_config");
+            let deepstack_layers = vision.or("deepstack_visual_indexes", vec![8, 16, 24])?;
+            return with_qwen3_tower(
+                checkpoint,
+                config,
+                decoder.tied_by(config)?,
+                deepstack_layers,
+            );
+        }
     };
-    let decoder = read_decoder(config, version)?.tied_by(config)?;
+    let decoder = read_qwen2_decoder(&text)?.tied_by(config)?;
+    with_tower(checkpoint, config, decoder, version, Vec::new())
+}
+
+/// Puts Qwen3-VL's tower and processor in front of a decoder.
+pub(super) fn with_qwen3_tower(
+    checkpoint: &Checkpoint,
+    config: &Settings,
+    decoder: DecoderConfig,
+    deepstack_layers: Vec<usize>,
+) -> Result<Family> {
+    with_tower(
+        checkpoint,
+        config,
+        decoder,
+        Version::Three,
+        deepstack_layers,
+    )
+}
+
+fn with_tower(
+    checkpoint: &Checkpoint,
+    config: &Settings,
+    decoder: DecoderConfig,
+    version: Version,
+    deepstack_layers: Vec<usize>,
+) -> Result<Family> {
     let image = checkpoint.image_settings()?;
     let pixels = PixelSettings::clip(Filter::Bicubic).read(&image)?;
     let vision = config.section("vision_config");
@@ -71,10 +117,6 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     image.require("merge_size", tower.order.merge)?;
 
     let slot = config.or("image_token_id", 151_655)?;
-    let deepstack_layers = match version {
-        Version::Three => vision.or("deepstack_visual_indexes", vec![8, 16, 24])?,
-        Version::Two | Version::TwoAndAHalf => Vec::new(),
-    };
     let vision = Qwen2Vl {
         markers: Markers::causal("<|vision_start|><|image_pad|><|vision_end|>", slot),
         merger: merger(&tower, version, decoder.block.width),
@@ -85,7 +127,7 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     };
     let names = TensorNames::new(&[("model.", ""), ("language_model.", "")]);
     Ok(Family {
-        stop_tokens: &["<|im_end|>", "<|endoftext|>"],
+        stop_tokens: STOP_TOKENS,
         calls_in_tags: true,
         ..Family::new(decoder, names, vision)
     })
@@ -125,60 +167,71 @@ fn merger(tower: &TowerConfig, version: Version, outputs: usize) -> ProjectorCon
     }
 }
 
-fn read_decoder(config: &Settings, version: Version) -> Result<DecoderConfig> {
-    let text = if config.has("text_config") {
-        config.section("text_config")
-    } else {
-        config.clone()
-    };
-    let mut decoder = if version == Version::Three {
-        let defaults = json!({
-            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
-            "max_position_embeddings": 128000, "rope_theta": 5e5,
-        });
-        DecoderConfig::qwen3(&text, defaults)?
-    } else {
-        let defaults = json!({
-            "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80,
-            "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 32768, "rms_norm_eps": 1e-5,
-            "max_window_layers": 80, "rope_theta": 1e6,
-        });
-        DecoderConfig::qwen2(&text, defaults)?
-    };
-    // Positions have three axes whatever the rope type says: a re-saved checkpoint calls it `default`.
+fn read_qwen2_decoder(text: &Settings) -> Result<DecoderConfig> {
+    let defaults = json!({
+        "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 32768, "rms_norm_eps": 1e-5,
+        "max_window_layers": 80, "rope_theta": 1e6,
+    });
+    let mut decoder = DecoderConfig::qwen2(text, defaults)?;
+    let parameters = Rope::parameters(text);
     let pairs = decoder.block.heads.size / 2;
-    let axes = read_mrope_axes(&Rope::parameters(&text), version, pairs)?;
-    for kind in &mut decoder.attention_kinds {
-        for (frequency, &axis) in kind.rope.frequencies.iter_mut().zip(&axes) {
-            frequency.axis = axis;
-        }
-    }
-    Ok(decoder)
-}
-
-/// Returns the axis of each rotary pair: 0 for time, 1 for height and 2 for width.
-fn read_mrope_axes(parameters: &Settings, version: Version, pairs: usize) -> Result<Vec<u32>> {
-    const KEY: &str = "mrope_section";
-    if version == Version::Three {
-        // The axes take turns, and time takes the turns of an axis that has had its share.
-        let shares: [usize; 3] = parameters.or(KEY, [24, 20, 20])?;
-        let axis_of = |pair: usize| {
-            let axis = pair % 3;
-            if pair / 3 < shares[axis] {
-                axis as u32
-            } else {
-                0
-            }
-        };
-        return Ok((0..pairs).map(axis_of).collect());
-    }
-    let [time, height, width]: [usize; 3] = parameters.or(KEY, [16, 24, 24])?;
+    let [time, height, width]: [usize; 3] = parameters.or(MROPE_SECTION, [16, 24, 24])?;
     ensure!(
         time + height + width == pairs,
         "{} must add up to {pairs}, half of the head size",
-        parameters.name(KEY)
+        parameters.name(MROPE_SECTION)
     );
-    Ok([vec![0; time], vec![1; height], vec![2; width]].concat())
+    let axes = [vec![0; time], vec![1; height], vec![2; width]].concat();
+    set_rotary_axes(&mut decoder, |pair| axes[pair]);
+    Ok(decoder)
+}
+
+fn read_qwen3_decoder(text: &Settings, has_experts: bool) -> Result<DecoderConfig> {
+    let text = text
+        .clone()
+        .with_defaults(json!({"max_position_embeddings": 128000, "rope_theta": 5e5}));
+    let mut decoder = if has_experts {
+        let defaults = json!({
+            "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16,
+            "moe_intermediate_size": 1408, "num_experts_per_tok": 4, "num_experts": 60,
+        });
+        DecoderConfig::qwen3_moe(&text, defaults, true)?
+    } else {
+        let defaults =
+            json!({"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32});
+        DecoderConfig::qwen3(&text, defaults)?
+    };
+    interleave_rotary_axes(&mut decoder, &text, [24, 20, 20])?;
+    Ok(decoder)
+}
+
+/// The axes take turns, and time takes the turns of an axis that has had its share of the pairs.
+pub(super) fn interleave_rotary_axes(
+    decoder: &mut DecoderConfig,
+    text: &Settings,
+    default_shares: [usize; 3],
+) -> Result<()> {
+    let shares = Rope::parameters(text).or(MROPE_SECTION, default_shares)?;
+    set_rotary_axes(decoder, |pair| {
+        let axis = pair % 3;
+        if pair / 3 < shares[axis] {
+            axis as u32
+        } else {
+            0
+        }
+    });
+    Ok(())
+}
+
+/// `axis_of` gives a rotary pair's axis: 0 for time, 1 for height and 2 for width. Positions have those three whatever the
+/// rope type says, since a re-saved checkpoint calls it `default`.
+fn set_rotary_axes(decoder: &mut DecoderConfig, axis_of: impl Fn(usize) -> u32) {
+    for kind in &mut decoder.attention_kinds {
+        for (pair, frequency) in kind.rope.frequencies.iter_mut().enumerate() {
+            frequency.axis = axis_of(pair);
+        }
+    }
 }
 
 fn read_tower(vision: &Settings, version: Version, pixels: PixelSettings) -> Result<TowerConfig> {

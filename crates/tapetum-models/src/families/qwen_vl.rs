@@ -9,6 +9,7 @@ use super::family::{Family, Registration, Vision};
 use super::markers::Markers;
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::decoder::QueryScaling;
 use crate::rope::{LongFrequencies, geometric};
 use crate::vision::{
     PixelSettings, Pooling, PoolingConfig, PositionConfig, PositionKind, Tower, TowerConfig,
@@ -142,7 +143,7 @@ fn read_decoder(config: &Settings) -> Result<DecoderConfig> {
     decoder.block.mlp.names = MlpNames::gated("mlp.w2", "mlp.w1", "mlp.c_proj");
     decoder.block.qkv_bias = true;
     if config.or("use_logn_attn", true)? {
-        decoder.log_scaled_after = Some(trained_length);
+        decoder.query_scaling = Some(QueryScaling::LogN { trained_length });
     }
     if config.or("use_dynamic_ntk", true)? {
         decoder.attention_kinds[0].rope.long =

@@ -100,7 +100,7 @@ impl ChatTemplate {
         }
     }
 
-    pub(crate) fn mistral() -> Self {
+    pub(crate) fn mistral(_: &crate::tokenizer::Tokenizer) -> Self {
         Self::from_fn(true, mistral::render)
     }
 

@@ -13,7 +13,7 @@ use super::encoder::Encoder;
 use super::patches::{PatchGrid, TilePixels};
 use super::positions::{PositionConfig, PositionTable};
 use super::tower_config::TowerConfig;
-use crate::block::{Block, Rank, Workspace};
+use crate::block::{Block, LayerSpec, Rank, Workspace};
 use crate::checkpoint::Loader;
 use crate::rope::Rope;
 use crate::{FeatureStore, Features, Tile};
@@ -105,7 +105,14 @@ fn load_blocks(loader: &Loader<'_>, config: &TowerConfig) -> Result<Vec<Block>> 
         .quantizing(loader.quantization().tower)
         .with_byte_inputs();
     (0..config.layers)
-        .map(|layer| Block::load(&scope.at(layer), &config.block, Rank::ALONE))
+        .map(|layer| {
+            Block::load(
+                &scope.at(layer),
+                &config.block,
+                LayerSpec::ATTENTION_AND_MLP,
+                Rank::ALONE,
+            )
+        })
         .collect()
 }
 
@@ -149,7 +156,13 @@ impl Tower {
             blocks: load_blocks(loader, config)?,
             last_norm: optional_norm(config.last_norm)?,
             connector: Box::new(connector),
-            space: Workspace::reserve(loader, &config.block, rows, format.width())?,
+            space: Workspace::reserve(
+                loader,
+                &config.block,
+                &[LayerSpec::ATTENTION_AND_MLP],
+                rows,
+                format.width(),
+            )?,
             angles: loader.matrix(rows * angle_width)?,
             format,
             shared_rows,
@@ -331,7 +344,10 @@ impl Encoder for Tower {
             .iter()
             .map(|segment| segment.queries.len() * segment.keys.len())
             .sum();
-        let attention_cost = 2 * attended_pairs * block.heads.query_width();
+        let query_width = block
+            .attention_heads()
+            .map_or(0, |heads| heads.query_width());
+        let attention_cost = 2 * attended_pairs * query_width;
         let cost = self.space.hidden.rows() * block.cost() + attention_cost;
 
         if self.connector.reads_layer(layer) {

@@ -19,17 +19,29 @@ pub struct Paged<'a, S> {
 }
 
 impl<S: Simd> Paged<'_, S> {
-    pub fn run<F: Format>(&self, pool: &Pool, cache: &mut KvCache, out: &mut Matrix) {
-        self.batch.check(self.fused, self.heads, cache, self.layer);
+    /// Writes the rows' keys and values to the cache.
+    pub fn store<F: Format>(&self, pool: &Pool, cache: &mut KvCache) {
+        assert_eq!(self.fused.width(), self.heads.fused_width());
+        let index = self.index::<F>(cache);
+        let stored = cache.storage.get_mut::<Region>().values_mut::<F::Value>();
+        self.write_cache::<F>(pool, index, stored);
+    }
+
+    /// Attends over the cache. It reads only the queries of `fused`.
+    pub fn run<F: Format>(&self, pool: &Pool, cache: &KvCache, out: &mut Matrix) {
+        let index = self.index::<F>(cache);
         out.reshape(self.fused.rows(), self.heads.query_width());
-        let index = CacheIndex {
+        let stored = cache.storage.get::<Region>().values::<F::Value>();
+        self.attend::<F>(pool, index, stored, values_mut(out));
+    }
+
+    fn index<F: Format>(&self, cache: &KvCache) -> CacheIndex {
+        self.batch.check(self.fused, self.heads, cache, self.layer);
+        CacheIndex {
             layout: PageLayout::new::<S, F>(PAGE_TOKENS, self.heads.size),
             shape: cache.shape,
             layer: self.layer,
-        };
-        let stored = cache.storage.get_mut::<Region>().values_mut::<F::Value>();
-        self.write_cache::<F>(pool, index, stored);
-        self.attend::<F>(pool, index, stored, values_mut(out));
+        }
     }
 
     /// One head of a fused row. The query heads come first, then the key heads, then the value

@@ -106,7 +106,7 @@ fn gated_products_match_the_reference() {
 
 #[test]
 fn activations_match_the_reference_over_their_whole_range() {
-    use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
+    use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Sigmoid, Silu};
     let inputs: Vec<f32> = (-3000..=3000)
         .map(|step| step as f32 / 200.0)
         .chain([-1e9, -300.0, 300.0, 1e9])
@@ -116,7 +116,7 @@ fn activations_match_the_reference_over_their_whole_range() {
             .backend
             .pack(&[&Tensor::from_f32(DType::F32, &[1.0], 1)], None)
             .unwrap();
-        for activation in [Gelu, GeluTanh, QuickGelu, Silu, Relu] {
+        for activation in [Gelu, GeluTanh, QuickGelu, Silu, Relu, Sigmoid] {
             let mut out = subject.output(inputs.len());
             subject.backend.linear(
                 &subject.matrix(&inputs, 1),

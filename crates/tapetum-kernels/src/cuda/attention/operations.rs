@@ -92,6 +92,17 @@ impl Builder {
         });
     }
 
+    /// Finds one layer in the cache, whose order in memory is page, layer, head.
+    fn layer_pages(&self, cache: &KvCache, layer: usize) -> Pages {
+        let shape = cache.shape;
+        let layer_values = shape.heads * head_page(self.dtype, shape.head_size);
+        let layer_offset = layer * layer_values * self.dtype.bytes();
+        Pages {
+            first: cache.storage.get::<Buffer>().address + layer_offset as u64,
+            stride: shape.layers * layer_values,
+        }
+    }
+
     /// Writes a batch's keys and values to one layer of the cache, and attends over that layer.
     pub fn attend_paged(
         &mut self,
@@ -101,9 +112,38 @@ impl Builder {
         layer: usize,
         out: &Matrix,
     ) {
+        let mut places: Vec<u32> = Vec::new();
+        for run in batch.runs {
+            for token in run.start..run.start + run.rows.len() {
+                let page = run.pages[token / PAGE_TOKENS];
+                assert!((page as usize) < cache.pages);
+                places.push(page * PAGE_TOKENS as u32 + (token % PAGE_TOKENS) as u32);
+            }
+        }
+        assert!(places.len() == fused.matrix.rows());
+        assert!(fused.matrix.width() == fused.heads.fused_width());
+
+        let heads = fused.heads;
+        let pages = self.layer_pages(cache, layer);
+        let [_, keys, values] = fused.columns().map(Strided::of);
+        let places = self.repeated_list(0, &places);
+        let sources = [keys, values];
+        self.store_keys(out.rows(), Some(fused), sources, heads, places, pages);
+        self.attend_cached(fused.matrix, heads, batch, cache, layer, out);
+    }
+
+    /// Attends over one layer of the cache. A row of `queries` may have further columns.
+    pub fn attend_cached(
+        &mut self,
+        queries: &Matrix,
+        heads: Heads,
+        batch: PagedBatch<'_>,
+        cache: &KvCache,
+        layer: usize,
+        out: &Matrix,
+    ) {
         let mut runs = Vec::new();
         let mut tables: Vec<u32> = Vec::new();
-        let mut places: Vec<u32> = Vec::new();
         for run in batch.runs {
             runs.push(Run {
                 rows: run.rows.clone(),
@@ -111,31 +151,13 @@ impl Builder {
                 tokens: 0..run.pages.len() * PAGE_TOKENS,
             });
             tables.extend(run.pages);
-            for token in run.start..run.start + run.rows.len() {
-                let page = run.pages[token / PAGE_TOKENS];
-                places.push(page * PAGE_TOKENS as u32 + (token % PAGE_TOKENS) as u32);
-            }
         }
-        assert!(places.len() == fused.matrix.rows());
         assert!(tables.iter().all(|&page| (page as usize) < cache.pages));
-
-        // The cache's order in memory is page, layer, head.
-        let heads = fused.heads;
-        let layer_values = heads.key_value * head_page(self.dtype, heads.size);
-        let layer_offset = layer * layer_values * self.dtype.bytes();
-        let pages = Pages {
-            first: cache.storage.get::<Buffer>().address + layer_offset as u64,
-            stride: cache.shape.layers * layer_values,
-        };
-        let [queries, keys, values] = fused.columns().map(Strided::of);
-        let places = self.repeated_list(0, &places);
-        let sources = [keys, values];
-        self.store_keys(out.rows(), Some(fused), sources, heads, places, pages);
 
         let attention = Attention {
             heads,
-            queries,
-            pages,
+            queries: Strided::whole(queries),
+            pages: self.layer_pages(cache, layer),
             tables: self.page_tables(&tables),
             visible: Some(batch.visible),
             out: Strided::whole(out),

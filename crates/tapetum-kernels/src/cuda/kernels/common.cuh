@@ -132,7 +132,7 @@ template <typename Op, typename T> DEVICE T block_reduce(T value) {
     return value;
 }
 
-enum Activation { NO_ACTIVATION, GELU, GELU_TANH, QUICK_GELU, SILU, RELU };
+enum Activation { NO_ACTIVATION, GELU, GELU_TANH, QUICK_GELU, SILU, RELU, SIGMOID };
 
 // Returns x * sigmoid(y).
 DEVICE float times_sigmoid(float x, float y) { return __fdividef(x, 1.0f + power_of_two(-LOG2_E * y)); }
@@ -145,6 +145,7 @@ DEVICE float activate(int activation, float x) {
     case QUICK_GELU: return times_sigmoid(x, 1.702f * x);
     case SILU: return times_sigmoid(x, x);
     case RELU: return x < 0.0f ? 0.0f : x;
+    case SIGMOID: return times_sigmoid(1.0f, x);
     default: return x;
     }
 }
@@ -160,4 +161,5 @@ DEVICE void activate(int activation, Piece& piece) {
     else if (activation == GELU_TANH) activate_each<GELU_TANH>(piece);
     else if (activation == GELU) activate_each<GELU>(piece);
     else if (activation == RELU) activate_each<RELU>(piece);
+    else if (activation == SIGMOID) activate_each<SIGMOID>(piece);
 }

@@ -44,7 +44,9 @@ KERNEL(256) compute_angles(const Position* positions, const Frequency* frequenci
         double turns = angle * 0.15915494309189535;
         float sine, cosine;
         sincospif((float)(2.0 * (turns - rint(turns))), &sine, &cosine);
-        out.set((offset)blockIdx.x * 2 * pairs + pair, cosine * amplitude);
-        out.set((offset)blockIdx.x * 2 * pairs + pairs + pair, sine * amplitude);
+        // A pair that does not turn is outside the rotary part of its head, and is not scaled either.
+        float factor = frequency.radians == 0.0f ? 1.0f : amplitude;
+        out.set((offset)blockIdx.x * 2 * pairs + pair, cosine * factor);
+        out.set((offset)blockIdx.x * 2 * pairs + pairs + pair, sine * factor);
     }
 }

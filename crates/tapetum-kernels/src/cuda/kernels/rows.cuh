@@ -14,6 +14,29 @@ KERNEL(512) move_rows(Values in, const unsigned* sources, const unsigned* target
     }
 }
 
+KERNEL(512) multiply_rows(Values factors, int stride, int activation, int width, Values out) {
+    FOR_EACH_PIECE(column, width) {
+        Piece factor = factors.get_piece((offset)blockIdx.x * stride + column, width - column);
+        activate(activation, factor);
+        Piece piece = out.get_piece((offset)blockIdx.x * width + column, width - column);
+        UNROLL for (int index = 0; index < 8; index++) piece[index] *= factor[index];
+        out.set_piece((offset)blockIdx.x * width + column, width - column, piece);
+    }
+}
+
+// Scales, clamps and then, unless `cap` is 0, caps each value. Comparisons keep a NaN, which `fminf` would hide.
+KERNEL(512) map_rows(Values in, int width, float factor, float low, float high, float cap, Values out, int out_stride) {
+    FOR_EACH_PIECE(column, width) {
+        Piece piece = in.get_piece((offset)blockIdx.x * width + column, width - column);
+        UNROLL for (int index = 0; index < 8; index++) {
+            float x = piece[index] * factor;
+            x = x < low ? low : x > high ? high : x;
+            piece[index] = cap == 0.0f ? x : cap * tanhf(x / cap);
+        }
+        out.set_piece((offset)blockIdx.x * out_stride + column, width - column, piece);
+    }
+}
+
 struct Tap {
     unsigned row;
     float weight;

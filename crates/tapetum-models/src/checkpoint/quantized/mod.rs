@@ -4,4 +4,4 @@ mod scheme;
 mod unpack;
 
 pub use self::scheme::{Quantization, Scheme, is_quantization};
-pub use self::unpack::{is_quantized, read_layer};
+pub use self::unpack::{StackEntry, is_quantized, read_layer, read_stacked_layer, stack_scales};

@@ -64,6 +64,7 @@ pub fn read_layer(
     let layer = Layer {
         scheme,
         method,
+        is_transposed: is_transposed(method),
         outputs,
         inputs,
         codes,
@@ -74,6 +75,58 @@ pub fn read_layer(
     layer
         .read()
         .with_context(|| format!("could not read the quantized layer {}", scope.describe()))
+}
+
+/// One of the layers that a tensor has along its first axis, as experts are stored.
+#[derive(Clone, Copy)]
+pub struct StackEntry {
+    pub index: usize,
+    pub count: usize,
+    pub outputs: usize,
+    pub inputs: usize,
+    /// Whether each layer is stored as `[inputs, outputs]`, and its scales likewise.
+    pub is_transposed: bool,
+}
+
+/// Returns the name under which a stack in fp8 has its scales.
+pub fn stack_scales(name: &str) -> String {
+    format!("{name}_scale_inv")
+}
+
+pub fn read_stacked_layer(
+    scope: &TensorScope<'_>,
+    scheme: &Scheme,
+    name: &str,
+    entry: StackEntry,
+) -> Result<Tensor> {
+    let stored_name = scope.stored_name(name)?;
+    ensure!(
+        scheme.method == Some(Method::Fp8),
+        "{stored_name} has scales, but the settings' quantization_config is not fp8"
+    );
+    let (Some(codes), Some(scales)) = (scope.get(name)?, scope.get(&stack_scales(name))?) else {
+        let precision = Precision::Codes(Code::Fp8, entry.inputs);
+        return Ok(Tensor::shape_only(precision, entry.outputs, entry.inputs));
+    };
+    ensure!(
+        [codes, scales].map(|stack| stack.shape.first()) == [Some(&entry.count); 2],
+        "{stored_name} and its scales do not have {} entries each",
+        entry.count
+    );
+    let layer = Layer {
+        scheme,
+        method: Method::Fp8,
+        is_transposed: entry.is_transposed,
+        outputs: entry.outputs,
+        inputs: entry.inputs,
+        codes: &codes.entry(entry.index)?,
+        scales: &scales.entry(entry.index)?,
+        zeros: None,
+        order: None,
+    };
+    layer
+        .read()
+        .with_context(|| format!("could not read the quantized stack {stored_name}"))
 }
 
 fn is_transposed(method: Method) -> bool {
@@ -111,6 +164,8 @@ struct ScaleGrid {
 struct Layer<'a> {
     scheme: &'a Scheme,
     method: Method,
+    /// Whether the outputs are on the last axis of its tensors.
+    is_transposed: bool,
     outputs: usize,
     inputs: usize,
     codes: &'a Stored,
@@ -155,7 +210,11 @@ impl Layer<'_> {
             Method::Awq => [inputs, words_for(outputs, Code::Int4)],
             Method::Fp8 | Method::CompressedTensors => [outputs, words_for(inputs, code)],
         };
-        let is_unpacked = codes.shape == [outputs, inputs];
+        let is_unpacked = if self.is_transposed {
+            codes.shape == [inputs, outputs]
+        } else {
+            codes.shape == [outputs, inputs]
+        };
         match codes.dtype {
             Dtype::I32 if codes.shape == packed_shape(Code::Int4) => Ok(Code::Int4),
             Dtype::I32 if codes.shape == packed_shape(Code::Int8) => Ok(Code::Int8),
@@ -180,7 +239,7 @@ impl Layer<'_> {
             )
         };
         let (bands, groups) = match self.scales.shape[..] {
-            [groups, bands] if is_transposed(self.method) => (bands, groups),
+            [groups, bands] if self.is_transposed => (bands, groups),
             [bands, groups] => (bands, groups),
             [bands] => (bands, 1),
             [] => (1, 1),
@@ -236,9 +295,9 @@ impl Layer<'_> {
         }
         let band_words = words_for(grid.bands, code);
         let fits = match dtype {
-            Dtype::I32 if is_transposed(self.method) => *shape == [grid.groups, band_words],
+            Dtype::I32 if self.is_transposed => *shape == [grid.groups, band_words],
             Dtype::I32 => *shape == [band_words, grid.groups],
-            Dtype::I8 if !is_transposed(self.method) => {
+            Dtype::I8 if !self.is_transposed => {
                 shape.iter().product::<usize>() == grid.bands * grid.groups
             }
             _ => false,
@@ -267,6 +326,10 @@ impl Layer<'_> {
         let mut codes = vec![0; self.outputs * self.inputs];
         if self.codes.dtype != Dtype::I32 {
             self.codes.read_into(&mut codes)?;
+            if self.is_transposed {
+                let of_output = |output: usize| codes[output..].iter().step_by(self.outputs);
+                codes = (0..self.outputs).flat_map(of_output).copied().collect();
+            }
             if code == Code::Int8 {
                 // Flipping the sign bit adds 128.
                 for value in &mut codes {
@@ -318,7 +381,7 @@ impl Layer<'_> {
         for output in 0..self.outputs {
             let band = output / grid.band_size;
             for group in 0..grid.groups {
-                let factor = if is_transposed(self.method) {
+                let factor = if self.is_transposed {
                     factors[group * grid.bands + band]
                 } else {
                     factors[band * grid.groups + group]
@@ -340,7 +403,7 @@ impl Layer<'_> {
         let Some(stored) = self.zeros else {
             return Ok(vec![midpoint; count]);
         };
-        if is_transposed(self.method) {
+        if self.is_transposed {
             return self.unpack_transposed_zeros(stored, code, grid);
         }
         if stored.dtype == Dtype::I32 {

@@ -6,7 +6,13 @@ use tapetum_models::tokenizer::Tokenizer;
 
 use super::format::ToolFormat;
 
-const MARKERS: [&str; 4] = ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>"];
+const MARKERS: [&str; 5] = [
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+    "<tool_call>",
+    "</tool_call>",
+];
 
 /// What an answer may be.
 #[derive(Clone, PartialEq, Eq)]
@@ -157,7 +163,12 @@ fn parse_marked(mut text: &str, format: ToolFormat) -> Option<Vec<ToolCall>> {
         let start = after_marker.find(['[', '{'])?;
         // Mistral's newer models write the name before the arguments, outside the JSON.
         let name = after_marker[..start].trim();
-        text = after_marker[start..].trim_start_matches("[ARGS]");
+        text = &after_marker[start..];
+        // Some of them make up an id for the call, which is not kept.
+        if text.starts_with("[CALL_ID]") {
+            text = &text[text.find("[ARGS]")?..];
+        }
+        text = text.trim_start_matches("[ARGS]");
         match take_json(&mut text, "")? {
             arguments if !name.is_empty() && format == ToolFormat::Mistral => {
                 calls.push(ToolCall::new(name, arguments.to_string()));
@@ -218,8 +229,12 @@ mod tests {
                 r#"So <b>.[TOOL_CALLS] [{"name": "a", "arguments": {"x": "<tool_call>"}}, {"name": "b", "arguments": {}}]"#,
             ),
             (
-                mistral,
+                mistral.clone(),
                 r#"So <b>.[TOOL_CALLS]a[ARGS]{"x": "<tool_call>"}[TOOL_CALLS]b{}"#,
+            ),
+            (
+                mistral,
+                r#"So <b>.[TOOL_CALLS]a[ARGS]{"x": "<tool_call>"}[TOOL_CALLS]b[CALL_ID]a1b2c3d4e[ARGS]{}"#,
             ),
         ] {
             assert_eq!(

@@ -1,0 +1,149 @@
+"""Random weights at a published checkpoint's shape, in tapetum and in `transformers`: agreement, speed and memory.
+
+    python -m bench.published_shape CONFIG --family FIXTURE --folder FOLDER [--layers N] [--peer-dtypes DTYPE ...]
+
+CONFIG is the config.json of a Qwen3.5 or a Gemma 4. The tokenizer, the template and the image processor are those of the
+fixture, at the real picture settings. Needs Linux, an otherwise idle machine, and room for the weights in the folder and,
+for each peer, in memory. Progress goes to stderr, and the table to stdout.
+"""
+
+import argparse
+import math
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+
+import torch
+
+from bench.client import peak_resident_bytes
+from bench.gpu.checkpoint import BYTES_PER_VALUE, Tensors, mean_and_spread
+from bench.limits import CARGO_COMMAND, measure_limits
+from bench.qwen2_vl import PHOTO, STEPS, WARM_UP, Pass, note, run_transformers, write_weights
+from reference.cases import RECORDED_TOP, Json, ask, image, step_gaps, tokens_of
+from reference.families.kit.checkpoint import new_model
+from reference.families.kit.conversations import QUESTION, turn
+from reference.families.kit.counts import apply_overrides
+from reference.families.kit.files import FIXTURES, read_json, write_files
+from reference.server import serve
+
+ROUNDS = 3
+DECODE_STEPS = 32
+# The fixtures whose counts.json has the real picture settings.
+REAL_SETTINGS = {"qwen3_5": "qwen3_5", "qwen3_5_moe": "qwen3_5", "gemma4": "gemma4"}
+
+
+def write_settings(folder: Path, published: Json, family: str, layers: int | None) -> None:
+    shutil.copytree(FIXTURES / family / "checkpoint", folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    apply_overrides(folder, read_json(FIXTURES / REAL_SETTINGS[family] / "counts.json")["overrides"])
+    fixture = read_json(folder / "config.json")
+    token_ids = {key: value for key, value in fixture.items() if key.endswith("_token_id")}
+    config = published | token_ids | {"audio_config": None}
+    if layers is not None:
+        text = config["text_config"]
+        config["text_config"] = text | {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
+    write_files(folder, {"config.json": config})
+
+
+def tensor_shapes(folder: Path) -> Tensors:
+    with torch.device("meta"):
+        model = new_model(folder)
+    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    if model.config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    return shapes
+
+
+def statistics(name: str, shape: list[int]) -> tuple[float, float]:
+    """A tensor's mean and spread."""
+    if not shape:  # This is a bound of a clipped layer.
+        return (-6 if name.endswith("_min") else 6), 0
+    if re.search(r"\.[qk]_norm\.", name):  # Gemma does not scale its scores, so these keep them moderate.
+        return 0.3, 0.1
+    return mean_and_spread(name, shape[1:] if ".experts." in name else shape)
+
+
+def decode_bytes(shapes: Tensors, config: Json) -> float:
+    """The weights that one decode step reads: no tower, one row of a table, and only the chosen experts."""
+    text = config["text_config"]
+    values = 0.0
+    for name, shape in shapes.items():
+        is_head = name == "lm_head.weight" or name.endswith("embed_tokens.weight") and "lm_head.weight" not in shapes
+        if ".experts." in name:
+            values += math.prod(shape[1:]) * text["num_experts_per_tok"]
+        elif is_head or re.search(r"language_model\.(layers|per_layer)", name):
+            values += math.prod(shape)
+    return BYTES_PER_VALUE * values
+
+
+@dataclass
+class Own:
+    first_pass: Pass
+    step_seconds: float
+    peak_bytes: int
+
+
+def question(seed: int) -> list[Json]:
+    return [turn("user", image(seed, *PHOTO), QUESTION)]
+
+
+def run_tapetum(checkpoint: Path) -> Own:
+    """Each round has a new picture. Its second and third requests find it in the prefix cache."""
+    first_tokens = []
+    steps = []
+    with serve(checkpoint, "--no-speculation") as server:
+
+        def seconds(seed: int, length: int) -> float:
+            start = time.perf_counter()
+            ask(server.http, question(seed), length)
+            return time.perf_counter() - start
+
+        ask(server.http, WARM_UP, 1)
+        for seed in range(1, ROUNDS + 1):
+            first_tokens.append(seconds(seed, 1))
+            steps.append((seconds(seed, 1 + DECODE_STEPS) - seconds(seed, 1)) / DECODE_STEPS)
+            note(f"tapetum: first token in {first_tokens[-1]:.2f} s, and {steps[-1] * 1e3:.1f} ms a step")
+        answer = ask(server.http, question(1), STEPS)
+        first_pass = Pass(answer.prompt_token_ids, answer.steps, median(first_tokens))
+        return Own(first_pass, median(steps), peak_resident_bytes(server.process.pid))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--family", choices=REAL_SETTINGS, required=True)
+    parser.add_argument("--folder", type=Path, required=True, help="where the checkpoint is written, or found")
+    parser.add_argument("--layers", type=int, help="cut the decoder to this many layers")
+    parser.add_argument("--peer-dtypes", nargs="*", default=["float32", "bfloat16"], help="for `transformers`")
+    parser.add_argument("--limits", nargs="+", default=CARGO_COMMAND, help="the command that measures the CPU")
+    arguments = parser.parse_args()
+
+    folder = arguments.folder
+    weights = folder / "model.safetensors"
+    if not weights.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        write_settings(folder, read_json(arguments.config), arguments.family, arguments.layers)
+        write_weights(partial := weights.with_suffix(".partial"), tensor_shapes(folder), statistics)
+        partial.rename(weights)
+
+    limits = measure_limits(arguments.limits)
+    own = run_tapetum(folder)
+    first_pass = own.first_pass
+    rate = decode_bytes(tensor_shapes(folder), read_json(folder / "config.json")) / own.step_seconds / 1e9
+    print("| Measure | Figure |\n| --- | --- |")
+    print(f"| First token, of {len(first_pass.prompt_token_ids)} | {first_pass.first_token_seconds:.2f} s |")
+    print(f"| Decode | {1 / own.step_seconds:.1f} tokens/s, {rate:.1f} of {limits.bandwidth_gb_per_s:.1f} GB/s |")
+    print(f"| Peak resident memory | {own.peak_bytes / weights.stat().st_size:.2f}× the weights |", flush=True)
+    for dtype in arguments.peer_dtypes:
+        peer = run_transformers(folder, dtype, question(1), tokens_of(first_pass.steps), RECORDED_TOP)
+        if peer.prompt_token_ids != first_pass.prompt_token_ids:
+            raise RuntimeError("the two engines read different prompts")
+        ratio = peer.first_token_seconds / first_pass.first_token_seconds
+        gap = fmean(step_gaps(peer.steps, first_pass.steps))
+        print(f"| `transformers` in {dtype} | {peer.first_token_seconds:.1f} s, {ratio:.2f}×; gap {gap:.1e} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
