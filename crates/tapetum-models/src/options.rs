@@ -39,6 +39,14 @@ impl ProcessorOption {
         }
     }
 
+    /// A number of tokens in one tile.
+    pub(crate) const fn tokens(name: &'static str) -> Self {
+        Self {
+            name,
+            kind: OptionKind::Count { max: 1 << 16 },
+        }
+    }
+
     /// The most tiles that a picture is cut into.
     pub(crate) const fn tiles(name: &'static str) -> Self {
         Self {

@@ -18,16 +18,31 @@ pub const REGISTRATION: Registration = Registration {
     read,
 };
 
-const MAX_SLICE_NUMS: ProcessorOption = ProcessorOption::tiles("max_slice_nums");
+pub(super) const MAX_SLICE_NUMS: ProcessorOption = ProcessorOption::tiles("max_slice_nums");
 
 struct MiniCpm {
     markers: Markers,
     tower: TowerConfig,
     pooling: PoolingConfig,
+    slicing: Slicing,
+}
+
+/// How every version cuts a picture into an overview and slices, and marks them in the prompt.
+pub(super) struct Slicing {
     /// A tile has about the pixels of a square with this side.
-    side: usize,
-    max_slices: usize,
-    numbers_pictures: bool,
+    pub side: usize,
+    /// A tile is made of whole cells, which are squares with this side in pixels.
+    pub cell_side: usize,
+    /// Only a picture thousands of times longer than wide would have a tile with more, and that tile is squeezed.
+    pub max_cells: usize,
+    pub is_sliced: bool,
+    pub max_slices: usize,
+    /// Whether the grid with more rows wins among equally good ones. Otherwise that with fewer slices does.
+    pub ties_go_to_more_rows: bool,
+    pub numbers_pictures: bool,
+    pub filter: Filter,
+    /// The slots of every tile. Without it, a tile has one for each cell.
+    pub fixed_slots: Option<usize>,
 }
 
 fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
@@ -67,9 +82,7 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
             head_size: 128,
             has_position_table: false,
         },
-        side: image.count_or("scale_resolution", 448)?,
-        max_slices: image.count_or("max_slice_nums", 9)?,
-        numbers_pictures: image.or("use_image_id", false)?,
+        slicing: read_slicing(&image, tower.patch, queries)?,
         tower,
     };
     let names = TensorNames::new(&[("llm.", ""), ("model.", "")]);
@@ -79,7 +92,21 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     })
 }
 
-/// The nearest multiple of `unit`, from one up.
+fn read_slicing(image: &Settings, patch: usize, queries: usize) -> Result<Slicing> {
+    let side = image.count_or("scale_resolution", 448)?;
+    Ok(Slicing {
+        side,
+        cell_side: patch,
+        max_cells: 2 * side.div_ceil(patch).pow(2),
+        is_sliced: true,
+        max_slices: image.count_or("max_slice_nums", 9)?,
+        ties_go_to_more_rows: false,
+        numbers_pictures: image.or("use_image_id", false)?,
+        filter: Filter::Bicubic,
+        fixed_slots: Some(queries),
+    })
+}
+
 fn read_tower(config: &Settings, image: &Settings) -> Result<TowerConfig> {
     // The processor has names of its own for these two, and reads none of the usual settings.
     let statistics = Settings::empty("preprocessor_config.json").with_defaults(json!({
@@ -95,22 +122,39 @@ fn nearest_count(length: f64, unit: usize) -> usize {
     ((length / unit as f64).round_ties_even() as usize).max(1)
 }
 
-impl MiniCpm {
-    /// Only a picture thousands of times longer than wide would have a tile with more, and that tile is squeezed.
-    fn max_patches(&self) -> usize {
-        2 * self.side.div_ceil(self.tower.patch).pow(2)
+impl Slicing {
+    pub fn layout(&self, size: Size, index: usize, options: &LayoutOptions) -> Layout {
+        let mut layout = Layout::new(size);
+        let scaled = self.tile_size(size);
+        let overview = layout.tile(Layout::ORIGINAL, Reframe::resize(scaled, self.filter));
+        if self.numbers_pictures {
+            layout.text(format!("<image_id>{index}</image_id><image>"));
+        } else {
+            layout.text("<image>");
+        }
+        layout.slots(overview, 0..self.slot_count(scaled));
+        layout.text("</image>");
+        if let Some(grid) = self.grid(size, options) {
+            self.add_slices(&mut layout, size, grid);
+        }
+        layout
     }
 
-    /// Returns a size in whole patches that has about the shape of `size` and the area of a tile.
+    fn slot_count(&self, tile: Size) -> usize {
+        let cells = tile.pixels() / self.cell_side.pow(2);
+        self.fixed_slots.unwrap_or(cells)
+    }
+
+    /// Returns a size in whole cells that has about the shape of `size` and the area of a tile.
     fn tile_size(&self, size: Size) -> Size {
-        let patch = self.tower.patch;
+        let cell = self.cell_side;
         let ratio = aspect_ratio(size);
         let height = (self.side as f64 / ratio.sqrt()).trunc();
         let width = (height * ratio).trunc();
-        let across = nearest_count(width, patch);
-        let down = nearest_count(height, patch);
-        let longest = (self.max_patches() / across.min(down)).max(1);
-        Size::new(across.min(longest) * patch, down.min(longest) * patch)
+        let across = nearest_count(width, cell);
+        let down = nearest_count(height, cell);
+        let longest = (self.max_cells / across.min(down)).max(1);
+        Size::new(across.min(longest) * cell, down.min(longest) * cell)
     }
 
     /// Returns the columns and rows of slices, or `None` if the overview is all that the picture gets.
@@ -121,26 +165,31 @@ impl MiniCpm {
             .pixels()
             .div_ceil(self.side * self.side)
             .min(max_slices);
-        if ideal <= 1 {
+        if !self.is_sliced || ideal <= 1 {
             return None;
         }
         let counts = (ideal - 1).max(2)..=(ideal + 1).min(max_slices);
         let distortion = |grid: &Size| (aspect_ratio(size).ln() - aspect_ratio(*grid).ln()).abs();
-        counts
-            .flat_map(grids_of)
-            .min_by(|a, b| distortion(a).total_cmp(&distortion(b)))
+        counts.flat_map(grids_of).min_by(|a, b| {
+            let order = distortion(a).total_cmp(&distortion(b));
+            if self.ties_go_to_more_rows {
+                order.then(b.height.cmp(&a.height))
+            } else {
+                order
+            }
+        })
     }
 
     fn add_slices(&self, layout: &mut Layout, size: Size, grid: Size) {
-        let cell_width = nearest_count(size.width as f64, grid.width);
-        let cell_height = nearest_count(size.height as f64, grid.height);
-        let slice = self.tile_size(Size::new(cell_width, cell_height));
+        let part_width = nearest_count(size.width as f64, grid.width);
+        let part_height = nearest_count(size.height as f64, grid.height);
+        let slice = self.tile_size(Size::new(part_width, part_height));
         let scaled = Size::new(grid.width * slice.width, grid.height * slice.height);
-        let canvas = layout.step(Layout::ORIGINAL, Reframe::resize(scaled, Filter::Bicubic));
+        let canvas = layout.step(Layout::ORIGINAL, Reframe::resize(scaled, self.filter));
         for (index, tile) in layout.cut_evenly(canvas, slice).into_iter().enumerate() {
             let follows_row = index > 0 && index % grid.width == 0;
             layout.text(if follows_row { "\n<slice>" } else { "<slice>" });
-            layout.slots(tile, 0..self.pooling.queries);
+            layout.slots(tile, 0..self.slot_count(slice));
             layout.text("</slice>");
         }
     }
@@ -152,25 +201,13 @@ impl Vision for MiniCpm {
     }
 
     fn layout(&self, size: Size, index: usize, options: &LayoutOptions) -> Layout {
-        let mut layout = Layout::new(size);
-        let resize = Reframe::resize(self.tile_size(size), Filter::Bicubic);
-        let overview = layout.tile(Layout::ORIGINAL, resize);
-        if self.numbers_pictures {
-            layout.text(format!("<image_id>{index}</image_id><image>"));
-        } else {
-            layout.text("<image>");
-        }
-        layout.slots(overview, 0..self.pooling.queries);
-        layout.text("</image>");
-        if let Some(grid) = self.grid(size, options) {
-            self.add_slices(&mut layout, size, grid);
-        }
-        layout
+        self.slicing.layout(size, index, options)
     }
 
     fn load(&self, loader: &Loader<'_>, _: usize) -> Result<Box<dyn Encoder>> {
         let scope = loader.at("resampler");
-        let pooling = Pooling::load(&scope, &scope, self.pooling, self.max_patches())?;
-        Tower::load(&loader.at("vpm"), &self.tower, self.max_patches(), pooling)
+        let patches = self.slicing.max_cells;
+        let pooling = Pooling::load(&scope, &scope, self.pooling, patches)?;
+        Tower::load(&loader.at("vpm"), &self.tower, patches, pooling)
     }
 }

@@ -4,18 +4,17 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tapetum_kernels::{Activation, Heads, Matrix};
-use tapetum_media::{Filter, Reframe, Size};
+use tapetum_media::{Filter, Size};
 
 use super::family::{Family, Registration, Vision};
 use super::markers::Markers;
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
-use crate::options::{LONGEST_EDGE, MAX_PIXELS, MIN_PIXELS, SHORTEST_EDGE};
-use crate::rope::{Rope, geometric};
+use crate::rope::Rope;
 use crate::vision::{
     Connector, PatchOrder, PixelSettings, PositionConfig, PositionKind, Projection,
-    ProjectorConfig, ProjectorLayers, ProjectorNorm, ProjectorSpace, TileContext, Tower,
-    TowerConfig, TowerNames,
+    ProjectorConfig, ProjectorLayers, ProjectorNorm, ProjectorSpace, ShortSide, SmartResize,
+    TileContext, Tower, TowerConfig, TowerNames,
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
@@ -32,12 +31,12 @@ const PUBLISHED_MAX_TOKENS: usize = 16_384;
 
 const MROPE_SECTION: &str = "mrope_section";
 
-const TOWER_NAMES: TowerNames = TowerNames {
+pub(super) const TOWER_NAMES: TowerNames = TowerNames {
     patch_embedding: "patch_embed.proj",
     blocks: "blocks",
 };
 
-const BLOCK_NAMES: BlockNames = BlockNames {
+pub(super) const BLOCK_NAMES: BlockNames = BlockNames {
     attention_norm: "norm1",
     qkv: QkvNames::Fused("attn.qkv"),
     out: "attn.proj",
@@ -57,8 +56,7 @@ struct Qwen2Vl {
     merger: ProjectorConfig,
     /// The tower's layers whose states are also added to the decoder's first layers.
     deepstack_layers: Vec<usize>,
-    min_pixels: usize,
-    max_pixels: usize,
+    resize: SmartResize,
 }
 
 fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
@@ -116,13 +114,20 @@ fn with_tower(
     image.require("patch_size", tower.patch)?;
     image.require("merge_size", tower.order.merge)?;
 
+    let default_resize = SmartResize {
+        token_side: tower.token_side(),
+        min_pixels: 56 * 56,
+        max_pixels: 28 * 28 * 1280,
+        frames: 1,
+        short_side: ShortSide::Rounded,
+        capacity: PUBLISHED_MAX_TOKENS,
+    };
     let slot = config.or("image_token_id", 151_655)?;
     let vision = Qwen2Vl {
         markers: Markers::causal("<|vision_start|><|image_pad|><|vision_end|>", slot),
         merger: merger(&tower, version, decoder.block.width),
         deepstack_layers,
-        min_pixels: read_area(&image, "min_pixels", "shortest_edge", 56 * 56)?,
-        max_pixels: read_area(&image, "max_pixels", "longest_edge", 28 * 28 * 1280)?,
+        resize: default_resize.read(&image)?,
         tower,
     };
     let names = TensorNames::new(&[("model.", ""), ("language_model.", "")]);
@@ -131,15 +136,6 @@ fn with_tower(
         calls_in_tags: true,
         ..Family::new(decoder, names, vision)
     })
-}
-
-/// Reads a bound on the area from `key`, `size.<edge_key>` or `size.<key>`, whichever is set first. Despite their names,
-/// this processor's edges are areas.
-fn read_area(image: &Settings, key: &str, edge_key: &str, default: usize) -> Result<usize> {
-    let size = image.section("size");
-    let nested = size.count_or(key, default)?;
-    let edge = size.count_or(edge_key, nested)?;
-    image.count_or(key, edge)
 }
 
 fn merger(tower: &TowerConfig, version: Version, outputs: usize) -> ProjectorConfig {
@@ -174,17 +170,27 @@ fn read_qwen2_decoder(text: &Settings) -> Result<DecoderConfig> {
         "max_window_layers": 80, "rope_theta": 1e6,
     });
     let mut decoder = DecoderConfig::qwen2(text, defaults)?;
+    section_rotary_axes(&mut decoder, text, [16, 24, 24])?;
+    Ok(decoder)
+}
+
+/// Time, height and width each take one run of the rotary pairs, in that order.
+pub(super) fn section_rotary_axes(
+    decoder: &mut DecoderConfig,
+    text: &Settings,
+    default_shares: [usize; 3],
+) -> Result<()> {
     let parameters = Rope::parameters(text);
     let pairs = decoder.block.heads.size / 2;
-    let [time, height, width]: [usize; 3] = parameters.or(MROPE_SECTION, [16, 24, 24])?;
+    let [time, height, width] = parameters.or(MROPE_SECTION, default_shares)?;
     ensure!(
         time + height + width == pairs,
         "{} must add up to {pairs}, half of the head size",
         parameters.name(MROPE_SECTION)
     );
     let axes = [vec![0; time], vec![1; height], vec![2; width]].concat();
-    set_rotary_axes(&mut decoder, |pair| axes[pair]);
-    Ok(decoder)
+    set_rotary_axes(decoder, |pair| axes[pair]);
+    Ok(())
 }
 
 fn read_qwen3_decoder(text: &Settings, has_experts: bool) -> Result<DecoderConfig> {
@@ -252,15 +258,12 @@ fn read_tower(vision: &Settings, version: Version, pixels: PixelSettings) -> Res
     let patch = vision.count("patch_size")?;
     let merge = vision.count_or("spatial_merge_size", 2)?;
     let layers = vision.count("depth")?;
-    // A patch's row and its column each take half of the pairs, with the same frequencies.
-    let theta = Rope::axial_theta(&vision, block.heads.size)?;
-    let for_axis = |axis| geometric(theta, block.heads.size / 4, axis);
     let mut tower = TowerConfig {
         frames: Some(vision.count_or("temporal_patch_size", 2)?),
         order: PatchOrder::merged(merge),
-        rope: Some(Rope::new(for_axis(0).chain(for_axis(1)))),
         ..TowerConfig::new(TOWER_NAMES, pixels, patch, block, layers)
     };
+    tower.read_axial_rope(&vision)?;
     if version == Version::TwoAndAHalf {
         let full_layers: Vec<usize> = vision.or("fullatt_block_indexes", vec![7, 15, 23, 31])?;
         let window_pixels = vision.count_or("window_size", 112)?;
@@ -309,46 +312,6 @@ fn read_block(vision: &Settings, version: Version) -> Result<BlockConfig> {
 }
 
 impl Qwen2Vl {
-    /// Returns the pixels along the side of one token.
-    fn token_side(&self) -> usize {
-        self.tower.patch * self.tower.order.merge
-    }
-
-    fn max_tokens(&self) -> usize {
-        (self.max_pixels / self.token_side().pow(2)).max(PUBLISHED_MAX_TOKENS)
-    }
-
-    /// Returns the columns and rows of tokens, as the reference's `smart_resize` chooses them. That refuses sides in a
-    /// ratio over 200, but its arithmetic serves those just as well.
-    fn token_grid(&self, size: Size, options: &LayoutOptions) -> Size {
-        let width = size.width as f64;
-        let height = size.height as f64;
-        let area = width * height;
-        let area_limit = match options.side_limit {
-            Some(side) => area * (side as f64 / width.max(height)).powi(2),
-            None => f64::MAX,
-        };
-        let max_pixels = options.count(MAX_PIXELS).or(options.count(LONGEST_EDGE));
-        let min_pixels = options.count(MIN_PIXELS).or(options.count(SHORTEST_EDGE));
-        let max_area = area_limit.min(max_pixels.unwrap_or(self.max_pixels) as f64);
-        let min_area = area_limit.min(min_pixels.unwrap_or(self.min_pixels) as f64);
-
-        let unit = self.token_side() as f64;
-        let nearest = |side: f64| (side / unit).round_ties_even();
-        let nearest_area = nearest(width) * nearest(height) * unit * unit;
-        let tokens_along = |side: f64| {
-            let tokens = if nearest_area > max_area {
-                (side / (area / max_area).sqrt() / unit).floor()
-            } else if nearest_area < min_area {
-                (side * (min_area / area).sqrt() / unit).ceil()
-            } else {
-                nearest(side)
-            };
-            (tokens as usize).max(1)
-        };
-        Size::new(tokens_along(width), tokens_along(height))
-    }
-
     fn load_mergers(&self, loader: &Loader<'_>, max_tokens: usize) -> Result<Mergers> {
         let last = ProjectorLayers::load(&loader.at("merger"), self.merger)?;
         // These normalise a whole token, where the last merger normalises each of its patches.
@@ -381,27 +344,18 @@ impl Vision for Qwen2Vl {
     }
 
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
-        let grid = self.token_grid(size, options);
-        let side = self.token_side();
-        let scaled = Size::new(grid.width * side, grid.height * side);
-        let resize = Reframe::resize(scaled, self.tower.pixels.filter);
-
-        let mut layout = Layout::new(size);
-        let tile = layout.tile(Layout::ORIGINAL, resize);
-        layout.text("<|vision_start|>");
-        layout.slots(tile, 0..grid.width * grid.height);
-        layout.text("<|vision_end|>");
-        layout.position_grid = Some(grid);
-        layout
+        let markers = ["<|vision_start|>", "<|vision_end|>"];
+        self.resize
+            .layout(size, options, self.tower.pixels.filter, markers)
     }
 
     fn max_tile_pixels(&self) -> usize {
-        self.max_tokens() * self.token_side().pow(2)
+        self.resize.max_tile_pixels()
     }
 
     fn load(&self, loader: &Loader<'_>, context: usize) -> Result<Box<dyn Encoder>> {
         let loader = loader.at("visual");
-        let tokens = self.max_tokens().min(context);
+        let tokens = self.resize.capacity.min(context);
         let patches = tokens * self.tower.order.merge.pow(2);
         let mergers = self.load_mergers(&loader, tokens)?;
         Tower::load(&loader, &self.tower, patches, mergers)

@@ -15,6 +15,8 @@ use crate::Tile;
 pub struct PatchOrder {
     /// Patches along the side of a square that becomes one token.
     pub merge: usize,
+    /// Patches along the side of the squares within a token that are merged first, or 1 if none are.
+    pub first_merge: usize,
     /// Tokens along the side of an attention window.
     pub window: Option<usize>,
 }
@@ -23,7 +25,16 @@ impl PatchOrder {
     pub const fn merged(merge: usize) -> Self {
         Self {
             merge,
+            first_merge: 1,
             window: None,
+        }
+    }
+
+    /// Squares of `first` patches a side are merged, and later squares of `second` of those.
+    pub const fn merged_twice(first: usize, second: usize) -> Self {
+        Self {
+            first_merge: first,
+            ..Self::merged(first * second)
         }
     }
 }
@@ -66,18 +77,20 @@ impl PatchGrid {
             let right = across.min(left + window);
             for (row, column) in cells(top..bottom, left..right) {
                 grid.tokens.push(row * across + column);
-                grid.add_token_patches(row, column, order.merge);
+                grid.add_token_patches(row, column, order);
             }
             grid.windows.push(first..grid.patches.len());
         }
         grid
     }
 
-    fn add_token_patches(&mut self, token_row: usize, token_column: usize, merge: usize) {
-        let rows = token_row * merge..(token_row + 1) * merge;
-        let columns = token_column * merge..(token_column + 1) * merge;
-        for (row, column) in cells(rows, columns) {
-            self.patches.push([row as u32, column as u32]);
+    fn add_token_patches(&mut self, token_row: usize, token_column: usize, order: PatchOrder) {
+        let side = order.first_merge;
+        let starts = |token: usize| (token * order.merge..(token + 1) * order.merge).step_by(side);
+        for (top, left) in cells(starts(token_row), starts(token_column)) {
+            for (row, column) in cells(top..top + side, left..left + side) {
+                self.patches.push([row as u32, column as u32]);
+            }
         }
     }
 }

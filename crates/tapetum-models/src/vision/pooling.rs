@@ -120,8 +120,9 @@ impl Pooling {
         match &self.table {
             Some(table) => {
                 let mut taps = Vec::new();
-                table.add_taps(grid, &mut taps);
-                backend.blend_rows(&table.rows, &taps, table.taps_per_patch(), keys);
+                let taps_per_patch = table.taps_per_patch(grid);
+                table.add_taps(grid, taps_per_patch, &mut taps);
+                backend.blend_rows(&table.rows, &taps, taps_per_patch, keys);
             }
             None => embed_sinusoids(backend, grid, patches.width(), values, keys),
         }

@@ -10,10 +10,16 @@ pub enum PositionKind {
     Exact,
     /// The table is stretched so that its corners meet the grid's.
     Bilinear,
+    /// The table is stretched so that its edges meet the grid's, with each entry at the centre of its cell.
+    CentredBilinear,
+    /// The same, but where the table is shrunk a patch blends all the entries that it covers.
+    Antialiased,
     /// Each axis is divided into as many buckets as the table has entries along a side.
     Buckets,
     /// The same, with the roundings of MiniCPM-V, which steps through the fractions with `torch.arange`.
     SteppedBuckets,
+    /// The same, with each fraction from a single division.
+    DividedBuckets,
     /// The table is resized as a picture would be.
     Bicubic,
 }
@@ -35,20 +41,22 @@ pub struct PositionTable {
 }
 
 impl PositionTable {
-    /// How many rows of the table one patch blends.
-    pub fn taps_per_patch(&self) -> usize {
-        match self.kind {
-            PositionKind::Exact | PositionKind::Buckets | PositionKind::SteppedBuckets => 1,
-            PositionKind::Bilinear => 4,
-            PositionKind::Bicubic => 16,
-        }
+    /// Returns the most rows of the table that one of the grid's patches blends.
+    pub fn taps_per_patch(&self, grid: &PatchGrid) -> usize {
+        let most_along = |count| self.axis(count).iter().map(Vec::len).max().unwrap_or(1);
+        most_along(grid.rows) * most_along(grid.columns)
     }
 
-    /// Appends the rows that each patch blends, with their weights.
-    pub fn add_taps(&self, grid: &PatchGrid, out: &mut Vec<Tap>) {
+    /// Appends the rows that each patch blends, with their weights. Taps of no weight fill each patch's up to `count`.
+    pub fn add_taps(&self, grid: &PatchGrid, count: usize, out: &mut Vec<Tap>) {
+        let unused = Tap {
+            row: 0,
+            weight: 0.0,
+        };
         let down = self.axis(grid.rows);
         let across = self.axis(grid.columns);
         for &[row, column] in &grid.patches {
+            let end = out.len() + count;
             for (y, y_weight) in &down[row as usize] {
                 for (x, x_weight) in &across[column as usize] {
                     out.push(Tap {
@@ -57,15 +65,23 @@ impl PositionTable {
                     });
                 }
             }
+            out.resize(end, unused);
         }
     }
 
     /// For each of `count` patches along an axis, the table's entries that it blends, with their weights.
     fn axis(&self, count: usize) -> Vec<Vec<(usize, f32)>> {
         let cubic = tapetum_media::cubic_taps(self.side, count);
+        let entries_per_patch = self.side as f32 / count as f32;
+        let centre = |index: usize| (index as f32 + 0.5) * entries_per_patch - 0.5;
         let taps = |index: usize| match self.kind {
             PositionKind::Exact => vec![(index, 1.0)],
             PositionKind::Bilinear => self.bilinear_taps(index, count),
+            PositionKind::CentredBilinear => self.triangle_taps(centre(index), 1.0),
+            PositionKind::Antialiased => {
+                self.triangle_taps(centre(index), entries_per_patch.max(1.0))
+            }
+            PositionKind::DividedBuckets => vec![(self.bucket(index as f32 / count as f32), 1.0)],
             PositionKind::Buckets => vec![(self.bucket(scaled_fraction(index, count)), 1.0)],
             PositionKind::SteppedBuckets => {
                 vec![(self.bucket(stepped_fraction(index, count)), 1.0)]
@@ -80,6 +96,19 @@ impl PositionTable {
         let before = source as usize;
         let after = (before + 1).min(self.side - 1);
         vec![(before, 1.0 - source.fract()), (after, source.fract())]
+    }
+
+    /// Returns the entries within `radius` of `centre`, with weights that fall with the distance and add up to 1.
+    fn triangle_taps(&self, centre: f32, radius: f32) -> Vec<(usize, f32)> {
+        let mut taps: Vec<(usize, f32)> = (0..self.side)
+            .map(|entry| (entry, 1.0 - (entry as f32 - centre).abs() / radius))
+            .filter(|&(_, weight)| weight > 0.0)
+            .collect();
+        let total: f32 = taps.iter().map(|(_, weight)| weight).sum();
+        for (_, weight) in &mut taps {
+            *weight /= total;
+        }
+        taps
     }
 
     /// This is nearly `fraction * side`. The models compare rounded fractions instead, and were trained with the cases in

@@ -5,14 +5,16 @@ use std::ops::Range;
 use anyhow::Result;
 use tapetum_kernels::{
     BLANK_PATCH, Backend, Finish, Matrix, Norm, PatchFormat, Position, Rotary, Segment, Tap,
-    Weights,
+    Tensor, Weights,
 };
 
+use super::channels::to_channels_first;
 use super::connector::{Connector, TileContext};
 use super::encoder::Encoder;
 use super::patches::{PatchGrid, TilePixels};
 use super::positions::{PositionConfig, PositionTable};
 use super::tower_config::TowerConfig;
+use super::window_merger::WindowMerger;
 use crate::block::{Block, LayerSpec, Rank, Workspace};
 use crate::checkpoint::Loader;
 use crate::rope::Rope;
@@ -56,6 +58,7 @@ pub struct Tower {
     rotary: Option<Rotary>,
     first_norm: Option<Norm>,
     blocks: Vec<Block>,
+    window_merger: Option<WindowMerger>,
     last_norm: Option<Norm>,
     connector: Box<dyn Connector>,
     space: Workspace,
@@ -99,11 +102,23 @@ fn load_positions(
     }))
 }
 
+/// Returns `[width, values of a patch]`, with the values in the order in which a backend cuts them.
+fn load_patch_kernel(loader: &Loader<'_>, config: &TowerConfig) -> Result<Tensor> {
+    let scope = loader.at(config.names.patch_embedding);
+    let width = config.block.width;
+    let patch = config.patch;
+    if config.has_linear_patch_embedding {
+        let stored = scope.tensor("weight", &[width, patch * patch * 3])?;
+        return Ok(to_channels_first(&stored, 3));
+    }
+    match config.frames {
+        Some(frames) => scope.tensor("weight", &[width, 3, frames, patch, patch]),
+        None => scope.tensor("weight", &[width, 3, patch, patch]),
+    }
+}
+
 fn load_blocks(loader: &Loader<'_>, config: &TowerConfig) -> Result<Vec<Block>> {
-    let scope = loader
-        .at(config.names.blocks)
-        .quantizing(loader.quantization().tower)
-        .with_byte_inputs();
+    let scope = loader.at(config.names.blocks);
     (0..config.layers)
         .map(|layer| {
             Block::load(
@@ -126,13 +141,7 @@ impl Tower {
     ) -> Result<Box<dyn Encoder>> {
         let TowerConfig { names, patch, .. } = *config;
         let width = config.block.width;
-        let kernel_shape = match config.frames {
-            Some(frames) => vec![width, 3, frames, patch, patch],
-            None => vec![width, 3, patch, patch],
-        };
-        let kernel = loader
-            .at(names.patch_embedding)
-            .tensor("weight", &kernel_shape)?;
+        let kernel = load_patch_kernel(loader, config)?;
         let bias = loader.biases(&[(names.patch_embedding, width)], config.patch_bias)?;
         let format = config
             .pixels
@@ -148,12 +157,19 @@ impl Tower {
             Some(name) => config.block.norm.load(loader, name, width).map(Some),
             None => Ok(None),
         };
+        let quantizing = loader
+            .quantizing(loader.quantization().tower)
+            .with_byte_inputs();
+        let window_rows = config.order.first_merge.pow(2);
+        let load_merger =
+            |merger| WindowMerger::load(&quantizing, merger, &config.block, window_rows, rows);
         Ok(Box::new(Self {
             positions: load_positions(loader, config, bias.as_deref())?,
             projection: loader.pack(&kernel, bias.as_deref())?,
             rotary: config.rope.as_ref().map(Rope::rotary),
             first_norm: optional_norm(config.first_norm)?,
-            blocks: load_blocks(loader, config)?,
+            blocks: load_blocks(&quantizing, config)?,
+            window_merger: config.window_merger.map(load_merger).transpose()?,
             last_norm: optional_norm(config.last_norm)?,
             connector: Box::new(connector),
             space: Workspace::reserve(
@@ -212,7 +228,8 @@ impl Tower {
         let Some(table) = &self.positions else {
             return;
         };
-        let taps_per_row = table.taps_per_patch();
+        let taps_of = |tile: &PassTile| table.taps_per_patch(&tile.grid);
+        let taps_per_row = self.tiles.iter().map(taps_of).max().unwrap_or(1);
         let mut taps = Vec::new();
         for tile in &self.tiles {
             if self.config.class_token.is_some() {
@@ -221,7 +238,7 @@ impl Tower {
                 taps.push(Tap { row, weight: 1.0 });
                 taps.extend((1..taps_per_row).map(|_| Tap { row, weight: 0.0 }));
             }
-            table.add_taps(&tile.grid, &mut taps);
+            table.add_taps(&tile.grid, taps_per_row, &mut taps);
         }
         backend.blend_rows(&table.rows, &taps, taps_per_row, &mut self.space.hidden);
     }
@@ -276,6 +293,20 @@ impl Tower {
             let features = self.connector.connect_layer(&context, layer, states);
             tile.layer_features.depths.extend(features.depths);
         }
+    }
+
+    /// Runs the window merger if it follows this layer, and returns its cost.
+    fn merge_windows(&mut self, backend: &dyn Backend, layer: usize) -> usize {
+        let Some(merger) = &mut self.window_merger else {
+            return 0;
+        };
+        if merger.after_layer != layer {
+            return 0;
+        }
+        for tile in &mut self.tiles {
+            tile.rows = tile.rows.start / merger.window_rows..tile.rows.end / merger.window_rows;
+        }
+        merger.apply(backend, &mut self.space)
     }
 
     /// Ends the pass, and returns each tile's features with their rows in reading order.
@@ -353,7 +384,8 @@ impl Encoder for Tower {
         if self.connector.reads_layer(layer) {
             self.connect_layer(backend, store, layer);
         }
+        let merger_cost = self.merge_windows(backend, layer);
         self.next_layer += 1;
-        (cost, None)
+        (cost + merger_cost, None)
     }
 }

@@ -8,9 +8,10 @@ use tapetum_media::Size;
 use super::patches::PatchOrder;
 use super::pixels::PixelSettings;
 use super::positions::{PositionConfig, PositionKind};
+use super::window_merger::WindowMergerConfig;
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::Settings;
-use crate::rope::Rope;
+use crate::rope::{Rope, geometric};
 
 #[derive(Clone, Copy, Debug)]
 pub struct TowerNames {
@@ -39,6 +40,8 @@ pub struct TowerConfig {
     /// The depth of a three-dimensional patch kernel.
     pub frames: Option<usize>,
     pub order: PatchOrder,
+    /// Whether the patch kernel is stored as a linear layer, whose inputs have each pixel's channels together.
+    pub has_linear_patch_embedding: bool,
     pub patch_bias: bool,
     pub positions: Option<PositionConfig>,
     /// The tensor of a token that goes before the patches. It has the first row of the position table.
@@ -55,6 +58,8 @@ pub struct TowerConfig {
     pub layers: usize,
     /// The layers that attend within the windows of `order`. The others attend to the whole tile.
     pub windowed_layers: Vec<usize>,
+    /// It makes the first merge of `order`. A tower that has one has no class token, rotary embedding or windowed layer.
+    pub window_merger: Option<WindowMergerConfig>,
     pub last_norm: Option<&'static str>,
 }
 
@@ -73,6 +78,7 @@ impl TowerConfig {
             patch,
             frames: None,
             order: PatchOrder::merged(1),
+            has_linear_patch_embedding: false,
             patch_bias: false,
             positions: None,
             class_token: None,
@@ -83,6 +89,7 @@ impl TowerConfig {
             block,
             layers,
             windowed_layers: Vec::new(),
+            window_merger: None,
             last_norm: None,
         }
     }
@@ -149,6 +156,20 @@ impl TowerConfig {
             drops_class_row: true,
             ..Self::clip(vision, large, pixels)?
         })
+    }
+
+    /// Adds a rotary embedding in which a patch's row and its column each take half of the pairs, with the same frequencies.
+    pub fn read_axial_rope(&mut self, vision: &Settings) -> Result<()> {
+        let head_size = self.block.heads.size;
+        let theta = Rope::axial_theta(vision, head_size)?;
+        let for_axis = |axis| geometric(theta, head_size / 4, axis);
+        self.rope = Some(Rope::new(for_axis(0).chain(for_axis(1))));
+        Ok(())
+    }
+
+    /// Returns the pixels along the side of one token.
+    pub fn token_side(&self) -> usize {
+        self.patch * self.order.merge
     }
 
     /// Returns the entries along a side of the position table, or 0 if there is none.
