@@ -14,6 +14,7 @@ mod llava;
 mod llava_parts;
 mod markers;
 mod minicpm;
+mod paddleocr_vl;
 mod phi3;
 mod pixtral;
 mod qwen2_vl;
@@ -42,6 +43,7 @@ const REGISTRY: &[Registration] = &[
     internvl::REGISTRATION,
     llava::REGISTRATION,
     minicpm::REGISTRATION,
+    paddleocr_vl::REGISTRATION,
     phi3::REGISTRATION,
     qwen2_vl::REGISTRATION,
     qwen3_5::REGISTRATION,
