@@ -6,6 +6,7 @@ mod deepseek_vl;
 mod family;
 mod gemma3;
 mod gemma4;
+mod glm_ocr;
 mod idefics;
 mod idefics2;
 mod idefics3;
@@ -37,6 +38,7 @@ const REGISTRY: &[Registration] = &[
     deepseek_vl::REGISTRATION,
     gemma3::REGISTRATION,
     gemma4::REGISTRATION,
+    glm_ocr::REGISTRATION,
     idefics::REGISTRATION,
     idefics2::REGISTRATION,
     idefics3::REGISTRATION,
