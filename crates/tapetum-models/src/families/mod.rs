@@ -15,6 +15,7 @@ mod llava;
 mod llava_parts;
 mod markers;
 mod minicpm;
+mod minicpm4_6;
 mod paddleocr_vl;
 mod phi3;
 mod pixtral;
@@ -45,6 +46,7 @@ const REGISTRY: &[Registration] = &[
     internvl::REGISTRATION,
     llava::REGISTRATION,
     minicpm::REGISTRATION,
+    minicpm4_6::REGISTRATION,
     paddleocr_vl::REGISTRATION,
     phi3::REGISTRATION,
     qwen2_vl::REGISTRATION,
