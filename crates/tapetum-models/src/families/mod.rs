@@ -11,6 +11,7 @@ mod idefics;
 mod idefics2;
 mod idefics3;
 mod internvl;
+mod lfm2_vl;
 mod llava;
 mod llava_parts;
 mod markers;
@@ -44,6 +45,7 @@ const REGISTRY: &[Registration] = &[
     idefics2::REGISTRATION,
     idefics3::REGISTRATION,
     internvl::REGISTRATION,
+    lfm2_vl::REGISTRATION,
     llava::REGISTRATION,
     minicpm::REGISTRATION,
     minicpm4_6::REGISTRATION,
