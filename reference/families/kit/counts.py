@@ -40,14 +40,18 @@ def placeholder_counter(placeholder: str, **options: Any) -> Callable[[Path], Co
     return load
 
 
+def apply_overrides(checkpoint: Path, overrides: Mapping[str, Json]) -> None:
+    for name, patch in overrides.items():
+        write_files(checkpoint, {name: _merged(read_json(checkpoint / name), patch)})
+
+
 def record_counts(checkpoint: Path, overrides: Mapping[str, Json], load_counter: Callable[[Path], Counter]) -> None:
     """Writes counts.json beside `checkpoint`. `load_counter` gets a copy that has the overrides."""
     rows: list[Sequence[int]] = []
     refused = []
     with tempfile.TemporaryDirectory() as folder, _blank_pixels():
         patched = Path(shutil.copytree(checkpoint, Path(folder) / "checkpoint"))
-        for name, patch in overrides.items():
-            write_files(patched, {name: _merged(read_json(patched / name), patch)})
+        apply_overrides(patched, overrides)
         count = load_counter(patched)
         for size in _sizes():
             try:

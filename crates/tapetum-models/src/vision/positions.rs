@@ -22,6 +22,8 @@ pub enum PositionKind {
     DividedBuckets,
     /// The table is resized as a picture would be.
     Bicubic,
+    /// A patch has the sum of an entry for its column and one for its row, each from a table of `side` entries.
+    ByAxis,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,19 +38,29 @@ pub struct PositionConfig {
 pub struct PositionTable {
     pub kind: PositionKind,
     pub side: usize,
-    /// `side * side` rows, in reading order. Its owner may keep further rows after them.
+    /// `side * side` rows, in reading order, or the columns' table and then the rows'. Its owner may keep further rows after them.
     pub rows: Matrix,
 }
 
 impl PositionTable {
     /// Returns the most rows of the table that one of the grid's patches blends.
     pub fn taps_per_patch(&self, grid: &PatchGrid) -> usize {
+        if let PositionKind::ByAxis = self.kind {
+            return 2;
+        }
         let most_along = |count| self.axis(count).iter().map(Vec::len).max().unwrap_or(1);
         most_along(grid.rows) * most_along(grid.columns)
     }
 
     /// Appends the rows that each patch blends, with their weights. Taps of no weight fill each patch's up to `count`.
     pub fn add_taps(&self, grid: &PatchGrid, count: usize, out: &mut Vec<Tap>) {
+        if let PositionKind::ByAxis = self.kind {
+            for &[row, column] in &grid.patches {
+                let entries = [column, self.side as u32 + row];
+                out.extend(entries.map(|row| Tap { row, weight: 1.0 }));
+            }
+            return;
+        }
         let unused = Tap {
             row: 0,
             weight: 0.0,
@@ -75,7 +87,7 @@ impl PositionTable {
         let entries_per_patch = self.side as f32 / count as f32;
         let centre = |index: usize| (index as f32 + 0.5) * entries_per_patch - 0.5;
         let taps = |index: usize| match self.kind {
-            PositionKind::Exact => vec![(index, 1.0)],
+            PositionKind::Exact | PositionKind::ByAxis => vec![(index, 1.0)],
             PositionKind::Bilinear => self.bilinear_taps(index, count),
             PositionKind::CentredBilinear => self.triangle_taps(centre(index), 1.0),
             PositionKind::Antialiased => {

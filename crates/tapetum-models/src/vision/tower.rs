@@ -12,7 +12,7 @@ use super::channels::to_channels_first;
 use super::connector::{Connector, TileContext};
 use super::encoder::Encoder;
 use super::patches::{PatchGrid, TilePixels};
-use super::positions::{PositionConfig, PositionTable};
+use super::positions::{PositionConfig, PositionKind, PositionTable};
 use super::tower_config::TowerConfig;
 use super::window_merger::WindowMerger;
 use crate::block::{Block, LayerSpec, Rank, Workspace};
@@ -79,11 +79,15 @@ fn load_positions(
     };
     let width = config.block.width;
     let rows = config.class_rows() + side * side;
-    let (table_shape, token_shape) = if config.batched_embeddings {
-        (vec![1, rows, width], vec![1, 1, width])
-    } else {
-        (vec![rows, width], vec![width])
-    };
+    let mut table_shape = vec![rows, width];
+    let mut token_shape = vec![width];
+    if config.batched_embeddings {
+        table_shape.insert(0, 1);
+        token_shape = vec![1, 1, width];
+    }
+    if let PositionKind::ByAxis = kind {
+        table_shape = vec![2, side, width];
+    }
     let mut table = loader.values(name, &table_shape)?;
     if let Some(name) = config.class_token {
         let mut class_row = loader.values(name, &token_shape)?;
