@@ -1,13 +1,11 @@
-//! The prompt that `mistral-common` builds for a version 3 tokenizer. Mistral's own checkpoints have no template.
+//! The prompt that `mistral-common` builds for each version of tokenizer. Mistral's own checkpoints have no template.
 
 use serde_json::{Map, Value, json};
 
 use super::python_json::dumps;
-use crate::tokenizer::BOUNDARY;
+use crate::tokenizer::{BOUNDARY, TekkenVersion};
 
 const PARAGRAPH: &str = "\n\n";
-
-/// Consecutive messages of one role. `None` is a picture.
 const PICTURE: &str = "[IMG]";
 
 #[derive(PartialEq, Eq)]
@@ -73,27 +71,30 @@ impl<'a> Turn<'a> {
         format!("[INST]{opening}{}[/INST]", self.content())
     }
 
-    fn write_assistant(&self) -> String {
-        let mut calls = Vec::new();
-        for message in &self.messages {
-            for call in items(message.get("tool_calls")) {
-                let mut written = call["function"].clone();
-                if call["id"].is_string() {
-                    written["id"] = call["id"].clone();
-                }
-                calls.push(written);
-            }
-        }
+    fn calls(&self) -> impl Iterator<Item = &'a Value> {
+        self.messages
+            .iter()
+            .flat_map(|message| items(message.get("tool_calls")))
+    }
+
+    /// Returns the id of the call that a tool's turn answers.
+    fn call_id(&self) -> &'a Value {
+        &self.messages[0]["tool_call_id"]
+    }
+
+    fn write_assistant(&self, version: TekkenVersion) -> String {
         let mut text = self.content().trim_end_matches(' ').to_owned();
-        if !calls.is_empty() {
+        if version >= TekkenVersion::V11 {
+            text.extend(self.calls().map(|call| write_call(call, version)));
+        } else if self.calls().next().is_some() {
             text += "[TOOL_CALLS]";
-            text += &dumps(&calls.into());
+            text += &dumps(&self.calls().map(call_with_id).collect());
         }
         text + "</s>"
     }
 
     /// The format has no place for pictures in a result, so they follow it.
-    fn write_tool(&self) -> String {
+    fn write_tool(&self, version: TekkenVersion) -> String {
         let mut text = String::new();
         let mut pictures = String::new();
         for part in &self.parts {
@@ -102,14 +103,45 @@ impl<'a> Turn<'a> {
                 Part::Picture => pictures += PICTURE,
             }
         }
-        let content = if text.is_empty() {
-            json!({})
-        } else {
-            serde_json::from_str(&text).unwrap_or(Value::from(text))
+        let result = match version {
+            TekkenVersion::V3 => {
+                let content = if text.is_empty() {
+                    json!({})
+                } else {
+                    serde_json::from_str(&text).unwrap_or(Value::from(text))
+                };
+                dumps(&json!({"content": content, "call_id": self.call_id()}))
+            }
+            TekkenVersion::V7 | TekkenVersion::V11 => {
+                let id = self.call_id().as_str().unwrap_or_default();
+                format!("{id}[TOOL_CONTENT]{text}")
+            }
+            TekkenVersion::V13 => text,
         };
-        let result = json!({"content": content, "call_id": self.messages[0]["tool_call_id"]});
-        format!("[TOOL_RESULTS]{}{pictures}[/TOOL_RESULTS]", dumps(&result))
+        format!("[TOOL_RESULTS]{result}{pictures}[/TOOL_RESULTS]")
     }
+}
+
+fn call_with_id(call: &Value) -> Value {
+    let mut written = call["function"].clone();
+    if call["id"].is_string() {
+        written["id"] = call["id"].clone();
+    }
+    written
+}
+
+/// From version 11 on, each call stands alone, with its name outside the JSON.
+fn write_call(call: &Value, version: TekkenVersion) -> String {
+    let function = &call["function"];
+    let name = function["name"].as_str().unwrap_or_default();
+    let id = match call["id"].as_str() {
+        Some(id) if version == TekkenVersion::V11 => format!("[CALL_ID]{id}"),
+        _ => String::new(),
+    };
+    format!(
+        "[TOOL_CALLS]{name}{id}[ARGS]{}",
+        dumps(&function["arguments"])
+    )
 }
 
 /// Returns the items of a list, and none for anything else.
@@ -120,29 +152,53 @@ fn items(list: Option<&Value>) -> &[Value] {
     }
 }
 
-/// Returns the text of all the system messages, and the other messages as turns, of which the first is a user's.
-fn group(messages: &[Value]) -> (String, Vec<Turn<'_>>) {
-    let mut system = Turn::new("system");
+/// Joins consecutive messages of a user's or of the assistant's. Any other message is a turn of its own.
+fn group(messages: &[Value]) -> Vec<Turn<'_>> {
     let mut turns: Vec<Turn<'_>> = Vec::new();
-    let mut previous_role = "system";
     for message in messages {
         let role = message["role"].as_str().unwrap_or_default();
+        let joins = role != "system" && role != "tool";
         match turns.last_mut() {
-            _ if role == "system" => system.add(message),
-            // Each tool result is a turn of its own.
-            Some(turn) if role == previous_role && role != "tool" => turn.add(message),
+            Some(turn) if joins && turn.role == role => turn.add(message),
             _ => {
                 let mut turn = Turn::new(role);
                 turn.add(message);
                 turns.push(turn);
             }
         }
-        previous_role = role;
+    }
+    turns
+}
+
+/// Version 3 has no system turns, and starts with a user's. This returns the text of those that it takes out.
+fn take_system_text(turns: &mut Vec<Turn<'_>>) -> String {
+    let mut system = Turn::new("system");
+    for turn in turns.extract_if(.., |turn| turn.role == "system") {
+        system.add(turn.messages[0]);
     }
     if turns.first().is_none_or(|turn| turn.role != "user") {
         turns.insert(0, Turn::new("user"));
     }
-    (system.content(), turns)
+    system.content()
+}
+
+/// Puts each run of tool results in the order of the calls before it.
+fn sort_results(turns: &mut [Turn<'_>]) {
+    let mut ids: Vec<&Value> = Vec::new();
+    for run in turns.chunk_by_mut(|first, second| first.role == second.role) {
+        if run[0].role != "tool" {
+            ids.extend(run.iter().flat_map(Turn::calls).map(|call| &call["id"]));
+            continue;
+        }
+        // Pictures fill their placeholders in the order of their messages, so a run that has any stays as it is.
+        if run.iter().all(|turn| !turn.parts.contains(&Part::Picture)) {
+            run.sort_by_key(|turn| {
+                let place = ids.iter().position(|&id| id == turn.call_id());
+                place.unwrap_or(usize::MAX)
+            });
+        }
+        ids.clear();
+    }
 }
 
 fn write_tools(tools: &[Value]) -> String {
@@ -164,21 +220,34 @@ fn write_tools(tools: &[Value]) -> String {
     format!("[AVAILABLE_TOOLS]{}[/AVAILABLE_TOOLS]", dumps(&described))
 }
 
-/// The system text and the tools go with the last user turn.
-pub fn render(variables: &Map<String, Value>) -> Result<String, String> {
-    let (system, turns) = group(items(variables.get("messages")));
-    let last_user = turns.iter().rposition(|turn| turn.role == "user");
+pub fn render(variables: &Map<String, Value>, version: TekkenVersion) -> String {
+    let mut turns = group(items(variables.get("messages")));
+    let mut system = String::new();
+    if version == TekkenVersion::V3 {
+        system = take_system_text(&mut turns);
+    }
+    if version >= TekkenVersion::V11 {
+        sort_results(&mut turns);
+    }
+    // The tools go with one of the user's turns, and so does version 3's system text.
+    let is_user = |turn: &Turn<'_>| turn.role == "user";
+    let turn_with_tools = if version >= TekkenVersion::V13 {
+        turns.iter().position(is_user)
+    } else {
+        turns.iter().rposition(is_user)
+    };
     let mut prompt = "<s>".to_owned();
     for (index, turn) in turns.into_iter().enumerate() {
         match turn.role {
-            "user" if Some(index) == last_user => {
+            "user" if Some(index) == turn_with_tools => {
                 prompt += &write_tools(items(variables.get("tools")));
                 prompt += &turn.write_user(&system);
             }
-            "assistant" => prompt += &turn.write_assistant(),
-            "tool" => prompt += &turn.write_tool(),
+            "system" => prompt += &format!("[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]", turn.content()),
+            "assistant" => prompt += &turn.write_assistant(version),
+            "tool" => prompt += &turn.write_tool(version),
             _ => prompt += &turn.write_user(""),
         }
     }
-    Ok(prompt)
+    prompt
 }

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 
 use self::jinja::Jinja;
 use crate::checkpoint::{Checkpoint, Settings};
+use crate::tokenizer::{TekkenVersion, Tokenizer};
 
 /// The forms of a message's `content` that a template shows correctly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,8 +101,12 @@ impl ChatTemplate {
         }
     }
 
-    pub(crate) fn mistral(_: &crate::tokenizer::Tokenizer) -> Self {
-        Self::from_fn(true, mistral::render)
+    /// The format of `mistral-common`, in the version that the tokenizer's file names.
+    pub(crate) fn mistral(tokenizer: &Tokenizer) -> Self {
+        let version = tokenizer.tekken_version.unwrap_or(TekkenVersion::V3);
+        Self::from_fn(true, move |variables| {
+            Ok(mistral::render(variables, version))
+        })
     }
 
     /// Finds out by rendering which forms of content the template shows for a role.

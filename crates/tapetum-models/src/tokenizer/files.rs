@@ -27,7 +27,10 @@ pub fn read_tekken(checkpoint: &Checkpoint) -> Result<Tokenizer> {
 
 /// Reads the first kind of file that the checkpoint has. With `obeys_class`, `tokenizer_class` may change the pipeline.
 pub fn read(checkpoint: &Checkpoint, obeys_class: bool) -> Result<Tokenizer> {
-    let config = checkpoint.settings("tokenizer_config.json")?;
+    let mut config = checkpoint.settings("tokenizer_config.json")?;
+    if config.has(json::FIX_MISTRAL_REGEX) && !is_older_mistral(checkpoint)? {
+        config = config.without(json::FIX_MISTRAL_REGEX);
+    }
     let roles = read_roles(checkpoint, &config)?;
     if let Some(text) = checkpoint.text("tokenizer.json")? {
         return json::read(&text, &config, roles, obeys_class);
@@ -50,6 +53,19 @@ pub fn read(checkpoint: &Checkpoint, obeys_class: bool) -> Result<Tokenizer> {
     };
     let text = json::assemble(&vocabulary, &merges, &config)?;
     json::read(&text, &config, roles, false)
+}
+
+/// `transformers` mends the pattern for words only in Mistral's models, and only if they were saved before its version 5.
+fn is_older_mistral(checkpoint: &Checkpoint) -> Result<bool> {
+    let config = checkpoint.settings("config.json")?;
+    let model_type = config.or("model_type", String::new())?;
+    let version = config.or("transformers_version", String::new())?;
+    let major: u32 = version
+        .split('.')
+        .next()
+        .and_then(|major| major.parse().ok())
+        .unwrap_or(0);
+    Ok(["mistral", "mistral3"].contains(&model_type.as_str()) && major < 5)
 }
 
 /// Returns the name of the token in each role that the settings fill.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 use tokenizers::normalizers::NormalizerWrapper;
+use tokenizers::pre_tokenizers::PreTokenizerWrapper;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, Encoding, Model, OffsetType, PreTokenizer};
@@ -12,6 +13,26 @@ use tokenizers::{AddedToken, Encoding, Model, OffsetType, PreTokenizer};
 use super::ranked::QWEN_WORDS;
 use super::vocabulary::{Splitter, Token, Tokenizer, fallback_byte};
 use crate::checkpoint::Settings;
+
+/// The key with which settings say that the file's pattern for words is wrong, as Mistral Small 3.1's is.
+pub const FIX_MISTRAL_REGEX: &str = "fix_mistral_regex";
+
+/// The pattern that Mistral's models were trained with.
+const TEKKEN_WORDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+fn as_bytes() -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false})
+}
+
+/// Describes the pre-tokenizer that cuts text into the matches of `pattern`, and spells those as bytes.
+fn split_by(pattern: &str) -> Value {
+    let words = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    json!({"type": "Sequence", "pretokenizers": [words, as_bytes()]})
+}
 
 /// The `tokenizer.json` that Qwen2's `vocab.json` and `merges.txt` stand for.
 pub fn assemble(vocabulary: &str, merges: &str, config: &Settings) -> Result<String> {
@@ -21,12 +42,10 @@ pub fn assemble(vocabulary: &str, merges: &str, config: &Settings) -> Result<Str
         .lines()
         .filter(|line| !line.is_empty() && !line.starts_with("#version"))
         .collect();
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let words = json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
     let file = json!({
         "normalizer": {"type": "NFC"},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, bytes]},
-        "decoder": bytes,
+        "pre_tokenizer": split_by(QWEN_WORDS),
+        "decoder": as_bytes(),
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
     });
     Ok(file.to_string())
@@ -53,6 +72,10 @@ pub fn read(
     if obeys_class {
         follow_class(&mut inner, config, byte_level)?;
     }
+    if byte_level && config.or(FIX_MISTRAL_REGEX, false)? {
+        let steps: PreTokenizerWrapper = serde_json::from_str(&split_by(TEKKEN_WORDS).to_string())?;
+        inner.with_pre_tokenizer(Some(steps));
+    }
     add_listed_tokens(&mut inner, config)?;
 
     let added = inner.get_added_vocabulary().get_vocab().iter();
@@ -62,6 +85,7 @@ pub fn read(
         adds_space: decoder.contains("Strip") || decoder.contains("Metaspace"),
         frame: find_frame(&inner)?,
         roles,
+        tekken_version: None,
         splitter: Box::new(inner),
     })
 }

@@ -12,4 +12,5 @@ mod whole;
 
 pub(crate) use self::files::{check_added_tokens, read, read_tekken};
 pub use self::shield::Shield;
+pub(crate) use self::vocabulary::TekkenVersion;
 pub use self::vocabulary::{BOUNDARY, Tokenizer};

@@ -67,6 +67,7 @@ pub fn build(
         adds_space: false,
         frame: Default::default(),
         roles: [].into(),
+        tekken_version: None,
     })
 }
 

@@ -213,6 +213,7 @@ pub fn read(bytes: &[u8], config: &Settings, roles: BTreeMap<String, String>) ->
         added,
         adds_space: leading_space != LeadingSpace::Never,
         roles,
+        tekken_version: None,
     })
 }
 

@@ -3,11 +3,11 @@
 //! The `kitoken` crate (0.11) is not used. It has the same ids for plain text, but a fixed list of special tokens without
 //! Pixtral's: it splits `[IMG]` as text, and gives that token's id to `<pad>`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::ranked;
-use super::vocabulary::{Token, Tokenizer};
+use super::vocabulary::{TekkenVersion, Token, Tokenizer};
 
 const BOS: usize = 1;
 const EOS: usize = 2;
@@ -46,9 +46,18 @@ pub fn read(text: &str) -> Result<Tokenizer> {
     const INVALID: &str = "tekken.json is not valid";
     let file: File = serde_json::from_str(text).context(INVALID)?;
     let config = file.config;
+    let version = match config.version.as_str() {
+        "v3" => TekkenVersion::V3,
+        "v7" => TekkenVersion::V7,
+        "v11" => TekkenVersion::V11,
+        "v13" => TekkenVersion::V13,
+        other => bail!(
+            "tekken.json has version {other}, and only the prompt formats of v3, v7, v11 and v13 are implemented"
+        ),
+    };
     ensure!(
-        config.version == "v3",
-        "tekken.json has version {}, and only the prompt format of v3 is implemented",
+        version <= TekkenVersion::V7 || file.special_tokens.is_some(),
+        "tekken.json has version {}, and does not list its special tokens",
         config.version
     );
     let special_count = config.default_num_special_tokens;
@@ -66,6 +75,7 @@ pub fn read(text: &str) -> Result<Tokenizer> {
     }
     let mut tokenizer =
         ranked::build(tokens, 0..special_count, &config.pattern, false).context(INVALID)?;
+    tokenizer.tekken_version = Some(version);
     tokenizer.frame = [vec![BOS as u32], Vec::new()];
     for (role, id) in [("bos_token", BOS), ("eos_token", EOS)] {
         tokenizer.roles.insert(role.to_owned(), names[id].clone());

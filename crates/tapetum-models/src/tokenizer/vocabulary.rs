@@ -12,6 +12,15 @@ use super::shield::Shield;
 /// no token itself.
 pub const BOUNDARY: char = '\u{fdd0}';
 
+/// The version of a `tekken.json`, which names the format of its model's prompts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TekkenVersion {
+    V3,
+    V7,
+    V11,
+    V13,
+}
+
 /// Settings give a token as its text, or as an object that has it.
 pub fn token_name(token: &Value) -> Option<&str> {
     token.get("content").unwrap_or(token).as_str()
@@ -83,6 +92,8 @@ pub struct Tokenizer {
     pub(super) frame: [Vec<u32>; 2],
     /// The name of the token in each role, such as `bos_token`. Chat templates read these.
     pub(super) roles: BTreeMap<String, String>,
+    /// It is set for a tokenizer from `tekken.json`.
+    pub(crate) tekken_version: Option<TekkenVersion>,
 }
 
 impl Tokenizer {
