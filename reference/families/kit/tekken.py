@@ -7,6 +7,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from reference.cases import Json
 from reference.families.kit.merges import CORPUS, learn_merges
+from reference.families.kit.settings import without
 
 # Version 3 files do not list their special tokens. These have the first ids, and placeholders fill the rest.
 SPECIAL_TOKENS: list[str] = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
@@ -52,4 +53,15 @@ def tekken_file(vocab_size: int, patch_size: int, longest_side: int) -> Json:
             for rank, token in enumerate(tokens)
         ],
         "multimodal": {"image_patch_size": patch_size, "max_image_size": longest_side},
+    }
+
+
+def later_tekken_file(version: str, vocab_size: int, image: Json) -> Json:
+    """A file of version 7 or later, which lists its special tokens. `image` has the sizes of pictures."""
+    file = without(tekken_file(vocab_size, image["image_patch_size"], image["max_image_size"]), "multimodal")
+    names = [*SPECIAL_TOKENS, "[ARGS]", "[CALL_ID]"]
+    return file | {
+        "config": file["config"] | {"version": version},
+        "special_tokens": [{"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)],
+        "image": image,
     }

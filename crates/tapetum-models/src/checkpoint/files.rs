@@ -111,6 +111,24 @@ impl Checkpoint {
             .unwrap_or_else(|| Settings::empty(name)))
     }
 
+    /// Whether this is a folder with safetensors weights named `stem`, in one file or in shards that its index lists.
+    pub(crate) fn holds_weights(&self, stem: &str) -> Result<bool> {
+        // On the hub, a file that is found is downloaded.
+        let Source::Folder(folder) = &self.source else {
+            return Ok(false);
+        };
+        let Some(index) = self.optional_settings(&format!("{stem}.safetensors.index.json"))? else {
+            return Ok(folder.join(format!("{stem}.safetensors")).exists());
+        };
+        let shards: BTreeMap<String, String> = index.get("weight_map")?;
+        Ok(shards.values().any(|shard| folder.join(shard).exists()))
+    }
+
+    pub(crate) fn has_image_settings(&self) -> Result<bool> {
+        let processor = self.settings("processor_config.json")?;
+        Ok(processor.has("image_processor") || self.file("preprocessor_config.json")?.is_some())
+    }
+
     /// The image processor's settings, which newer checkpoints nest in the processor's.
     pub fn image_settings(&self) -> Result<Settings> {
         let processor = self.settings("processor_config.json")?;

@@ -17,6 +17,7 @@ mod llava_parts;
 mod markers;
 mod minicpm;
 mod minicpm4_6;
+mod mistral3;
 mod paddleocr_vl;
 mod phi3;
 mod pixtral;
@@ -49,6 +50,7 @@ const REGISTRY: &[Registration] = &[
     llava::REGISTRATION,
     minicpm::REGISTRATION,
     minicpm4_6::REGISTRATION,
+    mistral3::REGISTRATION,
     paddleocr_vl::REGISTRATION,
     phi3::REGISTRATION,
     qwen2_vl::REGISTRATION,

@@ -152,6 +152,12 @@ fn find_settings(
             return Ok(Some((place.section(key), "an unnamed method")));
         }
     }
+    // Mistral's params.json has a section of its own, and fp8 is the only format that it is known to name.
+    let mistral = config.section("quantization");
+    if mistral.has("qformat_weight") {
+        mistral.require("qformat_weight", "fp8_e4m3".to_owned())?;
+        return Ok(Some((mistral, "fp8")));
+    }
     // Older tools keep the settings in a file of their own, which does not name the method.
     let gptq_file = checkpoint.optional_settings("quantize_config.json")?;
     let awq_file = checkpoint.optional_settings("quant_config.json")?;
