@@ -21,6 +21,7 @@ TURN_ENDS = {
     "internvl2_internlm2": "<|im_end|>",
     "internvl2_phi3": "<|end|>",
     "internvl2_qwen2": "<|im_end|>",
+    "internvl3_5": "<|im_end|>",
     "minicpm_v": "<|im_end|>",
     "nvlm_d": "<|im_end|>",
     "phi3_v": "<|end|>",
