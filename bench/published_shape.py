@@ -2,9 +2,9 @@
 
     python -m bench.published_shape CONFIG --family FIXTURE --folder FOLDER [--layers N] [--peer-dtypes DTYPE ...]
 
-CONFIG is the config.json of a Qwen3.5 or a Gemma 4. The tokenizer, the template and the image processor are those of the
-fixture, at the real picture settings. Needs Linux, an otherwise idle machine, and room for the weights in the folder and,
-for each peer, in memory. Progress goes to stderr, and the table to stdout.
+CONFIG is the config.json of a Qwen3.5 or a Gemma 4. The tokenizer, the template and the image processor are the
+fixture's, at the real picture settings. Needs Linux, an otherwise idle machine, and room for the weights in the folder
+and, for each peer, in memory. Progress goes to stderr, and the table to stdout.
 """
 
 import argparse
@@ -142,7 +142,9 @@ def main() -> None:
             raise RuntimeError("the two engines read different prompts")
         ratio = peer.first_token_seconds / first_pass.first_token_seconds
         gap = fmean(step_gaps(peer.steps, first_pass.steps))
-        print(f"| `transformers` in {dtype} | {peer.first_token_seconds:.1f} s, {ratio:.2f}×; gap {gap:.1e} |", flush=True)
+        print(
+            f"| `transformers` in {dtype} | {peer.first_token_seconds:.1f} s, {ratio:.2f}×; gap {gap:.1e} |", flush=True
+        )
 
 
 if __name__ == "__main__":

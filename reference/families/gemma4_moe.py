@@ -1,4 +1,4 @@
-"""Gemma 4's large models: experts beside the MLP, keys that are also values, and two-way attention in sliding layers."""
+"""Gemma 4's large models: experts beside the MLP, keys that are also values, and two-way sliding attention."""
 
 from reference.cases import Json
 from reference.families import gemma4

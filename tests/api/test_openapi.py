@@ -1,4 +1,4 @@
-"""The OpenAPI document is true: real requests and replies are valid under it, and replies have no field that it lacks."""
+"""The OpenAPI document is true: real requests and replies are valid under it, and it lacks no field of a reply."""
 
 import pytest
 from jsonschema import Draft202012Validator

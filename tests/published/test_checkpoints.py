@@ -1,8 +1,8 @@
 """The small files of published checkpoints, which are not ours to keep in the repository.
 
-    TAPETUM_CHECKPOINTS=<folder> pytest tests/published
+    TAPETUM_CHECKPOINTS=<folder>:<folder> pytest tests/published
 
-The folder holds one `<org>--<model>` folder for each checkpoint, with no weights or vocabularies.
+The folders hold one `<org>--<model>` folder for each checkpoint, with no weights or vocabularies.
 """
 
 import json
@@ -11,7 +11,6 @@ import re
 import shutil
 import subprocess
 from base64 import b64encode
-from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
@@ -22,83 +21,35 @@ from reference.cases import image, request_messages, text
 from reference.server import BINARY, free_port, serve
 from reference.templates import render
 from reference.token_cases import CLOCK, WEATHER, call, real_tekken, result, says
+from tests.published.catalog import (
+    AWQ,
+    END_TOKENS,
+    GPTQ,
+    INDEX,
+    INDEXED,
+    PHI_3_5,
+    REFUSED,
+    RUNNABLE,
+    SPECIAL_TOKENS,
+    TEMPLATE_ONLY,
+    TEMPLATES,
+)
 from tests.support.checkpoints import FAMILIES, edit_json
 from tests.support.launch import LIMIT_SECONDS
 
-INDEX = "model.safetensors.index.json"
-
-
-@dataclass
-class Published:
-    family: str  # The tiny checkpoint of the same kind.
-    sibling: str | None = None  # Has the files that this one lacks.
-    has_index: bool = False
-    templates: tuple[str, ...] = ()  # The files that hold one.
-    index: str = INDEX
-    counts: str = "counts.json"
-
-
-BOTH = ("chat_template.json", "tokenizer_config.json")
-IN_TOKENIZER = ("tokenizer_config.json",)
-PHI_3 = "microsoft--Phi-3-vision-128k-instruct"
-PHI_3_5 = "microsoft--Phi-3.5-vision-instruct"
-AWQ = "Qwen--Qwen2-VL-2B-Instruct-AWQ"
-GPTQ = "Qwen--Qwen-VL-Chat-Int4"
-RUNNABLE = {
-    "Qwen--Qwen2-VL-2B-Instruct": Published("qwen2_vl", templates=BOTH),
-    "Qwen--Qwen2-VL-7B-Instruct": Published("qwen2_vl", has_index=True, templates=BOTH),
-    "MBZUAI--AIN": Published("qwen2_vl", "Qwen--Qwen2-VL-7B-Instruct", has_index=True),
-    "Qwen--Qwen2.5-VL-7B-Instruct": Published("qwen2_5_vl", has_index=True, templates=BOTH),
-    "Qwen--Qwen3-VL-4B-Instruct": Published("qwen3_vl", templates=BOTH),
-    "Qwen--Qwen3-VL-8B-Instruct": Published("qwen3_vl", "Qwen--Qwen3-VL-4B-Instruct", True, ("chat_template.jinja",)),
-    "llava-hf--llava-1.5-7b-hf": Published("llava", has_index=True, templates=("chat_template.json",)),
-    "llava-hf--llava-v1.6-mistral-7b-hf": Published("llava_next", "llava-hf--llava-1.5-7b-hf", templates=BOTH),
-    "mistral-community--pixtral-12b": Published("pixtral"),
-    "mistralai--Pixtral-12B-2409": Published("pixtral_mistral"),
-    "google--gemma-3-4b-it": Published("gemma3", templates=("chat_template.json",)),
-    "google--medgemma-27b-it": Published("gemma3", "google--gemma-3-4b-it", has_index=True),
-    "OpenGVLab--InternVL2-1B": Published("internvl2_qwen2", templates=IN_TOKENIZER),
-    "OpenGVLab--InternVL2-2B": Published("internvl2_internlm2", templates=IN_TOKENIZER),
-    "OpenGVLab--InternVL2-4B": Published("internvl2_phi3", templates=IN_TOKENIZER),
-    "OpenGVLab--InternVL2-8B": Published("internvl2_internlm2", "OpenGVLab--InternVL2-2B"),
-    "nvidia--NVLM-D-72B": Published("nvlm_d", has_index=True, templates=IN_TOKENIZER),
-    "openbmb--MiniCPM-V-2_6": Published("minicpm_v", has_index=True, templates=IN_TOKENIZER),
-    PHI_3: Published("phi3_v", PHI_3_5, has_index=True, counts="counts-16-crops.json"),
-    PHI_3_5: Published("phi3_v", PHI_3, has_index=True, templates=IN_TOKENIZER),
-    "Qwen--Qwen-VL-Chat": Published("qwen_vl", has_index=True, index="pytorch_model.bin.index.json"),
-    GPTQ: Published("qwen_vl", has_index=True),
-    AWQ: Published("qwen2_vl", templates=BOTH),
-}
-INDEXED = [name for name, published in RUNNABLE.items() if published.has_index]
-TEMPLATES = [(name, file) for name, published in RUNNABLE.items() for file in published.templates]
-# What the refusal must name.
-REFUSED = {"internlm--internlm-xcomposer2-4khd-7b": "4KHD"}
-
-# For the families whose tokenizer_config.json is not among the files.
-SPECIAL_TOKENS = {
-    "gemma3": {
-        **{0: "<pad>", 1: "<eos>", 2: "<bos>", 3: "<unk>", 105: "<start_of_turn>", 106: "<end_of_turn>"},
-        **{255999: "<start_of_image>", 256000: "<end_of_image>", 262144: "<image_soft_token>"},
-    },
-    "pixtral": {
-        0: "<unk>",
-        1: "<s>",
-        2: "</s>",
-        3: "[INST]",
-        4: "[/INST]",
-        10: "[IMG]",
-        12: "[IMG_BREAK]",
-        13: "[IMG_END]",
-    },
-}
-
 
 @pytest.fixture(scope="session")
-def root():
-    folder = os.environ.get("TAPETUM_CHECKPOINTS", "")
-    if not folder or not Path(folder).is_dir():
-        pytest.fail("set TAPETUM_CHECKPOINTS to the folder of published checkpoints' files", pytrace=False)
-    return Path(folder).resolve()
+def root(tmp_path_factory):
+    """One folder with a link to each checkpoint."""
+    folders = os.environ.get("TAPETUM_CHECKPOINTS", "").split(os.pathsep)
+    if not all(folder and Path(folder).is_dir() for folder in folders):
+        pytest.fail("set TAPETUM_CHECKPOINTS to the folders of published checkpoints' files", pytrace=False)
+    links = tmp_path_factory.mktemp("published")
+    for folder in folders:
+        for checkpoint in Path(folder).resolve().iterdir():
+            if checkpoint.is_dir():
+                (links / checkpoint.name).symlink_to(checkpoint)
+    return links
 
 
 def read_json(file):
@@ -152,7 +103,7 @@ def completed(root, name, folder):
         edit_json(folder / "preprocessor_config.json", lambda settings: settings.update(max_pixels=12845056))
     if published.family == "llava_next":
         edit_json(folder / "config.json", as_llava_next)
-    if published.family == "pixtral_mistral":
+    if published.family in ["pixtral_mistral", "mistral3_tekken"]:
         (folder / "tekken.json").write_text(json.dumps(real_tekken()))
         return folder
     if published.family == "qwen_vl":
@@ -174,8 +125,8 @@ def serve_error(folder, *flags):
 
 
 def test_every_folder_and_template_is_covered(root):
-    assert {folder.name for folder in root.iterdir() if folder.is_dir()} == {*RUNNABLE, *REFUSED}
-    files = [file for name in RUNNABLE for file in (root / name).iterdir()]
+    assert {folder.name for folder in root.iterdir() if folder.is_dir()} == {*RUNNABLE, *REFUSED, *TEMPLATE_ONLY}
+    files = [file for name in RUNNABLE | TEMPLATE_ONLY for file in (root / name).iterdir()]
     holders = [file for file in files if file.suffix == ".jinja" or "chat_template" in read_json(file)]
     assert {(file.parent.name, file.name) for file in holders} == set(TEMPLATES)
 
@@ -191,20 +142,6 @@ def test_count_gives_the_processor_s_cost_without_weights(root, name, tmp_path):
     assert done.returncode == 0, done.stderr
     counted = re.findall(r"^(\S+\.png): .* (\d+) tokens?$", done.stdout, re.MULTILINE)
     assert {file: int(tokens) for file, tokens in counted} == expected
-
-
-# The ids on which the publisher's code or generation_config.json stops, with the tokenizer's own end token.
-QWEN_ENDS = {151643, 151645}
-END_TOKENS = {
-    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl2_qwen2", "minicpm_v"], QWEN_ENDS),
-    **dict.fromkeys(["llava", "llava_next", "pixtral", "pixtral_mistral"], frozenset({2})),
-    "gemma3": {1, 106},
-    "internvl2_internlm2": {2, 92542},
-    "internvl2_phi3": {2, 32000, 32007},
-    "phi3_v": {2, 32000, 32007},
-    "qwen_vl": QWEN_ENDS | {151644},
-    "nvlm_d": QWEN_ENDS,
-}
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
@@ -339,7 +276,7 @@ def test_the_chat_template_renders_as_in_jinja2(root, name, file, tmp_path):
     path = root / name / file
     template = path.read_bytes().decode() if path.suffix == ".jinja" else read_json(path)["chat_template"]
     (tmp_path / "template.jinja").write_bytes(template.encode())
-    tiny = FAMILIES / RUNNABLE[name].family / "checkpoint"
+    tiny = FAMILIES / (RUNNABLE | TEMPLATE_ONLY)[name].family / "checkpoint"
     roles = {key: value for key, value in read_json(tiny / "tokenizer_config.json").items() if key.endswith("_token")}
     # LLaVA's templates drop the text of a string, so the server has to give them a list.
     lists_only = "selectattr" in template

@@ -8,12 +8,13 @@ use super::vocabulary::{Tokenizer, token_name};
 use super::{json, ranked, sentencepiece, tekken};
 use crate::checkpoint::{Checkpoint, Settings};
 
-const ROLES: [&str; 8] = [
+const ROLES: [&str; 9] = [
     "bos_token",
     "eos_token",
     "unk_token",
     "pad_token",
     "sep_token",
+    "cls_token",
     "image_token",
     "boi_token",
     "eoi_token",

@@ -6,7 +6,7 @@ use tapetum_media::{Reframe, Size};
 
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Loader, Settings};
-use crate::families::common::{aspect_ratio, grids_of};
+use crate::families::common::nearest_grid;
 use crate::families::family::Vision;
 use crate::families::markers::Markers;
 use crate::vision::{
@@ -121,24 +121,13 @@ impl InternVl {
 
     /// Returns the columns and rows of tiles whose shape is nearest to the picture's.
     fn grid(&self, size: Size, options: &LayoutOptions) -> Size {
-        let mut best = Size::square(1);
         if !self.is_dynamic {
-            return best;
+            return Size::square(1);
         }
         let asked = options.count(self.tiles_option).unwrap_or(self.max_tiles);
         let max_tiles = options.limit_tiles(asked, self.side);
         let min_tiles = self.min_tiles.min(max_tiles);
-        let mut best_gap = f64::INFINITY;
-        for grid in (min_tiles..=max_tiles).flat_map(grids_of) {
-            let gap = (aspect_ratio(size) - aspect_ratio(grid)).abs();
-            // Among equally near shapes, a larger grid wins if the picture has over half of its pixels.
-            let fills_half = 2 * size.pixels() > self.side * self.side * grid.pixels();
-            if gap < best_gap || (gap == best_gap && fills_half) {
-                best = grid;
-                best_gap = gap;
-            }
-        }
-        best
+        nearest_grid(size, self.side, min_tiles..=max_tiles)
     }
 
     fn add_internvl_pieces(&self, layout: &mut Layout, tiles: &[usize]) {
