@@ -1,8 +1,8 @@
 //! Which special tokens an answer's text leaves out.
 //!
-//! A tokenizer marks two kinds of token as special. Some frame a conversation or a picture, and mean nothing to a reader.
-//! Others are what the model was trained to write, such as a bounding box's marks or a document's markup. No file says
-//! which is which, so a token is hidden only if it is known to be of the first kind.
+//! A tokenizer marks two kinds of token as special. Some frame a conversation or a picture, and mean nothing to a
+//! reader. Others are what the model was trained to write, such as a bounding box's marks or a document's markup. No
+//! file says which is which, so a token is hidden only if it is known to be of the first kind.
 
 use std::collections::HashSet;
 
@@ -19,7 +19,8 @@ const LARGE_PICTURE: Size = Size {
     height: 1500,
 };
 
-/// Parts of the names of tokens that fill a vocabulary, frame other media, or belong to a chat format that is not in use.
+/// Parts of the names of tokens that fill a vocabulary, frame other media, or belong to a chat format that is not in
+/// use.
 const FRAMING_WORDS: [&str; 17] = [
     "<unk>",
     "|unk|",

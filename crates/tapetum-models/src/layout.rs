@@ -51,7 +51,8 @@ struct UnroundedTile {
     size: Size,
 }
 
-/// A recipe of intermediate pictures, called canvases. Canvas 0 is the picture as sent, and step `i` makes canvas `i + 1`.
+/// A recipe of intermediate pictures, called canvases. Canvas 0 is the picture as sent, and step `i` makes canvas `i +
+/// 1`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     original: Size,

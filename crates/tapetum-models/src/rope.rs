@@ -109,7 +109,8 @@ impl Rope {
         Ok(rope)
     }
 
-    /// Leaves only a share of the pairs turning. Unlike a partial rotation, that moves no pair and changes no frequency.
+    /// Leaves only a share of the pairs turning. Unlike a partial rotation, that moves no pair and changes no
+    /// frequency.
     fn with_fastest_pairs(mut self, parameters: &Settings) -> Result<Self> {
         let head_size = self.head_size();
         let share: f64 = parameters.or("partial_rotary_factor", 1.0)?;

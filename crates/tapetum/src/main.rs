@@ -1,7 +1,7 @@
 //! The entry point of the `tapetum` binary.
 
-/// Rust's runtime opens /dev/null for a closed stdout before `main`, and an answer would vanish there with status 0. The
-/// loader calls this earlier.
+/// Rust's runtime opens /dev/null for a closed stdout before `main`, and an answer would vanish there with status 0.
+/// The loader calls this earlier.
 // SAFETY: the section holds pointers to C functions, and this one uses nothing that the runtime has yet to set up.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]

@@ -19,7 +19,8 @@ fn a_prompt_has_the_recorded_length_and_a_stream_has_the_answers_text() {
         serde_json::from_slice(&std::fs::read(format!("{FIXTURE}/cases.json")).unwrap()).unwrap();
     let case = &cases["cases"][0];
     let question = Message::user(case["messages"][0]["content"][0]["text"].as_str().unwrap());
-    let (model, options) = (load(), Options::default().max_tokens(1));
+    let model = load();
+    let options = Options::default().max_tokens(1);
     let answer = model
         .chat(std::slice::from_ref(&question), &options)
         .unwrap();
@@ -39,7 +40,8 @@ fn a_prompt_has_the_recorded_length_and_a_stream_has_the_answers_text() {
         Message::assistant("Yes."),
         Message::user("And?").picture(bytes),
     ];
-    let (options, model) = (options.max_tokens(30).temperature(1.0).seed(1), &model);
+    let options = options.max_tokens(30).temperature(1.0).seed(1);
+    let model = &model;
     let streamed = std::thread::scope(|scope| {
         scope
             .spawn(|| {

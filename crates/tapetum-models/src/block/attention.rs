@@ -66,7 +66,8 @@ impl Attention {
 
     /// Reads its input from `space.narrow`, and leaves the heads' outputs there.
     ///
-    /// `attend` takes the queries, keys and values, with the angles that are still to be applied, and writes those outputs.
+    /// `attend` takes the queries, keys and values, with the angles that are still to be applied, and writes those
+    /// outputs.
     pub fn apply(
         &self,
         backend: &dyn Backend,

@@ -1,7 +1,7 @@
 //! One rank's share of a mixture of experts. Each expert is split among the ranks as an MLP is.
 //!
-//! The host chooses the experts, so a step on an accelerator waits for the router's logits in each such layer, and cannot be
-//! a graph.
+//! The host chooses the experts, so a step on an accelerator waits for the router's logits in each such layer, and
+//! cannot be a graph.
 
 use anyhow::Result;
 use tapetum_kernels::{Backend, Finish, Placement, Tensor, Weights};
@@ -145,7 +145,8 @@ impl Experts {
         self.router.cost() + routed_cost + shared.map_or(0, Mlp::cost)
     }
 
-    /// Reads its input from `space.narrow`. `finish` says whether the result is added to the residual stream, or replaces it.
+    /// Reads its input from `space.narrow`. `finish` says whether the result is added to the residual stream, or
+    /// replaces it.
     pub fn apply(&self, backend: &dyn Backend, space: &mut Workspace, finish: Finish) {
         let routing = self.route(backend, space);
         self.compute(backend, &routing, space);

@@ -1,4 +1,5 @@
-//! A block's linear layer: some rows and columns of stored layers, perhaps with a LoRA for picture rows, or with bounds.
+//! A block's linear layer: some rows and columns of stored layers, perhaps with a LoRA for picture rows, or with
+//! bounds.
 
 use std::ops::Range;
 

@@ -52,8 +52,8 @@ pub fn gate_source(config: &BlockConfig, share: &HeadShare) -> Option<Source> {
 
 /// Returns the order in which the values of a query's or a key's head are loaded.
 ///
-/// The kernels rotate value `i` with value `i + size / 2`, so each of a checkpoint's pairs is moved that far apart. Values that
-/// are not rotated fill the rest of both halves. No score changes, since queries and keys are moved alike.
+/// The kernels rotate value `i` with value `i + size / 2`, so each of a checkpoint's pairs is moved that far apart.
+/// Values that are not rotated fill the rest of both halves. No score changes, since queries and keys are moved alike.
 pub fn rotary_order(config: &BlockConfig) -> Vec<usize> {
     let size = config.heads.size;
     let rotated = config.rotary_size.unwrap_or(size);

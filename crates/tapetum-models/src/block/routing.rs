@@ -15,8 +15,8 @@ pub struct Group {
 pub struct Routing {
     /// There is one for each expert. The shared expert comes last, and has every row.
     pub groups: Vec<Group>,
-    /// For each row in turn, its outputs with their weights. They are summed in this order, which depends on nothing but the
-    /// row's own logits.
+    /// For each row in turn, its outputs with their weights. They are summed in this order, which depends on nothing
+    /// but the row's own logits.
     pub taps: Vec<Tap>,
 }
 

@@ -14,7 +14,8 @@ pub struct Rank {
     pub count: usize,
 }
 
-/// Returns one of `parts` near-equal parts. The first ranks get the smaller ones, since the first also has the output head.
+/// Returns one of `parts` near-equal parts. The first ranks get the smaller ones, since the first also has the output
+/// head.
 fn part(total: usize, parts: usize, index: usize) -> Range<usize> {
     total * index / parts..total * (index + 1) / parts
 }
@@ -35,7 +36,8 @@ impl Rank {
         self.index == 0
     }
 
-    /// Gives the rank whole key heads or, if those are fewer than the ranks, a copy of one and a part of its query heads.
+    /// Gives the rank whole key heads or, if those are fewer than the ranks, a copy of one and a part of its query
+    /// heads.
     pub fn heads(self, heads: Heads) -> HeadShare {
         let group = heads.query / heads.key_value;
         if self.count <= heads.key_value {

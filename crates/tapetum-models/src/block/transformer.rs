@@ -1,4 +1,5 @@
-//! One rank's share of a transformer block: a mixer of tokens and a feed-forward part, each added to the residual stream.
+//! One rank's share of a transformer block: a mixer of tokens and a feed-forward part, each added to the residual
+//! stream.
 
 use anyhow::Result;
 use tapetum_kernels::{Backend, Columns, Finish, Fused, Heads, Matrix, Norm, Pointwise, States};
@@ -38,8 +39,8 @@ enum FeedForward {
 
 /// Each branch is computed, summed over the ranks if there are several, and added to the residual stream.
 pub struct Block {
-    /// How a branch's last product ends, if it goes straight to the residual stream. Only the first rank keeps the stream
-    /// in its partial sum.
+    /// How a branch's last product ends, if it goes straight to the residual stream. Only the first rank keeps the
+    /// stream in its partial sum.
     finish: Finish,
     mixer_norm: Norm,
     mixer: Mixer,

@@ -85,7 +85,8 @@ impl Checkpoint {
         Ok(path)
     }
 
-    /// The files that were asked for and found so far, by name. Once a model is loaded, they are all that it is made of.
+    /// The files that were asked for and found so far, by name. Once a model is loaded, they are all that it is made
+    /// of.
     pub fn used_files(&self) -> BTreeMap<String, PathBuf> {
         self.lock_used().clone()
     }

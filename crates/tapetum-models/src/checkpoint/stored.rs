@@ -1,6 +1,7 @@
 //! One tensor as it lies in a safetensors or PyTorch file.
 //!
-//! Tensors are mapped or read one at a time and dropped once packed, so loading needs little more memory than the result.
+//! Tensors are mapped or read one at a time and dropped once packed, so loading needs little more memory than the
+//! result.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};

@@ -6,7 +6,8 @@ use tapetum_kernels::{Backend, Matrix, PagedRun, StateSegment, Weights};
 
 use crate::Features;
 
-/// Rows of a batch that take a tile's features, from its row `first` on. With cross-attention they attend to them instead.
+/// Rows of a batch that take a tile's features, from its row `first` on. With cross-attention they attend to them
+/// instead.
 pub struct FeatureRows<'a> {
     pub rows: Range<usize>,
     pub features: &'a Features,
@@ -82,7 +83,8 @@ impl<'a> Batch<'a> {
         wanted
     }
 
-    /// Adds rows up to `rows`. Each is the first token of a sequence of its own, on a page and in a slot that no real one has.
+    /// Adds rows up to `rows`. Each is the first token of a sequence of its own, on a page and in a slot that no real
+    /// one has.
     pub(super) fn pad(&mut self, rows: usize, spare_page: &'a [u32; 1], spare_slot: u32) {
         self.states
             .extend((self.rows()..rows).map(|row| StateSegment {

@@ -33,8 +33,8 @@ impl LayerInputs {
         for weight in &mut norm_weights {
             *weight *= FRAC_1_SQRT_2;
         }
-        // The reference divides the projection by the root of the decoder's width. Before a norm, that only changes what
-        // its epsilon is worth.
+        // The reference divides the projection by the root of the decoder's width. Before a norm, that only changes
+        // what its epsilon is worth.
         let norm = NormConfig::rms(block.norm.epsilon * block.width as f32);
         Ok(Some(Self {
             width,

@@ -41,7 +41,8 @@ pub fn load_table(
     loader.pack_all(&parts, Some(&bias))
 }
 
-/// Returns each rank's layers. All ranks read a layer before the next, so that the page cache still has it for the others.
+/// Returns each rank's layers. All ranks read a layer before the next, so that the page cache still has it for the
+/// others.
 ///
 /// `load` takes a layer's tensors, its index and the rank.
 pub fn load_layers<T>(

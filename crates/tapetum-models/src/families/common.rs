@@ -7,8 +7,8 @@ use tapetum_media::Size;
 
 use crate::checkpoint::Settings;
 
-/// Returns how many of a tower's `stored` layers run. `key` is a Python index into the tower's hidden states, which are the
-/// embeddings and then each layer's output.
+/// Returns how many of a tower's `stored` layers run. `key` is a Python index into the tower's hidden states, which are
+/// the embeddings and then each layer's output.
 pub fn layers_up_to(settings: &Settings, key: &str, default: i64, stored: usize) -> Result<usize> {
     let Ok(mut index) = settings.or(key, default) else {
         return Err(settings.unsupported(key));
@@ -30,7 +30,8 @@ pub fn grids_of(tiles: usize) -> impl Iterator<Item = Size> {
         .map(move |columns| Size::new(columns, tiles / columns))
 }
 
-/// Returns the columns and rows of square tiles whose shape is nearest to the picture's, or one tile if `counts` is empty.
+/// Returns the columns and rows of square tiles whose shape is nearest to the picture's, or one tile if `counts` is
+/// empty.
 pub fn nearest_grid(size: Size, tile_side: usize, counts: RangeInclusive<usize>) -> Size {
     let mut best = Size::square(1);
     let mut best_gap = f64::INFINITY;

@@ -62,7 +62,8 @@ impl Family {
 pub trait Vision: Send + Sync {
     fn markers(&self) -> &Markers;
 
-    /// This is a pure function, defined for every size from 1x1 up. `index` is the picture's place in its prompt, from 0.
+    /// This is a pure function, defined for every size from 1x1 up. `index` is the picture's place in its prompt, from
+    /// 0.
     fn layout(&self, size: Size, index: usize, options: &LayoutOptions) -> Layout;
 
     /// Makes a last pass over the text of a whole prompt, once every layout's pieces are in it.

@@ -1,4 +1,5 @@
-//! GLM-OCR: a tower like Qwen2.5-VL's on the whole picture, a gated merger, and a decoder with norms on its branches' outputs.
+//! GLM-OCR: a tower like Qwen2.5-VL's on the whole picture, a gated merger, and a decoder with norms on its branches'
+//! outputs.
 
 use anyhow::Result;
 use serde_json::json;
@@ -123,7 +124,8 @@ fn read_block(vision: &Settings) -> Result<BlockConfig> {
     Ok(block.with_attention_bias(has_bias))
 }
 
-/// This processor has its bounds only in `size`, and they count the pixels of all the frames that a picture is copied to.
+/// This processor has its bounds only in `size`, and they count the pixels of all the frames that a picture is copied
+/// to.
 fn read_resize(image: &Settings, tower: &TowerConfig) -> Result<SmartResize> {
     let defaults = SmartResize {
         token_side: tower.token_side(),

@@ -31,7 +31,8 @@ impl fmt::Display for Slot {
 
 #[derive(Clone, Debug)]
 pub struct Markers {
-    /// What a chat template writes for a picture or, if pictures are numbered, for the first. A layout's pieces replace it.
+    /// What a chat template writes for a picture or, if pictures are numbered, for the first. A layout's pieces replace
+    /// it.
     pub placeholder: String,
     /// The texts before and after the number, for placeholders that hold their picture's number, from 1.
     pub numbered: Option<[&'static str; 2]>,

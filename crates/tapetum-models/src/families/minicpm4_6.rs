@@ -1,4 +1,5 @@
-//! MiniCPM-V 4.6: an overview and slices, whose patches are merged inside SigLIP and again after it, in front of Qwen3.5.
+//! MiniCPM-V 4.6: an overview and slices, whose patches are merged inside SigLIP and again after it, in front of
+//! Qwen3.5.
 
 use anyhow::{Result, ensure};
 use serde_json::json;

@@ -109,8 +109,8 @@ impl Phi3 {
         self.side_tokens * self.side_tokens
     }
 
-    /// Scales the picture to the most whole crops along its longer side that `max_crops` allows, and pads the shorter side
-    /// with white. Returns the canvas.
+    /// Scales the picture to the most whole crops along its longer side that `max_crops` allows, and pads the shorter
+    /// side with white. Returns the canvas.
     fn add_canvas(&self, layout: &mut Layout, size: Size, max_crops: usize) -> usize {
         let side = self.crop_side();
         let ratio = longer_side(size) as f64 / size.width.min(size.height) as f64;

@@ -230,8 +230,8 @@ pub(super) fn interleave_rotary_axes(
     Ok(())
 }
 
-/// `axis_of` gives a rotary pair's axis: 0 for time, 1 for height and 2 for width. Positions have those three whatever the
-/// rope type says, since a re-saved checkpoint calls it `default`.
+/// `axis_of` gives a rotary pair's axis: 0 for time, 1 for height and 2 for width. Positions have those three whatever
+/// the rope type says, since a re-saved checkpoint calls it `default`.
 fn set_rotary_axes(decoder: &mut DecoderConfig, axis_of: impl Fn(usize) -> u32) {
     for kind in &mut decoder.attention_kinds {
         for (pair, frequency) in kind.rope.frequencies.iter_mut().enumerate() {

@@ -56,7 +56,8 @@ pub fn read(checkpoint: &Checkpoint, obeys_class: bool) -> Result<Tokenizer> {
     json::read(&text, &config, roles, false)
 }
 
-/// `transformers` mends the pattern for words only in Mistral's models, and only if they were saved before its version 5.
+/// `transformers` mends the pattern for words only in Mistral's models, and only if they were saved before its version
+/// 5.
 fn is_older_mistral(checkpoint: &Checkpoint) -> Result<bool> {
     let config = checkpoint.settings("config.json")?;
     let model_type = config.or("model_type", String::new())?;
@@ -85,7 +86,8 @@ fn read_roles(checkpoint: &Checkpoint, config: &Settings) -> Result<BTreeMap<Str
     Ok(roles)
 }
 
-/// Older checkpoints list added tokens only in `added_tokens.json`. That file is not read, so they would be split as text.
+/// Older checkpoints list added tokens only in `added_tokens.json`. That file is not read, so they would be split as
+/// text.
 pub fn check_added_tokens(
     tokenizer: &Tokenizer,
     checkpoint: &Checkpoint,

@@ -15,15 +15,15 @@ struct Pair {
     end: usize,
 }
 
-/// Starts from parts of these `lengths`, which add up to `text`. Joins the two neighbours whose union has the lowest rank,
-/// the leftmost first, until no union has a rank.
+/// Starts from parts of these `lengths`, which add up to `text`. Joins the two neighbours whose union has the lowest
+/// rank, the leftmost first, until no union has a rank.
 pub fn merge(
     text: &[u8],
     lengths: impl Iterator<Item = usize>,
     rank: impl Fn(&[u8]) -> Option<u32>,
 ) -> Vec<&[u8]> {
-    // The parts are a linked list. For the part that starts at each byte, these hold where it ends and where the one before
-    // it starts.
+    // The parts are a linked list. For the part that starts at each byte, these hold where it ends and where the one
+    // before it starts.
     let mut ends = vec![NONE; text.len()];
     let mut previous = vec![NONE; text.len() + 1];
     let mut start = 0;

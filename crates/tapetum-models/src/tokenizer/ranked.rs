@@ -38,7 +38,8 @@ impl Token {
     }
 }
 
-/// The tokens whose ids are in `added_ids` are matched whole. With `applies_nfc`, text is first brought to Unicode's NFC.
+/// The tokens whose ids are in `added_ids` are matched whole. With `applies_nfc`, text is first brought to Unicode's
+/// NFC.
 pub fn build(
     tokens: Vec<Token>,
     added_ids: Range<usize>,

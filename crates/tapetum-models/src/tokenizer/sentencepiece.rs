@@ -1,8 +1,9 @@
 //! SentencePiece's `tokenizer.model`, of the BPE kind, as the slow tokenizers of `transformers` drive it.
 //!
-//! The `kitoken` crate (0.11) is not used. It has SentencePiece's ids for plain text, but not the rules of `transformers`
-//! for added tokens and the spaces around them, which are most of this file. It differs on 20 of the 40 texts that are
-//! recorded from InternVL2's two such tokenizers. For example, it puts a `▁` before the `<s>` of `<s> the`.
+//! The `kitoken` crate (0.11) is not used. It has SentencePiece's ids for plain text, but not the rules of
+//! `transformers` for added tokens and the spaces around them, which are most of this file. It differs on 20 of the 40
+//! texts that are recorded from InternVL2's two such tokenizers. For example, it puts a `▁` before the `<s>` of `<s>
+//! the`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 

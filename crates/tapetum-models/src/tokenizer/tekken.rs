@@ -1,7 +1,7 @@
 //! Mistral's `tekken.json`: byte strings by rank, merged as tiktoken merges them, after a block of special tokens.
 //!
-//! The `kitoken` crate (0.11) is not used. It has the same ids for plain text, but a fixed list of special tokens without
-//! Pixtral's: it splits `[IMG]` as text, and gives that token's id to `<pad>`.
+//! The `kitoken` crate (0.11) is not used. It has the same ids for plain text, but a fixed list of special tokens
+//! without Pixtral's: it splits `[IMG]` as text, and gives that token's id to `<pad>`.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;

@@ -1,4 +1,5 @@
-//! One interface over all kinds of tokenizer. It gives each token's bytes, which is all that streaming and grammars need.
+//! One interface over all kinds of tokenizer. It gives each token's bytes, which is all that streaming and grammars
+//! need.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,8 +9,8 @@ use serde_json::Value;
 
 use super::shield::Shield;
 
-/// Marks where a publisher's code tokenizes a prompt in separate parts. With such a model no token spans it, and it becomes
-/// no token itself.
+/// Marks where a publisher's code tokenizes a prompt in separate parts. With such a model no token spans it, and it
+/// becomes no token itself.
 pub const BOUNDARY: char = '\u{fdd0}';
 
 /// The version of a `tekken.json`, which names the format of its model's prompts.

@@ -1,6 +1,7 @@
 //! A two-dimensional convolution, made of the backend's linear layers.
 //!
-//! A picture is a matrix with one row a pixel. A convolution is one product for each tap of its kernel, over shifted rows.
+//! A picture is a matrix with one row a pixel. A convolution is one product for each tap of its kernel, over shifted
+//! rows.
 
 use anyhow::Result;
 use tapetum_kernels::{Backend, Finish, Matrix, Tensor, Weights, ZERO_ROW};

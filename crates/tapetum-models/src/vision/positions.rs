@@ -38,7 +38,8 @@ pub struct PositionConfig {
 pub struct PositionTable {
     pub kind: PositionKind,
     pub side: usize,
-    /// `side * side` rows, in reading order, or the columns' table and then the rows'. Its owner may keep further rows after them.
+    /// `side * side` rows, in reading order, or the columns' table and then the rows'. Its owner may keep further rows
+    /// after them.
     pub rows: Matrix,
 }
 
@@ -123,8 +124,8 @@ impl PositionTable {
         taps
     }
 
-    /// This is nearly `fraction * side`. The models compare rounded fractions instead, and were trained with the cases in
-    /// which that gives one less.
+    /// This is nearly `fraction * side`. The models compare rounded fractions instead, and were trained with the cases
+    /// in which that gives one less.
     fn bucket(&self, fraction: f32) -> usize {
         boundaries(self.side)
             .take_while(|&boundary| boundary <= fraction)
@@ -137,8 +138,8 @@ fn scaled_fraction(index: usize, count: usize) -> f32 {
     (index as f32 * (count as f32).recip()).min(1.0 - 1e-6)
 }
 
-/// Returns `index / count` as `torch.arange` steps to it. Whole runs of 16 are filled by vectors of 8, each counted from its
-/// rounded first value.
+/// Returns `index / count` as `torch.arange` steps to it. Whole runs of 16 are filled by vectors of 8, each counted
+/// from its rounded first value.
 fn stepped_fraction(index: usize, count: usize) -> f32 {
     let step = f64::from((count as f32).recip());
     let is_vectorised = index < count / 16 * 16;

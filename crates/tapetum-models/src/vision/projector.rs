@@ -1,4 +1,5 @@
-//! The usual connector, which sets neighbouring patches side by side (a pixel shuffle, or a patch merger) and projects them.
+//! The usual connector, which sets neighbouring patches side by side (a pixel shuffle, or a patch merger) and projects
+//! them.
 
 use anyhow::Result;
 use tapetum_kernels::{Backend, Finish, Matrix, Norm, Weights};

@@ -341,7 +341,8 @@ fn load_stages(loader: &Loader<'_>, config: &QuantizerConfig) -> Result<Vec<Box<
     Ok(stages)
 }
 
-/// Loads the codes as a layer whose bias is minus half their squared lengths, so that the nearest has the largest output.
+/// Loads the codes as a layer whose bias is minus half their squared lengths, so that the nearest has the largest
+/// output.
 fn load_codebook(loader: &Loader<'_>, config: &QuantizerConfig) -> Result<Weights> {
     let codes = loader.tensor(
         "quantize.embedding.weight",

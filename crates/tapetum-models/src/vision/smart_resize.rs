@@ -146,8 +146,8 @@ impl SmartResize {
     }
 }
 
-/// Reads a bound on the area from `key`, `size.<edge_key>` or `size.<key>`, whichever is set first. Despite their names,
-/// these processors' edges are areas.
+/// Reads a bound on the area from `key`, `size.<edge_key>` or `size.<key>`, whichever is set first. Despite their
+/// names, these processors' edges are areas.
 fn read_area(image: &Settings, key: &str, edge_key: &str, default: usize) -> Result<usize> {
     let size = image.section("size");
     let nested = size.count_or(key, default)?;

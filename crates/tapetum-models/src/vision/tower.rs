@@ -20,8 +20,8 @@ use crate::checkpoint::Loader;
 use crate::rope::Rope;
 use crate::{FeatureStore, Features, Tile};
 
-/// On an accelerator, tiles share a pass up to this many rows, which is enough to keep its products efficient. The CPU's
-/// are efficient with one tile, and more would only delay the first.
+/// On an accelerator, tiles share a pass up to this many rows, which is enough to keep its products efficient. The
+/// CPU's are efficient with one tile, and more would only delay the first.
 const SHARED_PASS_ROWS: usize = 8192;
 
 /// One of the tiles of the pass in progress.

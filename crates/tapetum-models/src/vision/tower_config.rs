@@ -58,7 +58,8 @@ pub struct TowerConfig {
     pub layers: usize,
     /// The layers that attend within the windows of `order`. The others attend to the whole tile.
     pub windowed_layers: Vec<usize>,
-    /// It makes the first merge of `order`. A tower that has one has no class token, rotary embedding or windowed layer.
+    /// It makes the first merge of `order`. A tower that has one has no class token, rotary embedding or windowed
+    /// layer.
     pub window_merger: Option<WindowMergerConfig>,
     pub last_norm: Option<&'static str>,
 }
@@ -132,7 +133,8 @@ impl TowerConfig {
         })
     }
 
-    /// CLIP's tower, which is SigLIP's with a class token and a first norm. `defaults` holds those that differ from CLIP's.
+    /// CLIP's tower, which is SigLIP's with a class token and a first norm. `defaults` holds those that differ from
+    /// CLIP's.
     pub fn clip(vision: &Settings, defaults: Value, pixels: PixelSettings) -> Result<Self> {
         let vision = vision.clone().with_defaults(defaults);
         let clip_defaults =
@@ -158,7 +160,8 @@ impl TowerConfig {
         })
     }
 
-    /// Adds a rotary embedding in which a patch's row and its column each take half of the pairs, with the same frequencies.
+    /// Adds a rotary embedding in which a patch's row and its column each take half of the pairs, with the same
+    /// frequencies.
     pub fn read_axial_rope(&mut self, vision: &Settings) -> Result<()> {
         let head_size = self.block.heads.size;
         let theta = Rope::axial_theta(vision, head_size)?;

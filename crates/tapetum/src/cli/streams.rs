@@ -16,8 +16,8 @@ const WAIT_AT_EXIT: Duration = Duration::from_secs(1);
 /// Lines are dropped while this much is waiting.
 const MAX_QUEUED_BYTES: usize = 1 << 20;
 
-/// Gives each standard stream that is closed a descriptor on which writes fail. Otherwise the next file to be opened would
-/// take its number, and the log might be written into a batch's records.
+/// Gives each standard stream that is closed a descriptor on which writes fail. Otherwise the next file to be opened
+/// would take its number, and the log might be written into a batch's records.
 pub extern "C" fn reserve_closed_streams() {
     #[cfg(unix)]
     while let Ok(file) = File::open("/dev/null")
@@ -88,8 +88,8 @@ fn queue() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Unlike `io::Stderr`, it never fails and never blocks for long. Another thread does the writing. While stderr is healthy
-/// the caller waits for it, so lines keep their order with stdout's, and are out before a crash.
+/// Unlike `io::Stderr`, it never fails and never blocks for long. Another thread does the writing. While stderr is
+/// healthy the caller waits for it, so lines keep their order with stdout's, and are out before a crash.
 pub struct Stderr;
 
 impl Write for Stderr {

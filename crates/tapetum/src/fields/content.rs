@@ -138,7 +138,8 @@ impl Part {
 #[derive(Deserialize, JsonSchema)]
 #[schemars(inline)]
 pub struct PartFields {
-    /// `text`, `input_text`, `output_text`, `refusal`, `image_url` or `input_image`. If it is missing, the other fields tell.
+    /// `text`, `input_text`, `output_text`, `refusal`, `image_url` or `input_image`. If it is missing, the other fields
+    /// tell.
     #[serde(rename = "type")]
     kind: Option<String>,
     text: Option<String>,

@@ -73,7 +73,8 @@ fn any_object() -> Constraint {
     Constraint::JsonSchema(json!({"type": "object"}))
 }
 
-/// OpenAI's `response_format`, the `text.format` of responses, which has its schema one level up, or TGI's `{type, value}`.
+/// OpenAI's `response_format`, the `text.format` of responses, which has its schema one level up, or TGI's `{type,
+/// value}`.
 #[derive(Deserialize, JsonSchema)]
 struct ResponseFormat {
     /// `text`, `json_object` or `json_schema`. With `value`, it is one of TGI's types of grammar.

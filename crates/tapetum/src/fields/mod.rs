@@ -1,7 +1,7 @@
 //! The fields of OpenAI's and vLLM's requests, as serde types that convert to the service's.
 //!
-//! They know nothing of HTTP. The routes share them with the Python package, whose messages and parameters have the same
-//! names. The doc comment of a field is its description in the OpenAPI document.
+//! They know nothing of HTTP. The routes share them with the Python package, whose messages and parameters have the
+//! same names. The doc comment of a field is its description in the OpenAPI document.
 
 mod content;
 mod conversation;

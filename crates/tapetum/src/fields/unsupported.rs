@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 
 use crate::json::{FieldError, FieldResult, is_off};
 
-/// The fields of an object that its type has no name for. Only an object can fill it, where serde would otherwise take a list
-/// for a struct.
+/// The fields of an object that its type has no name for. Only an object can fill it, where serde would otherwise take
+/// a list for a struct.
 pub type OtherFields = Map<String, Value>;
 
 /// Of the requests that generate, by the server that has them.

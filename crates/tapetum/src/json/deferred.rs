@@ -1,5 +1,5 @@
-//! Fields whose limits depend on the server's settings or on other fields. They are kept as they were sent until the limits
-//! are known, so that even an error about their type can state them.
+//! Fields whose limits depend on the server's settings or on other fields. They are kept as they were sent until the
+//! limits are known, so that even an error about their type can state them.
 
 use std::ops::RangeInclusive;
 

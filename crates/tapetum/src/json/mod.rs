@@ -1,7 +1,7 @@
 //! Reads a request's JSON into serde types. Every error names the field, its value and what is allowed.
 //!
-//! Each field of such a type is an `Option` or has a default, since clients send null for "not set". A field that must be
-//! there is checked with [`required`], and marked `#[schemars(required)]`.
+//! Each field of such a type is an `Option` or has a default, since clients send null for "not set". A field that must
+//! be there is checked with [`required`], and marked `#[schemars(required)]`.
 
 mod deferred;
 mod error;

@@ -7,8 +7,8 @@ use serde_path_to_error::{Path, Segment};
 
 use super::error::{FieldError, FieldResult};
 
-/// Errors lose their path inside `#[serde(flatten)]` and `#[serde(untagged)]`. So groups of fields that share an object are
-/// each read from it with a call of their own, and unions use `serde_untagged`.
+/// Errors lose their path inside `#[serde(flatten)]` and `#[serde(untagged)]`. So groups of fields that share an object
+/// are each read from it with a call of their own, and unions use `serde_untagged`.
 pub fn read<'a, T: Deserialize<'a>>(value: &'a Value) -> FieldResult<T> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let message = error.inner().to_string();

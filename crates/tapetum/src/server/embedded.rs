@@ -1,5 +1,5 @@
-//! The server's routes in this process, with no socket. Ray Serve and files of batch requests go through here, since what
-//! they carry is HTTP's own requests.
+//! The server's routes in this process, with no socket. Ray Serve and files of batch requests go through here, since
+//! what they carry is HTTP's own requests.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -43,7 +43,8 @@ impl Admission {
         Ok((admission, waiting))
     }
 
-    /// Blocks on `work`, which is dropped, or never begun, if the caller leaves. Work that fetches needs a Tokio runtime.
+    /// Blocks on `work`, which is dropped, or never begun, if the caller leaves. Work that fetches needs a Tokio
+    /// runtime.
     pub fn block_on<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         futures_executor::block_on(async {
             tokio::select! {

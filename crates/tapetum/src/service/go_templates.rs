@@ -151,8 +151,8 @@ impl Templates {
         }))
     }
 
-    /// A message's pictures go before its text. They are numbered from 0 across the conversation, and `pictures` counts those
-    /// of the messages so far.
+    /// A message's pictures go before its text. They are numbered from 0 across the conversation, and `pictures` counts
+    /// those of the messages so far.
     fn content(
         &self,
         message: &Value,

@@ -39,7 +39,8 @@ impl LocalService {
         self.runtime.handle()
     }
 
-    /// The future is ready once the engine has the request. Any executor may poll it, and dropping it cancels the request.
+    /// The future is ready once the engine has the request. Any executor may poll it, and dropping it cancels the
+    /// request.
     pub fn submit(&self, request: Request) -> impl Future<Output = Result<Generation>> + use<> {
         let service = Arc::clone(&self.service);
         let runtime = self.runtime().clone();
@@ -50,8 +51,8 @@ impl LocalService {
     }
 }
 
-/// Blocks this thread on a future of the service. Tokio would otherwise make the future yield to a runtime that this thread
-/// may be a part of.
+/// Blocks this thread on a future of the service. Tokio would otherwise make the future yield to a runtime that this
+/// thread may be a part of.
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     futures_executor::block_on(tokio::task::unconstrained(work))
 }

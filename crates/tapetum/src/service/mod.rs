@@ -1,8 +1,8 @@
 //! The core that every way in calls: typed requests go in, and tokens and errors come out. It knows nothing of HTTP.
 //!
-//! A [`Request`] is an [`Input`] with [`GenerationOptions`], and its answers arrive through a [`Generation`]. Callers in this
-//! process hand it to a [`LocalService`]. The server first takes an [`Admission`], so that a request which is one too many is
-//! refused before its body is read.
+//! A [`Request`] is an [`Input`] with [`GenerationOptions`], and its answers arrive through a [`Generation`]. Callers
+//! in this process hand it to a [`LocalService`]. The server first takes an [`Admission`], so that a request which is
+//! one too many is refused before its body is read.
 
 mod admission;
 mod backlog;

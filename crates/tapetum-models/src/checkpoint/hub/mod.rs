@@ -153,8 +153,8 @@ impl Hub {
         self.fetch(file)?.context("the hub no longer has it")
     }
 
-    /// Fetches a file that a complete-looking cache lacks. Other programs do not note which optional files a commit lacks,
-    /// so the hub is asked, but a hub that refuses or is down does not prevent the start.
+    /// Fetches a file that a complete-looking cache lacks. Other programs do not note which optional files a commit
+    /// lacks, so the hub is asked, but a hub that refuses or is down does not prevent the start.
     fn fetch_or_trust_cache(&self, file: &str) -> Result<Option<PathBuf>> {
         let revision = self.pinned_revision();
         match self

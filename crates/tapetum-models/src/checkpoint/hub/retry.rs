@@ -42,8 +42,8 @@ pub struct RetryPolicy {
 impl RetryPolicy {
     pub const BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
 
-    /// The policy for a file that the start cannot do without. The deadline outlasts the hub's rate-limit window of five
-    /// minutes.
+    /// The policy for a file that the start cannot do without. The deadline outlasts the hub's rate-limit window of
+    /// five minutes.
     pub fn full() -> Result<Self> {
         Ok(Self {
             retries: environment::retries()?,

@@ -1,7 +1,7 @@
 //! Unpacks one layer of GPTQ, AWQ, fp8 or compressed-tensors to a byte a weight, with a scale for each row and group.
 //!
-//! A group is a set of inputs that share a scale, and a band is a run of outputs that do. GPTQ and AWQ store their tensors
-//! transposed, with the outputs on the last axis.
+//! A group is a set of inputs that share a scale, and a band is a run of outputs that do. GPTQ and AWQ store their
+//! tensors transposed, with the outputs on the last axis.
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;

@@ -26,8 +26,8 @@ pub struct Fingerprint {
 pub struct AnswerSettings(BTreeMap<String, String>);
 
 impl AnswerSettings {
-    /// The flags that `batch` shares with `serve`. Limits are left out, since they only refuse a request, and so are the
-    /// device and the scheduler's settings, which change at most the rounding.
+    /// The flags that `batch` shares with `serve`. Limits are left out, since they only refuse a request, and so are
+    /// the device and the scheduler's settings, which change at most the rounding.
     pub fn of_service(service: &Settings, models: &Models) -> Self {
         let engine = models.options();
         let pictures = &service.pictures;

@@ -86,7 +86,8 @@ impl Lines {
         Ok(lines.filter(move |line| !is_blank(line)))
     }
 
-    /// Fails at once if the file is no list of requests at all. No picture file is read, so the inputs have no `pictures`.
+    /// Fails at once if the file is no list of requests at all. No picture file is read, so the inputs have no
+    /// `pictures`.
     pub fn inputs(&self) -> Result<impl Iterator<Item = Result<Input<RouteRequest>>>> {
         let mut lines = self.lines()?;
         let leading = self.up_to_first_request(&mut lines)?;

@@ -30,7 +30,8 @@ impl<'a> SettingsByModel<'a> {
         }
     }
 
-    /// `name` is the `model` of a request or of a reply. That model is loaded, since only this tells which files it uses.
+    /// `name` is the `model` of a request or of a reply. That model is loaded, since only this tells which files it
+    /// uses.
     pub fn get(&mut self, name: Option<&str>) -> Result<Rc<AnswerSettings>> {
         // The only model is meant by every name, since it may have had another one in an earlier run.
         let has_one_model = self.models.configs().len() == 1;

@@ -1,5 +1,5 @@
-//! The few fields of a reply that a batch reads. The others are skipped, since log-probabilities can make a reply tens of
-//! megabytes long, and a JSON tree of it would take many times that.
+//! The few fields of a reply that a batch reads. The others are skipped, since log-probabilities can make a reply tens
+//! of megabytes long, and a JSON tree of it would take many times that.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;

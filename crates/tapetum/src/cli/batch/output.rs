@@ -1,8 +1,8 @@
 //! The file of records, which holds at most one for each input at every moment.
 //!
 //! A record for a new input is appended. One that replaces another is first appended to a journal beside the file, and
-//! from time to time the two are merged into a copy, which then takes the file's place in one rename. So a kill or a full
-//! disk loses neither the old record nor the new one.
+//! from time to time the two are merged into a copy, which then takes the file's place in one rename. So a kill or a
+//! full disk loses neither the old record nor the new one.
 
 use std::collections::HashMap;
 use std::ffi::OsString;

@@ -52,7 +52,8 @@ impl Question {
     pub fn add_to(&self, settings: &mut AnswerSettings) {
         settings.set_digest("--prompt", &self.prompt.as_str().into());
         match &self.schema {
-            // With a schema, an answer is whole or it is an error. So the limit changes none that is kept, and may be raised.
+            // With a schema, an answer is whole or it is an error. So the limit changes none that is kept, and may be
+            // raised.
             Some(schema) => settings.set_digest(SCHEMA_FLAG, schema),
             None => settings.set_optional("--max-tokens", self.max_tokens),
         }

@@ -56,8 +56,8 @@ impl<'a> NewRecord<'a> {
     }
 }
 
-/// A record that an earlier run has written. Its body and its fingerprint are read apart from the rest, so that a record
-/// in which a user has edited them is still a record, and is not dropped as a torn one.
+/// A record that an earlier run has written. Its body and its fingerprint are read apart from the rest, so that a
+/// record in which a user has edited them is still a record, and is not dropped as a torn one.
 #[derive(Deserialize)]
 pub struct StoredRecord<'a> {
     id: String,

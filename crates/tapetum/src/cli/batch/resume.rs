@@ -134,8 +134,8 @@ impl EarlierRecords {
         self.records.iter().filter(|record| record.is_answer())
     }
 
-    /// Refuses answers that were made with other settings. Errors do not count: they are redone anyway, and mending them
-    /// may take another setting.
+    /// Refuses answers that were made with other settings. Errors do not count: they are redone anyway, and mending
+    /// them may take another setting.
     pub fn check_settings(&self, current: &mut SettingsByModel<'_>) -> Result<()> {
         for (model, earlier_settings) in &self.settings {
             let settings = current.get(model.as_deref())?;
@@ -273,8 +273,8 @@ impl EarlierRecords {
         }
     }
 
-    /// The answers whose inputs are gone. They stay, as their work cannot be done again. An error has nothing to keep, and
-    /// a second record under an input's name would pass for its answer.
+    /// The answers whose inputs are gone. They stay, as their work cannot be done again. An error has nothing to keep,
+    /// and a second record under an input's name would pass for its answer.
     pub fn orphans(&self) -> Vec<usize> {
         let mut indices = Vec::new();
         for &(name, index) in &self.unclaimed {

@@ -1,8 +1,8 @@
-//! Tells whether bytes are several picture files, one after the other, as `cat *.png` writes them. A decoder would read the
-//! first and ignore the rest.
+//! Tells whether bytes are several picture files, one after the other, as `cat *.png` writes them. A decoder would read
+//! the first and ignore the rest.
 //!
-//! Only a picture that begins exactly where the first file ends counts, since files have trailers of many other kinds. A
-//! TIFF has no such end.
+//! Only a picture that begins exactly where the first file ends counts, since files have trailers of many other kinds.
+//! A TIFF has no such end.
 
 use tapetum_media::Picture;
 
@@ -128,7 +128,8 @@ fn after_gif_blocks(mut blocks: &[u8]) -> Option<&[u8]> {
     }
 }
 
-/// Cameras and phones append previews, gain maps and depth maps to a photo, which are JPEG images too and part of its file.
+/// Cameras and phones append previews, gain maps and depth maps to a photo, which are JPEG images too and part of its
+/// file.
 fn after_jpeg_file(bytes: &[u8]) -> Option<&[u8]> {
     let photo = JpegImage::read(bytes)?;
     if photo.has_container {

@@ -92,8 +92,8 @@ impl Reader {
         Self { has_bytes, thread }
     }
 
-    /// A service, a script or `ssh` often leaves stdin open and never writes to it, so waiting would hang. A command in a
-    /// shell's pipeline is waited for, however slow it is.
+    /// A service, a script or `ssh` often leaves stdin open and never writes to it, so waiting would hang. A command in
+    /// a shell's pipeline is waited for, however slow it is.
     pub fn is_idle(&self) -> bool {
         if self.has_bytes.recv_timeout(PATIENCE).is_ok() {
             return false;

@@ -1,4 +1,5 @@
-//! The chat page at `/ui`: its files, which are in the binary, and the route that shows pictures as the model sees them.
+//! The chat page at `/ui`: its files, which are in the binary, and the route that shows pictures as the model sees
+//! them.
 
 mod preview;
 

@@ -27,7 +27,8 @@ pub struct StreamField {
     pub stream: Option<bool>,
 }
 
-/// The body of `/`. Its two parts are read one after the other, since the second decides the form of the first's errors.
+/// The body of `/`. Its two parts are read one after the other, since the second decides the form of the first's
+/// errors.
 #[derive(JsonSchema)]
 #[expect(dead_code)]
 pub struct RootRequest {

@@ -35,8 +35,8 @@ pub struct TokenizeRequest {
     add_special_tokens: Option<bool>,
 }
 
-/// Offsets count bytes of the prompt's text. A token that is not in that text, such as a BOS or a picture's, has an empty
-/// range.
+/// Offsets count bytes of the prompt's text. A token that is not in that text, such as a BOS or a picture's, has an
+/// empty range.
 #[derive(Serialize, JsonSchema)]
 pub struct PromptToken<'a> {
     id: u32,

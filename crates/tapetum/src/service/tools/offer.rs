@@ -48,8 +48,8 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// Returns the constraint that forces a call, if one is forced, and the reader of an answer. `has_format` says whether
-    /// the request has an output format of its own.
+    /// Returns the constraint that forces a call, if one is forced, and the reader of an answer. `has_format` says
+    /// whether the request has an output format of its own.
     pub(in crate::service) fn plan(
         &self,
         format: Option<ToolFormat>,

@@ -87,7 +87,8 @@ impl InputFields {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LogprobFields {
-    /// Only `message.output_text.logprobs` has an effect. The others ask for more about items that no response here has.
+    /// Only `message.output_text.logprobs` has an effect. The others ask for more about items that no response here
+    /// has.
     include: Option<Vec<Keyword<Include>>>,
     /// How many of the likeliest tokens to report at each position.
     top_logprobs: Count,
