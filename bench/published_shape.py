@@ -40,7 +40,7 @@ def write_settings(folder: Path, published: Json, family: str, layers: int | Non
     apply_overrides(folder, read_json(FIXTURES / REAL_SETTINGS[family] / "counts.json")["overrides"])
     fixture = read_json(folder / "config.json")
     token_ids = {key: value for key, value in fixture.items() if key.endswith("_token_id")}
-    config = published | token_ids | {"audio_config": None}
+    config: Json = {**published, **token_ids, "audio_config": None}
     if layers is not None:
         text = config["text_config"]
         config["text_config"] = text | {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
