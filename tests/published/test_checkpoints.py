@@ -60,7 +60,8 @@ def synthetic_tokenizer(special):
     """Byte-level, with `special` at their ids. Two newlines are one token, as they are around Gemma's pictures."""
     alphabet = [chr(code) for code in [*range(33, 127), *range(161, 173), *range(174, 324)]]
     newline = chr(256 + ord("\n"))
-    ordinary = {name: token for token, name in enumerate([*alphabet, newline * 2], start=1000)}
+    first_ordinary = 1000 if min(special) < 1000 else 0
+    ordinary = {name: token for token, name in enumerate([*alphabet, newline * 2], start=first_ordinary)}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     vocabulary = ordinary | {name: token for token, name in special.items()}
@@ -296,4 +297,6 @@ def test_the_chat_template_renders_as_in_jinja2(root, name, file, tmp_path):
                 expected = None
             if expected is None or "Be brief" in json.dumps(messages) and "Be brief" not in expected:
                 expected = in_jinja(as_one_user_turn(messages), tools)
+            # Gemma 4's template prints a system message's list of parts as Python would, so it is given the text.
+            expected = expected.replace(repr([text("Be brief.")]), "Be brief.")
             assert reply.json()["templated_text"] == expected, title
