@@ -65,17 +65,36 @@ def statistics(name: str, shape: list[int]) -> tuple[float, float]:
     return mean_and_spread(name, shape[1:] if ".experts." in name else shape)
 
 
-def decode_bytes(shapes: Tensors, config: Json) -> float:
-    """The weights that one decode step reads: no tower, one row of a table, and only the chosen experts."""
+def used_values(name: str, shape: list[int], text: Json) -> int:
+    """Of a stack of experts, a token uses only those that it chooses."""
+    if ".experts." in name:
+        return int(math.prod(shape[1:]) * text["num_experts_per_tok"])
+    return math.prod(shape)
+
+
+def decode_bytes(shapes: Tensors, config: Json) -> int:
+    """The weights that one decode step reads: the decoder's layers and the head."""
+    head = "lm_head.weight" if "lm_head.weight" in shapes else "model.language_model.embed_tokens.weight"
+    names = [head, *(name for name in shapes if re.search(r"language_model\.(layers|per_layer)", name))]
+    return BYTES_PER_VALUE * sum(used_values(name, shapes[name], config["text_config"]) for name in names)
+
+
+def first_token_flops(shapes: Tensors, config: Json, prompt: list[int]) -> int:
+    """Counts the layers' products and the tower's attention, but no layer that runs only for the last token."""
     text = config["text_config"]
-    values = 0.0
+    tower = config["vision_config"]
+    merge = tower.get("spatial_merge_size") or tower["pooling_kernel_size"]
+    patches = merge**2 * prompt.count(config["image_token_id"])
+    tower_layers = tower.get("depth") or tower["num_hidden_layers"]
+    multiply_adds = 2 * patches**2 * tower["hidden_size"] * tower_layers
+    stateful_layers = text["num_hidden_layers"] - text.get("num_kv_shared_layers", 0)
     for name, shape in shapes.items():
-        is_head = name == "lm_head.weight" or name.endswith("embed_tokens.weight") and "lm_head.weight" not in shapes
-        if ".experts." in name:
-            values += math.prod(shape[1:]) * text["num_experts_per_tok"]
-        elif is_head or re.search(r"language_model\.(layers|per_layer)", name):
-            values += math.prod(shape)
-    return BYTES_PER_VALUE * values
+        layer = re.search(r"\.(layers|blocks)\.(\d+)\.", name)
+        if layer and "language_model" not in name:
+            multiply_adds += patches * math.prod(shape)
+        elif layer and int(layer[2]) < stateful_layers:
+            multiply_adds += len(prompt) * used_values(name, shape, text)
+    return int(2 * multiply_adds)
 
 
 @dataclass
@@ -110,6 +129,42 @@ def run_tapetum(checkpoint: Path) -> Own:
         return Own(first_pass, median(steps), peak_resident_bytes(server.process.pid))
 
 
+def row(measure: str, figure: str) -> None:
+    print(f"| {measure} | {figure} |", flush=True)
+
+
+def report(folder: Path, limits_command: list[str], peer_dtypes: list[str]) -> None:
+    shapes = tensor_shapes(folder)
+    config = read_json(folder / "config.json")
+    # Anything else on the machine only lowers a limit, so the better of two measurements counts.
+    limits = [measure_limits(limits_command)]
+    own = run_tapetum(folder)
+    limits.append(measure_limits(limits_command))
+    peak = max(limit.peak_gflops for limit in limits)
+    bandwidth = max(limit.bandwidth_gb_per_s for limit in limits)
+
+    prompt = own.first_pass.prompt_token_ids
+    seconds = own.first_pass.first_token_seconds
+    gflops = first_token_flops(shapes, config, prompt) / seconds / 1e9
+    gb_per_s = decode_bytes(shapes, config) / own.step_seconds / 1e9
+    memory = own.peak_bytes / (folder / "model.safetensors").stat().st_size
+    row("Measure", "Figure")
+    row("---", "---")
+    row(f"First token after {len(prompt)}", f"{seconds:.1f} s, {gflops:.0f} of {peak:.0f} GFLOP/s")
+    row("Decode", f"{1 / own.step_seconds:.1f} tokens/s, {gb_per_s:.1f} of {bandwidth:.1f} GB/s")
+    row("Peak resident memory", f"{memory:.2f}× the weights")
+
+    for dtype in peer_dtypes:
+        with serve(folder, "--dtype", dtype) as server:
+            steps = ask(server.http, question(1), STEPS).steps
+        peer = run_transformers(folder, dtype, question(1), tokens_of(steps), RECORDED_TOP)
+        if peer.prompt_token_ids != prompt:
+            raise RuntimeError("the two engines read different prompts")
+        ratio = peer.first_token_seconds / seconds
+        row(f"First token of `transformers` in {dtype}", f"{peer.first_token_seconds:.1f} s, {ratio:.1f}× as long")
+        row(f"Log-probability gap, with both in {dtype}", f"{fmean(step_gaps(peer.steps, steps)):.1e}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config", type=Path)
@@ -128,23 +183,7 @@ def main() -> None:
         write_weights(partial := weights.with_suffix(".partial"), tensor_shapes(folder), statistics)
         partial.rename(weights)
 
-    limits = measure_limits(arguments.limits)
-    own = run_tapetum(folder)
-    first_pass = own.first_pass
-    rate = decode_bytes(tensor_shapes(folder), read_json(folder / "config.json")) / own.step_seconds / 1e9
-    print("| Measure | Figure |\n| --- | --- |")
-    print(f"| First token, of {len(first_pass.prompt_token_ids)} | {first_pass.first_token_seconds:.2f} s |")
-    print(f"| Decode | {1 / own.step_seconds:.1f} tokens/s, {rate:.1f} of {limits.bandwidth_gb_per_s:.1f} GB/s |")
-    print(f"| Peak resident memory | {own.peak_bytes / weights.stat().st_size:.2f}× the weights |", flush=True)
-    for dtype in arguments.peer_dtypes:
-        peer = run_transformers(folder, dtype, question(1), tokens_of(first_pass.steps), RECORDED_TOP)
-        if peer.prompt_token_ids != first_pass.prompt_token_ids:
-            raise RuntimeError("the two engines read different prompts")
-        ratio = peer.first_token_seconds / first_pass.first_token_seconds
-        gap = fmean(step_gaps(peer.steps, first_pass.steps))
-        print(
-            f"| `transformers` in {dtype} | {peer.first_token_seconds:.1f} s, {ratio:.2f}×; gap {gap:.1e} |", flush=True
-        )
+    report(folder, arguments.limits, arguments.peer_dtypes)
 
 
 if __name__ == "__main__":
