@@ -57,7 +57,10 @@ def test_every_operation_matches_the_reference_at_awkward_sizes(card):
 
 @pytest.mark.parametrize(
     "variant",
-    ["qwen2_vl", "idefics3", "gemma3", "idefics", "chameleon", "xcomposer2", "qwen_vl", "qwen3_5", "qwen3_5_moe"],
+    [
+        *["qwen2_vl", "idefics3", "gemma3", "idefics", "chameleon", "xcomposer2", "qwen_vl"],
+        *["qwen3_5", "qwen3_5_moe", "lfm2", "gemma4", "gemma4_moe"],
+    ],
 )
 def test_a_family_matches_transformers_in_float32(card, variant):
     with serve(FAMILIES / variant / "checkpoint", "--dtype", "float32", "--device", "cuda", env=card) as server:
@@ -67,9 +70,14 @@ def test_a_family_matches_transformers_in_float32(card, variant):
             assert mean(step_gaps(case["steps"], actual.steps)) < MAX_GAP, case["name"]
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 0.05), ("float16", 0.05 / 8)])
-@pytest.mark.parametrize("variant", ["qwen2_vl", "idefics3", "qwen3_5"])
-def test_a_batch_on_the_tensor_cores_is_within_rounding(card, variant, dtype, limit):
+# The last two are deeper, and their limits are twice the worst gap of `transformers` in bf16 on the same steps.
+BFLOAT16_LIMITS = {"qwen2_vl": 0.05, "idefics3": 0.05, "qwen3_5": 2 * 0.06, "gemma4": 2 * 0.054}
+
+
+@pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 1), ("float16", 1 / 8)])
+@pytest.mark.parametrize("variant", BFLOAT16_LIMITS)
+def test_a_batch_on_the_tensor_cores_is_within_rounding(card, variant, dtype, share):
+    limit = share * BFLOAT16_LIMITS[variant]
     flags = ["--dtype", dtype, "--device", "cuda", "--max-num-batched-tokens", "37"]
     with serve(FAMILIES / variant / "checkpoint", *flags, env=card) as server, ThreadPoolExecutor(4) as pool:
         first_steps = [case | {"steps": case["steps"][:3]} for case in cases_of(variant)[:4]]

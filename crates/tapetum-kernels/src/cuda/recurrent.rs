@@ -9,8 +9,9 @@ use crate::{
     Columns, Convolution, DeltaHeads, DeltaRule, MAX_DELTA_HEAD_SIZE, Matrix, StateSegment, States,
 };
 
-/// As `kernels/recurrent.cuh` has it.
+/// As `kernels/recurrent.cuh` has them.
 const NO_SLOT: u32 = u32::MAX;
+const THREADS_PER_COLUMN: usize = 4;
 const CHANNELS_PER_BLOCK: usize = 128;
 
 /// The address of the operation's part of the first slot.
@@ -86,8 +87,10 @@ impl Builder {
             states.slots.width(),
             values(out),
         ];
-        let grid = [states.segments.len(), heads.value, 1];
-        let threads = threads_for(heads.value_size, MAX_DELTA_HEAD_SIZE);
+        let head_threads = heads.value_size * THREADS_PER_COLUMN;
+        let threads = threads_for(head_threads, MAX_DELTA_HEAD_SIZE);
+        let blocks_per_head = head_threads.div_ceil(threads);
+        let grid = [states.segments.len(), heads.value, blocks_per_head];
         self.launch("delta_rule", grid, threads, arguments);
     }
 }

@@ -53,8 +53,15 @@ KERNEL(128) convolve(Values in, int stride, Values weights, int taps, int channe
 // As in PyTorch, it is the identity above 20.
 DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
 
-// Block y is a value head. A thread keeps one column of its state in registers while the tokens pass, and a slot holds the
-// states as [head, key_size, value_size]. Keys and queries are padded with zeros, so the loops have a constant length.
+// A column of a head's state is shared by this many neighbouring threads, so that each one's part fits in registers.
+constexpr int THREADS_PER_COLUMN = 4;
+constexpr int STATE_PART = MAX_DELTA_HEAD_SIZE / THREADS_PER_COLUMN;
+
+DEVICE float sum_over_column(float x) { return warp_reduce<Sum>(x, THREADS_PER_COLUMN); }
+
+// Block y is a value head, and block z a run of its columns. The state stays in registers while the tokens pass, and a slot
+// holds the states as [head, key_size, value_size]. Keys and queries are padded with zeros, so the loops have a constant
+// length. Threads beyond the last column take part in the sums, and write nothing.
 KERNEL(MAX_DELTA_HEAD_SIZE) delta_rule(Values fused, Values gates, int gate_stride, Values decay, int key_heads, int key_size,
                                        int value_size, float epsilon, const StateSegment* segments, float* slots,
                                        offset slot_stride, Values out) {
@@ -63,7 +70,8 @@ KERNEL(MAX_DELTA_HEAD_SIZE) delta_rule(Values fused, Values gates, int gate_stri
     if (follows(segments, blockIdx.x)) return;
     const int head = blockIdx.y;
     const int heads = gridDim.y;
-    const int column = threadIdx.x;
+    const int column = (blockIdx.z * blockDim.x + threadIdx.x) / THREADS_PER_COLUMN;
+    const int lane = threadIdx.x % THREADS_PER_COLUMN;
     const bool has_column = column < value_size;
     const int key_width = key_heads * key_size;
     const int value_width = heads * value_size;
@@ -73,9 +81,10 @@ KERNEL(MAX_DELTA_HEAD_SIZE) delta_rule(Values fused, Values gates, int gate_stri
     slots += head * key_size * value_size + column;
 
     const unsigned from = segments[blockIdx.x].from;
-    float state[MAX_DELTA_HEAD_SIZE];
-    UNROLL for (int at = 0; at < MAX_DELTA_HEAD_SIZE; at++) {
-        state[at] = has_column && at < key_size && from != NO_SLOT ? slots[from * slot_stride + at * value_size] : 0.0f;
+    float state[STATE_PART];
+    UNROLL for (int own = 0; own < STATE_PART; own++) {
+        const int at = own * THREADS_PER_COLUMN + lane;
+        state[own] = has_column && at < key_size && from != NO_SLOT ? slots[from * slot_stride + at * value_size] : 0.0f;
     }
 
     int index = blockIdx.x;
@@ -89,32 +98,36 @@ KERNEL(MAX_DELTA_HEAD_SIZE) delta_rule(Values fused, Values gates, int gate_stri
                 key[at] = at < key_size ? fused.get(first + key_width + query_column + at) : 0.0f;
             }
             __syncthreads();
-            if (!has_column) continue;
 
-            // Every thread sums the squares for itself, which costs less than two more barriers.
-            float query_squares = epsilon;
-            float key_squares = epsilon;
+            // Every column sums the squares for itself, which costs less than two more barriers.
+            float query_squares = 0.0f;
+            float key_squares = 0.0f;
             float recalled = 0.0f;
-            UNROLL for (int at = 0; at < MAX_DELTA_HEAD_SIZE; at++) {
+            UNROLL for (int own = 0; own < STATE_PART; own++) {
+                const int at = own * THREADS_PER_COLUMN + lane;
                 query_squares += query[at] * query[at];
                 key_squares += key[at] * key[at];
-                recalled += state[at] * key[at];
+                recalled += state[own] * key[at];
             }
-            const float key_scale = 1.0f / sqrtf(key_squares);
+            const float query_scale = 1.0f / sqrtf((sum_over_column(query_squares) + epsilon) * key_size);
+            const float key_scale = 1.0f / sqrtf(sum_over_column(key_squares) + epsilon);
             const float strength = 1.0f / (1.0f + expf(-gates.get((offset)row * gate_stride + head)));
             const float kept = expf(-rate * softplus(gates.get((offset)row * gate_stride + heads + head) + bias));
-            const float value = fused.get(first + 2 * key_width + head * value_size + column);
-            const float change = (value - kept * key_scale * recalled) * strength * key_scale;
+            const float value = has_column ? fused.get(first + 2 * key_width + head * value_size + column) : 0.0f;
+            const float change = (value - kept * key_scale * sum_over_column(recalled)) * strength * key_scale;
 
             float answer = 0.0f;
-            UNROLL for (int at = 0; at < MAX_DELTA_HEAD_SIZE; at++) {
-                state[at] = state[at] * kept + key[at] * change;
-                answer += state[at] * query[at];
+            UNROLL for (int own = 0; own < STATE_PART; own++) {
+                const int at = own * THREADS_PER_COLUMN + lane;
+                state[own] = state[own] * kept + key[at] * change;
+                answer += state[own] * query[at];
             }
-            out.set((offset)row * value_width + head * value_size + column, answer / sqrtf(query_squares * key_size));
+            answer = sum_over_column(answer) * query_scale;
+            if (has_column && lane == 0) out.set((offset)row * value_width + head * value_size + column, answer);
         }
-        UNROLL for (int at = 0; at < MAX_DELTA_HEAD_SIZE; at++) {
-            if (has_column && at < key_size) slots[segment.to * slot_stride + at * value_size] = state[at];
+        UNROLL for (int own = 0; own < STATE_PART; own++) {
+            const int at = own * THREADS_PER_COLUMN + lane;
+            if (has_column && at < key_size) slots[segment.to * slot_stride + at * value_size] = state[own];
         }
     } while (follows(segments, ++index));
 }
