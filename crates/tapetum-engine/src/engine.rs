@@ -207,7 +207,7 @@ impl Engine {
         let own_pages = (prompt_length + max_tokens).div_ceil(PAGE_TOKENS) + 1 - shared_pages;
         let mut most_beams = ((budget.pages - shared_pages) / own_pages).min(budget.sequences);
         if is_recurrent {
-            most_beams = most_beams.min(budget.state_slots / StatePool::SLOTS_PER_SEQUENCE);
+            most_beams = most_beams.min(StatePool::most_sequences(budget.state_slots));
         }
         if width > most_beams.max(1) {
             return Err(Error::Invalid(format!(

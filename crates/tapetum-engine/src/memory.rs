@@ -90,8 +90,20 @@ impl Demand<'_> {
         cache.saturating_add(WAITING_FEATURE_BYTES).min(free / 8)
     }
 
-    /// Recurrent states take up to half of what the KV cache would have had.
-    fn state_slots(&self, free: usize, slot_bytes: usize) -> usize {
+    /// The tokens that the user's flags ask the KV cache to hold.
+    fn required_tokens(&self) -> usize {
+        let context = if self.context_may_shrink {
+            0
+        } else {
+            self.context
+        };
+        context.max(self.cache_tokens.unwrap_or(0))
+    }
+
+    /// Recurrent states take up to half of what the KV cache would have had, but give way to the
+    /// pages that the user has asked for.
+    fn state_slots(&self, free: usize, footprint: Footprint) -> usize {
+        let slot_bytes = footprint.state;
         if slot_bytes == 0 {
             return 0;
         }
@@ -100,7 +112,9 @@ impl Demand<'_> {
             None => self.default_cpu_cache_bytes(free),
         };
         let most_useful = self.sequences.saturating_mul(STATE_SLOTS_PER_SEQUENCE);
-        let slots = (cache_bytes / 2 / slot_bytes).min(most_useful);
+        let required_pages = self.required_tokens().div_ceil(PAGE_TOKENS);
+        let left = free.saturating_sub(required_pages.saturating_mul(footprint.page));
+        let slots = (left.min(cache_bytes / 2) / slot_bytes).min(most_useful);
         slots.max(FEWEST_STATE_SLOTS)
     }
 
@@ -205,7 +219,7 @@ impl MemoryPlan {
         let footprint = demand.joint_footprint();
         let model_bytes = footprint.weights + footprint.workspace;
         let free = demand.device_bytes().saturating_sub(model_bytes);
-        let state_slots = demand.state_slots(free, footprint.state);
+        let state_slots = demand.state_slots(free, footprint);
         let free = free.saturating_sub(state_slots * footprint.state);
 
         let wanted_store = demand.wanted_feature_store(free);
@@ -354,6 +368,15 @@ mod tests {
         assert_eq!(plan(3000), Some((25, 750)));
         assert_eq!(plan(1416), Some((8, 256)));
         assert_eq!(plan(1415), None);
+
+        // The context takes 1,600 of the card's 2,000 free MiB.
+        let long_context = MemoryPlan::new(Demand {
+            footprints: &[RECURRENT],
+            on_card: Some(3000 * MIB),
+            context_may_shrink: false,
+            ..demand(64_000, 1600 * PAGE_TOKENS)
+        });
+        assert_eq!(long_context.map(|plan| plan.state_slots).ok(), Some(20));
     }
 
     #[test]

@@ -283,8 +283,9 @@ impl Scheduler {
                 spare += 1;
             }
         }
-        let has_slots = |pool: &StatePool| pool.available() >= StatePool::SLOTS_PER_SEQUENCE;
-        needed + spare <= self.pool.available() && self.states.as_ref().is_none_or(has_slots)
+        let states = self.states.as_ref();
+        needed + spare <= self.pool.available()
+            && states.is_none_or(StatePool::has_room_for_sequence)
     }
 
     fn cached_page(&self, sequence: &impl Schedulable, page: usize) -> Option<u32> {

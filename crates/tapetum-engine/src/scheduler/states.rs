@@ -86,30 +86,58 @@ impl SequenceStates {
     }
 }
 
-pub struct StatePool(PagePool);
+pub struct StatePool {
+    pool: PagePool,
+    /// Sequences leave this many slots to snapshots, or a full server would never have a hit.
+    kept_for_snapshots: usize,
+}
 
 impl StatePool {
     /// A sequence may read one slot and write another.
-    pub const SLOTS_PER_SEQUENCE: usize = 2;
+    const SLOTS_PER_SEQUENCE: usize = 2;
 
     pub fn new(slots: usize) -> Self {
-        Self(PagePool::new(slots))
+        Self {
+            pool: PagePool::new(slots),
+            kept_for_snapshots: slots - Self::working_slots(slots),
+        }
+    }
+
+    fn working_slots(slots: usize) -> usize {
+        slots - slots / 4
+    }
+
+    /// The most sequences that are sure to run together in a pool of this size.
+    pub fn most_sequences(slots: usize) -> usize {
+        Self::working_slots(slots) / Self::SLOTS_PER_SEQUENCE
+    }
+
+    pub fn has_room_for_sequence(&self) -> bool {
+        self.available() >= self.kept_for_snapshots + Self::SLOTS_PER_SEQUENCE
+    }
+
+    /// Takes a slot for a state that is no snapshot.
+    fn take_working_slot(&mut self) -> Option<u32> {
+        if self.available() <= self.kept_for_snapshots {
+            return None;
+        }
+        self.pool.take()
     }
 
     pub fn available(&self) -> usize {
-        self.0.available()
+        self.pool.available()
     }
 
     /// The slot of the snapshot at the end of the page with this key.
     pub fn find(&self, key: PageKey) -> Option<u32> {
-        self.0.find(key)
+        self.pool.find(key)
     }
 
     /// Moves a sequence to a state that someone else has computed.
     pub fn resume(&mut self, states: &mut SequenceStates, slot: u32) {
-        self.0.share(slot);
+        self.pool.share(slot);
         let earlier = states.current.replace(slot);
-        self.0.release(earlier.as_slice());
+        self.pool.release(earlier.as_slice());
     }
 
     pub fn fork(&mut self, parent: &SequenceStates) -> SequenceStates {
@@ -125,25 +153,25 @@ impl StatePool {
     }
 
     pub fn release(&mut self, states: &mut SequenceStates) {
-        self.0.release(states.current.take().as_slice());
-        self.0.release(states.reserved.take().as_slice());
+        self.pool.release(states.current.take().as_slice());
+        self.pool.release(states.reserved.take().as_slice());
     }
 
     /// Makes sure that the sequence has a slot to write. Returns false if there is none.
     pub fn reserve(&mut self, states: &mut SequenceStates) -> bool {
-        let is_own = |slot: u32| self.0.has_one_user(slot);
-        let may_overwrite = |slot: u32| is_own(slot) && !self.0.is_published(slot);
+        let is_own = |slot: u32| self.pool.has_one_user(slot);
+        let may_overwrite = |slot: u32| is_own(slot) && !self.pool.is_published(slot);
         if states.reserved.is_some() || states.current.is_some_and(may_overwrite) {
             return true;
         }
-        states.reserved = self.0.take();
+        states.reserved = self.take_working_slot();
         if states.reserved.is_some() {
             return true;
         }
         // A snapshot is given up before a sequence is preempted for it.
         match states.current {
-            Some(slot) if self.0.has_one_user(slot) => {
-                self.0.unpublish(slot);
+            Some(slot) if self.pool.has_one_user(slot) => {
+                self.pool.unpublish(slot);
                 true
             }
             _ => false,
@@ -162,13 +190,13 @@ impl StatePool {
         for end in (first_page_end..tokens.end).step_by(PAGE_TOKENS) {
             let key = states.snapshot_key(end, sequence);
             let is_new = key.is_some_and(|key| self.find(key).is_none());
-            if is_new && let Some(slot) = self.0.take() {
+            if is_new && let Some(slot) = self.pool.take() {
                 states.saves.push(Save { tokens: end, slot });
             }
         }
         let slot = states.reserved.take().unwrap_or_else(|| {
             let current = states.current.expect("a slot has been reserved");
-            self.0.share(current);
+            self.pool.share(current);
             current
         });
         states.saves.push(Save {
@@ -182,7 +210,7 @@ impl StatePool {
     pub fn plan_speculation(&mut self, states: &mut SequenceStates, count: usize) -> usize {
         let known = states.saves.last().expect("the chunk is planned").tokens;
         for planned in 0..count {
-            let Some(slot) = self.0.take() else {
+            let Some(slot) = self.take_working_slot() else {
                 return planned;
             };
             let tokens = known + planned + 1;
@@ -200,7 +228,7 @@ impl StatePool {
         sequence: &impl Schedulable,
         is_shared: bool,
     ) {
-        self.0.release(states.current.take().as_slice());
+        self.pool.release(states.current.take().as_slice());
         for Save { tokens, mut slot } in std::mem::take(&mut states.saves) {
             if is_shared && tokens <= computed {
                 slot = self.offer_snapshot(states, Save { tokens, slot }, sequence);
@@ -208,7 +236,7 @@ impl StatePool {
             if tokens == computed {
                 states.current = Some(slot);
             } else {
-                self.0.release(&[slot]);
+                self.pool.release(&[slot]);
             }
         }
         assert!(states.current.is_some(), "no state was saved there");
@@ -227,13 +255,13 @@ impl StatePool {
         if let Some(earlier) = states.answer_snapshot.take()
             && let Some(slot) = self.find(earlier)
         {
-            self.0.unpublish(slot);
+            self.pool.unpublish(slot);
         }
         // One that was there before is someone else's, and stays.
         let is_new = self.find(key).is_none();
         if is_new && !states.is_lasting_snapshot(save.tokens, sequence) {
             states.answer_snapshot = Some(key);
         }
-        self.0.publish(save.slot, key)
+        self.pool.publish(save.slot, key)
     }
 }

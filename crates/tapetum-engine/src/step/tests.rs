@@ -229,6 +229,21 @@ fn ask(core: &mut EngineCore<FakeRunner>, tokens: &[u32], max_tokens: usize) -> 
 }
 
 #[test]
+fn more_choices_than_slots_compute_their_prompt_once() {
+    let case = Case {
+        prompt_length: 600,
+        max_tokens: 4,
+        choices: 12,
+        temperature: 1.0,
+        ..GREEDY
+    };
+    let (reply, runner) = alone(&case, RECURRENT);
+    assert_eq!(reply.answers, alone(&case, PLAIN).0.answers);
+    // A choice that has to wait starts again from the prompt's last full page.
+    assert!(runner.rows <= 600 + 12 * (600 % 32 + 4), "{}", runner.rows);
+}
+
+#[test]
 fn a_recurrent_model_resumes_after_a_prompt_and_after_a_long_answer() {
     let mut core = new_core(RECURRENT);
     let prompt: Vec<u32> = (0..98).collect();
@@ -290,8 +305,8 @@ prop_compose! {
         prefix_caching: bool,
         speculation: bool,
         is_asynchronous: bool,
-        // The widest search needs 6 slots.
-        state_slots in prop_oneof![Just(0), 6..16_usize],
+        // The widest search needs 6 slots, beside the one that is kept for snapshots.
+        state_slots in prop_oneof![Just(0), 7..16_usize],
     ) -> Policy {
         let runs_ahead = is_asynchronous && !speculation && state_slots == 0;
         let budget = Budget { pages, state_slots, step_tokens, sequences: 6, ..PLAIN.budget };

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tapetum_kernels::{DeltaHeads, MAX_DELTA_HEAD_SIZE, MAX_TAPS};
+use tapetum_kernels::{Activation, DeltaHeads, MAX_DELTA_HEAD_SIZE, MAX_TAPS};
 
 use super::config::DecoderConfig;
 use crate::block::{DeltaNetConfig, ExpertNames, ExpertsConfig, FeedForwardSpec, MixerSpec};
@@ -55,6 +55,9 @@ fn read_delta_net(text: &Settings) -> Result<DeltaNetConfig> {
         heads.value,
         heads.key
     );
+    if text.has("output_gate_type") && text.activation("output_gate_type")? != Activation::Silu {
+        return Err(text.unsupported("output_gate_type"));
+    }
     Ok(DeltaNetConfig {
         heads,
         taps: count_up_to(text, "linear_conv_kernel_dim", MAX_TAPS)?,
