@@ -62,7 +62,7 @@ def statistics(name: str, shape: list[int]) -> tuple[float, float]:
         return (-6 if name.endswith("_min") else 6), 0
     if re.search(r"\.[qk]_norm\.", name):  # Gemma does not scale its scores, so these keep them moderate.
         return 0.3, 0.1
-    return mean_and_spread(name, shape[1:] if ".experts." in name else shape)
+    return mean_and_spread(name, shape)
 
 
 def used_values(name: str, shape: list[int], text: Json) -> int:

@@ -13,6 +13,7 @@ The stages run in this order, so that those from first-token to accuracy share o
     batch         64 requests at once, a picture and 128 tokens each
     accuracy      the gap from `transformers`, and the same request alone and in a batch
     peer          the batch in `transformers`; it also runs `batch`, to give the ratio
+    experts       decode with experts and recurrent layers, on four layers of Qwen3.5-35B-A3B's shape
     profile       the card's time by kernel, traced with CUPTI
 
 Needs Linux, the binary, `torch`, `transformers` and Pillow, an otherwise idle card, and no network. The profile also

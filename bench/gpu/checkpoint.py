@@ -111,7 +111,8 @@ def mean_and_spread(name: str, shape: list[int]) -> tuple[float, float]:
         mean = 0 if name.endswith("bias") else 1
         return mean, 0.1
     gain = math.prod(factor for part, factor in GAINS.items() if part in name)
-    return 0, gain / math.sqrt(math.prod(shape[1:]))
+    inputs = shape[-1] if ".experts." in name else math.prod(shape[1:])
+    return 0, gain / math.sqrt(inputs)
 
 
 def step_bytes(config: Json, context: int) -> int:

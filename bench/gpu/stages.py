@@ -8,6 +8,7 @@ from functools import partial
 
 from bench.gpu import comparison, timing
 from bench.gpu.checkpoint import INDEX
+from bench.gpu.experts import report_experts
 from bench.gpu.families import report_families
 from bench.gpu.operations import report_operations
 from bench.gpu.profile import report_profile
@@ -46,6 +47,17 @@ def peer(resources: Resources, deadline: float) -> bool:
     return resources.peer_worker().call(deadline, comparison.speed_up, resources.settings)
 
 
+def experts(resources: Resources, deadline: float) -> bool:
+    resources.stop_server()
+    resources.stop_peer()
+    resources.settings.report.begin_rows()
+    worker = resources.worker()
+    try:
+        return worker.call(deadline, report_experts, resources.settings)
+    finally:
+        worker.stop()
+
+
 @dataclass(frozen=True)
 class Stage:
     run: Callable[[Resources, float], bool]  # It takes a deadline, and says whether the stage passed.
@@ -63,6 +75,7 @@ STAGES = {
     "batch": Stage(partial(as_client, timing.batch), limit=45, set_up=Resources.shared_server),
     "accuracy": Stage(accuracy, limit=120, set_up=Resources.shared_server),
     "peer": Stage(peer, limit=120, set_up=Resources.stop_server),
+    "experts": Stage(experts, limit=150),
     "profile": Stage(partial(as_client, report_profile), limit=60, set_up=Resources.traced_server, needs_card=True),
 }
 

@@ -59,7 +59,10 @@ def write_shard(path: Path, shapes: Tensors, seed: int, device: str) -> None:
 
 def write_checkpoint(folder: Path, shape: Shape, device: str) -> None:
     write_settings(folder, shape)
-    shapes = tensors(configuration(shape))
+    write_tensors(folder, tensors(configuration(shape)), device)
+
+
+def write_tensors(folder: Path, shapes: Tensors, device: str) -> None:
     shards = {f"model-{place:05}-of-{SHARDS:05}.safetensors": shard for place, shard in enumerate(split(shapes), 1)}
     torch.zeros(1, device=device)  # This starts the device before the threads race to.
     with ThreadPoolExecutor(SHARDS) as pool:

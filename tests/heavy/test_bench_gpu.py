@@ -100,6 +100,7 @@ def test_it_checks_the_families_and_prints_every_target(bench, tmp_path):
     for measure in ["Prompt tokens", "Log-probability gap", "The same request alone and in a batch"]:
         assert row(result.stdout, measure)[-1] == "met"
     timings = {"First token": 1, "Decode, one stream": 3, "Decode, 4 streams": 4, "4 requests at once": 2}
+    timings["Experts and recurrent layers"] = 2
     for measure, count in timings.items():
         figures = [float(cells[0].split()[0]) for cells in rows(result.stdout, measure)]
         assert len(figures) == count and min(figures) > 0
