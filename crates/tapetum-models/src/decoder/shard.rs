@@ -46,6 +46,12 @@ pub struct Shard {
 impl Shard {
     /// Loads one shard for each rank.
     pub fn load(loaders: &[Loader<'_>], config: &DecoderConfig, rows: usize) -> Result<Vec<Self>> {
+        // A tensor is resident twice while it is packed. The layers' own table is half of a model, so it goes first.
+        let mut layer_inputs = Vec::new();
+        for loader in loaders {
+            layer_inputs.push(LayerInputs::load(loader, config, rows)?);
+        }
+        let mut layer_inputs = layer_inputs.into_iter();
         let mut embeddings = Vec::new();
         for loader in loaders {
             embeddings.push(load_embedding(loader, config)?);
@@ -80,7 +86,7 @@ impl Shard {
                 space,
                 rotations,
                 query_scales,
-                layer_inputs: LayerInputs::load(loader, config, rows)?,
+                layer_inputs: layer_inputs.next().flatten(),
                 spare: loader.matrix(rows * spare_width)?,
                 states: None,
             });
