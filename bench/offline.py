@@ -103,8 +103,8 @@ def time_batch(model: str, photos: list[bytes]) -> float:
 
 
 def time_start(model: str) -> float:
-    """The time to load the model, which the server and `LLM` have done before they are timed."""
-    seconds, _ = run_batch(model, [{"messages": []}])
+    """The time to load the model, as the server and `LLM` have before they are timed, and to fingerprint its files."""
+    seconds, _ = run_batch(model, [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}])
     return seconds
 
 
