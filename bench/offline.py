@@ -133,7 +133,7 @@ def report(seconds: dict[str, float], photos: int) -> str:
         against_server("`tapetum batch`, less its start", seconds["batch"] - seconds["start"]),
         overlap_of_reading(),
         "",
-        f"The start of `tapetum batch`, on one line that is refused, takes {seconds['start']:.2f} s.",
+        f"The start of `tapetum batch`, with an answer of one token, takes {seconds['start']:.2f} s.",
     ]
     return "\n".join(lines)
 
