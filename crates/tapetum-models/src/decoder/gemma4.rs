@@ -1,6 +1,6 @@
 //! Reads the settings of Gemma 4's decoder, whose global layers have larger heads than its sliding ones.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::json;
 use tapetum_kernels::Heads;
 
@@ -42,12 +42,7 @@ fn read_global_heads(text: &Settings, sliding: Heads, layer: usize) -> Result<He
 
 fn read_experts(text: &Settings) -> Result<ExpertsConfig> {
     let count = text.count("num_experts")?;
-    let chosen = text.count("top_k_experts")?;
-    ensure!(
-        chosen <= count,
-        "{} is {chosen}, but there are only {count} experts",
-        text.name("top_k_experts")
-    );
+    let chosen = DecoderConfig::chosen_experts(text, "top_k_experts", count)?;
     Ok(ExpertsConfig {
         names: ExpertNames {
             router: "router.proj",

@@ -1,6 +1,6 @@
 //! Reads the settings of LFM2, which has a gated convolution in most layers and attention in the others.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
 use tapetum_kernels::MAX_TAPS;
 
@@ -22,13 +22,13 @@ fn read_mlp_width(text: &Settings) -> Result<usize> {
     Ok(((factor * width as f64) as usize).next_multiple_of(unit))
 }
 
-/// Returns for each layer whether it has attention.
-fn read_attention_layers(text: &Settings, count: usize) -> Result<Vec<bool>> {
+/// Returns for each layer whether it is a convolution.
+fn read_recurrent_layers(text: &Settings, count: usize) -> Result<Vec<bool>> {
     if !text.has("layer_types") {
         let listed = text.or("full_attn_idxs", (0..count).collect::<Vec<_>>())?;
-        return Ok((0..count).map(|layer| listed.contains(&layer)).collect());
+        return Ok((0..count).map(|layer| !listed.contains(&layer)).collect());
     }
-    DecoderConfig::layers_of_type(text, count, "full_attention", "conv")
+    DecoderConfig::layers_of_type(text, count, "conv", "full_attention")
 }
 
 impl DecoderConfig {
@@ -61,17 +61,8 @@ impl DecoderConfig {
         if taps > MAX_TAPS {
             return Err(text.unsupported("conv_L_cache"));
         }
-        let attention_layers = read_attention_layers(&text, config.layers.len())?;
-        ensure!(
-            attention_layers.contains(&true),
-            "{} has no layer with attention, which tapetum does not implement",
-            text.name("layer_types")
-        );
-        for (layer, has_attention) in config.layers.iter_mut().zip(attention_layers) {
-            if !has_attention {
-                layer.mixer = MixerSpec::Convolution { taps };
-            }
-        }
+        let recurrent = read_recurrent_layers(&text, config.layers.len())?;
+        config.add_recurrent_layers(&text, MixerSpec::Convolution { taps }, recurrent)?;
         Ok(config)
     }
 }

@@ -14,12 +14,7 @@ const PARTIAL_ROTARY: &str = "partial_rotary_factor";
 fn read_experts(text: &Settings, normalizes_chosen: bool) -> Result<ExpertsConfig> {
     // `transformers` saves the number under another name than the published files have.
     let count = text.count_or("num_local_experts", text.count("num_experts")?)?;
-    let chosen = text.count("num_experts_per_tok")?;
-    ensure!(
-        chosen <= count,
-        "{} is {chosen}, but there are only {count} experts",
-        text.name("num_experts_per_tok")
-    );
+    let chosen = DecoderConfig::chosen_experts(text, "num_experts_per_tok", count)?;
     Ok(ExpertsConfig {
         names: ExpertNames {
             router: "mlp.gate",
@@ -115,17 +110,8 @@ impl DecoderConfig {
         config.read_partial_rope(&text, 0.25)?;
 
         let delta_net = read_delta_net(&text)?;
-        let recurrent_layers = read_recurrent_layers(&text, config.layers.len())?;
-        ensure!(
-            recurrent_layers.contains(&false),
-            "{} has no layer with attention, which tapetum does not implement",
-            text.name("layer_types")
-        );
-        for (layer, is_recurrent) in config.layers.iter_mut().zip(recurrent_layers) {
-            if is_recurrent {
-                layer.mixer = MixerSpec::DeltaNet(delta_net);
-            }
-        }
+        let recurrent = read_recurrent_layers(&text, config.layers.len())?;
+        config.add_recurrent_layers(&text, MixerSpec::DeltaNet(delta_net), recurrent)?;
         Ok(config)
     }
 

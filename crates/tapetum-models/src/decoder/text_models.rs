@@ -216,6 +216,37 @@ impl DecoderConfig {
         Ok(types.iter().map(|name| name == wanted).collect())
     }
 
+    /// Gives `mixer` to each layer that is marked as recurrent. At least one must keep its attention.
+    pub(super) fn add_recurrent_layers(
+        &mut self,
+        text: &Settings,
+        mixer: MixerSpec,
+        recurrent: Vec<bool>,
+    ) -> Result<()> {
+        ensure!(
+            recurrent.contains(&false),
+            "{} has no layer with attention, which tapetum does not implement",
+            text.name("layer_types")
+        );
+        for (layer, is_recurrent) in self.layers.iter_mut().zip(recurrent) {
+            if is_recurrent {
+                layer.mixer = mixer;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads how many of `count` experts each token uses.
+    pub(super) fn chosen_experts(text: &Settings, key: &str, count: usize) -> Result<usize> {
+        let chosen = text.count(key)?;
+        ensure!(
+            chosen <= count,
+            "{} is {chosen}, but there are only {count} experts",
+            text.name(key)
+        );
+        Ok(chosen)
+    }
+
     /// Gives `kind` to the layers that `layer_types` calls sliding or, without that list, to those that `rule` picks.
     pub(crate) fn add_sliding_layers(
         &mut self,
