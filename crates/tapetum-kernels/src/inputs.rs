@@ -15,6 +15,8 @@ pub enum Pixels<'a> {
     Levels(&'a [u8]),
     /// The values are already normalised.
     Values(&'a [f32]),
+    /// Each pixel has the three levels of each of [`PatchFormat::frames`] frames in turn.
+    Frames(&'a [u8]),
 }
 
 /// One tile's pixels, and the patches to cut from them.
@@ -50,6 +52,7 @@ impl PatchFormat {
         let [top, left] = patch.map(|index| index as usize * self.side);
         for (line, out) in out.chunks_mut(self.side).enumerate() {
             let channel = line / (self.frames * self.side);
+            let frame = line / self.side % self.frames;
             let first_pixel = (top + line % self.side) * source.width + left;
             for (pixel, out) in (first_pixel..).zip(out) {
                 *out = match source.pixels {
@@ -57,6 +60,10 @@ impl PatchFormat {
                         self.levels[channel][usize::from(levels[3 * pixel + channel])]
                     }
                     Pixels::Values(values) => values[3 * pixel + channel],
+                    Pixels::Frames(levels) => {
+                        let level = levels[3 * (pixel * self.frames + frame) + channel];
+                        self.levels[channel][usize::from(level)]
+                    }
                 };
             }
         }

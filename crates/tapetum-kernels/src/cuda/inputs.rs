@@ -10,7 +10,7 @@ use crate::{BLANK_PATCH, PatchFormat, PatchSource, Pixels, Position, Rotary};
 
 fn bytes_of<'a>(source: &PatchSource<'a>) -> &'a [u8] {
     match source.pixels {
-        Pixels::Levels(levels) => levels,
+        Pixels::Levels(levels) | Pixels::Frames(levels) => levels,
         Pixels::Values(values) => bytemuck::cast_slice(values),
     }
 }
@@ -20,6 +20,7 @@ fn row_bytes(source: &PatchSource<'_>, format: &PatchFormat) -> usize {
     let value_bytes = match source.pixels {
         Pixels::Levels(_) => 1,
         Pixels::Values(_) => size_of::<f32>(),
+        Pixels::Frames(_) => format.frames,
     };
     format.side * source.width * 3 * value_bytes
 }
@@ -58,8 +59,12 @@ impl Builder {
         let band_bytes = &bytes_of(source)[band.start * row_bytes..band.end * row_bytes];
         self.upload(pixels, band_bytes.to_vec());
         let levels = match source.pixels {
-            Pixels::Levels(_) => self.list(&format.levels),
+            Pixels::Levels(_) | Pixels::Frames(_) => self.list(&format.levels),
             Pixels::Values(_) => NULL,
+        };
+        let stored_frames = match source.pixels {
+            Pixels::Levels(_) | Pixels::Values(_) => 1,
+            Pixels::Frames(_) => format.frames,
         };
         let patches = self.list(source.patches);
         let arguments = words![
@@ -70,6 +75,7 @@ impl Builder {
             patches,
             format.side,
             format.frames,
+            stored_frames,
             levels,
             out
         ];

@@ -50,6 +50,24 @@ pub fn patches(trial: &Trial<'_>) -> Outcome {
         let mut out = trial.output(2 * expected.len());
         trial.backend.cut_patches(&sources, &format, &mut out);
         trial.compare(&out, &expected.repeat(2), 0.0, case)?;
+
+        // The same levels again, as a narrower picture whose frames differ.
+        let width = width / frames;
+        let mut expected = Vec::new();
+        for at in 0..format.width() {
+            let channel = at / (frames * side * side);
+            let frame = at / (side * side) % frames;
+            let pixel = (side + at / side % side) * width + at % side;
+            expected.push(values[3 * (pixel * frames + frame) + channel]);
+        }
+        let source = PatchSource {
+            pixels: Pixels::Frames(&levels),
+            width,
+            patches: &[[1, 0]],
+        };
+        let mut out = trial.output(expected.len());
+        trial.backend.cut_patches(&[source], &format, &mut out);
+        trial.compare(&out, &expected, 0.0, case)?;
     }
     Ok(())
 }

@@ -33,7 +33,7 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         qwen2_vl::interleave_rotary_axes(&mut decoder, &text, [11, 11, 10])?;
         let config = config
             .clone()
-            .with_defaults(json!({"image_token_id": 248_056}));
+            .with_defaults(json!({"image_token_id": 248_056, "video_token_id": 248_057}));
         qwen2_vl::with_qwen3_tower(checkpoint, &config, decoder, Vec::new())?
     };
     family.names = family.names.ignoring([MULTI_TOKEN_PREDICTION]);

@@ -2,9 +2,10 @@
 
 // Block x is a patch, at the row and column `patches[x]` of the grid, and goes to row x of `out`. `pixels` holds the
 // grid's rows from `first_row` until `end_row`, as interleaved RGB. They are 8-bit levels, for each of which `levels`
-// has a value in each channel, or, without `levels`, the values themselves.
+// has a value in each channel, or, without `levels`, the values themselves. A pixel has the values of
+// `stored_frames` frames in turn: all of a patch's `frames`, or one that stands for them all.
 KERNEL(256) cut_patches(const void* pixels, int pixel_width, unsigned first_row, unsigned end_row, const uint2* patches,
-                        int side, int frames, const float* levels, Values out) {
+                        int side, int frames, int stored_frames, const float* levels, Values out) {
     const uint2 patch = patches[blockIdx.x];
     const bool is_blank = patch.x == ZERO_ROW;
     if (!is_blank && (patch.x < first_row || patch.x >= end_row)) return;
@@ -12,12 +13,15 @@ KERNEL(256) cut_patches(const void* pixels, int pixel_width, unsigned first_row,
     const offset corner = ((offset)(patch.x - first_row) * pixel_width + patch.y) * side;
     FOR_EACH_IN_BLOCK(index, area) {
         for (int channel = 0; channel < 3; channel++) {
-            offset at = (corner + (offset)(index / side) * pixel_width + index % side) * 3 + channel;
-            float value = is_blank ? 0.0f
-                          : levels ? levels[256 * channel + ((const unsigned char*)pixels)[at]]
-                                   : ((const float*)pixels)[at];
+            offset pixel = corner + (offset)(index / side) * pixel_width + index % side;
             offset first_frame = ((offset)blockIdx.x * 3 + channel) * frames;
-            for (int frame = 0; frame < frames; frame++) out.set((first_frame + frame) * area + index, value);
+            for (int frame = 0; frame < frames; frame++) {
+                offset at = (pixel * stored_frames + frame % stored_frames) * 3 + channel;
+                float value = is_blank ? 0.0f
+                              : levels ? levels[256 * channel + ((const unsigned char*)pixels)[at]]
+                                       : ((const float*)pixels)[at];
+                out.set((first_frame + frame) * area + index, value);
+            }
         }
     }
 }
