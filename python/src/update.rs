@@ -135,11 +135,13 @@ impl AnswerPart {
         let finish = tokens.last().and_then(|token| token.finish.as_ref());
         let finish_reason = finish.map(|finish| match finish {
             Finish::Length => "length",
+            Finish::Repetition => "repetition",
             Finish::End | Finish::StopToken(_) | Finish::StopText(_) => "stop",
         });
         let stop_reason = match finish {
             Some(Finish::StopToken(token)) => Some(StopReason::Token(*token)),
             Some(Finish::StopText(text)) => Some(StopReason::Text(text.clone())),
+            Some(Finish::Repetition) => Some(StopReason::Text("repetition_detected".to_owned())),
             Some(Finish::Length | Finish::End) | None => None,
         };
         Self {

@@ -1,5 +1,8 @@
 //! What comes back from the engine.
 
+use std::iter::Sum;
+use std::ops::AddAssign;
+
 use tapetum_kernels::Score;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -12,6 +15,33 @@ pub enum Finish {
     End,
     StopToken(u32),
     StopText(String),
+    /// The answer has fallen into a loop.
+    Repetition,
+}
+
+/// What has become of the speculative tokens that were copied from a request's predictions. Only
+/// those that a step has computed count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PredictionCounts {
+    pub accepted: usize,
+    pub rejected: usize,
+}
+
+impl AddAssign for PredictionCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.accepted += other.accepted;
+        self.rejected += other.rejected;
+    }
+}
+
+impl Sum for PredictionCounts {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut total = Self::default();
+        for part in parts {
+            total += part;
+        }
+        total
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +53,8 @@ pub struct Token {
     pub text: String,
     pub score: Option<Score>,
     pub finish: Option<Finish>,
+    /// The predicted tokens that drawing this one has accepted or rejected.
+    pub prediction: PredictionCounts,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -86,6 +118,10 @@ impl Choice {
 
     pub fn finish(&self) -> Option<&Finish> {
         self.tokens.last()?.finish.as_ref()
+    }
+
+    pub fn prediction(&self) -> PredictionCounts {
+        self.tokens.iter().map(|token| token.prediction).sum()
     }
 
     /// Sums the log-probabilities of the tokens that were scored.

@@ -24,11 +24,12 @@ mod tasks;
 
 pub use engine::{Engine, Load};
 pub use error::Error;
-pub use events::{Choice, Event, Finish, Generation, Start, Token};
+pub use events::{Choice, Event, Finish, Generation, PredictionCounts, Start, Token};
 pub use grammar::{Constraint, Grammar, GrammarCompiler};
 pub use input::{Attached, Chat, Content, Input, Message, OwnSize, Part};
 pub use memory::{MemoryShort, available_bytes};
 pub use options::EngineOptions;
 pub use prompt::{End, PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits};
-pub use request::{Beams, Request, Sampling, Scoring, Stopping};
+pub use request::{Beams, RepetitionDetection, Request, Sampling, Scoring, Stopping};
+pub use speculation::MAX_PREDICTION_BYTES;
 pub use tapetum_kernels::Score;

@@ -51,6 +51,16 @@ impl Sampling {
     }
 }
 
+/// An answer loops when it ends in some pattern of tokens, `min_count` times in a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RepetitionDetection {
+    /// A value of 0 means 1.
+    pub min_pattern_size: usize,
+    /// A value of 0 turns the detection off, and so does a `min_count` below 2.
+    pub max_pattern_size: usize,
+    pub min_count: usize,
+}
+
 /// When an answer ends, and what its text shows.
 #[derive(Clone, Debug, Default)]
 pub struct Stopping {
@@ -60,6 +70,7 @@ pub struct Stopping {
     pub ignore_end_tokens: bool,
     pub tokens: Vec<u32>,
     pub texts: Vec<String>,
+    pub repetition: Option<RepetitionDetection>,
     /// Whether what stopped the answer stays in its text.
     pub keep_stop_text: bool,
     pub keep_stop_token: bool,
@@ -99,6 +110,9 @@ pub struct Request {
     pub grammar: Option<Grammar>,
     /// If this is set, the engine searches for the likeliest answers instead of drawing tokens.
     pub beams: Option<Beams>,
+    /// Texts that the answer may copy from, in the order in which it is likely to. They are guesses
+    /// for speculation, which the model never sees.
+    pub predictions: Vec<String>,
     /// This is dropped when the engine is done with the request, whether or not its events have
     /// been read.
     pub lease: Option<Arc<dyn Send + Sync>>,
@@ -115,6 +129,7 @@ impl Request {
             cache_salt: String::new(),
             grammar: None,
             beams: None,
+            predictions: Vec::new(),
             lease: None,
         }
     }

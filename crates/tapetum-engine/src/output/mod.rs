@@ -1,9 +1,11 @@
 //! Detokenizes an answer, and decides when and why it ends.
 
+mod repetition;
 mod text;
 
 use tapetum_models::ModelSpec;
 
+pub use self::repetition::LoopWatch;
 use self::text::TextStream;
 use crate::events::Finish;
 use crate::request::Stopping;

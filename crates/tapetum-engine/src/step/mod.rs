@@ -173,6 +173,9 @@ impl<R: Runner> EngineCore<R> {
 
     /// Computes the logits that are wanted, and hands them or their draws to the requests.
     fn process_outputs(&mut self, chunks: &mut [RunningChunk]) {
+        for RunningChunk { chunk, .. } in &*chunks {
+            self.tasks[chunk.sequence].begin_verifying(chunk.sequence, chunk.tokens.end);
+        }
         let wanted = self.wanted_rows(chunks);
         let mut rows_left = wanted.len();
         for group in wanted.chunks(self.runner.max_logit_rows()) {

@@ -325,7 +325,11 @@ proptest! {
         let mut core = new_core(policy);
         let mut staying = Vec::new();
         for (case, steps, leaves) in arrivals {
-            let events = submit(&mut core, &case, |_| {});
+            let events = submit(&mut core, &case, |request| {
+                // Its tokens are the likely ones, so some guesses are right.
+                let predicted: Vec<u32> = (0..60).map(|index| 100 + index * index % 3).collect();
+                request.predictions = vec![SPEC.tokenizer.decode(&predicted); case.prompt_length % 2];
+            });
             for _ in 0..steps {
                 core.step(|_| {});
             }

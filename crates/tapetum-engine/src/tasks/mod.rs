@@ -284,8 +284,19 @@ impl Task {
     }
 
     pub fn speculate(&mut self, id: SequenceId, gained: usize) {
-        let (sequence, context) = self.sequence_mut(id);
-        sequence.speculate(context, gained);
+        self.guarded(|task| {
+            let (sequence, context) = task.sequence_mut(id);
+            sequence.speculate(context, gained);
+            Ok(())
+        });
+    }
+
+    /// Notes that the step has computed the sequence up to the index `end`, which may lie among its
+    /// speculative tokens.
+    pub fn begin_verifying(&mut self, id: SequenceId, end: usize) {
+        let (sequence, _) = self.sequence_mut(id);
+        let count = end.saturating_sub(sequence.tokens.len());
+        sequence.speculation.begin_verifying(count);
     }
 
     /// Gives a beam its logits. Once all beams have theirs, the search moves on by one token.

@@ -8,8 +8,8 @@ use super::sampler::SamplerState;
 use crate::cache::PageKeys;
 use crate::error::Error;
 use crate::events::{Finish, Token};
-use crate::output::Output;
-use crate::speculation::PromptLookup;
+use crate::output::{LoopWatch, Output};
+use crate::speculation::Speculation;
 
 #[derive(Clone)]
 pub struct Sequence {
@@ -23,7 +23,8 @@ pub struct Sequence {
     pub features: FeatureClaims,
     sampler: SamplerState,
     output: Output,
-    pub speculation: PromptLookup,
+    loop_watch: LoopWatch,
+    pub speculation: Speculation,
     pub is_finished: bool,
 }
 
@@ -39,7 +40,8 @@ impl Sequence {
             features: FeatureClaims::new(prompt),
             sampler: SamplerState::new(context),
             output: Output::default(),
-            speculation: PromptLookup::default(),
+            loop_watch: LoopWatch::default(),
+            speculation: Speculation::new(&context.request.predictions),
             is_finished: false,
         };
         sequence.update_page_keys(context);
@@ -87,10 +89,13 @@ impl Sequence {
         self.tokens.push(id);
         self.update_page_keys(context);
         let grammar_has_ended = self.sampler.accept(id)?;
+        let is_loop = self.watch_for_loop(context);
         let limit = if grammar_has_ended {
             Some(Finish::End)
         } else if self.answer().len() >= context.max_tokens {
             Some(Finish::Length)
+        } else if is_loop {
+            Some(Finish::Repetition)
         } else {
             None
         };
@@ -104,13 +109,27 @@ impl Sequence {
             text,
             score,
             finish,
+            prediction: self.speculation.verify(id, self.is_finished),
         })
+    }
+
+    /// Returns whether the answer's newest token has completed a loop that may end it.
+    fn watch_for_loop(&mut self, context: &Context) -> bool {
+        let stopping = &context.request.stopping;
+        let Some(rule) = stopping.repetition else {
+            return false;
+        };
+        let answer = &self.tokens[self.prompt_length..];
+        let is_loop = self.loop_watch.push(rule, answer);
+        is_loop && answer.len() >= stopping.min_tokens
     }
 
     /// Proposes speculative tokens, after a step in which the sequence has gained `gained` tokens.
     pub fn speculate(&mut self, context: &Context, gained: usize) {
         let room = (context.max_tokens - self.answer().len()).saturating_sub(1);
-        self.speculation.update(&self.tokens, gained, room);
+        let answer = &self.tokens[self.prompt_length..];
+        self.speculation
+            .propose(&context.spec, &self.tokens, answer, gained, room);
         if !self.stays_valid(context, self.speculation.tokens.len()) {
             self.speculation.tokens.clear();
         }

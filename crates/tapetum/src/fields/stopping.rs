@@ -83,6 +83,7 @@ impl StoppingFields {
             ignore_end_tokens: self.ignore_eos.unwrap_or(false),
             tokens: token_ids(self.stop_token_ids.unwrap_or_default()),
             texts: check_stop_texts(&self.stop, &self.stop_sequences, limits)?,
+            repetition: None,
             keep_stop_text: keeps_stop,
             keep_stop_token: keeps_stop,
             skip_special_tokens: self.skip_special_tokens,

@@ -149,7 +149,7 @@ async fn whole_answers(
 
 fn ending(answer: &Choice) -> Ending {
     match answer.finish() {
-        Some(Finish::Length) => Ending::at_limit(&answer.text()),
+        Some(Finish::Length | Finish::Repetition) => Ending::at_limit(&answer.text()),
         Some(Finish::StopText(_) | Finish::StopToken(_)) => Ending::at_stop(&answer.text()),
         Some(Finish::End) | None => Ending::Whole,
     }

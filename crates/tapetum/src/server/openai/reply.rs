@@ -69,6 +69,7 @@ pub enum FinishReason {
     Stop,
     Length,
     ToolCalls,
+    Repetition,
 }
 
 /// The entry of `stop_token_ids` or of `stop` that has ended an answer.
@@ -144,11 +145,13 @@ impl ReplySettings {
         let finish = tokens.last().and_then(|token| token.finish.as_ref());
         let finish_reason = finish.map(|finish| match finish {
             Finish::Length => FinishReason::Length,
+            Finish::Repetition => FinishReason::Repetition,
             Finish::End | Finish::StopToken(_) | Finish::StopText(_) => FinishReason::Stop,
         });
         let stop_reason = match finish {
             Some(Finish::StopToken(token)) => Some(StopReason::Token(*token)),
             Some(Finish::StopText(text)) => Some(StopReason::Text(text)),
+            Some(Finish::Repetition) => Some(StopReason::Text("repetition_detected")),
             Some(Finish::Length | Finish::End) | None => None,
         };
         let ids = || tokens.iter().map(|token| token.id).collect();

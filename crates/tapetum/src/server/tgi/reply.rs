@@ -90,7 +90,9 @@ impl TgiFinishReason {
     fn of(finish: Option<&Finish>) -> Self {
         match finish {
             Some(Finish::End) => Self::EosToken,
-            Some(Finish::StopText(_) | Finish::StopToken(_)) => Self::StopSequence,
+            Some(Finish::StopText(_) | Finish::StopToken(_) | Finish::Repetition) => {
+                Self::StopSequence
+            }
             Some(Finish::Length) | None => Self::Length,
         }
     }

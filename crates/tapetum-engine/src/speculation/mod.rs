@@ -1,0 +1,101 @@
+//! Speculation guesses a sequence's next tokens, so that one step can compute several.
+//!
+//! It only saves steps. Each token is still drawn from its own logits, so it never changes an
+//! answer.
+
+mod gaps;
+mod lookup;
+mod predicted_text;
+mod prediction;
+mod suffix;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use tapetum_models::ModelSpec;
+
+use self::lookup::PromptLookup;
+pub use self::predicted_text::MAX_PREDICTION_BYTES;
+use self::prediction::Prediction;
+use crate::events::PredictionCounts;
+
+const MAX_SPECULATIVE_TOKENS: usize = 7;
+
+/// One sequence's proposers, and the tokens that they have proposed.
+#[derive(Clone)]
+pub struct Speculation {
+    /// The speculative tokens for the next step.
+    pub tokens: Vec<u32>,
+    /// Whether they copy from the request's predictions.
+    is_predicted: bool,
+    /// The places in `tokens` of those that the step has computed, and no draw has yet judged.
+    unverified: Range<usize>,
+    lookup: PromptLookup,
+    prediction: Option<Prediction>,
+}
+
+impl Speculation {
+    pub fn new(predictions: &[String]) -> Self {
+        Self {
+            tokens: Vec::new(),
+            is_predicted: false,
+            unverified: 0..0,
+            lookup: PromptLookup::default(),
+            prediction: Prediction::new(predictions, MAX_SPECULATIVE_TOKENS),
+        }
+    }
+
+    /// Proposes at most `room` tokens, after a step that added the last `gained` ones to `history`.
+    /// `answer` is the end of `history`. A prediction goes first, since it knows where the answer
+    /// stands, and a lookup only where it has stood before.
+    pub fn propose(
+        &mut self,
+        spec: &ModelSpec,
+        history: &[u32],
+        answer: &[u32],
+        gained: usize,
+        room: usize,
+    ) {
+        self.tokens = self
+            .lookup
+            .propose(history, gained, MAX_SPECULATIVE_TOKENS, room);
+        self.is_predicted = false;
+        if let Some(prediction) = &mut self.prediction {
+            let mut proposal = prediction.propose(spec, answer);
+            proposal.tokens.truncate(room);
+            let is_better = if proposal.copies_text {
+                !proposal.tokens.is_empty()
+            } else {
+                proposal.tokens.len() >= self.tokens.len()
+            };
+            if is_better {
+                self.tokens = proposal.tokens;
+                self.is_predicted = proposal.copies_text;
+            }
+        }
+    }
+
+    /// Notes that the step has had room for the first `count` speculative tokens.
+    pub fn begin_verifying(&mut self, count: usize) {
+        self.unverified = 0..count;
+    }
+
+    /// Judges the next speculative token by the one that was drawn. A wrong one, and the end of the
+    /// answer, reject all that follow.
+    pub fn verify(&mut self, drawn: u32, is_last: bool) -> PredictionCounts {
+        let mut counts = PredictionCounts::default();
+        if !self.is_predicted || self.unverified.is_empty() {
+            return counts;
+        }
+        let is_accepted = self.tokens[self.unverified.start] == drawn;
+        if is_accepted {
+            counts.accepted = 1;
+            self.unverified.start += 1;
+        }
+        if !is_accepted || is_last {
+            counts.rejected = std::mem::take(&mut self.unverified).len();
+        }
+        counts
+    }
+}
