@@ -3,24 +3,43 @@
 
 use std::sync::Arc;
 
-use crate::decode;
+use crate::decode::{self, WHITE};
 use crate::error::{Error, MAX_SIDE};
+use crate::pdf::Pdf;
 use crate::rgb::Rgb;
 use crate::size::Size;
 
 /// Models scale small pictures up, as far as 4,096 pixels a side rounded up to whole tiles.
 const LEAST_CANVAS_PIXELS: u64 = 24_000_000;
 
+#[derive(Clone)]
 enum Content {
-    File(Vec<u8>),
-    Pixels(Rgb),
+    File {
+        bytes: Arc<Vec<u8>>,
+        /// Where its directory starts, if the picture is a page of a TIFF.
+        directory: Option<usize>,
+    },
+    Pixels(Arc<Rgb>),
+    PdfPage(Arc<Pdf>, usize),
 }
 
 #[derive(Clone)]
 pub struct Picture {
-    content: Arc<Content>,
+    content: Content,
     size: Size,
-    hash: blake3::Hash,
+    /// This does not cover the background.
+    content_hash: blake3::Hash,
+    page_number: Option<usize>,
+    background: [u8; 3],
+}
+
+fn page_hash(document: blake3::Hash, number: usize, size: Size) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new_derive_key("tapetum page");
+    hasher.update(document.as_bytes());
+    for value in [number, size.width, size.height] {
+        hasher.update(&value.to_le_bytes());
+    }
+    hasher.finalize()
 }
 
 impl Picture {
@@ -38,13 +57,60 @@ impl Picture {
 
     /// Reads the file's header, and checks the size that it declares against the limits.
     pub fn new(bytes: Vec<u8>, max_pixels: u64) -> Result<Self, Error> {
-        let (size, bytes_a_pixel) = decode::measure(&bytes)?;
+        let (size, bytes_a_pixel) = decode::measure(&bytes, None)?;
         Self::check_size(size, bytes_a_pixel, max_pixels)?;
         Ok(Self {
-            hash: blake3::hash(&bytes),
-            content: Arc::new(Content::File(bytes)),
+            content_hash: blake3::hash(&bytes),
+            content: Content::File {
+                bytes: Arc::new(bytes),
+                directory: None,
+            },
             size,
+            page_number: None,
+            background: WHITE,
         })
+    }
+
+    pub(crate) fn of_tiff_page(
+        bytes: Arc<Vec<u8>>,
+        document: blake3::Hash,
+        number: usize,
+        directory: usize,
+        max_pixels: u64,
+    ) -> Result<Self, Error> {
+        let directory = Some(directory);
+        let (size, bytes_a_pixel) = decode::measure(&bytes, directory)?;
+        Self::check_size(size, bytes_a_pixel, max_pixels)?;
+        Ok(Self {
+            content: Content::File { bytes, directory },
+            size,
+            content_hash: page_hash(document, number, size),
+            page_number: Some(number),
+            background: WHITE,
+        })
+    }
+
+    pub(crate) fn of_pdf_page(
+        pdf: Arc<Pdf>,
+        document: blake3::Hash,
+        number: usize,
+        size: Size,
+    ) -> Self {
+        Self {
+            content: Content::PdfPage(pdf, number),
+            size,
+            content_hash: page_hash(document, number, size),
+            page_number: Some(number),
+            background: WHITE,
+        }
+    }
+
+    /// Sets the colour that shows through transparent pixels. A PDF's paper stays white.
+    pub fn with_background(mut self, colour: [u8; 3]) -> Self {
+        if matches!(self.content, Content::File { .. }) {
+            self.background = colour;
+        }
+        self
     }
 
     /// Takes pixels that the caller has decoded. The limits on their size are those of a file.
@@ -56,9 +122,11 @@ impl Picture {
         hasher.update(&size.width.to_le_bytes());
         hasher.update(pixels.values());
         Ok(Self {
-            hash: hasher.finalize(),
-            content: Arc::new(Content::Pixels(pixels)),
+            content_hash: hasher.finalize(),
+            content: Content::Pixels(Arc::new(pixels)),
             size,
+            page_number: None,
+            background: WHITE,
         })
     }
 
@@ -87,15 +155,45 @@ impl Picture {
         self.size
     }
 
-    /// The hash of the file's bytes, or of the pixels and their width.
+    /// The hash of all that decides the pixels. For a file on white, it is that of its bytes.
     pub fn hash(&self) -> blake3::Hash {
-        self.hash
+        if self.background == WHITE {
+            return self.content_hash;
+        }
+        let mut hasher = blake3::Hasher::new_derive_key("tapetum background");
+        hasher.update(self.content_hash.as_bytes());
+        hasher.update(&self.background);
+        hasher.finalize()
+    }
+
+    /// The picture's place in its document, from 1.
+    pub fn page_number(&self) -> Option<usize> {
+        self.page_number
+    }
+
+    /// The text that a PDF's page holds, if it has some that can be read quickly. This blocks.
+    pub fn text_layer(&self) -> Option<String> {
+        match &self.content {
+            Content::PdfPage(pdf, number) => pdf.text(*number),
+            _ => None,
+        }
     }
 
     pub fn decode(&self) -> Result<Rgb, Error> {
-        let pixels = match &*self.content {
-            Content::File(bytes) => decode::pixels(bytes, self.size)?,
-            Content::Pixels(pixels) => pixels.clone(),
+        self.decode_content()
+            .map_err(|error| match self.page_number {
+                Some(number) => error.on_page(number),
+                None => error,
+            })
+    }
+
+    fn decode_content(&self) -> Result<Rgb, Error> {
+        let pixels = match &self.content {
+            Content::File { bytes, directory } => {
+                decode::pixels(bytes, *directory, self.size, self.background)?
+            }
+            Content::Pixels(pixels) => Rgb::clone(pixels),
+            Content::PdfPage(pdf, number) => pdf.render(*number, self.size)?,
         };
         if pixels.size() != self.size {
             return Err(Error::Damaged(format!(

@@ -1,5 +1,6 @@
 //! A picture's decoded pixels.
 
+use crate::error::Error;
 use crate::size::Size;
 
 /// Rows of interleaved 8-bit red, green and blue.
@@ -13,6 +14,14 @@ impl Rgb {
     pub fn new(size: Size, values: Vec<u8>) -> Self {
         assert_eq!(values.len(), size.pixels() * 3);
         Self { size, values }
+    }
+
+    /// Takes the pixels that a child process has sent, whose number is not to be trusted.
+    pub(crate) fn from_child(size: Size, values: Vec<u8>) -> Result<Self, Error> {
+        if values.len() != size.pixels() * 3 {
+            return Err(Error::Damaged(format!("it does not hold {size} pixels")));
+        }
+        Ok(Self { size, values })
     }
 
     pub fn size(&self) -> Size {

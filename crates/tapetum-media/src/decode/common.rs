@@ -73,7 +73,7 @@ impl<'a> CommonFile<'a> {
         Some(4 + 4 + u64::from(self.decoder.color_type().bytes_per_pixel()))
     }
 
-    pub fn decode(self) -> Result<RgbImage, Error> {
+    pub fn decode(self, background: [u8; 3]) -> Result<RgbImage, Error> {
         if self.format == ImageFormat::Jpeg {
             jpeg::check_complete(self.bytes)?;
         }
@@ -84,7 +84,7 @@ impl<'a> CommonFile<'a> {
         if self.format == ImageFormat::Bmp && is_wholly_transparent(&image) {
             return Ok(image.into_rgb8());
         }
-        Ok(flatten(image))
+        Ok(flatten(image, background))
     }
 }
 

@@ -5,6 +5,12 @@
 
 use tiff::tags::{Tag, Type};
 
+/// Bytes that take the place of a file's own.
+pub struct Patch {
+    pub start: usize,
+    pub bytes: Vec<u8>,
+}
+
 /// A TIFF file or an EXIF block.
 #[derive(Clone, Copy)]
 pub struct Container<'a> {
@@ -38,12 +44,12 @@ impl<'a> Container<'a> {
         })
     }
 
-    fn write(self, copy: &mut [u8], start: usize, width: usize, number: usize) {
-        let field = &mut copy[start..][..width];
-        field.copy_from_slice(&(number as u64).to_le_bytes()[..width]);
+    fn patch(self, start: usize, width: usize, number: usize) -> Patch {
+        let mut bytes = (number as u64).to_le_bytes()[..width].to_vec();
         if !self.is_little_endian {
-            field.reverse();
+            bytes.reverse();
         }
+        Patch { start, bytes }
     }
 
     pub fn first(self) -> Option<Directory<'a>> {
@@ -96,6 +102,10 @@ impl<'a> Directory<'a> {
     /// An entry holds a tag, a type, a count, and either the values or their offset.
     fn entry_start(self, index: usize) -> usize {
         self.entries_start + index * (4 + 2 * self.container.offset_bytes)
+    }
+
+    pub fn byte_count(self) -> usize {
+        self.entry_start(self.count) - self.start
     }
 
     pub fn is_cut_short(self) -> bool {
@@ -176,17 +186,16 @@ impl<'a> Directory<'a> {
         Some(&self.container.bytes[values.start..][..values.width * values.count])
     }
 
-    /// Returns a copy of the file in which this directory comes first, and those of the given tags
-    /// that it has are changed.
-    pub fn rewritten(self, changes: &[(Tag, usize)]) -> Vec<u8> {
+    /// Lists the patches that make this directory the file's first, and change those of the given
+    /// tags that it has.
+    pub fn patches(self, changes: &[(Tag, usize)]) -> Vec<Patch> {
         let file = self.container;
-        let mut copy = file.bytes.to_vec();
-        file.write(&mut copy, file.offset_bytes, file.offset_bytes, self.start);
+        let mut patches = vec![file.patch(file.offset_bytes, file.offset_bytes, self.start)];
         for &(tag, number) in changes {
             if let Some(values) = self.values(tag).filter(|values| values.count > 0) {
-                file.write(&mut copy, values.start, values.width, number);
+                patches.push(file.patch(values.start, values.width, number));
             }
         }
-        copy
+        patches
     }
 }

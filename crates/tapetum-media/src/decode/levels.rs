@@ -1,6 +1,8 @@
-//! Converts samples of any depth, with or without alpha, to 8-bit RGB on white.
+//! Converts samples of any depth, with or without alpha, to 8-bit RGB on a background.
 
 use image::{DynamicImage, RgbImage};
+
+pub const WHITE: [u8; 3] = [u8::MAX; 3];
 
 /// How far 16-bit samples are shifted to leave 8 bits. Scanners, microscopes and X-ray machines
 /// store 8, 10 or 12 bits in 16 without scaling them, and the high byte of those is nearly black.
@@ -19,7 +21,7 @@ pub fn is_wholly_transparent(image: &DynamicImage) -> bool {
         .is_some_and(|image| image.pixels().all(|pixel| pixel[3] == 0))
 }
 
-pub fn flatten(image: DynamicImage) -> RgbImage {
+pub fn flatten(image: DynamicImage, background: [u8; 3]) -> RgbImage {
     let color = image.color();
     let is_deep = color.bytes_per_pixel() > color.channel_count();
     if !is_deep && !color.has_alpha() {
@@ -29,16 +31,16 @@ pub fn flatten(image: DynamicImage) -> RgbImage {
     let height = image.height();
     let mut values = Vec::with_capacity(width as usize * height as usize * 3);
     if is_deep {
-        flatten_deep(&image, &mut values);
+        flatten_deep(&image, background, &mut values);
     } else {
         for &[red, green, blue, alpha] in image.into_rgba8().as_chunks().0 {
-            values.extend(on_white([red, green, blue], alpha));
+            values.extend(blend([red, green, blue], alpha, background));
         }
     }
     RgbImage::from_raw(width, height, values).expect("each pixel gave three values")
 }
 
-fn flatten_deep(image: &DynamicImage, values: &mut Vec<u8>) {
+fn flatten_deep(image: &DynamicImage, background: [u8; 3], values: &mut Vec<u8>) {
     let largest_grey = match image {
         DynamicImage::ImageLuma16(grey) => grey.iter().copied().max(),
         DynamicImage::ImageLumaA16(grey) => grey.pixels().map(|pixel| pixel[0]).max(),
@@ -51,13 +53,16 @@ fn flatten_deep(image: &DynamicImage, values: &mut Vec<u8>) {
         let row = image.crop_imm(0, y, image.width(), 1).into_rgba16();
         for &[red, green, blue, alpha] in row.as_chunks().0 {
             let colour = [red, green, blue].map(|value| (value >> shift) as u8);
-            values.extend(on_white(colour, (alpha >> 8) as u8));
+            values.extend(blend(colour, (alpha >> 8) as u8, background));
         }
     }
 }
 
 /// Rounds to nearest, which gives the values of Pillow's `alpha_composite`.
-pub fn on_white(colour: [u8; 3], alpha: u8) -> [u8; 3] {
-    let alpha = u32::from(alpha);
-    colour.map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8)
+pub fn blend(colour: [u8; 3], alpha: u8, background: [u8; 3]) -> [u8; 3] {
+    std::array::from_fn(|channel| {
+        let front = u32::from(colour[channel]) * u32::from(alpha);
+        let back = u32::from(background[channel]) * u32::from(!alpha);
+        ((front + back + 127) / 255) as u8
+    })
 }

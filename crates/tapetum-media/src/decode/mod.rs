@@ -1,12 +1,12 @@
 //! Turns a file's bytes into the pixels that a viewer shows: upright, square, 8-bit RGB, with
-//! transparency on white.
+//! transparency on a background.
 
 mod avif;
 mod common;
-mod contain;
 mod failure;
 mod header;
 mod ifd;
+mod isolated;
 mod jpeg;
 mod levels;
 mod metadata;
@@ -20,12 +20,12 @@ use std::panic::{UnwindSafe, catch_unwind};
 use image::{DynamicImage, RgbImage};
 
 use self::common::CommonFile;
-use self::contain::contained;
-use self::failure::decoder_failed;
+use self::failure::{damaged, decoder_failed};
 use self::header::Header;
 use self::ifd::Container;
-use self::levels::flatten;
+pub use self::levels::WHITE;
 use self::tiff::Tiff;
+use crate::child::Job;
 use crate::error::Error;
 use crate::reframe::Reframe;
 use crate::resize::Filter;
@@ -40,6 +40,12 @@ pub const USUAL_BYTES_A_PIXEL: u64 = 8 + 3;
 /// This allows for four channels of 32 bits, and as much again for the decoder's own copy.
 const MAX_BYTES_A_PIXEL: usize = 32;
 
+/// The AV1 decoder is Rust behind a C interface, where a panic would end the process.
+pub static AVIF_JOB: Job = Job {
+    name: "avif",
+    run: |parent| isolated::serve(parent, avif::decode),
+};
+
 enum File<'a> {
     Avif,
     Tiff(Tiff<'a>),
@@ -47,12 +53,25 @@ enum File<'a> {
 }
 
 /// The file's decoder may allocate enough for its metadata and for `pixel_count` pixels.
-fn open(bytes: &[u8], pixel_count: usize) -> Result<(File<'_>, Header), Error> {
+fn open(
+    bytes: &[u8],
+    directory: Option<usize>,
+    pixel_count: usize,
+) -> Result<(File<'_>, Header), Error> {
     if avif::is_avif(bytes) {
         return Ok((File::Avif, avif::header(bytes)?));
     }
     if let Some(container) = Container::open(bytes) {
-        let tiff = Tiff::open(container)?;
+        let page = match directory {
+            Some(start) => container
+                .directory(start)
+                .ok_or_else(|| damaged("a directory is missing"))?,
+            None => match tiff::pages(container)?[..] {
+                [page] => page,
+                _ => return Err(Error::SeveralPages),
+            },
+        };
+        let tiff = Tiff::open(page)?;
         let header = tiff.header();
         return Ok((File::Tiff(tiff), header));
     }
@@ -67,11 +86,28 @@ fn guarded<T>(read: impl FnOnce() -> Result<T, Error> + UnwindSafe) -> Result<T,
     catch_unwind(read).unwrap_or_else(|_| Err(decoder_failed()))
 }
 
-/// Returns the size at which a picture is shown, and the most bytes that a pixel takes while it is
-/// decoded.
-pub fn measure(bytes: &[u8]) -> Result<(Size, u64), Error> {
+/// Lists where the directory of each page of a TIFF starts. Any other file has none.
+pub fn tiff_pages(bytes: &[u8]) -> Result<Vec<usize>, Error> {
+    let Some(container) = Container::open(bytes) else {
+        return Ok(Vec::new());
+    };
     guarded(|| {
-        let (file, header) = open(bytes, 0)?;
+        Ok(tiff::pages(container)?
+            .iter()
+            .map(|page| page.start)
+            .collect())
+    })
+}
+
+pub fn is_whole_jpeg(bytes: &[u8]) -> bool {
+    jpeg::check_complete(bytes).is_ok()
+}
+
+/// Returns the size at which a picture is shown, and the most bytes that a pixel takes while it is
+/// decoded. `directory` chooses one of the [`tiff_pages`].
+pub fn measure(bytes: &[u8], directory: Option<usize>) -> Result<(Size, u64), Error> {
+    guarded(|| {
+        let (file, header) = open(bytes, directory, 0)?;
         let bytes_a_pixel = match file {
             File::Avif => USUAL_BYTES_A_PIXEL,
             File::Tiff(tiff) => tiff.bytes_a_pixel(),
@@ -84,25 +120,30 @@ pub fn measure(bytes: &[u8]) -> Result<(Size, u64), Error> {
 }
 
 /// Decodes a picture. `size` is what [`measure`] has given for it.
-pub fn pixels(bytes: &[u8], size: Size) -> Result<Rgb, Error> {
+pub fn pixels(
+    bytes: &[u8],
+    directory: Option<usize>,
+    size: Size,
+    background: [u8; 3],
+) -> Result<Rgb, Error> {
     guarded(|| {
-        let (file, header) = open(bytes, size.pixels())?;
+        let (file, header) = open(bytes, directory, size.pixels())?;
         let stored = match file {
-            File::Avif => decode_avif(bytes.to_vec(), header.stored)?,
-            File::Tiff(tiff) => tiff::decode(&tiff)?,
-            File::Common(file) => file.decode()?,
+            File::Avif => isolated::decode(
+                &AVIF_JOB,
+                bytes,
+                header.stored,
+                USUAL_BYTES_A_PIXEL,
+                background,
+            )?,
+            File::Tiff(tiff) => tiff::decode(&tiff, background)?,
+            File::Common(file) => file.decode(background)?,
         };
         // Stretching and turning make copies, so they come when the pixels are smallest.
         let mut image = DynamicImage::from(stretch(stored, &header));
         image.apply_orientation(header.orientation);
         Ok(into_rgb(image.into_rgb8()))
     })
-}
-
-fn decode_avif(bytes: Vec<u8>, stored: Size) -> Result<RgbImage, Error> {
-    let outcome = contained(move || avif::decode(&bytes, stored));
-    let image = outcome.unwrap_or_else(|| Err(decoder_failed()))?;
-    Ok(flatten(image))
 }
 
 fn into_rgb(image: RgbImage) -> Rgb {

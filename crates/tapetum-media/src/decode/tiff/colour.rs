@@ -7,7 +7,7 @@ use super::compression::Compression;
 use super::samples::{Layout, Samples};
 use crate::decode::failure::{damaged, unsupported};
 use crate::decode::ifd::Directory;
-use crate::decode::levels::{on_white, shift_for};
+use crate::decode::levels::{blend, shift_for};
 use crate::error::Error;
 
 // These are the values of the tag `PhotometricInterpretation`.
@@ -186,7 +186,7 @@ impl Colours {
         }
     }
 
-    pub fn render(&self, samples: &Samples) -> Result<RgbImage, Error> {
+    pub fn render(&self, samples: &Samples, background: [u8; 3]) -> Result<RgbImage, Error> {
         samples.check_range()?;
         let Layout { size, bits, .. } = samples.layout;
         let shift = self.shift(samples);
@@ -234,7 +234,7 @@ impl Colours {
                 *pixel = if opacity == u8::MAX {
                     colour
                 } else {
-                    on_white(colour, opacity)
+                    blend(colour, opacity, background)
                 };
             }
         }

@@ -1,7 +1,5 @@
 //! Has the `tiff` crate decompress a page's samples, and nothing more.
 
-use std::io::Cursor;
-
 use tiff::decoder::{Decoder, Limits};
 use tiff::tags::Tag;
 use tiff::{TiffError, TiffResult};
@@ -9,14 +7,13 @@ use tiff::{TiffError, TiffResult};
 use super::colour::BLACK_IS_ZERO;
 use super::compression::Compression;
 use super::file::Tiff;
+use super::patched::PatchedFile;
 use super::samples::Layout;
 use crate::decode::failure::{damaged, unsupported};
 use crate::error::Error;
 
 /// The library leaves its JPEG decoder's limit at this default.
 const MAX_JPEG_SIDE: usize = 16_384;
-
-type FileDecoder = Decoder<Cursor<Vec<u8>>>;
 
 pub fn decompress(tiff: &Tiff<'_>) -> Result<Vec<u8>, Error> {
     if tiff.is_tiled() && !(tiff.chunk.width * tiff.layout.bits).is_multiple_of(8) {
@@ -39,11 +36,11 @@ pub fn decompress(tiff: &Tiff<'_>) -> Result<Vec<u8>, Error> {
 }
 
 fn read(tiff: &Tiff<'_>) -> TiffResult<Vec<u8>> {
-    // The library is shown a copy of the file that calls every sample grey, which it passes on
+    // The library is shown a version of the file that calls every sample grey, which it passes on
     // unchanged.
     let mut changes = vec![(Tag::PhotometricInterpretation, BLACK_IS_ZERO)];
     if tiff.is_tiled() {
-        // It fails on tiles that reach past the picture, under LZW or in planes, so the copy's
+        // It fails on tiles that reach past the picture, under LZW or in planes, so that version's
         // picture fills them.
         let covered = tiff.covered();
         changes.extend([
@@ -53,14 +50,10 @@ fn read(tiff: &Tiff<'_>) -> TiffResult<Vec<u8>> {
     }
     // The library needs no limits, since the sizes of the picture and of its chunks have been
     // checked.
-    let copy = Cursor::new(tiff.page.rewritten(&changes));
-    let mut decoder = Decoder::new(copy)?.with_limits(Limits::unlimited());
-    if tiff.is_reversed() {
-        // The tags have been read by now, so it does no harm that they are reversed too.
-        for byte in decoder.inner().get_mut() {
-            *byte = byte.reverse_bits();
-        }
-    }
+    let file = PatchedFile::new(tiff.page.container.bytes, tiff.page.patches(&changes));
+    let mut decoder = Decoder::new(file)?.with_limits(Limits::unlimited());
+    // The tags have been read by now, so it does no harm that they are reversed too.
+    decoder.inner().is_reversed = tiff.is_reversed();
     let mut bytes = vec![0; tiff.layout.planes() * tiff.layout.plane_bytes()];
     if tiff.is_tiled() {
         read_tiles(tiff, &mut decoder, &mut bytes)?;
@@ -70,7 +63,11 @@ fn read(tiff: &Tiff<'_>) -> TiffResult<Vec<u8>> {
     Ok(bytes)
 }
 
-fn read_tiles(tiff: &Tiff<'_>, decoder: &mut FileDecoder, bytes: &mut [u8]) -> TiffResult<()> {
+fn read_tiles(
+    tiff: &Tiff<'_>,
+    decoder: &mut Decoder<PatchedFile<'_>>,
+    bytes: &mut [u8],
+) -> TiffResult<()> {
     let row_bytes = tiff.layout.row_bytes();
     let tile_layout = Layout {
         size: tiff.chunk,

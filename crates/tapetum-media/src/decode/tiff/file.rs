@@ -1,4 +1,4 @@
-//! A TIFF file whose tags have been read and checked, and the places of its strips or tiles.
+//! A page of a TIFF whose tags have been read and checked, and the places of its strips or tiles.
 
 use std::ops::Range;
 
@@ -6,11 +6,11 @@ use tiff::tags::Tag;
 
 use super::colour::Colours;
 use super::compression::Compression;
-use super::pages;
+use super::pages::STACK;
 use super::samples::Layout;
 use crate::decode::failure::{damaged, unsupported};
 use crate::decode::header::Header;
-use crate::decode::ifd::{Container, Directory};
+use crate::decode::ifd::Directory;
 use crate::decode::metadata::{Resolution, orientation, xmp_orientation};
 use crate::error::Error;
 use crate::size::Size;
@@ -31,10 +31,9 @@ pub struct Tiff<'a> {
 }
 
 impl<'a> Tiff<'a> {
-    pub fn open(file: Container<'a>) -> Result<Self, Error> {
-        let page = pages::only_page(file)?;
+    pub fn open(page: Directory<'a>) -> Result<Self, Error> {
         if page.number(IMAGE_DEPTH).is_some_and(|slices| slices > 1) {
-            return Err(Error::SeveralPages);
+            return Err(unsupported(STACK));
         }
         let compression = Compression::read(page)?;
         let layout = Layout::read(page)?;
@@ -73,7 +72,7 @@ impl<'a> Tiff<'a> {
         }
     }
 
-    /// Returns the most memory that a pixel takes. The samples are held beside a copy of the file
+    /// Returns the most memory that a pixel takes. The samples are held beside the file's own
     /// and one tile, and then beside the RGB pixels.
     pub fn bytes_a_pixel(&self) -> u64 {
         let sample_bytes = (self.layout.channels * self.layout.bits).div_ceil(8);

@@ -1,13 +1,18 @@
-//! Finds the one page of a TIFF file among its thumbnails, masks and reduced copies.
+//! Finds the pages of a TIFF file among its thumbnails, masks and reduced copies.
+
+use std::collections::HashSet;
 
 use tiff::tags::Tag;
 
 use crate::decode::failure::{damaged, unsupported};
 use crate::decode::ifd::{Container, Directory};
-use crate::error::Error;
+use crate::error::{Error, MAX_PAGES};
 
-/// A pyramid with a mask for each level has a few dozen directories.
-const MAX_DIRECTORIES: usize = 128;
+pub const STACK: &str = "a TIFF with a stack of slices in place of pages";
+/// Each page may have a thumbnail and a mask.
+const MAX_DIRECTORIES: usize = 3 * MAX_PAGES;
+/// Opening all pages may read this many bytes more than the file has.
+const SPARE_BYTES: usize = 16 << 20;
 const DNG_VERSION: Tag = Tag::Unknown(50706);
 
 fn is_page(directory: Directory<'_>) -> bool {
@@ -46,40 +51,48 @@ fn whole(directory: Option<Directory<'_>>) -> Result<Directory<'_>, Error> {
     }
 }
 
-pub fn only_page(file: Container<'_>) -> Result<Directory<'_>, Error> {
+/// Counts the bytes that are read when a page is opened. Directories may overlap and
+/// share their values, so a small file could otherwise take minutes.
+fn bytes_to_read(directory: Directory<'_>) -> usize {
+    let long_tags = [Tag::ColorMap, Tag::MaxSampleValue];
+    let value_bytes = long_tags.map(|tag| directory.bytes(tag).map_or(0, <[u8]>::len));
+    directory.byte_count() + value_bytes.iter().sum::<usize>()
+}
+
+/// Lists the directories of the file's pages. There is one at least.
+pub fn pages(file: Container<'_>) -> Result<Vec<Directory<'_>>, Error> {
     let first = whole(file.first())?;
     let is_canon_raw = file.bytes.get(8..11) == Some(b"CR\x02");
     if is_canon_raw || first.has(DNG_VERSION) {
         return Err(unsupported("a camera's raw file"));
     }
-    let mut directories = vec![first];
-    let mut page = is_page(first).then_some(first);
-    let mut next = first.next_start();
+    let mut pages = Vec::new();
+    let mut seen = HashSet::new();
+    let mut work = 0;
+    let mut next = Some(first.start);
     // A chain that loops has nothing more to show.
     while let Some(start) = next
-        && directories.iter().all(|seen| seen.start != start)
+        && seen.insert(start)
     {
-        if directories.len() == MAX_DIRECTORIES {
-            return Err(unsupported(format!(
-                "a TIFF of more than {MAX_DIRECTORIES} pages or thumbnails"
-            )));
-        }
         let directory = whole(file.directory(start))?;
-        if is_page(directory) {
-            if page.is_some() {
-                return Err(Error::SeveralPages);
-            }
-            page = Some(directory);
+        work += bytes_to_read(directory);
+        if work > file.bytes.len() + SPARE_BYTES {
+            return Err(damaged("its directories overlap"));
         }
-        directories.push(directory);
+        if is_page(directory) {
+            pages.push(directory);
+        }
+        if pages.len() > MAX_PAGES || seen.len() > MAX_DIRECTORIES {
+            return Err(Error::TooManyPages);
+        }
         next = directory.next_start();
     }
-    match page {
-        Some(page) if is_imagej_stack(page) => Err(Error::SeveralPages),
-        Some(page) => Ok(page),
-        None if first.has(Tag::SubIfd) => Err(unsupported(
+    match pages[..] {
+        [page] if is_imagej_stack(page) => Err(unsupported(STACK)),
+        [] if first.has(Tag::SubIfd) => Err(unsupported(
             "a camera's raw file, or a TIFF that is laid out like one",
         )),
-        None => Ok(first),
+        [] => Ok(vec![first]),
+        _ => Ok(pages),
     }
 }

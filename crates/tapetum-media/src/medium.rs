@@ -1,0 +1,34 @@
+//! Finds out from a file's bytes whether it is a picture or a document.
+
+use crate::document::Document;
+use crate::error::Error;
+use crate::picture::Picture;
+use crate::{decode, pdf};
+
+#[derive(Clone, Debug)]
+pub enum Medium {
+    Picture(Picture),
+    Document(Document),
+}
+
+impl Medium {
+    /// Reads the file's headers, and decodes no pixels. It blocks, since a PDF is read by a child
+    /// process.
+    pub fn open(bytes: Vec<u8>, max_pixels: u64) -> Result<Self, Error> {
+        if Self::is_document(&bytes) {
+            return Document::from_pdf(bytes, max_pixels).map(Self::Document);
+        }
+        let directories = decode::tiff_pages(&bytes)?;
+        if directories.len() > 1 {
+            let document = Document::from_tiff(bytes, directories, max_pixels);
+            return Ok(Self::Document(document));
+        }
+        Picture::new(bytes, max_pixels).map(Self::Picture)
+    }
+
+    /// Whether a file starts as a PDF does. Its first kilobyte is enough to tell.
+    pub fn is_document(start: &[u8]) -> bool {
+        // A picture's metadata may quote a PDF's header.
+        pdf::has_header(start) && image::guess_format(start).is_err()
+    }
+}
