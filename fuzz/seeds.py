@@ -1,11 +1,14 @@
 """Writes one parser's first inputs, and the checkpoints that they refer to: `python -m fuzz.seeds PARSER FOLDER`."""
 
 import base64
+import io
 import json
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+import av
 
 from reference.server import ROOT
 
@@ -64,6 +67,21 @@ def checkpoint_files(checkpoints: Path) -> Iterator[bytes]:
             yield f"{file.relative_to(checkpoints)}\n".encode() + file.read_bytes()
 
 
+def videos() -> Iterator[bytes]:
+    layouts = [("mp4", {}), ("mp4", {"movflags": "frag_keyframe+empty_moov"}), ("matroska", {})]
+    for encoder in ["libx264", "libx265", "libvpx-vp9", "libsvtav1"]:
+        for container, options in layouts:
+            buffer = io.BytesIO()
+            with av.open(buffer, "w", container, options=options) as file:
+                stream = file.add_stream(encoder, rate=10, options={"g": "3"}, width=64, height=64)
+                assert isinstance(stream, av.VideoStream)
+                for step in range(6):
+                    frame = av.VideoFrame.from_bytes(bytes([40 * step]) * 64 * 64 * 4, 64, 64)
+                    file.mux(stream.encode(frame))
+                file.mux(stream.encode())
+            yield buffer.getvalue()
+
+
 def main(parser: str, folder: Path) -> None:
     checkpoints = folder / "checkpoints"
     shutil.rmtree(checkpoints, ignore_errors=True)
@@ -82,6 +100,7 @@ def main(parser: str, folder: Path) -> None:
     }
     seeds = {name: [text.encode() for text in texts] for name, texts in texts.items()}
     seeds["picture"] = [file.read_bytes() for file in FORMATS.iterdir() if ".shown" not in file.name]
+    seeds["video"] = list(videos())
     seeds["checkpoint"] = list(checkpoint_files(checkpoints))
     (folder / "corpus").mkdir(exist_ok=True)
     for index, seed in enumerate(seeds[parser]):

@@ -10,7 +10,7 @@ use tapetum::internal::{self, Embedded};
 use tapetum_engine::{Constraint, GrammarCompiler};
 use tapetum_kernels::DType;
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
-use tapetum_media::Picture;
+use tapetum_media::{Clip, Picture};
 use tapetum_models::checkpoint::{Checkpoint, HubOptions};
 use tapetum_models::{Capacity, LayoutOptions, ModelSpec, SpecOverrides, Weights};
 
@@ -29,6 +29,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let text = || String::from_utf8_lossy(data).into_owned();
     match PARSER.as_str() {
         "picture" => drop(Picture::new(data.to_vec(), 1 << 20).map(|picture| picture.decode())),
+        "video" => _ = video(data),
         "data-url" => drop(tapetum_media::decode_inline(&text())),
         "grammar" => grammar(text()),
         "request" => request(&SERVER, &place, rest),
@@ -43,6 +44,13 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         other => panic!("there is no parser {other}"),
     }
 });
+
+/// The decoders run in a child process, so only the container and the headers are fuzzed.
+fn video(data: &[u8]) -> Option<f64> {
+    let clip = Clip::open(data.to_vec(), 1 << 20).ok()?;
+    assert!(clip.frame_rate().is_finite() && clip.frame_rate() > 0.0);
+    Some(clip.time_of(clip.frame_count() - 1))
+}
 
 fn tiny(name: &str) -> String {
     FOLDER

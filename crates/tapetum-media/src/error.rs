@@ -1,4 +1,4 @@
-//! Why a picture or a document cannot be used.
+//! Why a picture, a document or a video cannot be used.
 
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,17 @@ pub enum Error {
         "would have too many pixels at {dpi} dpi; ask for {most_dpi} dpi or less, or for no dpi to have it scaled"
     )]
     DpiTooHigh { dpi: f32, most_dpi: u32 },
+    #[error(
+        "is {0}, which is not read; convert it to H.264, H.265, VP9 or AV1 in an MP4, MOV or WebM file"
+    )]
+    UnsupportedVideo(String),
+    #[error("has no video track, and sound is not read")]
+    NoVideoTrack,
+    #[error("{0}; shorten the video, or scale it down")]
+    TooMuchVideo(String),
+    /// Frames that were given as pictures do not make a clip.
+    #[error("{0}")]
+    BadFrames(String),
     #[error("takes longer to decode than the time limit of {seconds} seconds")]
     TooSlow { seconds: u64 },
     #[error("takes more memory to decode than the limit of {megabytes} MB")]

@@ -1,7 +1,10 @@
-//! This crate fetches, decodes and resizes pictures and the pages of documents. It knows no model.
+//! This crate fetches, decodes and resizes pictures, the pages of documents and the frames of video.
+//! It knows no model.
 //!
 //! Internal to tapetum: nothing here is a stable API.
 
+mod bitstream;
+mod boxes;
 mod child;
 mod cubic;
 mod decode;
@@ -11,6 +14,7 @@ mod fetch;
 mod inline;
 mod jobs;
 mod medium;
+mod orientation;
 mod page_ranges;
 mod pdf;
 mod picture;
@@ -18,6 +22,7 @@ mod reframe;
 mod resize;
 mod rgb;
 mod size;
+mod video;
 
 pub use child::{decoding_places, most_child_bytes};
 pub use cubic::cubic_taps;
@@ -32,3 +37,4 @@ pub use reframe::Reframe;
 pub use resize::Filter;
 pub use rgb::Rgb;
 pub use size::Size;
+pub use video::{Clip, ClipMetadata, Frames};

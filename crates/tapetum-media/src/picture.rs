@@ -130,7 +130,7 @@ impl Picture {
         })
     }
 
-    fn check_size(size: Size, bytes_a_pixel: u64, max_pixels: u64) -> Result<(), Error> {
+    pub(crate) fn check_size(size: Size, bytes_a_pixel: u64, max_pixels: u64) -> Result<(), Error> {
         if size.width.max(size.height) > MAX_SIDE {
             return Err(Error::TooLong(size));
         }

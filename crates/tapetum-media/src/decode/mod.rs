@@ -3,8 +3,8 @@
 
 mod avif;
 mod common;
-mod failure;
-mod header;
+pub mod failure;
+pub mod header;
 mod ifd;
 mod isolated;
 mod jpeg;

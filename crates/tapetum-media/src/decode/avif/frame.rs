@@ -4,46 +4,10 @@ use image::Rgba;
 use re_rav1d::pixel::YUVRange;
 use re_rav1d::{Decoder, Picture, PixelLayout, PlanarImageComponent, Settings};
 
+use crate::bitstream::colour::{ColourDescription, Matrix};
 use crate::decode::failure::{damaged, unsupported};
 use crate::error::Error;
 use crate::size::Size;
-
-/// What a file or a bitstream says about the meaning of its samples.
-#[derive(Clone, Copy)]
-pub struct ColourDescription {
-    /// The number of the matrix coefficients in ITU-T H.273.
-    pub matrix: u16,
-    pub is_full_range: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Matrix {
-    /// The planes are green, blue and red themselves.
-    Identity,
-    /// Luma is a weighted sum, in which red and blue have these shares.
-    Weighted { red: f32, blue: f32 },
-}
-
-impl Matrix {
-    fn from_number(number: u16) -> Result<Self, Error> {
-        let weighted = |red, blue| Ok(Self::Weighted { red, blue });
-        match number {
-            0 => Ok(Self::Identity),
-            // BT.709.
-            1 => weighted(0.2126, 0.0722),
-            // BT.601, which is also taken for a matrix that is unspecified.
-            2 | 5 | 6 => weighted(0.299, 0.114),
-            // FCC.
-            4 => weighted(0.30, 0.11),
-            // SMPTE 240M.
-            7 => weighted(0.212, 0.087),
-            // BT.2020.
-            9 | 10 => weighted(0.2627, 0.0593),
-            8 | 16 | 17 => Err(unsupported("an AVIF in YCgCo colour")),
-            _ => Err(unsupported(format!("an AVIF with colour matrix {number}"))),
-        }
-    }
-}
 
 /// The values that samples take.
 struct Levels {
@@ -158,7 +122,8 @@ impl Chroma {
             return Ok(None);
         }
         Ok(Some(Self {
-            matrix: Matrix::from_number(matrix)?,
+            matrix: Matrix::from_number(matrix)
+                .map_err(|name| unsupported(format!("an AVIF {name}")))?,
             blue: Plane::new(picture, PlanarImageComponent::U),
             red: Plane::new(picture, PlanarImageComponent::V),
             across: Axis {

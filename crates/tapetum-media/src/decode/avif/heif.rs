@@ -5,7 +5,7 @@
 //! 0x0. Where the alpha channel is a grid, it gives the grid's descriptor and no way to reach the
 //! cells.
 
-use super::boxes::{IsoBox, Reader, boxes, child};
+use crate::boxes::{IsoBox, Reader, boxes, child};
 use crate::size::Size;
 
 const ALPHA_URN: &[u8] = b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha";

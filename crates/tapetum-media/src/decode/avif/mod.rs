@@ -1,17 +1,17 @@
 //! Reads an AVIF file's primary picture from its AV1 frames, with its alpha and its orientation.
 
-mod boxes;
 mod frame;
 mod heif;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, Rgba, RgbaImage};
 
-use self::frame::{ColourDescription, Frame};
+use self::frame::Frame;
 use self::heif::{Heif, Reference};
 use super::failure::{damaged, unsupported};
 use super::header::Header;
 use super::metadata;
+use crate::bitstream::colour::ColourDescription;
 use crate::error::Error;
 use crate::size::Size;
 

@@ -9,6 +9,13 @@ pub struct FullBoxHeader {
     pub flags: usize,
 }
 
+impl FullBoxHeader {
+    /// The bytes of a time or a duration in the box.
+    pub fn time_width(&self) -> usize {
+        if self.version == 0 { 4 } else { 8 }
+    }
+}
+
 impl<'a> Reader<'a> {
     pub fn bytes(&mut self, count: usize) -> Option<&'a [u8]> {
         self.0.split_off(..count)
@@ -21,6 +28,12 @@ impl<'a> Reader<'a> {
             number = number.checked_mul(256)? + usize::from(byte);
         }
         Some(number)
+    }
+
+    /// Reads a number in two's complement that is 1 to 8 bytes wide.
+    pub fn signed(&mut self, width: usize) -> Option<i64> {
+        let unused_bits = 64 - 8 * width;
+        Some((self.number(width)? as i64) << unused_bits >> unused_bits)
     }
 
     pub fn full_box_header(&mut self) -> Option<FullBoxHeader> {
