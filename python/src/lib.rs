@@ -4,6 +4,7 @@ mod engine;
 mod queue;
 mod request;
 mod routes;
+mod sources;
 mod update;
 mod values;
 mod wait;

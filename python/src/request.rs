@@ -2,7 +2,6 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyString;
 use serde_json::Value;
 use tapetum::internal::{
@@ -10,8 +9,8 @@ use tapetum::internal::{
     Generation, GenerationFields, GenerationOptions, Input, Limits, PictureFields, Piece,
     RawPrompt, Result, Served, Source, TextRule, check_unread_input, read_fields,
 };
-use tapetum_media::{Picture, Rgb, Size};
 
+use crate::sources::to_source;
 use crate::values::to_value;
 
 /// In a message, the URL `attachment:N` stands for the request's picture with the index N.
@@ -28,7 +27,7 @@ pub struct Request {
     /// The parameters and the messages, under the names of OpenAI's and vLLM's APIs.
     fields: Value,
     prompt: Prompt,
-    pictures: Vec<Attachment>,
+    pictures: Vec<Source>,
 }
 
 enum Prompt {
@@ -36,12 +35,6 @@ enum Prompt {
     Chat,
     Text(String),
     Tokens(Vec<u32>),
-}
-
-enum Attachment {
-    Url(String),
-    File(Vec<u8>),
-    Pixels(Rgb),
 }
 
 /// A request that the engine has.
@@ -66,37 +59,6 @@ impl Prompt {
     }
 }
 
-impl Attachment {
-    fn extract(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        // A picture may have tens of megabytes, so other threads run while it is copied.
-        let copy = |bytes: &[u8]| object.py().detach(|| bytes.to_vec());
-        if object.is_instance_of::<PyString>() {
-            return object.extract().map(Self::Url);
-        }
-        if let Ok(file) = object.extract::<PyBackedBytes>() {
-            return Ok(Self::File(copy(&file)));
-        }
-        let (width, height, values): (usize, usize, PyBackedBytes) = object.extract()?;
-        let size = Size::new(width, height);
-        Ok(Self::Pixels(Rgb::new(size, copy(&values))))
-    }
-
-    /// `index` is the picture's place in its prompt, by which an error names it.
-    fn into_source(self, index: usize, model: &Served) -> Result<Source> {
-        match self {
-            Self::Url(url) => Ok(Source::Url(url)),
-            Self::File(bytes) => Ok(Source::Bytes(bytes)),
-            Self::Pixels(pixels) => {
-                let max_pixels = model.engine.prompts().limits().picture_pixels;
-                match Picture::from_pixels(pixels, max_pixels) {
-                    Ok(picture) => Ok(Source::Picture(picture)),
-                    Err(error) => Err(tapetum_engine::Error::picture(index, error).into()),
-                }
-            }
-        }
-    }
-}
-
 impl Request {
     /// Copies a `tapetum._requests.Request`.
     pub fn extract(object: &Bound<'_, PyAny>, limits: &Limits) -> PyResult<Self> {
@@ -104,7 +66,7 @@ impl Request {
         let prompt = Prompt::extract(&object.getattr("prompt")?)?;
         let mut pictures = Vec::new();
         for picture in object.getattr("pictures")?.try_iter()? {
-            pictures.push(Attachment::extract(&picture?)?);
+            pictures.push(to_source(&picture?)?);
         }
         Ok(Self {
             fields,
@@ -115,8 +77,7 @@ impl Request {
 
     /// Whether its prompt has a link, which may be a picture's URL or mere text.
     pub fn may_download(&self) -> bool {
-        let is_link =
-            |picture: &Attachment| matches!(picture, Attachment::Url(url) if has_link(url));
+        let is_link = |source: &Source| matches!(source, Source::Url(url) if has_link(url));
         let prompt_has_link = match &self.prompt {
             Prompt::Chat => holds_link(&self.fields["messages"]),
             Prompt::Text(text) => has_link(text),
@@ -130,7 +91,7 @@ impl Request {
         let settings = &admission.service.settings;
         let model = admission.service.models.get(None)?;
         let options = self.generation_options(&settings.limits)?;
-        let pictures = read_fields::<PictureFields>(&self.fields)?.options(&settings.pictures)?;
+        let media = read_fields::<PictureFields>(&self.fields)?.options(&settings.media)?;
         let picks_best = options.drawn_choices() > options.choices;
 
         let input = self.into_input(&model)?;
@@ -138,13 +99,13 @@ impl Request {
             admission.submit(internal::Request {
                 model,
                 input,
-                pictures,
+                media,
                 options,
             })?
         } else {
             // This call also limits the log-probabilities of a raw prompt.
             let inputs = std::iter::once(input);
-            let mut generations = admission.submit_each(&model, inputs, &pictures, options)?;
+            let mut generations = admission.submit_each(&model, inputs, &media, options)?;
             generations.remove(0)
         };
         Ok(Submitted {
@@ -182,14 +143,14 @@ impl Request {
             Prompt::Chat => {
                 let fields = ConversationFields::read(&self.fields)?;
                 let mut conversation = fields.into_conversation(TextRule::Verbatim)?;
-                attach_pictures(&mut conversation, self.pictures, model)?;
+                attach(&mut conversation, self.pictures);
                 Ok(Input::Chat(conversation))
             }
-            Prompt::Text(text) => raw_prompt(text, self.pictures, model).map(Input::Raw),
+            Prompt::Text(text) => Ok(Input::Raw(raw_prompt(text, self.pictures))),
             Prompt::Tokens(tokens) if self.pictures.is_empty() => Ok(Input::Tokens(tokens)),
             Prompt::Tokens(tokens) => {
                 // Placeholders are found in text. This text has its special tokens already.
-                let mut raw = raw_prompt(model.detokenize(&tokens)?, self.pictures, model)?;
+                let mut raw = raw_prompt(model.detokenize(&tokens)?, self.pictures);
                 raw.add_special_tokens = false;
                 Ok(Input::Raw(raw))
             }
@@ -210,41 +171,29 @@ fn holds_link(value: &Value) -> bool {
     }
 }
 
-fn raw_prompt(text: String, attachments: Vec<Attachment>, model: &Served) -> Result<RawPrompt> {
-    let mut pictures = Vec::new();
-    for (index, attachment) in attachments.into_iter().enumerate() {
-        pictures.push(attachment.into_source(index, model)?);
-    }
-    Ok(RawPrompt {
+fn raw_prompt(text: String, pictures: Vec<Source>) -> RawPrompt {
+    RawPrompt {
         text,
         pictures,
         add_special_tokens: true,
         formatting: Formatting::CompletionTemplate,
-    })
+    }
 }
 
 /// Puts each attachment in the place of the URL that stands for it.
-fn attach_pictures(
-    conversation: &mut Conversation,
-    attachments: Vec<Attachment>,
-    model: &Served,
-) -> Result<()> {
+fn attach(conversation: &mut Conversation, attachments: Vec<Source>) {
     let mut attachments: Vec<_> = attachments.into_iter().map(Some).collect();
     let turns = conversation.turns.iter_mut();
-    let pieces = turns.flat_map(|turn| &mut turn.pieces);
-    let sources = pieces.filter_map(|piece| match piece {
-        Piece::Picture { source, .. } => Some(source),
-        Piece::Text(_) => None,
-    });
-    for (index, source) in sources.enumerate() {
-        if let Some(attachment) = take_attachment(source, &mut attachments) {
-            *source = attachment.into_source(index, model)?;
+    for piece in turns.flat_map(|turn| &mut turn.pieces) {
+        if let Piece::Medium(medium) = piece
+            && let Some(attachment) = take_attachment(&medium.source, &mut attachments)
+        {
+            medium.source = attachment;
         }
     }
-    Ok(())
 }
 
-fn take_attachment(source: &Source, attachments: &mut [Option<Attachment>]) -> Option<Attachment> {
+fn take_attachment(source: &Source, attachments: &mut [Option<Source>]) -> Option<Source> {
     let Source::Url(url) = source else {
         return None;
     };

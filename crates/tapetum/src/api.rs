@@ -1,9 +1,12 @@
 //! The Rust API: load, chat, stream.
 
+use serde_json::Value;
 use tapetum_engine::{Constraint, Finish};
 
+use crate::fields::MediaIoKwargs;
+use crate::json::Within;
 use crate::service::{
-    self, Conversation, Format, Generation, GenerationOptions, Input, LocalService, Piece, Role,
+    self, Conversation, Format, Generation, Input, LocalService, Piece, Request, Role, SentAs,
     Source, Turn, block_on,
 };
 
@@ -30,7 +33,7 @@ impl Error {
 pub struct Message {
     role: Role,
     text: String,
-    pictures: Vec<Vec<u8>>,
+    media: Vec<(SentAs, Vec<u8>)>,
 }
 
 impl Message {
@@ -47,7 +50,7 @@ impl Message {
         Self {
             role: Role::User,
             text: text.into(),
-            pictures: Vec::new(),
+            media: Vec::new(),
         }
     }
 
@@ -59,19 +62,35 @@ impl Message {
         }
     }
 
-    /// Adds a picture file's bytes. A message's pictures come in order, before its text.
+    /// Adds a picture file's bytes. A message's pictures, documents and clips come in order, before its text.
     #[must_use]
     pub fn picture(mut self, bytes: impl Into<Vec<u8>>) -> Self {
-        self.pictures.push(bytes.into());
+        self.media.push((SentAs::Picture, bytes.into()));
+        self
+    }
+
+    /// Adds the bytes of a PDF, or of a TIFF with several pages. The model sees each page as a picture.
+    #[must_use]
+    pub fn document(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.media.push((SentAs::File, bytes.into()));
+        self
+    }
+
+    /// Adds the bytes of an MP4, MOV or WebM file.
+    #[must_use]
+    pub fn video(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.media.push((SentAs::Video, bytes.into()));
         self
     }
 
     fn turn(&self) -> Turn {
-        if self.pictures.is_empty() {
+        if self.media.is_empty() {
             return Turn::text(self.role, &self.text);
         }
-        let picture = |bytes: &Vec<u8>| Piece::picture(Source::Bytes(bytes.clone()));
-        let mut pieces: Vec<Piece> = self.pictures.iter().map(picture).collect();
+        let mut pieces = Vec::new();
+        for (sent_as, bytes) in &self.media {
+            pieces.push(Piece::medium(*sent_as, Source::Bytes(bytes.clone())));
+        }
         pieces.push(Piece::Text(self.text.clone()));
         Turn::parts(self.role, pieces)
     }
@@ -85,6 +104,8 @@ pub struct Options {
     temperature: f64,
     seed: Option<u64>,
     json_schema: Option<String>,
+    media_io_kwargs: Option<String>,
+    prediction: Option<String>,
 }
 
 impl Options {
@@ -120,7 +141,30 @@ impl Options {
         }
     }
 
-    fn apply_to(&self, options: &mut GenerationOptions) -> service::Result<()> {
+    /// Says how files are read, in the JSON of the server's field, such as `{"pdf": {"pages": "2-4", "dpi": 144}}` or
+    /// `{"video": {"fps": 1}}`.
+    pub fn media_io_kwargs(self, kwargs: &str) -> Self {
+        Self {
+            media_io_kwargs: Some(kwargs.to_owned()),
+            ..self
+        }
+    }
+
+    /// Gives text that the answer is likely to repeat in part. It saves steps, and changes no answer.
+    pub fn prediction(self, text: impl Into<String>) -> Self {
+        Self {
+            prediction: Some(text.into()),
+            ..self
+        }
+    }
+
+    fn apply_to(&self, request: &mut Request) -> service::Result<()> {
+        if let Some(text) = &self.media_io_kwargs {
+            let sent = parse_json("media_io_kwargs", text)?;
+            let kwargs = MediaIoKwargs::read(&sent).within("media_io_kwargs")?;
+            kwargs.apply_to(&mut request.media);
+        }
+        let options = &mut request.options;
         if self.max_tokens == Some(0) {
             return Err(service::Error::in_field(
                 "max_tokens",
@@ -137,10 +181,9 @@ impl Options {
         options.stopping.max_tokens = self.max_tokens.or(options.stopping.max_tokens);
         options.sampling.temperature = Some(self.temperature as f32);
         options.sampling.seed = self.seed;
+        options.prediction.clone_from(&self.prediction);
         if let Some(text) = &self.json_schema {
-            let schema = serde_json::from_str(text).map_err(|error| {
-                service::Error::in_field("json_schema", format!("is not valid JSON: {error}"))
-            })?;
+            let schema = parse_json("json_schema", text)?;
             options.format = Some(Format {
                 constraint: Constraint::JsonSchema(schema),
                 field: "json_schema".to_owned(),
@@ -148,6 +191,11 @@ impl Options {
         }
         Ok(())
     }
+}
+
+fn parse_json(field: &str, text: &str) -> service::Result<Value> {
+    serde_json::from_str(text)
+        .map_err(|error| service::Error::in_field(field, format!("is not valid JSON: {error}")))
 }
 
 /// A whole answer.
@@ -211,7 +259,7 @@ impl Model {
         }
         let conversation = Conversation::new(messages.iter().map(Message::turn).collect());
         let mut request = self.0.service().request(Input::Chat(conversation))?;
-        options.apply_to(&mut request.options)?;
+        options.apply_to(&mut request)?;
         let mut generation = block_on(self.0.submit(request))?;
         block_on(generation.begin())?;
         Ok(generation)

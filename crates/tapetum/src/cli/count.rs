@@ -1,26 +1,28 @@
-//! `tapetum count` prints what each picture costs a model, without loading its weights.
+//! `tapetum count` prints what each picture, page or clip costs a model, without loading its weights.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use tapetum_engine::PromptBuilder;
+use tapetum_engine::{PictureCost, PromptBuilder};
+use tapetum_media::{Medium, Picture};
 use tracing::level_filters::LevelFilter;
 
-use super::files::{display_name, read_picture};
+use super::files::{display_name, read_medium};
 use super::logging;
 use super::streams::Stdout;
 use crate::config::{FileFlags, PictureFlags};
+use crate::service::MediaOptions;
 
 #[derive(Args)]
 pub struct CountArgs {
     /// A hub name or a folder
     model: String,
-    /// Files or URLs
-    #[arg(required = true)]
-    pictures: Vec<PathBuf>,
+    /// Pictures, PDFs or clips, as files or URLs
+    #[arg(required = true, value_name = "FILES")]
+    media: Vec<PathBuf>,
     #[command(flatten)]
     picture_flags: PictureFlags,
     #[command(flatten)]
@@ -35,38 +37,66 @@ pub fn count(arguments: &CountArgs) -> Result<()> {
     let options = arguments.picture_flags.options();
     let mut out = Stdout::open()?;
 
-    let picture_count = arguments.pictures.len();
-    let mut total_tokens = 0;
+    let file_count = arguments.media.len();
+    let mut costs = Vec::new();
     let mut failures = 0;
-    for path in &arguments.pictures {
-        let picture = match read_picture(path, prompts.limits().picture_pixels) {
-            Ok(picture) => picture,
-            Err(error) if picture_count == 1 => return Err(error),
+    for path in &arguments.media {
+        match measure(path, &prompts, &options) {
+            Ok(items) => {
+                for (name, cost) in items {
+                    writeln!(out, "{name}: {}", describe(cost))?;
+                    costs.push(cost.tokens);
+                }
+            }
+            Err(error) if file_count == 1 => return Err(error),
             Err(error) => {
                 logging::report_error(&error);
                 failures += 1;
-                continue;
             }
-        };
-        let cost = prompts.picture_cost(picture.size(), 0, &options)?;
-        let name = display_name(path);
-        let tiles = counted(cost.tiles, "tile");
-        let tokens = counted(cost.tokens, "token");
-        writeln!(out, "{name}: {}, {tiles}, {tokens}", cost.size)?;
-        total_tokens += cost.tokens;
+        }
     }
     ensure!(
         failures == 0,
-        "{failures} of {picture_count} pictures could not be read"
+        "{failures} of {file_count} files could not be read"
     );
-    if picture_count > 1 {
-        writeln!(
-            out,
-            "total: {total_tokens} tokens, of a context of {}",
-            prompts.context()
-        )?;
+    if costs.len() > 1 {
+        let tokens: usize = costs.iter().sum();
+        let context = prompts.context();
+        writeln!(out, "total: {tokens} tokens, of a context of {context}")?;
     }
     Ok(())
+}
+
+/// Gives the name and the cost of the file's medium, or of each page that is chosen.
+fn measure(
+    path: &Path,
+    prompts: &PromptBuilder,
+    options: &MediaOptions,
+) -> Result<Vec<(String, PictureCost)>> {
+    let name = display_name(path);
+    let cost_of = |picture: &Picture| {
+        let cost = prompts.picture_cost(picture.size(), 0, &options.pictures);
+        cost.with_context(|| format!("{name:?} cannot be counted"))
+    };
+    match read_medium(path, prompts.limits().picture_pixels)? {
+        Medium::Picture(picture) => Ok(vec![(name.clone(), cost_of(&picture)?)]),
+        Medium::Document(document) => {
+            let pages = document.pages(&options.pdf);
+            let mut items = Vec::new();
+            for page in pages.map_err(|error| anyhow!("{name:?} {error}"))? {
+                let number = page.page_number().unwrap_or(1);
+                items.push((format!("{name}#page={number}"), cost_of(&page)?));
+            }
+            Ok(items)
+        }
+        Medium::Clip(_) => Err(anyhow!("{name:?} is a video, which is not counted")),
+    }
+}
+
+fn describe(cost: PictureCost) -> String {
+    let tiles = counted(cost.tiles, "tile");
+    let tokens = counted(cost.tokens, "token");
+    format!("{}, {tiles}, {tokens}", cost.size)
 }
 
 /// Gives "1 tile" or "2 tiles".

@@ -1,28 +1,35 @@
-//! Reads the pictures that the user names on the command line. They are the user's own, so any file or host will do.
+//! Reads the media that the user names on the command line. They are the user's own, so any file or host will do.
 
 use std::fs::Metadata;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use tapetum_media::{Claim, Fetcher, Picture};
+use tapetum_media::{Claim, Fetcher, Medium};
 use url::{Position, Url};
 
 use crate::config::own_pictures;
 
 const URL_PREFIXES: [&str; 4] = ["http://", "https://", "file://", "data:"];
 const MAX_NAME_CHARACTERS: usize = 1024;
-/// HEIC and JPEG XL are not read, but are pictures all the same, and so get an error that says so.
-const PICTURE_EXTENSIONS: [&str; 15] = [
-    "jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "avif", "gif", "bmp", "tif", "tiff",
-    "heic", "heif", "jxl",
+const PICTURE_EXTENSIONS: &[&str] = &[
+    "apng", "avif", "bmp", "gif", "heic", "heif", "hif", "ico", "j2k", "jfif", "jp2", "jpe",
+    "jpeg", "jpf", "jpg", "jpx", "jxl", "pam", "pbm", "pgm", "png", "pnm", "ppm", "tif", "tiff",
+    "webp",
+];
+const CLIP_EXTENSIONS: &[&str] = &[
+    "3gp", "avi", "flv", "m2ts", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm", "wmv",
 ];
 
-pub fn has_picture_extension(path: &Path) -> bool {
-    path.extension().is_some_and(|kind| {
-        PICTURE_EXTENSIONS
-            .iter()
-            .any(|known| kind.eq_ignore_ascii_case(known))
-    })
+/// Some of these formats are not read, such as JPEG XL and AVI. They count, so that they get an error that says so.
+pub fn has_media_extension(path: &Path) -> bool {
+    let Some(extension) = path.extension() else {
+        return false;
+    };
+    let mut known = PICTURE_EXTENSIONS
+        .iter()
+        .chain(CLIP_EXTENSIONS)
+        .chain(&["pdf"]);
+    known.any(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// Returns `None` on a system that does not tell.
@@ -75,11 +82,11 @@ pub fn fetch(url: &str) -> Result<Vec<u8>> {
 }
 
 /// `path` names a file or a URL.
-pub fn read_picture(path: &Path, max_pixels: u64) -> Result<Picture> {
+pub fn read_medium(path: &Path, max_pixels: u64) -> Result<Medium> {
     let name = display_name(path);
     let bytes = match as_url(path) {
         Some(url) => fetch(url)?,
         None => std::fs::read(path).with_context(|| format!("could not read {name:?}"))?,
     };
-    Picture::new(bytes, max_pixels).map_err(|error| anyhow!("{name:?} {error}"))
+    Medium::open(bytes, max_pixels).map_err(|error| anyhow!("{name:?} {error}"))
 }

@@ -13,6 +13,8 @@ use tapetum_models::{LayoutOptions, ModelSpec, SpecOverrides};
 
 use super::group::flags;
 use super::values::{self, ContextLength, PictureLimit, Precision};
+use crate::fields::MediaIoKwargs;
+use crate::service::MediaOptions;
 
 flags! {
     #[derive(Clone)]
@@ -116,6 +118,9 @@ flags! {
         /// The image processor's size settings, such as {"max_pixels": 1003520}
         #[arg(long, value_name = "JSON")]
         mm_processor_kwargs: Option<LayoutOptions> => values::layout_options,
+        /// How files are read, such as {"pdf": {"pages": "2-4", "dpi": 144}, "video": {"fps": 1}}
+        #[arg(long, value_name = "JSON")]
+        media_io_kwargs: Option<MediaIoKwargs> => values::media_io_kwargs,
         /// The most pictures in a prompt [default: 999]
         #[arg(long, value_name = "COUNT")]
         limit_mm_per_prompt: Option<PictureLimit> => values::picture_limit,
@@ -126,13 +131,20 @@ flags! {
 }
 
 impl PictureFlags {
-    pub fn options(&self) -> PictureOptions {
-        let layout = self.mm_processor_kwargs.clone().unwrap_or_default();
-        PictureOptions {
-            layout,
+    pub fn options(&self) -> MediaOptions {
+        let pictures = PictureOptions {
+            layout: self.mm_processor_kwargs.clone().unwrap_or_default(),
             max_tokens: self.max_image_tokens,
             fit: self.fit_images,
+        };
+        let mut options = MediaOptions {
+            pictures,
+            ..MediaOptions::default()
+        };
+        if let Some(kwargs) = &self.media_io_kwargs {
+            kwargs.apply_to(&mut options);
         }
+        options
     }
 
     pub fn limits(&self) -> PromptLimits {

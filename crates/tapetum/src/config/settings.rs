@@ -111,7 +111,7 @@ impl Config {
             waiting_bytes: self.waiting_bytes(),
             fetch: self.fetch_policy()?,
             paces_fetches: false,
-            pictures: self.pictures.options(),
+            media: self.pictures.options(),
             trusts_templates: flags.trust_request_chat_template,
             grammars: !flags.disable_grammar_support,
             tool_format: flags.tool_call_parser,

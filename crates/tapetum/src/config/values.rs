@@ -9,6 +9,9 @@ use tapetum_models::LayoutOptions;
 use tapetum_models::checkpoint::is_quantization;
 use tracing::level_filters::LevelFilter;
 
+use crate::fields::MediaIoKwargs;
+use crate::service;
+
 pub const EVERY_INTERFACE: &str = "0.0.0.0";
 
 /// As in vLLM, `1k` is 1000 and `1K` is 1024.
@@ -178,6 +181,13 @@ pub fn layout_options(text: &str) -> Result<LayoutOptions, String> {
     let kwargs = json.as_object().ok_or("expected a JSON object")?;
     let options = LayoutOptions::default().with_kwargs(kwargs);
     options.map_err(|error| format!("`{}` {}", error.key, error.complaint))
+}
+
+pub fn media_io_kwargs(text: &str) -> Result<MediaIoKwargs, String> {
+    let json: Value =
+        serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))?;
+    json.as_object().ok_or("expected a JSON object")?;
+    MediaIoKwargs::read(&json).map_err(|error| service::Error::from(error).message)
 }
 
 /// Reads `host:port`, `[IPv6]:port`, or `:port` for every interface.

@@ -6,10 +6,11 @@ use serde_json::Value;
 use tapetum_engine::{End, Scoring};
 
 use super::formats::FormatFields;
+use super::prediction::Prediction;
 use super::sampling::SamplingFields;
 use super::stopping::{AnswerLength, StoppingFields};
 use super::unsupported;
-use crate::json::{self, Count, FieldError, FieldResult, Keyword, Number, Whole};
+use crate::json::{self, Count, FieldError, FieldResult, Keyword, Number, Whole, Within};
 use crate::service::{GenerationOptions, Limits, Truncation};
 
 const MAX_SALT_BYTES: usize = 1024;
@@ -54,6 +55,8 @@ struct PromptFields {
     truncation_side: Option<Keyword<Side>>,
     /// Requests share cached work only if this is equal.
     cache_salt: Option<String>,
+    /// Text that the answer is likely to repeat in part. It saves steps, and changes no answer.
+    prediction: Option<Prediction>,
 }
 
 #[derive(Clone, Copy, JsonSchema)]
@@ -144,7 +147,8 @@ impl GenerationFields {
             return Err(FieldError::new("best_of", problem));
         }
 
-        let prompt = self.prompt;
+        let mut prompt = self.prompt;
+        let prediction = prompt.prediction.take().map(Prediction::into_text);
         let prompt_logprobs = prompt
             .prompt_logprobs
             .check("prompt_logprobs", 0..=limits.top_logprobs)?;
@@ -165,6 +169,7 @@ impl GenerationFields {
             length_penalty: uses_beams.then_some(length_penalty),
             truncation: prompt.truncation(),
             cache_salt: prompt.cache_salt()?,
+            prediction: prediction.transpose().within("prediction")?,
             format: self.format.into_format(limits)?,
         })
     }

@@ -4,10 +4,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::content::{Content, PictureList, TextRule};
+use super::content::{Content, MediaList, TextRule};
 use super::unsupported::{self, OtherFields};
 use crate::json::{FieldError, FieldResult, Keyword, Within, convert_each, required};
-use crate::service::{EarlierCall, MAX_SPLITS, Piece, Role, Turn};
+use crate::service::{EarlierCall, MAX_SPLITS, Piece, Role, SentAs, Turn};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Message {
@@ -15,9 +15,9 @@ pub struct Message {
     role: Option<Keyword<MessageRole>>,
     content: Option<Content>,
     /// Pictures that go before the content.
-    images: Option<PictureList>,
+    images: Option<MediaList>,
     /// LocalAI's name for `images`.
-    string_images: Option<PictureList>,
+    string_images: Option<MediaList>,
     /// It stands for the content if that is empty.
     refusal: Option<String>,
     name: Option<String>,
@@ -120,7 +120,7 @@ impl Message {
             ("string_images", self.string_images),
         ] {
             if let Some(list) = list {
-                pictures.extend(list.into_pieces().within(path)?);
+                pictures.extend(list.into_pieces(SentAs::Picture).within(path)?);
             }
         }
         let calls = self.tool_calls.unwrap_or_default();

@@ -3,12 +3,16 @@
 //! They know nothing of HTTP. The routes share them with the Python package, whose messages and parameters have the
 //! same names. The doc comment of a field is its description in the OpenAPI document.
 
+mod attachments;
 mod content;
 mod conversation;
 mod formats;
 mod generation;
+mod media_io;
 mod messages;
+mod parts;
 mod pictures;
+mod prediction;
 mod sampling;
 mod stopping;
 mod tools;
@@ -18,6 +22,7 @@ pub use self::content::{Content, TextRule};
 pub use self::conversation::{ConversationFields, TemplateFields};
 pub use self::formats::TgiGrammar;
 pub use self::generation::GenerationFields;
+pub use self::media_io::MediaIoKwargs;
 pub use self::messages::{FunctionCall, Message, check_markdown_pictures};
 pub use self::pictures::PictureFields;
 pub use self::stopping::{AnswerLength, check_stop_texts};

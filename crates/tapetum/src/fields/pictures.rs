@@ -1,13 +1,13 @@
-//! What a request says about the size of all its pictures.
+//! What a request says about all its media: how they are read, and their size.
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tapetum_engine::PictureOptions;
 use tapetum_models::{OptionKind, processor_options};
 
-use super::unsupported::OtherFields;
+use super::media_io::{MediaIoFields, MediaIoKwargs};
 use crate::json::{FieldError, FieldResult, Whole, Within};
+use crate::service::MediaOptions;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -17,8 +17,9 @@ pub struct PictureFields {
     mm_processor_kwargs: Option<Map<String, Value>>,
     /// Each picture takes its largest layout that costs no more than this.
     max_image_tokens: Option<Whole<1>>,
-    /// Only the defaults are accepted.
-    media_io_kwargs: Option<MediaIoKwargs>,
+    /// How files are read: which pages of a document, and which frames of a clip.
+    #[schemars(with = "Option<MediaIoFields>")]
+    media_io_kwargs: Option<Value>,
 }
 
 /// The families declare their options, whose names have a dot for each level.
@@ -37,46 +38,23 @@ fn kwargs_schema(_: &mut SchemaGenerator) -> Schema {
     kwargs.try_into().unwrap_or(json_schema!(true))
 }
 
-/// vLLM's settings for decoding media. Only those of pictures matter, since other media are refused.
-#[derive(Deserialize, JsonSchema)]
-struct MediaIoKwargs {
-    image: Option<Map<String, Value>>,
-    #[serde(flatten)]
-    _other: OtherFields,
-}
-
-fn check_image_io(settings: &Map<String, Value>) -> FieldResult<()> {
-    for (key, value) in settings {
-        let is_default = match key.as_str() {
-            "rgba_background_color" => *value == json!([255, 255, 255]),
-            "image_mode" => value == "RGB",
-            "image_backend" => value == "pil",
-            _ => false,
-        };
-        if !is_default {
-            return Err(FieldError::unimplemented(key));
-        }
-    }
-    Ok(())
-}
-
 impl PictureFields {
     /// The request's own settings, on top of the service's `defaults`.
-    pub fn options(&self, defaults: &PictureOptions) -> FieldResult<PictureOptions> {
-        if let Some(kwargs) = &self.media_io_kwargs
-            && let Some(settings) = &kwargs.image
-        {
-            check_image_io(settings).within("media_io_kwargs.image")?;
-        }
+    pub fn options(&self, defaults: &MediaOptions) -> FieldResult<MediaOptions> {
         let mut options = defaults.clone();
+        if let Some(sent) = &self.media_io_kwargs {
+            let kwargs = MediaIoKwargs::read(sent).within("media_io_kwargs")?;
+            kwargs.apply_to(&mut options);
+        }
+        let pictures = &mut options.pictures;
         if let Some(kwargs) = &self.mm_processor_kwargs {
-            let layout = options.layout.with_kwargs(kwargs);
-            options.layout = layout
+            let layout = pictures.layout.clone().with_kwargs(kwargs);
+            pictures.layout = layout
                 .map_err(|error| FieldError::new(&error.key, error.complaint))
                 .within("mm_processor_kwargs")?;
         }
         if let Some(tokens) = self.max_image_tokens {
-            options.max_tokens = Some(tokens.count());
+            pictures.max_tokens = Some(tokens.count());
         }
         Ok(options)
     }

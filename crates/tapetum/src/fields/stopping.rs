@@ -2,9 +2,10 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tapetum_engine::Stopping;
+use tapetum_engine::{RepetitionDetection, Stopping};
 
-use crate::json::{Count, FieldError, FieldResult, Texts, TokenId, token_ids};
+use super::unsupported::OtherFields;
+use crate::json::{Count, FieldError, FieldResult, Texts, TokenId, Within, required, token_ids};
 use crate::service::Limits;
 
 /// Holding back text that may begin a stop text takes time in proportion to this.
@@ -36,6 +37,43 @@ pub struct StoppingFields {
     include_stop_str_in_output: Option<bool>,
     /// Unset, it skips all but the special tokens that a model writes as content.
     skip_special_tokens: Option<bool>,
+    /// Ends an answer that has fallen into a loop, with the `finish_reason` `repetition`.
+    repetition_detection: Option<RepetitionFields>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(rename = "RepetitionDetection")]
+struct RepetitionFields {
+    /// The most tokens in a pattern. 0 turns the detection off.
+    max_pattern_size: Count,
+    /// The fewest tokens in a pattern.
+    min_pattern_size: Count,
+    /// How many times in a row a pattern must stand at the answer's end. It is at least 2.
+    min_count: Count,
+    #[serde(flatten)]
+    _other: OtherFields,
+}
+
+impl RepetitionFields {
+    fn into_detection(self) -> FieldResult<Option<RepetitionDetection>> {
+        let longest = self
+            .max_pattern_size
+            .check("max_pattern_size", 0..=usize::MAX)?;
+        let longest = longest.unwrap_or(0);
+        let shortest = self
+            .min_pattern_size
+            .check("min_pattern_size", 0..=longest)?;
+        if longest == 0 {
+            return Ok(None);
+        }
+        let count = self.min_count.check("min_count", 2..=usize::MAX)?;
+        Ok(Some(RepetitionDetection {
+            min_pattern_size: shortest.unwrap_or(0),
+            max_pattern_size: longest,
+            min_count: required(count, "min_count", "a whole number from 2 up")?,
+        }))
+    }
 }
 
 /// Reads `stop` or, if that is not set, `stop_sequences`.
@@ -77,16 +115,17 @@ impl StoppingFields {
             .min_tokens
             .check("min_tokens", 0..=max_tokens.unwrap_or(usize::MAX))?;
         let keeps_stop = self.include_stop_str_in_output.unwrap_or(false);
+        let repetition = self.repetition_detection.unwrap_or_default();
         Ok(Stopping {
             max_tokens,
             min_tokens: min_tokens.unwrap_or(0),
             ignore_end_tokens: self.ignore_eos.unwrap_or(false),
             tokens: token_ids(self.stop_token_ids.unwrap_or_default()),
             texts: check_stop_texts(&self.stop, &self.stop_sequences, limits)?,
-            repetition: None,
             keep_stop_text: keeps_stop,
             keep_stop_token: keeps_stop,
             skip_special_tokens: self.skip_special_tokens,
+            repetition: repetition.into_detection().within("repetition_detection")?,
         })
     }
 }

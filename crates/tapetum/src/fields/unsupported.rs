@@ -60,6 +60,7 @@ const TGI_PARAMETERS: &[&str] = &[
     "guided_json",
     "guided_regex",
     "logit_bias",
+    "repetition_detection",
     "response_format",
     "structured_outputs",
     "watermark",
@@ -99,6 +100,8 @@ const MEDIA: &[&str] = &[
     "audios",
     "experimental_attachments",
     "file",
+    "file_data",
+    "file_url",
     "files",
     "image",
     "image_data",
@@ -113,9 +116,13 @@ const MEDIA: &[&str] = &[
     "string_audios",
     "string_images",
     "string_videos",
+    "video",
     "video_data",
+    "video_url",
     "videos",
 ];
+
+const MEDIA_URLS: [&str; 3] = ["data:image/", "data:video/", "data:application/pdf"];
 
 /// In these fields a `data:` URL is text, or is not meant for the model.
 const TEXT_ONLY: &[&str] = &[
@@ -128,6 +135,7 @@ const TEXT_ONLY: &[&str] = &[
     "guided_regex",
     "grammar",
     "metadata",
+    "prediction",
     "response_format",
     "stop",
     "structured_outputs",
@@ -169,9 +177,6 @@ pub fn check_generation(body: &OtherFields) -> FieldResult<()> {
 
     let call = field(body, "function_call");
     refuse_unless(is_off(call) || call == "none", call, "function_call")?;
-    let size = &field(body, "repetition_detection")["max_pattern_size"];
-    let path = "repetition_detection.max_pattern_size";
-    refuse_unless(size.as_f64() == Some(0.0), size, path)?;
     let verbosity = field(body, "verbosity");
     refuse_unless(verbosity == "medium", verbosity, "verbosity")?;
     let verbosity = &field(body, "text")["verbosity"];
@@ -199,20 +204,20 @@ pub fn check_unread_input(body: &OtherFields, read: &[&str]) -> FieldResult<()> 
     check_media(body, read)
 }
 
-fn holds_picture(value: &Value) -> bool {
+fn holds_medium(value: &Value) -> bool {
     match value {
-        Value::String(text) => text.starts_with("data:image/"),
-        Value::Array(items) => items.iter().any(holds_picture),
-        Value::Object(entries) => entries.values().any(holds_picture),
+        Value::String(text) => MEDIA_URLS.iter().any(|start| text.starts_with(start)),
+        Value::Array(items) => items.iter().any(holds_medium),
+        Value::Object(entries) => entries.values().any(holds_medium),
         _ => false,
     }
 }
 
-pub fn unread_media(key: &str) -> FieldError {
+fn unread_media(key: &str) -> FieldError {
     FieldError::at_unknown_key(
         key,
-        "is not read, so the model would not see it; send a picture as an `image_url` part of a message's `content`, \
-         or as ![](URL) in a raw prompt",
+        "is not read, so the model would not see it; send it as an `image_url`, `video_url` or `file` part of a \
+         message's `content`, or as ![](URL) in a raw prompt",
     )
 }
 
@@ -226,7 +231,7 @@ pub fn check_media(fields: &OtherFields, read: &[&str]) -> FieldResult<()> {
         // Responses has a setting named `image`.
         let is_setting = value.get("context_compression").is_some();
         let is_media_field = MEDIA.contains(&key) && !is_off(value) && !is_setting;
-        if is_media_field || holds_picture(value) {
+        if is_media_field || holds_medium(value) {
             return Err(unread_media(key));
         }
     }

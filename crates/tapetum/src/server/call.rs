@@ -6,7 +6,6 @@ use axum::extract::Request;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use tapetum_engine::PictureOptions;
 use tokio::runtime::Handle;
 
 use super::app::App;
@@ -15,7 +14,7 @@ use super::error::Refusal;
 use super::settings::Dialect;
 use crate::fields::{PictureFields, TextRule};
 use crate::json::FieldResult;
-use crate::service::{Admission, Limits, Result, Served, prepare_on};
+use crate::service::{Admission, Limits, MediaOptions, Result, Served, prepare_on};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ModelField {
@@ -78,7 +77,7 @@ impl Call {
         self.app.model(field.model.as_deref(), dialect)
     }
 
-    pub fn picture_options(&self, fields: &PictureFields) -> FieldResult<PictureOptions> {
-        fields.options(&self.app.service.settings.pictures)
+    pub fn media_options(&self, fields: &PictureFields) -> FieldResult<MediaOptions> {
+        fields.options(&self.app.service.settings.media)
     }
 }

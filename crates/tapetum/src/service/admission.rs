@@ -54,4 +54,9 @@ impl Admission {
             }
         })
     }
+
+    /// Fails if the caller has left. Work that blocks asks this between its steps.
+    pub fn check_caller(&self) -> Result<()> {
+        self.block_on(async { Ok(()) })
+    }
 }

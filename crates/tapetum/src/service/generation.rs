@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tapetum_engine::{Choice, Event, Finish, Prompt, Request, Scoring, Start, Token};
+use tapetum_engine::{
+    Choice, Event, Finish, PredictionCounts, Prompt, Request, Scoring, Start, Token,
+};
 use tapetum_models::ModelSpec;
 
 use super::admission::Admission;
@@ -41,6 +43,8 @@ pub struct Generation {
     pub first_token: Duration,
     /// The tokens so far, of all choices.
     pub generated: usize,
+    /// What has become of the tokens that were drafted from predictions, so far and of all choices.
+    pub prediction: PredictionCounts,
     /// It keeps the model loaded.
     model: Option<Arc<Served>>,
     model_name: String,
@@ -69,6 +73,7 @@ impl Generation {
             submitted: Instant::now(),
             first_token: Duration::ZERO,
             generated: 0,
+            prediction: PredictionCounts::default(),
             model: Some(Arc::clone(model)),
             model_name: model.name().to_owned(),
             logs_answer: admission.service.settings.logs_answers,
@@ -131,6 +136,7 @@ impl Generation {
             metrics::record_token(&self.model_name, since_last);
             progress.finish.clone_from(&token.finish);
             self.generated += 1;
+            self.prediction += token.prediction;
             return Ok(Some(token));
         }
         Ok(None)
@@ -154,6 +160,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         let reason = |progress: &ChoiceProgress| match progress.finish {
             Some(Finish::Length) => "length",
+            Some(Finish::Repetition) => "repetition",
             Some(_) => "stop",
             None => "abort",
         };

@@ -1,8 +1,8 @@
-//! What a request's prompt is made from. Its pictures are not loaded yet.
+//! What a request's prompt is made from. Its media are not loaded yet.
 
 use serde_json::{Map, Value};
 use tapetum_engine::OwnSize;
-use tapetum_media::Picture;
+use tapetum_media::{Medium, Rgb};
 
 use super::tools::Tools;
 
@@ -12,35 +12,73 @@ pub enum Input {
     Tokens(Vec<u32>),
 }
 
+/// Where a picture, a document or a clip comes from. Only its bytes tell which of them it is.
 #[derive(Clone)]
 pub enum Source {
     /// A URL of any kind, or bare base64.
     Url(String),
     /// A file's content.
     Bytes(Vec<u8>),
-    /// The caller has read it already, within the model's limit on pixels.
-    Picture(Picture),
+    /// A picture that the caller has decoded.
+    Pixels(Rgb),
+    /// The caller has opened it already, within the model's limit on pixels.
+    Opened(Medium),
+}
+
+/// The kind of part that has brought a medium. It names the medium in errors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SentAs {
+    Picture,
+    File,
+    Video,
+}
+
+impl SentAs {
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Picture => "picture",
+            Self::File => "file",
+            Self::Video => "video",
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Attachment {
+    pub source: Source,
+    pub sent_as: SentAs,
+    /// It applies to each page of a document.
+    pub size: OwnSize,
 }
 
 #[derive(Clone)]
 pub enum Piece {
     Text(String),
-    Picture { source: Source, size: OwnSize },
+    Medium(Attachment),
 }
 
 impl Piece {
-    pub fn picture(source: Source) -> Self {
-        Self::Picture {
+    pub fn medium(sent_as: SentAs, source: Source) -> Self {
+        Self::Medium(Attachment {
             source,
+            sent_as,
             size: OwnSize::default(),
-        }
+        })
     }
 
-    /// `None` for a picture.
+    pub fn picture(source: Source) -> Self {
+        Self::medium(SentAs::Picture, source)
+    }
+
+    pub fn file(source: Source) -> Self {
+        Self::medium(SentAs::File, source)
+    }
+
+    /// `None` for a medium.
     pub fn text(&self) -> Option<&str> {
         match self {
             Self::Text(text) => Some(text),
-            Self::Picture { .. } => None,
+            Self::Medium(_) => None,
         }
     }
 }
@@ -116,7 +154,7 @@ impl Turn {
         }
     }
 
-    /// All its text, without the pictures.
+    /// All its text, without the media.
     pub fn joined_text(&self) -> String {
         self.pieces.iter().filter_map(Piece::text).collect()
     }
@@ -149,7 +187,7 @@ impl Conversation {
 /// Text to which no chat template applies. `![](source)` in it is a picture.
 pub struct RawPrompt {
     pub text: String,
-    /// Each needs a placeholder in the text.
+    /// Each needs a placeholder in the text. That of a document stands for all its pages.
     pub pictures: Vec<Source>,
     pub add_special_tokens: bool,
     pub formatting: Formatting,

@@ -13,12 +13,13 @@ mod input;
 mod instance;
 mod lease;
 mod local;
+mod media;
 mod metrics;
 mod models;
 mod options;
-mod pictures;
 mod placeholders;
 mod plan;
+mod predictions;
 mod prompts;
 mod request;
 mod runtime;
@@ -33,13 +34,14 @@ pub use self::error::{Error, Kind, Result};
 pub use self::generation::{Generation, PromptProgress};
 pub use self::go_templates::{GoTemplate, Templates};
 pub use self::input::{
-    Conversation, EarlierCall, Formatting, Input, Piece, RawPrompt, Role, Source, Turn,
+    Attachment, Conversation, EarlierCall, Formatting, Input, Piece, RawPrompt, Role, SentAs,
+    Source, Turn,
 };
 pub use self::instance::Service;
 pub use self::local::{LocalService, block_on};
 pub use self::metrics::{labels, record_refusal};
 pub use self::models::{ModelConfig, Models, Served};
-pub use self::options::{Format, GenerationOptions, SamplingOptions, Truncation};
+pub use self::options::{Format, GenerationOptions, MediaOptions, SamplingOptions, Truncation};
 pub use self::placeholders::{MAX_SPLITS, split_markdown};
 pub use self::request::Request;
 pub use self::runtime::{OwnRuntime, new_runtime, prepare_on};

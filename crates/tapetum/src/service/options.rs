@@ -1,6 +1,16 @@
-//! What a request asks of its answers.
+//! What a request asks of its media and of its answers.
 
-use tapetum_engine::{Constraint, End, Scoring, Stopping};
+use tapetum_engine::{Constraint, End, PictureOptions, Scoring, Stopping};
+use tapetum_media::PdfOptions;
+
+/// How a request's media are read, and how large the model sees them.
+#[derive(Clone, Debug, Default)]
+pub struct MediaOptions {
+    pub pictures: PictureOptions,
+    pub pdf: PdfOptions,
+    /// The colour behind a transparent picture, in place of white.
+    pub background: Option<[u8; 3]>,
+}
 
 /// What is not set comes from the model's file, then from its generation_config.json, and is otherwise neutral.
 #[derive(Clone, Debug, Default)]
@@ -48,6 +58,8 @@ pub struct GenerationOptions {
     pub length_penalty: Option<f32>,
     pub truncation: Option<Truncation>,
     pub cache_salt: String,
+    /// Text that the answer is likely to repeat in part.
+    pub prediction: Option<String>,
 }
 
 impl Default for GenerationOptions {
@@ -62,6 +74,7 @@ impl Default for GenerationOptions {
             length_penalty: None,
             truncation: None,
             cache_salt: String::new(),
+            prediction: None,
         }
     }
 }

@@ -9,6 +9,7 @@ use super::error::{Error, Kind, Result};
 use super::generation::Generation;
 use super::models::Served;
 use super::options::{Format, GenerationOptions, SamplingOptions, Truncation};
+use super::predictions;
 use super::prompts::Origin;
 use super::tools::{CallReader, Tools};
 
@@ -118,7 +119,14 @@ impl<'a> Plan<'a> {
         })
     }
 
-    /// Takes a prompt that has been through [`Plan::fit`].
+    /// Whether the engine would draft tokens for these answers.
+    fn speculates(&self) -> bool {
+        let models = &self.admission.service.models;
+        let is_on = models.options().speculation.unwrap_or(!models.is_on_gpu());
+        is_on && self.options.length_penalty.is_none()
+    }
+
+    /// Takes a prompt that has been through [`Plan::fit`]. Blocks while it reads the text layers of its pages.
     pub fn submit(&self, prompt: Prompt, origin: Origin) -> Result<Generation> {
         if origin == Origin::UncheckedText {
             self.model.warn_if_unformatted(prompt.text());
@@ -139,6 +147,10 @@ impl<'a> Plan<'a> {
             length_penalty,
         });
         request.grammar = self.grammar.clone();
+        if self.speculates() {
+            let own = options.prediction.as_deref();
+            request.predictions = predictions::gather(self.admission, own, &request.prompt)?;
+        }
         request.cache_salt = format!("{} {}", self.admission.key.0, options.cache_salt);
         request.lease = Some(Arc::clone(&self.admission.lease) as _);
 

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use tapetum_engine::{Content, Message, Part, PictureOptions, Prompt};
+use tapetum_engine::{Content, Message, Part, Prompt};
 use tapetum_models::template::ChatTemplate;
 
 use super::admission::Admission;
 use super::error::{Error, Kind, Result};
 use super::input::{Conversation, EarlierCall, Formatting, Input, Piece, RawPrompt, Role, Turn};
 use super::models::Served;
+use super::options::MediaOptions;
 use super::placeholders::split_raw;
 use super::turn_format::TurnFormat;
-use super::{pictures, tools};
+use super::{media, tools};
 
 /// How a prompt has come about.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +56,7 @@ fn to_message(turn: &Turn, parts: Vec<Part>) -> Message {
     let content = if turn.is_plain_text {
         let text = |part: Part| match part {
             Part::Text(text) => Some(text),
-            Part::Picture(_) => None,
+            _ => None,
         };
         Content::Text(parts.into_iter().filter_map(text).collect())
     } else {
@@ -99,8 +100,8 @@ fn as_user_turn(mut pieces: Vec<Piece>, format: &TurnFormat) -> Turn {
 }
 
 impl Admission {
-    /// Blocks while it loads the pictures. The prompt may be longer than the model takes.
-    pub fn prompt(&self, model: &Served, input: Input, options: &PictureOptions) -> Result<Prompt> {
+    /// Blocks while it loads the media. The prompt may be longer than the model takes.
+    pub fn prompt(&self, model: &Served, input: Input, options: &MediaOptions) -> Result<Prompt> {
         let (prompt, _) = self.prompt_with_origin(model, input, options)?;
         Ok(prompt)
     }
@@ -109,14 +110,14 @@ impl Admission {
         &self,
         model: &Served,
         input: Input,
-        options: &PictureOptions,
+        options: &MediaOptions,
     ) -> Result<(Prompt, Origin)> {
         let prompt = match input {
             Input::Raw(raw) => return self.raw_prompt(model, raw, options),
             Input::Chat(conversation) => self.chat_prompt(model, conversation, options)?,
             Input::Tokens(tokens) => {
                 let input = tapetum_engine::Input::Tokens(tokens);
-                model.engine.prompts().build(&input, options)?
+                model.engine.prompts().build(&input, &options.pictures)?
             }
         };
         Ok((prompt, Origin::AsAsked))
@@ -131,10 +132,15 @@ impl Admission {
         template.map_err(|error| Error::in_field("chat_template", format!("failed: {error:#}")))
     }
 
-    fn load_messages(&self, model: &Served, mut turns: Vec<Turn>) -> Result<Vec<Message>> {
+    fn load_messages(
+        &self,
+        model: &Served,
+        mut turns: Vec<Turn>,
+        options: &MediaOptions,
+    ) -> Result<Vec<Message>> {
         let take_pieces = |turn: &mut Turn| std::mem::take(&mut turn.pieces);
         let pieces = turns.iter_mut().map(take_pieces).collect();
-        let contents = pictures::load(self, model, pieces)?;
+        let contents = media::load(self, model, pieces, options)?;
         let pairs = turns.iter().zip(contents);
         Ok(pairs.map(|(turn, parts)| to_message(turn, parts)).collect())
     }
@@ -143,7 +149,7 @@ impl Admission {
         &self,
         model: &Served,
         conversation: Conversation,
-        options: &PictureOptions,
+        options: &MediaOptions,
     ) -> Result<Prompt> {
         let continues = continues_last_turn(&conversation);
         let opens_turn = conversation.add_generation_prompt.unwrap_or(!continues);
@@ -156,7 +162,7 @@ impl Admission {
             Some(source) => Some(self.compile_template(model, source)?),
             None => None,
         };
-        let mut chat = model.chat(self.load_messages(model, conversation.turns)?);
+        let mut chat = model.chat(self.load_messages(model, conversation.turns, options)?);
 
         let mut variables = conversation.variables;
         if let Some(template) = own_template {
@@ -175,14 +181,14 @@ impl Admission {
         let tool_format = self.service.tool_format(model);
         tools::show_to_model(&conversation.tools, tool_format, &mut chat, model.spec());
         let input = tapetum_engine::Input::Chat(chat);
-        Ok(model.engine.prompts().build(&input, options)?)
+        Ok(model.engine.prompts().build(&input, &options.pictures)?)
     }
 
     fn raw_prompt(
         &self,
         model: &Served,
         mut raw: RawPrompt,
-        options: &PictureOptions,
+        options: &MediaOptions,
     ) -> Result<(Prompt, Origin)> {
         let prompts = model.engine.prompts();
         if raw.formatting == Formatting::CompletionTemplate {
@@ -202,7 +208,7 @@ impl Admission {
             let prompt = self.chat_prompt(model, conversation, options)?;
             return Ok((prompt, Origin::WrappedInTurn));
         }
-        let groups = pictures::load(self, model, vec![pieces])?;
+        let groups = media::load(self, model, vec![pieces], options)?;
         let input = tapetum_engine::Input::Raw {
             parts: groups.into_iter().flatten().collect(),
             add_special_tokens: raw.add_special_tokens,
@@ -211,6 +217,6 @@ impl Admission {
             Formatting::AsWritten => Origin::AsAsked,
             Formatting::CompletionTemplate | Formatting::TurnIfUnmarked => Origin::UncheckedText,
         };
-        Ok((prompts.build(&input, options)?, origin))
+        Ok((prompts.build(&input, &options.pictures)?, origin))
     }
 }

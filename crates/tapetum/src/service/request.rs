@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use tapetum_engine::PictureOptions;
-
 use super::admission::Admission;
 use super::error::{Error, Result};
 use super::generation::Generation;
 use super::input::Input;
 use super::instance::Service;
 use super::models::Served;
-use super::options::GenerationOptions;
+use super::options::{GenerationOptions, MediaOptions};
 use super::plan::Plan;
 use super::tools::Tools;
 
@@ -21,7 +19,7 @@ const MAX_PROMPT_SCORES: usize = 1_000_000;
 pub struct Request {
     pub model: Arc<Served>,
     pub input: Input,
-    pub pictures: PictureOptions,
+    pub media: MediaOptions,
     pub options: GenerationOptions,
 }
 
@@ -34,22 +32,21 @@ impl Service {
         Ok(Request {
             model,
             input,
-            pictures: self.settings.pictures.clone(),
+            media: self.settings.media.clone(),
             options,
         })
     }
 }
 
 impl Admission {
-    /// Blocks while it compiles the format, loads the pictures and builds the prompt.
+    /// Blocks while it compiles the format, loads the media and builds the prompt.
     pub fn submit(&self, request: Request) -> Result<Generation> {
         let model = &request.model;
         let plan = match &request.input {
             Input::Chat(chat) => Plan::new(self, model, request.options, &chat.tools)?,
             _ => Plan::new(self, model, request.options, &Tools::default())?,
         };
-        let (mut prompt, origin) =
-            self.prompt_with_origin(model, request.input, &request.pictures)?;
+        let (mut prompt, origin) = self.prompt_with_origin(model, request.input, &request.media)?;
         plan.fit(&mut prompt)?;
         plan.submit(prompt, origin)
     }
@@ -59,7 +56,7 @@ impl Admission {
         &self,
         model: &Arc<Served>,
         inputs: impl ExactSizeIterator<Item = Input>,
-        pictures: &PictureOptions,
+        media: &MediaOptions,
         options: GenerationOptions,
     ) -> Result<Vec<Generation>> {
         self.check_answer_count(inputs.len(), &options)?;
@@ -71,7 +68,7 @@ impl Admission {
         let mut scores = 0;
         let mut generations = Vec::new();
         for input in inputs {
-            let (mut prompt, origin) = self.prompt_with_origin(model, input, pictures)?;
+            let (mut prompt, origin) = self.prompt_with_origin(model, input, media)?;
             plan.fit(&mut prompt)?;
             scores += prompt.tokens().len() * scores_per_token;
             if scores > MAX_PROMPT_SCORES {

@@ -1,8 +1,8 @@
 //! What holds for all of a service's requests, whichever way they come.
 
-use tapetum_engine::PictureOptions;
 use tapetum_media::FetchPolicy;
 
+use super::options::MediaOptions;
 use super::tools::ToolFormat;
 
 /// The most that one request may ask for.
@@ -27,7 +27,7 @@ pub struct Settings {
     pub fetch: FetchPolicy,
     /// Whether a request waits to fetch its pictures while many others wait for the model.
     pub paces_fetches: bool,
-    pub pictures: PictureOptions,
+    pub media: MediaOptions,
     pub trusts_templates: bool,
     pub grammars: bool,
     pub tool_format: Option<ToolFormat>,

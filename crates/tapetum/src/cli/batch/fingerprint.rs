@@ -30,7 +30,7 @@ impl AnswerSettings {
     /// the device and the scheduler's settings, which change at most the rounding.
     pub fn of_service(service: &Settings, models: &Models) -> Self {
         let engine = models.options();
-        let pictures = &service.pictures;
+        let pictures = &service.media.pictures;
         let mut settings = Self::default();
         settings.set_optional("--dtype", engine.dtype);
         settings.set_optional("--quantization", engine.quantization.as_ref());

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::digest::Digest;
 use super::ending::FormatKind;
 use super::input::{Description, Input};
-use crate::cli::files::has_picture_extension;
+use crate::cli::files::has_media_extension;
 
 /// A picture's short digest covers its length and this much of its start.
 const SHORT_DIGEST_BYTES: usize = 64 << 10;
@@ -61,7 +61,7 @@ impl Folder {
                 }
             } else if path.is_dir() {
                 self.skip("linked folder(s)");
-            } else if has_picture_extension(&path) && (path.is_file() || !path.exists()) {
+            } else if has_media_extension(&path) && (path.is_file() || !path.exists()) {
                 // A broken link gets an error record. A pipe is left out, since reading it might never end.
                 self.found.insert(format!("{prefix}{name}"), Ok(path));
             } else {

@@ -85,7 +85,7 @@ impl Question {
         let turn = self.turn_about(Source::Url(pixel.to_data_url()));
         let request = self.request(local, turn)?;
         let (admission, _waiting) = Admission::new(local.service())?;
-        let build = move || admission.prompt(&request.model, request.input, &request.pictures);
+        let build = move || admission.prompt(&request.model, request.input, &request.media);
         prepare_on(local.runtime(), build).await??;
         Ok(())
     }

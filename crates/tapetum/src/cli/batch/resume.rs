@@ -16,7 +16,7 @@ use super::model_settings::SettingsByModel;
 use super::output::Output;
 use super::record::StoredRecord;
 use super::route_request::RouteRequest;
-use crate::cli::files::has_picture_extension;
+use crate::cli::files::has_media_extension;
 use crate::service::ModelConfig;
 
 const ADVICE: &str =
@@ -119,7 +119,7 @@ impl EarlierRecords {
 
     fn note_answer_without_fingerprint(&mut self, record: &StoredRecord<'_>) -> Outcome {
         let name = record.custom_id.as_str().unwrap_or_default();
-        self.has_answers_to_lines |= !has_picture_extension(Path::new(name));
+        self.has_answers_to_lines |= !has_media_extension(Path::new(name));
         let reply = record.reply();
         let ending = reply.ending();
         self.models_without_fingerprint.extend(reply.model);

@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 
 use super::piped::as_text;
 use super::session::Session;
-use crate::cli::files::{display_name, read_picture};
+use crate::cli::files::{display_name, read_medium};
 use crate::cli::logging::{self, note};
 
-const HELP: &str = "Type a message. /image FILE adds a picture to it, /clear starts again, and /exit or Ctrl-D leaves.";
+const HELP: &str = "Type a message. /image FILE adds a picture, a PDF or a clip to it, /clear starts again, and /exit or Ctrl-D leaves.";
 
 /// A line that fails does not end the chat. If the lines come from a script, it makes the chat fail at its end.
 pub fn chat(session: &mut Session) -> Result<()> {
@@ -26,10 +26,15 @@ pub fn chat(session: &mut Session) -> Result<()> {
         if stdin.read_until(b'\n', &mut line)? == 0 {
             break;
         }
+        // A PDF may be text throughout, and each of its lines would be answered.
+        ensure!(
+            is_terminal || !line.starts_with(b"%PDF-"),
+            "stdin holds a PDF; give a question about it"
+        );
         let Some(line) = as_text(&line) else {
             ensure!(
                 is_terminal,
-                "stdin is not text in UTF-8; if it is a picture, give a question about it"
+                "stdin is not text in UTF-8; if it is a picture or a clip, give a question about it"
             );
             note("error: the line is not text in UTF-8");
             continue;
@@ -39,7 +44,7 @@ pub fn chat(session: &mut Session) -> Result<()> {
         let outcome = match (command, argument) {
             ("", _) => continue,
             ("/exit" | "/quit" | "/bye", _) => break,
-            ("/help", _) | ("/image", "") => {
+            ("/help", _) | ("/image" | "/file" | "/video", "") => {
                 note(HELP);
                 continue;
             }
@@ -47,7 +52,7 @@ pub fn chat(session: &mut Session) -> Result<()> {
                 session.clear();
                 continue;
             }
-            ("/image", typed) => add_picture(session, typed.trim()),
+            ("/image" | "/file" | "/video", typed) => add_medium(session, typed.trim()),
             _ => session.ask(line),
         };
         if let Err(error) = outcome {
@@ -60,8 +65,8 @@ pub fn chat(session: &mut Session) -> Result<()> {
     }
     if !is_terminal {
         ensure!(failures == 0, "{failures} line(s) of the input failed");
-        let unasked = session.pictures.len();
-        ensure!(unasked == 0, "no question came for {unasked} picture(s)");
+        let unasked = session.media.len();
+        ensure!(unasked == 0, "no question came for {unasked} file(s)");
     }
     Ok(())
 }
@@ -71,10 +76,10 @@ fn is_failure_of_stdout(error: &anyhow::Error) -> bool {
     error.is::<io::Error>() && error.chain().count() == 1
 }
 
-fn add_picture(session: &mut Session, typed: &str) -> Result<()> {
+fn add_medium(session: &mut Session, typed: &str) -> Result<()> {
     let name = unquote(typed);
-    let picture = read_picture(&expand_home(&name), session.max_pixels())?;
-    session.pictures.push(picture);
+    let medium = read_medium(&expand_home(&name), session.max_pixels())?;
+    session.media.push(medium);
     note(format_args!("Added {:?}.", display_name(Path::new(&name))));
     Ok(())
 }

@@ -1,12 +1,13 @@
-//! Tells whether bytes are several picture files, one after the other, as `cat *.png` writes them. A decoder would read
+//! Tells whether bytes are several files, one after the other, as `cat *.png` writes them. A decoder would read
 //! the first and ignore the rest.
 //!
 //! Only a picture that begins exactly where the first file ends counts, since files have trailers of many other kinds.
 //! A TIFF has no such end.
 
-use tapetum_media::Picture;
+use tapetum_media::{Medium, Picture};
 
 const PNG_SIGNATURE: &[u8] = b"\x89PNG\r\n\x1a\n";
+const MATROSKA_START: &[u8] = b"\x1a\x45\xdf\xa3";
 const JPEG_START: &[u8] = b"\xff\xd8";
 
 const JPEG_END: u8 = 0xd9;
@@ -16,8 +17,38 @@ const APP2: u8 = 0xe2;
 const APP15: u8 = 0xef;
 const COMMENT: u8 = 0xfe;
 
-pub fn has_second_picture(bytes: &[u8]) -> bool {
-    after_first_file(bytes).is_some_and(is_picture)
+pub fn has_second_file(bytes: &[u8]) -> bool {
+    if Medium::is_document(bytes) {
+        return has_second_pdf(bytes);
+    }
+    if bytes.starts_with(MATROSKA_START) {
+        return has_second_matroska(bytes);
+    }
+    let Some(rest) = after_first_file(bytes) else {
+        return false;
+    };
+    // A motion photo is a JPEG with a clip behind it, which is no second file.
+    is_picture(rest) || is_type_box(bytes) && is_type_box(rest)
+}
+
+/// What follows each place at which `marker` stands.
+fn after_each<'a>(bytes: &'a [u8], marker: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+    (0..bytes.len()).filter_map(move |start| bytes[start..].strip_prefix(marker))
+}
+
+/// One PDF has an end marker for each time that it was saved, but only one header.
+fn has_second_pdf(bytes: &[u8]) -> bool {
+    after_each(bytes, b"%%EOF").any(|rest| rest.trim_ascii_start().starts_with(b"%PDF-"))
+}
+
+/// A recorder leaves a WebM file's length unknown, so the next file is found by its header, which names its type.
+fn has_second_matroska(bytes: &[u8]) -> bool {
+    const HEADER_BYTES: usize = 48;
+    after_each(&bytes[1..], MATROSKA_START).any(|rest| {
+        let header = &rest[..rest.len().min(HEADER_BYTES)];
+        let names = |kind: &[u8]| header.windows(kind.len()).any(|word| word == kind);
+        names(b"webm") || names(b"matroska")
+    })
 }
 
 fn is_picture(bytes: &[u8]) -> bool {
@@ -43,7 +74,7 @@ fn after_first_file(bytes: &[u8]) -> Option<&[u8]> {
             length => bytes.get(length as usize..),
         }
     } else if is_type_box(bytes) {
-        after_avif(bytes)
+        after_boxes(bytes)
     } else {
         None
     }
@@ -66,9 +97,9 @@ fn is_type_box(bytes: &[u8]) -> bool {
     bytes.get(4..8) == Some(b"ftyp")
 }
 
-/// An AVIF file is a row of boxes, each of which begins with its length. It has no last one, so it ends where the next
+/// An AVIF, HEIC or MP4 file is a row of boxes, each of which begins with its length. It has no last one, so it ends where the next
 /// file's first box comes, or what is no box.
-fn after_avif(mut boxes: &[u8]) -> Option<&[u8]> {
+fn after_boxes(mut boxes: &[u8]) -> Option<&[u8]> {
     const HEADER_BYTES: usize = 8;
     loop {
         let length = u32::from_be_bytes(*boxes.first_chunk()?) as usize;

@@ -12,13 +12,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{ArgMatches, Args};
-use tapetum_media::Picture;
+use tapetum_media::Medium;
 use tracing::level_filters::LevelFilter;
 
 use self::piped::Piped;
 use self::session::Session;
 use self::words::Words;
-use super::files::read_picture;
+use super::files::read_medium;
 use super::logging;
 use crate::config::{EngineFlags, FileFlags, PictureFlags, own_pictures, values};
 use crate::service::{Limits, LocalService, ModelConfig, Models, Settings};
@@ -27,11 +27,11 @@ use crate::service::{Limits, LocalService, ModelConfig, Models, Settings};
 pub struct RunArgs {
     /// A hub name or a folder
     model: String,
-    /// The question, and further pictures. What is piped in goes before the question. Without one, a chat begins
+    /// The question, and further files. What is piped in goes before the question. Without one, a chat begins
     #[arg(value_name = "QUESTION")]
     words: Vec<OsString>,
-    /// A file, a URL, or - for stdin; more may follow it
-    #[arg(long = "image", short, value_name = "PICTURE")]
+    /// A picture, a PDF or a clip: a file, a URL, or - for stdin. More may follow it
+    #[arg(long = "image", short, visible_aliases = ["file", "video"], value_name = "FILE")]
     images: Vec<PathBuf>,
     /// A system message
     #[arg(long, value_name = "TEXT")]
@@ -48,7 +48,7 @@ pub struct RunArgs {
 }
 
 impl RunArgs {
-    /// Blocks while the model loads. The service gets plain questions, and its pictures are read already.
+    /// Blocks while the model loads. The service gets plain questions, and its media are open already.
     fn start_service(&self) -> Result<LocalService> {
         let settings = Settings {
             limits: Limits {
@@ -63,7 +63,7 @@ impl RunArgs {
             waiting_bytes: usize::MAX,
             fetch: own_pictures(),
             paces_fetches: false,
-            pictures: self.pictures.options(),
+            media: self.pictures.options(),
             trusts_templates: false,
             grammars: false,
             tool_format: None,
@@ -95,12 +95,12 @@ pub fn run(arguments: RunArgs, matches: &ArgMatches, ends_with_question: bool) -
         ends_with_question,
     )?;
     let max_pixels = arguments.pictures.limits().picture_pixels;
-    let mut pictures = Vec::new();
-    for path in &words.pictures {
-        pictures.push(read_named_picture(path, max_pixels)?);
+    let mut media = Vec::new();
+    for path in &words.media {
+        media.push(read_named_medium(path, max_pixels)?);
     }
 
-    let names_stdin = words.pictures.iter().any(|path| piped::is_stdin(path));
+    let names_stdin = words.media.iter().any(|path| piped::is_stdin(path));
     let is_piped = !std::io::stdin().is_terminal() && !names_stdin;
     // Without a question, stdin holds the lines of a chat.
     let reader = if is_piped && words.question.is_some() {
@@ -111,7 +111,7 @@ pub fn run(arguments: RunArgs, matches: &ArgMatches, ends_with_question: bool) -
 
     let local = arguments.start_service()?;
     let mut session = Session::new(local, arguments.system, arguments.max_tokens);
-    session.pictures = pictures;
+    session.media = media;
     match (words.question, reader) {
         (None, _) => chat::chat(&mut session),
         (Some(question), None) => session.ask(&question),
@@ -119,11 +119,11 @@ pub fn run(arguments: RunArgs, matches: &ArgMatches, ends_with_question: bool) -
     }
 }
 
-fn read_named_picture(path: &Path, max_pixels: u64) -> Result<Picture> {
+fn read_named_medium(path: &Path, max_pixels: u64) -> Result<Medium> {
     if piped::is_stdin(path) {
-        piped::read_picture(max_pixels)
+        piped::read_medium(max_pixels)
     } else {
-        read_picture(path, max_pixels)
+        read_medium(path, max_pixels)
     }
 }
 
@@ -139,8 +139,8 @@ fn ask_with_piped_input(
     match reader.finish(session.max_pixels())? {
         Piped::Nothing => session.ask(question),
         Piped::Text(text) => session.ask(&format!("{text}\n\n{question}")),
-        Piped::Picture(picture) => {
-            session.pictures.push(picture);
+        Piped::Medium(medium) => {
+            session.media.push(medium);
             session.ask(question)
         }
     }

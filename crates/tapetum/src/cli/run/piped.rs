@@ -1,4 +1,4 @@
-//! Reads a picture or a text from `run`'s stdin.
+//! Reads a medium or a text from `run`'s stdin.
 
 use std::io::{self, BufRead, Read};
 use std::path::Path;
@@ -7,9 +7,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tapetum_media::Picture;
+use tapetum_media::{Medium, Picture};
 
-use super::concatenated::has_second_picture;
+use super::concatenated::has_second_file;
 use crate::cli::logging;
 use crate::config::own_pictures;
 
@@ -20,7 +20,7 @@ const STDIN_NAMES: [&str; 4] = ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0
 
 pub enum Piped {
     Nothing,
-    Picture(Picture),
+    Medium(Medium),
     Text(String),
 }
 
@@ -61,17 +61,27 @@ fn read_all() -> Result<Vec<u8>> {
 
 fn check_single_file(bytes: &[u8]) -> Result<()> {
     ensure!(
-        !has_second_picture(bytes),
-        "stdin holds several pictures, one after the other; name their files instead, as in -i a.png b.png"
+        !has_second_file(bytes),
+        "stdin holds several pictures, documents or clips, one after the other; name their files instead, as in -i a.png b.png"
     );
     Ok(())
 }
 
-/// Waits for the end of stdin, which must hold one picture.
-pub fn read_picture(max_pixels: u64) -> Result<Picture> {
+/// Waits for the end of stdin, which must hold one file.
+pub fn read_medium(max_pixels: u64) -> Result<Medium> {
     let bytes = read_all()?;
     check_single_file(&bytes)?;
-    Picture::new(bytes, max_pixels).map_err(|error| anyhow!("the picture on stdin {error}"))
+    open(bytes, max_pixels)
+}
+
+fn open(bytes: Vec<u8>, max_pixels: u64) -> Result<Medium> {
+    Medium::open(bytes, max_pixels).map_err(|error| anyhow!("the file on stdin {error}"))
+}
+
+/// A PDF may be text throughout, and so is a plain PNM file. Other text may only begin like a picture, as with "P1".
+fn is_medium_in_text(text: &str, max_pixels: u64) -> bool {
+    let decode = || Picture::new(text.into(), max_pixels)?.decode();
+    text.trim_start().starts_with("%PDF-") || text.starts_with('P') && decode().is_ok()
 }
 
 /// Reads stdin while the model loads.
@@ -124,16 +134,20 @@ impl Reader {
             bail!("could not read stdin");
         };
         let bytes = read?;
-        // Text can begin like a picture, as with "BM", but no picture file is text throughout.
-        if let Some(text) = as_text(&bytes) {
+        if let Some(text) = as_text(&bytes)
+            && !is_medium_in_text(text, max_pixels)
+        {
             return Ok(match text.trim_end() {
                 "" => Piped::Nothing,
                 text => Piped::Text(text.replace("\r\n", "\n")),
             });
         }
         check_single_file(&bytes)?;
-        match Picture::new(bytes, max_pixels) {
-            Ok(picture) => Ok(Piped::Picture(picture)),
+        if Medium::is_document(&bytes) {
+            return open(bytes, max_pixels).map(Piped::Medium);
+        }
+        match Medium::open(bytes, max_pixels) {
+            Ok(medium) => Ok(Piped::Medium(medium)),
             Err(error) => bail!("stdin is not text in UTF-8, and {error}"),
         }
     }

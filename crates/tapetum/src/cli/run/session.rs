@@ -6,13 +6,13 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tapetum_engine::Finish;
-use tapetum_media::Picture;
+use tapetum_media::Medium;
 
 use crate::cli::logging::note;
 use crate::cli::streams::Stdout;
 use crate::service::{
-    self, Conversation, Generation, Input, LocalService, Piece, PromptProgress, Role, Source, Turn,
-    block_on,
+    self, Conversation, Generation, Input, LocalService, Piece, PromptProgress, Role, SentAs,
+    Source, Turn, block_on,
 };
 
 const PROGRESS_TEMPLATE: &str = "{msg} {bar:24} {pos}/{len} {elapsed}";
@@ -22,8 +22,8 @@ pub struct Session {
     /// If it is not set, an answer may fill the context, whatever the checkpoint's own limit is.
     max_tokens: Option<usize>,
     history: Vec<Turn>,
-    /// The pictures for the next message.
-    pub pictures: Vec<Picture>,
+    /// The media for the next message.
+    pub media: Vec<Medium>,
 }
 
 #[derive(Default)]
@@ -36,6 +36,15 @@ fn to_anyhow(error: service::Error) -> anyhow::Error {
     anyhow!(error.message)
 }
 
+fn to_piece(medium: Medium) -> Piece {
+    let sent_as = match medium {
+        Medium::Picture(_) => SentAs::Picture,
+        Medium::Document(_) => SentAs::File,
+        Medium::Clip(_) => SentAs::Video,
+    };
+    Piece::medium(sent_as, Source::Opened(medium))
+}
+
 impl Session {
     pub fn new(local: LocalService, system: Option<String>, max_tokens: Option<usize>) -> Self {
         let system_turn = system.map(|text| Turn::text(Role::System, text));
@@ -43,7 +52,7 @@ impl Session {
             local,
             max_tokens,
             history: Vec::from_iter(system_turn),
-            pictures: Vec::new(),
+            media: Vec::new(),
         }
     }
 
@@ -55,13 +64,12 @@ impl Session {
     /// Forgets all but the system message.
     pub fn clear(&mut self) {
         self.history.retain(|turn| turn.role == Role::System);
-        self.pictures.clear();
+        self.media.clear();
     }
 
-    /// A message that fails is left out of the history, with its pictures.
+    /// A message that fails is left out of the history, with its media.
     pub fn ask(&mut self, question: &str) -> Result<()> {
-        let sources = self.pictures.drain(..).map(Source::Picture);
-        let mut pieces: Vec<Piece> = sources.map(Piece::picture).collect();
+        let mut pieces: Vec<Piece> = self.media.drain(..).map(to_piece).collect();
         pieces.push(Piece::Text(question.to_owned()));
         let mut turns = self.history.clone();
         turns.push(Turn::parts(Role::User, pieces));

@@ -1,4 +1,4 @@
-//! Sorts the words after the model into pictures and the question. A shell makes `-i a.jpg b.jpg` of `-i *.jpg`, and
+//! Sorts the words after the model into media and the question. A shell makes `-i a.jpg b.jpg` of `-i *.jpg`, and
 //! `-i a.jpg "What is it?"` looks the same to a parser, so each word is judged by what it names.
 
 use std::ffi::{OsStr, OsString};
@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use clap::ArgMatches;
 
-use crate::cli::files::{as_url, display_name, has_picture_extension, read_picture};
+use crate::cli::files::{as_url, display_name, has_media_extension, read_medium};
 
 pub struct Words {
     /// They are in the order of the command line, whether or not each has its own `-i`.
-    pub pictures: Vec<PathBuf>,
+    pub media: Vec<PathBuf>,
     pub question: Option<String>,
 }
 
@@ -24,27 +24,27 @@ impl Words {
         ends_with_question: bool,
     ) -> Result<Self> {
         let indices = |name| matches.indices_of(name).into_iter().flatten();
-        let mut pictures: Vec<(usize, PathBuf)> =
+        let mut media: Vec<(usize, PathBuf)> =
             indices("images").zip(images.iter().cloned()).collect();
         let last_word = indices("words").last();
         let mut texts = Vec::new();
         for (index, word) in indices("words").zip(words) {
             let must_be_question = ends_with_question && Some(index) == last_word;
-            if !must_be_question && names_picture(word) {
-                pictures.push((index, word.into()));
+            if !must_be_question && names_medium(word) {
+                media.push((index, word.into()));
             } else {
                 texts.push(word.as_os_str());
             }
         }
-        pictures.sort_by_key(|&(index, _)| index);
+        media.sort_by_key(|&(index, _)| index);
         Ok(Self {
-            pictures: pictures.into_iter().map(|(_, path)| path).collect(),
+            media: media.into_iter().map(|(_, path)| path).collect(),
             question: only_question(&texts)?,
         })
     }
 }
 
-/// `texts` are the words that name no picture.
+/// `texts` are the words that name no medium.
 fn only_question(texts: &[&OsStr]) -> Result<Option<String>> {
     match texts {
         [] => Ok(None),
@@ -57,21 +57,23 @@ fn only_question(texts: &[&OsStr]) -> Result<Option<String>> {
         [first, second, ..] => {
             let first = display_name(Path::new(first));
             let second = display_name(Path::new(second));
-            bail!("neither {first:?} nor {second:?} is a picture; put the whole question in quotes")
+            bail!(
+                "neither {first:?} nor {second:?} is a picture, a document or a clip; put the whole question in quotes"
+            )
         }
     }
 }
 
-/// A file that is missing or is no picture counts too if it looks like a file's name, so that it is refused by name.
-fn names_picture(word: &OsStr) -> bool {
+/// A file that is missing or is no medium counts too if it looks like a file's name, so that it is refused by name.
+fn names_medium(word: &OsStr) -> bool {
     let path = Path::new(word);
     if path.is_file() {
         let looks_like_path = path.extension().is_some() || path.components().count() > 1;
-        return looks_like_path || read_picture(path, u64::MAX).is_ok();
+        return looks_like_path || read_medium(path, u64::MAX).is_ok();
     }
     let is_one_word = !word.as_encoded_bytes().iter().any(u8::is_ascii_whitespace);
     // `<(command)` in a shell gives the path of a pipe.
     let is_pipe = path.is_absolute() && path.exists() && !path.is_dir();
-    let looks_like_picture = as_url(path).is_some() || has_picture_extension(path);
-    is_pipe || (is_one_word && looks_like_picture)
+    let looks_like_medium = as_url(path).is_some() || has_media_extension(path);
+    is_pipe || (is_one_word && looks_like_medium)
 }

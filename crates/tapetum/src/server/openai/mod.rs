@@ -1,7 +1,7 @@
 //! The OpenAI API, with vLLM's extensions.
 
 pub mod chat;
-mod completions;
+pub mod completions;
 mod logprobs;
 mod models;
 mod reply;
@@ -35,6 +35,12 @@ pub fn routes() -> Vec<Route> {
                 models::list,
             )
             .replying::<models::ModelList>(),
+            Route::get(
+                &format!("{prefix}/models/{{*name}}"),
+                "One model, whose name may have slashes",
+                models::find,
+            )
+            .replying::<models::ModelCard>(),
         ]);
     }
     routes.extend([

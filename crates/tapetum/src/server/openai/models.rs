@@ -1,13 +1,17 @@
-//! `/v1/models`
+//! `/v1/models` and `/v1/models/NAME`.
 
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::server::app::App;
+use crate::server::error;
+use crate::service::{Error, Kind};
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList {
@@ -17,7 +21,7 @@ pub struct ModelList {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct ModelCard {
+pub struct ModelCard {
     id: String,
     object: &'static str,
     created: u64,
@@ -30,7 +34,7 @@ struct ModelCard {
     permission: [(); 0],
 }
 
-pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
+fn cards(app: &App) -> Vec<ModelCard> {
     let models = &app.service.models;
     let loaded = models.loaded();
     let mut data = Vec::new();
@@ -50,8 +54,28 @@ pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
             permission: [],
         }));
     }
+    data
+}
+
+pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
     Json(ModelList {
         object: "list",
-        data,
+        data: cards(&app),
     })
+}
+
+/// It loads no model.
+pub async fn find(
+    State(app): State<Arc<App>>,
+    name: Result<Path<String>, PathRejection>,
+) -> Response {
+    let name = name.map(|Path(name)| name).unwrap_or_default();
+    match cards(&app).into_iter().find(|card| card.id == name) {
+        Some(card) => Json(card).into_response(),
+        None => {
+            let names = app.service.models.names();
+            let message = format!("no model has that name; there are: {names}");
+            error::response(&Error::new(Kind::NotFound, message), app.settings.dialect)
+        }
+    }
 }

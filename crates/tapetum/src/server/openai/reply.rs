@@ -183,6 +183,15 @@ pub struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokensDetails,
+    completion_tokens_details: CompletionTokensDetails,
+}
+
+/// These count the tokens that were drafted from `prediction`, and from the text layers of pages.
+#[derive(Default, Serialize, JsonSchema)]
+struct CompletionTokensDetails {
+    accepted_prediction_tokens: usize,
+    /// They are not among the `completion_tokens`.
+    rejected_prediction_tokens: usize,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -197,6 +206,9 @@ impl Usage {
             usage.prompt_tokens += generation.prompt.tokens().len();
             usage.prompt_tokens_details.cached_tokens += generation.start.cached_tokens;
             usage.completion_tokens += generation.generated;
+            let details = &mut usage.completion_tokens_details;
+            details.accepted_prediction_tokens += generation.prediction.accepted;
+            details.rejected_prediction_tokens += generation.prediction.rejected;
         }
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;
         usage

@@ -60,9 +60,9 @@ impl TokenizeInput {
             Self::Raw(raw) => raw,
         };
         let model = call.model(&raw.model, call.dialect())?;
-        let pictures = call.picture_options(&raw.pictures)?;
+        let media = call.media_options(&raw.pictures)?;
         let input = raw.inputs.into_only_input()?;
-        let prompt = call.admission.prompt(&model, input, &pictures)?;
+        let prompt = call.admission.prompt(&model, input, &media)?;
         Ok((model, prompt))
     }
 }

@@ -82,8 +82,8 @@ pub fn preview(call: &Call, body: Value) -> Result<Response> {
     let request = ChatPrompt::read(&body)?;
     drop(body);
     let largest = PictureOptions {
-        max_tokens: call.app.service.settings.pictures.max_tokens,
-        ..call.picture_options(&request.pictures)?
+        max_tokens: call.app.service.settings.media.pictures.max_tokens,
+        ..call.media_options(&request.pictures)?.pictures
     };
     let smallest = PictureOptions {
         layout: largest.layout.clone().with_side_limit(Some(1)),

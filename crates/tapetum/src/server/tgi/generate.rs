@@ -102,7 +102,7 @@ fn prepare(call: &Call, body: Value, form: ReplyForm) -> Result<Prepared> {
             add_special_tokens: true,
             formatting,
         }),
-        pictures: call.picture_options(&pictures).within("parameters")?,
+        media: call.media_options(&pictures).within("parameters")?,
         options,
     });
     let generation = submitted.map_err(|error| in_tgis_words(error, &model))?;

@@ -3,6 +3,7 @@
 mod generate;
 mod headers;
 mod info;
+mod invocations;
 mod reply;
 mod request;
 pub mod tokens;
@@ -40,6 +41,7 @@ pub fn routes() -> Vec<Route> {
             immediate(tokens::chat_tokenize),
         )
         .replying::<tokens::ChatTokenized>(),
+        invocations::route(),
         Route::get("/info", "TGI: the model and the limits", info::info).replying::<info::Info>(),
     ]
 }

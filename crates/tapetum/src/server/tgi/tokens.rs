@@ -148,8 +148,8 @@ pub fn tokenize(call: &Call, body: Value) -> Result<Response> {
         formatting: Formatting::AsWritten,
     });
     let parameters = request.parameters.unwrap_or_default();
-    let pictures = call.picture_options(&parameters).within("parameters")?;
-    let prompt = call.admission.prompt(&model, input, &pictures)?;
+    let media = call.media_options(&parameters).within("parameters")?;
+    let prompt = call.admission.prompt(&model, input, &media)?;
     Ok(Json(describe_tokens(&model, &prompt)?).into_response())
 }
 

@@ -38,7 +38,7 @@ pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
     let is_streamed = request.generation.is_streamed();
     let settings = ReplySettings::new(request.reply, reply::ID_PREFIX, model_name, is_streamed);
 
-    let (conversation, pictures) = request.prompt.into_conversation(call)?;
+    let (conversation, media) = request.prompt.into_conversation(call)?;
     let length = AnswerLength {
         default: model.defaults.max_new_tokens,
         minimum: 1,
@@ -54,7 +54,7 @@ pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
     let generation = call.admission.submit(Request {
         model,
         input: Input::Chat(conversation),
-        pictures,
+        media,
         options,
     })?;
     Ok(Prepared {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use tapetum_engine::{PictureOptions, Prompt};
+use tapetum_engine::Prompt;
 
 use crate::fields::{ConversationFields, GenerationFields, PictureFields, unsupported};
 use crate::json::{self, Count, FieldError, FieldResult, Texts};
 use crate::server::call::{Call, ModelField};
 use crate::server::openai::reply::ReplyFields;
 use crate::server::settings::Dialect;
-use crate::service::{Conversation, Input, Limits, Result, Served};
+use crate::service::{Conversation, Input, Limits, MediaOptions, Result, Served};
 
 const MAX_MODALITIES: usize = 8;
 
@@ -37,19 +37,19 @@ impl ChatPrompt {
         })
     }
 
-    pub fn into_conversation(self, call: &Call) -> FieldResult<(Conversation, PictureOptions)> {
+    pub fn into_conversation(self, call: &Call) -> FieldResult<(Conversation, MediaOptions)> {
         let mut conversation = self.conversation.into_conversation(call.text_rule())?;
         // TGI continues any last message of the assistant's.
         conversation.continues_assistant = call.dialect() == Dialect::Tgi;
-        Ok((conversation, call.picture_options(&self.pictures)?))
+        Ok((conversation, call.media_options(&self.pictures)?))
     }
 
     /// For the routes that only show a prompt. `dialect` decides which models' names are accepted.
     pub fn build(self, call: &Call, dialect: Dialect) -> Result<(Arc<Served>, Prompt)> {
         let model = call.model(&self.model, dialect)?;
-        let (conversation, pictures) = self.into_conversation(call)?;
+        let (conversation, media) = self.into_conversation(call)?;
         let input = Input::Chat(conversation);
-        let prompt = call.admission.prompt(&model, input, &pictures)?;
+        let prompt = call.admission.prompt(&model, input, &media)?;
         Ok((model, prompt))
     }
 }

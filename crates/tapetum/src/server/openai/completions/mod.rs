@@ -61,11 +61,11 @@ pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
         _ => Echo::Off,
     };
 
-    let pictures = call.picture_options(&prompts.pictures)?;
+    let media = call.media_options(&prompts.pictures)?;
     let inputs = prompts.inputs.into_inputs()?;
     let generations = call
         .admission
-        .submit_each(&model, inputs, &pictures, options)?;
+        .submit_each(&model, inputs, &media, options)?;
     let choices = generations.iter().map(Generation::choices).sum();
     Ok(Prepared {
         generations,

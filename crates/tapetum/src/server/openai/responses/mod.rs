@@ -46,7 +46,7 @@ pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
     let generation = call.admission.submit(Request {
         model,
         input: Input::Chat(conversation),
-        pictures: call.picture_options(&request.pictures)?,
+        media: call.media_options(&request.pictures)?,
         options,
     })?;
     Ok(Prepared {

@@ -183,18 +183,19 @@ impl Answer {
 
     pub fn finished(&self) -> ResponseObject<'_> {
         let finish = self.tokens.last().and_then(|token| token.finish.as_ref());
-        let is_cut_off = finish == Some(&Finish::Length);
-        let status = if is_cut_off {
-            Status::Incomplete
-        } else {
-            Status::Completed
+        let reason = match finish {
+            Some(Finish::Length) => Some("max_output_tokens"),
+            Some(Finish::Repetition) => Some("repetition"),
+            _ => None,
+        };
+        let status = match reason {
+            Some(_) => Status::Incomplete,
+            None => Status::Completed,
         };
         ResponseObject {
             status,
             output: self.output(status),
-            incomplete_details: is_cut_off.then_some(IncompleteDetails {
-                reason: "max_output_tokens",
-            }),
+            incomplete_details: reason.map(|reason| IncompleteDetails { reason }),
             usage: Some(self.usage()),
             ..self.opening()
         }
