@@ -7,7 +7,7 @@ import re
 import pytest
 from openai import OpenAI
 
-from tests.support.checkpoints import TINY, copy_of_tiny
+from tests.support.checkpoints import FAMILIES, TINY, copy_of_tiny
 from tests.support.launch import (
     HELLO,
     PICTURE_PART,
@@ -317,12 +317,71 @@ def test_readyz_waits_for_the_model(tmp_path):
         (model("a", template={"chat": "missing"}), "missing.tmpl"),
         (model("a", template={"chat": "{{if .Input}}"}), "template.chat"),
         (model("a", template={"chat": "{{.Input | shout}}"}), "shout"),
-        (f"[{model('twin')}, {model('twin')}]", "twin"),
+        (model("a", pii={"enabled": True}), "pii"),
+        (model("a", alias=["b"]), "alias"),
     ],
 )
 def test_an_error_names_the_file_and_the_cause(tmp_path, text, cause):
     message = failure(run("--config-file", write(tmp_path, {"bad.yaml": text}) / "bad.yaml", "--port", 0))
     assert "bad.yaml" in message and cause in message
+
+
+def test_a_bad_or_disabled_model_costs_only_itself(tmp_path):
+    files = {
+        "a.yaml": "name: a\nparameters: [\n",
+        "list.yaml": f"[{model('quantized', parameters={'model': 'llava.gguf'})}, {model('good')}]",
+        "off.yaml": model("off", disabled=True, lora_adapter="unread"),
+        "on.yaml": model("on", disabled=False),
+    }
+    write(tmp_path, files)
+    (tmp_path / "binary.yaml").write_bytes(b"\xff\x00\x80")
+    with launch("--models-path", tmp_path) as server:
+        assert [entry["id"] for entry in ok(server.http.get("/v1/models"))["data"]] == ["good", "on"]
+        for name, status, cause in [("a", 503, "a.yaml"), ("quantized", 503, "GGUF"), ("off", 403, "disabled")]:
+            reply = server.chat(model=name)
+            assert reply.status_code == status and cause in reply.text
+        ok(server.chat(model="good"))
+        assert re.findall(r"ERROR.*/(\w+)\.yaml", server.log) == ["a", "binary", "list"]
+
+
+def test_an_alias_is_another_name_for_the_later_of_two_models(tmp_path):
+    aliases = {"friendly": "twin", "chained": "friendly", "lost": "nobody", "closed": "off"}
+    files = {f"{name}.yaml": f"name: {name}\nalias: {target}" for name, target in aliases.items()}
+    files["off.yaml"] = model("off", disabled=True)
+    files["twins.yaml"] = f"[{model('twin', context_size=100)}, {model('twin', max_model_len=200)}]"
+    with launch("--models-path", write(tmp_path, files)) as server:
+        assert ok(server.chat(model="friendly"))["model"] == "friendly"
+        assert ok(server.http.post("/tokenize", json={"model": "twin", "prompt": "a"}))["max_model_len"] == 200
+        assert [server.chat(model=name).status_code for name in ["chained", "lost", "closed"]] == [503, 503, 403]
+        assert server.log.count("loaded twin") == 1 and "two models are named" in server.log
+
+
+def test_a_file_as_the_gallery_writes_it(tmp_path):
+    templates = {
+        "chat": "{{-.Input}}",
+        "chat_message": '{{if ne .RoleName "system"}}{{.Content}}{{end}}',
+        "multimodal": "{{range .Images}}<|image_{{add1 .ID}}|>{{end}}:{{.Text}}",
+    }
+    files = {}
+    for family in ["idefics3", "phi3_v"]:
+        entry = {"name": family, "config_file": json.dumps({"known_usecases": ["vision"], "template": templates})}
+        files[f"{family}.yaml"] = json.dumps(entry | {"parameters": {"model": str(FAMILIES / family / "checkpoint")}})
+    parts = [PICTURE_PART, PICTURE_PART, {"type": "text", "text": "Hi"}]
+    messages = [{"role": "system", "content": ""}, {"role": "user", "content": parts}]
+    with launch("--models-path", write(tmp_path, files)) as server:
+        assert server.templated(messages, model="idefics3") == "<image><image>:Hi"
+        assert server.templated(messages, model="phi3_v") == "<|image_1|><|image_2|>:Hi"
+        assert "known_usecases" not in server.log
+
+
+def test_variables_for_the_checkpoints_template(tmp_path):
+    files = {
+        "a.yaml": model("a", chat_template_kwargs={"mood": "calm"}, reasoning={"disable": True}),
+        "b.yaml": model("b", reasoning_effort="low"),
+    }
+    template = "{{ mood }},{{ enable_thinking }},{{ reasoning_effort }}"
+    with launch("--models-path", write(tmp_path, files), "--chat-template", template) as server:
+        assert [server.templated(model=name) for name in "ab"] == ["calm,False,", ",True,low"]
 
 
 def test_a_missing_or_empty_folder_is_named(tmp_path):

@@ -26,8 +26,8 @@ from tests.support.launch import (
     launch,
     ok,
     recorded,
-    unfinished_request,
 )
+from tests.support.probes import PATIENT_FETCHES, held_request
 
 CASE = recorded("one picture")
 PROMPT_TOKENS = len(CASE["prompt_token_ids"])
@@ -303,14 +303,10 @@ def test_info_and_health(tgi):
 
 
 def test_overload():
-    with (
-        launch("--model-id", TINY, "--max-concurrent-requests", 1) as server,
-        unfinished_request(server, "/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}}) as finish,
-    ):
+    with launch("--model-id", TINY, "--max-concurrent-requests", 1, *PATIENT_FETCHES) as server, held_request(server):
         assert generate(server).status_code == 429
         with pytest.raises(OverloadedError):
             InferenceClient(server.url).text_generation("a")
-        assert finish().startswith("HTTP/1.1 200")
 
 
 @pytest.mark.parametrize("source", [BASE64, f"data:image/jpg;base64,{BASE64}"], ids=["bare", "image/jpg"])

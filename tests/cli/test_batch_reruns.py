@@ -64,6 +64,9 @@ def kept(before, after):
         (["--chat-template", "<image>{{ messages[0].role }}"], "--chat-template"),
         (["--generation-config", "vllm"], "--generation-config"),
         (["--tokenizer", TINY], "--tokenizer"),
+        (["--default-chat-template-kwargs.enable_thinking", "false"], "--default-chat-template-kwargs"),
+        (["--chat-template-content-format", "openai"], "--chat-template-content-format"),
+        (["--override-generation-config.presence_penalty", 1], "--override-generation-config"),
     ],
 )
 def test_another_job_is_refused_with_what_differs(folder, output, flags, difference):

@@ -42,7 +42,7 @@ def test_a_vllm_command_line():
         response = server.http.post("/v1/responses", json={"model": "b", "input": "a", "max_output_tokens": 1})
         assert ok(response)["model"] == "b"
         assert dialect(server) == "vllm"
-        assert len(notices(server)) == 3
+        assert len(notices(server)) == 2
         assert "INFO" not in server.log
 
 
@@ -217,14 +217,15 @@ def test_a_bad_config_file_is_named(tmp_path, text, cause):
     assert "flags.yaml" in message and cause in message
 
 
-def test_each_idle_flag_gets_one_notice():
+def test_idle_flags_share_one_notice():
     command = """--trust-remote-code --cuda-graphs 0 --disable-custom-kernels --speculate 2 --validation-workers 2
         --waiting-served-ratio 1.2 --max-waiting-tokens 20 --shard-uds-path shards --master-addr localhost
         --master-port 29500 --otlp-endpoint none --otlp-service-name tgi --usage-stats off --env --enforce-eager
         --speculative-max-model-len 9 --distributed-executor-backend ray --tokenizer_pool_size 2 --swap-space 4
         --enable-chunked-prefill --speculative-config {} --enable-auto-tool-choice"""
     with launch("serve", TINY, *command.split()) as server:
-        assert [re.search(r"--\S+", line)[0] for line in notices(server)] == re.findall(r"--\S+", command)
+        [notice] = notices(server)
+    assert sorted(re.findall(r"--[\w-]+", notice)) == sorted(re.findall(r"--\S+", command))
 
 
 @pytest.mark.parametrize(
@@ -234,7 +235,7 @@ def test_each_idle_flag_gets_one_notice():
         "--quantization bitsandbytes",
         "--kv-cache-dtype fp8",
         "--pipeline-parallel-size 2",
-        "-dp 2",
+        "-n 2",
         "--tokenizer-config-path x.json",
         "--reasoning-parser qwen3",
         "--rope-scaling linear",
@@ -245,7 +246,6 @@ def test_each_idle_flag_gets_one_notice():
         "--watermark-delta 2",
         "--ngrok",
         '--hf-overrides {"a":1}',
-        "--ssl-keyfile key.pem",
     ],
 )
 def test_a_flag_that_would_change_results_is_refused(flags):

@@ -1,6 +1,5 @@
 """A request that is too large, too slow or abandoned costs only its sender."""
 
-import contextlib
 import json
 import re
 import select
@@ -18,7 +17,7 @@ from reference.server import serve
 from tests.support.checkpoints import TINY
 from tests.support.launch import CHAT, wait_for
 from tests.support.pictures import PNG, blank, encode, messages, post, refusal
-from tests.support.probes import connect, cpu_seconds, metric
+from tests.support.probes import PATIENT_FETCHES, connect, cpu_seconds, held_request, metric
 
 QUICK_CPU_SECONDS = 10
 # The default of --body-timeout is 120, so a reply within this time shows that the flag was obeyed.
@@ -295,16 +294,9 @@ def test_a_client_that_stops_reading_holds_nobody_up(tiny):
     ],
 )
 def test_overload_is_refused_at_once_and_passes(flags, status):
-    with serve(TINY, *flags) as server:
-        with contextlib.ExitStack() as clients:
-
-            def is_overloaded():
-                clients.enter_context(connect(server, b"{", declared=100))
-                time.sleep(0.05)
-                return post(server, HELLO).status_code == status
-
-            assert not is_overloaded()
-            wait_for(is_overloaded)
+    with serve(TINY, *flags, *PATIENT_FETCHES) as server:
+        with held_request(server), held_request(server):
+            assert post(server, HELLO).status_code == status
             assert "overloaded" in post(server, HELLO).text
             assert server.http.get("/health").status_code == 200
         wait_for(lambda: post(server, HELLO).status_code == 200)

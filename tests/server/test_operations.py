@@ -64,6 +64,12 @@ def test_health_and_metrics_need_no_key(guarded, path):
     assert guarded.http.get(path).status_code == 200
 
 
+@pytest.mark.parametrize("header", ["x-api-key", "xi-api-key"])
+def test_the_key_in_another_header(guarded, header):
+    statuses = [guarded.http.get("/v1/models", headers={header: key} | bearer("-")).status_code for key in [KEY, "-"]]
+    assert statuses == [200, 401]
+
+
 def test_clients_send_the_key(guarded):
     assert OpenAI(base_url=f"{guarded.url}/v1", api_key=KEY).models.list().data[0].id == str(TINY)
     assert InferenceClient(guarded.url, token=KEY).text_generation("a", max_new_tokens=1, details=True).details.tokens
@@ -82,6 +88,7 @@ def test_the_key_from_a_variable(flag, variable):
 def test_localai_s_keys_from_a_variable(tmp_path):
     (tmp_path / "tiny.yaml").write_text(f"name: tiny\nparameters:\n  model: {TINY}\n")
     with launch("--models-path", tmp_path, env={"LOCALAI_API_KEY": f"other,{KEY}"}) as server:
+        assert server.http.get("/v1/models", headers={"Authorization": KEY}).status_code == 200
         assert [server.http.get("/v1/models", headers=bearer(key)).status_code for key in [KEY, "-"]] == [200, 401]
 
 
@@ -147,6 +154,8 @@ METRICS = {
         tgi_request_failure""",
     "histogram": """vllm:time_to_first_token_seconds vllm:inter_token_latency_seconds vllm:e2e_request_latency_seconds
         vllm:request_queue_time_seconds vllm:time_per_output_token_seconds vllm:request_prompt_tokens
+        vllm:request_prefill_time_seconds vllm:request_decode_time_seconds vllm:request_inference_time_seconds
+        vllm:request_time_per_output_token_seconds vllm:request_max_num_generation_tokens
         vllm:request_generation_tokens tgi_request_duration tgi_request_queue_duration tgi_request_inference_duration
         tgi_request_mean_time_per_token_duration tgi_request_input_length tgi_request_generated_tokens""",
 }
@@ -154,14 +163,18 @@ METRICS = {
 
 def test_metrics():
     with launch("serve", TINY, "--served-model-name", "tiny") as server:
+        at_start = server.http.get("/metrics").text
         messages = [{"role": "user", "content": [PICTURE_PART]}]
         usages = [ok(server.chat(messages, max_tokens=5, ignore_eos=True))["usage"] for _ in range(2)]
         assert server.chat(top_p=7).status_code == 400
         response = server.http.get("/metrics")
     assert response.headers["content-type"].startswith("text/plain")
-    types = dict(re.findall(r"^# TYPE (\S+) (\S+)$", response.text, re.MULTILINE))
+    types = dict(re.findall(r"^# TYPE (\S+) (\S+)$", at_start, re.MULTILINE))
     assert types.items() >= {(name, kind) for kind, names in METRICS.items() for name in names.split()}
     samples = re.findall(r"^([\w:]+)(\{.*\})? (\S+)$", response.text, re.MULTILINE)
+    assert {name + labels for name, labels, _ in samples} == set(re.findall(r"^([^#\s]\S*) ", at_start, re.MULTILINE))
+    # Of a name's series, the one with the highest value is kept.
+    samples.sort(key=lambda sample: float(sample[2]))
     values = {name: float(value) for name, _, value in samples}
     labels = {name: text for name, text, _ in samples}
     assert all('model_name="tiny"' in text and 'engine="0"' in text for n, text in labels.items() if "vllm:" in n)
@@ -175,7 +188,15 @@ def test_metrics():
     assert values["vllm:prefix_cache_hits_total"] == usages[1]["prompt_tokens_details"]["cached_tokens"] > 0
     assert values["vllm:time_to_first_token_seconds_count"] == values["tgi_request_success"] == 2
     assert values["vllm:inter_token_latency_seconds_count"] == 8
-    assert values["tgi_request_failure"] == 1
+    assert (values["tgi_request_count"], values["tgi_request_failure"]) == (3, 1)
+    assert values["vllm:request_max_num_generation_tokens_sum"] == 10
+    prefill, decode, inference, per_token = (
+        values[f"vllm:request_{name}_seconds_sum"]
+        for name in ["prefill_time", "decode_time", "inference_time", "time_per_output_token"]
+    )
+    assert 0 < prefill < inference == pytest.approx(prefill + decode)
+    assert inference < values["vllm:e2e_request_latency_seconds_sum"]
+    assert per_token == pytest.approx(decode / 4, abs=1e-8)
     assert 0 <= values["vllm:kv_cache_usage_perc"] <= 1
 
 

@@ -1,5 +1,6 @@
 """Ways to reach a server below its clients: a bare socket, its metrics, and its process."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import socket
 from pathlib import Path
 
 from tests.support.launch import CHAT, LIMIT_SECONDS
+
+PATIENT_FETCHES = ["--allowed-media-domains", "127.0.0.1", "--image-fetch-timeout", str(LIMIT_SECONDS)]
 
 
 def connect(server, body, declared=None):
@@ -19,6 +22,16 @@ def connect(server, body, declared=None):
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {declared or len(data)}\r\n\r\n"
     client.sendall(head.encode() + data)
     return client
+
+
+@contextlib.contextmanager
+def held_request(server, **fields):
+    """A request that keeps its place and its model, as its picture never comes. The server needs PATIENT_FETCHES."""
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        host.settimeout(LIMIT_SECONDS)
+        part = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{host.getsockname()[1]}/a.png"}}
+        with connect(server, {"messages": [{"role": "user", "content": [part]}]} | fields), host.accept()[0]:
+            yield
 
 
 def metric(server, name):

@@ -2,12 +2,14 @@
 
 mod jinja;
 mod mistral;
+mod overrides;
 mod python_json;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use self::jinja::Jinja;
+pub use self::overrides::{ContentFormat, TemplateOverrides};
 use crate::checkpoint::{Checkpoint, Settings};
 use crate::tokenizer::{TekkenVersion, Tokenizer};
 

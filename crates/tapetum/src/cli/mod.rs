@@ -55,6 +55,7 @@ enum Command {
 pub fn run_command(arguments: Vec<OsString>) -> u8 {
     tapetum_kernels::cpu::limit_allocator_arenas();
     reserve_closed_streams();
+    raise_open_file_limit();
     let status = match dispatch(&arguments) {
         Ok(()) => 0,
         Err(error) => report(&error),
@@ -62,6 +63,27 @@ pub fn run_command(arguments: Vec<OsString>) -> u8 {
     logging::finish();
     status
 }
+
+/// Each connection and each fetch is an open file, and the usual soft limit of 1024 is below what the server admits.
+#[cfg(unix)]
+fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    /// Linux refuses more than this by default, even where the hard limit is none.
+    const MOST_FILES: u64 = 1 << 20;
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(MOST_FILES).min(MOST_FILES);
+    if limit.current.is_some_and(|current| current < wanted) {
+        let raised = Rlimit {
+            current: Some(wanted),
+            maximum: limit.maximum,
+        };
+        // If the system refuses, the process keeps the limit that it was given.
+        let _ = setrlimit(Resource::Nofile, raised);
+    }
+}
+
+#[cfg(not(unix))]
+fn raise_open_file_limit() {}
 
 fn dispatch(arguments: &[OsString]) -> Result<()> {
     let (program, arguments) = arguments.split_first().context("there is no command")?;

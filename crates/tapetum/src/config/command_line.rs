@@ -1,7 +1,7 @@
 //! Splits a command line into entries.
 //!
 //! clap's parser does not do this, because it has no way to take what users of the other servers type: `_` for `-`,
-//! `-tp`, dotted keys, and a `true` or `false` after a switch.
+//! `-tp`, dotted keys, abbreviations, and a `true` or `false` after a switch.
 
 use std::iter::Peekable;
 use std::vec;
@@ -20,12 +20,16 @@ pub struct CommandLine {
     /// The one word that belongs to no flag.
     pub model: Option<String>,
     pub entries: Vec<Entry>,
+    may_abbreviate: bool,
 }
 
 impl CommandLine {
     /// `words` are those after the command's name.
-    pub fn read(command: &Command, words: Vec<String>) -> Result<Self> {
-        let mut line = Self::default();
+    pub fn read(command: &Command, words: Vec<String>, may_abbreviate: bool) -> Result<Self> {
+        let mut line = Self {
+            may_abbreviate,
+            ..Self::default()
+        };
         let mut words = words.into_iter().peekable();
         while let Some(word) = words.next() {
             if word == "-h" || word == "--help" {
@@ -33,6 +37,9 @@ impl CommandLine {
             }
             if is_flag(&word) {
                 let entry = line.read_flag(command, &word, &mut words)?;
+                line.entries.push(entry);
+            } else if let Some(level) = word.strip_prefix("-O") {
+                let entry = Entry::new("optimization-level", &word, level.to_owned());
                 line.entries.push(entry);
             } else if let Some(entry) = joined_short_flag(command, &word) {
                 line.entries.push(entry);
@@ -48,11 +55,16 @@ impl CommandLine {
     /// Reads the flag in `word`, and takes its values from `rest`.
     fn read_flag(&self, command: &Command, word: &str, rest: &mut Words) -> Result<Entry> {
         let (typed, attached) = split(word, '=');
-        let long = aliases::long_name(typed).unwrap_or(&typed[2..]);
-        let (name, dotted_keys) = split(long, '.');
-        let name = name.replace('_', "-");
+        let (flag, dotted_keys) = split(typed, '.');
+        let long = aliases::long_name(flag).unwrap_or(&flag[2..]);
+        let mut name = long.replace('_', "-");
+        if self.may_abbreviate {
+            name = names::spell_out(command, &name, typed)?;
+        }
 
-        let most_values = names::look_up(command, &name, typed)?.most_values();
+        let most_values = names::look_up(command, &name, typed)?
+            .definition
+            .most_values();
         let mut values = match attached {
             Some(value) => vec![value.to_owned()],
             None => take_values(rest, most_values),
@@ -79,7 +91,8 @@ impl CommandLine {
 /// A word such as `-1` is no flag, and so may be a value.
 fn is_flag(word: &str) -> bool {
     let (typed, _) = split(word, '=');
-    word.starts_with("--") || word == "-h" || aliases::long_name(typed).is_some()
+    let (flag, _) = split(typed, '.');
+    word.starts_with("--") || word == "-h" || aliases::long_name(flag).is_some()
 }
 
 /// Reads a short flag of our own that has its value joined to it, such as `-oanswers.jsonl`.
@@ -100,7 +113,7 @@ fn take_values(words: &mut Words, most: usize) -> Vec<String> {
     }
     let mut values = Vec::new();
     while values.len() < most
-        && let Some(value) = words.next_if(|word| !is_flag(word))
+        && let Some(value) = words.next_if(|word| !is_flag(word) && !word.starts_with("-O"))
     {
         values.push(value);
     }
@@ -115,14 +128,32 @@ fn split(word: &str, separator: char) -> (&str, Option<&str>) {
     }
 }
 
-/// Sets `a.b` in a JSON object, as vLLM's dotted flags do. A text that is not JSON becomes a string.
+/// Sets `a.b` in a JSON object, as vLLM's dotted flags do. With `a.b+`, the text has items to add to a list there.
 fn set_nested(object: &mut Value, dotted_keys: &str, text: &str) {
     let mut target = object;
-    for key in dotted_keys.split('.') {
+    for key in dotted_keys.trim_end_matches('+').split('.') {
         if !target.is_object() {
             *target = json!({});
         }
         target = &mut target[key];
     }
-    *target = serde_json::from_str(text).unwrap_or_else(|_| text.into());
+    if dotted_keys.ends_with('+') {
+        let mut items = target.as_array().cloned().unwrap_or_default();
+        items.extend(text.split(',').map(Value::from));
+        *target = items.into();
+    } else {
+        *target = dotted_value(text);
+    }
+}
+
+/// A value is JSON, one of Python's truth values, a count such as `4K`, or else a string.
+fn dotted_value(text: &str) -> Value {
+    if let Ok(value) = serde_json::from_str(text) {
+        return value;
+    }
+    match text {
+        "True" => true.into(),
+        "False" => false.into(),
+        _ => values::count(text).map_or_else(|_| text.into(), Value::from),
+    }
 }

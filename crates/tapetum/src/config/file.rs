@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
+use clap::Command;
 use serde_json::{Map, Value};
 use tapetum_models::checkpoint::read_text;
 
 use super::entry::Entry;
+use super::names;
 
-pub fn read(path: &str) -> Result<Vec<Entry>> {
+pub fn read(command: &Command, path: &str) -> Result<Vec<Entry>> {
     let text = read_text(Path::new(path))?;
     let mapping: Option<Map<String, Value>> = serde_yaml_ng::from_str(&text)?;
     let mut entries = Vec::new();
@@ -18,9 +20,10 @@ pub fn read(path: &str) -> Result<Vec<Entry>> {
             Value::Array(items) => items.into_iter().map(word).collect(),
             value => vec![word(value)],
         };
+        let origin = format!("{key} in {path}");
         entries.push(Entry {
-            name: key.replace('_', "-"),
-            origin: format!("{key} in {path}"),
+            name: names::spell_out(command, &key.replace('_', "-"), &origin)?,
+            origin,
             values,
         });
     }

@@ -12,7 +12,7 @@ use tapetum_models::checkpoint::{Checkpoint, HubOptions, Settings, read_text};
 use tapetum_models::{LayoutOptions, ModelSpec, SpecOverrides};
 
 use super::group::flags;
-use super::values::{self, ContextLength, PictureLimit, Precision};
+use super::values::{self, ContextLength, MediaLimits, Precision};
 use crate::fields::MediaIoKwargs;
 use crate::service::MediaOptions;
 
@@ -32,6 +32,9 @@ flags! {
         /// Another checkpoint to take the tokenizer from
         #[arg(long, value_name = "MODEL")]
         tokenizer: Option<String> => values::text(),
+        /// A branch, tag or commit to take the tokenizer from [default: --revision, for the model's own]
+        #[arg(long, value_name = "REVISION")]
+        tokenizer_revision: Option<String> => values::text(),
         /// With `mistral`, tekken.json is read and prompts are built as mistral-common builds them
         #[arg(long, value_name = "MODE", default_value = "auto")]
         tokenizer_mode: String => PossibleValuesParser::new(["auto", "hf", "slow", "mistral"]),
@@ -49,14 +52,14 @@ impl FileFlags {
         let overrides = SpecOverrides {
             chat_template: self.read_chat_template()?,
             generation: self.read_generation_config()?,
-            tokenizer: self.open_tokenizer()?,
+            tokenizer: self.open_tokenizer(model)?,
             tekken: self.tokenizer_mode == "mistral",
         };
         let checkpoint = self.open(model, self.revision.clone())?;
         ModelSpec::read(checkpoint, overrides)
     }
 
-    /// `--revision` applies to the model alone, so other checkpoints are opened without one.
+    /// `--revision` applies to the model alone, so each checkpoint is given its own.
     fn open(&self, name: &str, revision: Option<String>) -> Result<Checkpoint> {
         let hub = HubOptions {
             revision,
@@ -97,11 +100,13 @@ impl FileFlags {
         }
     }
 
-    fn open_tokenizer(&self) -> Result<Option<Checkpoint>> {
-        match &self.tokenizer {
-            Some(name) => self.open(name, None).map(Some),
-            None => Ok(None),
+    /// Returns `None` if the tokenizer comes with the model's other files.
+    fn open_tokenizer(&self, model: &str) -> Result<Option<Checkpoint>> {
+        if self.tokenizer.is_none() && self.tokenizer_revision.is_none() {
+            return Ok(None);
         }
+        let name = self.tokenizer.as_deref().unwrap_or(model);
+        self.open(name, self.tokenizer_revision.clone()).map(Some)
     }
 }
 
@@ -121,9 +126,12 @@ flags! {
         /// How files are read, such as {"pdf": {"pages": "2-4", "dpi": 144}, "video": {"fps": 1}}
         #[arg(long, value_name = "JSON")]
         media_io_kwargs: Option<MediaIoKwargs> => values::media_io_kwargs,
-        /// The most pictures in a prompt [default: 999]
+        /// The most pictures and clips in a prompt, such as {"image": 4, "video": 1} [default: 999 of each]
         #[arg(long, value_name = "COUNT")]
-        limit_mm_per_prompt: Option<PictureLimit> => values::picture_limit,
+        limit_mm_per_prompt: Option<MediaLimits> => values::media_limits,
+        /// Take no pictures, documents or clips
+        #[arg(long)]
+        language_model_only: bool => values::boolean(),
         /// The most pixels in a picture, by its header
         #[arg(long, value_name = "PIXELS", default_value_t = PromptLimits::default().picture_pixels as usize)]
         max_image_pixels: usize => values::count,
@@ -149,12 +157,16 @@ impl PictureFlags {
 
     pub fn limits(&self) -> PromptLimits {
         let defaults = PromptLimits::default();
-        let pictures = self
-            .limit_mm_per_prompt
-            .and_then(|limit| limit.0)
-            .unwrap_or(defaults.pictures);
+        let most = if self.language_model_only {
+            MediaLimits {
+                pictures: Some(0),
+                clips: Some(0),
+            }
+        } else {
+            self.limit_mm_per_prompt.unwrap_or_default()
+        };
         PromptLimits {
-            pictures,
+            pictures: most.pictures.unwrap_or(defaults.pictures),
             picture_pixels: self.max_image_pixels as u64,
             ..defaults
         }

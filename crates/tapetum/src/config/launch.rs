@@ -12,6 +12,8 @@ use super::environment::variable;
 pub enum EntryPoint {
     Tgi,
     LocalAi,
+    /// There is no program's name, since the flags come from a caller in this process.
+    Library,
     Other,
 }
 

@@ -4,13 +4,16 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
 use clap::{Arg, Command};
+use serde_json::{Map, Value};
 
-use super::aliases::Meaning;
 use super::command_line::CommandLine;
 use super::entry::Entry;
 use super::group::{Assignment, Change, Flags};
+use super::idle::IdleFlags;
+use super::meaning::Meaning;
 use super::names::{self, Definition};
 use super::{usage, values};
+use crate::json;
 
 /// The first flag of each pair means nothing without the second. clap's `requires` cannot be read back from a flag.
 const PREREQUISITES: [(&str, &str); 3] = [
@@ -25,6 +28,7 @@ pub struct Layers<'a, F: Flags> {
     merged: F::Layer,
     /// The flags that the layers so far have given a value or turned on.
     given: Vec<&'a Arg>,
+    idle: IdleFlags,
     pub notices: Vec<String>,
 }
 
@@ -53,6 +57,7 @@ impl<'a, F: Flags> Layers<'a, F> {
             command,
             merged: F::Layer::default(),
             given: Vec::new(),
+            idle: IdleFlags::default(),
             notices: Vec::new(),
         }
     }
@@ -95,7 +100,7 @@ impl<'a, F: Flags> Layers<'a, F> {
     }
 
     /// Returns the flags, with defaults for those that no layer has set, and the notices about them.
-    pub fn resolve(self) -> Result<(F, Vec<String>)> {
+    pub fn resolve(mut self) -> Result<(F, Vec<String>)> {
         let missing: Vec<&Arg> = self
             .command
             .get_arguments()
@@ -105,6 +110,7 @@ impl<'a, F: Flags> Layers<'a, F> {
             return Err(usage::missing_flags(self.command, &missing).into());
         }
         let flags = F::resolve(self.merged, self.command)?;
+        self.notices.extend(self.idle.notice());
         Ok((flags, self.notices))
     }
 
@@ -122,17 +128,13 @@ impl<'a, F: Flags> Layers<'a, F> {
     }
 
     fn read_entry(&mut self, source: &mut Source<'a, F>, entry: &Entry) -> Result<()> {
-        let definition = names::look_up(self.command, &entry.name, &entry.origin)?;
-        let is_switch = definition.most_values() == 0;
-        let is_on = !is_switch || is_switched_on(entry)?;
-        match definition {
+        let found = names::look_up(self.command, &entry.name, &entry.origin)?;
+        let is_switch = found.definition.most_values() == 0;
+        let is_on = !is_switch || is_switched_on(entry)? != found.is_negated;
+        match found.definition {
             Definition::Own(flag) if is_switch => self.switch(source, flag, is_on),
             Definition::Own(flag) => self.set(source, flag, &entry.values),
             Definition::Alias(meaning) => self.read_alias(source, entry, meaning, is_on)?,
-            Definition::NegatedIdleSwitch => {
-                let notice = format!("{} has no effect here", entry.origin);
-                self.notices.push(notice);
-            }
         }
         Ok(())
     }
@@ -148,12 +150,24 @@ impl<'a, F: Flags> Layers<'a, F> {
         let value = entry.value();
         match meaning {
             Meaning::Ours(name) => self.set(source, self.flag(name), &entry.values),
-            Meaning::Idle(reason) | Meaning::IdleSwitch(reason) => self.note_idle(origin, reason),
+            Meaning::Idle(reason) | Meaning::IdleList(reason) | Meaning::IdleSwitch(reason) => {
+                self.idle.add(origin, reason);
+            }
+            Meaning::IdleKeys(accepted, reason) => {
+                check_keys(entry, accepted)?;
+                self.idle.add(origin, reason);
+            }
             Meaning::Only(accepted) => check_accepted(entry, accepted)?,
+            Meaning::RefusedSwitch if !is_on => {}
+            // vLLM leaves a flag unset if it is given this word.
+            Meaning::Refused if entry.values == ["None"] => {}
+            Meaning::Refused | Meaning::RefusedSwitch => {
+                bail!("{origin} is not implemented; remove it")
+            }
             Meaning::Opposite(name) => {
                 let flag = self.flag(name);
                 if is_on && !self.given.contains(&flag) {
-                    self.note_idle(origin, "that is the default");
+                    self.idle.add(origin, "that is the default");
                 } else {
                     self.switch(source, flag, !is_on);
                 }
@@ -183,11 +197,6 @@ impl<'a, F: Flags> Layers<'a, F> {
             }
         }
         Ok(())
-    }
-
-    fn note_idle(&mut self, origin: &str, reason: &str) {
-        let notice = format!("{origin} has no effect here: {reason}");
-        self.notices.push(notice);
     }
 
     fn switch(&mut self, source: &mut Source<'a, F>, flag: &'a Arg, is_on: bool) {
@@ -261,12 +270,21 @@ fn is_switched_on(entry: &Entry) -> Result<bool> {
 fn check_accepted(entry: &Entry, accepted: &[&str]) -> Result<()> {
     let origin = &entry.origin;
     let value = entry.value();
-    if accepted.is_empty() {
-        bail!("{origin} is not implemented; remove it");
-    }
     if !accepted.contains(&value.to_lowercase().as_str()) {
         let accepted = accepted.join(" or ");
         bail!("{origin} {value} is not implemented; remove it, or give {accepted}");
+    }
+    Ok(())
+}
+
+fn check_keys(entry: &Entry, accepted: &[&str]) -> Result<()> {
+    let origin = &entry.origin;
+    let object: Map<String, Value> = serde_json::from_str(entry.value())
+        .with_context(|| format!("{origin} must be a JSON object"))?;
+    for (key, value) in &object {
+        if !accepted.contains(&key.as_str()) && !json::is_off(value) {
+            bail!("`{key}` in {origin} is not implemented; remove it");
+        }
     }
     Ok(())
 }

@@ -4,7 +4,8 @@
 //! and the other servers' aliases, and parsed into a *layer*, which has a typed value for each flag that the source sets.
 //! The command line overrides the file, which overrides variables, which override defaults.
 //!
-//! A flag of ours is one field in `flags.rs` or `serve.rs`. Another server's flag is one line in `aliases.rs`.
+//! A flag of ours is one field in `flags.rs` or `serve.rs`. Another server's flag is a name in `vllm.rs` or
+//! `aliases.rs`.
 
 mod aliases;
 mod command_line;
@@ -12,10 +13,13 @@ mod entry;
 mod environment;
 mod file;
 mod flags;
+mod generation;
 pub mod group;
+mod idle;
 mod launch;
 mod layers;
 mod localai_access;
+mod meaning;
 mod model_files;
 mod names;
 mod serve;
@@ -24,6 +28,7 @@ mod sources;
 mod usage;
 pub mod values;
 mod variables;
+mod vllm;
 
 pub use self::flags::{DeviceFlags, EngineFlags, FileFlags, PictureFlags};
 pub use self::launch::{EntryPoint, environment_names_a_model};

@@ -6,11 +6,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, value_parser};
+use serde_json::{Map, Value};
 use tracing::level_filters::LevelFilter;
 
 use super::flags::{EngineFlags, FileFlags, PictureFlags};
+use super::generation::GenerationOverrides;
 use super::group::flags;
-use super::values;
+use super::values::{self, ContentChoice};
 use crate::server::Dialect;
 use crate::service::ToolFormat;
 
@@ -53,10 +55,19 @@ flags! {
         /// [default: 8000; 3000 for TGI; 8080 for LocalAI]
         #[arg(long)]
         pub port: Option<u16> => value_parser!(u16),
+        /// Serve HTTPS with this PEM file: the certificate, and then its chain
+        #[arg(long, value_name = "FILE")]
+        pub ssl_certfile: Option<PathBuf> => values::path(),
+        /// The certificate's private key, as PEM [default: the one in --ssl-certfile]
+        #[arg(long, value_name = "FILE")]
+        pub ssl_keyfile: Option<PathBuf> => values::path(),
+        /// The path under which a proxy shows the server; routes answer with it and without it
+        #[arg(long, value_name = "PATH")]
+        pub root_path: Option<String> => values::root_path,
         /// Whose defaults and errors the shared routes follow
         #[arg(long, default_value = "vllm")]
         pub dialect: Dialect => value_parser!(Dialect),
-        /// Keys that requests must send as a bearer token
+        /// Keys that requests must send, as a bearer token or in x-api-key
         #[arg(long, value_name = "KEY", num_args = 1..)]
         pub api_key: Vec<String> => values::text(),
         /// Origins whose pages may call the server; * is any [default: only its own]
@@ -84,6 +95,15 @@ flags! {
         /// Let a request bring its own chat template
         #[arg(long)]
         pub trust_request_chat_template: bool => values::boolean(),
+        /// Variables for the chat template, which a request overrides, such as {"enable_thinking": false}
+        #[arg(long, value_name = "JSON")]
+        pub default_chat_template_kwargs: Option<Map<String, Value>> => values::json_object,
+        /// How the chat template is given a message's content: auto, string or openai (a list of parts)
+        #[arg(long, value_name = "FORMAT", default_value = "auto")]
+        pub chat_template_content_format: ContentChoice => values::content_format,
+        /// Sampling defaults that come before any others, such as {"temperature": 0.2}
+        #[arg(long, value_name = "JSON")]
+        pub override_generation_config: Option<GenerationOverrides> => GenerationOverrides::parse,
         /// Refuse structured output
         #[arg(long)]
         pub disable_grammar_support: bool => values::boolean(),

@@ -8,15 +8,15 @@ use tapetum_media::FetchPolicy;
 
 use super::serve::Config;
 use super::{model_files, values};
-use crate::server::{Access, Dialect, Limits, Settings};
-use crate::service::{self, ModelConfig, Models};
+use crate::server::{Access, Dialect, Limits, Settings, Tls};
+use crate::service::{self, ModelConfig, Models, Refusals};
 
 const DEFAULT_WAITING_BYTES: usize = 4 << 30;
 
 impl Config {
     /// With `trusted`, the requests are the user's own, so what guards a server against strangers does not apply.
     pub fn configure(&self, trusted: bool) -> Result<(Settings, Models)> {
-        let model_configs = self.model_configs()?;
+        let (model_configs, refusals) = self.model_configs()?;
         let mut settings = self.server_settings()?;
         let mut options = self.engine.options(&self.pictures);
         if trusted {
@@ -30,14 +30,15 @@ impl Config {
         let files = self.files.clone();
         let read_spec = Box::new(move |source: &str| files.read_spec(source));
         let models = Models::new(model_configs, device, options, read_spec)?;
-        Ok((settings, models))
+        Ok((settings, models.refusing(refusals)))
     }
 
     fn single_model(&self) -> Option<&String> {
         self.positional_model.as_ref().or(self.model.as_ref())
     }
 
-    fn model_configs(&self) -> Result<Vec<ModelConfig>> {
+    /// Also returns the errors for the names of models that are disabled, or whose files are bad.
+    fn model_configs(&self) -> Result<(Vec<ModelConfig>, Refusals)> {
         let mut configs = Vec::new();
         if let Some(source) = self.single_model() {
             let names = if self.served_model_name.is_empty() {
@@ -53,12 +54,57 @@ impl Config {
         }
         let folder = self.models_path.as_deref();
         let file = self.config_file.as_deref();
-        configs.extend(model_files::read_configs(folder, file)?);
+        let files = model_files::read(folder, file)?;
+        if configs.is_empty()
+            && let Some(searched) = file.or(folder)
+        {
+            files.check_has_model(searched)?;
+        }
+        for problem in &files.problems {
+            tracing::error!("a model is left out: {problem}");
+        }
+        configs.extend(files.configs);
         ensure!(
             !configs.is_empty(),
             "no model is given; try: tapetum serve HuggingFaceTB/SmolVLM-256M-Instruct"
         );
-        Ok(configs)
+        self.override_models(&mut configs);
+        Ok((configs, files.refusals))
+    }
+
+    /// Applies the flags that are defaults for each model's requests.
+    fn override_models(&self, configs: &mut [ModelConfig]) {
+        let flags = &self.server;
+        if let Some(overrides) = &flags.override_generation_config {
+            let unread = &overrides.unread_keys;
+            if !unread.is_empty() {
+                tracing::warn!(
+                    "in --override-generation-config, the keys {unread:?} have no effect, as in vLLM"
+                );
+            }
+            for config in configs.iter_mut() {
+                overrides.apply_to(config);
+            }
+        }
+        for config in configs {
+            let template = &mut config.template_overrides;
+            template.variables.extend(
+                flags
+                    .default_chat_template_kwargs
+                    .clone()
+                    .unwrap_or_default(),
+            );
+            template.content_format = flags.chat_template_content_format.0;
+        }
+    }
+
+    fn tls(&self) -> Result<Option<Tls>> {
+        let key = self.server.ssl_keyfile.as_deref();
+        let Some(certificates) = &self.server.ssl_certfile else {
+            ensure!(key.is_none(), "--ssl-keyfile needs --ssl-certfile");
+            return Ok(None);
+        };
+        Tls::read(certificates, key).map(Some)
     }
 
     fn server_settings(&self) -> Result<Settings> {
@@ -66,11 +112,15 @@ impl Config {
         let service = self.service_settings()?;
         let origins = values::list(&flags.allowed_origins);
         let hosts = values::list(&flags.allowed_hosts);
+        let mut access = Access::new(flags.api_key.clone(), &origins, &hosts)?;
+        access.takes_bare_keys = self.single_model().is_none();
         Ok(Settings {
             host: flags.host.clone(),
             port: flags.port.unwrap_or(self.default_port()),
             dialect: flags.dialect,
-            access: Access::new(flags.api_key.clone(), &origins, &hosts)?,
+            tls: self.tls()?,
+            root_path: flags.root_path.clone().unwrap_or_default(),
+            access,
             serves_playground: !flags.disable_webui,
             serves_metrics: !flags.disable_metrics_endpoint,
             service,

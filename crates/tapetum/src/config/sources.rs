@@ -23,11 +23,13 @@ pub fn read<F: Flags>(
     words: Vec<String>,
 ) -> Result<(F, Vec<String>)> {
     let is_server = command.get_name() == "serve";
-    let line = CommandLine::read(command, words)?;
+    // In a program, half of a keyword is a mistake.
+    let may_abbreviate = entry_point != EntryPoint::Library;
+    let line = CommandLine::read(command, words, may_abbreviate)?;
     let from_file = match line.entries.iter().find(|entry| entry.name == "config") {
         Some(flag) if !flag.values.is_empty() => {
             let path = flag.value();
-            file::read(path).with_context(|| format!("--config {path}"))?
+            file::read(command, path).with_context(|| format!("--config {path}"))?
         }
         _ => Vec::new(),
     };
@@ -77,7 +79,7 @@ impl Config {
     pub fn from_flags(flags: Vec<String>) -> Result<(Self, Vec<String>)> {
         let mut command = Self::augment_args(Command::new("serve"));
         command.build();
-        read(&command, EntryPoint::Other, flags).map_err(without_usage)
+        read(&command, EntryPoint::Library, flags).map_err(without_usage)
     }
 }
 

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, PathBufValueParser, StringValueParser};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tapetum_kernels::{Choice, DType};
 use tapetum_models::LayoutOptions;
 use tapetum_models::checkpoint::is_quantization;
+use tapetum_models::template::ContentFormat;
 use tracing::level_filters::LevelFilter;
 
 use crate::fields::MediaIoKwargs;
@@ -136,58 +137,88 @@ pub fn log_level(text: &str) -> Result<LevelFilter, String> {
         .map_err(|_| "expected error, warning, info, debug or trace".to_owned())
 }
 
-/// The most pictures in a prompt, or `None` if the flag names only other kinds of media.
-#[derive(Clone, Copy)]
-pub struct PictureLimit(pub Option<usize>);
+/// The most of each kind in a prompt. A kind that the flag does not name is `None`.
+#[derive(Clone, Copy, Default)]
+pub struct MediaLimits {
+    pub pictures: Option<usize>,
+    pub clips: Option<usize>,
+}
 
 /// Reads `4`, `image=4,video=0`, `{"image": 4}` or `{"image": {"count": 4}}`.
-pub fn picture_limit(text: &str) -> Result<PictureLimit, String> {
-    let limit = match serde_json::from_str(text) {
-        Ok(json) => picture_limit_in_json(&json),
-        Err(_) => picture_limit_in_pairs(text),
+pub fn media_limits(text: &str) -> Result<MediaLimits, String> {
+    let kinds = match serde_json::from_str(text) {
+        Ok(Value::Object(kinds)) => Some(kinds),
+        Ok(number) => Some(Map::from_iter([("image".to_owned(), number)])),
+        Err(_) => text.split(',').map(read_pair).collect(),
     };
-    limit.ok_or_else(|| {
-        r#"expected a number of pictures, such as 4, image=4 or {"image": 4}"#.to_owned()
-    })
+    kinds
+        .and_then(|kinds| limits_by_kind(&kinds))
+        .ok_or_else(|| {
+            r#"expected numbers of pictures and clips, such as 4, image=4,video=1 or {"image": 4}"#
+                .to_owned()
+        })
 }
 
-fn picture_limit_in_json(json: &Value) -> Option<PictureLimit> {
-    let limit = match json {
-        Value::Object(kinds) if !kinds.contains_key("image") => return Some(PictureLimit(None)),
-        Value::Object(kinds) => &kinds["image"],
-        number => number,
-    };
-    let count = match limit.get("count").unwrap_or(limit) {
-        Value::String(digits) => digits.parse().ok()?,
-        number => number.as_u64()?.try_into().ok()?,
-    };
-    Some(PictureLimit(Some(count)))
+fn read_pair(pair: &str) -> Option<(String, Value)> {
+    let (kind, count) = pair.split_once('=')?;
+    Some((kind.trim().to_owned(), count.trim().into()))
 }
 
-fn picture_limit_in_pairs(text: &str) -> Option<PictureLimit> {
-    let mut limit = None;
-    for pair in text.split(',') {
-        let (kind, count) = pair.split_once('=')?;
-        if kind.trim() == "image" && limit.is_none() {
-            limit = Some(count.trim().parse().ok()?);
-        }
+fn limits_by_kind(kinds: &Map<String, Value>) -> Option<MediaLimits> {
+    let mut limits = MediaLimits::default();
+    for (kind, limit) in [
+        ("image", &mut limits.pictures),
+        ("video", &mut limits.clips),
+    ] {
+        // The other keys of an object are sizes, with which vLLM measures its memory.
+        let count = match kinds.get(kind) {
+            Some(Value::Object(options)) => options.get("count"),
+            count => count,
+        };
+        *limit = match count {
+            None => None,
+            Some(Value::String(digits)) => Some(digits.parse().ok()?),
+            Some(number) => Some(number.as_u64()?.try_into().ok()?),
+        };
     }
-    Some(PictureLimit(limit))
+    Some(limits)
+}
+
+pub fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
 }
 
 pub fn layout_options(text: &str) -> Result<LayoutOptions, String> {
-    let json: Value =
-        serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))?;
-    let kwargs = json.as_object().ok_or("expected a JSON object")?;
-    let options = LayoutOptions::default().with_kwargs(kwargs);
+    let options = LayoutOptions::default().with_kwargs(&json_object(text)?);
     options.map_err(|error| format!("`{}` {}", error.key, error.complaint))
 }
 
 pub fn media_io_kwargs(text: &str) -> Result<MediaIoKwargs, String> {
-    let json: Value =
-        serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))?;
-    json.as_object().ok_or("expected a JSON object")?;
-    MediaIoKwargs::read(&json).map_err(|error| service::Error::from(error).message)
+    MediaIoKwargs::read(&json_object(text)?.into())
+        .map_err(|error| service::Error::from(error).message)
+}
+
+/// A form of messages' content, or `None` for `auto`.
+#[derive(Clone, Copy)]
+pub struct ContentChoice(pub Option<ContentFormat>);
+
+pub fn content_format(text: &str) -> Result<ContentChoice, String> {
+    match text {
+        "auto" => Ok(ContentChoice(None)),
+        "string" => Ok(ContentChoice(Some(ContentFormat::String))),
+        "openai" => Ok(ContentChoice(Some(ContentFormat::List))),
+        _ => Err("expected auto, string or openai".to_owned()),
+    }
+}
+
+/// Gives the path with a slash before each of its segments, and none after the last. It is empty for `/`.
+pub fn root_path(text: &str) -> Result<String, String> {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/-._~%:@+=,".contains(letter);
+    if !text.chars().all(is_plain) || text.contains("://") {
+        return Err("expected the path of a URL, such as /models/vision".to_owned());
+    }
+    let segments = text.split('/').filter(|segment| !segment.is_empty());
+    Ok(segments.map(|segment| format!("/{segment}")).collect())
 }
 
 /// Reads `host:port`, `[IPv6]:port`, or `:port` for every interface.

@@ -52,7 +52,7 @@ fn tgi_variables(launch: &Launch) -> Vec<Entry> {
         "hostname" => launch.is_tgi && is_loopback(entry.value()),
         name => launch.is_tgi && ACCESS_FLAGS.contains(&aliases::our_name(name)),
     };
-    TGI.iter()
+    aliases::each(TGI)
         .filter_map(|(flag, _)| entry("", flag))
         .filter(is_read)
         .collect()

@@ -15,9 +15,13 @@ const ANY: &str = "*";
 const CONTAINER_HOSTS: [&str; 2] = ["host.docker.internal", "host.containers.internal"];
 /// The playground sends this. A page of another origin can add a header only with the server's leave.
 const PLAYGROUND_HEADER: &str = "x-tapetum-playground";
+/// LocalAI takes a key in these too, since Anthropic's and ElevenLabs' clients send theirs so.
+const KEY_HEADERS: [&str; 2] = ["x-api-key", "xi-api-key"];
 
 pub struct Access {
     pub keys: Vec<String>,
+    /// Whether `Authorization` may hold a key with no scheme before it, as it may for LocalAI.
+    pub takes_bare_keys: bool,
     /// As browsers write them.
     origins: Vec<String>,
     /// In lower case, with no port.
@@ -91,6 +95,7 @@ impl Access {
         );
         Ok(Self {
             keys: keys.iter().map(|key| key.trim().to_owned()).collect(),
+            takes_bare_keys: false,
             origins: origins
                 .iter()
                 .map(|origin| read_origin(origin))
@@ -131,13 +136,25 @@ impl Access {
 
     /// `None` unless the request has sent one of the keys.
     pub fn key_number(&self, headers: &HeaderMap) -> Option<KeyNumber> {
+        let in_key_headers = KEY_HEADERS
+            .iter()
+            .filter_map(|&name| Some(headers.get(name)?.as_bytes()));
+        let mut tokens = self
+            .authorization(headers)
+            .into_iter()
+            .chain(in_key_headers);
+        tokens.find_map(|token| {
+            let is_sent = |key: &String| constant_time_eq(key.as_bytes(), token.trim_ascii());
+            self.keys.iter().position(is_sent).map(KeyNumber)
+        })
+    }
+
+    fn authorization<'a>(&self, headers: &'a HeaderMap) -> Option<&'a [u8]> {
         const SCHEME: &[u8] = b"Bearer ";
         let header = headers.get(header::AUTHORIZATION)?.as_bytes();
-        let (scheme, token) = header.split_at_checked(SCHEME.len())?;
-        if !scheme.eq_ignore_ascii_case(SCHEME) {
-            return None;
+        match header.split_at_checked(SCHEME.len()) {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case(SCHEME) => Some(token),
+            _ => self.takes_bare_keys.then_some(header),
         }
-        let is_sent = |key: &String| constant_time_eq(key.as_bytes(), token.trim_ascii());
-        self.keys.iter().position(is_sent).map(KeyNumber)
     }
 }

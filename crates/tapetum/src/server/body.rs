@@ -1,12 +1,16 @@
 //! Receives a request's body and parses it, within the limits on its size, its time and its depth.
 
+use std::collections::HashMap;
+
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header;
 use futures_util::StreamExt;
 use serde_json::Value;
+use serde_json::value::RawValue;
 use tapetum_media::Claim;
 
+use super::lobby::Stay;
 use super::settings::Limits;
 use crate::json;
 use crate::service::{Error, Kind, Result};
@@ -28,7 +32,12 @@ fn too_large(limits: &Limits) -> Error {
 }
 
 /// `claim` grows by the memory that the body will take.
-pub async fn receive(request: Request, limits: &Limits, claim: &Claim) -> Result<Vec<u8>> {
+pub async fn receive(
+    request: Request,
+    limits: &Limits,
+    claim: &Claim,
+    stay: &Stay<'_>,
+) -> Result<Vec<u8>> {
     let header = request.headers().get(header::CONTENT_LENGTH);
     let declared_bytes = header.and_then(|length| length.to_str().ok()?.parse().ok());
     let body = request.into_body();
@@ -37,14 +46,14 @@ pub async fn receive(request: Request, limits: &Limits, claim: &Claim) -> Result
         return Err(too_large(limits));
     }
     let timeout = limits.body_timeout;
-    let received = tokio::time::timeout(timeout, collect(body, limits, claim)).await;
+    let received = tokio::time::timeout(timeout, collect(body, limits, claim, stay)).await;
     received.unwrap_or_else(|_| {
         let message = format!("the body took more than {timeout:?} to arrive (--body-timeout)");
         Err(Error::new(Kind::TooSlow, message))
     })
 }
 
-async fn collect(body: Body, limits: &Limits, claim: &Claim) -> Result<Vec<u8>> {
+async fn collect(body: Body, limits: &Limits, claim: &Claim, stay: &Stay<'_>) -> Result<Vec<u8>> {
     let mut chunks = body.into_data_stream();
     let mut bytes = Vec::new();
     let error = loop {
@@ -61,15 +70,34 @@ async fn collect(body: Body, limits: &Limits, claim: &Claim) -> Result<Vec<u8>> 
             break Error::new(Kind::Overloaded, message);
         }
         bytes.extend_from_slice(&chunk);
+        stay.renew();
     };
     discard(Body::from_stream(chunks), limits);
     Err(error)
 }
 
+fn has_too_many_values(bytes: &[u8]) -> bool {
+    let begins_value = |byte: &&u8| matches!(byte, b',' | b'[' | b'{');
+    bytes.iter().filter(begins_value).count() > MAX_JSON_VALUES
+}
+
+/// Reads `model` alone, so that a request which waits for its model holds no more than its bytes. The outer `None` is
+/// for a body that [`parse`] or its route will refuse.
+pub fn model_field(bytes: &[u8]) -> Option<Option<String>> {
+    if has_too_many_values(bytes) {
+        return None;
+    }
+    let text = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}');
+    let fields: HashMap<String, &RawValue> = serde_json::from_str(text).ok()?;
+    match fields.get("model") {
+        Some(name) => serde_json::from_str(name.get()).ok(),
+        None => Some(None),
+    }
+}
+
 /// The result is an object.
 pub fn parse(bytes: Vec<u8>, max_depth: usize) -> Result<Value> {
-    let begins_value = |byte: &&u8| matches!(byte, b',' | b'[' | b'{');
-    if bytes.iter().filter(begins_value).count() > MAX_JSON_VALUES {
+    if has_too_many_values(&bytes) {
         let message = format!("the body has more than {MAX_JSON_VALUES} commas and brackets");
         return Err(Error::new(Kind::TooLarge, message));
     }

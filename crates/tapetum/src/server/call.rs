@@ -1,4 +1,5 @@
-//! What every request goes through before its dialect sees it: admission, and the reading of its body.
+//! What every request goes through before its dialect sees it: the reading of its body, the wait for its model, and
+//! admission.
 
 use std::sync::Arc;
 
@@ -16,6 +17,9 @@ use crate::fields::{PictureFields, TextRule};
 use crate::json::FieldResult;
 use crate::service::{Admission, Limits, MediaOptions, Result, Served, prepare_on};
 
+/// A body of this size is scanned in less time than another thread takes to start.
+const SHORT_BODY_BYTES: usize = 16 << 10;
+
 #[derive(Deserialize, JsonSchema)]
 pub struct ModelField {
     /// It may be left out where one model is served.
@@ -28,6 +32,31 @@ pub struct Call {
     pub admission: Admission,
 }
 
+/// Gives a body back once its model is loaded. Holding the model keeps it so.
+async fn with_model(
+    app: &App,
+    bytes: Vec<u8>,
+    dialect: Dialect,
+) -> Result<(Vec<u8>, Option<Arc<Served>>)> {
+    let models = &app.service.models;
+    // A server's only model is never unloaded.
+    if models.configs().len() == 1 && !models.loaded().is_empty() {
+        return Ok((bytes, None));
+    }
+    let is_short = bytes.len() <= SHORT_BODY_BYTES;
+    let read = move || (body::model_field(&bytes), bytes);
+    let (field, bytes) = if is_short {
+        read()
+    } else {
+        prepare_on(&Handle::current(), read).await?
+    };
+    let model = match field {
+        Some(name) => app.wait_for_model(name.as_deref(), dialect).await?,
+        None => None,
+    };
+    Ok((bytes, model))
+}
+
 impl Call {
     /// Reads the body, and runs `prepare` on a thread where it may block.
     pub async fn prepare<T: Send + 'static, E: Into<Refusal> + 'static>(
@@ -36,20 +65,28 @@ impl Call {
         prepare: fn(&Call, Value) -> Result<T, E>,
     ) -> Result<T, Refusal> {
         let limits = &app.settings.limits;
-        let (mut admission, _waiting) = match Admission::new(&app.service) {
-            Ok(admitted) => admitted,
-            Err(error) => {
-                body::discard(request.into_body(), limits);
-                return Err(error.into());
-            }
-        };
-        admission.key = request.extensions_mut().remove().unwrap_or_default();
+        // A request takes its place only once it can run. If there is none now, its body need not be kept.
+        if let Err(error) = Admission::new(&app.service) {
+            body::discard(request.into_body(), limits);
+            return Err(error.into());
+        }
+        let key = request.extensions_mut().remove().unwrap_or_default();
+        let dialect = app.dialect_of(request.uri().path());
         let claim = app.service.waiting_bytes.claim();
-        let bytes = body::receive(request, limits, &claim).await?;
+        let (bytes, model) = {
+            let stay = app.lobby.enter();
+            let bytes = stay
+                .wait(body::receive(request, limits, &claim, &stay))
+                .await?;
+            stay.wait(with_model(&app, bytes, dialect)).await?
+        };
+        let (mut admission, _waiting) = Admission::new(&app.service)?;
+        admission.key = key;
 
         let call = Call { app, admission };
         let work = move || {
             let _claim = claim;
+            let _model = model;
             let body = body::parse(bytes, call.limits().json_depth)?;
             prepare(&call, body).map_err(Into::into)
         };
@@ -72,7 +109,6 @@ impl Call {
         }
     }
 
-    /// Blocks while the model loads.
     pub fn model(&self, field: &ModelField, dialect: Dialect) -> Result<Arc<Served>> {
         self.app.model(field.model.as_deref(), dialect)
     }

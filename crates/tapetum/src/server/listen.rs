@@ -5,16 +5,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use axum::Router;
 use axum::serve::Listener;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::app::App;
 use super::metrics::UPKEEP_INTERVAL;
 use super::routes;
 use super::settings::Settings;
+use super::tls::Tls;
 use crate::service::{Models, new_runtime};
 
 /// How long `/health` says 503 after an engine has died, before the process exits.
@@ -57,7 +60,12 @@ async fn supervise(app: &App, address: SocketAddr) -> Result<()> {
     } else {
         ""
     };
-    tracing::info!("listening on http://{address}{hint}");
+    let scheme = if app.settings.tls.is_some() {
+        "https"
+    } else {
+        "http"
+    };
+    tracing::info!("listening on {scheme}://{address}{hint}");
     while app.service.check_health().is_ok() {
         app.metrics.upkeep();
         tokio::time::sleep(UPKEEP_INTERVAL).await;
@@ -68,11 +76,8 @@ async fn supervise(app: &App, address: SocketAddr) -> Result<()> {
 
 /// Serves connections until a signal comes, and then until their requests have finished.
 async fn accept(mut listener: TcpListener, app: &Arc<App>) {
-    let service = TowerToHyperService::new(routes::router(app));
+    let router = routes::router(app);
     let connections = GracefulShutdown::new();
-    let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new());
-    http.header_read_timeout(app.settings.limits.body_timeout);
     let mut stop = std::pin::pin!(signal());
     loop {
         let (stream, _) = tokio::select! {
@@ -81,8 +86,15 @@ async fn accept(mut listener: TcpListener, app: &Arc<App>) {
         };
         // A token is a small write, which must not wait for the next.
         let _ = stream.set_nodelay(true);
-        let connection = http.serve_connection(TokioIo::new(stream), service.clone());
-        tokio::spawn(connections.watch(connection));
+        let connection = Connection {
+            router: router.clone(),
+            watcher: connections.watcher(),
+            timeout: app.settings.limits.body_timeout,
+        };
+        match &app.settings.tls {
+            Some(tls) => tokio::spawn(connection.serve_https(stream, tls.clone())),
+            None => tokio::spawn(connection.serve(stream)),
+        };
     }
     drop(listener);
     tracing::info!("finishing the running requests; signal again to stop at once");
@@ -94,12 +106,39 @@ async fn accept(mut listener: TcpListener, app: &Arc<App>) {
     }
 }
 
+struct Connection {
+    router: Router,
+    watcher: Watcher,
+    /// The time for the handshake, and again for each request's headers.
+    timeout: Duration,
+}
+
+impl Connection {
+    /// A connection that fails concerns only its client, so its error is dropped.
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let service = TowerToHyperService::new(self.router);
+        let connection = hyper::server::conn::http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(self.timeout)
+            .serve_connection(TokioIo::new(stream), service);
+        let _ = self.watcher.watch(connection).await;
+    }
+
+    async fn serve_https(self, stream: TcpStream, tls: Tls) {
+        match tokio::time::timeout(self.timeout, tls.accept(stream)).await {
+            Ok(Ok(stream)) => self.serve(stream).await,
+            Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
+            Err(_) => tracing::debug!("a TLS handshake took too long"),
+        }
+    }
+}
+
 /// Returns once the service has had no work for as long as clients may take to read.
 async fn stay_idle(app: &App) {
     let mut last_busy = Instant::now();
     while last_busy.elapsed() < UNREAD_ANSWER_TIMEOUT {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
-        if app.service.is_busy() {
+        if app.service.is_busy() || !app.lobby.is_empty() {
             last_busy = Instant::now();
         }
     }

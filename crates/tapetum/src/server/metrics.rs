@@ -8,7 +8,7 @@ use metrics::{Label, gauge};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tapetum_kernels::PAGE_TOKENS;
 
-use crate::service::{Models, labels};
+use crate::service::{Models, labels, register_metrics};
 
 /// How often [`Metrics::upkeep`] is called.
 pub const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
@@ -27,7 +27,7 @@ pub struct Metrics(PrometheusHandle);
 
 impl Metrics {
     /// A process has one recorder, whatever the number of its engines. A host program may have set its own first.
-    pub fn install() -> anyhow::Result<Self> {
+    pub fn install(models: &Models) -> anyhow::Result<Self> {
         static HANDLE: OnceLock<PrometheusHandle> = OnceLock::new();
         let builder = PrometheusBuilder::new().set_buckets(&SECONDS)?;
         let builder = builder.set_buckets_for_metric(Matcher::Suffix("_tokens".into()), &TOKENS)?;
@@ -39,7 +39,14 @@ impl Metrics {
             let _ = metrics::set_global_recorder(recorder);
             handle
         };
-        Ok(Self(HANDLE.get_or_init(install).clone()))
+        let handle = HANDLE.get_or_init(install).clone();
+        register_metrics(
+            models
+                .configs()
+                .iter()
+                .map(|config| config.names[0].as_str()),
+        );
+        Ok(Self(handle))
     }
 
     /// Folds recorded values into their buckets, so that they do not pile up between scrapes.
@@ -51,20 +58,29 @@ impl Metrics {
         let mut all_waiting = 0.0;
         let mut all_running = 0.0;
         let mut all_tokens = 0.0;
-        for model in models.loaded() {
-            let name = model.name();
-            let load = model.engine.current_load();
-            let waiting = load.waiting.load(Relaxed) as f64;
-            let running = load.running.load(Relaxed) as f64;
-            let pages = load.used_pages.load(Relaxed) as f64;
+        let loaded = models.loaded();
+        for config in models.configs() {
+            let name = &config.names[0];
+            // A model that is not loaded has no load.
+            let mut waiting = 0.0;
+            let mut running = 0.0;
+            let mut pages = 0.0;
+            let mut cache_share = 0.0;
+            if let Some(model) = loaded.iter().find(|model| model.name() == name) {
+                let load = model.engine.current_load();
+                waiting = load.waiting.load(Relaxed) as f64;
+                running = load.running.load(Relaxed) as f64;
+                pages = load.used_pages.load(Relaxed) as f64;
+                cache_share = pages / load.pages as f64;
+                let mut shape = labels(name);
+                shape.push(Label::new("block_size", PAGE_TOKENS.to_string()));
+                shape.push(Label::new("num_gpu_blocks", load.pages.to_string()));
+                gauge!("vllm:cache_config_info", shape).set(1);
+            }
             gauge!("vllm:num_requests_waiting", labels(name)).set(waiting);
             gauge!("vllm:num_requests_running", labels(name)).set(running);
-            gauge!("vllm:kv_cache_usage_perc", labels(name)).set(pages / load.pages as f64);
-            gauge!("vllm:gpu_cache_usage_perc", labels(name)).set(pages / load.pages as f64);
-            let mut shape = labels(name);
-            shape.push(Label::new("block_size", PAGE_TOKENS.to_string()));
-            shape.push(Label::new("num_gpu_blocks", load.pages.to_string()));
-            gauge!("vllm:cache_config_info", shape).set(1);
+            gauge!("vllm:kv_cache_usage_perc", labels(name)).set(cache_share);
+            gauge!("vllm:gpu_cache_usage_perc", labels(name)).set(cache_share);
             all_waiting += waiting;
             all_running += running;
             all_tokens += pages * PAGE_TOKENS as f64;

@@ -41,6 +41,10 @@ impl Schemas {
             "summary": route.summary,
             "responses": {"200": success, "default": failure},
         });
+        if let Some((_, parameter)) = route.path.split_once('{') {
+            let name = parameter.trim_matches(['*', '}']);
+            operation["parameters"] = json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
+        }
         if let Some(body) = route.body {
             let content = json!({"application/json": {"schema": body(&mut self.requests)}});
             operation["requestBody"] = json!({"required": true, "content": content});
@@ -49,19 +53,22 @@ impl Schemas {
     }
 }
 
-pub fn document(routes: &[Route]) -> Value {
+pub fn document(routes: &[Route], root_path: &str) -> Value {
     let mut schemas = Schemas::new();
     let mut paths = json!({});
     for route in routes {
         let method = if route.body.is_some() { "post" } else { "get" };
-        paths[&route.path][method] = schemas.operation(route);
+        // The router marks a parameter that may hold slashes with a star.
+        paths[route.path.replace("{*", "{")][method] = schemas.operation(route);
     }
     // No type is both in a request and in a reply, and no two share a name.
     let mut definitions = schemas.requests.take_definitions(true);
     definitions.append(&mut schemas.replies.take_definitions(true));
+    let base = if root_path.is_empty() { "/" } else { root_path };
     json!({
         "openapi": "3.1.0",
         "info": {"title": "tapetum", "version": env!("CARGO_PKG_VERSION")},
+        "servers": [{"url": base}],
         "paths": paths,
         "components": {
             "schemas": definitions,

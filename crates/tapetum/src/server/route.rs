@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::handler::Handler;
+use axum::middleware::map_request;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
@@ -12,7 +13,7 @@ use serde_json::Value;
 use super::app::App;
 use super::call::Call;
 use super::error::Refusal;
-use crate::service::Result;
+use crate::service::{Result, record_arrival};
 
 pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
 
@@ -74,8 +75,24 @@ impl Route {
     }
 }
 
-/// A handler in two stages: `prepare` may block, and `respond` waits for the engine.
+/// A handler that runs the model, in two stages: `prepare` may block, and `respond` waits for the engine.
 pub fn staged<Prepared, E, Reply>(
+    prepare: fn(&Call, Value) -> Result<Prepared, E>,
+    respond: fn(Prepared) -> Reply,
+) -> MethodRouter<Arc<App>>
+where
+    Prepared: Send + 'static,
+    E: Into<Refusal> + 'static,
+    Reply: Future<Output = Result<Response>> + Send + 'static,
+{
+    let count = async |request: Request| {
+        record_arrival();
+        request
+    };
+    in_two_stages(prepare, respond).route_layer(map_request(count))
+}
+
+fn in_two_stages<Prepared, E, Reply>(
     prepare: fn(&Call, Value) -> Result<Prepared, E>,
     respond: fn(Prepared) -> Reply,
 ) -> MethodRouter<Arc<App>>
@@ -101,5 +118,5 @@ where
 pub fn immediate<E: Into<Refusal> + 'static>(
     answer: fn(&Call, Value) -> Result<Response, E>,
 ) -> MethodRouter<Arc<App>> {
-    staged(answer, |response| async { Ok(response) })
+    in_two_stages(answer, |response| async { Ok(response) })
 }

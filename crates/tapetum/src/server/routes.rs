@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, Uri};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::post;
 use axum::{Json, Router, middleware};
@@ -49,7 +49,11 @@ async fn health(State(app): State<Arc<App>>) -> Response {
 
 async fn root(app: State<Arc<App>>, headers: HeaderMap) -> Response {
     if app.settings.serves_playground && playground::is_browser(&headers) {
-        Redirect::temporary("ui").into_response()
+        // Without a root path the address is relative, in case a proxy has put one in front all the same.
+        match app.settings.root_path.as_str() {
+            "" => Redirect::temporary("ui").into_response(),
+            root => Redirect::temporary(&format!("{root}/ui")).into_response(),
+        }
     } else {
         health(app).await
     }
@@ -71,7 +75,10 @@ async fn metrics(State(app): State<Arc<App>>) -> String {
 }
 
 async fn describe_api(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(openapi::document(&table(&app.settings)))
+    Json(openapi::document(
+        &table(&app.settings),
+        &app.settings.root_path,
+    ))
 }
 
 fn table(settings: &Settings) -> Vec<Route> {
@@ -105,7 +112,34 @@ fn table(settings: &Settings) -> Vec<Route> {
     routes
 }
 
+/// Some proxies take the root path off a request and some do not, so the routes answer both with it and without it.
 pub fn router(app: &Arc<App>) -> Router {
+    let router = router_at_root(app);
+    if app.settings.root_path.is_empty() {
+        return router;
+    }
+    let strip = async |State(app): State<Arc<App>>, mut request: Request| {
+        if let Some(uri) = without_root(request.uri(), &app.settings.root_path) {
+            *request.uri_mut() = uri;
+        }
+        request
+    };
+    // A router's own layers come after it has chosen the route, so the path is changed by a router around it.
+    Router::new()
+        .fallback_service(router)
+        .layer(middleware::map_request_with_state(Arc::clone(app), strip))
+}
+
+/// No route reads a query, so that is dropped.
+fn without_root(uri: &Uri, root_path: &str) -> Option<Uri> {
+    match uri.path().strip_prefix(root_path)? {
+        "" => Some(Uri::from_static("/")),
+        path if path.starts_with('/') => path.parse().ok(),
+        _ => None,
+    }
+}
+
+fn router_at_root(app: &Arc<App>) -> Router {
     let mut router = Router::new();
     for route in table(&app.settings) {
         router = router.route(&route.path, route.handler);

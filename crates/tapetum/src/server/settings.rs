@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::access::Access;
+use super::tls::Tls;
 use crate::service;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -20,6 +21,9 @@ pub struct Limits {
 pub struct Settings {
     pub host: String,
     pub port: u16,
+    pub tls: Option<Tls>,
+    /// What a proxy puts before each route, such as `/vision`. It may be empty.
+    pub root_path: String,
     pub dialect: Dialect,
     pub access: Access,
     pub serves_playground: bool,

@@ -23,6 +23,7 @@ pub struct PromptProgress {
 
 #[derive(Clone, Default)]
 struct ChoiceProgress {
+    tokens: usize,
     last_token: Option<Instant>,
     finish: Option<Finish>,
 }
@@ -134,6 +135,7 @@ impl Generation {
             let last_token = progress.last_token.replace(Instant::now());
             let since_last = last_token.map(|last| last.elapsed());
             metrics::record_token(&self.model_name, since_last);
+            progress.tokens += 1;
             progress.finish.clone_from(&token.finish);
             self.generated += 1;
             self.prediction += token.prediction;
@@ -164,13 +166,26 @@ impl Drop for Generation {
             Some(_) => "stop",
             None => "abort",
         };
+        let scheduled = self.submitted + self.start.queued;
+        let first_token = self.arrived + self.first_token;
+        let last_token = self
+            .progress
+            .iter()
+            .filter_map(|choice| choice.last_token)
+            .max();
+        let longest = self.progress.iter().map(|choice| choice.tokens).max();
         let outcome = Outcome {
             model: &self.model_name,
             reasons: self.progress.iter().map(reason).collect(),
             prompt_tokens: self.prompt.tokens().len(),
             cached_tokens: self.start.cached_tokens,
             generated: self.generated,
+            longest: longest.unwrap_or(0),
             queued: self.start.queued,
+            prefill: first_token.duration_since(scheduled),
+            decode: last_token
+                .unwrap_or(first_token)
+                .duration_since(first_token),
             total: self.arrived.elapsed(),
         };
         metrics::record_outcome(&outcome);

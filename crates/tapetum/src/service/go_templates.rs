@@ -40,7 +40,8 @@ impl GoTemplate {
         );
         let mut template = Template::default();
         template.add_funcs(sprig::SPRIG);
-        template.parse(&source)?;
+        // Go wants a space after the sign that trims, and files of LocalAI's gallery leave it out.
+        template.parse(source.replace("{{-.", "{{- ."))?;
         Ok(Self { template, source })
     }
 
@@ -134,6 +135,8 @@ impl Templates {
                 None => format!("{prefix}{content}{calls}"),
             });
         }
+        // As in LocalAI, a message for which nothing is written takes no separator.
+        turns.retain(|turn| !turn.is_empty());
         let input = turns.join(&self.separator);
 
         let outer = match (&self.function, &self.chat) {
@@ -214,12 +217,16 @@ fn mark_pictures(
     let data = json!({"Text": TEXT_MARK, "Images": images, "Audio": [], "Video": []});
     let mut written = template.render(&data)?;
     // The family's own placeholder may have a general spelling inside it, so it comes first.
-    let mut spellings = vec![
-        placeholder(markers, numbers.start),
-        "<__media__>".to_owned(),
-        "<image>".to_owned(),
-    ];
-    spellings.extend(numbers.map(|number| format!("[img-{number}]")));
+    let mut spellings: Vec<String> = numbers
+        .clone()
+        .map(|number| placeholder(markers, number))
+        .collect();
+    spellings.dedup();
+    spellings.extend(["<__media__>".to_owned(), "<image>".to_owned()]);
+    for number in numbers {
+        spellings.push(format!("[img-{number}]"));
+        spellings.push(format!("<|image_{}|>", number + 1));
+    }
     for spelling in spellings {
         written = written.replace(&spelling, PICTURE_MARK);
     }

@@ -1,8 +1,8 @@
 //! The core that every way in calls: typed requests go in, and tokens and errors come out. It knows nothing of HTTP.
 //!
 //! A [`Request`] is an [`Input`] with [`GenerationOptions`], and its answers arrive through a [`Generation`]. Callers
-//! in this process hand it to a [`LocalService`]. The server first takes an [`Admission`], so that a request which is
-//! one too many is refused before its body is read.
+//! in this process hand it to a [`LocalService`]. The server takes an [`Admission`] for each request
+//! before it parses the body.
 
 mod admission;
 mod backlog;
@@ -39,8 +39,8 @@ pub use self::input::{
 };
 pub use self::instance::Service;
 pub use self::local::{LocalService, block_on};
-pub use self::metrics::{labels, record_refusal};
-pub use self::models::{ModelConfig, Models, Served};
+pub use self::metrics::{labels, record_arrival, record_refusal, register_metrics};
+pub use self::models::{ModelConfig, Models, Refusals, Served};
 pub use self::options::{Format, GenerationOptions, MediaOptions, SamplingOptions, Truncation};
 pub use self::placeholders::{MAX_SPLITS, split_markdown};
 pub use self::request::Request;

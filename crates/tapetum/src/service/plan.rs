@@ -134,6 +134,7 @@ impl<'a> Plan<'a> {
         let options = &self.options;
         let mut request = tapetum_engine::Request::new(prompt, self.sampling.clone());
         request.stopping = options.stopping.clone();
+        request.stopping.max_tokens = self.model.config.limit_answer(options.stopping.max_tokens);
         let model_stop_texts = self.model.config.stop_texts.iter().cloned();
         request.stopping.texts.extend(model_stop_texts);
         request.choices = options.drawn_choices();

@@ -129,7 +129,10 @@ impl Admission {
             return Err(Error::in_field("chat_template", problem));
         }
         let template = model.spec().compile_template(source);
-        template.map_err(|error| Error::in_field("chat_template", format!("failed: {error:#}")))
+        let mut template = template
+            .map_err(|error| Error::in_field("chat_template", format!("failed: {error:#}")))?;
+        template.apply(&model.config.template_overrides);
+        Ok(template)
     }
 
     fn load_messages(

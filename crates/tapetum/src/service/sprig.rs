@@ -67,7 +67,7 @@ fn is_empty(value: &Go) -> bool {
     }
 }
 
-fn integers(arguments: &[Go]) -> Result<[i64; 2], FuncError> {
+fn integers<const N: usize>(arguments: &[Go]) -> Result<[i64; N], FuncError> {
     Ok(exactly(arguments)?
         .each_ref()
         .map(|number| to_json(number).as_i64().unwrap_or(0)))
@@ -76,6 +76,9 @@ fn integers(arguments: &[Go]) -> Result<[i64; 2], FuncError> {
 /// The piped value is the last argument.
 pub const SPRIG: &[(&str, Func)] = &[
     ("toJson", |arguments| {
+        exactly(arguments).map(|[value]| to_json(value).to_string().into())
+    }),
+    ("toRawJson", |arguments| {
         exactly(arguments).map(|[value]| to_json(value).to_string().into())
     }),
     ("toPrettyJson", |arguments| {
@@ -135,10 +138,37 @@ pub const SPRIG: &[(&str, Func)] = &[
     ("add", |arguments| {
         integers(arguments).map(|[a, b]| a.wrapping_add(b).into())
     }),
+    ("add1", |arguments| {
+        integers(arguments).map(|[a]| a.wrapping_add(1).into())
+    }),
+    ("mul", |arguments| {
+        integers(arguments).map(|[a, b]| a.wrapping_mul(b).into())
+    }),
+    ("max", |arguments| {
+        integers(arguments).map(|[a, b]| a.max(b).into())
+    }),
+    ("min", |arguments| {
+        integers(arguments).map(|[a, b]| a.min(b).into())
+    }),
+    ("list", |arguments| Ok(Go::Array(arguments.to_vec()))),
+    ("join", |arguments| {
+        exactly(arguments).map(|[separator, items]| join(items, &separator.to_string()).into())
+    }),
+    ("trimAll", |arguments| {
+        texts(arguments)
+            .map(|[letters, text]| text.trim_matches(|letter| letters.contains(letter)).into())
+    }),
     ("sub", |arguments| {
         integers(arguments).map(|[a, b]| a.wrapping_sub(b).into())
     }),
 ];
+
+fn join(items: &Go, separator: &str) -> String {
+    match items {
+        Go::Array(items) => Vec::from_iter(items.iter().map(Go::to_string)).join(separator),
+        single => single.to_string(),
+    }
+}
 
 fn capitalize(word: &str) -> String {
     let mut characters = word.chars();

@@ -67,6 +67,9 @@ fn with_model(shared: &AnswerSettings, model: &Served) -> Result<AnswerSettings>
     if let Some(template) = &overrides.chat_template {
         settings.set_digest("--chat-template", &json!(template));
     }
+    for (flag, value) in model.config.overrides() {
+        settings.set_digest(flag, &value);
+    }
     if overrides.generation.is_some() {
         settings.set_digest("--generation-config", &describe_defaults(&spec.defaults));
     }

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 use tapetum_models::GenerationDefaults;
+use tapetum_models::template::TemplateOverrides;
 
 use crate::json::{self, FieldError, FieldResult, Number, Seed, Texts, Whole};
 use crate::service::{self, GoTemplate, ModelConfig, Templates};
 
 /// These keys would change answers and are not implemented, so they are refused unless they ask for nothing.
-const REFUSED_KEYS: [&str; 14] = [
+const REFUSED_KEYS: [&str; 15] = [
     "lora_adapter",
     "lora_adapters",
     "quantization",
@@ -23,26 +24,69 @@ const REFUSED_KEYS: [&str; 14] = [
     "trimspace",
     "trimsuffix",
     "rope_scaling",
+    "parameters.echo",
     "parameters.grammar",
     "parameters.ignore_eos",
     "parameters.logit_bias",
     "parameters.negative_prompt",
     "template.reply_prefix",
 ];
-/// These keys change nothing here, and get a notice.
-const IDLE_KEYS: [&str; 9] = [
+/// These keys change nothing here, and get a notice. The server's flags decide how all of its models run.
+const IDLE_KEYS: &[&str] = &[
     "backend",
-    "f16",
-    "gpu_layers",
+    "cache_type_k",
+    "cache_type_v",
+    "concurrency_groups",
     "cuda",
     "debug",
+    "disable_log_stats",
+    "download_files",
+    "draft_model",
+    "dtype",
     "embeddings",
+    "enforce_eager",
+    "f16",
+    "flash_attention",
+    "gpu_layers",
+    "gpu_memory_utilization",
+    "grpc",
+    "load_format",
+    "low_vram",
+    "main_gpu",
     "mmap",
+    "mmlock",
     "mmproj",
+    "n_draft",
+    "no_kv_offloading",
+    "no_mulmatq",
+    "numa",
+    "options",
+    "pinned",
+    "prompt_cache_all",
+    "prompt_cache_path",
+    "prompt_cache_ro",
+    "swap_space",
+    "tensor_parallel_size",
+    "tensor_split",
     "trust_remote_code",
+    "parameters.batch",
+    "parameters.f16",
+    "parameters.mmap",
+    "template.edit",
+    "template.image",
 ];
-/// These keys are for people who read the file.
-const DESCRIPTIVE_KEYS: [&str; 2] = ["description", "usage"];
+/// These keys are in the [`Header`], or describe the model to people.
+const UNREMARKED_KEYS: &[&str] = &[
+    "name",
+    "alias",
+    "aliases",
+    "disabled",
+    "description",
+    "usage",
+    "known_usecases",
+    "known_input_modalities",
+    "known_output_modalities",
+];
 
 /// LocalAI's own sampling defaults, which apply in place of the checkpoint's.
 const DEFAULT_TEMPERATURE: f32 = 0.9;
@@ -57,16 +101,39 @@ type Count = Whole<-1>;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Model {
-    /// It is a string, or a number: YAML reads a name such as 4 or 1.5 as one.
-    name: Value,
+struct HeaderFields {
+    alias: Value,
     aliases: Texts,
+    disabled: Option<bool>,
+}
+
+/// The keys that decide whether the rest of a model's are read.
+pub struct Header {
+    pub name: String,
+    /// The name of the model that answers for this one.
+    pub alias: Option<String>,
+    /// They come from `aliases`, which is our own key.
+    pub other_names: Vec<String>,
+    pub is_disabled: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Model {
+    /// This is the context for LocalAI's vLLM backend, and `context_size` is that for the others.
+    max_model_len: Option<Count>,
     context_size: Option<Count>,
     threads: Option<Count>,
     /// What goes before a message of each role. It is checked with the templates, which use it.
     roles: Value,
     system_prompt: Option<String>,
     stopwords: Texts,
+    chat_template_kwargs: Option<Map<String, Value>>,
+    reasoning_effort: Option<String>,
+    #[serde(deserialize_with = "null_as_default")]
+    reasoning: Reasoning,
+    #[serde(deserialize_with = "null_as_default")]
+    pii: Redaction,
     #[serde(deserialize_with = "null_as_default")]
     parameters: Parameters,
     #[serde(deserialize_with = "null_as_default")]
@@ -93,6 +160,19 @@ struct Parameters {
     other_keys: Map<String, Value>,
 }
 
+#[derive(Default, Deserialize)]
+struct Reasoning {
+    disable: Option<bool>,
+    #[serde(flatten)]
+    other_keys: Map<String, Value>,
+}
+
+/// LocalAI can take personal data out of prompts, and a model that asks for that must not be served without it.
+#[derive(Default, Deserialize)]
+struct Redaction {
+    enabled: Option<bool>,
+}
+
 /// Each template is in Go's syntax, or is the name of a `.tmpl` file in the models' folder.
 #[derive(Default, Deserialize)]
 struct Template {
@@ -116,37 +196,77 @@ where
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
+fn in_words(error: FieldError) -> anyhow::Error {
+    anyhow!(service::Error::from(error).message)
+}
+
+/// YAML reads a name such as 4 or 1.5 as a number.
+fn as_name(value: &Value) -> Option<String> {
+    match value {
+        Value::String(name) if !name.is_empty() => Some(name.clone()),
+        Value::Number(number) => Some(number.to_string()),
+        _ => None,
+    }
+}
+
+pub fn name(document: &Value) -> Option<String> {
+    as_name(&document["name"])
+}
+
+impl Header {
+    pub fn read(document: &Value) -> Result<Self> {
+        let fields: HeaderFields = json::read(document).map_err(in_words)?;
+        let wrong = |key: &str| in_words(FieldError::wrong(key, &document[key], "a model's name"));
+        let alias = as_name(&fields.alias);
+        if alias.is_none() && !json::is_off(&fields.alias) {
+            return Err(wrong("alias"));
+        }
+        Ok(Self {
+            name: name(document).ok_or_else(|| wrong("name"))?,
+            alias,
+            other_names: fields
+                .aliases
+                .check("aliases", MAX_TEXTS)
+                .map_err(in_words)?,
+            is_disabled: fields.disabled == Some(true),
+        })
+    }
+}
+
 /// `folder` is where the model's checkpoint and templates are looked for.
-pub fn read(document: &Value, folder: &Path) -> Result<ModelConfig> {
-    ensure!(
-        document.is_object(),
-        "a model must be a mapping with `name` and `parameters`"
-    );
-    let field_error = |error| anyhow!(service::Error::from(error).message);
-    let model: Model = json::read(document).map_err(field_error)?;
-    let mut config = model.config(folder).map_err(field_error)?;
-    model.warn_of_unread_keys(&config.names[0]);
+pub fn read(name: &str, document: &Value, folder: &Path) -> Result<ModelConfig> {
+    let model: Model = json::read(document).map_err(in_words)?;
+    let mut config = model.config(name, folder).map_err(in_words)?;
+    model.warn_of_unread_keys(name);
     config.templates = Arc::new(model.template.compile(model.roles, folder)?);
     Ok(config)
 }
 
 impl Model {
     /// Everything but the templates.
-    fn config(&self, folder: &Path) -> FieldResult<ModelConfig> {
+    fn config(&self, name: &str, folder: &Path) -> FieldResult<ModelConfig> {
         for (key, value) in self.other_keys() {
             if REFUSED_KEYS.contains(&key.as_str()) && !json::is_off(value) {
                 return Err(FieldError::unimplemented(&key));
             }
         }
+        if self.pii.enabled == Some(true) {
+            return Err(FieldError::unimplemented("pii"));
+        }
         let parameters = &self.parameters;
+        let contexts = [
+            self.max_model_len,
+            self.context_size,
+            parameters.context_size,
+        ];
         let typical_p = parameters.typical_p.map(Number::get);
         // LocalAI asks for a random seed with -1.
         let seed = parameters.seed.map(Seed::get);
         Ok(ModelConfig {
             source: parameters.source(folder)?,
-            names: self.names()?,
+            names: vec![name.to_owned()],
             from_file: true,
-            context: positive(self.context_size).or(positive(parameters.context_size)),
+            context: contexts.into_iter().find_map(positive),
             threads: positive(self.threads),
             defaults: parameters.generation_defaults(),
             presence_penalty: parameters.presence_penalty.map(Number::get),
@@ -155,32 +275,42 @@ impl Model {
             seed: seed.filter(|seed| seed.cast_signed() != -1),
             stop_texts: self.stopwords.check("stopwords", MAX_TEXTS)?,
             system_prompt: self.system_prompt.clone(),
-            templates: Arc::default(),
+            template_overrides: TemplateOverrides {
+                variables: self.template_variables(),
+                content_format: None,
+            },
+            ..ModelConfig::default()
         })
     }
 
-    /// Its name, and then its aliases.
-    fn names(&self) -> FieldResult<Vec<String>> {
-        let name = match &self.name {
-            Value::String(name) => name.clone(),
-            Value::Number(number) => number.to_string(),
-            other => return Err(FieldError::wrong("name", other, "a string")),
-        };
-        let mut names = vec![name];
-        names.extend(self.aliases.check("aliases", MAX_TEXTS)?);
-        Ok(names)
+    /// LocalAI gives its settings of reasoning to the checkpoint's template, over `chat_template_kwargs`.
+    fn template_variables(&self) -> Map<String, Value> {
+        let mut variables = self.chat_template_kwargs.clone().unwrap_or_default();
+        let mut thinks = self.reasoning.disable.map(|is_disabled| !is_disabled);
+        if let Some(effort) = &self.reasoning_effort
+            && !effort.is_empty()
+        {
+            variables.insert("reasoning_effort".to_owned(), effort.as_str().into());
+            thinks = Some(thinks != Some(false) && !effort.eq_ignore_ascii_case("none"));
+        }
+        if let Some(thinks) = thinks {
+            variables.insert("enable_thinking".to_owned(), thinks.into());
+        }
+        variables
     }
 
     fn warn_of_unread_keys(&self, name: &str) {
         let keys = self.other_keys().into_iter().map(|(key, _)| key);
         let (idle, unknown): (Vec<String>, Vec<String>) = keys
-            .filter(|key| !DESCRIPTIVE_KEYS.contains(&key.as_str()))
+            .filter(|key| !UNREMARKED_KEYS.contains(&key.as_str()))
             .partition(|key| IDLE_KEYS.contains(&key.as_str()));
         if !idle.is_empty() {
             tracing::warn!("in {name:?}, the keys {idle:?} have no effect here");
         }
         if !unknown.is_empty() {
-            tracing::warn!("in {name:?}, the keys {unknown:?} are not known, and are ignored");
+            tracing::warn!(
+                "in {name:?}, the keys {unknown:?} are not implemented, and are ignored"
+            );
         }
     }
 
@@ -189,6 +319,7 @@ impl Model {
         let sections = [
             ("", &self.other_keys),
             ("parameters.", &self.parameters.other_keys),
+            ("reasoning.", &self.reasoning.other_keys),
             ("template.", &self.template.other_keys),
         ];
         let mut keys = Vec::new();

@@ -7,12 +7,11 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokio::runtime::Handle;
 
 use crate::server::app::App;
 use crate::server::error;
 use crate::server::settings::Dialect;
-use crate::service::{Result, Service, prepare_on};
+use crate::service::{Result, Service};
 
 /// It describes the first model.
 #[derive(Serialize, JsonSchema)]
@@ -34,10 +33,9 @@ pub struct Info {
     docker_label: Option<String>,
 }
 
-/// Blocks if the model has yet to load.
-fn describe(service: &Service) -> Result<Info> {
+async fn describe(service: &Service) -> Result<Info> {
     service.check_health()?;
-    let model = service.models.get(None)?;
+    let model = service.models.wait_for(None).await?;
     let prompts = model.engine.prompts();
     let limits = &service.settings.limits;
     let model_pipeline_tag = match model.spec().vision() {
@@ -63,8 +61,7 @@ fn describe(service: &Service) -> Result<Info> {
 }
 
 pub async fn info(State(app): State<Arc<App>>) -> Response {
-    let described = prepare_on(&Handle::current(), move || describe(&app.service)).await;
-    match described.flatten() {
+    match describe(&app.service).await {
         Ok(info) => Json(info).into_response(),
         Err(problem) => error::response(&problem, Dialect::Tgi),
     }
