@@ -1,5 +1,7 @@
 //! Why a request has failed.
 
+use crate::medium::MediumName;
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The request is at fault. The message says what was wrong and what to do.
@@ -24,6 +26,21 @@ impl Error {
 
     /// Blames a prompt's picture. `index` counts from 0, and the message counts from 1.
     pub fn picture(index: usize, problem: impl std::fmt::Display) -> Self {
-        Self::Invalid(format!("picture {} {problem}", index + 1))
+        Self::medium(MediumName::Picture(index), problem)
+    }
+
+    /// Blames a picture, a page or a clip. `problem` continues a sentence that begins with its name.
+    pub fn medium(name: MediumName, problem: impl std::fmt::Display) -> Self {
+        Self::Invalid(format!("{name} {problem}"))
+    }
+
+    /// Says why a medium could not be decoded.
+    pub(crate) fn undecodable(name: MediumName, error: tapetum_media::Error) -> Self {
+        match error {
+            tapetum_media::Error::NoChild(_) => Self::Internal(format!("{name} {error}")),
+            // The name has the page's number already.
+            tapetum_media::Error::OnPage { cause, .. } => Self::medium(name, cause),
+            _ => Self::medium(name, error),
+        }
     }
 }

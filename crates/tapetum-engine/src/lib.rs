@@ -9,6 +9,7 @@ mod error;
 mod events;
 mod grammar;
 mod input;
+mod medium;
 mod memory;
 mod options;
 mod output;
@@ -26,10 +27,13 @@ pub use engine::{Engine, Load};
 pub use error::Error;
 pub use events::{Choice, Event, Finish, Generation, PredictionCounts, Start, Token};
 pub use grammar::{Constraint, Grammar, GrammarCompiler};
-pub use input::{Attached, Chat, Content, Input, Message, OwnSize, Part};
+pub use input::{Attached, AttachedClip, Chat, Content, Frame, Input, Message, OwnSize, Part};
+pub use medium::MediumName;
 pub use memory::{MemoryShort, available_bytes};
 pub use options::EngineOptions;
-pub use prompt::{End, PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits};
+pub use prompt::{
+    End, MediumView, PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits,
+};
 pub use request::{Beams, RepetitionDetection, Request, Sampling, Scoring, Stopping};
 pub use speculation::MAX_PREDICTION_BYTES;
 pub use tapetum_kernels::Score;

@@ -34,7 +34,7 @@ pub use medium::Medium;
 pub use page_ranges::PageRanges;
 pub use picture::Picture;
 pub use reframe::Reframe;
-pub use resize::Filter;
+pub use resize::{Arithmetic, Filter};
 pub use rgb::Rgb;
 pub use size::Size;
 pub use video::{Clip, ClipMetadata, Frames};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::resize::{Filter, resize};
+use crate::resize::{Arithmetic, Filter, resize};
 use crate::rgb::Rgb;
 use crate::size::Size;
 
@@ -12,6 +12,7 @@ use crate::size::Size;
 pub struct Reframe {
     pub scaled: Size,
     pub filter: Filter,
+    pub arithmetic: Arithmetic,
     /// The window's corner, counted from that of the scaled picture.
     pub left: isize,
     pub top: isize,
@@ -25,6 +26,7 @@ impl Reframe {
         Self {
             scaled: to,
             filter,
+            arithmetic: Arithmetic::Pillow,
             left: 0,
             top: 0,
             window: to,
@@ -39,6 +41,7 @@ impl Reframe {
         Self {
             scaled,
             filter,
+            arithmetic: Arithmetic::Pillow,
             left: before(scaled.width, window.width),
             top: before(scaled.height, window.height),
             window,
@@ -69,12 +72,22 @@ impl Rgb {
         let columns = overlap(step.left, step.window.width, step.scaled.width);
         let rows = overlap(step.top, step.window.height, step.scaled.height);
         let shown_size = Size::new(columns.len(), rows.len());
+        let scale = || {
+            resize(
+                self,
+                step.scaled,
+                step.filter,
+                step.arithmetic,
+                columns,
+                rows,
+            )
+        };
         if shown_size == step.window {
-            return resize(self, step.scaled, step.filter, columns, rows);
+            return scale();
         }
         let mut values = step.fill.repeat(step.window.pixels());
         if shown_size.pixels() > 0 {
-            let shown = resize(self, step.scaled, step.filter, columns, rows);
+            let shown = scale();
             let left_padding = (-step.left).max(0) as usize;
             let top_padding = (-step.top).max(0) as usize;
             for y in 0..shown_size.height {

@@ -22,6 +22,27 @@ pub enum Filter {
     Hamming,
 }
 
+/// Whose rounding a resize follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arithmetic {
+    Pillow,
+    /// The video processors of `transformers` resize with `torch`, whose weights have 16 bits, and
+    /// whose horizontal pass always comes first.
+    Torch,
+}
+
+impl Arithmetic {
+    /// Returns how many bits an axis's weights keep after the point.
+    fn fraction_bits(self, weights: impl Iterator<Item = f64>) -> u32 {
+        if self == Self::Pillow {
+            return FRACTION_BITS;
+        }
+        let largest = weights.fold(0.0, f64::max);
+        let fits = |bits: &u32| (largest * f64::from(1 << bits)).round() <= f64::from(i16::MAX);
+        (0..=FRACTION_BITS).rfind(fits).unwrap_or(0)
+    }
+}
+
 impl Filter {
     /// Finds a filter by Pillow's number, which `resample` holds in a checkpoint's settings.
     pub fn from_number(number: usize) -> Option<Self> {
@@ -79,7 +100,13 @@ struct Taps {
 }
 
 /// Returns the taps for the `wanted` outputs of an axis that goes from `from` pixels to `to`.
-fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Vec<Taps> {
+fn axis_taps(
+    from: usize,
+    to: usize,
+    filter: Filter,
+    arithmetic: Arithmetic,
+    wanted: Range<usize>,
+) -> Vec<Taps> {
     let single = |first| Taps {
         first,
         weights: vec![1 << FRACTION_BITS],
@@ -101,7 +128,7 @@ fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Ve
     let stretch = scale.max(1.0);
     let radius = filter.radius() * stretch;
     let shrink = stretch.recip();
-    let taps = |output: usize| {
+    let exact_taps = |output: usize| {
         let centre = (output as f64 + 0.5) * scale;
         let first = (centre - radius + 0.5) as usize;
         let end = ((centre + radius + 0.5) as usize).min(from);
@@ -109,12 +136,19 @@ fn axis_taps(from: usize, to: usize, filter: Filter, wanted: Range<usize>) -> Ve
             .map(|x| filter.weight((x as f64 - centre + 0.5) * shrink))
             .collect();
         let total: f64 = weights.iter().sum();
-        let fixed = |weight: f64| {
-            (weight / total * f64::from(1 << FRACTION_BITS) + 0.5_f64.copysign(weight)) as i32
-        };
+        let shares = weights.into_iter().map(move |weight| weight / total);
+        (first, shares)
+    };
+    let bits = arithmetic.fraction_bits((0..to).flat_map(|output| exact_taps(output).1));
+    let fixed = |weight: f64| {
+        let rounded = (weight * f64::from(1 << bits) + 0.5_f64.copysign(weight)) as i32;
+        rounded << (FRACTION_BITS - bits)
+    };
+    let taps = |output: usize| {
+        let (first, weights) = exact_taps(output);
         Taps {
             first,
-            weights: weights.into_iter().map(fixed).collect(),
+            weights: weights.map(fixed).collect(),
         }
     };
     wanted.map(taps).collect()
@@ -206,12 +240,13 @@ pub fn resize(
     picture: &Rgb,
     to: Size,
     filter: Filter,
+    arithmetic: Arithmetic,
     columns: Range<usize>,
     rows: Range<usize>,
 ) -> Rgb {
     let from = picture.size();
-    let mut across = axis_taps(from.width, to.width, filter, columns);
-    let mut down = axis_taps(from.height, to.height, filter, rows);
+    let mut across = axis_taps(from.width, to.width, filter, arithmetic, columns);
+    let mut down = axis_taps(from.height, to.height, filter, arithmetic, rows);
     let source = View {
         picture,
         columns: rebase(&mut across),
@@ -220,7 +255,7 @@ pub fn resize(
     // Rounding between the passes makes their order matter. This is the rule of Pillow 13.
     let lost_columns = from.width as isize - to.width as isize;
     let lost_rows = from.height as isize - to.height as isize;
-    let is_down_first = lost_rows > (2 * lost_columns).max(0);
+    let is_down_first = arithmetic == Arithmetic::Pillow && lost_rows > (2 * lost_columns).max(0);
     if from == to {
         source.copy()
     } else if from.width == to.width {

@@ -1,4 +1,5 @@
-//! How one picture becomes tiles and tokens. Counting, preprocessing and the model all read this one value.
+//! How one picture, or one group of a clip's frames, becomes tiles and tokens. Counting, preprocessing and the model
+//! all read this one value.
 
 use std::ops::Range;
 
@@ -19,13 +20,44 @@ pub enum Tile {
     Levels(Rgb),
     /// Interleaved RGB from 0 to 255, for processors that resize in floating point.
     Unrounded(Size, Vec<f32>),
+    /// Each pixel has the 8-bit RGB of each frame in turn, for a tower whose patches span several frames.
+    Frames(Size, Vec<u8>),
 }
 
 impl Tile {
+    /// Joins the same [`Tile::Levels`] of each frame of a group. Equal frames are a still picture, and share its features.
+    fn of_frames(mut frames: Vec<Self>) -> Self {
+        let first = &frames[0];
+        if frames[1..]
+            .iter()
+            .all(|frame| frame.bytes() == first.bytes())
+        {
+            return frames.swap_remove(0);
+        }
+        let mut levels = Vec::with_capacity(first.bytes().len() * frames.len());
+        for pixel in 0..first.size().pixels() {
+            for frame in &frames {
+                levels.extend_from_slice(&frame.bytes()[3 * pixel..][..3]);
+            }
+        }
+        Self::Frames(first.size(), levels)
+    }
+
+    /// `frames` has the tiles of each frame of a group. Returns the group's tiles.
+    pub fn of_group(frames: Vec<Vec<Self>>) -> Vec<Self> {
+        let mut by_tile: Vec<Vec<Self>> = frames[0].iter().map(|_| Vec::new()).collect();
+        for tiles in frames {
+            for (same_tile, tile) in by_tile.iter_mut().zip(tiles) {
+                same_tile.push(tile);
+            }
+        }
+        by_tile.into_iter().map(Self::of_frames).collect()
+    }
+
     pub fn size(&self) -> Size {
         match self {
             Self::Levels(pixels) => pixels.size(),
-            Self::Unrounded(size, _) => *size,
+            Self::Unrounded(size, _) | Self::Frames(size, _) => *size,
         }
     }
 
@@ -33,7 +65,35 @@ impl Tile {
         match self {
             Self::Levels(pixels) => pixels.values(),
             Self::Unrounded(_, values) => bytemuck::cast_slice(values),
+            Self::Frames(_, levels) => levels,
         }
+    }
+}
+
+/// The rotary positions of a layout's slots, on the axes of time, height and width.
+///
+/// They count from a corner, which is the position that a token of text would have had in the first slot's place. The
+/// token after them comes one past the highest position on any axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GridPositions {
+    /// The columns and rows of the slots.
+    pub grid: Size,
+    /// A later group of a clip may share the corner of the group before it, and then lies this far along the axis of
+    /// time.
+    pub time_offset: Option<usize>,
+}
+
+impl GridPositions {
+    /// Returns a slot's distance from the corner on each axis.
+    pub fn of_slot(self, slot: usize) -> [usize; 3] {
+        let time = self.time_offset.unwrap_or(0);
+        [time, slot / self.grid.width, slot % self.grid.width]
+    }
+
+    /// Returns the distance from the corner to the next token's position.
+    pub fn extent(self) -> usize {
+        let time = self.time_offset.unwrap_or(0);
+        (time + 1).max(self.grid.width).max(self.grid.height)
     }
 }
 
@@ -62,8 +122,8 @@ pub struct Layout {
     /// If there is one, it comes after all of `tiles`.
     unrounded: Option<UnroundedTile>,
     pub pieces: Vec<Piece>,
-    /// The columns and rows of the slots, for a family that gives them positions in two dimensions.
-    pub position_grid: Option<Size>,
+    /// Without these, the slots have the positions of text.
+    pub positions: Option<GridPositions>,
 }
 
 impl Layout {
@@ -76,7 +136,7 @@ impl Layout {
             tiles: Vec::new(),
             unrounded: None,
             pieces: Vec::new(),
-            position_grid: None,
+            positions: None,
         }
     }
 
@@ -133,15 +193,11 @@ impl Layout {
         self.tiles.len() + usize::from(self.unrounded.is_some())
     }
 
-    /// Returns the area of the largest tile, in pixels.
-    pub fn largest_tile(&self) -> usize {
+    /// Returns each tile's area, in pixels.
+    pub fn tile_areas(&self) -> impl Iterator<Item = usize> {
         let rounded = self.tiles.iter().map(|&canvas| self.size(canvas));
         let unrounded = self.unrounded.map(|tile| tile.size);
-        rounded
-            .chain(unrounded)
-            .map(Size::pixels)
-            .max()
-            .unwrap_or(0)
+        rounded.chain(unrounded).map(Size::pixels)
     }
 
     pub fn slot_count(&self) -> usize {

@@ -1,4 +1,4 @@
-//! The image processor's options that a request may set, under the names that `transformers` gives them.
+//! The image and video processors' options that a request may set, under the names that `transformers` gives them.
 //!
 //! Those that several families share are declared here. A family declares any other in its own file.
 
@@ -18,6 +18,10 @@ pub enum OptionKind {
     Flag,
     /// A whole number from 1 to `max`.
     Count {
+        max: usize,
+    },
+    /// A number of frames a second, above 0 and up to `max`.
+    Rate {
         max: usize,
     },
 }
@@ -47,6 +51,14 @@ impl ProcessorOption {
         }
     }
 
+    const fn frames(name: &'static str) -> Self {
+        let max = VideoOptions::MAX_FRAMES;
+        Self {
+            name,
+            kind: OptionKind::Count { max },
+        }
+    }
+
     /// The most tiles that a picture is cut into.
     pub(crate) const fn tiles(name: &'static str) -> Self {
         Self {
@@ -61,6 +73,16 @@ pub const SHORTEST_EDGE: ProcessorOption = ProcessorOption::size("size.shortest_
 pub const MIN_PIXELS: ProcessorOption = ProcessorOption::size("min_pixels");
 pub const MAX_PIXELS: ProcessorOption = ProcessorOption::size("max_pixels");
 pub const DO_IMAGE_SPLITTING: ProcessorOption = ProcessorOption::flag("do_image_splitting");
+pub const FPS: ProcessorOption = ProcessorOption {
+    name: "fps",
+    kind: OptionKind::Rate {
+        max: VideoOptions::MAX_FPS as usize,
+    },
+};
+pub const NUM_FRAMES: ProcessorOption = ProcessorOption::frames("num_frames");
+pub const MIN_FRAMES: ProcessorOption = ProcessorOption::frames("min_frames");
+pub const MAX_FRAMES: ProcessorOption = ProcessorOption::frames("max_frames");
+pub const DO_SAMPLE_FRAMES: ProcessorOption = ProcessorOption::flag("do_sample_frames");
 
 /// Any family may read these without listing them.
 pub const SHARED_OPTIONS: &[ProcessorOption] = &[
@@ -69,12 +91,33 @@ pub const SHARED_OPTIONS: &[ProcessorOption] = &[
     MIN_PIXELS,
     MAX_PIXELS,
     DO_IMAGE_SPLITTING,
+    FPS,
+    NUM_FRAMES,
+    MIN_FRAMES,
+    MAX_FRAMES,
+    DO_SAMPLE_FRAMES,
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Which of a clip's frames a model is shown. What is not set is left to the checkpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct VideoOptions {
+    pub fps: Option<f64>,
+    /// Beside `fps`, this is only a ceiling.
+    pub num_frames: Option<usize>,
+    pub max_frames: Option<usize>,
+}
+
+impl VideoOptions {
+    pub const MAX_FPS: f64 = 1000.0;
+    /// The most frames that are taken from one clip.
+    pub const MAX_FRAMES: usize = 4096;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OptionValue {
     Flag(bool),
     Count(usize),
+    Rate(f64),
 }
 
 impl fmt::Display for OptionValue {
@@ -82,12 +125,13 @@ impl fmt::Display for OptionValue {
         match self {
             Self::Flag(flag) => flag.fmt(formatter),
             Self::Count(count) => count.fmt(formatter),
+            Self::Rate(rate) => rate.fmt(formatter),
         }
     }
 }
 
 /// The options that a request has set. A family reads those that it knows, and falls back on its checkpoint's settings.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct LayoutOptions {
     values: BTreeMap<&'static str, OptionValue>,
     /// The longest side, in pixels, that the model should see. A family goes as near as its layouts allow.
@@ -118,6 +162,33 @@ impl LayoutOptions {
         self
     }
 
+    /// Sets what `video` sets, and keeps the rest.
+    pub fn with_video(mut self, video: VideoOptions) -> Self {
+        if video.fps.is_some() || video.num_frames.is_some() {
+            self.forget_amount_of_frames();
+        }
+        if let Some(fps) = video.fps {
+            self.insert(FPS, OptionValue::Rate(fps));
+        }
+        for (option, frames) in [
+            (NUM_FRAMES, video.num_frames),
+            (MAX_FRAMES, video.max_frames),
+        ] {
+            if let Some(frames) = frames {
+                let frames = frames.clamp(1, VideoOptions::MAX_FRAMES);
+                self.insert(option, OptionValue::Count(frames));
+            }
+        }
+        self
+    }
+
+    /// `fps` and `num_frames` answer one question, so a request that sets either overrides both of the server's.
+    pub(crate) fn forget_amount_of_frames(&mut self) {
+        for option in [FPS, NUM_FRAMES, DO_SAMPLE_FRAMES] {
+            self.values.remove(option.name);
+        }
+    }
+
     pub fn with_side_limit(self, side_limit: Option<usize>) -> Self {
         Self { side_limit, ..self }
     }
@@ -129,14 +200,21 @@ impl LayoutOptions {
     pub(crate) fn flag(&self, option: ProcessorOption) -> Option<bool> {
         match self.values.get(option.name)? {
             OptionValue::Flag(flag) => Some(*flag),
-            OptionValue::Count(_) => None,
+            _ => None,
         }
     }
 
     pub(crate) fn count(&self, option: ProcessorOption) -> Option<usize> {
         match self.values.get(option.name)? {
             OptionValue::Count(count) => Some(*count),
-            OptionValue::Flag(_) => None,
+            _ => None,
+        }
+    }
+
+    pub(crate) fn rate(&self, option: ProcessorOption) -> Option<f64> {
+        match self.values.get(option.name)? {
+            OptionValue::Rate(rate) => Some(*rate),
+            _ => None,
         }
     }
 

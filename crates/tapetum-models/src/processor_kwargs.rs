@@ -5,7 +5,7 @@
 use serde_json::{Map, Value};
 
 use crate::families::processor_options;
-use crate::options::{LayoutOptions, OptionKind, OptionValue, ProcessorOption};
+use crate::options::{FPS, LayoutOptions, NUM_FRAMES, OptionKind, OptionValue, ProcessorOption};
 
 /// A longer key or string may be a picture or a secret, so an error does not repeat it whole.
 const MAX_SHOWN_LENGTH: usize = 60;
@@ -50,6 +50,14 @@ impl LayoutOptions {
     pub fn with_kwargs(mut self, kwargs: &Map<String, Value>) -> Result<Self, OptionError> {
         let options = processor_options();
         check_keys(kwargs, "", &options)?;
+        let is_set = |option: ProcessorOption| {
+            kwargs
+                .get(option.name)
+                .is_some_and(|value| !value.is_null())
+        };
+        if is_set(FPS) || is_set(NUM_FRAMES) {
+            self.forget_amount_of_frames();
+        }
         for option in options {
             if let Some(value) = find(kwargs, option.name) {
                 self.set_checked(option, value)?;
@@ -138,7 +146,23 @@ fn check_value(option: ProcessorOption, value: &Value) -> Result<OptionValue, Op
             }
             _ => Err(wrong(&format!("a whole number from 1 to {max}"))),
         },
+        OptionKind::Rate { max } => match shared_number(value) {
+            Some(rate) if rate > 0.0 && rate <= max as f64 => Ok(OptionValue::Rate(rate)),
+            _ => Err(wrong(&format!("a number above 0 and up to {max}"))),
+        },
     }
+}
+
+/// `qwen-vl-utils` gives a list with a number for each clip. One setting serves them all here, so they must be equal.
+fn shared_number(value: &Value) -> Option<f64> {
+    let Value::Array(items) = value else {
+        return value.as_f64();
+    };
+    let first = items.first()?.as_f64();
+    items
+        .iter()
+        .all(|item| item.as_f64() == first)
+        .then_some(first?)
 }
 
 #[cfg(test)]
@@ -179,6 +203,19 @@ mod tests {
     }
 
     #[test]
+    fn a_later_amount_of_frames_replaces_an_earlier_one_of_either_kind() -> Result<(), OptionError>
+    {
+        let flag = read(
+            LayoutOptions::default(),
+            json!({"fps": [0.5], "max_frames": 9}),
+        )?;
+        assert_eq!(listed(&flag), ["fps=0.5", "max_frames=9"]);
+        let request = read(flag, json!({"num_frames": 4}))?;
+        assert_eq!(listed(&request), ["max_frames=9", "num_frames=4"]);
+        Ok(())
+    }
+
+    #[test]
     fn an_error_names_the_key_and_what_is_allowed() {
         let cases = [
             (
@@ -192,6 +229,10 @@ mod tests {
             (
                 json!({"do_image_splitting": [1, 2]}),
                 "do_image_splitting is a list of 2, but must be true or false",
+            ),
+            (
+                json!({"fps": 0}),
+                "fps is 0, but must be a number above 0 and up to 1000",
             ),
             (json!({"size": 3}), "size is 3, but must be an object"),
             (

@@ -3,14 +3,16 @@
 use std::collections::HashSet;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::Map;
+use tapetum_media::Clip;
 
 use crate::checkpoint::{Checkpoint, Scheme, Settings};
 use crate::families::{self, Family, Slot};
 use crate::template::ChatTemplate;
 use crate::tokenizer::{self, BOUNDARY, Tokenizer};
-use crate::{DecoderConfig, GenerationDefaults, Vision, end_tokens, hidden_tokens};
+use crate::video::{SampledClip, Video, VideoForm};
+use crate::{DecoderConfig, GenerationDefaults, LayoutOptions, Vision, end_tokens, hidden_tokens};
 
 /// What the user gives in place of the checkpoint's own files.
 #[derive(Default)]
@@ -108,6 +110,33 @@ impl ModelSpec {
     /// Returns `None` for a model that reads only text.
     pub fn vision(&self) -> Option<&dyn Vision> {
         self.family.vision.as_deref()
+    }
+
+    /// Returns `None` if the family has no form of its own for video, and takes a clip's frames as pictures.
+    pub fn video(&self) -> Option<&dyn Video> {
+        match &self.family.video {
+            VideoForm::Own(video) => Some(&**video),
+            VideoForm::Pictures | VideoForm::Unusable(_) => None,
+        }
+    }
+
+    /// What a chat template writes for a clip, if the family has a form of its own for video.
+    pub fn clip_placeholder(&self) -> Option<&str> {
+        self.video().map(|video| video.placeholder())
+    }
+
+    /// Chooses the frames that the model is shown. It fails if the checkpoint's video settings cannot be used.
+    pub fn sample(&self, clip: &Clip, options: &LayoutOptions) -> Result<SampledClip> {
+        match &self.family.video {
+            VideoForm::Pictures => Ok(SampledClip::evenly(clip, options)),
+            VideoForm::Own(video) => {
+                let choose = |timeline, sampling| video.frame_indices(timeline, sampling);
+                Ok(SampledClip::new(clip, options, video.sampling(), choose))
+            }
+            VideoForm::Unusable(problem) => {
+                bail!("{} cannot read video: {problem}", self.checkpoint.name())
+            }
+        }
     }
 }
 

@@ -26,7 +26,7 @@ impl RequestKeys {
         let salt = blake3::hash(cache_salt.as_bytes());
         let pictures = prompt.pictures.iter().map(|placed| PictureKey {
             tokens: placed.dependent_tokens(),
-            key: key(salt, (placed.picture.hash(), &placed.layout)),
+            key: key(salt, (placed.source.identity(), &placed.layout)),
         });
         Self {
             salt,

@@ -2,9 +2,13 @@
 //! slice by slice between the decoder's steps.
 
 mod cache;
+mod decoding;
 mod queue;
 mod queued;
 mod request;
+mod source;
 
-pub use self::queue::{PictureLimits, PictureQueue, reserved_pixel_bytes};
-pub use self::request::{FeatureHandle, FeatureRequest};
+pub use self::decoding::reserved_pixel_bytes;
+pub use self::queue::{PictureLimits, PictureQueue};
+pub use self::request::{FeatureHandle, FeatureRequest, Requester};
+pub use self::source::{FrameGroup, Source};

@@ -1,27 +1,16 @@
-//! Decides which pictures are decoded, and deals their tiles out to the ranks' vision encoders.
+//! Holds the pictures that wait for features, and deals their tiles out to the ranks' vision encoders.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use blake3::Hash;
 use tapetum_kernels::Backend;
-use tapetum_media::Picture;
 use tapetum_models::{Encoder, FeatureStore, Tile};
 
 use super::cache::{Cached, FeatureCache};
+use super::decoding::{DecodingLimits, LARGEST_AT_ONCE};
 use super::queued::{QueuedPicture, Wake};
 use super::request::{FeatureHandle, FeatureRequest};
-
-/// This many of the largest pictures hold pixels at one time: the one that is being encoded, and
-/// the next. Smaller pictures share the memory that is set aside for those.
-const LARGEST_AT_ONCE: usize = 2;
-/// No decoder takes more for a pixel than four channels of 32 bits and its own copy of them.
-const MAX_BYTES_PER_PIXEL: usize = 32;
-
-/// Returns the bytes to set aside for decoded pictures, if each declares at most `max_pixels`.
-pub fn reserved_pixel_bytes(max_pixels: u64) -> usize {
-    (Picture::most_bytes(max_pixels) as usize).saturating_mul(LARGEST_AT_ONCE)
-}
 
 struct RankEncoder {
     backend: Arc<dyn Backend>,
@@ -45,10 +34,9 @@ pub struct PictureQueue {
     store: FeatureStore,
     cache: FeatureCache,
     queue: Vec<QueuedPicture>,
-    /// The bytes that the pictures which hold pixels may take together.
-    pixel_bytes: usize,
-    /// How many pictures may hold pixels.
-    pictures_at_once: usize,
+    /// The latest turn of any picture that has been finished.
+    turn: u64,
+    decoding: DecodingLimits,
     step_cost: usize,
     wake: Wake,
 }
@@ -80,8 +68,8 @@ impl PictureQueue {
             store,
             cache: FeatureCache::new(limits.cache_bytes),
             queue: Vec::new(),
-            pixel_bytes: reserved_pixel_bytes(limits.max_pixels),
-            pictures_at_once,
+            turn: 0,
+            decoding: DecodingLimits::new(limits.max_pixels, pictures_at_once),
             step_cost: limits.step_cost,
             wake,
         }
@@ -99,9 +87,24 @@ impl PictureQueue {
         let handle = Arc::new(FeatureHandle::default());
         match self.cache.picture(request.key) {
             Some(tiles) => handle.finish(tiles),
-            None => self.queue.push(QueuedPicture::new(request, &handle)),
+            None => self.enqueue(request, &handle),
         }
         handle
+    }
+
+    /// Requests take turns, a picture each, so that a short one does not wait for the whole of a
+    /// document or a clip.
+    fn enqueue(&mut self, request: FeatureRequest, handle: &Arc<FeatureHandle>) {
+        let is_own = |queued: &&QueuedPicture| queued.request.requester == request.requester;
+        let own_turn = self
+            .queue
+            .iter()
+            .rfind(is_own)
+            .map_or(0, |queued| queued.turn);
+        let turn = own_turn.max(self.turn) + 1;
+        let place = self.queue.partition_point(|queued| queued.turn <= turn);
+        self.queue
+            .insert(place, QueuedPicture::new(request, handle, turn));
     }
 
     /// Works until it has spent a step's multiply-adds, or until a picture is done. Returns false
@@ -128,21 +131,14 @@ impl PictureQueue {
     /// Has the first pictures decoded, as many as the memory for pixels allows. Returns whether the
     /// decoding of any has just ended.
     fn poll_decoding(&mut self) -> bool {
-        let most_for_one = self.pixel_bytes / LARGEST_AT_ONCE;
-        let mut room = self.pixel_bytes;
         let mut has_decoded = false;
-        for queued in self.queue.iter_mut().take(self.pictures_at_once) {
-            let pixels = queued.request.layout.largest_canvas();
-            let bytes = pixels.saturating_mul(MAX_BYTES_PER_PIXEL).min(most_for_one);
-            if bytes > room {
-                break;
-            }
-            room -= bytes;
-            if queued.poll_decoding(&self.wake) {
+        for queued in &mut self.queue {
+            if queued.poll_decoding() {
                 queued.fill(|key| self.cache.tile(key));
                 has_decoded = true;
             }
         }
+        self.decoding.start(&mut self.queue, &self.wake);
         has_decoded
     }
 
@@ -154,6 +150,7 @@ impl PictureQueue {
             if queued.update_handle() {
                 let tiles = Cached::Picture(queued.tile_keys().collect());
                 self.cache.insert(queued.request.key, tiles);
+                self.turn = self.turn.max(queued.turn);
                 has_finished = true;
             }
         }
@@ -191,6 +188,7 @@ impl PictureQueue {
             let share = waiting.len().div_ceil(idle_count - served);
             let offered: Vec<&Tile> = waiting[..share].iter().map(|&(_, tile)| tile).collect();
             let taken = rank.encoder.start(&*rank.backend, &offered);
+            tracing::debug!("encoding {taken} tile(s)");
             rank.pass = waiting.drain(..taken).map(|(key, _)| key).collect();
         }
     }

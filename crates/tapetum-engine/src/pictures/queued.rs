@@ -1,13 +1,17 @@
 //! One picture on its way from a file's bytes, through tiles of pixels, to features.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::TryRecvError;
 use std::sync::{Arc, Weak, mpsc};
 
 use blake3::Hash;
-use tapetum_models::{Features, Tile};
+use tapetum_media::Error;
+use tapetum_models::{Features, Layout, Tile};
 
 use super::request::{FeatureHandle, FeatureRequest};
+use super::source::{self, Source};
 use crate::cache::key;
 
 /// This is called from another thread when a picture's pixels are ready.
@@ -27,21 +31,27 @@ struct KeyedTile {
 enum Stage {
     Waiting,
     /// A thread sends the tiles, or says what is wrong with the picture.
-    Decoding(mpsc::Receiver<Result<Vec<KeyedTile>, String>>),
+    Decoding(mpsc::Receiver<Result<Vec<KeyedTile>, Error>>),
     Encoding(Vec<KeyedTile>),
 }
 
 pub struct QueuedPicture {
     pub request: FeatureRequest,
     pub handle: Weak<FeatureHandle>,
+    /// The queue is in the order of these.
+    pub turn: u64,
+    /// What it may take of the memory for pixels, once it is being decoded.
+    pub reserved_bytes: usize,
     stage: Stage,
 }
 
 impl QueuedPicture {
-    pub fn new(request: FeatureRequest, handle: &Arc<FeatureHandle>) -> Self {
+    pub fn new(request: FeatureRequest, handle: &Arc<FeatureHandle>, turn: u64) -> Self {
         Self {
             request,
             handle: Arc::downgrade(handle),
+            turn,
+            reserved_bytes: 0,
             stage: Stage::Waiting,
         }
     }
@@ -57,48 +67,71 @@ impl QueuedPicture {
         matches!(self.stage, Stage::Decoding(_))
     }
 
-    /// Starts to decode the picture, or takes its tiles if they are ready. Returns whether decoding
-    /// has just ended, be it well or badly.
-    pub fn poll_decoding(&mut self, wake: &Wake) -> bool {
-        let outcome = match &self.stage {
-            Stage::Waiting => match self.start_decoding(Arc::clone(wake)) {
-                Ok(()) => return false,
-                Err(error) => Err(format!("could not be decoded: {error}")),
-            },
-            Stage::Decoding(receiver) => match receiver.try_recv() {
-                Ok(outcome) => outcome,
-                Err(_) => return false,
-            },
-            Stage::Encoding(_) => return false,
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.stage, Stage::Waiting) && self.is_wanted()
+    }
+
+    /// Whether it counts against the memory for pixels.
+    pub fn holds_pixels(&self) -> bool {
+        !matches!(self.stage, Stage::Waiting)
+    }
+
+    /// Takes its tiles if they are ready. Returns whether decoding has just ended, be it well or
+    /// badly.
+    pub fn poll_decoding(&mut self) -> bool {
+        let Stage::Decoding(receiver) = &self.stage else {
+            return false;
+        };
+        let outcome = match receiver.try_recv() {
+            Ok(outcome) => outcome,
+            Err(TryRecvError::Empty) => return false,
+            Err(TryRecvError::Disconnected) => {
+                Err(Error::Damaged("it could not be decoded".to_owned()))
+            }
         };
         match outcome {
             Ok(tiles) => self.stage = Stage::Encoding(tiles),
-            Err(problem) => {
-                // It is no longer wanted after this, so it leaves the queue before it is polled
-                // again.
-                self.stage = Stage::Waiting;
-                if let Some(handle) = self.handle.upgrade() {
-                    handle.fail(problem);
-                }
-            }
+            Err(problem) => self.fail(problem),
         }
         true
     }
 
-    fn start_decoding(&mut self, wake: Wake) -> std::io::Result<()> {
-        let request = self.request.clone();
-        let (sender, receiver) = mpsc::channel();
+    /// It is no longer wanted after this, so it leaves the queue.
+    fn fail(&mut self, problem: Error) {
+        self.stage = Stage::Waiting;
+        if let Some(handle) = self.handle.upgrade() {
+            handle.fail(problem);
+        }
+    }
+
+    /// Has one thread decode one picture, or groups of frames each of which follows the one before.
+    pub fn start_decoding(job: &mut [&mut Self], wake: &Wake) {
+        let mut inputs = Vec::new();
+        let mut outputs = VecDeque::new();
+        for queued in job.iter_mut() {
+            let (sender, receiver) = mpsc::channel();
+            queued.stage = Stage::Decoding(receiver);
+            let request = &queued.request;
+            inputs.push((request.source.clone(), Arc::clone(&request.layout)));
+            outputs.push_back(Output {
+                sender,
+                handle: queued.handle.clone(),
+                salt: request.salt,
+            });
+        }
+        let thread_wake = Arc::clone(wake);
         let work = move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| decode_into_tiles(&request)));
-            let outcome = outcome.unwrap_or_else(|_| Err("could not be decoded".to_owned()));
-            // Sending fails only if the engine has stopped.
-            let _ = sender.send(outcome);
-            wake();
+            // A panic drops the senders, which the receivers take for a failure.
+            let _ = catch_unwind(AssertUnwindSafe(|| decode(&inputs, outputs, &thread_wake)));
+            thread_wake();
         };
         let thread = std::thread::Builder::new().name("pixels".to_owned());
-        thread.spawn(work)?;
-        self.stage = Stage::Decoding(receiver);
-        Ok(())
+        if let Err(error) = thread.spawn(work) {
+            for queued in job {
+                queued.fail(Error::NoChild(error.to_string()));
+            }
+            wake();
+        }
     }
 
     /// A picture has no tiles until it is decoded.
@@ -159,15 +192,35 @@ impl QueuedPicture {
     }
 }
 
-fn decode_into_tiles(request: &FeatureRequest) -> Result<Vec<KeyedTile>, String> {
-    let pixels = request
-        .picture
-        .decode()
-        .map_err(|error| error.to_string())?;
-    let with_key = |tile: Tile| KeyedTile {
-        key: key(request.salt, (tile.size(), tile.bytes())),
-        state: TileState::Pixels(tile),
-    };
-    let tiles = request.layout.cut(pixels);
-    Ok(tiles.into_iter().map(with_key).collect())
+/// Where the thread that decodes a picture sends it.
+struct Output {
+    sender: mpsc::Sender<Result<Vec<KeyedTile>, Error>>,
+    handle: Weak<FeatureHandle>,
+    salt: Hash,
+}
+
+/// Sends each input's tiles to its output, and stops once nobody waits for the rest. Sending fails
+/// only if the engine has stopped.
+fn decode(inputs: &[(Source, Arc<Layout>)], mut outputs: VecDeque<Output>, wake: &Wake) {
+    let outcome = source::decode(inputs, |tiles| {
+        let Some(output) = outputs.pop_front() else {
+            return false;
+        };
+        let with_key = |tile: Tile| KeyedTile {
+            key: key(output.salt, (tile.size(), tile.bytes())),
+            state: TileState::Pixels(tile),
+        };
+        let _ = output
+            .sender
+            .send(Ok(tiles.into_iter().map(with_key).collect()));
+        wake();
+        outputs
+            .iter()
+            .any(|output| output.handle.strong_count() > 0)
+    });
+    if let Err(error) = outcome {
+        for output in outputs {
+            let _ = output.sender.send(Err(error.clone()));
+        }
+    }
 }

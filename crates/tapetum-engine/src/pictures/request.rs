@@ -4,24 +4,38 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use blake3::Hash;
-use tapetum_media::Picture;
+use tapetum_media::Error;
 use tapetum_models::{Features, Layout};
+
+use super::source::Source;
+
+/// Tells one request's pictures from another's, so that requests can take turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Requester(usize);
+
+impl Requester {
+    pub fn unique() -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
 
 #[derive(Clone)]
 pub struct FeatureRequest {
-    pub picture: Picture,
+    pub source: Source,
     pub layout: Arc<Layout>,
     /// Requests share cached tiles only if their salts are equal.
     pub salt: Hash,
     /// The key of the picture's bytes and its layout.
     pub key: Hash,
+    pub requester: Requester,
 }
 
 /// All who wait for one picture share its handle. The work is dropped when nobody holds that.
 #[derive(Default)]
 pub struct FeatureHandle {
     /// This gets the features of each tile, or says what is wrong with the picture.
-    pub result: OnceLock<Result<Vec<Arc<Features>>, String>>,
+    pub result: OnceLock<Result<Vec<Arc<Features>>, Error>>,
     pub tiles_done: AtomicUsize,
 }
 
@@ -31,7 +45,7 @@ impl FeatureHandle {
         self.result.get_or_init(|| Ok(tiles));
     }
 
-    pub(super) fn fail(&self, problem: String) {
+    pub(super) fn fail(&self, problem: Error) {
         self.result.get_or_init(|| Err(problem));
     }
 }

@@ -12,7 +12,7 @@ use super::shields::Shields;
 use super::text::PromptText;
 use super::writer::{Turn, Writer};
 use crate::error::Error;
-use crate::input::{Attached, Chat, Content, Message, Part};
+use crate::input::{Chat, Content, Message, Part};
 
 /// This is appended to a text that is to be continued, to find its end in what the template writes.
 /// Its final space shows whether the template trims.
@@ -31,6 +31,7 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<PromptText, Error> {
         template,
         shields: &shields,
         markers,
+        clip_placeholder: spec.clip_placeholder().unwrap_or_default(),
         chat,
         typed_placeholders: has_typed_placeholders(template, markers, &chat.messages),
     };
@@ -43,7 +44,7 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<PromptText, Error> {
         writer.write(&turns)?
     };
 
-    let mut pictures: Vec<Attached> = pictures_of(&messages).cloned().collect();
+    let mut pictures: Vec<Part> = pictures_of(&messages).cloned().collect();
     if let Some(markers) = markers
         && markers.numbered.is_some()
     {
@@ -52,12 +53,13 @@ pub fn render(spec: &ModelSpec, chat: &Chat) -> Result<PromptText, Error> {
     Ok(PromptText {
         text,
         pictures,
+        clips: messages.iter().flat_map(Message::clips).cloned().collect(),
         shield: Some(shields.general),
         add_special_tokens: chat.add_special_tokens || spec.vision().is_some(),
     })
 }
 
-fn pictures_of(messages: &[Message]) -> impl Iterator<Item = &Attached> {
+fn pictures_of(messages: &[Message]) -> impl Iterator<Item = &Part> {
     messages.iter().flat_map(Message::pictures)
 }
 
@@ -147,7 +149,7 @@ fn moves_pictures(mut writer: Writer<'_>) -> bool {
     };
     let parts = vec![
         Part::Text(PROBE.to_owned()),
-        Part::Picture(picture.clone()),
+        picture.clone(),
         Part::Text(PROBE.to_owned()),
     ];
     let message = Message::new("user", Content::Parts(parts));
@@ -162,7 +164,7 @@ fn moves_pictures(mut writer: Writer<'_>) -> bool {
     }
 }
 
-/// Fails unless the template shows every text and every picture.
+/// Fails unless the template shows every text, picture and clip.
 ///
 /// The template is given probes in place of the texts, since it may rightly change the real ones,
 /// for example by dropping earlier reasoning.
@@ -200,6 +202,12 @@ fn check_complete(mut writer: Writer<'_>, messages: &[Message]) -> Result<(), Er
                  messages"
             )));
         }
+    }
+    let sent = messages.iter().flat_map(Message::clips).count();
+    if sent > 0 && text.matches(writer.clip_placeholder).count() < sent {
+        return Err(Error::Template(
+            "the chat template leaves out a video; send it in a user message".to_owned(),
+        ));
     }
     Ok(())
 }
@@ -240,10 +248,10 @@ fn write_up_to_last_text(writer: Writer<'_>, mut turns: Vec<Turn<'_>>) -> Result
 
 /// Placeholders that have numbers may name the pictures in any order.
 fn in_order_of_placeholders(
-    pictures: &[Attached],
+    pictures: &[Part],
     text: &str,
     markers: &Markers,
-) -> Result<Vec<Attached>, Error> {
+) -> Result<Vec<Part>, Error> {
     let (_, indices) = markers.split(text);
     let indices: Vec<usize> = indices.into_iter().flatten().collect();
     let names_all = (0..pictures.len()).all(|index| indices.contains(&index));

@@ -1,7 +1,7 @@
 //! Finds the options under which pictures fit a budget of tokens.
 
 use tapetum_media::Size;
-use tapetum_models::LayoutOptions;
+use tapetum_models::{LayoutOptions, VideoOptions};
 
 use crate::input::OwnSize;
 
@@ -25,6 +25,13 @@ pub fn with_own_size(options: &LayoutOptions, own: OwnSize, picture: Size) -> La
         .clone()
         .with_pixel_bounds(own.min_pixels, own.max_pixels)
         .with_side_limit(side_limits.into_iter().flatten().min())
+}
+
+pub fn with_max_frames(options: &LayoutOptions, frames: usize) -> LayoutOptions {
+    options.clone().with_video(VideoOptions {
+        max_frames: Some(frames),
+        ..VideoOptions::default()
+    })
 }
 
 /// Searches for the highest limit on a picture's side under which its layout `fits`. If none does,

@@ -9,7 +9,9 @@ pub struct PromptLimits {
     pub tokens: Option<usize>,
     /// The most bytes of text. By default, it is as many as could ever fit the context.
     pub text_bytes: Option<usize>,
+    /// The most pictures and pages.
     pub pictures: usize,
+    pub clips: usize,
     /// The most pixels that one picture's header may declare.
     pub picture_pixels: u64,
 }
@@ -20,6 +22,7 @@ impl Default for PromptLimits {
             tokens: None,
             text_bytes: None,
             pictures: 999,
+            clips: 999,
             picture_pixels: Picture::DEFAULT_MAX_PIXELS,
         }
     }
@@ -28,8 +31,8 @@ impl Default for PromptLimits {
 #[derive(Clone, Debug, Default)]
 pub struct PictureOptions {
     pub layout: LayoutOptions,
-    /// Each picture takes its largest layout that costs no more than this.
+    /// Each picture, page or frame takes its largest layout that costs no more than this.
     pub max_tokens: Option<usize>,
-    /// Whether pictures are shrunk when the prompt would not fit otherwise.
+    /// Whether pictures are shrunk, and clips lose frames, when the prompt would not fit otherwise.
     pub fit: bool,
 }

@@ -47,7 +47,8 @@ fn distance_to_text<'a>(
     for (distance, part) in parts.enumerate() {
         match part {
             Part::Text(text) if !text.is_empty() => return Some(distance),
-            Part::Picture(_) if pictures == Pictures::InPlace => return None,
+            Part::Text(_) => {}
+            _ if pictures == Pictures::InPlace => return None,
             _ => {}
         }
     }

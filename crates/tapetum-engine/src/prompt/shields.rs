@@ -32,6 +32,15 @@ impl Shields {
             placeholders.push(vision.markers().opening());
             placeholders.push(spec.tokenizer.name(spec.slot));
         }
+        if chat
+            .messages
+            .iter()
+            .flat_map(Message::clips)
+            .next()
+            .is_some()
+        {
+            placeholders.extend(spec.clip_placeholder());
+        }
 
         // A shield picks its character from the texts alone, so both are given all of them.
         let shield_for = |names: Vec<&str>| {

@@ -20,31 +20,6 @@ pub fn layout_text(spec: &ModelSpec, layout: &Layout) -> String {
     text
 }
 
-/// Replaces each placeholder in `text` with the text of its picture's layout.
-pub fn expand_placeholders(
-    spec: &ModelSpec,
-    vision: &dyn Vision,
-    text: &str,
-    pictures: &[PlacedPicture],
-) -> Result<String, Error> {
-    let (texts, _) = vision.markers().split(text);
-    let placeholder_count = texts.len() - 1;
-    if placeholder_count != pictures.len() {
-        return Err(Error::Invalid(format!(
-            "the prompt has {placeholder_count} picture placeholder(s) for {} picture(s); \
-             this model's placeholder is {}",
-            pictures.len(),
-            vision.markers().placeholder,
-        )));
-    }
-    let mut expanded = texts[0].to_owned();
-    for (picture, following) in pictures.iter().zip(&texts[1..]) {
-        expanded += &layout_text(spec, &picture.layout);
-        expanded += following;
-    }
-    Ok(vision.tidy(expanded))
-}
-
 /// Gives each run of slots in `tokens` its length, and records in `pictures` where the runs lie.
 pub fn place(
     spec: &ModelSpec,
@@ -73,7 +48,7 @@ pub fn place(
                 first_row: rows.start,
             });
             picture.span = picture.runs[0].tokens.start..end;
-            placed.resize(end, spec.slot);
+            placed.resize(end, picture.slot);
             placed.extend(between_runs.next().ok_or_else(stray_slot)?);
         }
     }

@@ -7,6 +7,8 @@ use tapetum_media::{Picture, Size};
 use tapetum_models::Layout;
 
 use crate::error::Error;
+use crate::medium::MediumName;
+use crate::pictures::Source;
 
 /// One end of a prompt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,12 +17,33 @@ pub enum End {
     Last,
 }
 
+/// What a picture, a page or a whole clip costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PictureCost {
+    pub name: MediumName,
     pub size: Size,
     pub tiles: usize,
     /// This counts its slots and the tokens around them.
     pub tokens: usize,
+    /// How many frames are taken from a clip. Other media have none.
+    pub frames: usize,
+}
+
+/// Limits under which a prompt's media take fewer tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Reduction {
+    /// The most tokens for each picture or group of frames.
+    pub budget: Option<usize>,
+    /// The most frames of each clip.
+    pub max_frames: Option<usize>,
+}
+
+/// The ways in which a prompt that is too long would fit. Either is enough.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Remedies {
+    pub reduction: Reduction,
+    /// How many of the first pages fit as they are.
+    pub pages: Option<usize>,
 }
 
 /// A run of tokens that stand for consecutive rows of a tile's features. With cross-attention, it
@@ -32,16 +55,33 @@ pub(crate) struct SlotRun {
     pub first_row: usize,
 }
 
+/// A picture, a page, or one group of a clip's frames.
 pub(crate) struct PlacedPicture {
-    pub picture: Picture,
+    pub source: Source,
     pub layout: Arc<Layout>,
-    pub cost: PictureCost,
+    /// Its index in the prompt's `media`.
+    pub medium: usize,
+    /// The token that fills its slots.
+    pub slot: u32,
+    /// The part of its cost that a budget bounds.
+    pub budgeted_tokens: usize,
     pub runs: Vec<SlotRun>,
     /// The tokens from its first slot to its last.
     pub span: Range<usize>,
+    /// The rotary position from which those of its slots count.
+    pub corner: usize,
 }
 
 impl PlacedPicture {
+    /// The position of a token that comes after it, with only text in between.
+    fn position_after(&self, index: usize) -> usize {
+        let extent = match self.layout.positions {
+            Some(positions) => positions.extent(),
+            None => self.span.len(),
+        };
+        self.corner + extent + (index - self.span.end)
+    }
+
     /// The tokens that need its features: its slots or, with cross-attention, all that attend to
     /// it.
     pub fn dependent_tokens(&self) -> Range<usize> {
@@ -54,13 +94,15 @@ impl PlacedPicture {
 pub struct Prompt {
     pub(crate) tokens: Vec<u32>,
     pub(crate) pictures: Vec<PlacedPicture>,
+    pub(crate) media: Vec<PictureCost>,
     /// Whether the slots of a picture all see each other.
     pub(crate) two_way: bool,
     /// The text before its pictures are expanded.
     pub(super) text: String,
-    /// A budget for each picture under which the prompt fits, if it is too long as it is.
-    pub(super) budget_to_fit: Option<usize>,
-    pub(super) shrunk_to: Option<usize>,
+    /// What would make it fit, if it is too long as it is.
+    pub(super) remedies: Remedies,
+    /// What was done to make it fit.
+    pub(super) reduction: Reduction,
 }
 
 impl Prompt {
@@ -75,11 +117,17 @@ impl Prompt {
 
     /// The budget that each picture was shrunk to, so that the prompt would fit.
     pub fn shrunk_to(&self) -> Option<usize> {
-        self.shrunk_to
+        self.reduction.budget
     }
 
+    /// The most frames that were taken from a clip, so that the prompt would fit.
+    pub fn frames_to_fit(&self) -> Option<usize> {
+        self.reduction.max_frames
+    }
+
+    /// The cost of each picture, page and whole clip, in order.
     pub fn picture_costs(&self) -> impl Iterator<Item = PictureCost> {
-        self.pictures.iter().map(|picture| picture.cost)
+        self.media.iter().copied()
     }
 
     /// Counts the tokens that belong to no picture.
@@ -88,10 +136,20 @@ impl Prompt {
         self.tokens.len().saturating_sub(picture_tokens)
     }
 
+    /// The pictures and pages, without any clip's frames.
     pub fn pictures(&self) -> impl Iterator<Item = (&Picture, &Layout)> {
         self.pictures
             .iter()
-            .map(|placed| (&placed.picture, &*placed.layout))
+            .filter_map(|placed| match &placed.source {
+                Source::Picture(picture) => Some((picture, &*placed.layout)),
+                Source::Frames(_) => None,
+            })
+    }
+
+    /// Where the last slot of each picture, page and whole clip ends.
+    pub(crate) fn medium_ends(&self) -> impl Iterator<Item = usize> {
+        let media = self.pictures.chunk_by(|a, b| a.medium == b.medium);
+        media.map(|groups| groups[groups.len() - 1].span.end)
     }
 
     pub fn is_first_slot(&self, index: usize) -> bool {
@@ -112,28 +170,39 @@ impl Prompt {
         span.contains(&index).then(|| span.clone())
     }
 
-    /// Returns a token's rotary positions on the axes of time, height and width. A picture that is
-    /// laid out on a grid uses up only as many positions as its longer side, so the positions of
-    /// later tokens fall behind their indices.
-    pub(crate) fn position(&self, index: usize) -> [u32; 3] {
-        let mut behind = 0;
-        for PlacedPicture { span, layout, .. } in &self.pictures {
-            if span.start > index {
-                break;
-            }
-            let Some(grid) = layout.position_grid else {
-                continue;
+    /// Gives each picture its corner, once the spans are known.
+    pub(super) fn assign_positions(&mut self) {
+        for index in 0..self.pictures.len() {
+            let (earlier, later) = self.pictures.split_at_mut(index);
+            let picture = &mut later[0];
+            let time_offset = picture.layout.positions.and_then(|grid| grid.time_offset);
+            picture.corner = match earlier.last() {
+                None => picture.span.start,
+                Some(previous) if time_offset.is_some() => previous.corner,
+                Some(previous) => previous.position_after(picture.span.start),
             };
-            if span.contains(&index) {
-                let corner = span.start - behind;
-                let slot = index - span.start;
-                let row = slot / grid.width;
-                let column = slot % grid.width;
-                return [corner, corner + row, corner + column].map(|axis| axis as u32);
-            }
-            behind += span.len() - grid.width.max(grid.height);
         }
-        [(index - behind) as u32; 3]
+    }
+
+    /// Returns a token's rotary positions on the axes of time, height and width. A picture that is
+    /// laid out on a grid uses up only as many positions as its longest axis, so the positions of
+    /// later tokens part from their indices.
+    pub(crate) fn position(&self, index: usize) -> [u32; 3] {
+        let begun = self
+            .pictures
+            .partition_point(|picture| picture.span.start <= index);
+        let Some(picture) = self.pictures[..begun].last() else {
+            return [index as u32; 3];
+        };
+        if index >= picture.span.end {
+            return [picture.position_after(index) as u32; 3];
+        }
+        let slot = index - picture.span.start;
+        let offsets = match picture.layout.positions {
+            Some(positions) => positions.of_slot(slot),
+            None => [slot; 3],
+        };
+        offsets.map(|offset| (picture.corner + offset) as u32)
     }
 
     /// Keeps `length` tokens at one end. Only text may be cut, so it fails if a picture would be.
@@ -143,10 +212,10 @@ impl Prompt {
             End::First => 0..length.min(total),
             End::Last => total.saturating_sub(length)..total,
         };
-        let is_cut = |picture: &PlacedPicture| {
+        let is_cut = |picture: &&PlacedPicture| {
             picture.span.start < kept.start || picture.span.end > kept.end
         };
-        if let Some(index) = self.pictures.iter().position(is_cut) {
+        if let Some(cut) = self.pictures.iter().find(is_cut) {
             let needed = match keep {
                 End::First => self.pictures[self.pictures.len() - 1].span.end,
                 End::Last => total - self.pictures[0].span.start,
@@ -155,7 +224,7 @@ impl Prompt {
                 "would be cut by keeping {length} of {total} tokens; keep at least {needed}, send \
                  fewer pictures, or set max_image_tokens"
             );
-            return Err(Error::picture(index, problem));
+            return Err(Error::medium(self.media[cut.medium].name, problem));
         }
         self.tokens.truncate(kept.end);
         self.tokens.drain(..kept.start);
@@ -166,6 +235,7 @@ impl Prompt {
                 run.tokens = shifted(&run.tokens);
             }
         }
+        self.assign_positions();
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Says where the tokens of a prompt that is too long went, and what would make it fit.
 
-use super::tokenized::Prompt;
+use super::tokenized::{PictureCost, Prompt, Remedies};
 use crate::error::Error;
 
 /// Pictures after this many are summed, to keep the message readable.
@@ -26,7 +26,7 @@ pub fn explain(
         ),
     };
     let costs = list_costs(prompt);
-    let mut advice = advise(prompt.budget_to_fit, !prompt.pictures.is_empty());
+    let mut advice = advise(prompt.remedies, &prompt.media);
     if total < model_context {
         advice += &format!(", or raise {flag} (this model allows {model_context})");
     }
@@ -46,46 +46,82 @@ pub fn explain_text(text: &str, limit: usize) -> Error {
     ))
 }
 
-/// The first `pictures` of a prompt have this many `slots`, so the rest are not worth counting.
+/// The first `media` of a prompt have this many `slots`, so the rest are not worth counting.
 pub struct TooManySlots {
-    pub pictures: usize,
+    pub media: Vec<PictureCost>,
     pub slots: usize,
 }
 
 impl TooManySlots {
-    pub fn explain(self, context: usize, budget_to_fit: Option<usize>) -> Error {
-        let Self { pictures, slots } = self;
-        let advice = advise(budget_to_fit, true);
+    pub fn explain(self, context: usize, remedies: Remedies) -> Error {
+        let Self { media, slots } = self;
+        let advice = advise(remedies, &media);
+        let count = media.len();
+        let kinds = kinds(&media, "(s)");
         Error::TooLong(format!(
-            "the first {pictures} picture(s) alone cost more than {slots} tokens, but the context \
-             holds {context}. {advice}."
+            "the first {count} {kinds} alone cost more than {slots} tokens, but the context holds \
+             {context}. {advice}."
         ))
     }
 }
 
+/// Names the kinds of media that there are, such as `pictures or pages`.
+fn kinds(media: &[PictureCost], ending: &str) -> String {
+    let mut words = Vec::new();
+    for cost in media {
+        let word = format!("{}{ending}", cost.name.kind());
+        if !words.contains(&word) {
+            words.push(word);
+        }
+    }
+    words.join(" or ")
+}
+
 fn list_costs(prompt: &Prompt) -> String {
-    let costs: Vec<_> = prompt.picture_costs().collect();
-    let (listed, rest) = costs.split_at(costs.len().min(LISTED_PICTURES));
+    let (listed, rest) = prompt
+        .media
+        .split_at(prompt.media.len().min(LISTED_PICTURES));
     let mut items = Vec::new();
-    for (number, cost) in (1..).zip(listed) {
+    for cost in listed {
+        let frames = match cost.frames {
+            0 => String::new(),
+            frames => format!("{frames} frame(s) of "),
+        };
         items.push(format!(
-            "picture {number} ({}) costs {}",
-            cost.size, cost.tokens
+            "{} ({frames}{}) costs {}",
+            cost.name, cost.size, cost.tokens
         ));
     }
     if !rest.is_empty() {
         let tokens: usize = rest.iter().map(|cost| cost.tokens).sum();
-        items.push(format!("{} more pictures cost {tokens}", rest.len()));
+        items.push(format!(
+            "{} more {} cost {tokens}",
+            rest.len(),
+            kinds(rest, "s")
+        ));
     }
     items.push(format!("the text costs {}", prompt.text_tokens()));
     items.join(", ")
 }
 
-fn advise(budget_to_fit: Option<usize>, has_pictures: bool) -> String {
-    match budget_to_fit {
-        Some(budget) => format!("Set max_image_tokens to {budget} or start with --fit-images"),
-        None if has_pictures => "Send fewer pictures or less text".to_owned(),
-        None => "Shorten the text".to_owned(),
+fn advise(remedies: Remedies, media: &[PictureCost]) -> String {
+    let mut settings = Vec::new();
+    if let Some(budget) = remedies.reduction.budget {
+        settings.push(format!("max_image_tokens to {budget}"));
+    }
+    if let Some(frames) = remedies.reduction.max_frames {
+        settings.push(format!("max_frames to {frames} in mm_processor_kwargs,"));
+    }
+    let reduce = format!("{} or start with --fit-images", settings.join(" and "));
+    let choose = |pages| {
+        format!("Only {pages} page(s) would fit: choose them with media_io_kwargs.pdf.pages")
+    };
+    match (remedies.pages, settings.is_empty()) {
+        (Some(pages), true) => choose(pages),
+        (Some(pages), false) => format!("{}, or set {reduce}", choose(pages)),
+        (None, false) => format!("Set {reduce}"),
+        (None, true) if media.is_empty() => "Shorten the text".to_owned(),
+        (None, true) => format!("Send fewer {} or less text", kinds(media, "s")),
     }
 }
 

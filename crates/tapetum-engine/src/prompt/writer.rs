@@ -33,6 +33,8 @@ pub struct Writer<'a> {
     pub shields: &'a Shields,
     /// A model that reads only text has no markers.
     pub markers: Option<&'a Markers>,
+    /// A family with no form of its own for video has an empty one, and gets frames in place of clips.
+    pub clip_placeholder: &'a str,
     pub chat: &'a Chat,
     /// Whether the user has typed the placeholder once for each picture.
     pub typed_placeholders: bool,
@@ -72,7 +74,7 @@ impl Writer<'_> {
             self.content_string(shield, &turn.parts, first_picture)
                 .into()
         } else {
-            content_list(shield, &turn.parts)
+            self.content_list(shield, &turn.parts)
         };
         let mut entries = Map::new();
         entries.insert("role".into(), shield.cover(&message.role).into());
@@ -87,7 +89,7 @@ impl Writer<'_> {
         if forms.string != forms.list {
             return forms.string;
         }
-        let is_text_from_tool = message.role == "tool" && message.pictures().next().is_none();
+        let is_text_from_tool = message.role == "tool" && message.parts().iter().all(Part::is_text);
         is_text_from_tool || matches!(message.content, Content::Text(_))
     }
 
@@ -106,23 +108,29 @@ impl Writer<'_> {
                     lines.push(cover_around_placeholders(shield, markers, text));
                 }
                 (Part::Text(text), _) => lines.push(shield.cover(text)),
-                (Part::Picture(_), Some(markers)) if !self.typed_placeholders => {
+                (Part::Clip(_), _) => lines.push(self.clip_placeholder.to_owned()),
+                (Part::Picture(_) | Part::Frame(_), Some(markers)) if !self.typed_placeholders => {
                     lines.push(markers.placeholder_of(next_picture));
                     next_picture += 1;
                 }
-                (Part::Picture(_), _) => {}
+                (Part::Picture(_) | Part::Frame(_), _) => {}
             }
         }
         lines.join("\n")
     }
-}
 
-fn content_list(shield: &Shield, parts: &[Part]) -> Value {
-    let to_json = |part: &Part| match part {
-        Part::Text(text) => json!({"type": "text", "text": shield.cover(text)}),
-        Part::Picture(_) => json!({"type": "image"}),
-    };
-    parts.iter().map(to_json).collect()
+    /// A template that knows no video, such as SmolVLM2's published one, gets a clip's placeholder as text.
+    fn content_list(&self, shield: &Shield, parts: &[Part]) -> Value {
+        let to_json = |part: &Part| match part {
+            Part::Text(text) => json!({"type": "text", "text": shield.cover(text)}),
+            Part::Picture(_) | Part::Frame(_) => json!({"type": "image"}),
+            Part::Clip(_) if self.template.mentions(self.clip_placeholder) => {
+                json!({"type": "video"})
+            }
+            Part::Clip(_) => json!({"type": "text", "text": self.clip_placeholder}),
+        };
+        parts.iter().map(to_json).collect()
+    }
 }
 
 /// Shields a text, except for the picture placeholders that are typed in it.

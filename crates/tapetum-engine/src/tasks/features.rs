@@ -8,50 +8,67 @@ use tapetum_models::{FeatureRows, Features};
 
 use super::context::Context;
 use crate::error::Error;
-use crate::pictures::{FeatureHandle, FeatureRequest};
+use crate::pictures::{FeatureHandle, FeatureRequest, Requester};
 use crate::prompt::Prompt;
 use crate::runner::Runner;
 
-/// There is a handle for each picture, which is held only while tokens that need it are still to be
-/// computed.
+/// Features are claimed a window of this many tokens at a time, for the window that prefill is in and
+/// for the next. So those of a long document or clip never all exist at once, and one pass through a
+/// clip still decodes many frames.
+const WINDOW_TOKENS: usize = 2048;
+
 #[derive(Clone)]
-pub struct FeatureClaims(Vec<Option<Arc<FeatureHandle>>>);
+pub struct FeatureClaims {
+    requester: Requester,
+    /// Each picture's handle is held only while tokens that need it are soon to be computed.
+    handles: Vec<Option<Arc<FeatureHandle>>>,
+}
 
 impl FeatureClaims {
     pub fn new(prompt: &Prompt) -> Self {
-        Self(vec![None; prompt.pictures.len()])
+        Self {
+            requester: Requester::unique(),
+            handles: vec![None; prompt.pictures.len()],
+        }
     }
 
     pub fn release(&mut self) {
-        self.0.fill(None);
+        self.handles.fill(None);
     }
 
-    /// Claims the features that are needed from token `computed` on, and releases the others.
-    /// Returns the number of tiles that are encoded or no longer needed.
+    /// Claims the features that are needed next from token `computed` on, and releases the earlier
+    /// ones. Returns the number of tiles that are encoded or no longer needed.
     pub fn update(
         &mut self,
         context: &Context,
         computed: usize,
         runner: &mut impl Runner,
     ) -> Result<usize, Error> {
+        let prompt = context.prompt();
+        let horizon = (computed / WINDOW_TOKENS + 2) * WINDOW_TOKENS;
         let mut tiles = 0;
-        for (index, placed) in context.prompt().pictures.iter().enumerate() {
-            let claim = &mut self.0[index];
+        for (index, placed) in prompt.pictures.iter().enumerate() {
+            if placed.span.start >= horizon {
+                break;
+            }
+            let claim = &mut self.handles[index];
             if placed.dependent_tokens().end <= computed {
                 *claim = None;
-                tiles += placed.cost.tiles;
+                tiles += placed.layout.tile_count();
                 continue;
             }
             let handle = claim.get_or_insert_with(|| {
                 runner.request_features(FeatureRequest {
-                    picture: placed.picture.clone(),
+                    source: placed.source.clone(),
                     layout: Arc::clone(&placed.layout),
                     salt: context.keys.salt,
                     key: context.keys.pictures[index].key,
+                    requester: self.requester,
                 })
             });
             if let Some(Err(problem)) = handle.result.get() {
-                return Err(Error::picture(index, problem));
+                let name = prompt.media[placed.medium].name;
+                return Err(Error::undecodable(name, problem.clone()));
             }
             tiles += handle.tiles_done.load(Relaxed);
         }
@@ -60,7 +77,7 @@ impl FeatureClaims {
 
     /// Returns the features of each tile, once the picture is encoded.
     fn ready(&self, picture: usize) -> Option<&[Arc<Features>]> {
-        let handle = self.0[picture].as_ref()?;
+        let handle = self.handles[picture].as_ref()?;
         handle.result.get()?.as_deref().ok()
     }
 

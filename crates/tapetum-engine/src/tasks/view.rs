@@ -82,14 +82,13 @@ impl Schedulable for SequenceView<'_> {
         !self.scores_prompt
     }
 
-    /// Another question may follow any picture, and the same prompt or its next turn may come.
+    /// Another question may follow any picture or clip, and the same prompt or its next turn may come.
     fn is_resume_point(&self, tokens: usize) -> bool {
         let prompt = self.context.prompt();
         let length = prompt.tokens.len();
         // A prompt's last token is always computed.
         let prompt_ends = [length - 1, length.saturating_sub(ANSWER_OPENING_TOKENS)];
-        let picture_ends = prompt.pictures.iter().map(|placed| placed.span.end);
-        let mut ends = picture_ends.chain(prompt_ends);
+        let mut ends = prompt.medium_ends().chain(prompt_ends);
         ends.any(|end| end / PAGE_TOKENS == tokens / PAGE_TOKENS)
     }
 

@@ -5,6 +5,7 @@ use tapetum_media::Size;
 
 use super::markers::Markers;
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::video::VideoForm;
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions, ProcessorOption};
 
 /// A family's entry in the registry.
@@ -21,6 +22,7 @@ pub struct Family {
     pub decoder: DecoderConfig,
     pub names: TensorNames,
     pub vision: Option<Box<dyn Vision>>,
+    pub video: VideoForm,
     /// Tokens that end a turn, whether or not the checkpoint lists them as ends.
     pub stop_tokens: &'static [&'static str],
     /// A chat template, for checkpoints that have none.
@@ -41,6 +43,7 @@ impl Family {
             decoder,
             names,
             vision: None,
+            video: VideoForm::Pictures,
             stop_tokens: &[],
             template: None,
             own_template: None,

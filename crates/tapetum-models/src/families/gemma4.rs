@@ -6,20 +6,20 @@ use tapetum_kernels::{Columns, Finish, Matrix, Norm, Tap, Weights};
 use tapetum_media::{Filter, Reframe, Size};
 
 use super::family::{Family, Registration, Vision};
+use super::gemma4_grid::{CLOSING, LARGEST_BUDGET, MAX_SOFT_TOKENS, OPENING, TokenGrid};
+use super::gemma4_video::Gemma4Video;
 use super::markers::{Attachment, Markers};
 use crate::block::BlockConfig;
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::decoder::TokenAliases;
 use crate::rope::{Rope, geometric};
+use crate::video::{VideoForm, video_settings};
 use crate::vision::{
     Connector, PatchOrder, PixelSettings, PositionConfig, PositionKind, TileContext, Tower,
     TowerConfig, TowerNames,
 };
-use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions, ProcessorOption};
+use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
-const MAX_SOFT_TOKENS: ProcessorOption = ProcessorOption::tokens("max_soft_tokens");
-/// The largest budget that the models were trained with.
-const LARGEST_BUDGET: usize = 1120;
 const STOP_TOKENS: &[&str] = &["<turn|>"];
 
 pub const REGISTRATION: Registration = Registration {
@@ -31,8 +31,7 @@ pub const REGISTRATION: Registration = Registration {
 struct Gemma4 {
     markers: Markers,
     tower: TowerConfig,
-    /// The most tokens that a picture gets, unless a request sets another number.
-    budget: usize,
+    grid: TokenGrid,
     is_standardized: bool,
     decoder_width: usize,
 }
@@ -55,16 +54,19 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         read_multimodal_decoder(config)?
     };
     let names = tensor_names(&decoder);
-    let family = if config.has("vision_config") {
+    let mut family = if config.has("vision_config") {
         let vision = read_vision(checkpoint, config, decoder.block.width)?;
-        Family::new(decoder, names, vision)
+        let slot = video_token(config)?;
+        let read = |video| Gemma4Video::read(&video, &vision.tower, slot);
+        Family {
+            video: VideoForm::new(video_settings(checkpoint).and_then(read)),
+            ..Family::new(decoder, names, vision)
+        }
     } else {
         Family::text(decoder, names)
     };
-    Ok(Family {
-        stop_tokens: STOP_TOKENS,
-        ..family
-    })
+    family.stop_tokens = STOP_TOKENS;
+    Ok(family)
 }
 
 /// The tokens of pictures, video and audio are embedded as padding, also in each layer's own table.
@@ -80,7 +82,7 @@ fn read_multimodal_decoder(config: &Settings) -> Result<DecoderConfig> {
         tokens: vec![
             image_token(config)?,
             config.or("audio_token_id", 258_881)?,
-            config.or("video_token_id", 258_884)?,
+            video_token(config)?,
         ],
         embedded_as: padding,
     });
@@ -91,14 +93,15 @@ fn image_token(config: &Settings) -> Result<u32> {
     config.or("image_token_id", 258_880)
 }
 
+fn video_token(config: &Settings) -> Result<u32> {
+    config.or("video_token_id", 258_884)
+}
+
 fn read_vision(checkpoint: &Checkpoint, config: &Settings, decoder_width: usize) -> Result<Gemma4> {
     let vision = config.section("vision_config");
     let image = checkpoint.image_settings()?;
     let tower = read_tower(&vision, &image)?;
-    let budget = image.count_or("max_soft_tokens", 280)?;
-    if budget > LARGEST_BUDGET {
-        return Err(image.unsupported("max_soft_tokens"));
-    }
+    let grid = TokenGrid::read(&image, &tower, 280)?;
     let mut markers = Markers::causal("<|image|>", image_token(config)?);
     if config
         .section("text_config")
@@ -111,7 +114,7 @@ fn read_vision(checkpoint: &Checkpoint, config: &Settings, decoder_width: usize)
     Ok(Gemma4 {
         markers,
         tower,
-        budget,
+        grid,
         is_standardized: vision.or("standardize", false)?,
         decoder_width,
     })
@@ -124,8 +127,6 @@ fn read_tower(vision: &Settings, image: &Settings) -> Result<TowerConfig> {
     }));
     let patch = vision.count_or("patch_size", 16)?;
     let merge = vision.count_or("pooling_kernel_size", 3)?;
-    image.require("patch_size", patch)?;
-    image.require("pooling_kernel_size", merge)?;
     // The processor leaves levels from 0 to 1, and the tower maps those to -1..=1.
     image.require("do_normalize", false)?;
     let statistics = ["do_normalize", "image_mean", "image_std"];
@@ -177,42 +178,21 @@ fn read_tower_block(vision: &Settings) -> Result<BlockConfig> {
     Ok(block)
 }
 
-impl Gemma4 {
-    /// Returns the columns and rows of the largest grid of tokens that has the picture's shape and is within `budget`.
-    fn grid(&self, size: Size, budget: usize) -> Size {
-        let side = self.tower.token_side();
-        let scale = ((budget * side * side) as f64 / size.pixels() as f64).sqrt();
-        let tokens_along = |pixels: usize| (scale * pixels as f64 / side as f64) as usize;
-        let mut columns = tokens_along(size.width);
-        let mut rows = tokens_along(size.height);
-        if rows == 0 {
-            columns = budget.min(size.width / size.height);
-        } else if columns == 0 {
-            rows = budget.min(size.height / size.width);
-        }
-        let most = self.tower.table_side() / self.tower.order.merge;
-        Size::new(columns.clamp(1, most), rows.clamp(1, most))
-    }
-}
-
 impl Vision for Gemma4 {
     fn markers(&self) -> &Markers {
         &self.markers
     }
 
     fn layout(&self, size: Size, _: usize, options: &LayoutOptions) -> Layout {
-        let side = self.tower.token_side();
-        let budget = options.count(MAX_SOFT_TOKENS).unwrap_or(self.budget);
-        let grid = self.grid(size, options.limit_tiles(budget, side));
-        let resized = Size::new(grid.width * side, grid.height * side);
+        let (resized, tokens) = self.grid.fit(size, options);
         let mut layout = Layout::new(size);
         let tile = layout.tile(
             Layout::ORIGINAL,
             Reframe::resize(resized, self.tower.pixels.filter),
         );
-        layout.text("<|image>");
-        layout.slots(tile, 0..grid.width * grid.height);
-        layout.text("<image|>");
+        layout.text(OPENING);
+        layout.slots(tile, 0..tokens);
+        layout.text(CLOSING);
         layout
     }
 

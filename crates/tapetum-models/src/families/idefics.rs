@@ -6,7 +6,7 @@ use tapetum_kernels::{Activation, Heads, Matrix};
 use tapetum_media::{Filter, Size};
 
 use super::family::{Family, Registration, Vision};
-use super::idefics3::WRAPPER;
+use super::idefics3_parts::WRAPPER;
 use super::markers::{Attachment, Markers};
 use crate::block::{MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};

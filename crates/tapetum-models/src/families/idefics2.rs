@@ -7,7 +7,7 @@ use tapetum_media::{Filter, Reframe, Size};
 
 use super::common::longer_side;
 use super::family::{Family, Registration, Vision};
-use super::idefics3::{WRAPPER, with_long_side};
+use super::idefics3_parts::{WRAPPER, with_long_side};
 use super::markers::Markers;
 use crate::block::{BlockConfig, MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};

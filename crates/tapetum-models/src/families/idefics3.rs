@@ -4,11 +4,14 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tapetum_media::{Filter, Reframe, Size};
 
-use super::common::{aspect_ratio, longer_side};
+use super::common::longer_side;
 use super::family::{Family, Registration, Vision};
+use super::idefics3_parts::{MAX_EDGE, WRAPPER, with_long_side};
 use super::markers::Markers;
+use super::smolvlm_video::SmolVlmVideo;
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::options::{DO_IMAGE_SPLITTING, LONGEST_EDGE};
+use crate::video::{VideoForm, video_settings};
 use crate::vision::{
     PatchOrder, PixelSettings, PositionKind, Projection, Projector, ProjectorConfig, Tower,
     TowerConfig,
@@ -20,11 +23,6 @@ pub const REGISTRATION: Registration = Registration {
     options: &[],
     read,
 };
-
-/// The reference never scales a picture beyond this, whatever its settings say.
-const MAX_EDGE: usize = 4096;
-/// The token that stands before and after a picture, and between its tiles.
-pub const WRAPPER: &str = "<fake_token_around_image>";
 
 struct Idefics3 {
     markers: Markers,
@@ -66,8 +64,16 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         projection: Projection::Linear("model.connector.modality_projection.proj"),
         outputs: decoder.block.width,
     };
+    let slot = config.or("image_token_id", 128_257)?;
+    let is_smolvlm2 = config.get::<String>("model_type")? == "smolvlm";
+    let video = if is_smolvlm2 {
+        let read = |video| SmolVlmVideo::read(video, &tower.pixels, tile, tile_tokens, slot);
+        VideoForm::new(video_settings(checkpoint).and_then(read))
+    } else {
+        VideoForm::Pictures
+    };
     let vision = Idefics3 {
-        markers: Markers::causal("<image>", config.or("image_token_id", 128_257)?),
+        markers: Markers::causal("<image>", slot),
         longest_edge: image.section("size").count("longest_edge")?,
         splits: image.or("do_image_splitting", true)?,
         tower,
@@ -78,21 +84,10 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let names = TensorNames::new(&[("model.text_model.", "")]);
     Ok(Family {
         stop_tokens: &["<end_of_utterance>"],
-        obeys_tokenizer_class: config.get::<String>("model_type")? != "smolvlm",
+        obeys_tokenizer_class: !is_smolvlm2,
+        video,
         ..Family::new(decoder, names, vision)
     })
-}
-
-/// Sets the longer side to `long`, and the other in proportion: truncated, then passed through `adjust`.
-///
-/// The reference goes through the aspect ratio in floating point, so the same side can come back one pixel less.
-pub fn with_long_side(size: Size, long: usize, adjust: impl Fn(usize) -> usize) -> Size {
-    let aspect = aspect_ratio(size);
-    if size.width >= size.height {
-        Size::new(long, adjust((long as f64 / aspect) as usize).max(1))
-    } else {
-        Size::new(adjust((long as f64 * aspect) as usize).max(1), long)
-    }
 }
 
 impl Idefics3 {

@@ -8,9 +8,11 @@ use tapetum_media::{Filter, Size};
 
 use super::family::{Family, Registration, Vision};
 use super::markers::Markers;
+use super::qwen_video::{Clock, QwenVideo};
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
 use crate::rope::Rope;
+use crate::video::{VideoForm, video_settings};
 use crate::vision::{
     Connector, PatchOrder, PixelSettings, PositionConfig, PositionKind, Projection,
     ProjectorConfig, ProjectorLayers, ProjectorNorm, ProjectorSpace, ShortSide, SmartResize,
@@ -122,18 +124,31 @@ fn with_tower(
         short_side: ShortSide::Rounded,
         capacity: PUBLISHED_MAX_TOKENS,
     };
+    let resize = default_resize.read(&image)?;
+    let read_video = |video| {
+        let clock = match version {
+            Version::Two => Clock::Groups,
+            Version::TwoAndAHalf => Clock::Seconds(vision.or("tokens_per_second", 4.0)?),
+            Version::Three => Clock::Text,
+        };
+        let slot = config.or("video_token_id", 151_656)?;
+        QwenVideo::read(&video, &tower, resize.capacity, clock, slot)
+    };
+    let video = VideoForm::new(video_settings(checkpoint).and_then(read_video));
+
     let slot = config.or("image_token_id", 151_655)?;
     let vision = Qwen2Vl {
         markers: Markers::causal("<|vision_start|><|image_pad|><|vision_end|>", slot),
         merger: merger(&tower, version, decoder.block.width),
         deepstack_layers,
-        resize: default_resize.read(&image)?,
+        resize,
         tower,
     };
     let names = TensorNames::new(&[("model.", ""), ("language_model.", "")]);
     Ok(Family {
         stop_tokens: STOP_TOKENS,
         calls_in_tags: true,
+        video,
         ..Family::new(decoder, names, vision)
     })
 }

@@ -107,7 +107,7 @@ impl<'a> TilePixels<'a> {
         let normalize =
             |(index, &level): (usize, &f32)| settings.normalize(index % 3, level.into());
         let normalized = match tile {
-            Tile::Levels(_) => Vec::new(),
+            Tile::Levels(_) | Tile::Frames(..) => Vec::new(),
             Tile::Unrounded(_, levels) => levels.iter().enumerate().map(normalize).collect(),
         };
         Self { tile, normalized }
@@ -116,6 +116,7 @@ impl<'a> TilePixels<'a> {
     pub fn source<'s>(&'s self, patches: &'s [[u32; 2]]) -> PatchSource<'s> {
         let pixels = match self.tile {
             Tile::Levels(pixels) => Pixels::Levels(pixels.values()),
+            Tile::Frames(_, levels) => Pixels::Frames(levels),
             Tile::Unrounded(..) => Pixels::Values(&self.normalized),
         };
         PatchSource {

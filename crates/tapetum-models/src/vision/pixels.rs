@@ -33,6 +33,21 @@ impl PixelSettings {
         }
     }
 
+    /// Maps levels to 0..=1.
+    pub const fn unit(filter: Filter) -> Self {
+        Self {
+            mean: [0.0; 3],
+            deviation: [1.0; 3],
+            ..Self::symmetric(filter)
+        }
+    }
+
+    /// Whether both map levels alike, apart from the rounding of the numbers in their files.
+    pub fn normalizes_like(&self, other: &Self) -> bool {
+        let gap = |channel, level| self.normalize(channel, level) - other.normalize(channel, level);
+        (0..3).all(|channel| gap(channel, 0.0).abs() + gap(channel, 255.0).abs() < 1e-5)
+    }
+
     /// The mean as 8-bit levels, truncated as the processors that pad with it do.
     pub fn mean_colour(&self) -> [u8; 3] {
         self.mean.map(|mean| (f64::from(mean) * 255.0) as u8)
@@ -76,7 +91,7 @@ impl PixelSettings {
         Ok(self)
     }
 
-    /// Returns the format of patches that have `side` pixels a side and `frames` equal frames.
+    /// Returns the format of patches that have `side` pixels a side and `frames` frames.
     pub fn patch_format(&self, side: usize, frames: usize) -> PatchFormat {
         let levels = std::array::from_fn(|channel| {
             std::array::from_fn(|level| self.normalize(channel, level as f64))

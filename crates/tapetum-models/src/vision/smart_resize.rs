@@ -5,7 +5,7 @@ use tapetum_media::{Filter, Reframe, Size};
 
 use crate::checkpoint::Settings;
 use crate::options::{LONGEST_EDGE, MAX_PIXELS, MIN_PIXELS, SHORTEST_EDGE};
-use crate::{Layout, LayoutOptions};
+use crate::{GridPositions, Layout, LayoutOptions};
 
 /// What becomes of a side that is shorter than one token. The processors differ in this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,7 +128,10 @@ impl SmartResize {
         layout.text(opening);
         self.add_tile(&mut layout, grid, filter);
         layout.text(closing);
-        layout.position_grid = Some(grid);
+        layout.positions = Some(GridPositions {
+            grid,
+            time_offset: None,
+        });
         layout
     }
 

@@ -33,6 +33,9 @@ fn kwargs_schema(_: &mut SchemaGenerator) -> Schema {
         *schema = match option.kind {
             OptionKind::Flag => json!({"type": "boolean"}),
             OptionKind::Count { max } => json!({"type": "integer", "minimum": 1, "maximum": max}),
+            OptionKind::Rate { max } => {
+                json!({"type": "number", "exclusiveMinimum": 0, "maximum": max})
+            }
         };
     }
     kwargs.try_into().unwrap_or(json_schema!(true))

@@ -133,6 +133,7 @@ impl Opener<'_> {
             Part::Picture(Attached {
                 picture: self.on_background(picture),
                 size: attachment.size,
+                document: 0,
             })
         };
         Ok(pictures.into_iter().map(to_part).collect())
