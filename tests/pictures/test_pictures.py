@@ -89,8 +89,6 @@ def box(brand):
 
 
 UNREAD = [
-    ("HEIC", box(b"heic")),
-    ("HEIC", box(b"mif1")),
     ("JPEG 2000", save(picture(1, 8, 8), "JPEG2000")),
     ("JPEG 2000", save(picture(1, 8, 8), "JPEG2000", no_jp2=True)),
     ("icon", save(picture(1, 16, 16), "ICO")),

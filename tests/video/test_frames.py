@@ -143,7 +143,7 @@ def test_colours_of_the_bitstream(check, codec, colours):
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
 def test_colours_of_the_container(check, container):
     """The encoder is told to write none."""
-    options = {"x264-params": "colormatrix=undef:fullrange=off"}
+    options = {"x264-params": "colormatrix=undef:colorprim=undef:transfer=undef:fullrange=off"}
     data = write("h264", container, colours=(BT709, LIMITED), options=options, count=3)
     assert np.abs(decode(data)[0][0].astype(int) - decode(write(options=options, count=3))[0][0]).max() > 10
     check(data)

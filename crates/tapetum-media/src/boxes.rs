@@ -75,3 +75,17 @@ pub fn child<'a>(bytes: &'a [u8], kind: &[u8]) -> Option<&'a [u8]> {
     let found = boxes(bytes).find(|candidate| candidate.kind == kind)?;
     Some(found.contents)
 }
+
+/// Whether the file's first box names a brand of HEIF, which AVIF and HEIC are. MP4 has other brands.
+pub fn is_heif(file: &[u8]) -> bool {
+    const BRANDS: [&[u8]; 7] = [
+        b"mif1", b"msf1", b"heic", b"heix", b"hevc", b"avif", b"avis",
+    ];
+    const MAX_BRANDS: usize = 32;
+    let [_, _, _, _, b'f', b't', b'y', b'p', rest @ ..] = file else {
+        return false;
+    };
+    let brands = boxes(file).next().map_or(rest, |first| first.contents);
+    let mut names = brands.chunks(4).take(MAX_BRANDS);
+    names.any(|name| BRANDS.contains(&name))
+}

@@ -12,6 +12,11 @@ const CRA_SLICE: u8 = 21;
 const VIDEO_PARAMETER_SET: u8 = 32;
 const SEQUENCE_PARAMETER_SET: u8 = 33;
 const PICTURE_PARAMETER_SET: u8 = 34;
+/// These are values of `chroma_format`.
+pub const GREY: usize = 0;
+pub const CHROMA_420: usize = 1;
+pub const CHROMA_422: usize = 2;
+pub const CHROMA_444: usize = 3;
 /// A frame has at most this many references.
 const MAX_REFERENCES: usize = 16;
 
@@ -31,10 +36,13 @@ pub fn is_parameter_set(unit: &[u8]) -> bool {
     )
 }
 
+pub fn is_slice(unit: &[u8]) -> bool {
+    kind(unit).is_some_and(|kind| kind < VIDEO_PARAMETER_SET)
+}
+
 /// Judges a frame by its first slice.
-pub fn keyframe<'a>(units: impl Iterator<Item = &'a [u8]>) -> Option<Keyframe> {
-    let mut kinds = units.filter_map(kind);
-    match kinds.find(|&kind| kind < VIDEO_PARAMETER_SET)? {
+pub fn keyframe<'a>(mut units: impl Iterator<Item = &'a [u8]>) -> Option<Keyframe> {
+    match kind(units.find(|unit| is_slice(unit))?)? {
         kind if IDR_SLICES.contains(&kind) => Some(Keyframe::Closed),
         FIRST_BLA_SLICE..=CRA_SLICE => Some(Keyframe::Open),
         _ => None,
@@ -43,8 +51,7 @@ pub fn keyframe<'a>(units: impl Iterator<Item = &'a [u8]>) -> Option<Keyframe> {
 
 pub struct SequenceParameters {
     pub format: Format,
-    /// Whether the stream states its range. If not, it is limited in video and unknown in a photo.
-    pub states_range: bool,
+    pub chroma_format: usize,
     /// Whether chroma samples lie on the first row of luma, and not between two rows.
     pub has_chroma_at_top: bool,
     /// The number of the highest temporal sub-layer, from 0.
@@ -64,12 +71,13 @@ impl SequenceParameters {
         let _is_nested = bits.flag()?;
         skip_profiles(bits, top_sub_layer)?;
         let _id = bits.golomb()?;
+        let chroma_format = bits.golomb()?;
         let mut parameters = Self {
             format: Format {
-                size: read_size(bits)?,
+                size: read_size(bits, chroma_format)?,
                 colours: ColourDescription::UNSPECIFIED,
             },
-            states_range: false,
+            chroma_format,
             has_chroma_at_top: false,
             top_sub_layer,
         };
@@ -96,8 +104,8 @@ impl SequenceParameters {
         }
         let has_overscan = bits.flag()?;
         bits.skip(usize::from(has_overscan));
-        self.states_range = bits.flag()?;
-        if self.states_range {
+        let has_signal_type = bits.flag()?;
+        if has_signal_type {
             let _video_format = bits.number(3)?;
             self.format.colours.is_full_range = bits.flag()?;
             let has_colour_description = bits.flag()?;
@@ -130,12 +138,12 @@ fn skip_profiles(bits: &mut Bits<'_>, top_sub_layer: usize) -> Option<()> {
 }
 
 /// Returns the size of the conformance window.
-fn read_size(bits: &mut Bits<'_>) -> Option<Size> {
+fn read_size(bits: &mut Bits<'_>, chroma_format: usize) -> Option<Size> {
     // The window is measured in chroma samples, which have this size.
-    let unit = match bits.golomb()? {
-        1 => Size::new(2, 2),
-        2 => Size::new(2, 1),
-        3 => {
+    let unit = match chroma_format {
+        CHROMA_420 => Size::new(2, 2),
+        CHROMA_422 => Size::new(2, 1),
+        CHROMA_444 => {
             let _has_separate_planes = bits.flag()?;
             Size::square(1)
         }

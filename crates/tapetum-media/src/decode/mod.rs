@@ -1,10 +1,10 @@
 //! Turns a file's bytes into the pixels that a viewer shows: upright, square, 8-bit RGB, with
 //! transparency on a background.
 
-mod avif;
 mod common;
 pub mod failure;
 pub mod header;
+mod heif;
 mod ifd;
 mod isolated;
 mod jpeg;
@@ -25,6 +25,7 @@ use self::header::Header;
 use self::ifd::Container;
 pub use self::levels::WHITE;
 use self::tiff::Tiff;
+use crate::boxes::is_heif;
 use crate::child::Job;
 use crate::error::Error;
 use crate::reframe::Reframe;
@@ -41,13 +42,13 @@ pub const USUAL_BYTES_A_PIXEL: u64 = 8 + 3;
 const MAX_BYTES_A_PIXEL: usize = 32;
 
 /// The AV1 decoder is Rust behind a C interface, where a panic would end the process.
-pub static AVIF_JOB: Job = Job {
-    name: "avif",
-    run: |parent| isolated::serve(parent, avif::decode),
+pub static HEIF_JOB: Job = Job {
+    name: "heif",
+    run: |parent| isolated::serve(parent, |bytes, _| heif::decode(bytes)),
 };
 
 enum File<'a> {
-    Avif,
+    Heif,
     Tiff(Tiff<'a>),
     Common(CommonFile<'a>),
 }
@@ -58,8 +59,8 @@ fn open(
     directory: Option<usize>,
     pixel_count: usize,
 ) -> Result<(File<'_>, Header), Error> {
-    if avif::is_avif(bytes) {
-        return Ok((File::Avif, avif::header(bytes)?));
+    if is_heif(bytes) {
+        return Ok((File::Heif, heif::header(bytes)?));
     }
     if let Some(container) = Container::open(bytes) {
         let page = match directory {
@@ -109,7 +110,7 @@ pub fn measure(bytes: &[u8], directory: Option<usize>) -> Result<(Size, u64), Er
     guarded(|| {
         let (file, header) = open(bytes, directory, 0)?;
         let bytes_a_pixel = match file {
-            File::Avif => USUAL_BYTES_A_PIXEL,
+            File::Heif => USUAL_BYTES_A_PIXEL,
             File::Tiff(tiff) => tiff.bytes_a_pixel(),
             File::Common(file) => file
                 .animation_bytes_a_pixel()
@@ -129,8 +130,8 @@ pub fn pixels(
     guarded(|| {
         let (file, header) = open(bytes, directory, size.pixels())?;
         let stored = match file {
-            File::Avif => isolated::decode(
-                &AVIF_JOB,
+            File::Heif => isolated::decode(
+                &HEIF_JOB,
                 bytes,
                 header.stored,
                 USUAL_BYTES_A_PIXEL,

@@ -2,6 +2,7 @@
 
 use super::track::Track;
 use super::{matroska, mp4};
+use crate::boxes::is_heif;
 use crate::error::Error;
 
 enum Container {
@@ -14,8 +15,9 @@ enum Container {
 
 fn container(file: &[u8]) -> Option<Container> {
     let name = match file {
-        [_, _, _, _, b'f', b't', b'y', b'p', ..] => {
-            return (!mp4::is_picture(file)).then_some(Container::Mp4);
+        [_, _, _, _, b'f', b't', b'y', b'p', brand @ ..] => {
+            let is_canon_raw = brand.starts_with(b"crx ");
+            return (!is_heif(file) && !is_canon_raw).then_some(Container::Mp4);
         }
         // Early QuickTime files have no box that names their type.
         [0..8, _, _, _, rest @ ..] if mp4::starts_old_movie(rest) => return Some(Container::Mp4),

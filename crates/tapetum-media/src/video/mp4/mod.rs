@@ -16,13 +16,6 @@ use crate::boxes::{Reader, boxes, child};
 use crate::error::Error;
 use crate::orientation::Transform;
 
-/// Whether the file's first box names a brand of HEIF, AVIF or Canon's raw pictures.
-pub fn is_picture(file: &[u8]) -> bool {
-    const BRANDS: [&[u8]; 6] = [b"mif1", b"msf1", b"heic", b"avif", b"avis", b"crx "];
-    let brands = child(file, b"ftyp").unwrap_or(&file[8..]);
-    brands.chunks(4).take(32).any(|name| BRANDS.contains(&name))
-}
-
 /// Whether `kind` starts with the type of a box that a QuickTime file may have first.
 pub fn starts_old_movie(kind: &[u8]) -> bool {
     let kinds = [b"moov", b"mdat", b"wide", b"free", b"skip"];

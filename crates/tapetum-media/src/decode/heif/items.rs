@@ -1,4 +1,4 @@
-//! The items of an AVIF file (ISO 23008-12), as far as they describe its primary picture.
+//! The items of an AVIF or HEIC file (ISO 23008-12), as far as they describe its primary picture.
 //!
 //! We tried `zenavif-parse` 0.6 in place of this, and it misreads grids, in which phones store
 //! their photos. Where the last cells reach past the picture, it reports one column and a size of
@@ -8,7 +8,11 @@
 use crate::boxes::{IsoBox, Reader, boxes, child};
 use crate::size::Size;
 
-const ALPHA_URN: &[u8] = b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha";
+/// Either of these names marks an auxiliary picture as alpha, and not as depth or a map of gain.
+const ALPHA_URNS: [&[u8]; 2] = [
+    b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha",
+    b"urn:mpeg:hevc:2015:auxid:1",
+];
 /// A property that is a full box starts with these bytes if it has version 0 and no flags.
 const VERSION_0: &[u8] = &[0; 4];
 /// An index into the properties has at most 15 bits.
@@ -86,7 +90,7 @@ impl<'a> Heif<'a> {
     }
 
     /// Lists an item's properties in the order in which they apply.
-    fn properties(&self, item: usize) -> Option<Vec<IsoBox<'a>>> {
+    pub fn properties(&self, item: usize) -> Option<Vec<IsoBox<'a>>> {
         let container = child(self.meta, b"iprp")?;
         let all = boxes(child(container, b"ipco")?);
         let all: Vec<IsoBox<'a>> = all.take(MAX_PROPERTIES).collect();
@@ -167,7 +171,7 @@ impl<'a> Heif<'a> {
         let auxiliaries = self.referring_to_primary(b"auxl").into_iter();
         auxiliaries.take(MAX_AUXILIARIES).find(|&item| {
             let urn = self.property(item, b"auxC", VERSION_0);
-            urn.is_some_and(|urn| urn.starts_with(ALPHA_URN))
+            urn.is_some_and(|urn| ALPHA_URNS.iter().any(|alpha| urn.starts_with(alpha)))
         })
     }
 
