@@ -85,7 +85,7 @@ def test_orientation_decides_the_counted_size(tiny, kind):
 
 
 def box(brand):
-    return b"\0\0\0\x18ftyp" + brand + b"\0\0\0\0" + brand + b"mif1" + bytes(64)
+    return b"\0\0\0\x18ftyp" + brand + b"\0\0\0\0" + brand + b"isom" + bytes(64)
 
 
 UNREAD = [
@@ -96,9 +96,6 @@ UNREAD = [
     ("raw file", box(b"crx ")),
     ("SVG", b'<?xml version="1.0"?>\n<svg width="5" height="5"></svg>'),
     ("PDF", save(picture(1, 8, 8), "PDF")),
-    ("video", box(b"isom")),
-    ("video", box(b"qt  ")),
-    ("video", b"\x1a\x45\xdf\xa3\x9f\x42\x82\x84webm" + bytes(64)),
     ("web page", b"<!DOCTYPE html><html><body>Sign in</body></html>"),
 ]
 

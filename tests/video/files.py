@@ -119,6 +119,24 @@ def packets(data):
         return [bytes(packet) for packet in file.demux(video=0) if packet.size]
 
 
+def repeat(data, times, path):
+    """Writes an MP4 file that plays a short one many times."""
+    with av.open(io.BytesIO(data)) as source, av.open(path, "w", "mp4") as file:
+        video = file.add_stream_from_template(source.streams.video[0])
+        originals = [packet for packet in source.demux(video=0) if packet.size]
+        length = sum(packet.duration for packet in originals)
+        for start in range(0, times * length, length):
+            for original in originals:
+                packet = av.Packet(bytes(original))
+                packet.stream = video
+                packet.time_base = original.time_base
+                packet.pts = start + original.pts
+                packet.dts = start + original.dts
+                packet.duration = original.duration
+                packet.is_keyframe = original.is_keyframe
+                file.mux(packet)
+
+
 def with_edits(data, *edits):
     """Replaces the edit list of a file that has its index last. An edit is (milliseconds, first tick)."""
     entries = b"".join(struct.pack(">IiI", duration, first, 1 << 16) for duration, first in edits)
@@ -149,7 +167,7 @@ def recording(codec_id, frames, size=(96, 64)):
     data = element("1a45dfa3", element("4282", b"webm")) + bytes.fromhex("18538067") + unknown
     data += element("1549a966", element("2ad7b1", (10**6).to_bytes(3))) + element("1654ae6b", track)
     for index, (frame, is_key) in enumerate(frames):
-        if is_key or index == 0:
+        if is_key or index % 100 == 0:
             cluster_time = 40 * index
             data += bytes.fromhex("1f43b675") + unknown + element("e7", cluster_time.to_bytes(4))
         data += element("a3", struct.pack(">BhB", 0x81, 40 * index - cluster_time, 0x80 * is_key), frame)

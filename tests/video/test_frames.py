@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from reference.server import BINARY
-from tests.video.files import CODECS, decode, only_sound, packets, recording, with_edits, write
+from tests.video.files import CODECS, decode, only_sound, packets, recording, repeat, with_edits, write
 
 PROGRAM = Path(BINARY).parent / "examples/frames"
 # Where FFmpeg interpolates chroma, its tables are this far from exact arithmetic. Elsewhere the values are equal.
@@ -252,3 +252,40 @@ def test_a_wiped_frame_fails_only_the_frames_that_need_it(read, refusal, codec):
     wiped = data.replace(second, bytes(len(second)))
     assert "damaged" in refusal(wiped)
     assert np.array_equal(read(wiped, [0, 19])[0], np.array(decode(data)[0])[[0, 19]])
+
+
+@pytest.mark.parametrize("codec", ["h264", "h265"])
+def test_a_hole_in_a_frame_is_not_painted_over(refusal, codec):
+    data = write(codec)
+    end = packets(data)[0][-100:]
+    assert "a part of a frame is missing" in refusal(data.replace(end, bytes(50) + end[50:]))
+
+
+def test_a_clip_that_needs_too_much_decoding_is_refused_before_any(run):
+    """Its keyframe claims 8K, and its other frames are only a header that repeats that one."""
+    keyframe = bytes.fromhex("82498342") + (7679 << 20 | 4319 << 4).to_bytes(5)
+    done = run(recording("V_VP9", [(keyframe, True)] + [(b"\x88", False)] * 4000), [4000])
+    assert "needs 4001 frames decoded, over the limit of 3014" in done.stderr.decode()
+
+
+def test_a_long_clip_takes_little_more_memory_than_its_file(tmp_path):
+    """Ten minutes of 720p at 30 frames a second, of which 32 frames are read. Each takes 1.4 MB even as YUV."""
+    path = tmp_path / "long.mp4"
+    options = {"preset": "superfast", "crf": "51", "x264-params": "keyint=12:bframes=3"}
+    repeat(write(size=(1280, 720), count=12, rate=30, options=options), 1500, path)
+    command = [PROGRAM, path, *map(str, range(281, 18000, 563))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert len(json.loads(process.stdout.readline())["times"]) == 18000
+        # The program waits for this reader, with its child, before it has written the last frame but one.
+        for _ in range(30):
+            assert len(process.stdout.read(3 * 1280 * 720)) == 3 * 1280 * 720
+        tasks = Path(f"/proc/{process.pid}/task").glob("*/children")
+        [child] = [number for task in tasks for number in task.read_text().split()]
+        peak = peak_bytes(process.pid) + peak_bytes(child)
+        process.stdout.read()
+    assert process.returncode == 0
+    assert peak < path.stat().st_size + 70e6
+
+
+def peak_bytes(process):
+    return 1024 * int(Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -23,6 +23,10 @@ pub fn is_parameter_set(unit: &[u8]) -> bool {
     )
 }
 
+pub fn is_slice(unit: &[u8]) -> bool {
+    matches!(kind(unit), Some(SLICE | IDR_SLICE))
+}
+
 /// Whether the unit is a slice of a frame to which no other refers.
 pub fn is_disposable(unit: &[u8]) -> bool {
     kind(unit) == Some(SLICE) && unit[0] & 0x60 == 0
@@ -31,7 +35,7 @@ pub fn is_disposable(unit: &[u8]) -> bool {
 /// Judges a frame by its first slice.
 pub fn keyframe<'a>(mut units: impl Iterator<Item = &'a [u8]>) -> Option<Keyframe> {
     const INTRA: usize = 2;
-    let slice = units.find(|unit| matches!(kind(unit), Some(SLICE | IDR_SLICE)))?;
+    let slice = units.find(|unit| is_slice(unit))?;
     if kind(slice) == Some(IDR_SLICE) {
         return Some(Keyframe::Closed);
     }

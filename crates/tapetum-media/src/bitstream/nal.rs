@@ -66,6 +66,15 @@ impl<'a> Configuration<'a> {
     }
 }
 
+/// Whether a part of the unit was overwritten with zeros, as by a download that left a hole. A sound
+/// unit never has three in a row but as padding at its end, and decoders would paint over the rest.
+pub fn has_hole(unit: &[u8]) -> bool {
+    // This is longer than the start codes that some muxers leave inside a unit.
+    const HOLE: [u8; 8] = [0; 8];
+    let end = unit.iter().rposition(|&byte| byte != 0).unwrap_or(0);
+    unit[..end].windows(HOLE.len()).any(|window| window == HOLE)
+}
+
 /// The units of a sample, none of which is empty.
 #[derive(Clone)]
 pub struct Units<'a> {

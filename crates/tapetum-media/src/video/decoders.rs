@@ -9,7 +9,7 @@ use super::yuv::{Plane, Siting, Yuv};
 use crate::bitstream::colour::ColourDescription;
 use crate::bitstream::h265::SequenceParameters;
 use crate::bitstream::header::Format;
-use crate::bitstream::nal::Units;
+use crate::bitstream::nal::{Units, has_hole};
 use crate::bitstream::{h264, h265, vp9};
 use crate::decode::failure::damaged;
 use crate::error::Error;
@@ -56,9 +56,20 @@ pub fn start<'a>(codec: Codec, record: &'a [u8]) -> Result<Box<dyn Decoder + 'a>
     Ok(decoder)
 }
 
-fn units<'a>(stream: &Stream<'_>, sample: &'a [u8]) -> Result<Units<'a>, Error> {
-    let units = stream.units(sample);
-    units.ok_or_else(|| damaged("a frame's parts do not add up to its length"))
+/// Splits a sample into its units, and checks what can be told without decoding them.
+fn units<'a>(
+    stream: &Stream<'_>,
+    sample: &'a [u8],
+    is_slice: fn(&[u8]) -> bool,
+) -> Result<Units<'a>, Error> {
+    let Some(units) = stream.units(sample) else {
+        return Err(damaged("a frame's parts do not add up to its length"));
+    };
+    let mut slices = units.clone().filter(|unit| is_slice(unit)).peekable();
+    if slices.peek().is_none() || slices.any(has_hole) {
+        return Err(damaged("a part of a frame is missing"));
+    }
+    Ok(units)
 }
 
 fn bad_header() -> Error {
@@ -89,7 +100,7 @@ impl Decoder for H264<'_> {
     }
 
     fn decode(&mut self, sample: &[u8], is_wanted: bool) -> Result<Option<Yuv>, Error> {
-        for unit in units(&self.stream, sample)? {
+        for unit in units(&self.stream, sample, h264::is_slice)? {
             if is_wanted || !h264::is_disposable(unit) {
                 self.configure(unit)?;
             }
@@ -149,7 +160,7 @@ impl Decoder for H265<'_> {
 
     fn decode(&mut self, sample: &[u8], is_wanted: bool) -> Result<Option<Yuv>, Error> {
         let mut frame = None;
-        for unit in units(&self.stream, sample)? {
+        for unit in units(&self.stream, sample, h265::is_slice)? {
             let parameters = self.parameters.as_ref();
             if is_wanted || !parameters.is_some_and(|parameters| parameters.is_disposable(unit)) {
                 frame = self.feed(unit)?.or(frame);
@@ -160,7 +171,7 @@ impl Decoder for H265<'_> {
         };
         let parameters = self.parameters.as_ref().ok_or_else(bad_header)?;
         let size = Size::new(frame.width as usize, frame.height as usize);
-        let is_subsampled = frame.chroma_format_idc != 3;
+        let is_subsampled = frame.chroma_format_idc as usize != h265::CHROMA_444;
         Ok(Some(Yuv {
             size,
             chroma_size: chroma_size(size, is_subsampled, is_subsampled),

@@ -175,7 +175,7 @@ impl Frames {
                 let mut indices = [&[index], self.indices.as_slice()].concat();
                 indices.dedup();
                 let frames = indices.iter().map(|&index| file.shown[index]).collect();
-                self.playback.insert(Playback::start(file.clone(), frames)?)
+                self.playback.insert(Playback::new(file.clone(), frames)?)
             }
         };
         Rgb::from_child(self.clip.size, playback.next_frame()?)

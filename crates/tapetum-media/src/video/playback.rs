@@ -14,8 +14,10 @@ use crate::error::Error;
 const MAX_SECONDS_A_SAMPLE: u64 = 20;
 /// The pixels of all the samples that are decoded. This is an hour of 720p at 30 frames a second.
 const MAX_DECODED_PIXELS: u64 = 100_000_000_000;
-/// The time that all the frames may take. Time in which nobody asks for a frame does not count.
-const MAX_MINUTES: u64 = 20;
+/// A child gives its place to those who wait once it has worked this long and comes to a keyframe.
+const TURN: Duration = Duration::from_secs(1);
+/// How long it may work without coming to one. Time in which nobody asks for a frame does not count.
+const MAX_TURN: Duration = Duration::from_mins(5);
 /// No more than these parameter sets are carried over from the samples that are skipped.
 const MAX_CARRIED_SETS: usize = 64;
 
@@ -25,14 +27,15 @@ pub struct Playback {
     /// How many of the frames have been given.
     done: usize,
     seeker: Seeker,
-    child: Child,
-    time_left: Duration,
+    limits: Limits,
+    child: Option<Child>,
+    /// How long the child has worked.
+    worked: Duration,
     carried: CarriedSets,
 }
 
 impl Playback {
-    /// Blocks until there is a place for one more child.
-    pub fn start(file: Arc<VideoFile>, frames: Vec<Shown>) -> Result<Self, Error> {
+    pub fn new(file: Arc<VideoFile>, frames: Vec<Shown>) -> Result<Self, Error> {
         let pixels = file.stored_size.pixels() as u64;
         let needed = seek::sample_count(&frames);
         let limit = MAX_DECODED_PIXELS / pixels;
@@ -46,58 +49,71 @@ impl Playback {
             bytes: Lane::Decoding.bytes() + pixels * USUAL_BYTES_A_PIXEL,
         };
         Ok(Self {
-            child: Child::start(&JOB, Lane::Decoding, limits)?,
             file,
             frames,
             done: 0,
             seeker: Seeker::default(),
-            time_left: Duration::from_mins(MAX_MINUTES),
+            limits,
+            child: None,
+            worked: Duration::ZERO,
             carried: CarriedSets::default(),
         })
     }
 
-    /// Returns the next frame's upright RGB values.
+    /// Returns the next frame's upright RGB values. It may wait for a place for its child.
     pub fn next_frame(&mut self) -> Result<Vec<u8>, Error> {
-        let deadline = Instant::now() + self.time_left;
         let frames = &self.frames[self.done..];
         let show = Command::Show {
             sample: frames[0].sample,
             size: self.file.stored_size,
             orientation: self.file.track.orientation.to_exif(),
         };
+        let child_holds_frames = self.seeker.holds_frames();
         let step = self.seeker.step(frames);
         self.done += 1;
+        if step.restarts && !child_holds_frames && self.worked >= TURN {
+            self.child = None;
+            self.worked = Duration::ZERO;
+        }
+        let mut child = match self.child.take() {
+            Some(child) => child,
+            None => Child::start(&JOB, Lane::Decoding, self.limits)?,
+        };
+
+        let started = Instant::now();
         if step.restarts {
-            self.restart(step.samples.start)?;
+            self.restart(&mut child, step.samples.start)?;
         }
         for sample in step.samples {
-            if Instant::now() > deadline {
-                let cause = format!("takes more than {MAX_MINUTES} minutes to decode");
-                return Err(Error::TooMuchVideo(cause));
+            if self.worked + started.elapsed() > MAX_TURN {
+                return Err(Error::TooMuchVideo(format!(
+                    "takes more than {} seconds to decode from one keyframe",
+                    MAX_TURN.as_secs()
+                )));
             }
             let is_wanted = step.wanted.contains(&sample);
             let data = self.file.data(sample);
             if !data.is_empty() {
-                self.child
-                    .send(&Command::Decode { sample, is_wanted }, data)?;
+                child.send(&Command::Decode { sample, is_wanted }, data)?;
             }
         }
-        self.child.send(&show, &[])?;
-        let ((), values) = self.child.receive()?;
-        self.time_left = deadline.saturating_duration_since(Instant::now());
+        child.send(&show, &[])?;
+        let ((), values) = child.receive()?;
+        self.worked += started.elapsed();
+        self.child = Some(child);
         Ok(values)
     }
 
-    fn restart(&mut self, keyframe: u32) -> Result<(), Error> {
+    fn restart(&mut self, child: &mut Child, keyframe: u32) -> Result<(), Error> {
         self.carried.advance(&self.file, keyframe)?;
         let description = self.file.description(keyframe);
         let start = Command::Start {
             codec: description.codec,
             colours: description.colours,
         };
-        self.child.send(&start, &description.configuration)?;
+        child.send(&start, &description.configuration)?;
         for set in &self.carried.sets {
-            self.child.send(&Command::Configure, set)?;
+            child.send(&Command::Configure, set)?;
         }
         Ok(())
     }

@@ -28,6 +28,11 @@ pub struct Seeker {
 }
 
 impl Seeker {
+    /// Whether a frame has been decoded before its turn, and waits for it.
+    pub fn holds_frames(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     /// Plans the first of `frames`, which are all that are still to come.
     pub fn step(&mut self, frames: &[Shown]) -> Step {
         let frame = frames[0];

@@ -8,7 +8,7 @@ use rust_h265::{DecodeError, DecodeLimits, Decoder, PixelData};
 use super::frame::{Frame, Plane, Samples, Subsampling, Upsampling};
 use crate::bitstream::colour::ColourDescription;
 use crate::bitstream::h265::{self, SequenceParameters};
-use crate::bitstream::nal::{Configuration, Units};
+use crate::bitstream::nal::{Configuration, Units, has_hole};
 use crate::decode::failure::{damaged, unsupported};
 use crate::error::Error;
 use crate::size::Size;
@@ -33,6 +33,9 @@ pub fn decode(record: &[u8], data: &[u8]) -> Result<Frame, Error> {
         .chain(units)
         .filter(|unit| h265::is_parameter_set(unit) || h265::is_slice(unit))
         .partition(|unit| h265::is_parameter_set(unit));
+    if slices.iter().any(|slice| has_hole(slice)) {
+        return Err(incomplete());
+    }
     let parameters = sets.iter().find_map(|set| SequenceParameters::read(set));
     let parameters = parameters.ok_or_else(incomplete)?;
     let colours = parameters.format.colours;
