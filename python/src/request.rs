@@ -10,7 +10,7 @@ use tapetum::internal::{
     RawPrompt, Result, Served, Source, TextRule, check_unread_input, read_fields,
 };
 
-use crate::sources::to_source;
+use crate::sources::to_sources;
 use crate::values::to_value;
 
 /// In a message, the URL `attachment:N` stands for the request's picture with the index N.
@@ -28,6 +28,7 @@ pub struct Request {
     fields: Value,
     prompt: Prompt,
     pictures: Vec<Source>,
+    videos: Vec<Source>,
 }
 
 enum Prompt {
@@ -64,26 +65,22 @@ impl Request {
     pub fn extract(object: &Bound<'_, PyAny>, limits: &Limits) -> PyResult<Self> {
         let fields = to_value(&object.getattr("fields")?, limits.json_depth)?;
         let prompt = Prompt::extract(&object.getattr("prompt")?)?;
-        let mut pictures = Vec::new();
-        for picture in object.getattr("pictures")?.try_iter()? {
-            pictures.push(to_source(&picture?)?);
-        }
         Ok(Self {
             fields,
             prompt,
-            pictures,
+            pictures: to_sources(&object.getattr("pictures")?)?,
+            videos: to_sources(&object.getattr("videos")?)?,
         })
     }
 
     /// Whether its prompt has a link, which may be a picture's URL or mere text.
     pub fn may_download(&self) -> bool {
-        let is_link = |source: &Source| matches!(source, Source::Url(url) if has_link(url));
         let prompt_has_link = match &self.prompt {
             Prompt::Chat => holds_link(&self.fields["messages"]),
             Prompt::Text(text) => has_link(text),
             Prompt::Tokens(_) => false,
         };
-        prompt_has_link || self.pictures.iter().any(is_link)
+        prompt_has_link || self.pictures.iter().chain(&self.videos).any(is_link)
     }
 
     /// Checks the fields, and blocks until the engine has the request.
@@ -146,11 +143,13 @@ impl Request {
                 attach(&mut conversation, self.pictures);
                 Ok(Input::Chat(conversation))
             }
-            Prompt::Text(text) => Ok(Input::Raw(raw_prompt(text, self.pictures))),
-            Prompt::Tokens(tokens) if self.pictures.is_empty() => Ok(Input::Tokens(tokens)),
+            Prompt::Text(text) => Ok(Input::Raw(raw_prompt(text, self.pictures, self.videos))),
+            Prompt::Tokens(tokens) if self.pictures.is_empty() && self.videos.is_empty() => {
+                Ok(Input::Tokens(tokens))
+            }
             Prompt::Tokens(tokens) => {
                 // Placeholders are found in text. This text has its special tokens already.
-                let mut raw = raw_prompt(model.detokenize(&tokens)?, self.pictures);
+                let mut raw = raw_prompt(model.detokenize(&tokens)?, self.pictures, self.videos);
                 raw.add_special_tokens = false;
                 Ok(Input::Raw(raw))
             }
@@ -162,6 +161,14 @@ fn has_link(text: &str) -> bool {
     text.contains("://")
 }
 
+fn is_link(source: &Source) -> bool {
+    match source {
+        Source::Url(url) => has_link(url),
+        Source::Frames { frames, .. } => frames.iter().any(is_link),
+        Source::Bytes(_) | Source::Pixels(_) | Source::Opened(_) => false,
+    }
+}
+
 fn holds_link(value: &Value) -> bool {
     match value {
         Value::String(text) => has_link(text),
@@ -171,10 +178,11 @@ fn holds_link(value: &Value) -> bool {
     }
 }
 
-fn raw_prompt(text: String, pictures: Vec<Source>) -> RawPrompt {
+fn raw_prompt(text: String, pictures: Vec<Source>, videos: Vec<Source>) -> RawPrompt {
     RawPrompt {
         text,
         pictures,
+        videos,
         add_special_tokens: true,
         formatting: Formatting::CompletionTemplate,
     }
@@ -185,10 +193,13 @@ fn attach(conversation: &mut Conversation, attachments: Vec<Source>) {
     let mut attachments: Vec<_> = attachments.into_iter().map(Some).collect();
     let turns = conversation.turns.iter_mut();
     for piece in turns.flat_map(|turn| &mut turn.pieces) {
-        if let Piece::Medium(medium) = piece
-            && let Some(attachment) = take_attachment(&medium.source, &mut attachments)
-        {
-            medium.source = attachment;
+        let Piece::Medium(medium) = piece else {
+            continue;
+        };
+        for source in medium.source.files_mut() {
+            if let Some(attachment) = take_attachment(source, &mut attachments) {
+                *source = attachment;
+            }
         }
     }
 }

@@ -84,6 +84,7 @@ class AsyncLLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams the answers to one conversation, as `LLM.chat` takes it."""
         if isinstance(messages, str | Mapping):
@@ -95,6 +96,7 @@ class AsyncLLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
             "mm_processor_kwargs": mm_processor_kwargs,
+            "media_io_kwargs": media_io_kwargs,
         }
         build = functools.partial(_requests.chat, messages, sampling_params, fields)
         return self._stream(build, _output_kind(sampling_params), request_id)

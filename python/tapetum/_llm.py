@@ -71,20 +71,21 @@ class LLM:
         *,
         prompt: str | None = None,
         multi_modal_data: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers raw prompts, to which no chat template applies. The list is in the order of `prompts`.
 
-        A prompt is text, or a dict of `prompt` or `prompt_token_ids`, `multi_modal_data={"image": pictures}` and
-        `mm_processor_kwargs`. The keyword `multi_modal_data` serves the prompts that have none of their own.
+        A prompt is text, or a dict of `prompt` or `prompt_token_ids`, `multi_modal_data` with `"image"` or `"video"`,
+        `mm_processor_kwargs` and `media_io_kwargs`. The keywords serve the prompts that have none of their own.
         """
         if (prompts is None) == (prompt is None):
             raise TypeError("give either `prompts` or `prompt`")
         given = prompt if prompts is None else prompts
 
         def build(item: Prompt, params: SamplingParams | None) -> Request:
-            if multi_modal_data is not None:
+            if isinstance(item, str | Mapping):
                 entries = {"prompt": item} if isinstance(item, str) else item
-                item = {"multi_modal_data": multi_modal_data, **entries}
+                item = {"multi_modal_data": multi_modal_data, "media_io_kwargs": media_io_kwargs, **entries}
             return _requests.completion(item, params)
 
         items = cast(Iterable[Prompt], [given] if isinstance(given, str | Mapping) else given)
@@ -102,11 +103,13 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many. The list is in their order.
 
-        Messages are OpenAI's. A picture may also be the part `{"type": "image_pil", "image_pil": picture}`, or stand
-        before a message's content as `"images": [{"data": picture}]`.
+        Messages are OpenAI's. Python's own objects go in the parts `{"type": "image", "image": picture}`,
+        `{"type": "file", "file": document}`, `{"type": "video", "video": video}` and vLLM's `image_pil`, or before a
+        message's content as `"images"` and `"videos"`.
         """
         fields = {
             "chat_template": chat_template,
@@ -115,6 +118,7 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
             "mm_processor_kwargs": mm_processor_kwargs,
+            "media_io_kwargs": media_io_kwargs,
         }
         if isinstance(messages, str | Mapping):
             raise TypeError("`messages` must be a list of messages, or a list of such lists")

@@ -20,8 +20,14 @@ class Pixels(NamedTuple):
     """Rows of interleaved 8-bit red, green and blue."""
 
 
+class Frames(NamedTuple):
+    frames: "list[Attachment]"
+    metadata: dict[str, Any]
+    """It describes the video from which they were taken, under vLLM's keys."""
+
+
 Picture: TypeAlias = Image.Image | Array | bytes | bytearray | memoryview | str | os.PathLike[str]
-Attachment: TypeAlias = str | bytes | Pixels
+Attachment: TypeAlias = str | bytes | Pixels | Frames
 
 _URL = re.compile(r"(https?|file)://|data:", re.IGNORECASE)
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -109,6 +115,12 @@ def _from_image(image: Image.Image) -> bytes | Pixels:
     if image.mode != "RGB":
         image = image.convert("RGB")
     return Pixels(image.width, image.height, image.tobytes())
+
+
+def byte_count(attachment: Attachment) -> int:
+    if isinstance(attachment, Frames):
+        return sum(map(byte_count, attachment.frames))
+    return len(attachment.values if isinstance(attachment, Pixels) else attachment)
 
 
 def to_attachment(picture: Picture) -> Attachment:

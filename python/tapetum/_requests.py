@@ -4,14 +4,17 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tapetum._pictures import Attachment, Pixels, to_attachment
+from tapetum._pictures import Attachment, byte_count, to_attachment
+from tapetum._videos import has_metadata, split_videos, to_video
 from tapetum.sampling_params import SamplingParams
 
 Fields: TypeAlias = dict[str, Any]
 Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "media_io_kwargs", "cache_salt")
+# In a part, these may hold one of Python's own objects, such as a PIL image or a path.
+_SOURCE_KEYS = ("image", "video", "file", "url", "path")
 
 
 @dataclasses.dataclass
@@ -22,10 +25,11 @@ class Request:
     """A raw prompt's text or token ids. It is `None` for a conversation."""
     pictures: list[Attachment]
     """Those of a raw prompt, in order. A message refers to the one with the index N by the URL `attachment:N`."""
+    videos: list[Attachment] = dataclasses.field(default_factory=list)
+    """Those of a raw prompt, in order."""
 
     def picture_bytes(self) -> int:
-        contents = [picture.values if isinstance(picture, Pixels) else picture for picture in self.pictures]
-        return sum(map(len, contents))
+        return sum(map(byte_count, self.pictures + self.videos))
 
 
 def _sampling_fields(params: SamplingParams | None) -> Fields:
@@ -36,6 +40,8 @@ def _sampling_fields(params: SamplingParams | None) -> Fields:
         raise TypeError(f"`sampling_params` holds a {type(params).__name__}, but must be SamplingParams")
     fields = dataclasses.asdict(params)
     del fields["output_kind"]
+    if params.prediction is not None:
+        fields["prediction"] = {"type": "content", "content": params.prediction}
     guided = fields.pop("guided_decoding") or {}
     if guided.pop("json_object", None):
         fields["response_format"] = {"type": "json_object"}
@@ -64,10 +70,9 @@ def _prompt_entries(prompt: Prompt) -> Fields:
     return entries
 
 
-def _pictures_of(media: Any) -> list[Any]:
-    if not isinstance(media, Mapping) or any(_as_list(media[kind]) for kind in media if kind != "image"):
-        raise ValueError('`multi_modal_data` must be {"image": pictures}; video and audio are not read')
-    return _as_list(media.get("image"))
+def _check_media(media: Any) -> None:
+    if not isinstance(media, Mapping) or any(_as_list(media[kind]) for kind in media if kind not in ("image", "video")):
+        raise ValueError('`multi_modal_data` must be a dict of "image", which takes documents too, and "video"')
 
 
 def _token_ids(tokens: Any) -> list[Any]:
@@ -81,7 +86,8 @@ def _token_ids(tokens: Any) -> list[Any]:
 
 def completion(prompt: Prompt, params: SamplingParams | None) -> Request:
     entries = _prompt_entries(prompt)
-    pictures = _pictures_of(entries.pop("multi_modal_data", {}))
+    media = entries.pop("multi_modal_data", {})
+    _check_media(media)
     text = entries.pop("prompt", None)
     tokens = entries.pop("prompt_token_ids", None)
     if tokens is None and not isinstance(text, str):
@@ -89,36 +95,61 @@ def completion(prompt: Prompt, params: SamplingParams | None) -> Request:
     return Request(
         fields=_sampling_fields(params) | entries,
         prompt=text if tokens is None else _token_ids(tokens),
-        pictures=[to_attachment(picture) for picture in pictures],
+        pictures=[to_attachment(picture) for picture in _as_list(media.get("image"))],
+        videos=[to_video(video) for video in split_videos(media.get("video"))],
     )
 
 
+def _attach(attachment: Attachment, attachments: list[Attachment]) -> str:
+    """Gives the URL that stands for it in a message."""
+    attachments.append(attachment)
+    return f"attachment:{len(attachments) - 1}"
+
+
 def _picture_part(picture: Any, attachments: list[Attachment]) -> Fields:
-    """Adds the picture to `attachments`, and gives the part that stands for it in a message."""
-    url = f"attachment:{len(attachments)}"
-    attachments.append(to_attachment(picture))
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": _attach(to_attachment(picture), attachments)}}
+
+
+def _video_source(video: Any, attachments: list[Attachment]) -> str | list[str]:
+    """A list of frames stays a list, since its part may say at what rate they come."""
+    if isinstance(video, list | tuple) and not has_metadata(video):
+        return [_attach(to_attachment(frame), attachments) for frame in video]
+    return _attach(to_video(video), attachments)
+
+
+def _part(part: Any, attachments: list[Attachment]) -> Any:
+    """Moves the objects in a part to `attachments`. The engine itself reads a string, as the server does."""
+    if not isinstance(part, Mapping):
+        return part
+    if "image_pil" in part:
+        return _picture_part(part["image_pil"], attachments)
+    part = dict(part)
+    for key in _SOURCE_KEYS:
+        source = part.get(key)
+        if isinstance(source, str | Mapping | None):
+            continue
+        if key == "video":
+            part[key] = _video_source(source, attachments)
+        else:
+            part[key] = _attach(to_attachment(source), attachments)
+    return part
 
 
 def _message(message: Any, attachments: list[Attachment]) -> Any:
-    """Moves a message's pictures to `attachments`. What is malformed is left as it is, for the engine to name."""
+    """Moves a message's media to `attachments`. What is malformed is left as it is, for the engine to name."""
     if not isinstance(message, Mapping):
         return message
     message = dict(message)
-    images = _as_list(message.pop("images", None))
-    content = message.get("content")
-    if not images and not isinstance(content, list | tuple):
-        return message
-
     parts = []
-    for image in images:
+    for image in _as_list(message.pop("images", None)):
         picture = image.get("data") if isinstance(image, Mapping) else image
         parts.append(_picture_part(picture, attachments))
-    for part in _as_list(content):
-        if isinstance(part, Mapping) and "image_pil" in part:
-            parts.append(_picture_part(part["image_pil"], attachments))
-        else:
-            parts.append(part)
+    for video in split_videos(message.pop("videos", None)):
+        parts.append({"type": "video", "video": _attach(to_video(video), attachments)})
+    content = message.get("content")
+    if not parts and not isinstance(content, list | tuple):
+        return message
+    parts += [_part(part, attachments) for part in _as_list(content)]
     return message | {"content": parts}
 
 

@@ -25,9 +25,9 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each position, by token id: the chosen token, and then the likeliest others."""
     finish_reason: str | None
-    """`stop`, `length` or `abort`. In a stream it is `None` until the answer ends."""
+    """`stop`, `length`, `repetition` or `abort`. In a stream it is `None` until the answer ends."""
     stop_reason: int | str | None
-    """The entry of `stop` or `stop_token_ids` that ended the answer."""
+    """The entry of `stop` or `stop_token_ids` that ended the answer, or `repetition_detected`."""
 
 
 @dataclass(kw_only=True)

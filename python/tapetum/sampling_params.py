@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-__all__ = ["BeamSearchParams", "GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["BeamSearchParams", "GuidedDecodingParams", "RepetitionDetectionParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 
 class RequestOutputKind(Enum):
@@ -36,6 +36,17 @@ class GuidedDecodingParams(StructuredOutputsParams):
     backend: str | None = None
 
 
+@dataclass
+class RepetitionDetectionParams:
+    """Ends an answer whose last tokens are one pattern, `min_count` times in a row. Sizes count tokens."""
+
+    max_pattern_size: int = 0
+    """0 turns the detection off."""
+    min_pattern_size: int = 0
+    min_count: int = 0
+    """It is at least 2."""
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The defaults are neutral, whatever the checkpoint's generation_config.json says."""
@@ -60,6 +71,9 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    repetition_detection: RepetitionDetectionParams | None = None
+    prediction: str | None = None
+    """Text that the answer is likely to repeat in part. It saves steps, and changes no answer."""
     skip_special_tokens: bool | None = None
     """`None` skips all but those that are part of an answer, such as the marks around a box."""
     logprobs: int | None = None

@@ -31,6 +31,7 @@ pub mod internal {
     pub use crate::fields::unsupported::check_unread_input;
     pub use crate::fields::{
         AnswerLength, ConversationFields, GenerationFields, PictureFields, TextRule,
+        read_clip_metadata,
     };
     pub use crate::json::{Count, read as read_fields};
     pub use crate::server::{Embedded, Part, Reply};

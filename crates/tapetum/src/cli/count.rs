@@ -74,9 +74,10 @@ fn measure(
     options: &MediaOptions,
 ) -> Result<Vec<(String, PictureCost)>> {
     let name = display_name(path);
+    let refusal = || format!("{name:?} cannot be counted");
     let cost_of = |picture: &Picture| {
         let cost = prompts.picture_cost(picture.size(), 0, &options.pictures);
-        cost.with_context(|| format!("{name:?} cannot be counted"))
+        cost.with_context(refusal)
     };
     match read_medium(path, prompts.limits().picture_pixels)? {
         Medium::Picture(picture) => Ok(vec![(name.clone(), cost_of(&picture)?)]),
@@ -89,14 +90,20 @@ fn measure(
             }
             Ok(items)
         }
-        Medium::Clip(_) => Err(anyhow!("{name:?} is a video, which is not counted")),
+        Medium::Clip(clip) => {
+            let cost = prompts.clip_cost(&clip, &options.pictures);
+            Ok(vec![(name.clone(), cost.with_context(refusal)?)])
+        }
     }
 }
 
 fn describe(cost: PictureCost) -> String {
-    let tiles = counted(cost.tiles, "tile");
+    let parts = match cost.frames {
+        0 => counted(cost.tiles, "tile"),
+        frames => counted(frames, "frame"),
+    };
     let tokens = counted(cost.tokens, "token");
-    format!("{}, {tiles}, {tokens}", cost.size)
+    format!("{}, {parts}, {tokens}", cost.size)
 }
 
 /// Gives "1 tile" or "2 tiles".

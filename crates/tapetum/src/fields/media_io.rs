@@ -3,14 +3,18 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use tapetum_media::{PageRanges, PdfOptions};
+use tapetum_media::{ClipMetadata, PageRanges, PdfOptions};
+use tapetum_models::VideoOptions;
 
+use super::frames::{FrameFields, MetadataFields, read_clip_metadata};
 use super::unsupported::OtherFields;
 use crate::json::{self, FieldError, FieldResult, Number, Whole, Within, is_off};
 use crate::service::MediaOptions;
 
 const ALLOWED_PAGES: &str = r#"page numbers from 1, such as "2-4,7,9-""#;
 const ALLOWED_COLOUR: &str = "a list of three whole numbers from 0 to 255";
+
+const DECODERS: [&str; 3] = ["opencv", "pyav", "torchcodec"];
 
 type Dpi =
     Number<{ *PdfOptions::DPI_RANGE.start() as i64 }, { *PdfOptions::DPI_RANGE.end() as i64 }>;
@@ -21,6 +25,9 @@ pub struct MediaIoFields {
     image: Option<ImageFields>,
     /// For PDF files. `pages` also applies to a TIFF of several pages.
     pdf: Option<PdfFields>,
+    /// In `fps` and `num_frames`, -1 leaves the choice to the model.
+    #[schemars(with = "Option<VideoFields>")]
+    video: Option<OtherFields>,
     #[serde(flatten)]
     other: OtherFields,
 }
@@ -49,11 +56,24 @@ struct PdfFields {
     other: OtherFields,
 }
 
+/// Its parts are read one after the other.
+#[derive(JsonSchema)]
+#[schemars(inline)]
+#[expect(dead_code)]
+struct VideoFields {
+    #[schemars(flatten)]
+    frames: FrameFields,
+    #[schemars(flatten)]
+    metadata: MetadataFields,
+}
+
 /// The settings that have been given, once they are checked.
 #[derive(Clone, Debug, Default)]
 pub struct MediaIoKwargs {
     background: Option<[u8; 3]>,
     pdf: PdfOptions,
+    video: VideoOptions,
+    jpeg_frames: ClipMetadata,
 }
 
 /// A setting that is mistyped would change what the model sees, so none that is unknown is ignored. `is_neutral` tells
@@ -131,17 +151,35 @@ impl PdfFields {
     }
 }
 
+/// Checks the keys of `video`, and leaves out vLLM's -1 for no limit.
+fn video_settings(mut settings: OtherFields) -> FieldResult<Value> {
+    let is_known = |key: &str, value: &Value| match key {
+        "fps" | "num_frames" | "max_frames" => true,
+        "frames_indices" | "total_num_frames" | "duration" | "do_sample_frames" => true,
+        // These only choose a decoder. vLLM's other loaders also sample in ways of their own.
+        "video_backend" | "backend" => DECODERS.iter().any(|decoder| value == decoder),
+        _ => is_off(value),
+    };
+    refuse_unknown(&settings, "fps, num_frames, max_frames", is_known)?;
+    settings.retain(|key, value| {
+        !matches!(key.as_str(), "fps" | "num_frames") || value.as_f64() != Some(-1.0)
+    });
+    Ok(Value::Object(settings))
+}
+
 impl MediaIoKwargs {
     /// An error's path starts inside the value.
     pub fn read(sent: &Value) -> FieldResult<Self> {
         let fields: MediaIoFields = json::read(sent)?;
         // Sound is refused, so its settings change nothing.
-        let is_neutral =
-            |key: &str, value: &Value| key == "audio" || key == "video" || is_off(value);
+        let is_neutral = |key: &str, value: &Value| key == "audio" || is_off(value);
         refuse_unknown(&fields.other, "image, pdf, video", is_neutral)?;
         let image = fields.image.unwrap_or_default();
         let pdf = fields.pdf.unwrap_or_default();
+        let video = video_settings(fields.video.unwrap_or_default()).within("video")?;
         Ok(Self {
+            video: json::read::<FrameFields>(&video).within("video")?.options(),
+            jpeg_frames: read_clip_metadata(&video).within("video")?,
             background: image.into_background().within("image")?,
             pdf: pdf.into_options().within("pdf")?,
         })
@@ -152,5 +190,17 @@ impl MediaIoKwargs {
         options.background = self.background.or(options.background);
         options.pdf.pages = self.pdf.pages.clone().or(options.pdf.pages.take());
         options.pdf.dpi = self.pdf.dpi.or(options.pdf.dpi);
+        let layout = std::mem::take(&mut options.pictures.layout);
+        options.pictures.layout = layout.with_video(self.video);
+
+        let own = self.jpeg_frames.clone();
+        let earlier = std::mem::take(&mut options.jpeg_frames);
+        options.jpeg_frames = ClipMetadata {
+            fps: own.fps.or(earlier.fps),
+            frames_indices: own.frames_indices.or(earlier.frames_indices),
+            total_num_frames: own.total_num_frames.or(earlier.total_num_frames),
+            duration: own.duration.or(earlier.duration),
+            do_sample_frames: own.do_sample_frames.or(earlier.do_sample_frames),
+        };
     }
 }

@@ -18,6 +18,10 @@ pub struct Message {
     images: Option<MediaList>,
     /// LocalAI's name for `images`.
     string_images: Option<MediaList>,
+    /// Clips that go before the content.
+    videos: Option<MediaList>,
+    /// LocalAI's name for `videos`.
+    string_videos: Option<MediaList>,
     /// It stands for the content if that is empty.
     refusal: Option<String>,
     name: Option<String>,
@@ -114,13 +118,15 @@ impl Message {
         unsupported::refuse(&self.other, &["audio", "function_call", "tools"])?;
         unsupported::check_media(&self.other, &[])?;
 
-        let mut pictures = Vec::new();
-        for (path, list) in [
-            ("images", self.images),
-            ("string_images", self.string_images),
+        let mut media = Vec::new();
+        for (path, sent_as, list) in [
+            ("images", SentAs::Picture, self.images),
+            ("string_images", SentAs::Picture, self.string_images),
+            ("videos", SentAs::Video, self.videos),
+            ("string_videos", SentAs::Video, self.string_videos),
         ] {
             if let Some(list) = list {
-                pictures.extend(list.into_pieces(SentAs::Picture).within(path)?);
+                media.extend(list.into_pieces(sent_as).within(path)?);
             }
         }
         let calls = self.tool_calls.unwrap_or_default();
@@ -130,15 +136,15 @@ impl Message {
             .content
             .as_ref()
             .is_some_and(|content| !content.is_empty());
-        let may_lack_content = role == Role::Assistant || !calls.is_empty() || !pictures.is_empty();
+        let may_lack_content = role == Role::Assistant || !calls.is_empty() || !media.is_empty();
         let mut turn = match self.content {
             Some(content) => content.into_turn(role, rule).within("content")?,
             None if may_lack_content => Turn::empty(role),
             None => return Err(FieldError::missing("content", Content::ALLOWED)),
         };
-        if !pictures.is_empty() {
+        if !media.is_empty() {
             turn.is_plain_text = false;
-            turn.pieces.splice(..0, pictures);
+            turn.pieces.splice(..0, media);
         }
         if let Some(refusal) = self.refusal
             && !has_content

@@ -7,7 +7,7 @@ use serde_untagged::UntaggedEnumVisitor;
 
 use super::attachments::{self, FileFields, Link, Settings};
 use super::unsupported::{self, OtherFields};
-use crate::json::{self, FieldError, FieldResult, Within, is_off, required};
+use crate::json::{self, FieldError, FieldResult, Texts, Within, is_off, required};
 use crate::service::{Piece, SentAs, Source};
 
 const ALLOWED_TYPES: &str = "text, image_url, video_url or file; audio is not read";
@@ -15,6 +15,8 @@ const ALLOWED_TYPES: &str = "text, image_url, video_url or file; audio is not re
 /// For each kind of part, the keys that may hold its source.
 const OPENAI_PICTURE: &[&str] = &["image_url"];
 const PICTURE: &[&str] = &["image", "image_url", "url", "path", "base64"];
+const OPENAI_VIDEO: &[&str] = &["video_url"];
+const VIDEO: &[&str] = &["video", "video_url", "url", "path", "base64"];
 const FILE: &[&str] = &["file", "file_data", "file_url", "url", "path", "base64"];
 const RESPONSES_FILE: &[&str] = &["file_data", "file_url", "file"];
 
@@ -47,11 +49,15 @@ struct PartFields {
     text: Option<String>,
     refusal: Option<String>,
     image_url: Option<Link>,
+    /// Its URL may also be `data:video/jpeg;base64,` and frames with commas between them.
+    video_url: Option<Link>,
     file: Option<FileFields>,
     #[schemars(flatten)]
     input_file: FileFields,
     /// A URL, a path or bare base64, as `transformers` takes it.
     image: Option<String>,
+    /// The same for a clip, or a list of its frames.
+    video: Texts,
     /// Another name for `image` or `video`.
     url: Option<String>,
     /// Another name for `image` or `video`.
@@ -118,6 +124,8 @@ fn into_piece(mut fields: OtherFields) -> FieldResult<Piece> {
         "refusal" => into_text(fields, "refusal"),
         "image_url" | "input_image" => into_medium(fields, SentAs::Picture, OPENAI_PICTURE),
         "image" => into_medium(fields, SentAs::Picture, PICTURE),
+        "video_url" | "input_video" => into_medium(fields, SentAs::Video, OPENAI_VIDEO),
+        "video" => into_medium(fields, SentAs::Video, VIDEO),
         "file" => into_medium(fields, SentAs::File, FILE),
         "input_file" => into_medium(fields, SentAs::File, RESPONSES_FILE),
         other => Err(FieldError::wrong("type", &other.into(), ALLOWED_TYPES)),

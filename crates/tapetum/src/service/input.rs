@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 use tapetum_engine::OwnSize;
-use tapetum_media::{Medium, Rgb};
+use tapetum_media::{ClipMetadata, Medium, Rgb};
+use tapetum_models::VideoOptions;
 
 use super::tools::Tools;
 
@@ -23,6 +24,21 @@ pub enum Source {
     Pixels(Rgb),
     /// The caller has opened it already, within the model's limit on pixels.
     Opened(Medium),
+    /// A clip whose frames are pictures.
+    Frames {
+        frames: Vec<Source>,
+        metadata: ClipMetadata,
+    },
+}
+
+impl Source {
+    /// The frames of a list, or else the source itself.
+    pub fn files_mut(&mut self) -> &mut [Source] {
+        match self {
+            Self::Frames { frames, .. } => frames,
+            single => std::slice::from_mut(single),
+        }
+    }
 }
 
 /// The kind of part that has brought a medium. It names the medium in errors.
@@ -47,8 +63,10 @@ impl SentAs {
 pub struct Attachment {
     pub source: Source,
     pub sent_as: SentAs,
-    /// It applies to each page of a document.
+    /// It applies to each page of a document, and to each frame of a clip.
     pub size: OwnSize,
+    /// These come before the request's own.
+    pub video: VideoOptions,
 }
 
 #[derive(Clone)]
@@ -63,6 +81,7 @@ impl Piece {
             source,
             sent_as,
             size: OwnSize::default(),
+            video: VideoOptions::default(),
         })
     }
 
@@ -189,6 +208,8 @@ pub struct RawPrompt {
     pub text: String,
     /// Each needs a placeholder in the text. That of a document stands for all its pages.
     pub pictures: Vec<Source>,
+    /// Each needs a placeholder for a clip.
+    pub videos: Vec<Source>,
     pub add_special_tokens: bool,
     pub formatting: Formatting,
 }

@@ -1,7 +1,7 @@
 //! What a request asks of its media and of its answers.
 
 use tapetum_engine::{Constraint, End, PictureOptions, Scoring, Stopping};
-use tapetum_media::PdfOptions;
+use tapetum_media::{ClipMetadata, PdfOptions};
 
 /// How a request's media are read, and how large the model sees them.
 #[derive(Clone, Debug, Default)]
@@ -10,6 +10,8 @@ pub struct MediaOptions {
     pub pdf: PdfOptions,
     /// The colour behind a transparent picture, in place of white.
     pub background: Option<[u8; 3]>,
+    /// It describes the frames of a `data:video/jpeg` URL.
+    pub jpeg_frames: ClipMetadata,
 }
 
 /// What is not set comes from the model's file, then from its generation_config.json, and is otherwise neutral.

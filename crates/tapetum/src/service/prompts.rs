@@ -199,8 +199,8 @@ impl Admission {
             raw.text = text.map_err(|problem| Error::new(Kind::Template, problem))?;
         }
         prompts.check_picture_count(raw.pictures.len())?;
-        let markers = model.spec().vision().map(|vision| vision.markers());
-        let pieces = split_raw(&raw.text, raw.pictures, markers)?;
+        prompts.check_clip_count(raw.videos.len())?;
+        let pieces = split_raw(&raw.text, raw.pictures, raw.videos, model.spec())?;
         // The text may hold whole pictures, which the pieces now have too.
         drop(raw.text);
 

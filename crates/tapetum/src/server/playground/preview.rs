@@ -1,4 +1,4 @@
-//! `/ui/preview`: a chat's token count, and each picture's pixels, tiles and range of costs.
+//! `/ui/preview`: a chat's token count, and the pixels, tiles and costs of each picture, page and clip.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -7,9 +7,8 @@ use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
-use tapetum_engine::PictureOptions;
-use tapetum_media::{Filter, Picture, Reframe, Rgb, Size};
-use tapetum_models::View;
+use tapetum_engine::{MediumName, MediumView, PictureCost, PictureOptions, Prompt};
+use tapetum_media::{Filter, Reframe, Size};
 
 use crate::server::call::Call;
 use crate::server::openai::chat::ChatPrompt;
@@ -18,6 +17,10 @@ use crate::service::Result;
 /// Views are scaled down to this many pixels a side, and to fewer if there are many.
 const LARGEST_SIDE: usize = 768;
 const MAX_PIXELS: usize = 16 * LARGEST_SIDE * LARGEST_SIDE;
+/// Later pages are only counted, since rendering a book would take minutes.
+const MAX_DRAWN_PAGES: usize = 32;
+/// Of each clip.
+const MAX_DRAWN_FRAMES: usize = 32;
 
 /// Previews decode one picture at a time, however many are asked for.
 static DECODING: Mutex<()> = Mutex::new(());
@@ -27,6 +30,7 @@ pub struct Preview {
     /// The tokens of the whole prompt.
     count: usize,
     max_model_len: usize,
+    /// One for each picture, page or clip, in the prompt's order.
     pictures: Vec<PicturePreview>,
 }
 
@@ -35,14 +39,30 @@ struct PicturePreview {
     width: usize,
     height: usize,
     tokens: usize,
-    /// What it costs with the lowest budget.
-    min_tokens: usize,
-    /// What it costs with no budget but the server's.
-    max_tokens: usize,
+    #[serde(flatten)]
+    page: Option<PageNumbers>,
+    /// For a clip, how many of its frames the model gets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    frames: Option<usize>,
+    /// What it costs with the lowest budget. A clip has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    min_tokens: Option<usize>,
+    /// What it costs with no budget but the server's. A clip has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_tokens: Option<usize>,
+    /// Only a prompt's first pages have any, and of a long clip only some frames are here.
     views: Vec<ViewPreview>,
 }
 
-/// The picture at one of the sizes at which the model sees it.
+/// Both count from 1.
+#[derive(Serialize, JsonSchema)]
+struct PageNumbers {
+    /// Which of the prompt's documents a page is from.
+    document: usize,
+    page: usize,
+}
+
+/// A picture or a frame, at one of the sizes at which the model sees it.
 #[derive(Serialize, JsonSchema)]
 struct ViewPreview {
     width: usize,
@@ -51,10 +71,13 @@ struct ViewPreview {
     image: String,
     /// Each is a left edge, a top edge, a width and a height, in pixels.
     tiles: Vec<[usize; 4]>,
+    /// A frame's time in its clip.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seconds: Option<f64>,
 }
 
 impl ViewPreview {
-    fn new(view: View, largest_side: usize) -> Self {
+    fn new(MediumView { view, seconds }: MediumView, largest_side: usize) -> Self {
         let Size { width, height } = view.pixels.size();
         let scaled = |side: usize| (side * largest_side / width.max(height)).clamp(1, side);
         let shown = Size::new(scaled(width), scaled(height));
@@ -66,16 +89,37 @@ impl ViewPreview {
             height,
             image: pixels.to_data_url(),
             tiles: view.tiles,
+            seconds,
         }
     }
 }
 
+/// For each medium of the prompt, how many pictures or frames of it are drawn.
+fn drawn_counts(prompt: &Prompt) -> Vec<usize> {
+    let mut pages = 0;
+    let count = |cost: PictureCost| match cost.name {
+        MediumName::Picture(_) => 1,
+        MediumName::Clip(_) => cost.frames.min(MAX_DRAWN_FRAMES),
+        MediumName::Page { .. } => {
+            pages += 1;
+            usize::from(pages <= MAX_DRAWN_PAGES)
+        }
+    };
+    prompt.picture_costs().map(count).collect()
+}
+
 /// It does not begin if the client has left.
-fn decode(call: &Call, picture: &Picture, index: usize) -> Result<Rgb> {
-    call.admission.block_on(async {
-        let pixels = picture.decode();
-        pixels.map_err(|error| tapetum_engine::Error::picture(index, error).into())
-    })
+fn draw(
+    call: &Call,
+    prompt: &Prompt,
+    index: usize,
+    largest_side: usize,
+) -> Result<Vec<ViewPreview>> {
+    let _decoding = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
+    call.admission.check_caller()?;
+    let views = prompt.views(index, MAX_DRAWN_FRAMES)?;
+    let describe = |view| ViewPreview::new(view, largest_side);
+    Ok(views.into_iter().map(describe).collect())
 }
 
 pub fn preview(call: &Call, body: Value) -> Result<Response> {
@@ -92,26 +136,38 @@ pub fn preview(call: &Call, body: Value) -> Result<Response> {
     };
     let (model, prompt) = request.build(call, call.dialect())?;
     let prompts = model.engine.prompts();
-    let pixels_each = MAX_PIXELS / prompt.pictures().count().max(1);
+    let drawn = drawn_counts(&prompt);
+    let pixels_each = MAX_PIXELS / drawn.iter().sum::<usize>().max(1);
     let largest_side = pixels_each.isqrt().clamp(1, LARGEST_SIDE);
 
     let mut pictures = Vec::new();
-    let costed = prompt.pictures().zip(prompt.picture_costs());
-    for (index, ((picture, layout), cost)) in costed.enumerate() {
-        let _decoding = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
-        let views = layout.views(decode(call, picture, index)?);
+    for (index, cost) in prompt.picture_costs().enumerate() {
+        let is_clip = matches!(cost.name, MediumName::Clip(_));
         let tokens_with = |options| match prompts.picture_cost(cost.size, index, options) {
-            Ok(other) => other.tokens,
-            Err(_) => cost.tokens,
+            _ if is_clip => None,
+            Ok(other) => Some(other.tokens),
+            Err(_) => Some(cost.tokens),
         };
-        let describe = |view| ViewPreview::new(view, largest_side);
+        let page = match cost.name {
+            MediumName::Page { document, number } => Some(PageNumbers {
+                document: document + 1,
+                page: number,
+            }),
+            MediumName::Picture(_) | MediumName::Clip(_) => None,
+        };
+        let views = match drawn[index] {
+            0 => Vec::new(),
+            _ => draw(call, &prompt, index, largest_side)?,
+        };
         pictures.push(PicturePreview {
             width: cost.size.width,
             height: cost.size.height,
             tokens: cost.tokens,
+            page,
+            frames: is_clip.then_some(cost.frames),
             min_tokens: tokens_with(&smallest),
             max_tokens: tokens_with(&largest),
-            views: views.into_iter().map(describe).collect(),
+            views,
         });
     }
     let preview = Preview {

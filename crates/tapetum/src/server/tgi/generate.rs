@@ -99,6 +99,7 @@ fn prepare(call: &Call, body: Value, form: ReplyForm) -> Result<Prepared> {
         input: Input::Raw(RawPrompt {
             text: request.inputs,
             pictures: Vec::new(),
+            videos: Vec::new(),
             add_special_tokens: true,
             formatting,
         }),

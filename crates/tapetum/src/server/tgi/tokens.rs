@@ -144,6 +144,7 @@ pub fn tokenize(call: &Call, body: Value) -> Result<Response> {
     let input = Input::Raw(RawPrompt {
         text: json::required(request.inputs, "inputs", "a string")?,
         pictures: Vec::new(),
+        videos: Vec::new(),
         add_special_tokens: request.add_special_tokens.unwrap_or(true),
         formatting: Formatting::AsWritten,
     });

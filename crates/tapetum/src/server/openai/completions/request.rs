@@ -44,7 +44,7 @@ pub struct InputFields {
     #[serde(default)]
     #[schemars(with = "PromptList", !default)]
     prompt: Value,
-    /// The pictures of each prompt, which needs a placeholder for each.
+    /// The media of each prompt, which needs a placeholder for each.
     multi_modal_data: Option<MultiModalData>,
     /// It is true by default.
     add_special_tokens: Option<bool>,
@@ -89,19 +89,21 @@ impl OnePrompt {
 
 #[derive(Default, Deserialize, JsonSchema)]
 struct MultiModalData {
-    image: Option<PictureUrls>,
+    /// A document's placeholder stands for all its pages.
+    image: Option<Urls>,
+    video: Option<Urls>,
     #[serde(flatten)]
     other: OtherFields,
 }
 
 #[derive(JsonSchema)]
 #[schemars(untagged, inline)]
-enum PictureUrls {
+enum Urls {
     One(String),
     Many(Vec<String>),
 }
 
-impl<'de> Deserialize<'de> for PictureUrls {
+impl<'de> Deserialize<'de> for Urls {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         UntaggedEnumVisitor::new()
             .expecting("a list")
@@ -111,46 +113,54 @@ impl<'de> Deserialize<'de> for PictureUrls {
     }
 }
 
+impl Urls {
+    fn into_sources(self) -> Vec<Source> {
+        match self {
+            Self::One(url) => vec![Source::Url(url)],
+            Self::Many(urls) => urls.into_iter().map(Source::Url).collect(),
+        }
+    }
+}
+
 impl MultiModalData {
-    fn into_sources(self, prompts: &[OnePrompt]) -> FieldResult<Vec<Source>> {
+    fn check(&self, prompts: &[OnePrompt]) -> FieldResult<()> {
         if !self.other.values().all(is_off) {
-            let problem = "may hold only `image`; video and audio are not read";
+            let problem = "may hold only `image`, which takes documents too, and `video`";
             return Err(FieldError::new("", problem));
         }
-        let urls = match self.image {
-            None => return Ok(Vec::new()),
-            Some(PictureUrls::One(url)) => vec![url],
-            Some(PictureUrls::Many(urls)) => urls,
-        };
+        let has_media = self.image.is_some() || self.video.is_some();
         let is_tokens = |prompt: &OnePrompt| matches!(prompt, OnePrompt::Tokens(_));
-        if prompts.iter().any(is_tokens) {
-            let problem = "needs a prompt of text, with a placeholder for each picture";
+        if has_media && prompts.iter().any(is_tokens) {
+            let problem = "needs a prompt of text, with a placeholder for each picture or video";
             return Err(FieldError::new("", problem));
         }
-        Ok(urls.into_iter().map(Source::Url).collect())
+        Ok(())
     }
 }
 
 impl InputFields {
-    /// Each input gets its copy of the pictures only when it is taken.
+    /// Each input gets its copy of the media only when it is taken.
     pub fn into_inputs(self) -> FieldResult<impl ExactSizeIterator<Item = Input>> {
         let prompts = match PromptList::read(self.prompt).within("prompt")? {
             PromptList::One(prompt) => vec![prompt],
             PromptList::Many(prompts) => prompts,
         };
         let media = self.multi_modal_data.unwrap_or_default();
-        let pictures = media.into_sources(&prompts).within("multi_modal_data")?;
+        media.check(&prompts).within("multi_modal_data")?;
+        let pictures = media.image.map_or(Vec::new(), Urls::into_sources);
+        let videos = media.video.map_or(Vec::new(), Urls::into_sources);
         let add_special_tokens = self.add_special_tokens.unwrap_or(true);
-        let to_input = move |(prompt, pictures)| match prompt {
+        let to_input = move |(prompt, (pictures, videos))| match prompt {
             OnePrompt::Tokens(tokens) => Input::Tokens(token_ids(tokens)),
             OnePrompt::Text(text) => Input::Raw(RawPrompt {
                 text,
                 pictures,
+                videos,
                 add_special_tokens,
                 formatting: Formatting::CompletionTemplate,
             }),
         };
-        let copies = std::iter::repeat_n(pictures, prompts.len());
+        let copies = std::iter::repeat_n((pictures, videos), prompts.len());
         Ok(prompts.into_iter().zip(copies).map(to_input))
     }
 

@@ -5,7 +5,7 @@ import { call, streamChat } from "./api.js";
 import { forgetBudget, onBudgetChange } from "./budget.js";
 import { copyText } from "./clipboard.js";
 import { byId, html } from "./dom.js";
-import { onFiles, readPicture } from "./files.js";
+import { kindOf, onFiles, readFile } from "./files.js";
 import { savedKey } from "./key.js";
 import { Picture } from "./picture.js";
 import { Preview } from "./preview.js";
@@ -39,7 +39,7 @@ async function attach(files) {
   clearProblem("action");
   for (const file of files) {
     try {
-      const picture = new Picture(file.name, await readPicture(file), detach);
+      const picture = new Picture(file.name, kindOf(file), await readFile(file), detach);
       setAttached([...attached, picture]);
       preview.redraw();
     } catch (error) {
@@ -152,6 +152,7 @@ byId("model").addEventListener("change", () => {
   forgetBudget();
   preview.redraw();
 });
+for (const id of ["pages", "fps"]) byId(id).addEventListener("change", () => preview.redraw());
 for (const field of [message, byId("system")]) {
   // While an answer streams the conversation is not whole, and its end brings a count anyway.
   field.addEventListener("input", () => answering || preview.recount());

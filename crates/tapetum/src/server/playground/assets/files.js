@@ -2,12 +2,18 @@
 
 import { byId } from "./dom.js";
 
-/** The server judges a picture by its bytes. This only keeps a film or an archive from being read into memory. */
-const mayBePicture = (file) => /^(image\/|application\/octet-stream$|$)/.test(file.type);
+/** The server judges a file by its bytes. This only keeps an archive or the like from being read into memory. */
+const mayBeRead = (file) => /^(image\/|video\/|application\/(pdf|octet-stream)$|$)/.test(file.type);
 
-export function readPicture(file) {
+/** The word by which the server's errors know the file. It also decides the type of its part. */
+export function kindOf(file) {
+  if (file.type === "application/pdf") return "file";
+  return file.type.startsWith("video/") ? "video" : "picture";
+}
+
+export function readFile(file) {
   return new Promise((resolve, reject) => {
-    if (!mayBePicture(file)) throw new Error(`${file.name} is not a picture.`);
+    if (!mayBeRead(file)) throw new Error(`${file.name} is not a picture, a PDF or a video.`);
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
     reader.onerror = () => reject(new Error(`${file.name} could not be read.`));

@@ -8,6 +8,24 @@ import { promptBody } from "./request.js";
 
 const PAUSE_MS = 120;
 
+/** Makes one group of the pages of each document, and one of each picture or clip. */
+function byFile(previews) {
+  const groups = [];
+  for (const preview of previews) {
+    const last = groups.at(-1);
+    if (preview.document && preview.document === last?.[0].document) last.push(preview);
+    else groups.push([preview]);
+  }
+  return groups;
+}
+
+/** The server knows a file by its place among those of its kind, and the user by its name. */
+function blamedIn(message, pictures) {
+  const [, noun, number] = /\b(picture|file|document|video) (\d+)/.exec(message) ?? [];
+  const kind = noun === "document" ? "file" : noun;
+  return pictures.filter((picture) => picture.kind === kind)[number - 1];
+}
+
 export class Preview {
   #turns;
   #timer;
@@ -65,16 +83,15 @@ export class Preview {
       return call("ui/preview", Object.assign(body, { max_image_tokens: undefined }));
     });
     const budget = chosenBudget();
-    fitBudget(reply.pictures);
+    fitBudget(reply.pictures.filter((preview) => !preview.frames));
     if (chosenBudget() !== budget) this.redraw();
-    pictures.forEach((picture, index) => picture.draw(reply.pictures[index]));
+    byFile(reply.pictures).forEach((previews, index) => pictures[index].draw(previews));
     this.#drawnModel = body.model;
     return reply;
   }
 
   #fail(error, pictures, model) {
-    // The server knows a picture by its place, and the user by its name.
-    const named = pictures[/\bpicture (\d+)/.exec(error.message)?.[1] - 1];
+    const named = blamedIn(error.message, pictures);
     const isOutdated = model !== this.#drawnModel;
     for (const picture of pictures.filter((picture) => isOutdated || picture.tokens === 0)) picture.erase();
     if (isOutdated) fitBudget([]);

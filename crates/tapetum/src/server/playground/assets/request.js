@@ -5,14 +5,27 @@ import { byId } from "./dom.js";
 
 const LIKELIEST_TOKENS = 3;
 
+function part({ kind, name, url }) {
+  if (kind === "file") return { type: "file", file: { filename: name, file_data: url } };
+  if (kind === "video") return { type: "video_url", video_url: { url } };
+  return { type: "image_url", image_url: { url } };
+}
+
 function message({ role, text, pictures }) {
-  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  const parts = pictures.map(part);
   return { role, content: parts.length ? [...parts, ...(text ? [{ type: "text", text }] : [])] : text };
 }
 
 function numberIn(id) {
   const { value, valueAsNumber } = byId(id);
   return value === "" ? undefined : valueAsNumber;
+}
+
+function mediaKwargs() {
+  const pages = byId("pages").value.trim();
+  const fps = numberIn("fps");
+  if (!pages && fps === undefined) return undefined;
+  return { ...(pages && { pdf: { pages } }), ...(fps !== undefined && { video: { fps } }) };
 }
 
 function responseFormat() {
@@ -32,6 +45,7 @@ export function promptBody(turns) {
     model: byId("model").value,
     messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...turns.map(message)],
     max_image_tokens: chosenBudget(),
+    media_io_kwargs: mediaKwargs(),
   };
 }
 

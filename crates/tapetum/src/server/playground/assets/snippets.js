@@ -30,8 +30,9 @@ function literal(value, indent = "") {
   return `${open}\n${items.map((item) => `${inner}${item},\n`).join("")}${indent}${close}`;
 }
 
-export function asPython(baseUrl, { max_image_tokens, ...fields }, needsKey) {
-  const keywords = Object.entries({ ...fields, extra_body: max_image_tokens && { max_image_tokens } });
+export function asPython(baseUrl, { max_image_tokens, media_io_kwargs, ...fields }, needsKey) {
+  const extras = Object.entries({ max_image_tokens, media_io_kwargs }).filter(([, value]) => value !== undefined);
+  const keywords = Object.entries({ ...fields, extra_body: extras.length ? Object.fromEntries(extras) : undefined });
   return [
     ...(needsKey ? ["import os", ""] : []),
     "from openai import OpenAI",
