@@ -12,7 +12,14 @@ Fields: TypeAlias = dict[str, Any]
 Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "media_io_kwargs", "cache_salt")
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "cache_salt",
+)
 # In a part, these may hold one of Python's own objects, such as a PIL image or a path.
 _SOURCE_KEYS = ("image", "video", "file", "url", "path")
 

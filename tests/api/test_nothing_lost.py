@@ -171,8 +171,8 @@ def test_text_where_none_is_read_is_refused(tiny, path, body, unread):
 def test_other_strays_are_refused(tiny):
     assert "multi_modal_data" in refusal(chat(tiny, multi_modal_data={"image": [PICTURE_URL]}))
     assert "content[0].text" in refusal(chat(tiny, [say("user", PICTURE_PART | {"text": QUESTION})]))
-    body = {"prompt": "Hi", "multi_modal_data": {"video": [PICTURE_URL]}}
-    assert "video" in refusal(tiny.http.post("/v1/completions", json=body))
+    body = {"prompt": "Hi", "multi_modal_data": {"audio": [PICTURE_URL]}}
+    assert "multi_modal_data" in refusal(tiny.http.post("/v1/completions", json=body))
 
 
 def test_truncation_cuts_text_and_never_a_picture(tiny):
@@ -276,8 +276,7 @@ def test_a_refusal_is_an_assistants_text(templated):
     ("name", "value", "neutral"),
     [
         ("logprob_token_ids", [1, 2], []),
-        ("media_io_kwargs", {"image": {"rgba_background_color": [0, 0, 0]}}, {"video": {"num_frames": 4}}),
-        ("repetition_detection", {"max_pattern_size": 4}, {"max_pattern_size": 0}),
+        ("media_io_kwargs", {"image": {"image_mode": "L"}}, {"video": {"num_frames": 4}}),
         ("thinking_token_budget", 0, -1),
         ("vllm_xargs", {"ngram_size": 30}, {}),
         ("verbosity", "low", "medium"),

@@ -51,7 +51,7 @@ def test_a_value_out_of_range(tiny, field, value, allowed):
         ({"messages": []}, ["messages"]),
         ({"messages": [{"role": "robot", "content": "x"}]}, ["messages[0].role", "robot", "assistant"]),
         ({"messages": [{"role": "user"}]}, ["messages[0].content"]),
-        ({"messages": user([{"type": "video_url"}])}, ["messages[0].content[0].type", "video_url", "image_url"]),
+        ({"messages": user([{"type": "audio_url"}])}, ["messages[0].content[0].type", "audio_url", "image_url"]),
         ({"messages": pictured("data:image/png;base64,AAAA")}, ["picture"]),
         ({"messages": pictured("file:///picture.png")}, ["--allowed-local-media-path"]),
         ({"n": 3, "best_of": 2}, ["best_of", "2", "3"]),

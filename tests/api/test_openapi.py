@@ -3,6 +3,7 @@
 import pytest
 from jsonschema import Draft202012Validator
 
+from tests.support.attachments import PAGES, asking, file_part, film, scan, video_part
 from tests.support.launch import HELLO, PICTURE_PART, PICTURE_URL, events, ok
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -14,6 +15,17 @@ CALL_ITEMS = [
     {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "c", "output": "done"},
 ]
+WITH_MEDIA = {
+    "messages": asking(
+        file_part(scan(*PAGES)), video_part(film(1)), {"type": "video", "video": [PICTURE_URL], "fps": 1}
+    ),
+    "media_io_kwargs": {
+        "pdf": {"pages": "2"},
+        "video": {"num_frames": -1},
+        "image": {"rgba_background_color": [0] * 3},
+    },
+}
+LOOP = {"allowed_token_ids": [70], "repetition_detection": {"max_pattern_size": 1, "min_count": 2}}
 TGI_DETAILS = {"max_new_tokens": 2, "details": True, "top_n_tokens": 2}
 STREAMABLE = [
     (CHAT, {"messages": WITH_PICTURE, "max_tokens": 2, "n": 2, "logprobs": True, "top_logprobs": 2} | EXTRAS),
@@ -22,6 +34,8 @@ STREAMABLE = [
     (RESPONSES, {"input": CALL_ITEMS, "max_output_tokens": 4, "top_logprobs": 1, "metadata": {"a": "b"}}),
     (RESPONSES, {"input": "Hello", "max_output_tokens": 40, "tools": [FUNCTION], "tool_choice": "required"}),
     ("/", {"inputs": "Hello", "parameters": TGI_DETAILS}),
+    ("/invocations", {"inputs": "Hello", "parameters": TGI_DETAILS}),
+    ("/invocations", {"messages": HELLO, "prediction": {"type": "content", "content": "Hi"}} | LOOP),
 ]
 WHOLE = [
     (CHAT, {"messages": HELLO, "max_tokens": 1, "prompt_logprobs": 1, "response_format": {"type": "json_object"}}),
@@ -35,6 +49,7 @@ WHOLE = [
     ("/detokenize", {"tokens": [5]}),
     ("/chat_tokenize", {"messages": HELLO}),
     ("/ui/preview", {"messages": WITH_PICTURE}),
+    ("/ui/preview", WITH_MEDIA),
 ]
 
 
@@ -104,6 +119,7 @@ def test_the_get_routes_are_described(tiny, document, route):
         (CHAT, {"messages": HELLO, "temperature": 2.5}),
         (CHAT, {"messages": HELLO, "top_p": 0}),
         (CHAT, {"messages": HELLO, "mm_processor_kwargs": {"max_pixels": 0}}),
+        (CHAT, {"messages": HELLO, "media_io_kwargs": {"pdf": {"dpi": 0}}}),
         (COMPLETIONS, {}),
         (COMPLETIONS, {"prompt": "a", "stop": 5}),
         (RESPONSES, {"input": "a", "include": ["everything"]}),

@@ -19,7 +19,9 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from reference.pictures import picture
+from tests.support.attachments import film
 from tests.support.checkpoints import FAMILIES, TINY
+from tests.support.documents import INVOICE, pdf
 from tests.support.launch import LIMIT_SECONDS, PICTURE, QUESTION, launch, ok, recorded
 from tests.support.loopback import serving
 
@@ -401,15 +403,39 @@ def test_markup_stays_text(ui):
 
 
 def test_a_file_that_is_not_a_picture_leaves_the_others(ui):
-    ui.pick({"name": "film.mp4", "mimeType": "video/mp4", "buffer": b"film"}, png(PICTURE))
+    ui.pick({"name": "all.zip", "mimeType": "application/zip", "buffer": b"PK"}, png(PICTURE))
     expect(ui.attached.locator(".size")).to_have_text(["64×48"])
-    expect(ui.problem).to_have_text("film.mp4 is not a picture.")
+    expect(ui.problem).to_have_text("all.zip is not a picture, a PDF or a video.")
     ui.pick({"name": "empty.png", "mimeType": "image/png", "buffer": b""})
     expect(ui.problem).to_contain_text("empty.png: picture 2")
     expect(ui.attached.first.locator("svg")).to_have_count(2)
     ui.page.get_by_role("button", name="Remove empty.png").click()
     expect(ui.problem).to_be_empty()
     expect(ui.attached.locator(".size")).to_have_text(["64×48"])
+
+
+def test_a_pdf_and_a_clip_show_their_pages_and_frames_with_their_cost(ui, server):
+    page = ui.page
+    report = {"name": "report.pdf", "mimeType": "application/pdf", "buffer": pdf(INVOICE, "", INVOICE)}
+    ui.attach(report, {"name": "clip.mp4", "mimeType": "video/mp4", "buffer": film(seconds=3)}, png(PICTURE))
+    expect(ui.attached.locator(".size")).to_have_text(["3 pages", "48×32 · 6 frames", "64×48"])
+    expect(ui.attached.nth(1).locator("svg")).to_have_count(6)
+
+    page.get_by_label("Pages").fill("2-")
+    page.get_by_label("Frames a second").fill("1")
+    page.get_by_label("Max tokens").fill("2")
+    expect(ui.attached.locator(".size")).to_have_text(["2 pages", "48×32 · 3 frames", "64×48"])
+    expect(ui.attached.first.locator(".view")).to_contain_text(["Page 2", "Page 3"])
+    assert '"pages": "2-"' in ui.copy("Python").partition("extra_body")[2]
+
+    ui.pick(report | {"name": "torn.pdf", "buffer": b"%PDF-1.7"})
+    expect(ui.problem).to_contain_text("torn.pdf: file 2")
+    page.get_by_role("button", name="Remove torn.pdf").click()
+    costs = ui.attached.locator(".cost").all_inner_texts()
+    body = ui.ask(QUESTION)
+    assert [part["type"] for part in body["messages"][0]["content"]] == ["file", "video_url", "image_url", "text"]
+    second, third, clip, photo = (item["tokens"] for item in ok(server.http.post("/ui/preview", json=body))["pictures"])
+    assert costs == [f"{tokens:,} tokens" for tokens in [second + third, clip, photo]]
 
 
 def test_each_model_previews_in_its_own_way_and_one_takes_only_text(ui):

@@ -59,6 +59,37 @@ fn a_prompt_has_the_recorded_length_and_a_stream_has_the_answers_text() {
     );
 }
 
+/// A reader finds its objects without a table of their offsets.
+const TWO_BLANK_PAGES: &str = "%PDF-1.4
+1 0 obj <</Type/Catalog/Pages 2 0 R>> endobj
+2 0 obj <</Type/Pages/Kids[3 0 R 4 0 R]/Count 2>> endobj
+3 0 obj <</Type/Page/Parent 2 0 R/MediaBox[0 0 40 30]>> endobj
+4 0 obj <</Type/Page/Parent 2 0 R/MediaBox[0 0 40 30]>> endobj
+trailer <</Root 1 0 R>>
+%%EOF
+";
+
+#[test]
+fn each_page_of_a_document_is_a_picture_and_pages_can_be_chosen() {
+    let model = load();
+    let length = |message: Message, kwargs: &str| {
+        let options = Options::default().max_tokens(1).media_io_kwargs(kwargs);
+        let answer = model.chat(&[message], &options);
+        answer.map(|answer| answer.prompt_tokens).map_err(|error| error.to_string())
+    };
+    let once = Message::user("?").document(TWO_BLANK_PAGES);
+    let twice = once.clone().document(TWO_BLANK_PAGES);
+    let second_page = r#"{"pdf": {"pages": "2"}}"#;
+    let both_pages = length(once.clone(), "{}").unwrap();
+    assert_eq!(length(twice, second_page).unwrap(), both_pages);
+    assert!(length(once.clone(), second_page).unwrap() < both_pages);
+
+    let error = length(once, r#"{"video": {"fps": 0}}"#).unwrap_err();
+    assert!(error.starts_with("`media_io_kwargs.video.fps` is 0"), "{error}");
+    let error = length(Message::user("?").video("no clip"), "{}").unwrap_err();
+    assert!(error.starts_with("video 1 "), "{error}");
+}
+
 #[test]
 fn an_answer_follows_its_schema() {
     let options = Options::default().json_schema(r#"{"enum": ["yes"]}"#);
