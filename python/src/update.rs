@@ -59,6 +59,7 @@ pub struct Prompt {
     text: String,
     token_ids: Vec<u32>,
     images_shrunk_to_tokens: Option<usize>,
+    videos_cut_to_frames: Option<usize>,
     answer_count: usize,
     reports_logprobs: bool,
 }
@@ -69,6 +70,7 @@ impl Prompt {
             text: generation.prompt.text().to_owned(),
             token_ids: generation.prompt.tokens().to_vec(),
             images_shrunk_to_tokens: generation.prompt.shrunk_to(),
+            videos_cut_to_frames: generation.prompt.frames_to_fit(),
             answer_count: generation.choices(),
             reports_logprobs: generation.scoring.answer.is_some(),
         }

@@ -78,6 +78,7 @@ class Prompt:
     text: str
     token_ids: list[int]
     images_shrunk_to_tokens: int | None
+    videos_cut_to_frames: int | None
     answer_count: int
     reports_logprobs: bool
     """Whether the request has asked for the log-probabilities of its answers."""

@@ -50,6 +50,7 @@ class OutputBuilder:
         self._prompt_token_ids: list[int] = []
         self._prompt_logprobs: list[_Logprobs | None] | None = None
         self._images_shrunk_to_tokens: int | None = None
+        self._videos_cut_to_frames: int | None = None
         self._cached_tokens = 0
         self._reports_logprobs = False
         self._answer_count = 1
@@ -88,6 +89,7 @@ class OutputBuilder:
         self._prompt = prompt.text
         self._prompt_token_ids = prompt.token_ids
         self._images_shrunk_to_tokens = prompt.images_shrunk_to_tokens
+        self._videos_cut_to_frames = prompt.videos_cut_to_frames
         self._answer_count = prompt.answer_count
         self._reports_logprobs = prompt.reports_logprobs
 
@@ -131,4 +133,5 @@ class OutputBuilder:
             metrics=dataclasses.replace(self._metrics),
             num_cached_tokens=self._cached_tokens,
             images_shrunk_to_tokens=self._images_shrunk_to_tokens,
+            videos_cut_to_frames=self._videos_cut_to_frames,
         )

@@ -56,6 +56,8 @@ class RequestOutput:
     num_cached_tokens: int
     images_shrunk_to_tokens: int | None = None
     """The budget that `fit_images` gave each picture, if the prompt did not fit otherwise."""
+    videos_cut_to_frames: int | None = None
+    """The most frames that `fit_images` left each video, if shrinking them was not enough."""
 
 
 @dataclass(kw_only=True)

@@ -75,7 +75,9 @@ fn each_page_of_a_document_is_a_picture_and_pages_can_be_chosen() {
     let length = |message: Message, kwargs: &str| {
         let options = Options::default().max_tokens(1).media_io_kwargs(kwargs);
         let answer = model.chat(&[message], &options);
-        answer.map(|answer| answer.prompt_tokens).map_err(|error| error.to_string())
+        answer
+            .map(|answer| answer.prompt_tokens)
+            .map_err(|error| error.to_string())
     };
     let once = Message::user("?").document(TWO_BLANK_PAGES);
     let twice = once.clone().document(TWO_BLANK_PAGES);
@@ -85,7 +87,10 @@ fn each_page_of_a_document_is_a_picture_and_pages_can_be_chosen() {
     assert!(length(once.clone(), second_page).unwrap() < both_pages);
 
     let error = length(once, r#"{"video": {"fps": 0}}"#).unwrap_err();
-    assert!(error.starts_with("`media_io_kwargs.video.fps` is 0"), "{error}");
+    assert!(
+        error.starts_with("`media_io_kwargs.video.fps` is 0"),
+        "{error}"
+    );
     let error = length(Message::user("?").video("no clip"), "{}").unwrap_err();
     assert!(error.starts_with("video 1 "), "{error}");
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tapetum_engine::{Attached, AttachedClip, Part, PromptBuilder};
 use tapetum_media::{Clip, ClipMetadata, Document, Medium, Picture};
-use tapetum_models::VideoOptions;
+use tapetum_models::{OptionValue, VideoOptions};
 
 use super::admission::Admission;
 use super::error::{Error, Kind, Result};
@@ -159,13 +159,29 @@ impl Opener<'_> {
         document.pages(choice).map_err(blame)
     }
 
+    /// Frames that come with no times are at the rate that their part or their request names, as in Qwen's examples.
+    fn set_missing_rate(&self, metadata: &mut ClipMetadata, own: VideoOptions) {
+        if metadata.fps.is_some() || metadata.duration.is_some() {
+            return;
+        }
+        let mut options = self.options.pictures.layout.iter();
+        let of_request = options.find_map(|option| match option {
+            ("fps", OptionValue::Rate(rate)) => Some(rate),
+            _ => None,
+        });
+        metadata.fps = own.fps.or(of_request);
+    }
+
     fn open(&mut self, attachment: Attachment) -> Result<Vec<Part>> {
         let Attachment {
-            source,
+            mut source,
             sent_as,
             size,
             video,
         } = attachment;
+        if let Source::Frames { metadata, .. } = &mut source {
+            self.set_missing_rate(metadata, video);
+        }
         let name = self.attachments.name_next(sent_as);
         let (pictures, document) = match self.open_source(source, name)? {
             Medium::Picture(picture) => {

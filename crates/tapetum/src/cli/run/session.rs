@@ -80,6 +80,11 @@ impl Session {
                 "Each picture was shrunk to at most {budget} tokens, so that the prompt fits."
             ));
         }
+        if let Some(frames) = generation.prompt.frames_to_fit() {
+            note(format_args!(
+                "At most {frames} frames were taken from each video, so that the prompt fits."
+            ));
+        }
         let stdout = Stdout::open()?;
         wait_for_prefill(&mut generation)?;
         let first_token = generation.submitted.elapsed();

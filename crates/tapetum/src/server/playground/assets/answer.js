@@ -38,9 +38,10 @@ export class Answer {
     this.article = html("article", attributes, this.#words, this.#figures);
   }
 
-  take({ choices: [choice], usage, images_shrunk_to_tokens: shrunkTo }) {
+  take({ choices: [choice], usage, images_shrunk_to_tokens: shrunkTo, videos_cut_to_frames: cutTo }) {
     if (choice && !choice.delta.role) this.#takeToken(choice); // The chunk with the role comes before any token.
     if (shrunkTo) this.#notes.push(`pictures shrunk to ${counted(shrunkTo, "token")}`);
+    if (cutTo) this.#notes.push(`videos cut to ${counted(cutTo, "frame")}`);
     const cached = usage?.prompt_tokens_details.cached_tokens;
     if (cached) this.#notes.push(`${grouped(cached)} of ${counted(usage.prompt_tokens, "prompt token")} cached`);
     this.#showFigures();
