@@ -1,6 +1,7 @@
 """However a picture is saved or sent, it reaches the model as a viewer shows it, within the budget that was set."""
 
 import base64
+import gzip
 import io
 import json
 import re
@@ -89,10 +90,7 @@ def box(brand):
 
 
 UNREAD = [
-    ("JPEG 2000", save(picture(1, 8, 8), "JPEG2000")),
-    ("JPEG 2000", save(picture(1, 8, 8), "JPEG2000", no_jp2=True)),
-    ("icon", save(picture(1, 16, 16), "ICO")),
-    ("Netpbm", save(picture(1, 8, 8), "PPM")),
+    ("compressed archive", gzip.compress(PNG)),
     ("raw file", box(b"crx ")),
     ("SVG", b'<?xml version="1.0"?>\n<svg width="5" height="5"></svg>'),
     ("PDF", save(picture(1, 8, 8), "PDF")),

@@ -1,9 +1,11 @@
 """Pictures by address. Every URL here leads to a server on loopback that this file starts, or to its own files."""
 
 import contextlib
+import gzip
 import os
 import threading
 import time
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -37,6 +39,13 @@ class Handler(BaseHTTPRequestHandler):
     def serve_picture(self, padding):
         self.begin(200, content_type="text/plain")
         self.wfile.write(PNG + bytes(int(padding or 0)))
+
+    def serve_compressed(self, rest):
+        coding, _, padding = rest.partition("/")
+        compress = {"gzip": gzip.compress, "deflate": zlib.compress}[coding]
+        body = compress(PNG + bytes(int(padding or 0)))
+        self.begin(200, content_encoding=coding, content_length=len(body))
+        self.wfile.write(body)
 
     def serve_hops(self, left):
         self.begin([301, 302, 303, 307, 308][int(left) % 5], location="/picture" if left == "1" else int(left) - 1)
@@ -126,6 +135,12 @@ def test_a_fetched_picture_equals_the_same_one_inline(server, host):
     assert seen(server, f"{host.url}/picture") == seen(server, encode(PNG))
     [(_, headers)] = host.requests
     assert headers["User-Agent"].startswith("tapetum/")
+
+
+@pytest.mark.parametrize("coding", ["gzip", "deflate"])
+def test_a_compressed_reply_is_read_and_counts_at_its_full_size(server, host, coding):
+    assert seen(server, f"{host.url}/compressed/{coding}") == seen(server, encode(PNG))
+    assert "--max-body-bytes" in refusal(post(server, messages(f"{host.url}/compressed/{coding}/{2 << 20}")))
 
 
 def test_five_redirects_are_followed_and_no_more(server, host):

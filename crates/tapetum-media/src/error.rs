@@ -7,7 +7,7 @@ use crate::size::Size;
 /// This is JPEG's own limit. It bounds the resampling tables of a picture that is one pixel thin.
 pub const MAX_SIDE: usize = 65_535;
 pub const MAX_PAGES: usize = 50_000;
-const FORMATS: &str = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF";
+const FORMATS: &str = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF or PDF";
 
 /// Each message continues a sentence that begins with the picture's name, and none repeats its
 /// data.

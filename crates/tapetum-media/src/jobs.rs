@@ -3,7 +3,12 @@
 use crate::child::{self, Job};
 use crate::{decode, pdf, video};
 
-static JOBS: &[&Job] = &[&decode::HEIF_JOB, &pdf::JOB, &video::JOB];
+static JOBS: &[&Job] = &[
+    &decode::HEIF_JOB,
+    &decode::JPEG_2000_JOB,
+    &pdf::JOB,
+    &video::JOB,
+];
 
 /// The loader calls this before `main`, or as it loads the shared library that holds this crate. So
 /// any program that links the crate can be its own child, and has nothing to set up.

@@ -1,4 +1,4 @@
-//! Reads the formats that the `image` crate decodes: JPEG, PNG, WebP, GIF and BMP.
+//! Reads the formats that the `image` crate decodes: JPEG, PNG, WebP, GIF, BMP, ICO and PNM.
 
 use std::borrow::Cow;
 use std::io::Cursor;
@@ -9,7 +9,7 @@ use super::failure::{damaged, unsupported};
 use super::header::Header;
 use super::levels::{flatten, is_wholly_transparent};
 use super::metadata::Metadata;
-use super::{jpeg, png, unread, webp};
+use super::{ico, jpeg, png, unread, webp};
 use crate::error::Error;
 use crate::size::Size;
 
@@ -23,17 +23,20 @@ impl<'a> CommonFile<'a> {
     /// `max_allocation` bounds what the decoder may allocate, in bytes.
     pub fn open(bytes: &'a [u8], max_allocation: usize) -> Result<Self, Error> {
         let format = match image::guess_format(bytes) {
+            Ok(ImageFormat::Pnm) if !is_pnm(bytes) => return Err(unread::refusal(bytes)),
             Ok(format) if format.reading_enabled() => format,
             _ => return Err(unread::refusal(bytes)),
         };
-        let file = if format == ImageFormat::WebP {
-            webp::without_stale_flags(bytes)
-        } else {
-            Cow::Borrowed(bytes)
+        let (file_format, file) = match format {
+            ImageFormat::Ico => ico::largest_picture(bytes)?,
+            ImageFormat::Jpeg => (format, jpeg::with_end(bytes)),
+            ImageFormat::Png => (format, png::with_end(bytes)),
+            ImageFormat::WebP => (format, webp::without_stale_flags(bytes)),
+            _ => (format, Cow::Borrowed(bytes)),
         };
         let mut limits = Limits::default();
         limits.max_alloc = Some(max_allocation as u64);
-        let mut reader = ImageReader::with_format(Cursor::new(file), format);
+        let mut reader = ImageReader::with_format(Cursor::new(file), file_format);
         reader.limits(limits);
         let decoder = reader
             .into_decoder()
@@ -86,6 +89,17 @@ impl<'a> CommonFile<'a> {
         }
         Ok(flatten(image, background))
     }
+}
+
+/// A text may start as a PNM file does, with a word such as P2P. A file goes on with its width, a
+/// comment, or a keyword of PAM.
+fn is_pnm(bytes: &[u8]) -> bool {
+    let [_, kind, space, rest @ ..] = bytes else {
+        return false;
+    };
+    let goes_on =
+        |&next: &u8| next.is_ascii_digit() || next == b'#' || *kind == b'7' && *space == b'\n';
+    space.is_ascii_whitespace() && rest.trim_ascii_start().first().is_some_and(goes_on)
 }
 
 /// Tells a variant that the `image` crate does not read from a file that is damaged.

@@ -27,7 +27,7 @@ pub fn decode(
         bytes: Lane::Decoding.bytes() + bytes.len() as u64 + pixels * bytes_a_pixel,
     };
     let mut child = Child::start(job, Lane::Decoding, limits)?;
-    child.send(&(stored, background), bytes)?;
+    child.send(&background, bytes)?;
     let ((width, height), values) = child.receive()?;
     let image = RgbImage::from_raw(width, height, values);
     image
@@ -35,12 +35,12 @@ pub fn decode(
         .ok_or_else(decoder_failed)
 }
 
-/// This is the child's side. The decoder is given the file, and the size that its header declares.
+/// This is the child's side.
 pub fn serve(
     parent: &mut Parent,
-    decoder: fn(&[u8], Size) -> Result<DynamicImage, Error>,
+    decoder: fn(&[u8]) -> Result<DynamicImage, Error>,
 ) -> Result<(), Error> {
-    let ((stored, background), bytes) = parent.receive()?;
-    let image = flatten(decoder(&bytes, stored)?, background);
+    let (background, bytes) = parent.receive()?;
+    let image = flatten(decoder(&bytes)?, background);
     parent.send(&image.dimensions(), &image)
 }

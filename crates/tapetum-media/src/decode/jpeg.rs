@@ -11,6 +11,9 @@ use super::metadata::{EXIF_PREFIX, Metadata, Resolution};
 use crate::error::Error;
 
 const BASELINE_FRAME: u8 = 0xc0;
+const EXTENDED_FRAME: u8 = 0xc1;
+const PROGRESSIVE_FRAME: u8 = 0xc2;
+const FIRST_RESTART: u8 = 0xd0;
 const END_OF_IMAGE: u8 = 0xd9;
 const START_OF_SCAN: u8 = 0xda;
 const APP0: u8 = 0xe0;
@@ -108,35 +111,75 @@ fn is_sampled_in_thirds(components: &[u8]) -> bool {
         .any(|[_, factors, _]| factors >> 4 == 3 || factors & 15 == 3)
 }
 
-/// The decoder paints the rest of a file that is cut short grey, and a model would describe that.
-/// Some cameras only leave out the end marker. A strict pass tells the two apart, unless later
-/// scans may be missing as a whole.
-pub fn check_complete(bytes: &[u8]) -> Result<(), Error> {
-    if segments(bytes).any(|(marker, _)| marker == END_OF_IMAGE) {
-        return Ok(());
+fn has_end(bytes: &[u8]) -> bool {
+    segments(bytes).any(|(marker, _)| marker == END_OF_IMAGE)
+}
+
+/// Gives the file its end marker, which some cameras leave out.
+pub fn with_end(bytes: &[u8]) -> Cow<'_, [u8]> {
+    // The usual file is not searched, since that takes a pass over all its data.
+    if bytes.ends_with(&[0xff, END_OF_IMAGE]) || has_end(bytes) {
+        return bytes.into();
     }
-    if has_one_scan(bytes) && decodes_strictly(bytes) {
+    [bytes, &[0xff, END_OF_IMAGE]].concat().into()
+}
+
+/// The decoder paints the rest of a file that is cut short grey, and a model would describe that.
+pub fn check_complete(bytes: &[u8]) -> Result<(), Error> {
+    if has_end(bytes) || has_all_scans(bytes) && last_scan_is_whole(bytes) {
         return Ok(());
     }
     Err(damaged("the JPEG data has no end"))
 }
 
-/// Whether the file is a baseline JPEG whose first scan has all its components.
-fn has_one_scan(bytes: &[u8]) -> bool {
-    let frame = header_segments(bytes).find(|&(marker, _)| marker == BASELINE_FRAME);
-    let first_scan = segments(bytes).find(|&(marker, _)| marker == START_OF_SCAN);
-    let components = frame.and_then(|(_, fields)| fields.get(5));
-    let scanned_components = first_scan.and_then(|(_, fields)| fields.first());
-    components.is_some() && components == scanned_components
+/// Whether scans have begun that give each component all its 64 coefficients, to the last bit.
+fn has_all_scans(bytes: &[u8]) -> bool {
+    let is_frame = |&(marker, _): &(u8, &[u8])| {
+        matches!(marker, BASELINE_FRAME | EXTENDED_FRAME | PROGRESSIVE_FRAME)
+    };
+    let Some((process, [_, _, _, _, _, _, components @ ..])) =
+        header_segments(bytes).find(is_frame)
+    else {
+        return false;
+    };
+    // There is a bit for each coefficient of each component's identifier.
+    let mut finished = [0_u64; 256];
+    for segment in segments(bytes) {
+        // A scan names its components with their tables, a range of coefficients, and their bits.
+        let (START_OF_SCAN, &[_, ref scanned @ .., first, last, bits]) = segment else {
+            continue;
+        };
+        let has_last_bit = bits & 15 == 0;
+        let coefficients = match process {
+            PROGRESSIVE_FRAME if has_last_bit => {
+                (first..=last.min(63)).map(|index| 1 << index).sum()
+            }
+            PROGRESSIVE_FRAME => 0,
+            _ => u64::MAX,
+        };
+        for &[identifier, _tables] in scanned.as_chunks().0 {
+            finished[usize::from(identifier)] |= coefficients;
+        }
+    }
+    let mut components = components.as_chunks().0.iter();
+    components.all(|&[identifier, _, _]| finished[usize::from(identifier)] == u64::MAX)
 }
 
-/// Whether the file is flawless once it is given its end marker.
-fn decodes_strictly(bytes: &[u8]) -> bool {
-    let options = DecoderOptions::default()
-        .set_strict_mode(true)
-        .set_max_width(usize::MAX)
-        .set_max_height(usize::MAX);
-    let closed = [bytes, &[0xff, END_OF_IMAGE]].concat();
-    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(closed), options);
-    decoder.decode().is_ok()
+/// A scan does not say how long it is, and strict decoding does not notice every gap. It is whole
+/// if the pixels also do not depend on what follows it.
+fn last_scan_is_whole(bytes: &[u8]) -> bool {
+    let data = bytes.strip_suffix(&[0xff]).unwrap_or(bytes);
+    let pixels = |sequel: &[u8], is_strict: bool| {
+        let options = DecoderOptions::default()
+            .set_strict_mode(is_strict)
+            .set_max_width(usize::MAX)
+            .set_max_height(usize::MAX);
+        let closed = [data, sequel, &[0xff, END_OF_IMAGE]].concat();
+        let pixels = JpegDecoder::new_with_options(ZCursor::new(closed), options).decode();
+        pixels.ok().map(|pixels| blake3::hash(&pixels))
+    };
+    // The data may have stopped where the decoder looks for a restart marker.
+    let noise: &[u8] = &[0xad; 64];
+    let sequel = [noise, &[0xff, FIRST_RESTART], noise].concat();
+    pixels(&[], true).is_some_and(|alone| pixels(&sequel, false) == Some(alone))
 }

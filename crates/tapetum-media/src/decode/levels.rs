@@ -66,3 +66,7 @@ pub fn blend(colour: [u8; 3], alpha: u8, background: [u8; 3]) -> [u8; 3] {
         ((front + back + 127) / 255) as u8
     })
 }
+
+pub fn from_cmyk([cyan, magenta, yellow, black]: [u8; 4]) -> [u8; 3] {
+    [cyan, magenta, yellow].map(|ink| ((u32::from(!ink) * u32::from(!black) + 127) / 255) as u8)
+}

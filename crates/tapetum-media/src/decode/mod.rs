@@ -5,9 +5,11 @@ mod common;
 pub mod failure;
 pub mod header;
 mod heif;
+mod ico;
 mod ifd;
 mod isolated;
 mod jpeg;
+mod jpeg2000;
 mod levels;
 mod metadata;
 mod png;
@@ -44,11 +46,17 @@ const MAX_BYTES_A_PIXEL: usize = 32;
 /// The AV1 decoder is Rust behind a C interface, where a panic would end the process.
 pub static HEIF_JOB: Job = Job {
     name: "heif",
-    run: |parent| isolated::serve(parent, |bytes, _| heif::decode(bytes)),
+    run: |parent| isolated::serve(parent, heif::decode),
+};
+
+pub static JPEG_2000_JOB: Job = Job {
+    name: "jp2",
+    run: |parent| isolated::serve(parent, jpeg2000::decode),
 };
 
 enum File<'a> {
     Heif,
+    Jpeg2000 { bytes_a_pixel: u64 },
     Tiff(Tiff<'a>),
     Common(CommonFile<'a>),
 }
@@ -61,6 +69,10 @@ fn open(
 ) -> Result<(File<'_>, Header), Error> {
     if is_heif(bytes) {
         return Ok((File::Heif, heif::header(bytes)?));
+    }
+    if jpeg2000::is_jpeg_2000(bytes) {
+        let (header, bytes_a_pixel) = jpeg2000::header(bytes)?;
+        return Ok((File::Jpeg2000 { bytes_a_pixel }, header));
     }
     if let Some(container) = Container::open(bytes) {
         let page = match directory {
@@ -100,7 +112,11 @@ pub fn tiff_pages(bytes: &[u8]) -> Result<Vec<usize>, Error> {
     })
 }
 
+/// Whether a JPEG or a JPEG 2000 has all its data.
 pub fn is_whole_jpeg(bytes: &[u8]) -> bool {
+    if jpeg2000::is_jpeg_2000(bytes) {
+        return jpeg2000::is_complete(bytes);
+    }
     jpeg::check_complete(bytes).is_ok()
 }
 
@@ -111,6 +127,7 @@ pub fn measure(bytes: &[u8], directory: Option<usize>) -> Result<(Size, u64), Er
         let (file, header) = open(bytes, directory, 0)?;
         let bytes_a_pixel = match file {
             File::Heif => USUAL_BYTES_A_PIXEL,
+            File::Jpeg2000 { bytes_a_pixel } => bytes_a_pixel,
             File::Tiff(tiff) => tiff.bytes_a_pixel(),
             File::Common(file) => file
                 .animation_bytes_a_pixel()
@@ -135,6 +152,13 @@ pub fn pixels(
                 bytes,
                 header.stored,
                 USUAL_BYTES_A_PIXEL,
+                background,
+            )?,
+            File::Jpeg2000 { bytes_a_pixel } => isolated::decode(
+                &JPEG_2000_JOB,
+                bytes,
+                header.stored,
+                bytes_a_pixel,
                 background,
             )?,
             File::Tiff(tiff) => tiff::decode(&tiff, background)?,

@@ -1,14 +1,17 @@
-//! A PNG file's metadata. The decoder sees only the chunks before the pixels, and editors often
+//! What a PNG file's chunks say. The decoder sees only those before the pixels, and editors often
 //! append theirs.
 
 use std::borrow::Cow;
 use std::io::Read;
 
+use flate2::Crc;
 use flate2::read::ZlibDecoder;
 
 use super::metadata::{Metadata, Resolution};
 
 const SIGNATURE_BYTES: usize = 8;
+/// A chunk's length, kind and checksum take four bytes each.
+const CHUNK_FRAME_BYTES: usize = 12;
 /// Compressed text could otherwise inflate to gigabytes. An orientation comes early in it.
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const METRES_PER_INCH: f64 = 0.0254;
@@ -28,6 +31,34 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = Chunk<'_>> {
         Some(Chunk { kind, contents })
     });
     all.take_while(|chunk| chunk.kind != b"IEND")
+}
+
+/// Closes a file that stops before its end chunk. If pixels are missing too, the decoder says so.
+pub fn with_end(bytes: &[u8]) -> Cow<'_, [u8]> {
+    let chunk_bytes = chunks(bytes).map(|chunk| CHUNK_FRAME_BYTES + chunk.contents.len());
+    let (whole, rest) = bytes.split_at(SIGNATURE_BYTES + chunk_bytes.sum::<usize>());
+    if rest.get(4..8) == Some(b"IEND") {
+        return bytes.into();
+    }
+    let mut file = whole.to_vec();
+    if let Some((&length, rest)) = rest.split_first_chunk()
+        && let Some(pixels) = rest.strip_prefix(b"IDAT")
+    {
+        let length = pixels.len().min(u32::from_be_bytes(length) as usize);
+        append_chunk(&mut file, b"IDAT", &pixels[..length]);
+    }
+    append_chunk(&mut file, b"IEND", &[]);
+    file.into()
+}
+
+fn append_chunk(file: &mut Vec<u8>, kind: &[u8], contents: &[u8]) {
+    let mut checksum = Crc::new();
+    checksum.update(kind);
+    checksum.update(contents);
+    file.extend((contents.len() as u32).to_be_bytes());
+    file.extend(kind);
+    file.extend(contents);
+    file.extend(checksum.sum().to_be_bytes());
 }
 
 pub fn rare_variant(bytes: &[u8]) -> Option<&'static str> {

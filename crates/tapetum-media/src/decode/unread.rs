@@ -22,16 +22,14 @@ fn name(bytes: &[u8]) -> Option<&'static str> {
         [0x1a, 0x45, 0xdf, 0xa3, ..]
         | [b'R', b'I', b'F', b'F', _, _, _, _, b'A', b'V', b'I', ..] => "a video",
         [0xff, 0x0a, ..] | [0, 0, 0, 0x0c, b'J', b'X', b'L', ..] => "JPEG XL",
-        [0xff, 0x4f, 0xff, 0x51, ..] | [0, 0, 0, 0x0c, b'j', b'P', ..] => "JPEG 2000",
         [b'I', b'I', 0xbc, ..] => "JPEG XR",
-        [b'%', b'P', b'D', b'F', ..] => "a PDF",
+        [b'%', b'P', b'D', b'F', ..] => "a PDF in place of one picture",
         [b'8', b'B', b'P', b'S', ..] => "a Photoshop document",
-        [b'P', b'1'..=b'7', space, ..] if space.is_ascii_whitespace() => "a Netpbm file",
+        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => "a compressed archive",
         _ if bytes.get(128..132) == Some(b"DICM") => "DICOM",
         _ if start.contains("<html") || start.contains("<!doctype html") => "a web page",
         _ if start.contains("<svg") => "SVG",
         _ => match image::guess_format(bytes).ok()? {
-            ImageFormat::Ico => "a Windows icon",
             ImageFormat::OpenExr => "OpenEXR",
             ImageFormat::Hdr => "Radiance HDR",
             ImageFormat::Dds => "a DDS texture",

@@ -55,7 +55,7 @@ pub fn is_whole_image(stream: &Stream<'_>) -> bool {
     };
     match stream.filters().as_slice() {
         _ if !has_known_filters(stream) => false,
-        [Filter::DctDecode] => decode::is_whole_jpeg(&stream.raw_data()),
+        [Filter::DctDecode | Filter::JpxDecode] => decode::is_whole_jpeg(&stream.raw_data()),
         [
             ..,
             Filter::DctDecode | Filter::JpxDecode | Filter::Jbig2Decode | Filter::CcittFaxDecode,

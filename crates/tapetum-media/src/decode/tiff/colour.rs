@@ -7,7 +7,7 @@ use super::compression::Compression;
 use super::samples::{Layout, Samples};
 use crate::decode::failure::{damaged, unsupported};
 use crate::decode::ifd::Directory;
-use crate::decode::levels::{blend, shift_for};
+use crate::decode::levels::{blend, from_cmyk, shift_for};
 use crate::error::Error;
 
 // These are the values of the tag `PhotometricInterpretation`.
@@ -247,10 +247,6 @@ fn unmultiplied(level: u8, alpha: u8) -> u8 {
     (u32::from(level) * 255)
         .checked_div(alpha.into())
         .map_or(0, |level| level.min(255) as u8)
-}
-
-fn from_cmyk([cyan, magenta, yellow, black]: [u8; 4]) -> [u8; 3] {
-    [cyan, magenta, yellow].map(|ink| ((u32::from(!ink) * u32::from(!black) + 127) / 255) as u8)
 }
 
 /// Converts as JFIF defines it.
