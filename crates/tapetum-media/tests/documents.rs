@@ -59,6 +59,7 @@ fn the_text_layer_has_spaces_and_line_ends() {
             "(Qty) Tj 80 0 Td (Price ) Tj 0 -12 Td (2) Tj",
             "Qty Price\n2",
         ),
+        ("80 0 Td (Price) Tj -80 0 Td (Qty) Tj", "Qty Price"),
         ("(m) Tj 4 Ts (2) Tj", "m2"),
         ("3 Tr (under a scan) Tj", "under a scan"),
         ("2 Tr (outlined) Tj 0.3 0 Td (outlined) Tj", "outlined"),

@@ -43,8 +43,13 @@ const TEXT_PATIENCE: Duration = Duration::from_millis(500);
 const MAX_TEXT_FAILURES: usize = 3;
 
 pub fn has_header(start: &[u8]) -> bool {
-    let is_header = |bytes: &[u8]| bytes.starts_with(b"%PDF-") && bytes[5].is_ascii_digit();
-    start.starts_with(b"%PDF") || start.windows(6).take(MAX_HEADER_OFFSET).any(is_header)
+    let mut windows = start.windows(5).take(MAX_HEADER_OFFSET);
+    let Some(offset) = windows.position(|word| word == b"%PDF-") else {
+        return false;
+    };
+    // A text may mention the header, but no object follows it then.
+    let mut following = start[offset..].windows(4).take(MAX_HEADER_OFFSET);
+    offset == 0 || following.any(|word| word == b" obj")
 }
 
 pub struct Pdf {

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use hayro::hayro_syntax::Pdf;
 use hayro::hayro_syntax::content::TypedIter;
 use hayro::hayro_syntax::content::ops::TypedInstruction;
-use hayro::hayro_syntax::object::{Dict, Name, Object, Rect, Stream};
+use hayro::hayro_syntax::object::{Array, Dict, Name, Object, Rect, Stream};
 use hayro::hayro_syntax::page::Page;
 
 use super::annotations::{self, appearance, inherited};
@@ -17,7 +17,7 @@ const MULTILINE_FLAG: i64 = 1 << 12;
 const PASSWORD_FLAG: i64 = 1 << 13;
 /// A text with no size of its own has this one, in points, if its field has room.
 const DEFAULT_FONT_SIZE: f64 = 12.0;
-const PADDING: f64 = 2.0;
+const PADDING: f64 = 1.0;
 /// These two are shares of the font's size.
 const LINE_HEIGHT: f64 = 1.15;
 const CAPITAL_HEIGHT: f64 = 0.72;
@@ -78,6 +78,20 @@ fn font_size(annotation: &Dict<'_>) -> Option<f64> {
     (size > 0.0).then_some(size)
 }
 
+/// Gives the instructions that set the colour and the width of an annotation's line, if it has one.
+fn pen(annotation: &Dict<'_>) -> Option<String> {
+    let [red, green, blue] = annotation.get::<[f64; 3]>("C").unwrap_or_default();
+    let style_width = annotation
+        .get::<Dict<'_>>("BS")
+        .and_then(|style| style.get::<f64>("W"));
+    // The older entry has two radii, and then the width.
+    let border_width = annotation
+        .get::<Array<'_>>("Border")
+        .and_then(|border| border.iter::<f64>().nth(2));
+    let width = style_width.or(border_width).unwrap_or(1.0);
+    (width > 0.0).then(|| format!("{red} {green} {blue} RG {width} w"))
+}
+
 /// Estimates a text's width, as a multiple of the font's size.
 fn width_of(text: &str) -> f64 {
     let width = |character| {
@@ -119,6 +133,8 @@ impl Drawing {
                 &annotations::text(annotation.get("Contents")?)?,
                 true,
             ),
+            "Ink" => self.ink(annotation),
+            "Square" => self.square(annotation),
             "Highlight" => self.mark(annotation, 0.0, 1.0),
             "Underline" | "Squiggly" => self.mark(annotation, 0.0, 0.08),
             "StrikeOut" => self.mark(annotation, 0.46, 0.54),
@@ -142,6 +158,40 @@ impl Drawing {
             }
             _ => None,
         }
+    }
+
+    fn ink(&mut self, annotation: &Dict<'_>) -> Option<()> {
+        let pen = pen(annotation)?;
+        for stroke in annotation.get::<Vec<Vec<f64>>>("InkList")? {
+            let operators = std::iter::once('m').chain(std::iter::repeat('l'));
+            let points = stroke.as_chunks().0.iter().zip(operators);
+            let path: String = points
+                .map(|([x, y], operator)| format!("{x} {y} {operator} "))
+                .collect();
+            self.instructions += &format!("q {pen} {path}S Q\n");
+        }
+        Some(())
+    }
+
+    fn square(&mut self, annotation: &Dict<'_>) -> Option<()> {
+        let area = annotation.get::<Rect>("Rect")?;
+        let path = format!(
+            "{} {} {} {} re",
+            area.x0,
+            area.y0,
+            area.width(),
+            area.height()
+        );
+        // A see-through filling must not hide what lies under it.
+        let is_opaque = annotation
+            .get::<f64>("CA")
+            .is_none_or(|opacity| opacity >= 1.0);
+        let blend = if is_opaque { "" } else { "/Multiply gs" };
+        if let Some([red, green, blue]) = annotation.get::<[f64; 3]>("IC") {
+            self.instructions += &format!("q {blend} {red} {green} {blue} rg {path} f Q\n");
+        }
+        self.instructions += &format!("q {} {path} S Q\n", pen(annotation)?);
+        Some(())
     }
 
     /// Colours a band of each marked line, between two shares of its height.

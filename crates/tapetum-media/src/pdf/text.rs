@@ -1,4 +1,5 @@
-//! Reads a page's own text, in the order in which the page draws it.
+//! Reads a page's own text: its lines in the order in which they are drawn, each from its start to
+//! its end.
 //!
 //! A PDF need not store spaces or line ends, so they are inferred from the glyphs' places. Invisible
 //! text counts, since that is how a scan carries its transcript.
@@ -24,6 +25,9 @@ const LEAST_SPACE: f64 = 0.15;
 const LEAST_LINE_STEP: f64 = 0.6;
 /// Text that is drawn again within this distance is an outline, a shadow or imitated bold.
 const MOST_OVERPRINT_SHIFT: f64 = 0.1;
+
+/// An overprinted glyph is looked for among this many before it.
+const OVERPRINT_REACH: usize = 200;
 
 /// Where a glyph lies on the page.
 #[derive(Clone, Copy)]
@@ -56,26 +60,34 @@ impl Place {
         }
     }
 
-    /// Gives the white space that stands between this glyph and the next.
-    fn separator(self, next: Self) -> Option<char> {
-        let step = next.origin - self.origin;
-        let font_size = self.font_size.max(next.font_size);
-        if step.cross(self.direction).abs() > LEAST_LINE_STEP * font_size {
-            return Some('\n');
-        }
-        let ahead = step.dot(self.direction);
-        let is_apart = ahead - self.advance > LEAST_SPACE * font_size;
-        let is_far_back = ahead < -1.5 * font_size;
-        (is_apart || is_far_back).then_some(' ')
+    fn is_in_line_with(self, other: Self) -> bool {
+        let offset = (other.origin - self.origin).cross(self.direction);
+        offset.abs() <= LEAST_LINE_STEP * self.font_size.max(other.font_size)
+    }
+
+    fn has_space_before(self, next: Self) -> bool {
+        let gap = (next.origin - self.origin).dot(self.direction) - self.advance;
+        gap > LEAST_SPACE * self.font_size.max(next.font_size)
+    }
+}
+
+struct Letter {
+    place: Place,
+    text: String,
+}
+
+impl Letter {
+    fn overprints(&self, earlier: &Self) -> bool {
+        let shift = self.place.origin.distance(earlier.place.origin);
+        self.text == earlier.text && shift < MOST_OVERPRINT_SHIFT * self.place.font_size
     }
 }
 
 struct Reader {
     bounds: Rect,
     text: String,
-    last_glyph: Option<Place>,
-    /// The start and the codes of the last run.
-    last_run: (Point, Vec<u32>),
+    /// The runs of the present line, none of which is empty. A table's cells come in any order.
+    line: Vec<Vec<Letter>>,
 }
 
 pub fn read(page: &Page<'_>) -> String {
@@ -84,8 +96,7 @@ pub fn read(page: &Page<'_>) -> String {
     let mut reader = Reader {
         bounds: bounds.inflate(1.0, 1.0),
         text: String::new(),
-        last_glyph: None,
-        last_run: (Point::ZERO, Vec::new()),
+        line: Vec::new(),
     };
     let transform = page.initial_transform(true).to_kurbo();
     let cache = InterpreterCache::new();
@@ -97,16 +108,42 @@ pub fn read(page: &Page<'_>) -> String {
         InterpreterSettings::default(),
     );
     interpret_page(page, &mut context, &mut reader);
+    reader.end_line();
     reader.text.trim().into()
 }
 
 impl Reader {
+    fn end_line(&mut self) {
+        let mut runs = std::mem::take(&mut self.line);
+        let Some(direction) = runs.first().map(|run| run[0].place.direction) else {
+            return;
+        };
+        let start = |run: &[Letter]| run[0].place.origin.to_vec2().dot(direction);
+        runs.sort_by(|first, second| start(first).total_cmp(&start(second)));
+        let mut kept: Vec<Letter> = Vec::new();
+        for letter in runs.into_iter().flatten() {
+            let mut recent = kept.iter().rev().take(OVERPRINT_REACH);
+            if recent.any(|earlier| letter.overprints(earlier)) || self.text.len() >= MAX_TEXT_BYTES
+            {
+                continue;
+            }
+            if kept
+                .last()
+                .is_some_and(|last| last.place.has_space_before(letter.place))
+            {
+                self.push(' ');
+            }
+            for character in letter.text.chars() {
+                self.push(character);
+            }
+            kept.push(letter);
+        }
+        self.text.truncate(self.text.trim_end().len());
+        self.text.push('\n');
+    }
+
     fn push(&mut self, character: char) {
         match character {
-            '\n' => {
-                self.text.truncate(self.text.trim_end().len());
-                self.text.push('\n');
-            }
             _ if character.is_whitespace() => {
                 if !self.text.ends_with([' ', '\n']) {
                     self.text.push(' ');
@@ -126,40 +163,29 @@ impl Reader {
 
 impl<'a> Device<'a> for Reader {
     fn draw_glyph_run(&mut self, run: &GlyphRun<'_, 'a>, props: DrawProps<'a>, _: &DrawMode) {
-        let glyphs = run.glyphs();
-        let places: Vec<Place> = glyphs
-            .iter()
-            .map(|glyph| {
-                Place::new(
-                    glyph,
-                    props.transform * glyph.transform(),
-                    run.writing_mode(),
-                )
-            })
-            .collect();
-        let Some(first) = places.first() else {
+        let mut letters = Vec::new();
+        for glyph in run.glyphs() {
+            let place = Place::new(
+                glyph,
+                props.transform * glyph.transform(),
+                run.writing_mode(),
+            );
+            if self.bounds.contains(place.origin) {
+                let text = glyph.as_unicode().map(into_string).unwrap_or_default();
+                letters.push(Letter { place, text });
+            }
+        }
+        let Some(first) = letters.first() else {
             return;
         };
-        let codes: Vec<u32> = glyphs.iter().map(|glyph| glyph.char_code()).collect();
-        let (last_start, last_codes) = &self.last_run;
-        if *last_codes == codes
-            && last_start.distance(first.origin) < MOST_OVERPRINT_SHIFT * first.font_size
+        if self
+            .line
+            .last()
+            .is_some_and(|last| !last[0].place.is_in_line_with(first.place))
         {
-            return;
+            self.end_line();
         }
-        self.last_run = (first.origin, codes);
-
-        for (glyph, place) in glyphs.iter().zip(places) {
-            if !self.bounds.contains(place.origin) || self.text.len() >= MAX_TEXT_BYTES {
-                continue;
-            }
-            let last = self.last_glyph.replace(place);
-            let separator = last.and_then(|last| last.separator(place));
-            let text = glyph.as_unicode().map(into_string).unwrap_or_default();
-            for character in separator.into_iter().chain(text.chars()) {
-                self.push(character);
-            }
-        }
+        self.line.push(letters);
     }
 
     fn draw_path(&mut self, _: &BezPath, _: DrawProps<'a>, _: &DrawMode) {}
