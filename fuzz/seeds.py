@@ -10,6 +10,7 @@ from pathlib import Path
 
 import av
 
+from reference.decode import BILEVEL, GREY, RGB, RGBA, save
 from reference.server import ROOT
 
 FAMILIES, QUANTIZED = ROOT / "tests/fixtures/families", ROOT / "tests/fixtures/quantized"
@@ -67,6 +68,18 @@ def checkpoint_files(checkpoints: Path) -> Iterator[bytes]:
             yield f"{file.relative_to(checkpoints)}\n".encode() + file.read_bytes()
 
 
+def documents() -> Iterator[bytes]:
+    for kind, options in [("PDF", {}), ("TIFF", {"compression": "tiff_lzw"}), ("TIFF", {"big_tiff": True})]:
+        yield b"1,2-\n" + save(RGB, kind, save_all=True, append_images=[GREY, BILEVEL], **options)
+
+
+def more_pictures() -> Iterator[bytes]:
+    yield from (save(RGBA, kind) for kind in ["JPEG2000", "ICO"])
+    yield save(RGBA, "ICO", bitmap_format="bmp")
+    yield save(RGB, "PPM")
+    yield save(RGB, "JPEG", progressive=True)[:-2]
+
+
 def videos() -> Iterator[bytes]:
     layouts = [("mp4", {}), ("mp4", {"movflags": "frag_keyframe+empty_moov"}), ("matroska", {})]
     for encoder in ["libx264", "libx265", "libvpx-vp9", "libsvtav1"]:
@@ -100,6 +113,8 @@ def main(parser: str, folder: Path) -> None:
     }
     seeds = {name: [text.encode() for text in texts] for name, texts in texts.items()}
     seeds["picture"] = [file.read_bytes() for file in FORMATS.iterdir() if ".shown" not in file.name]
+    seeds["picture"] += more_pictures()
+    seeds["document"] = list(documents())
     seeds["video"] = list(videos())
     seeds["checkpoint"] = list(checkpoint_files(checkpoints))
     (folder / "corpus").mkdir(exist_ok=True)

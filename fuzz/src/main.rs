@@ -10,7 +10,7 @@ use tapetum::internal::{self, Embedded};
 use tapetum_engine::{Constraint, GrammarCompiler};
 use tapetum_kernels::DType;
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
-use tapetum_media::{Clip, Picture};
+use tapetum_media::{Clip, Medium, PdfOptions, Picture};
 use tapetum_models::checkpoint::{Checkpoint, HubOptions};
 use tapetum_models::{Capacity, LayoutOptions, ModelSpec, SpecOverrides, Weights};
 
@@ -29,6 +29,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let text = || String::from_utf8_lossy(data).into_owned();
     match PARSER.as_str() {
         "picture" => drop(Picture::new(data.to_vec(), 1 << 20).map(|picture| picture.decode())),
+        "document" => _ = document(&place, rest),
         "video" => _ = video(data),
         "data-url" => drop(tapetum_media::decode_inline(&text())),
         "grammar" => grammar(text()),
@@ -44,6 +45,22 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         other => panic!("there is no parser {other}"),
     }
 });
+
+/// `ranges` chooses the pages. A PDF is parsed in a child process, which is not traced, and where a panic or a hang
+/// is only an error. So this fuzzes the ranges, a TIFF's pages, and what the parent makes of a child's answers.
+fn document(ranges: &str, data: &[u8]) -> Option<()> {
+    let Medium::Document(document) = Medium::open(data.to_vec(), 1 << 20).ok()? else {
+        return None;
+    };
+    let options = PdfOptions {
+        pages: ranges.parse().ok(),
+        dpi: None,
+    };
+    let page = document.pages(&options).ok()?.pop()?;
+    drop(page.text_layer());
+    assert_eq!(page.decode().ok()?.size(), page.size());
+    Some(())
+}
 
 /// The decoders run in a child process, so only the container and the headers are fuzzed.
 fn video(data: &[u8]) -> Option<f64> {

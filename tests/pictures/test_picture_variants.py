@@ -248,11 +248,7 @@ def avif_with_matrix(matrix):
 
 IMAGEJ_STACK = save(GREY, "TIFF", description="ImageJ=1.54\nimages=2\n") + GREY.tobytes()
 REFUSED = [
-    ("pages", save(BILEVEL, "TIFF", compression="group4", save_all=True, append_images=[BILEVEL])),
-    ("pages", save(RGB, "TIFF", big_tiff=True, save_all=True, append_images=[GREY])),
-    ("pages", tiff.write(PAGE, THUMBNAIL, PAGE)),
-    ("pages", tiff.write(PAGE, *[THUMBNAIL] * 200)),
-    ("pages", IMAGEJ_STACK),
+    ("stack", IMAGEJ_STACK),
     ("raw file", tiff.write(small_page({Tag.NewSubfileType: [1], Tag.SubIFDs: [8]}))),
     ("Zstandard", tiff.write(grey_page({Tag.Compression: [50000]}))),
     ("old-style JPEG", tiff.write(grey_page({Tag.Compression: [6]}))),

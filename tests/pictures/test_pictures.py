@@ -93,7 +93,6 @@ UNREAD = [
     ("compressed archive", gzip.compress(PNG)),
     ("raw file", box(b"crx ")),
     ("SVG", b'<?xml version="1.0"?>\n<svg width="5" height="5"></svg>'),
-    ("PDF", save(picture(1, 8, 8), "PDF")),
     ("web page", b"<!DOCTYPE html><html><body>Sign in</body></html>"),
 ]
 

@@ -13,7 +13,7 @@ use crate::size::Size;
 const TEXT_SECONDS: u64 = 1;
 /// The parser keeps the contents of each page that it has read, so it is made anew after this many
 /// bytes of them.
-const MAX_KEPT_BYTES: usize = 8 << 20;
+const MAX_KEPT_BYTES: usize = 2 << 20;
 
 pub static JOB: Job = Job { name: "pdf", run };
 
