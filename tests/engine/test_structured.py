@@ -137,24 +137,6 @@ def test_combined_schemas_get_only_their_keys(tiny, schema, key_orders):
 
 
 @pytest.mark.parametrize(
-    ("keyword", "schema"),
-    [
-        ("uniqueItems", {"type": "array", "items": DIGIT, "uniqueItems": True}),
-        ("contains", {"type": "array", "contains": DIGIT}),
-        ("not", record(a={"not": {"const": 1}})),
-        ("if", ANIMAL | {"if": {"required": ["name"]}, "then": {"required": ["legs"]}}),
-        ("dependentRequired", ANIMAL | {"dependentRequired": {"name": ["legs"]}}),
-        ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 2}}),
-        ("oneOf", {"oneOf": [DIGIT, {"type": "number"}]}),
-        ("format", {"type": "string", "format": "postcode"}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_keyword_that_cannot_be_enforced_is_named(tiny, keyword, schema):
-    assert re.search(rf"\b{keyword}\b", refusal(tiny, guided_json=schema)["message"].partition(":")[2])
-
-
-@pytest.mark.parametrize(
     "fields",
     [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}],
     ids=["response_format", "structured_outputs"],
@@ -249,6 +231,23 @@ def test_the_text_format_constrains_nothing(tiny):
 )
 def test_a_bad_format_is_explained(tiny, fields, piece):
     assert piece in refusal(tiny, **fields)["message"]
+
+
+@pytest.mark.parametrize("fields", [{"n": 3, "temperature": 1, "seed": 0}, {"n": 2, "use_beam_search": True}])
+def test_a_grammar_that_is_over_its_budget_is_still_followed_to_its_end(tiny, fields):
+    """Only the second branch can end, since the first one's last token is not allowed."""
+    grammar = 'start: s "8" | "7"~120 "!"\ns: s s | "7"'
+    seven, mark = (tiny.http.post("/tokenize", json={"prompt": text}).json()["tokens"][-1] for text in "7!")
+    steering = {"allowed_token_ids": [seven, mark], "logit_bias": {str(mark): 100}, "min_tokens": 130}
+    best = chat(tiny, guided_grammar=grammar, max_tokens=130, **steering, **fields).choices[0]
+    assert (best.message.content, best.finish_reason) == ("7" * 120 + "!", "stop")
+
+
+def test_a_grammar_past_the_limit_of_one_mask_fails_with_advice(tiny):
+    rules = "\n".join(f'r{number}: "a" "{number}"' for number in range(3000))
+    grammar = f'start: "b" ({" | ".join(f"r{number}" for number in range(3000))})\n{rules}'
+    message = refusal(tiny, guided_grammar=grammar, max_tokens=20)["message"]
+    assert "less ambiguous" in message and "r2999" not in message
 
 
 def test_grammar_support_can_be_turned_off():

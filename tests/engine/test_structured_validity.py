@@ -1,4 +1,4 @@
-"""An answer is valid under the schema as it was sent, or the schema is refused by name. `jsonschema` is the judge."""
+"""An answer is valid under the schema, or the refusal names a place in it. `jsonschema` is the judge."""
 
 import calendar
 import datetime
@@ -12,17 +12,13 @@ import jsonschema
 import pytest
 
 from tests.support.openai_api import END, TEXT, chat, refusal
-from tests.support.schemas import DIGIT, record, sample, valid
+from tests.support.schemas import DIGIT, favouring, record, sample, valid
 
 FLAG = {"type": "boolean"}
+TEXT_TYPE = {"type": "string"}
+ARRAY_TYPE = {"type": "array"}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
-
-
-def favouring(server, weights):
-    """A `logit_bias` for single characters."""
-    tokens = {text: server.http.post("/tokenize", json={"prompt": text}).json()["tokens"][-1] for text in weights}
-    return {str(tokens[text]): weight for text, weight in weights.items()}
 
 
 def strings(server, format_name, pattern, **fields):
@@ -115,6 +111,7 @@ NODE = {"$ref": "#/$defs/node"}
 ENFORCED = {
     "required keys tell branches apart": {"oneOf": [record(a=DIGIT), record(b=DIGIT)]},
     "constants with titles": {"oneOf": [{"const": f"c{number}", "title": "C"} for number in range(300)]},
+    "a large union": {"oneOf": [record(a=FLAG, kind={"const": number}) for number in range(300)]},
     "a tag that the parent requires": {
         "type": "object",
         "required": ["kind"],
@@ -142,6 +139,26 @@ ENFORCED = {
     },
     "an old tuple": {"$schema": DRAFT_7, "type": "array", "items": [FLAG, DIGIT], "additionalItems": False},
     "the bounds of 64 bits": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    "a whole number beyond a double": {"enum": [2**53 + 1, -(2**63)]},
+    "a bound beyond a double": {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 2},
+    "the bounds of a double": {"type": "number", "minimum": -1.7976931348623157e308, "maximum": 5e-324},
+    "huge sizes": {"type": "array", "maxItems": 2**64, "items": {"const": "a", "maxLength": 1e30}},
+    "a control character in a constant": {"enum": ["\x1b[0m", "\x7f"]},
+    "a branch with a backreference": {"anyOf": [{"type": "string", "pattern": r"(a)\1"}, FLAG]},
+    "an optional key in another document": {"properties": {"a": {"$ref": "other.json#/a"}, "b": FLAG}},
+    "a format that is an annotation": {"type": "string", "format": "postcode", "maxLength": 2},
+    "branches that overlap": {"oneOf": [record(a=DIGIT), {"type": "object", "properties": {"b": DIGIT}}]},
+    "a number that is no integer": {"oneOf": [{"type": "integer"}, {"type": "number"}], "minimum": 0, "maximum": 3},
+    "a branch that a string also meets": {"oneOf": [{"properties": {"a": DIGIT}}, {"const": "x"}]},
+    "one key or the other": {"properties": {"a": FLAG, "b": FLAG}, "oneOf": [{"required": [key]} for key in "ab"]},
+    "not": record(a=DIGIT | {"not": {"enum": [1, 2, 3]}}, b={"pattern": "^[xy]$", "not": {"pattern": "x"}} | TEXT_TYPE),
+    "if": record(a=FLAG, b=DIGIT) | {"if": record(a={"const": True}), "then": record(b={"maximum": 1})},
+    "dependentRequired": {"properties": {"a": FLAG, "b": FLAG}, "dependentRequired": {"a": ["b"]}},
+    "contains": {"type": "array", "items": DIGIT, "contains": {"const": 7}, "maxContains": 1, "maxItems": 3},
+    "unevaluatedProperties": {"allOf": [record(a=DIGIT)], "properties": {"b": FLAG}, "unevaluatedProperties": False},
+    "counts of optional keys": {"properties": dict.fromkeys("abcde", FLAG), "minProperties": 2, "maxProperties": 3},
+    "unique items among many": {"items": {"enum": list(range(99))}, "uniqueItems": True, "minItems": 3} | ARRAY_TYPE,
+    "a lookahead": {"type": "string", "pattern": "^(?!.*aa)(?=.*b)[ab]{3}$"},
     "keys that are keywords": record(**{"not": FLAG, "$ref": FLAG, "format": {"const": {"format": "date"}}}),
 }
 
@@ -150,7 +167,7 @@ ENFORCED = {
 def test_a_schema_is_enforced(tiny, name):
     schema = ENFORCED[name]
     validator = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)(schema)
-    for answer in sample(tiny, guided_json=schema):
+    for answer in sample(tiny, guided_json=schema, logit_bias=favouring(tiny, {"]": 3, ".": -9}) | {str(END): 3}):
         validator.validate(json.loads(answer))
 
 
@@ -158,27 +175,53 @@ def test_a_keyword_of_a_later_draft_is_enforced(tiny):
     assert set(sample(tiny, guided_json={"$schema": DRAFT_4, "const": 7})) == {"7"}
 
 
+def test_an_exclusive_bound_is_not_reached_by_rounding(tiny):
+    schema = {"type": "number", "minimum": 0, "exclusiveMaximum": 1}
+    nines = favouring(tiny, {"9": 100, ".": 100, "0": 50})
+    [choice] = chat(tiny, guided_json=schema, logit_bias=nines, max_tokens=40).choices
+    assert 0.999 < json.loads(choice.message.content) < 1
+
+
 @pytest.mark.parametrize(
-    ("keyword", "schema"),
+    ("place", "schema"),
     [
-        # Each has an answer that matches both branches: {"a": 1}, "x" and {"a": 1}.
-        ("oneOf", {"oneOf": [record(a=DIGIT), {"type": "object", "properties": {"b": DIGIT}}]}),
-        ("oneOf", {"oneOf": [{"properties": {"a": DIGIT}}, {"const": "x"}]}),
-        ("oneOf", {"oneOf": [record(a={"const": 1}), record(a={"const": 1.0})]}),
-        ("minProperties", {"type": "object", "minProperties": 2}),
-        ("const", {"const": 2**53 + 1}),
-        ("minimum", {"type": "integer", "minimum": 2**53 + 1}),
-        ("enum", {"enum": ["\x1b[0m"]}),
-        ("pattern", {"type": "string", "pattern": r"^a\x01$"}),
-        ("pattern", {"type": "string", "pattern": r"^a[\x01]$"}),
-        ("patternProperties", {"type": "object", "patternProperties": {r"^a\x01$": FLAG}}),
-        ("dependentRequired", record(a=DIGIT) | {"$schema": DRAFT_7, "dependentRequired": {"a": ["b"]}}),
-        ("unevaluatedProperties", {"$schema": DRAFT_7, "type": "object", "unevaluatedProperties": False}),
+        ("/oneOf", {"oneOf": [record(a={"const": 1}), record(a={"const": 1.0})]}),
+        # A validator need not check formats.
+        ("/oneOf", {"oneOf": [TEXT_TYPE | {"format": "date"}, TEXT_TYPE | {"format": "time"}]}),
+        ("/not", DIGIT | {"not": {"type": "number"}}),
+        ("/minProperties", {"type": "object", "minProperties": 2}),
+        ("/uniqueItems", {"type": "array", "items": TEXT_TYPE, "uniqueItems": True, "minItems": 2}),
+        ("/uniqueItems", {"type": "array", "items": FLAG, "uniqueItems": True, "minItems": 3}),
+        ("/items/pattern", {"type": "array", "minItems": 1, "items": TEXT_TYPE | {"pattern": r"(?<=a)b"}}),
+        ("/pattern", TEXT_TYPE | {"pattern": r"^a\x01$"}),
+        ("/pattern", TEXT_TYPE | {"pattern": "(a"}),
+        ("/maxLength", TEXT_TYPE | {"format": "date", "maxLength": 9}),
+        ("/propertyNames", record(long=FLAG) | {"propertyNames": {"maxLength": 2}}),
+        ("/$ref", {"$ref": "other.json"}),
+        ("/$dynamicRef", {"$dynamicRef": "#node"}),
+        ("/minimum", {"type": "integer", "minimum": "1"}),
+        ("/type", {"type": "text"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_schema_that_could_get_an_invalid_answer_is_refused(tiny, keyword, schema):
-    assert f"`{keyword}`" in refusal(tiny, guided_json=schema)["message"]
+def test_a_refusal_names_its_place(tiny, place, schema):
+    whole = record(ok=FLAG, part={"$ref": "#/$defs/a~1b"}) | {"$defs": {"a/b": schema}}
+    message = refusal(tiny, guided_json=whole)["message"]
+    assert f"at #/$defs/a~1b{place}, " in message
+    assert not re.search("guidance|lenient|coerce|fuel|[Ll]ark", message)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        record(next={"$ref": "#"}),
+        {"$ref": "#"},
+        {"$ref": "#/$defs/0", "$defs": {n: record(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(5000)} | {5000: FLAG}},
+    ],
+    ids=["endless value", "circle", "long chain"],
+)
+def test_references_that_do_not_end_are_refused(tiny, schema):
+    assert "at #" in refusal(tiny, guided_json=schema)["message"]
 
 
 class Schemas:
@@ -208,25 +251,47 @@ class Schemas:
                 {"type": self.random.choice(["integer", "number"])} | bounds | self.maybe(multipleOf=2),
                 {"type": "string", "maxLength": 2} | self.maybe(minLength=1, pattern="[xy]"),
                 {"type": "string", "format": "date"},
+                {"type": "string", "pattern": self.random.choice(["^(?!x)[xy]{1,2}$", r"^\w$|^$", "^(?=.*y).{2}$"])},
             ]
         )
 
     def object(self, depth):
         properties = {key: self.any(depth - 1) for key in self.some("abc")}
         more = self.random.choice([{}, {}, {}, {"additionalProperties": False}, {"additionalProperties": FLAG}])
-        rare = self.random.choice([{}, {}, {}, {}, {"minProperties": 1}, {"patternProperties": {"^[bd]$": FLAG}}])
+        keys = self.random.sample("abc", 2)
+        rare = [
+            {"minProperties": self.random.randint(1, 2)},
+            {"maxProperties": self.random.randint(1, 2)},
+            {"patternProperties": {pattern: self.scalar() for pattern in self.some(["^[bd]$", "^[a-d]$"])}},
+            {"propertyNames": self.random.choice([{"enum": keys + ["d"]}, {"pattern": "^[a-e]$"}, {"maxLength": 1}])},
+            {"dependentRequired": {keys[0]: keys[1:]}},
+            {"dependentSchemas": {keys[0]: {"properties": {keys[1]: self.scalar()}}}},
+        ]
+        rare = self.random.choice([{}, self.random.choice(rare)])
         return {"properties": properties} | self.maybe(type="object", required=self.some("abc")) | more | rare
 
     def array(self, depth):
-        tuple_part = self.maybe(prefixItems=[self.any(depth - 1)], minItems=1)
-        return {"type": "array", "maxItems": 2, "items": self.any(depth - 1)} | tuple_part
+        tuple_part = self.maybe(prefixItems=[self.any(depth - 1)], minItems=1, uniqueItems=True)
+        rare = self.random.choice(
+            [{}, {}, {"contains": self.scalar()} | self.maybe(minContains=self.random.choice([0, 2]), maxContains=1)]
+        )
+        return {"type": "array", "maxItems": 3, "items": self.any(depth - 1)} | tuple_part | rare
+
+    def branch(self, depth):
+        return self.random.choice([self.object, self.object, self.any])(depth - 1)
 
     def combined(self, depth):
-        keyword = self.random.choice(["allOf", "anyOf", "oneOf", "oneOf"])
-        branches = [self.random.choice([self.object, self.object, self.any])(depth - 1) for _ in range(2)]
-        siblings = self.random.choice([{}, self.object(depth - 1), {"$ref": "#/$defs/shared"}])
-        # llguidance merges keywords in their order.
-        keywords = list((siblings | {keyword: branches}).items())
+        keyword = self.random.choice(["allOf", "anyOf", "oneOf", "oneOf", "not", "if"])
+        if keyword == "not":
+            own = {"not": self.branch(depth)}
+        elif keyword == "if":
+            own = {name: self.branch(depth) for name in ["if", *self.some(["then", "else"])]}
+        else:
+            own = {keyword: [self.branch(depth) for _ in range(self.random.randint(2, 3))]}
+        siblings = self.random.choice([{}, self.branch(depth), {"$ref": "#/$defs/shared"}])
+        closing = self.random.choice([{}, {}, {}, {"unevaluatedProperties": False}, {"unevaluatedItems": FLAG}])
+        # Keywords are merged in their order.
+        keywords = list((siblings | own | closing).items())
         self.random.shuffle(keywords)
         return dict(keywords)
 
@@ -242,7 +307,7 @@ class Schemas:
         return self.any(self.random.randint(0, 2)) | {"$defs": {"shared": self.object(0)}}
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
 def test_answers_to_random_schemas_are_valid(tiny, first_seed):
     closing = favouring(tiny, {'"': 6, "}": 3, "]": 3, ",": 3})
     checked = 0
@@ -251,7 +316,7 @@ def test_answers_to_random_schemas_are_valid(tiny, first_seed):
         body = {"guided_json": schema, "n": 6, "seed": seed, "temperature": 2, "max_tokens": 60, "logit_bias": closing}
         response = tiny.http.post("/v1/chat/completions", json={"messages": TEXT} | body)
         if response.status_code == 400:
-            assert re.search("oneOf|Properties|[Uu]nsatisfiable", response.text), (schema, response.text)
+            assert "at #" in response.text and "too large" not in response.text, (schema, response.text)
             continue
         validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
         for choice in response.json()["choices"]:

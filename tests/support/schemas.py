@@ -15,6 +15,12 @@ def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
+def favouring(server, weights):
+    """A `logit_bias` for single characters."""
+    tokens = {text: server.http.post("/tokenize", json={"prompt": text}).json()["tokens"][-1] for text in weights}
+    return {str(tokens[text]): weight for text, weight in weights.items()}
+
+
 def sample(server, messages=TEXT, **fields):
     """Samples varied answers, and checks that none of them is cut off."""
     defaults = {"n": 12, "temperature": 2, "seed": 0, "max_tokens": 600}

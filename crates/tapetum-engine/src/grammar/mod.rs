@@ -1,23 +1,31 @@
 //! Structured output. A grammar sees only each token's bytes, so it works the same with every
 //! tokenizer.
 
+mod budget;
 mod gbnf;
+mod progress;
 mod schema;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Logger, Matcher, ParserFactory};
 use serde_json::Value;
 use tapetum_models::ModelSpec;
 
+use self::budget::{Budget, Wake};
+pub use self::progress::Grammar;
 use crate::error::Error;
 
 const CACHED_GRAMMARS: usize = 64;
 /// This bounds the text of a schema, a pattern or a grammar.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// A reason may quote the request.
+const MAX_REASON_CHARACTERS: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Constraint {
@@ -39,7 +47,7 @@ impl Constraint {
 
     fn grammar(&self) -> Result<TopLevelGrammar, String> {
         Ok(match self {
-            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)?),
+            Self::JsonSchema(schema) => TopLevelGrammar::from_lark(schema::to_lark(schema)?),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
             Self::Choice(choices) => {
                 let literals: Vec<String> = choices
@@ -56,55 +64,56 @@ impl Constraint {
             }
         })
     }
-}
 
-/// Shortens a message of llguidance's, which goes on with the whole grammar and its parser's state.
-fn invalid(what: &str, error: impl ToString) -> Error {
-    let message = error.to_string();
-    let summary: Vec<&str> = message
-        .lines()
-        .map(str::trim)
-        .take_while(|line| !line.starts_with("<state>"))
-        .take(4)
-        .collect();
-    let summary: String = summary.join(" ").chars().take(400).collect();
-    Error::Invalid(format!("{what}: {summary}"))
-}
-
-fn refused(error: impl ToString) -> Error {
-    invalid("the output format cannot be enforced", error)
-}
-
-fn too_complex(error: impl ToString) -> Error {
-    invalid("the output format is too complex to follow", error)
-}
-
-/// Where an answer has got to in its grammar.
-#[derive(Clone)]
-pub struct Grammar(Matcher);
-
-impl Grammar {
-    /// Narrows a mask of allowed tokens, of `words` words, to those that may come next.
-    pub(crate) fn restrict(
-        &mut self,
-        allowed: &mut Option<Vec<u32>>,
-        words: usize,
-    ) -> Result<(), Error> {
-        let mask = self.0.compute_mask_or_eos().map_err(too_complex)?;
-        let allowed = allowed.get_or_insert_with(|| vec![u32::MAX; words]);
-        for (word, grammar_word) in allowed.iter_mut().zip(mask.as_slice()) {
-            *word &= grammar_word;
+    /// llguidance's limits bound the work of each mask, and fail a request that goes past them.
+    fn limits(&self) -> ParserLimits {
+        let limits = ParserLimits {
+            verbose_errors: false,
+            ..ParserLimits::default()
+        };
+        match self {
+            // A schema's long rows come from its many optional keys, and do not grow with the answer.
+            Self::JsonSchema(_) => ParserLimits {
+                max_items_in_row: 10 * limits.max_items_in_row,
+                step_max_items: 10 * limits.step_max_items,
+                ..limits
+            },
+            _ => limits,
         }
-        Ok(())
     }
 
-    /// Moves past a token. Returns whether nothing more may follow.
-    pub(crate) fn accept(&mut self, token: u32) -> Result<bool, Error> {
-        if !self.0.is_stopped() {
-            self.0.consume_token(token).map_err(too_complex)?;
+    /// llguidance's message is of use only if it is about text that the caller wrote.
+    fn explain(&self, error: impl ToString) -> Error {
+        let message = error.to_string();
+        tracing::debug!(reason = ?message, "a grammar does not compile");
+        let is_limit = [
+            "(limit ",
+            "limits.",
+            "fuel exhausted",
+            "check fuel",
+            "too many ",
+        ]
+        .iter()
+        .any(|word| {
+            message
+                .lines()
+                .next()
+                .is_some_and(|line| line.contains(word))
+        });
+        match self {
+            Self::JsonSchema(_) => refused("at #, the schema is too large or too complex"),
+            _ if is_limit => refused("it is too large or too complex"),
+            _ => {
+                let lines: Vec<&str> = message.lines().map(str::trim).take(4).collect();
+                refused(&lines.join(" "))
+            }
         }
-        Ok(self.0.is_stopped())
     }
+}
+
+fn refused(reason: &str) -> Error {
+    let reason: String = reason.chars().take(MAX_REASON_CHARACTERS).collect();
+    Error::Invalid(format!("the output format cannot be enforced: {reason}"))
 }
 
 /// This compiles on the caller's thread, and holds no lock meanwhile.
@@ -114,6 +123,7 @@ pub struct GrammarCompiler {
     /// Compiled grammars are found by their text, in which the order of keys counts. The latest
     /// come last.
     cache: Mutex<VecDeque<(String, Matcher)>>,
+    wake: Option<Wake>,
 }
 
 impl GrammarCompiler {
@@ -122,6 +132,16 @@ impl GrammarCompiler {
             spec,
             factory: OnceLock::new(),
             cache: Mutex::default(),
+            wake: None,
+        }
+    }
+
+    /// Gives each request a budget of work. Past it, masks are made on another thread, which calls
+    /// `wake` when one is ready.
+    pub fn with_budgets(self, wake: Wake) -> Self {
+        Self {
+            wake: Some(wake),
+            ..self
         }
     }
 
@@ -134,23 +154,32 @@ impl GrammarCompiler {
             )));
         }
         let key = format!("{owner} {constraint:?}");
+        let budget = self.wake.clone().map(Budget::new);
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, matcher)) = cache().iter().find(|(known, _)| *known == key) {
-            return Ok(Grammar(matcher.deep_clone()));
+            return Ok(Grammar::new(matcher.deep_clone(), budget));
         }
         let factory = self.factory.get_or_init(|| self.build_factory());
         let factory = factory.as_ref().map_err(Clone::clone)?;
-        let grammar = constraint.grammar().map_err(refused)?;
-        let parser = factory.create_parser(grammar).map_err(refused)?;
+        let grammar = constraint.grammar().map_err(|reason| refused(&reason))?;
+        let parser = factory.create_parser_from_init_ext(
+            GrammarInit::Serialized(grammar),
+            Logger::new(0, 0),
+            InferenceCapabilities::default(),
+            constraint.limits(),
+        );
+        let parser = parser.map_err(|error| constraint.explain(error))?;
         let mut matcher = Matcher::new(Ok(parser));
         // The first mask builds most of the lexer, which should not happen on the engine's thread.
-        matcher.compute_mask_or_eos().map_err(refused)?;
+        matcher
+            .compute_mask_or_eos()
+            .map_err(|error| constraint.explain(error))?;
         let mut cache = cache();
         if cache.len() == CACHED_GRAMMARS {
             cache.pop_front();
         }
         cache.push_back((key, matcher.deep_clone()));
-        Ok(Grammar(matcher))
+        Ok(Grammar::new(matcher, budget))
     }
 
     fn build_factory(&self) -> Result<ParserFactory, Error> {
@@ -174,9 +203,6 @@ impl GrammarCompiler {
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary, first_end_token), &words);
         let environment: TokEnv =
             Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
-        let mut factory = ParserFactory::new_simple(&environment)
-            .map_err(|error| Error::Internal(error.to_string()))?;
-        factory.quiet();
-        Ok(factory)
+        ParserFactory::new_simple(&environment).map_err(|error| Error::Internal(error.to_string()))
     }
 }

@@ -113,7 +113,7 @@ impl SamplerState {
             edits.counts.extend(counts);
         }
         if let Some(grammar) = &mut self.grammar {
-            grammar.restrict(&mut edits.allowed, mask_words)?;
+            grammar.restrict(&mut edits, mask_words)?;
         }
         Ok(edits)
     }

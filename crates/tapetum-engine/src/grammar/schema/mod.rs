@@ -1,35 +1,45 @@
-//! Rewrites a JSON schema for llguidance, so that every answer is valid under the schema as it was
-//! given.
+//! Turns a JSON schema into a Lark grammar, all of whose answers are valid under the schema.
 //!
-//! [`canonical`] restates the schema without changing what it allows. [`close`] and [`values`] then
-//! narrow it. That is safe under every keyword but `oneOf`, where an answer must also fail the
-//! other branches, which [`one_of`] proves.
+//! [`read`] makes logical rules of the keywords. [`solve`] finds the shapes of the values that meet
+//! some rules, [`form`] says how each shape is spelled, and [`lark`] writes the grammar. Every step
+//! may leave valid values out, but none lets an invalid one in. A schema is refused only if no value
+//! is left.
+//!
+//! llguidance's own compiler of schemas has no negation, no key names and no unique items, and does
+//! not say where a schema fails.
 
-mod canonical;
-mod close;
-mod keywords;
-mod one_of;
-mod values;
+mod constants;
+mod fault;
+mod form;
+mod formats;
+mod language;
+mod lark;
+mod numbers;
+mod pattern;
+mod read;
+mod rules;
+mod shape;
+mod solve;
+mod viable;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-/// Returns the schema to give to llguidance. An error says why the schema cannot be enforced, and
-/// names the keyword.
-pub fn prepare(given: &Value) -> Result<Value, String> {
-    let exact = canonical::restate(given)?;
-    let mut narrowed = exact.clone();
-    close::close_objects(&mut narrowed, &exact)?;
-    values::narrow(&mut narrowed)?;
-    one_of::check(&exact, &narrowed)?;
-    narrowed["x-guidance"] = json!({
-        "whitespace_flexible": false,
-        "item_separator": ", ?",
-        "key_separator": ": ?",
-        // With `\u`, an additional key could spell a listed one, and replace its value with any
-        // other.
-        "json_allowed_escapes": "nrbtf\\\"",
-        // The branches have been shown to exclude one another.
-        "coerce_one_of": true,
-    });
-    Ok(narrowed)
+use self::read::Document;
+use self::viable::Values;
+
+/// An error says why the schema cannot be enforced, and names the place in it.
+pub fn to_lark(schema: &Value) -> Result<String, String> {
+    let document = Document::new(schema)?;
+    let explain = |fault| document.explain(&fault);
+    let rules = document.read().map_err(explain)?;
+    let values = Values::find(&rules).map_err(explain)?;
+    let grammar = lark::write(&rules, &values).map_err(explain)?;
+    if let Some(fault) = rules.first_omission() {
+        let reason = explain(fault);
+        tracing::warn!(
+            ?reason,
+            "answers cannot take every form that a schema allows"
+        );
+    }
+    Ok(grammar)
 }
