@@ -69,8 +69,9 @@ def checkpoint_files(checkpoints: Path) -> Iterator[bytes]:
 
 
 def documents() -> Iterator[bytes]:
-    for kind, options in [("PDF", {}), ("TIFF", {"compression": "tiff_lzw"}), ("TIFF", {"big_tiff": True})]:
-        yield b"1,2-\n" + save(RGB, kind, save_all=True, append_images=[GREY, BILEVEL], **options)
+    for kind, is_big in [("PDF", False), ("TIFF", False), ("TIFF", True)]:
+        later_pages = [GREY.copy(), BILEVEL.copy()]
+        yield b"1,2-\n" + save(RGB, kind, save_all=True, append_images=later_pages, big_tiff=is_big)
 
 
 def more_pictures() -> Iterator[bytes]:
