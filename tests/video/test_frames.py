@@ -205,6 +205,16 @@ def test_a_browsers_h264_with_start_codes_and_its_parameter_sets_once(check):
     check(recording("V_MPEG4/ISO/AVC", [(frame, index % 8 == 0) for index, frame in enumerate(frames)]))
 
 
+def test_samples_without_a_slice_are_not_frames(read):
+    data = write("h264", "h264", options={"x264-params": "bframes=0"}, count=6)
+    first, *rest = packets(data)
+    sets, marker, keyframe = first.partition(b"\0\0\1\x65")
+    delimiter = b"\0\0\0\1\x09\xf0"
+    samples = [sets, b"\0" + marker + keyframe, *rest[:2], delimiter, *rest[2:], b""]
+    frames, _ = read(recording("V_MPEG4/ISO/AVC", [(sample, index == 1) for index, sample in enumerate(samples)]))
+    assert np.array_equal(frames, decode(recording("V_MPEG4/ISO/AVC", [(sample, True) for sample in packets(data)]))[0])
+
+
 def test_frames_before_the_first_keyframe_are_left_out(check):
     frames = packets(write("h264", "h264", options={"x264-params": "keyint=8:scenecut=0:bframes=0"}))
     check(recording("V_MPEG4/ISO/AVC", [(frame, index % 8 == 0) for index, frame in enumerate(frames)][3:]))

@@ -83,9 +83,20 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Whether decoding the sample gives no frame.
+    /// Whether the sample is sound, and yet gives no frame. Android's recorders write samples that
+    /// hold only parameter sets or the end of the stream.
     pub fn is_hidden(&self, sample: &[u8]) -> bool {
-        sample.is_empty() || (self.codec == Codec::Vp9 && vp9::is_hidden(sample))
+        if sample.is_empty() {
+            return true;
+        }
+        let is_slice = match self.codec {
+            Codec::H264 => h264::is_slice,
+            Codec::H265 => h265::is_slice,
+            Codec::Vp9 => return vp9::is_hidden(sample),
+            Codec::Av1 => return false,
+        };
+        let mut units = self.units(sample).into_iter().flatten().peekable();
+        units.peek().is_some() && !units.any(is_slice)
     }
 
     /// Reads a keyframe's format. That of AV1 is left to the container and the decoder.

@@ -65,8 +65,8 @@ fn units<'a>(
     let Some(units) = stream.units(sample) else {
         return Err(damaged("a frame's parts do not add up to its length"));
     };
-    let mut slices = units.clone().filter(|unit| is_slice(unit)).peekable();
-    if slices.peek().is_none() || slices.any(has_hole) {
+    let has_holes = units.clone().any(|unit| is_slice(unit) && has_hole(unit));
+    if has_holes || units.clone().next().is_none() {
         return Err(damaged("a part of a frame is missing"));
     }
     Ok(units)

@@ -144,7 +144,8 @@ impl CarriedSets {
         let stream = stream(file.description(keyframe))?;
         for number in self.searched..keyframe {
             let sample = &samples[number as usize];
-            if sample.is_marked_as_keyframe && sample.description == description {
+            let may_have_sets = sample.is_marked_as_keyframe || number == 0;
+            if may_have_sets && sample.description == description {
                 stream
                     .sets_in(file.data(number))
                     .for_each(|set| self.add(set));
