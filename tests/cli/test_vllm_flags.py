@@ -14,6 +14,7 @@ from reference.server import ROOT
 from tests.support.checkpoints import FAMILIES, QWEN, TINY
 from tests.support.launch import CHAT, HELLO, PICTURE_PART, QUESTION, failure, launch, ok, run
 from tests.support.mock_hub import NAME, mock_hub
+from tests.video import files as video_files
 
 WITH_PICTURE = [{"role": "user", "content": [{"type": "text", "text": QUESTION}, PICTURE_PART]}]
 # The kinds of line in vLLM's recipes for Qwen-VL, for two cards.
@@ -78,6 +79,28 @@ def test_language_model_only():
     with launch("serve", TINY, "--language-model-only", "--limit-mm-per-prompt", 4) as server:
         assert server.chat(WITH_PICTURE).status_code == 400
         ok(server.chat())
+
+
+def with_clips(count):
+    url = "data:video/mp4;base64," + base64.b64encode(video_files.write(count=80, rate=2)).decode()
+    return [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}] * count}]
+
+
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [("--limit-mm-per-prompt.video 0", 0), ("--limit-mm-per-prompt image=0,video=1", 1), ("--language-model-only", 0)],
+)
+def test_the_limit_on_clips(flags, most):
+    with launch("serve", QWEN, "--media-io-kwargs.video.num_frames", 2, *flags.split()) as server:
+        ok(server.chat(with_clips(most)))
+        reply = server.chat(with_clips(most + 1))
+    assert reply.status_code == 400 and "--limit-mm-per-prompt" in reply.text
+
+
+def test_a_reply_says_when_a_clip_was_cut_to_fit():
+    with launch("serve", QWEN, "--fit-images", "--max-model-len", 60) as server:
+        reply = server.chat(with_clips(1))
+    assert 0 < ok(reply)["videos_cut_to_frames"] == int(reply.headers["x-videos-cut-to-frames"]) < 80
 
 
 def test_how_files_are_read(tmp_path):

@@ -167,6 +167,7 @@ impl PictureFlags {
         };
         PromptLimits {
             pictures: most.pictures.unwrap_or(defaults.pictures),
+            clips: most.clips.unwrap_or(defaults.clips),
             picture_pixels: self.max_image_pixels as u64,
             ..defaults
         }
