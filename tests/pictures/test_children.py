@@ -60,7 +60,7 @@ def test_an_endless_page_fails_only_its_own_request(server):
         wait_for(lambda: len(children(server)) > 0)
         ok(ask(server, pdf(INVOICE)))
         assert not refused.done()
-        assert "page 1 takes longer to decode than the time limit of 10 seconds" in refused.result()
+        assert "page 1 of document 1 takes longer to decode than the time limit of 10 seconds" in refused.result()
     ok(ask(server, endless(), media_io_kwargs={"pdf": {"pages": "2"}}))
 
 

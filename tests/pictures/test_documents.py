@@ -226,7 +226,7 @@ BROKEN = {
     "no structure": (b"%PDF-1.4\n" + bytes(range(256)) + b"\n%%EOF", "damaged"),
     "no pages": (pdf(), "no pages"),
     "a lost page": (TWO_PAGES.replace(b"[3 0 R", b"[9 0 R"), "1 of its 2 pages"),
-    "lost contents": (TWO_PAGES.replace(b"/Contents 6", b"/Contents 9"), "page 2 is damaged"),
+    "lost contents": (TWO_PAGES.replace(b"/Contents 6", b"/Contents 9"), "page 2 of document 1 is damaged"),
     "scrambled contents": (pdf(stream(scrambled(INVOICE.encode()), "/Filter/FlateDecode")), "cannot be decoded"),
     "noise for contents": (pdf(stream(bytes(range(128, 256)))), "cannot be decoded"),
     "an unknown filter": (pdf(stream(INVOICE, "/Filter/Unknown")), "cannot be decoded"),
