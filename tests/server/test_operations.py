@@ -206,7 +206,7 @@ def test_openapi_lists_every_route_and_only_real_ones(tiny):
     listed = {(method.upper(), path) for path, methods in document["paths"].items() for method in methods}
     assert {*GUARDED, *(("GET", path) for path in OPEN)} - listed == set()
     for method, path in listed:
-        reply = tiny.http.request(method, path.format(name=TINY), json=BODIES[method])
+        reply = tiny.http.request(method, path.format(name="tiny"), json=BODIES[method])
         assert reply.status_code in (200, 400, 422), (method, path)
 
 
