@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+from PIL import Image
 
 from reference.pictures import data_url
 from tests.support.attachments import FRAMES, asking, file_part, film, video_part
@@ -105,10 +106,19 @@ def test_a_list_of_frames_is_taken_whole_at_its_own_rate(tiny):
     assert scores(tiny, asking(qwens | {"sample_fps": 1})) == scores(tiny, asking(vllms))
 
 
+def test_listed_frames_are_shown_on_the_background(tiny):
+    clear = data_url(Image.new("RGBA", (48, 32)))
+    black = data_url(Image.new("RGB", (48, 32)))
+    on_black = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
+    shown = scores(tiny, asking({"type": "video", "video": [clear] * 2}), **on_black)
+    assert shown == scores(tiny, asking({"type": "video", "video": [black] * 2}))
+
+
 @pytest.mark.parametrize(
     ("part", "start"),
     [
         (video_part(FILM[:200]), "video 1 "),
+        (video_part(b"no clip"), "video 1 is not in a video format"),
         ({"type": "video", "video": [FRAME_URLS[0], encode(b"no picture")]}, "frame 2 of video 1 "),
         ({"type": "video", "video": [URL]}, "frame 1 of video 1 "),
         ({"type": "video", "video": [FRAME_URLS[0], PICTURE_URL]}, "video 1 "),

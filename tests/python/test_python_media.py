@@ -5,11 +5,13 @@ import pytest
 
 from reference.pictures import data_url
 from tapetum import LLM, SamplingParams
+from tapetum.multimodal.utils import fetch_image
 from tapetum.sampling_params import RepetitionDetectionParams
 from tests.support.attachments import FRAMES, PAGES, TWO_PAGES, asking, film, scan, video_part
 from tests.support.checkpoints import TINY
 from tests.support.documents import INVOICE, pdf
 from tests.support.launch import CHAT, answer_ids, ok
+from tests.support.pictures import encode
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
 ARRAY = np.stack(FRAMES)
@@ -47,6 +49,11 @@ def test_pages_are_answered_as_transformers_answers_their_pictures(llm, tmp_path
     ]:
         assert chat(llm, {"type": kind, key: source})[:2] == expected
     assert chat(llm, *({"type": "image", "image": page} for page in PAGES))[:2] == expected
+
+
+def test_fetch_image_does_not_take_a_first_page_for_its_document():
+    with pytest.raises(ValueError, match="several pages"):
+        fetch_image(encode(scan(*PAGES)))
 
 
 def test_pages_are_chosen_in_each_call(llm):
@@ -113,6 +120,12 @@ def test_metadata_says_whether_frames_are_sampled(llm):
 def test_a_bad_video_is_named(llm, video, error, words):
     with pytest.raises(error, match=words):
         watch(llm, video)
+
+
+def test_a_video_that_is_cut_to_fit_says_so():
+    llm = LLM(TINY, max_model_len=128, fit_images=True)
+    [result] = llm.chat(asking({"type": "video", "video": film(seconds=10)}), GREEDY, use_tqdm=False)
+    assert 0 < result.videos_cut_to_frames < 20 and len(result.prompt_token_ids) < 128
 
 
 def test_a_loop_is_detected(llm):

@@ -186,14 +186,14 @@ def test_fetch_image_reads_each_kind_of_url(file, host):
 def test_fetch_image_says_what_went_wrong_in_the_engines_words(llm, host):
     cut, unread = (
         "data:;base64," + base64.b64encode(content).decode()
-        for content in [encoded(PICTURE, "PNG")[:500], encoded(PICTURE, "PPM")]
+        for content in [encoded(PICTURE, "PNG")[:500], b"8BPS" + bytes(40)]
     )
     with pytest.raises(ValueError, match="404"):
         fetch_image(f"{host}/missing.png")
     for url, words in [
         (f"{host}/", "is a web page"),
         (cut, "is damaged or cut short"),
-        (unread, "is a Netpbm file, which is not read"),
+        (unread, "is a Photoshop document, which is not read"),
     ]:
         with pytest.raises(ValueError, match=f"^the picture {words}"):
             fetch_image(url)

@@ -22,7 +22,9 @@ FRAMES = [picture(seed, 48, 32) for seed in range(4)]
 def scan(*pages: Image.Image) -> bytes:
     """A TIFF file, whose pages keep their pixels exactly."""
     file = io.BytesIO()
-    pages[0].save(file, "TIFF", save_all=True, append_images=pages[1:])
+    # Pillow leaves the settings of an earlier save on an image, and would use them.
+    first, *rest = (page.copy() for page in pages)
+    first.save(file, "TIFF", save_all=True, append_images=rest)
     return file.getvalue()
 
 

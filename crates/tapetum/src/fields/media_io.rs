@@ -6,7 +6,7 @@ use serde_json::Value;
 use tapetum_media::{ClipMetadata, PageRanges, PdfOptions};
 use tapetum_models::VideoOptions;
 
-use super::frames::{FrameFields, MetadataFields, read_clip_metadata};
+use super::frames::{FrameCount, FrameFields, MetadataFields, read_clip_metadata};
 use super::unsupported::OtherFields;
 use crate::json::{self, FieldError, FieldResult, Number, Whole, Within, is_off};
 use crate::service::MediaOptions;
@@ -56,13 +56,18 @@ struct PdfFields {
     other: OtherFields,
 }
 
-/// Its parts are read one after the other.
+/// It only describes what `FrameFields` and `MetadataFields` read, once each -1 is left out.
 #[derive(JsonSchema)]
 #[schemars(inline)]
 #[expect(dead_code)]
 struct VideoFields {
-    #[schemars(flatten)]
-    frames: FrameFields,
+    /// The frames that are taken from each second of a clip. For a list of frames, it is their rate.
+    #[schemars(range(min = -1, max = VideoOptions::MAX_FPS))]
+    fps: Option<f64>,
+    /// The frames that are taken from a clip, evenly spread. Beside `fps`, it is the most.
+    num_frames: Option<Whole<-1, { VideoOptions::MAX_FRAMES as i64 }>>,
+    /// The most frames that are taken from a clip.
+    max_frames: Option<FrameCount>,
     #[schemars(flatten)]
     metadata: MetadataFields,
 }

@@ -57,7 +57,7 @@ struct PartFields {
     /// A URL, a path or bare base64, as `transformers` takes it.
     image: Option<String>,
     /// The same for a clip, or a list of its frames.
-    video: Texts,
+    video: Option<Texts>,
     /// Another name for `image` or `video`.
     url: Option<String>,
     /// Another name for `image` or `video`.
