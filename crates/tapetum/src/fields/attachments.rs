@@ -168,7 +168,7 @@ pub fn file_url_of(key: &str, text: &str) -> Option<String> {
     let is_path = match key {
         "path" => true,
         // Base64 may begin with a slash, but has no full stop.
-        "image" | "video" | "url" => text.contains('.'),
+        "image" | "video" | "file" | "url" => text.contains('.'),
         _ => false,
     };
     if !is_path || text.len() >= MAX_PATH_BYTES || Url::parse(text).is_ok() {

@@ -34,8 +34,10 @@ function ofPages(pages) {
 }
 
 function ofClip({ width, height, frames, views }) {
-  const drawings = views.map((view) => drawView(view, `${view.seconds.toFixed(1)} s`));
-  return { caption: `${width}×${height} · ${counted(frames, "frame")}${shownOf(views.length, frames)}`, drawings };
+  // A frame may have a thumbnail too, which is left out as a page's is.
+  const shown = [...Map.groupBy(views, (view) => view.seconds).values()].map((own) => largestFirst(own)[0]);
+  const drawings = shown.map((view) => drawView(view, `${view.seconds.toFixed(1)} s`));
+  return { caption: `${width}×${height} · ${counted(frames, "frame")}${shownOf(shown.length, frames)}`, drawings };
 }
 
 export class Picture {
