@@ -64,8 +64,7 @@ fn a_number_is_allowed_exactly_if_it_is_within_its_bounds() {
             let is_edge = value == lower || value == upper;
             let is_inside = (lower..=upper).contains(&value) && !(is_exclusive && is_edge);
             let is_valid = is_inside && step.is_none_or(|step| value % step == 0.0);
-            // llguidance spells 1.5 as 1.50 if the step is 0.25.
-            let is_allowed = allows(&value.to_string()) || allows(&format!("{value:.2}"));
+            let is_allowed = allows(&value.to_string());
             assert_eq!(is_allowed, is_valid, "{value} under {schema}");
         }
     }

@@ -21,6 +21,8 @@ const MAX_STEP_UNITS: i128 = 100_000_000;
 const MAX_STEP_DECIMALS: usize = 8;
 /// A range of up to this many multiples is a list of choices.
 const MAX_LISTED: i128 = 64;
+/// Up to this many multiples below 1 are written out.
+const MAX_FRACTIONS: i128 = 200;
 
 const WHOLE: &str = "(?:0|[1-9][0-9]*)";
 const DECIMAL: &str = r"(?:0|[1-9][0-9]*)(?:\.[0-9]+)?";
@@ -141,6 +143,29 @@ impl Step {
         Some(is_exact && scaled % self.units == 0)
     }
 
+    /// The magnitudes of its multiples, if their fraction alone decides, as for 0.01 and 0.25.
+    /// llguidance would lose some of these, such as -0.5 in steps of 0.25.
+    fn syntax(self) -> Option<String> {
+        let decimals = self.decimals;
+        let one = 10_i128.pow(decimals as u32);
+        if decimals == 0 || one % self.units != 0 {
+            return None;
+        }
+        if self.units == 1 {
+            return Some(format!(r"{WHOLE}(?:\.[0-9]{{1,{decimals}}})?"));
+        }
+        if one / self.units > MAX_FRACTIONS {
+            return None;
+        }
+        let mut fractions = vec![format!("0{{1,{decimals}}}")];
+        for count in 1..one / self.units {
+            let digits = format!("{:0decimals$}", count * self.units);
+            fractions.push(digits.trim_end_matches('0').to_owned());
+            fractions.push(digits);
+        }
+        Some(format!(r"{WHOLE}(?:\.(?:{}))?", fractions.join("|")))
+    }
+
     fn times(self, count: i128) -> Value {
         let scaled = (count * self.units) as i64;
         match self.decimals {
@@ -185,6 +210,7 @@ impl Numbers {
         let is_integer = self.step.is_some_and(|step| step.decimals == 0);
         let lower = self.tightest(false, is_integer)?;
         let upper = self.tightest(true, is_integer)?;
+        let stepped = self.step.and_then(Step::syntax);
         if let Some(step) = self.step {
             let first = first_count(lower.as_deref(), step, 1)?;
             let last = -first_count(upper.as_deref(), step, -1)?;
@@ -193,7 +219,7 @@ impl Numbers {
                 let multiples = (first..=last).map(|count| step.times(count));
                 return Some(Spelling::Candidates(multiples.collect()));
             }
-            if step != Step::ONE {
+            if step != Step::ONE && (stepped.is_none() || self.is_fractional) {
                 let is_plain = !self.is_fractional && self.excluded.is_empty();
                 return (is_plain && first <= last).then(|| multiples(step, first, last));
             }
@@ -201,6 +227,7 @@ impl Numbers {
         let syntax = match (is_integer, self.is_fractional) {
             (true, true) => return Some(Spelling::Candidates(Vec::new())),
             (true, false) => WHOLE,
+            _ if let Some(stepped) = &stepped => stepped.as_str(),
             (false, true) => FRACTIONAL,
             (false, false) if self.bounds.is_empty() && self.excluded.is_empty() => {
                 let any = format!("-?{DECIMAL}(?:[eE][+-]?[0-9]{{1,2}})?");
