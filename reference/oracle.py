@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
+from transformers.video_utils import VideoMetadata
 
-from reference.cases import ASKED_TOP, RECORDED_TOP, Json, map_pictures, picture_of
+from reference.cases import ASKED_TOP, FRAME_RATE, RECORDED_TOP, Json, frames_of, map_pictures, picture_of
 
 # The tensors that a processor gives for one conversation, each with a batch of one.
 Inputs = dict[str, Any]
@@ -36,12 +38,28 @@ def load_model(checkpoint: str | Path, dtype: str = "float32") -> Any:
     return model
 
 
-def prepare(processor: Any, messages: list[Json]) -> Inputs:
-    """The model's inputs for a case's messages, ending where the answer starts."""
+def video_metadata(frames: int, rate: float) -> VideoMetadata:
+    return VideoMetadata(total_num_frames=frames, fps=rate, duration=frames / rate)
+
+
+def prepare(processor: Any, messages: list[Json], options: Json | None = None) -> Inputs:
+    """The model's inputs for a case's messages, ending where the answer starts. `options` go to the processor."""
+    metadata = []
+
+    def as_frames(part: Json) -> Json:
+        metadata.append(video_metadata(part["frames"], FRAME_RATE))
+        metadata[-1].frames_indices = list(range(part["frames"]))
+        return {"type": "video", "video": np.array(frames_of(part))}
+
     chat = map_pictures(messages, lambda part: {"type": "image", "image": picture_of(part)})
+    chat = map_pictures(chat, as_frames, "video")
+    options = dict(options or {})
+    if metadata:
+        options["video_metadata"] = metadata
     inputs = processor.apply_chat_template(
-        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options
     )
+    inputs.pop("video_metadata", None)
     return dict(inputs)
 
 
@@ -67,11 +85,14 @@ def score(model: Any, inputs: Inputs, tokens: Sequence[int], top: int = ASKED_TO
     return _steps(model, inputs, len(tokens), top, prefix_allowed_tokens_fn=allowed_tokens)
 
 
-def record(processor: Any, model: Any, name: str, messages: list[Json], length: int) -> Json:
+def record(
+    processor: Any, model: Any, name: str, messages: list[Json], length: int, options: Json | None = None
+) -> Json:
     """A whole case, from a model in f32."""
-    inputs = prepare(processor, messages)
+    inputs = prepare(processor, messages, options)
     steps = greedy(model, inputs, length)
-    return {"name": name, "messages": messages, "prompt_token_ids": prompt_token_ids(inputs), "steps": steps}
+    case = {"name": name, "messages": messages, "prompt_token_ids": prompt_token_ids(inputs), "steps": steps}
+    return case | {"options": options} if options else case
 
 
 def _steps(model: Any, inputs: Inputs, length: int, top: int, **options: Any) -> list[Json]:

@@ -1,4 +1,6 @@
-"""Hold tapetum to `transformers` on the published SmolVLM weights: `python -m reference.smolvlm COMMAND`.
+"""Hold tapetum to `transformers` on the published SmolVLM, SmolVLM2 and granite-docling weights.
+
+Run it as `python -m reference.smolvlm COMMAND`.
 
 record    store short answers from `transformers` in tests/fixtures/smolvlm.json (needs torch)
 check     compare tapetum with the stored answers
@@ -10,7 +12,7 @@ import json
 import sys
 from collections.abc import Iterator
 
-from reference.cases import ask, step_gaps
+from reference.cases import ask_case, step_gaps
 from reference.gaps import DTYPE_FLAGS, Result, report
 from reference.server import serve
 from reference.smolvlm_cases import FIXTURE, MODELS
@@ -22,7 +24,7 @@ def check(name: str) -> Iterator[Result]:
         with serve(name, *flags) as server:
             for case in cases:
                 expected = case["steps"]
-                answer = ask(server.http, case["messages"], len(expected))
+                answer = ask_case(server.http, case)
                 gaps = step_gaps(expected, answer.steps)
                 agreed = sum(expected[step]["token"] == answer.steps[step]["token"] for step in range(len(gaps)))
                 yield Result(
@@ -40,20 +42,19 @@ def check(name: str) -> Iterator[Result]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("record")
-    for command in ("check", "compare"):
-        commands.add_parser(command).add_argument("--model", choices=MODELS, help="only this one (default: both)")
+    for command in ("record", "check", "compare"):
+        commands.add_parser(command).add_argument("--model", choices=MODELS, help="only this one (default: all)")
     arguments = parser.parse_args()
 
+    names = [arguments.model] if arguments.model else MODELS
     run = check
     if arguments.command != "check":
         from reference import smolvlm_oracle  # It is imported only here, so that `check` runs without torch.
 
         if arguments.command == "record":
-            smolvlm_oracle.record()
+            smolvlm_oracle.record(names)
             return 0
         run = smolvlm_oracle.compare
-    names = [arguments.model] if arguments.model else MODELS
     passed = report(result for name in names for result in run(name))
     return 0 if passed else 1
 

@@ -1,9 +1,11 @@
-"""The published SmolVLM checkpoints, and the conversations that they are tested on."""
+"""The published checkpoints of the SmolVLM family, and the conversations that they are tested on."""
 
-from reference.cases import Json, image, text
+from reference.cases import Json, clip, image, text
 from reference.server import ROOT
 
-MODELS = ["HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct"]
+GENERAL_MODELS = ["HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct"]
+DOCLING = "ibm-granite/granite-docling-258M"
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 # {"transformers": version, "models": {hub name: [case]}}. Each case also has "bf16_gaps", one for each step.
 FIXTURE = ROOT / "tests/fixtures/smolvlm.json"
 
@@ -27,6 +29,15 @@ SHORT = {
         user(text("Here is another."), image(3, 2311, 401), text("Describe in detail how the two differ.")),
     ],
 }
+
+SHORT_BY_MODEL = dict.fromkeys(GENERAL_MODELS, SHORT) | {
+    DOCLING: {"one page": [user(image(4, 1301, 277), text("Convert this page to docling."))]},
+    # The checkpoint takes one frame a second, so this costs 3 tiles.
+    VIDEO_MODEL: {"one clip": [user(clip(5, 96, 64, 70), text("Describe this video in detail."))]},
+}
+MODELS = list(SHORT_BY_MODEL)
+# Frames that are sent one by one are otherwise taken as sampled already.
+OPTIONS = {VIDEO_MODEL: {"do_sample_frames": True, "fps": 1}}
 
 FULL_LENGTH = 32
 FULL = {

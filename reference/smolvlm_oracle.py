@@ -9,27 +9,31 @@ from reference import oracle
 from reference.cases import RECORDED_TOP, Answer, Json, ask, step_gaps, tokens_of
 from reference.gaps import DTYPE_FLAGS, FLOAT32_LIMIT, Result
 from reference.server import serve
-from reference.smolvlm_cases import FIXTURE, FULL, FULL_LENGTH, MODELS, SHORT, SHORT_LENGTH
+from reference.smolvlm_cases import FIXTURE, FULL, FULL_LENGTH, OPTIONS, SHORT_BY_MODEL, SHORT_LENGTH
 
 
 def record_cases(name: str) -> Iterator[Json]:
     processor = oracle.load_processor(name)
     in_f32 = oracle.load_model(name)
     in_bf16 = oracle.load_model(name, "bfloat16")
-    for title, messages in SHORT.items():
-        case = oracle.record(processor, in_f32, title, messages, SHORT_LENGTH)
+    options = OPTIONS.get(name)
+    for title, messages in SHORT_BY_MODEL[name].items():
+        case = oracle.record(processor, in_f32, title, messages, SHORT_LENGTH, options)
         tokens = tokens_of(case["steps"])
-        rounded = oracle.score(in_bf16, oracle.prepare(processor, messages), tokens)
+        rounded = oracle.score(in_bf16, oracle.prepare(processor, messages, options), tokens)
         print(f"{name}, {title}: {processor.decode(tokens)!r}", flush=True)
         gaps = step_gaps(case["steps"], rounded)
         yield case | {"bf16_gaps": [round(gap, oracle.DECIMALS) for gap in gaps]}
 
 
-def record() -> None:
+def record(names: list[str]) -> None:
+    """Records these models' cases again, and keeps those of the others."""
+    recorded = json.loads(FIXTURE.read_text())["models"] if FIXTURE.exists() else {}
+    recorded |= {name: list(record_cases(name)) for name in names}
     sections = []
-    for name in MODELS:
+    for name in recorded:
         # Each case has a line of its own, so that a change shows which cases it touched.
-        cases = ",\n".join(json.dumps(case) for case in record_cases(name))
+        cases = ",\n".join(json.dumps(case) for case in recorded[name])
         sections.append(f"{json.dumps(name)}: [\n{cases}\n]")
     models = ",\n".join(sections)
     FIXTURE.parent.mkdir(parents=True, exist_ok=True)

@@ -44,7 +44,7 @@ def patched(variant, folder, overrides):
     shutil.copytree(FAMILIES / variant / "checkpoint", folder)
     for name, patch in overrides.items():
         file = folder / name
-        original = json.loads(file.read_text())
+        original = json.loads(file.read_text()) if file.exists() else {}
         file.write_text(json.dumps(merge_patch(original, patch)))
     return folder
 

@@ -42,7 +42,8 @@ def placeholder_counter(placeholder: str, **options: Any) -> Callable[[Path], Co
 
 def apply_overrides(checkpoint: Path, overrides: Mapping[str, Json]) -> None:
     for name, patch in overrides.items():
-        write_files(checkpoint, {name: _merged(read_json(checkpoint / name), patch)})
+        original = read_json(checkpoint / name) if (checkpoint / name).exists() else {}
+        write_files(checkpoint, {name: _merged(original, patch)})
 
 
 def record_counts(checkpoint: Path, overrides: Mapping[str, Json], load_counter: Callable[[Path], Counter]) -> None:

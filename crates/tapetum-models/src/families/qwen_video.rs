@@ -94,10 +94,13 @@ impl QwenVideo {
     /// Qwen2-VL's processor takes whole groups, each frame from the start of its stretch of the clip.
     fn whole_groups(&self, timeline: Timeline, mut sampling: Sampling) -> Vec<usize> {
         let group = self.group_frames;
-        if let Amount::Frames(frames) = &mut sampling.amount {
-            let groups = (*frames as f64 / group as f64).round_ties_even() as usize;
-            *frames = groups * group;
-            sampling.max_frames = sampling.max_frames.next_multiple_of(group);
+        // A number of frames is rounded to the nearest whole group, unless a lower ceiling applies.
+        if let Amount::Frames(frames) = sampling.amount
+            && frames <= sampling.max_frames
+        {
+            let rounded = (frames as f64 / group as f64).round_ties_even() as usize * group;
+            sampling.amount = Amount::Frames(rounded);
+            sampling.max_frames = rounded;
         }
         let count = sampling.count(timeline) / group * group;
         equal_steps(timeline.frame_count, count.max(1))
