@@ -7,7 +7,7 @@ from PIL import Image
 
 from reference.pictures import data_url
 from tests.support.attachments import FRAMES, asking, file_part, film, video_part
-from tests.support.checkpoints import TINY
+from tests.support.checkpoints import FAMILIES, TINY
 from tests.support.launch import CHAT, PICTURE_PART, PICTURE_URL, launch, ok
 from tests.support.openai_api import refusal
 from tests.support.pictures import encode
@@ -138,3 +138,15 @@ def test_a_bad_clip_is_named(tiny, part, start):
 def test_a_bad_setting_is_named(tiny, settings):
     [key] = settings
     assert refusal(tiny, media_io_kwargs={"video": settings})["param"] == f"media_io_kwargs.video.{key}"
+
+
+def test_a_familys_own_placeholder_stands_for_a_clip():
+    own = "<|vision_start|><|video_pad|><|vision_end|>"
+    with launch("serve", FAMILIES / "qwen2_vl/checkpoint") as server:
+
+        def tokens(prompt):
+            body = {"prompt": prompt, "multi_modal_data": {"video": URL}, "return_token_strs": True}
+            return ok(server.http.post("/tokenize", json=body))["token_strs"]
+
+        names = tokens(f"A{own}B")
+        assert names == tokens("A<video>B") and names.count("<|video_pad|>") > 1
