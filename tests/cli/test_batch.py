@@ -215,7 +215,8 @@ def test_a_folder_is_searched_and_its_stray_files_do_no_harm(folder, output, tin
     records = batch(folder, output, "--prompt", QUESTION, "--max-tokens", 6)
     assert sorted(ids(records)) == sorted([*names, "broken.png"])
     summary = attempt(folder, output, "--prompt", QUESTION, "--max-tokens", 6).stderr
-    assert "5 file(s) skipped (3 hidden, 2 not named as pictures)" in summary
+    assert "5 file(s) skipped (3 hidden: " in summary
+    assert '2 not named as pictures, documents or clips: "Thumbs.db", "notes.txt")' in summary
     by_name = dict(zip(ids(records), records, strict=True))
     assert "picture" in message(by_name["broken.png"])
     for name in names:

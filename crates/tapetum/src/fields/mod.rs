@@ -19,6 +19,7 @@ mod stopping;
 mod tools;
 pub mod unsupported;
 
+pub use self::attachments::file_url_of;
 pub use self::content::{Content, TextRule};
 pub use self::conversation::{ConversationFields, TemplateFields};
 pub use self::formats::TgiGrammar;

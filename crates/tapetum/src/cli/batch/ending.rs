@@ -1,4 +1,4 @@
-//! Tells an answer that was cut off in the middle of its format from one that may be used as it is.
+//! Tells an answer that was cut off in the middle of its format or of a loop from one that may be used as it is.
 
 use serde_json::Value;
 
@@ -22,6 +22,7 @@ pub enum Ending {
     AtLimit,
     /// The limit came in the middle of what is plainly JSON, whether or not a format was asked for.
     InJson,
+    InLoop,
 }
 
 impl Ending {
@@ -52,6 +53,10 @@ impl Ending {
     /// Says why an answer that ended like this cannot be used, if it cannot.
     pub fn problem(self, format: FormatKind) -> Option<&'static str> {
         match (self, format) {
+            (Self::InLoop, _) => Some(
+                "the answer fell into a loop, and was cut off; if the input really repeats itself so, give \
+                 --no-repetition-detection",
+            ),
             (Self::InJson, _) | (Self::AtLimit, FormatKind::Json) => Some(
                 "the answer's JSON was cut off at the limit on tokens; raise --max-tokens, or the request's own limit",
             ),

@@ -6,15 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tapetum_media::PdfOptions;
 
 use super::digest::Digest;
 use crate::service::{Models, Settings};
+
+pub const PAGES_SETTING: &str = "--media-io-kwargs.pdf.pages";
 
 #[derive(Serialize, Deserialize)]
 pub struct Fingerprint {
     /// The digest of a line's route and body. For a folder, the request is among the settings.
     pub request: Option<Digest>,
-    /// The digest of each local picture file, or `None` for one that could not be read.
+    /// The digest of each local file, or `None` for one that could not be read.
     pub pictures: Vec<Option<Digest>>,
     #[serde(rename = "job")]
     pub settings: AnswerSettings,
@@ -37,6 +40,12 @@ impl AnswerSettings {
         settings.set_optional("--max-model-len", engine.context);
         settings.set_optional("--max-image-tokens", pictures.max_tokens);
         settings.set_optional("--seed", service.seed);
+        let media = &service.media;
+        settings.set_optional(PAGES_SETTING, media.pdf.pages.as_ref());
+        let dpi = media.pdf.dpi.filter(|&dpi| dpi != PdfOptions::DEFAULT_DPI);
+        settings.set_optional("--media-io-kwargs.pdf.dpi", dpi);
+        let background = media.background.map(|colour| format!("{colour:?}"));
+        settings.set_optional("--media-io-kwargs.image.rgba_background_color", background);
         if pictures.fit {
             settings.set("--fit-images", true);
             // Pictures are shrunk to fit this limit.

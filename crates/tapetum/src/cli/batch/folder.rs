@@ -1,41 +1,68 @@
-//! A folder of pictures, as the input of a batch.
+//! A folder of pictures, documents and clips, as the input of a batch.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::digest::Digest;
-use super::ending::FormatKind;
-use super::input::{Description, Input};
 use crate::cli::files::has_media_extension;
 
+/// The summary names this many of the entries that were skipped for each reason.
+const SKIPPED_EXAMPLES: usize = 3;
 /// A picture's short digest covers its length and this much of its start.
 const SHORT_DIGEST_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Folder {
-    /// Each picture, under its path within the folder. A subfolder that could not be read is here with the reason.
+    /// Each file, under its path within the folder. A subfolder that could not be read is here with the reason.
     found: BTreeMap<String, Result<PathBuf, String>>,
-    /// How many entries were skipped for each reason.
-    skipped: BTreeMap<&'static str, u64>,
+    /// The paths of the entries that were skipped for each reason.
+    skipped: BTreeMap<&'static str, BTreeSet<String>>,
+}
+
+pub struct FileContent {
+    /// Its path within the folder.
+    pub name: String,
+    /// It holds the reason if the file could not be read.
+    pub bytes: Result<Vec<u8>, String>,
+}
+
+impl FileContent {
+    pub fn digest(&self) -> Option<Digest> {
+        self.bytes.as_deref().ok().map(Digest::of)
+    }
+
+    pub fn short_digest(&self) -> Option<Digest> {
+        let bytes = self.bytes.as_deref().ok()?;
+        let length = (bytes.len() as u64).to_le_bytes();
+        let start = &bytes[..bytes.len().min(SHORT_DIGEST_BYTES)];
+        Some(Digest::of(&[&length, start].concat()).shortened())
+    }
 }
 
 impl Folder {
-    /// `output` may be inside the folder, and is then not counted as skipped.
-    pub fn search(path: &Path, output: &Path) -> Result<Self> {
+    /// A single file stands for a folder that holds nothing else. The batch's `own_files` may be inside the folder, and
+    /// are then not counted as skipped.
+    pub fn search(path: &Path, own_files: &[&Path]) -> Result<Self> {
+        let mut folder = Self::default();
+        if !path.is_dir() {
+            let name = name_as_text(path.file_name().unwrap_or_default());
+            folder.found.insert(name, Ok(path.to_owned()));
+            return Ok(folder);
+        }
         let unreadable = || format!("could not read {}", path.display());
         let root = path.canonicalize().with_context(unreadable)?;
-        let output = output.canonicalize().ok();
-        let mut folder = Self::default();
-        folder
-            .add(&root, "", output.as_deref())
-            .with_context(unreadable)?;
-        let has_pictures = folder.found.values().any(Result::is_ok);
+        let own_files: Vec<PathBuf> = own_files
+            .iter()
+            .filter_map(|file| file.canonicalize().ok())
+            .collect();
+        folder.add(&root, "", &own_files).with_context(unreadable)?;
+        let has_media = folder.found.values().any(Result::is_ok);
         ensure!(
-            has_pictures,
-            "{} holds no pictures{}",
+            has_media,
+            "{} holds no pictures, documents or clips{}",
             path.display(),
             folder.describe_skipped()
         );
@@ -43,36 +70,37 @@ impl Folder {
     }
 
     /// Searches `folder`, whose path within the input is `prefix`.
-    fn add(&mut self, folder: &Path, prefix: &str, output: Option<&Path>) -> std::io::Result<()> {
+    fn add(&mut self, folder: &Path, prefix: &str, own_files: &[PathBuf]) -> std::io::Result<()> {
         for entry in folder.read_dir()? {
             let entry = entry?;
             let path = entry.path();
-            if Some(path.as_path()) == output {
+            if own_files.contains(&path) {
                 continue;
             }
-            let name = name_as_text(&entry.file_name());
-            if name.starts_with('.') {
-                self.skip("hidden");
+            let last_name = name_as_text(&entry.file_name());
+            let name = format!("{prefix}{last_name}");
+            if last_name.starts_with('.') {
+                self.skip("hidden", name);
             } else if entry.file_type()?.is_dir() {
-                let prefix = format!("{prefix}{name}/");
-                if let Err(error) = self.add(&path, &prefix, output) {
+                let prefix = format!("{name}/");
+                if let Err(error) = self.add(&path, &prefix, own_files) {
                     let problem = format!("the folder could not be read: {error}");
                     self.found.insert(prefix, Err(problem));
                 }
             } else if path.is_dir() {
-                self.skip("linked folder(s)");
+                self.skip("linked folder(s)", name);
             } else if has_media_extension(&path) && (path.is_file() || !path.exists()) {
                 // A broken link gets an error record. A pipe is left out, since reading it might never end.
-                self.found.insert(format!("{prefix}{name}"), Ok(path));
+                self.found.insert(name, Ok(path));
             } else {
-                self.skip("not named as pictures");
+                self.skip("not named as pictures, documents or clips", name);
             }
         }
         Ok(())
     }
 
-    fn skip(&mut self, reason: &'static str) {
-        *self.skipped.entry(reason).or_default() += 1;
+    fn skip(&mut self, reason: &'static str, name: String) {
+        self.skipped.entry(reason).or_default().insert(name);
     }
 
     /// A clause to end a sentence with, which is empty if nothing was skipped.
@@ -80,42 +108,33 @@ impl Folder {
         if self.skipped.is_empty() {
             return String::new();
         }
-        let total: u64 = self.skipped.values().sum();
-        let reasons: Vec<String> = self
-            .skipped
-            .iter()
-            .map(|(reason, count)| format!("{count} {reason}"))
-            .collect();
-        format!("; {total} file(s) skipped ({})", reasons.join(", "))
+        let total: usize = self.skipped.values().map(BTreeSet::len).sum();
+        let mut reasons = Vec::new();
+        for (reason, names) in &self.skipped {
+            let first_names = names.iter().take(SKIPPED_EXAMPLES);
+            let mut examples: Vec<String> = first_names.map(|name| format!("{name:?}")).collect();
+            if names.len() > SKIPPED_EXAMPLES {
+                examples.push("...".to_owned());
+            }
+            reasons.push(format!("{} {reason}: {}", names.len(), examples.join(", ")));
+        }
+        format!("; {total} file(s) skipped ({})", reasons.join("; "))
     }
 
     pub fn count(&self) -> u64 {
         self.found.len() as u64
     }
 
-    /// The `custom_id` of each input.
+    /// The path of each file within the folder.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.found.keys().map(String::as_str)
     }
 
-    /// Each picture is read when its turn comes, and its request is the file's content.
-    pub fn inputs(&self, format: FormatKind) -> impl Iterator<Item = Input<Vec<u8>>> {
-        self.found.iter().map(move |(name, path)| {
-            let content = path.clone().and_then(|path| read_picture(&path));
-            let bytes = content.as_deref().ok();
-            let about = Description {
-                custom_id: name.as_str().into(),
-                model: None,
-                format,
-                bytes: bytes.map_or(0, <[u8]>::len),
-                request_digest: None,
-                pictures: vec![bytes.map(Digest::of)],
-                short_digest: bytes.map(short_digest),
-            };
-            Input {
-                about,
-                request: content,
-            }
+    /// Each file is read when its turn comes.
+    pub fn files(&self) -> impl Iterator<Item = FileContent> {
+        self.found.iter().map(|(name, path)| FileContent {
+            name: name.clone(),
+            bytes: path.clone().and_then(|path| read_file(&path)),
         })
     }
 }
@@ -128,12 +147,6 @@ fn name_as_text(name: &OsStr) -> String {
     }
 }
 
-fn read_picture(path: &Path) -> Result<Vec<u8>, String> {
-    std::fs::read(path).map_err(|error| format!("the picture could not be read: {error}"))
-}
-
-fn short_digest(content: &[u8]) -> Digest {
-    let length = (content.len() as u64).to_le_bytes();
-    let start = &content[..content.len().min(SHORT_DIGEST_BYTES)];
-    Digest::of(&[&length, start].concat()).shortened()
+fn read_file(path: &Path) -> Result<Vec<u8>, String> {
+    std::fs::read(path).map_err(|error| format!("the file could not be read: {error}"))
 }

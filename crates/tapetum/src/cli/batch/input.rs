@@ -1,4 +1,4 @@
-//! One input of a batch: a line of a file, or a picture in a folder.
+//! One input of a batch: a line of a file, or a file or a page in a folder.
 
 use serde_json::Value;
 
@@ -12,6 +12,7 @@ pub struct Input<Request> {
 }
 
 /// What is known about an input of either kind, and is kept once its request has been sent.
+#[derive(Clone)]
 pub struct Description {
     pub custom_id: Value,
     /// The model that it names. `None` means the first.
@@ -25,4 +26,8 @@ pub struct Description {
     pub pictures: Vec<Option<Digest>>,
     /// What a record with no fingerprint knows this input by. It is `None` for a file that could not be read.
     pub short_digest: Option<Digest>,
+    /// Whether it is a PDF or a multi-page TIFF in a folder, or a page of one.
+    pub is_document: bool,
+    /// For the first input of a document, how many more it has.
+    pub further_pages: usize,
 }

@@ -6,6 +6,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::ending::Ending;
+use super::loops;
 
 /// It fits the reply of every route: chat and completions have `choices`, and responses have `status` and `output`.
 #[derive(Default, Deserialize)]
@@ -14,7 +15,13 @@ pub struct ReplyOutline {
     pub model: Option<String>,
     choices: Vec<Choice>,
     status: Option<String>,
+    incomplete_details: Option<IncompleteDetails>,
     output: Vec<OutputItem>,
+}
+
+#[derive(Deserialize)]
+struct IncompleteDetails {
+    reason: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -51,6 +58,8 @@ struct OutputItem {
     kind: String,
     #[serde(default)]
     content: Vec<OutputText>,
+    /// Only a call of a function has them.
+    arguments: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -72,33 +81,59 @@ impl ReplyOutline {
         endings.max().unwrap_or(Ending::Whole)
     }
 
+    /// Whether an answer has run into the limit on tokens while it was repeating itself.
+    pub fn was_cut_off_in_loop(&self) -> bool {
+        if self.status.as_deref() == Some("incomplete") {
+            return loops::was_cut_off_in_loop(&self.first_answer());
+        }
+        self.choices.iter().any(|choice| {
+            choice.finish_reason.as_deref() == Some("length")
+                && loops::was_cut_off_in_loop(choice.answer())
+        })
+    }
+
+    /// The text of its first answer, or the arguments of the tool that it calls.
+    pub fn first_answer(&self) -> String {
+        if let Some(choice) = self.choices.first() {
+            return choice.answer().to_owned();
+        }
+        let arguments = self.output.iter().find_map(|item| item.arguments.clone());
+        arguments.unwrap_or_else(|| self.output_text())
+    }
+
+    fn output_text(&self) -> String {
+        let parts = self.output.iter().flat_map(|item| &item.content);
+        parts.map(|part| part.text.as_str()).collect()
+    }
+
     fn ending_of_incomplete_output(&self) -> Ending {
+        let details = self.incomplete_details.as_ref();
+        if details.is_some_and(|details| details.reason == "repetition") {
+            return Ending::InLoop;
+        }
         if self.output.iter().any(|item| item.kind == "function_call") {
             return Ending::InJson;
         }
-        let parts = self.output.iter().flat_map(|item| &item.content);
-        let text: String = parts.map(|part| part.text.as_str()).collect();
-        Ending::at_limit(&text)
+        Ending::at_limit(&self.output_text())
     }
 }
 
 impl Choice {
-    fn ending(&self) -> Ending {
+    fn answer(&self) -> &str {
+        if let Some(call) = self.message.tool_calls.first() {
+            return &call.function.arguments;
+        }
         let text = self.message.content.as_deref().or(self.text.as_deref());
-        let text = text.unwrap_or_default();
-        let first_call = self.message.tool_calls.first();
-        if self.finish_reason.as_deref() == Some("length") {
-            return match first_call {
-                Some(_) => Ending::InJson,
-                None => Ending::at_limit(text),
-            };
-        }
-        if self.stop_reason.is_none() {
-            return Ending::Whole;
-        }
-        match first_call {
-            Some(call) => Ending::at_stop(&call.function.arguments),
-            None => Ending::at_stop(text),
+        text.unwrap_or_default()
+    }
+
+    fn ending(&self) -> Ending {
+        match self.finish_reason.as_deref() {
+            Some("repetition") => Ending::InLoop,
+            Some("length") if self.message.tool_calls.is_empty() => Ending::at_limit(self.answer()),
+            Some("length") => Ending::InJson,
+            _ if self.stop_reason.is_some() => Ending::at_stop(self.answer()),
+            _ => Ending::Whole,
         }
     }
 }

@@ -5,8 +5,7 @@
 //! full disk loses neither the old record nor the new one.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
-use std::fs::{File, TryLockError};
+use std::fs::{File, Permissions, TryLockError};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -17,12 +16,12 @@ use super::digest::Digest;
 use super::journal::{Journal, Replacement};
 use super::jsonl::{self, Span};
 use super::record::{self, NewRecord, StoredRecord};
+use super::side_file::{self, COPY_SUFFIX};
 use crate::cli::files::is_same_file;
 
 /// After a merge, the next one waits this many times as long as it took, so merging costs a large file about 2%.
 const MERGE_PAUSE_FACTOR: u32 = 50;
 const JOURNAL_SUFFIX: &str = ".redo";
-const COPY_SUFFIX: &str = ".new";
 
 /// A record in the file.
 struct Entry {
@@ -83,9 +82,22 @@ impl Output {
         &self.name
     }
 
+    /// Whether it is a pipe or a device, whose records cannot be read again.
+    pub fn is_stream(&self) -> bool {
+        self.path.is_none()
+    }
+
+    pub fn permissions(&self) -> io::Result<Permissions> {
+        Ok(self.file.metadata()?.permissions())
+    }
+
+    pub fn record_text(&self, index: usize) -> io::Result<Vec<u8>> {
+        self.newest_text(&self.entries[index])
+    }
+
     /// Shows each record that earlier runs wrote to `visit`, in the order of their indices.
     pub fn read(&mut self, mut visit: impl FnMut(&StoredRecord<'_>)) -> Result<()> {
-        if self.path.is_none() {
+        if self.is_stream() {
             return Ok(());
         }
         let mut replacements = self
@@ -132,7 +144,7 @@ impl Output {
 
     /// Makes the file hold the records that were read and nothing else. If `read` was not called, that empties it.
     pub fn begin(&mut self) -> Result<()> {
-        if self.path.is_none() {
+        if self.is_stream() {
             return Ok(());
         }
         let has_replacements = self.entries.iter().any(|entry| entry.replacement.is_some());
@@ -155,7 +167,7 @@ impl Output {
 
     /// Leaves the records with these indices in the file, in this order.
     pub fn finish(mut self, order: &[usize]) -> Result<()> {
-        if self.path.is_none() {
+        if self.is_stream() {
             return Ok(());
         }
         let is_in_order = order.iter().copied().eq(0..self.entries.len());
@@ -284,26 +296,12 @@ impl Output {
         Ok(self.path.as_deref().ok_or(io::ErrorKind::NotSeekable)?)
     }
 
-    /// The path of a hidden file beside the output.
     fn side_path(&self, suffix: &str) -> io::Result<PathBuf> {
-        let path = self.path()?;
-        let mut name = OsString::from(".");
-        name.push(path.file_name().unwrap_or_default());
-        name.push(suffix);
-        Ok(path.with_file_name(name))
+        Ok(side_file::path_beside(self.path()?, suffix))
     }
 
-    /// It holds answers, so no more people may read it than may read the output.
     fn create_side_file(&self, suffix: &str) -> io::Result<File> {
-        let file = File::options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .open(self.side_path(suffix)?)?;
-        file.set_len(0)?;
-        // Some file systems have no permissions to set.
-        let _ = file.set_permissions(self.file.metadata()?.permissions());
-        Ok(file)
+        side_file::create(&self.side_path(suffix)?, self.permissions()?)
     }
 
     fn remove_side_files(&mut self) -> io::Result<()> {

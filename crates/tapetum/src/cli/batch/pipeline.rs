@@ -18,8 +18,10 @@ use crate::service;
 
 /// Requests are sent ahead, so that their pictures are prepared while the model works. These two bound their memory,
 /// but for the pictures that they fetch, which the service's `Backlog` bounds.
-const MAX_REQUESTS_AHEAD: usize = 128;
+pub const MAX_REQUESTS_AHEAD: usize = 128;
 const MAX_BYTES_AHEAD: usize = 256 << 20;
+/// A CPU takes far longer to encode a picture than to decode for this many, so more would only hold memory.
+pub const MAX_PICTURES_AHEAD_ON_CPU: usize = 32;
 
 const SERVICE_UNAVAILABLE: u16 = 503;
 const PROGRESS_TEMPLATE: &str = "{wide_bar} {human_pos}/{human_len}, {per_sec}, {eta} left";
@@ -40,8 +42,9 @@ pub struct Pipeline<'a, Request> {
     pub send: &'a dyn Fn(Request) -> Result<PendingResponse>,
     pub settings: SettingsByModel<'a>,
     pub earlier: EarlierRecords,
-    /// The number of inputs, if it is known.
+    /// The number of lines or files, if it is known. A document's pages are added when it is reached.
     pub total: Option<u64>,
+    pub requests_ahead: usize,
 }
 
 impl<Request> Pipeline<'_, Request> {
@@ -53,7 +56,7 @@ impl<Request> Pipeline<'_, Request> {
     ) -> Result<Tally> {
         output.begin()?;
         let bar = &progress_bar(self.total)?;
-        let (in_flight_sender, in_flight) = mpsc::sync_channel(MAX_REQUESTS_AHEAD);
+        let (in_flight_sender, in_flight) = mpsc::sync_channel(self.requests_ahead);
         let (freed_sender, freed) = mpsc::channel();
         let (kept, written) = std::thread::scope(|scope| {
             let writer = scope.spawn(move || write_records(in_flight, &freed_sender, output, bar));
@@ -82,6 +85,7 @@ impl<Request> Pipeline<'_, Request> {
         let mut bytes_ahead = 0;
         for (position, input) in inputs.enumerate() {
             let Input { about, request } = input?;
+            bar.inc_length(about.further_pages as u64);
             let settings = self.settings.get(about.model.as_deref())?;
             let replaces = match self.earlier.claim(position, &about, &settings) {
                 Action::Answer { replaces } => replaces,

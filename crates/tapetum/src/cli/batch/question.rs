@@ -1,4 +1,4 @@
-//! What is asked about each picture in a folder. It goes to the service as a typed request.
+//! What is asked about each picture, page, document or clip in a folder. It goes to the service as a typed request.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,17 +7,19 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use serde_json::value::to_raw_value;
 use tapetum_engine::{Choice, Constraint, Finish};
-use tapetum_media::{Rgb, Size};
+use tapetum_media::{Medium, Rgb, Size};
 use tapetum_models::checkpoint::read_text;
 
 use super::ending::{Ending, FormatKind};
-use super::fingerprint::AnswerSettings;
+use super::fingerprint::{AnswerSettings, PAGES_SETTING};
+use super::loops;
+use super::pages::Per;
 use super::response::{PendingResponse, Response};
 use crate::json;
 use crate::server::ChatWriter;
 use crate::service::{
     self, Admission, Conversation, Format, Generation, Input, LocalService, Piece, Request, Role,
-    Source, Turn, block_on, prepare_on,
+    SentAs, Source, Turn, block_on, prepare_on,
 };
 
 const SCHEMA_FLAG: &str = "--json-schema";
@@ -28,6 +30,8 @@ pub struct Question {
     /// If it is not set, the model's default applies, as in chat.
     pub max_tokens: Option<usize>,
     pub temperature: f64,
+    pub per: Per,
+    pub finds_loops: bool,
 }
 
 pub fn read_schema(path: &Path) -> Result<Value> {
@@ -61,6 +65,11 @@ impl Question {
         if self.temperature == 0.0 {
             settings.unset("--seed");
         }
+        match self.per {
+            // A page's answer does not depend on which others are chosen.
+            Per::Page => settings.unset(PAGES_SETTING),
+            Per::Document => settings.set("--per", "document"),
+        }
     }
 
     /// A model, a schema or a setting that is refused would otherwise be written down as an error for every picture.
@@ -82,7 +91,7 @@ impl Question {
     /// The prompt is not run: its picture may take long, or cost more tokens than those in the folder.
     async fn build_prompt_with_picture(&self, local: &LocalService) -> service::Result<()> {
         let pixel = Rgb::new(Size::new(1, 1), vec![0; 3]);
-        let turn = self.turn_about(Source::Url(pixel.to_data_url()));
+        let turn = self.turn_about(Piece::picture(Source::Url(pixel.to_data_url())));
         let request = self.request(local, turn)?;
         let (admission, _waiting) = Admission::new(local.service())?;
         let build = move || admission.prompt(&request.model, request.input, &request.media);
@@ -93,34 +102,41 @@ impl Question {
     async fn answer_without_picture(&self, local: &LocalService) -> service::Result<()> {
         let mut request = self.request(local, Turn::text(Role::User, &self.prompt))?;
         request.options.stopping.max_tokens = Some(1);
-        whole_answers(local.submit(request)).await?;
+        whole_answers(local.submit(request).await).await?;
         Ok(())
     }
 
-    /// Asks about the picture that is this file's content. Returns at once.
-    pub fn send(&self, local: &LocalService, picture: Vec<u8>) -> Result<PendingResponse> {
-        let turn = self.turn_about(Source::Bytes(picture));
+    /// Returns once the engine has the request. So one process reads a document's text layers in turn, where a hundred
+    /// requests that were prepared side by side would wait for one, and then do without.
+    pub fn send(&self, local: &LocalService, medium: Medium) -> Result<PendingResponse> {
+        let sent_as = match medium {
+            Medium::Picture(_) => SentAs::Picture,
+            Medium::Document(_) => SentAs::File,
+            Medium::Clip(_) => SentAs::Video,
+        };
+        let turn = self.turn_about(Piece::medium(sent_as, Source::Opened(medium)));
         let request = self.request(local, turn);
         let request = request.map_err(|error| anyhow!(error.message))?;
         let model = Arc::clone(&request.model);
         let format = self.format();
-        let submitting = local.submit(request);
+        let finds_loops = self.finds_loops;
+        let submitted = block_on(local.submit(request));
         let task = local.runtime().spawn(async move {
-            let (mut generation, answers) = match whole_answers(submitting).await {
+            let (mut generation, answers) = match whole_answers(submitted).await {
                 Ok(answered) => answered,
                 Err(error) => return Response::refusal(&error),
             };
             let writer = ChatWriter::plain(model.name());
             let body = to_raw_value(&writer.whole(&mut generation, &answers))?;
-            Response::answer(body, ending(&answers[0]), format)
+            Response::answer(body, ending(&answers[0], finds_loops), format)
         });
         Ok(Box::new(|| {
             block_on(task).context("the engine has stopped")?
         }))
     }
 
-    fn turn_about(&self, picture: Source) -> Turn {
-        let pieces = vec![Piece::picture(picture), Piece::Text(self.prompt.clone())];
+    fn turn_about(&self, medium: Piece) -> Turn {
+        let pieces = vec![medium, Piece::Text(self.prompt.clone())];
         Turn::parts(Role::User, pieces)
     }
 
@@ -129,6 +145,7 @@ impl Question {
         let mut request = local.service().request(Input::Chat(conversation))?;
         let options = &mut request.options;
         options.stopping.max_tokens = self.max_tokens.or(options.stopping.max_tokens);
+        options.stopping.repetition = self.finds_loops.then_some(loops::WHILE_ANSWERING);
         options.sampling.temperature = Some(self.temperature as f32);
         options.format = self.schema.clone().map(|schema| Format {
             constraint: Constraint::JsonSchema(schema),
@@ -139,18 +156,21 @@ impl Question {
 }
 
 async fn whole_answers(
-    submitting: impl Future<Output = service::Result<Generation>>,
+    submitted: service::Result<Generation>,
 ) -> service::Result<(Generation, Vec<Choice>)> {
-    let mut generation = submitting.await?;
+    let mut generation = submitted?;
     generation.begin().await?;
     let answers = generation.collect().await?;
     Ok((generation, answers))
 }
 
-fn ending(answer: &Choice) -> Ending {
+fn ending(answer: &Choice, finds_loops: bool) -> Ending {
+    let text = answer.text();
     match answer.finish() {
-        Some(Finish::Length | Finish::Repetition) => Ending::at_limit(&answer.text()),
-        Some(Finish::StopText(_) | Finish::StopToken(_)) => Ending::at_stop(&answer.text()),
+        Some(Finish::Repetition) => Ending::InLoop,
+        Some(Finish::Length) if finds_loops && loops::was_cut_off_in_loop(&text) => Ending::InLoop,
+        Some(Finish::Length) => Ending::at_limit(&text),
+        Some(Finish::StopText(_) | Finish::StopToken(_)) => Ending::at_stop(&text),
         Some(Finish::End) | None => Ending::Whole,
     }
 }

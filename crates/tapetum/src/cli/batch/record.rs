@@ -1,6 +1,5 @@
 //! A record: OpenAI's batch output, with a fingerprint added.
 
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -65,7 +64,7 @@ pub struct StoredRecord<'a> {
     pub custom_id: Value,
     #[serde(borrow)]
     response: StoredResponse<'a>,
-    error: Option<IgnoredAny>,
+    error: Option<Value>,
     #[serde(borrow)]
     fingerprint: Option<&'a RawValue>,
 }
@@ -89,6 +88,12 @@ impl<'a> StoredRecord<'a> {
 
     pub fn is_error(&self) -> bool {
         self.error.is_some()
+    }
+
+    pub fn error_message(&self) -> Option<String> {
+        let error = self.error.as_ref()?;
+        let message = error["message"].as_str();
+        Some(message.map_or_else(|| error.to_string(), str::to_owned))
     }
 
     pub fn fingerprint(&self) -> Option<Fingerprint> {

@@ -39,7 +39,7 @@ struct ErrorMessage {
 }
 
 impl Response {
-    /// An answer that was cut off in its format becomes an error. Its text stays in the body, for whoever wants to see
+    /// An answer that was cut off in its format or in a loop becomes an error. Its text stays in the body, for whoever wants to see
     /// how far it got.
     pub fn answer(body: Box<RawValue>, ending: Ending, format: FormatKind) -> Result<Self> {
         let Some(problem) = ending.problem(format) else {
@@ -57,10 +57,21 @@ impl Response {
         Self::with_error(IndexMap::new(), error)
     }
 
-    /// Takes what one of the server's routes has sent.
-    pub fn of_route(status: u16, body: Box<RawValue>, format: FormatKind) -> Result<Self> {
+    /// Takes what one of the server's routes has sent. With `suspects_limit`, an answer that repeats itself up to its
+    /// limit on tokens is a loop.
+    pub fn of_route(
+        status: u16,
+        body: Box<RawValue>,
+        format: FormatKind,
+        suspects_limit: bool,
+    ) -> Result<Self> {
         if status == OK {
-            let ending = ReplyOutline::read(&body)?.ending();
+            let outline = ReplyOutline::read(&body)?;
+            let ending = if suspects_limit && outline.was_cut_off_in_loop() {
+                Ending::InLoop
+            } else {
+                outline.ending()
+            };
             return Self::answer(body, ending, format);
         }
         let ErrorBody { error } = serde_json::from_str(body.get())?;

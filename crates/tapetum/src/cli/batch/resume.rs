@@ -6,14 +6,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use serde_json::Value;
 
 use super::digest::Digest;
-use super::ending::{Ending, FormatKind};
+use super::ending::Ending;
 use super::fingerprint::AnswerSettings;
 use super::folder::Folder;
 use super::input::{Description, Input};
 use super::model_settings::SettingsByModel;
 use super::output::Output;
+use super::pages::file_name;
 use super::record::StoredRecord;
 use super::route_request::RouteRequest;
 use crate::cli::files::has_media_extension;
@@ -26,6 +28,8 @@ const ADVICE: &str =
 struct Record {
     /// The digest of its `custom_id`.
     name: Digest,
+    /// The same, without the number of a page.
+    file: Digest,
     /// The fingerprint's `request`, or the short digest of a record that has no fingerprint.
     request: Option<Digest>,
     outcome: Outcome,
@@ -66,6 +70,8 @@ pub struct EarlierRecords {
     reserved: HashMap<usize, usize>,
     /// The names of the records that an input has claimed.
     claimed_names: BTreeSet<Digest>,
+    /// The digest of each document's content as it is now, by that of its name.
+    documents: HashMap<Digest, Digest>,
 }
 
 impl EarlierRecords {
@@ -98,6 +104,7 @@ impl EarlierRecords {
         self.unclaimed.insert((name, self.records.len()));
         self.records.push(Record {
             name,
+            file: digest_of_file_name(&record.custom_id),
             request,
             outcome,
         });
@@ -194,13 +201,18 @@ impl EarlierRecords {
         let answers: Vec<&Record> = self.answers().collect();
         let is_same = match answers[..] {
             [] => true,
-            // If the picture of the only answer is edited, nothing but its name is left to know the folder by.
-            [only] if has_name(folder, only.name) => true,
+            // If the only file that has answers is edited, nothing but its name is left to know the folder by.
+            [first, ..]
+                if answers.iter().all(|answer| answer.file == first.file)
+                    && has_name(folder, first.file) =>
+            {
+                true
+            }
             _ => may_hold_answered_picture(folder, &answers),
         };
         ensure!(
             is_same,
-            "{} holds the answers to another folder, with none of these pictures; {ADVICE}",
+            "{} holds the answers to another folder, with none of these files; {ADVICE}",
             self.output_name
         );
         Ok(())
@@ -253,6 +265,12 @@ impl EarlierRecords {
         input: &Description,
         settings: &AnswerSettings,
     ) -> Action {
+        if input.is_document
+            && let [Some(content)] = input.pictures[..]
+        {
+            let file = digest_of_file_name(&input.custom_id);
+            self.documents.insert(file, content);
+        }
         let name = Digest::of_json(&input.custom_id);
         let index = match self.reserved.remove(&position) {
             // The file may have changed since the record was reserved.
@@ -278,12 +296,23 @@ impl EarlierRecords {
     pub fn orphans(&self) -> Vec<usize> {
         let mut indices = Vec::new();
         for &(name, index) in &self.unclaimed {
-            if self.records[index].is_answer() && !self.claimed_names.contains(&name) {
+            let record = &self.records[index];
+            let is_replaced = self.claimed_names.contains(&name) || self.is_outdated(record);
+            if record.is_answer() && !is_replaced {
                 indices.push(index);
             }
         }
         indices.sort_unstable();
         indices
+    }
+
+    /// Whether a record answers an earlier version of a document, which may have had more pages.
+    fn is_outdated(&self, record: &Record) -> bool {
+        let Outcome::Answered { pictures, .. } = &record.outcome else {
+            return false;
+        };
+        let content = self.documents.get(&record.file);
+        content.is_some_and(|&content| pictures[..] != [Some(content)])
     }
 }
 
@@ -304,7 +333,8 @@ impl Record {
             Outcome::AnsweredWithoutFingerprint { ending } => {
                 let is_unchanged =
                     input.short_digest.is_none() || input.short_digest == self.request;
-                is_unchanged && ending.problem(input.format).is_none()
+                // The first release read only the first page of a TIFF.
+                is_unchanged && !input.is_document && ending.problem(input.format).is_none()
             }
         }
     }
@@ -331,6 +361,13 @@ fn goes_by(model: &ModelConfig, name: &str) -> bool {
     source.is_ok_and(|source| source == folder)
 }
 
+fn digest_of_file_name(custom_id: &Value) -> Digest {
+    match custom_id.as_str() {
+        Some(name) => Digest::of_json(&file_name(name).into()),
+        None => Digest::of_json(custom_id),
+    }
+}
+
 fn has_name(folder: &Folder, name: Digest) -> bool {
     let mut names = folder.names();
     names.any(|text| Digest::of_json(&text.into()) == name)
@@ -344,12 +381,12 @@ fn may_hold_answered_picture(folder: &Folder, answers: &[&Record]) -> bool {
         .filter_map(|answer| answer.picture())
         .collect();
     let mut has_readable_picture = false;
-    for Input { about, request } in folder.inputs(FormatKind::Text) {
-        let mut digests = about.pictures.iter().flatten().chain(&about.short_digest);
-        if digests.any(|digest| answered.contains(digest)) {
+    for file in folder.files() {
+        let mut digests = file.digest().into_iter().chain(file.short_digest());
+        if digests.any(|digest| answered.contains(&digest)) {
             return true;
         }
-        has_readable_picture |= request.is_ok();
+        has_readable_picture |= file.bytes.is_ok();
     }
     !has_readable_picture
 }

@@ -7,7 +7,9 @@ use url::Url;
 use super::digest::Digest;
 use super::ending::FormatKind;
 use super::input::{Description, Input};
+use super::loops;
 use super::response::{PendingResponse, Response};
+use crate::fields::file_url_of;
 use crate::server::Embedded;
 
 /// A line with no `url` goes to the first.
@@ -47,6 +49,8 @@ pub fn read_line(number: usize, line: &[u8]) -> Input<RouteRequest> {
         request_digest: None,
         pictures: Vec::new(),
         short_digest: Some(Digest::of(line).shortened()),
+        is_document: false,
+        further_pages: 0,
     };
     if let Ok(fields) = &fields {
         about.custom_id = fields["custom_id"].clone();
@@ -131,14 +135,20 @@ impl RouteRequest {
         }
     }
 
-    /// Returns at once.
-    pub fn send(self, server: &Embedded) -> Result<PendingResponse> {
+    /// Returns at once. With `finds_loops`, a line that has no `repetition_detection` of its own gets the batch's.
+    pub fn send(mut self, server: &Embedded, finds_loops: bool) -> Result<PendingResponse> {
         let format = self.format();
+        let finds_loops = finds_loops && self.body["repetition_detection"].is_null();
+        if finds_loops {
+            self.body["repetition_detection"] = loops::as_field();
+        }
+        // An answer that may not end runs into its limit in any case.
+        let suspects_limit = finds_loops && self.body["ignore_eos"] != true;
         let reply = server.request("POST", self.route, &[], serde_json::to_vec(&self.body)?)?;
         Ok(Box::new(move || {
             let (status, body) = reply.wait().context("the engine has stopped")?;
             let body = serde_json::from_slice(&body).context("the engine has stopped")?;
-            Response::of_route(status, body, format)
+            Response::of_route(status, body, format, suspects_limit)
         }))
     }
 }
@@ -146,25 +156,31 @@ impl RouteRequest {
 /// Adds the digests of the files that a line names.
 pub fn with_pictures(mut input: Input<RouteRequest>) -> Input<RouteRequest> {
     if let Ok(request) = &input.request {
-        add_pictures(&request.body, &mut input.about.pictures);
+        add_pictures("body", &request.body, &mut input.about.pictures);
     }
     input
 }
 
-/// Every string is looked at, so that this needs no list of the fields that may hold a picture.
-fn add_pictures(value: &Value, pictures: &mut Vec<Option<Digest>>) {
+/// Every string is looked at, so that this needs no list of the fields that may hold a picture. `key` is that of
+/// the innermost field around `value`.
+fn add_pictures(key: &str, value: &Value, pictures: &mut Vec<Option<Digest>>) {
     match value {
         Value::Array(items) => {
             for item in items {
-                add_pictures(item, pictures);
+                add_pictures(key, item, pictures);
             }
         }
         Value::Object(fields) => {
-            for field in fields.values() {
-                add_pictures(field, pictures);
+            for (key, field) in fields {
+                add_pictures(key, field, pictures);
             }
         }
-        Value::String(text) => pictures.extend(file_urls(text).map(digest_of_file_url)),
+        Value::String(text) => {
+            pictures.extend(file_urls(text).map(digest_of_file_url));
+            // Most such texts are no paths. They get no entry, as in the records of earlier releases.
+            let named_by_path = file_url_of(key, text).and_then(|url| digest_of_file_url(&url));
+            pictures.extend(named_by_path.map(Some));
+        }
         _ => {}
     }
 }
