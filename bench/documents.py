@@ -75,7 +75,7 @@ class Decoded:
 class BatchRun:
     seconds: float
     tokens: int
-    peak_bytes: int
+    peak: Peak
 
 
 def note(message: str) -> None:
@@ -152,7 +152,7 @@ def run_batch(model: str, pdf: Path, max_tokens: int, watches_memory: bool = Tru
     if status != 0:
         raise RuntimeError(f"the batch ended with status {status}")
     replies = [json.loads(line)["response"]["body"] for line in output.read_bytes().splitlines()]
-    return BatchRun(seconds, sum(reply["usage"]["completion_tokens"] for reply in replies), peak.total)
+    return BatchRun(seconds, sum(reply["usage"]["completion_tokens"] for reply in replies), peak)
 
 
 def run_peer(python: str, model: str, pdf: Path, max_tokens: int) -> Any:
@@ -179,12 +179,16 @@ def pages(sizes: Sizes, folder: Path, peer_python: str) -> list[Row]:
     ]
 
 
+def describe(peak: Peak) -> str:
+    return f"{peak.own / MEGABYTE:.0f} + {peak.children / MEGABYTE:.0f} MB"
+
+
 def scaling(sizes: Sizes, folder: Path) -> list[Row]:
     many_pages = 10 * sizes.few_pages
     few = run_batch(TINY, write_report(folder, sizes.few_pages), TINY_SIZES.max_tokens)
     many = run_batch(TINY, write_report(folder, many_pages), TINY_SIZES.max_tokens)
     slowdown = many.seconds / few.seconds
-    growth = many.peak_bytes / few.peak_bytes
+    growth = many.peak.total / few.peak.total
     return [
         Row(
             f"Time of a {many_pages}-page PDF in `batch`, on a tiny checkpoint",
@@ -194,9 +198,9 @@ def scaling(sizes: Sizes, folder: Path) -> list[Row]:
             slowdown <= MOST_TIME_FOR_TEN_TIMES_THE_PAGES,
         ),
         Row(
-            "Its peak memory, with its child processes",
-            f"{many.peak_bytes / MEGABYTE:.0f} MB, {growth:.2f}×",
-            f"{sizes.few_pages} pages, {few.peak_bytes / MEGABYTE:.0f} MB",
+            "Its peak memory, and that of its child processes",
+            f"{describe(many.peak)}, {growth:.2f}×",
+            f"{sizes.few_pages} pages, {describe(few.peak)}",
             f"at most {MOST_MEMORY_GROWTH}×",
             growth <= MOST_MEMORY_GROWTH,
         ),

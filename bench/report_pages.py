@@ -95,20 +95,20 @@ def report_page(number: int) -> Page:
     return page
 
 
-def report(pages: int) -> bytes:
-    """Returns a PDF whose pages all differ. Its fonts are two of the standard ones, which need not be embedded."""
+def pdf_of(pages: list[Page]) -> bytes:
+    """Its fonts are two of the standard ones, which need not be embedded."""
     fonts = "/Regular <</Type/Font/Subtype/Type1/BaseFont/Helvetica>> "
     fonts += "/Bold <</Type/Font/Subtype/Type1/BaseFont/Helvetica-Bold>>"
     # Objects are numbered from 1. After the first three come each page and then its content.
-    page_objects = range(4, 4 + 2 * pages, 2)
+    page_objects = range(4, 4 + 2 * len(pages), 2)
     kids = " ".join(f"{number} 0 R" for number in page_objects)
     objects = [
         "<</Type/Catalog/Pages 2 0 R>>",
-        f"<</Type/Pages/Kids[{kids}]/Count {pages}>>",
+        f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>",
         f"<</Font<<{fonts}>>>>",
     ]
-    for number, page_object in enumerate(page_objects, 1):
-        content = "\n".join(report_page(number).commands)
+    for page, page_object in zip(pages, page_objects, strict=True):
+        content = "\n".join(page.commands)
         box = f"/MediaBox[0 0 {PAGE_WIDTH} {PAGE_HEIGHT}]"
         objects.append(f"<</Type/Page/Parent 2 0 R{box}/Resources 3 0 R/Contents {page_object + 1} 0 R>>")
         objects.append(f"<</Length {len(content)}>>\nstream\n{content}\nendstream")
@@ -120,3 +120,8 @@ def report(pages: int) -> bytes:
         body += f"{number} 0 obj\n{value}\nendobj\n"
     trailer = f"trailer\n<</Size {len(objects) + 1}/Root 1 0 R>>\nstartxref\n{len(body)}\n%%EOF\n"
     return (body + offsets + trailer).encode("ascii")
+
+
+def report(pages: int) -> bytes:
+    """Returns a PDF whose pages all differ."""
+    return pdf_of([report_page(number) for number in range(1, pages + 1)])
