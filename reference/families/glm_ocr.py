@@ -1,15 +1,11 @@
 """GLM-OCR: head norms in the tower, a gated merger, and a decoder that rotates neighbouring values."""
 
-from pathlib import Path
-
-import torch
-from safetensors.torch import load_file
-
 from reference.cases import Json
 from reference.families.kit.answers import record_cases
-from reference.families.kit.checkpoint import publish, resave, save_weights
+from reference.families.kit.checkpoint import publish, resave
 from reference.families.kit.conversations import for_resaved, with_pictures
 from reference.families.kit.counts import placeholder_counter, record_counts
+from reference.families.kit.drafts import add_draft_layer
 from reference.families.kit.settings import CLIP_COLOURS, DECODER, without
 from reference.families.kit.vocabulary import byte_level, split_by
 
@@ -32,6 +28,13 @@ TEMPLATE = (
     "{% if part.type == 'image' %}" + PICTURE + "{% else %}{{ part.text }}{% endif %}"
     "{% endfor %}{% endif %}{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
 )
+
+# The published files have the layer for multi-token prediction after the decoder's last.
+DRAFT_NAMES = {
+    r"mtp_block\.": "",
+    r"^post_norm\.": "shared_head.norm.",
+    r"^": f"model.language_model.layers.{DECODER['num_hidden_layers']}.",
+}
 
 GLM_OCR: dict[str, Json] = {
     "config.json": {"vision_config": {"patch_size": 14}},
@@ -91,24 +94,10 @@ def files() -> dict[str, Json]:
     }
 
 
-def add_prediction_layer(checkpoint: Path) -> None:
-    """The published files have one after the decoder's last. `transformers` skips it only if it is number 16."""
-    layer = f"model.language_model.layers.{DECODER['num_hidden_layers']}"
-    width = DECODER["hidden_size"]
-    added = {
-        f"{layer}.eh_proj.weight": torch.ones(width, 2 * width),
-        f"{layer}.input_layernorm.weight": torch.ones(width),
-        f"{layer}.shared_head.norm.weight": torch.ones(width),
-    }
-    file = checkpoint / "model.safetensors"
-    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    save_weights(file, weights | added, "bfloat16")
-
-
 def build() -> None:
     checkpoint = publish("glm_ocr", files())
     # 7 and 3 are under the side of a token, and 20 and 36 are rounded to even.
     record_cases(checkpoint, with_pictures([(75, 7), (3, 50), (20, 36), (342, 304)]))
     record_counts(checkpoint, GLM_OCR, placeholder_counter(PICTURE))
     record_cases(resave(checkpoint, "bfloat16"), for_resaved())
-    add_prediction_layer(checkpoint)
+    add_draft_layer(checkpoint, 0, DRAFT_NAMES, {})

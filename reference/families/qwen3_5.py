@@ -1,6 +1,5 @@
 """Qwen3.5: Gated DeltaNet in most layers, and gated attention that rotates a part of each head in the others."""
 
-import torch
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from reference.cases import Json
@@ -9,13 +8,21 @@ from reference.families.kit.answers import record_cases
 from reference.families.kit.checkpoint import publish, resave
 from reference.families.kit.conversations import for_resaved, with_pictures
 from reference.families.kit.counts import placeholder_counter, record_counts
+from reference.families.kit.drafts import add_draft_layer
 from reference.families.kit.qwen import PICTURE, picture_ids, qwen_vocabulary, template, text_files, text_ids
 from reference.families.kit.settings import DECODER, without
 from reference.families.kit.vocabulary import Vocabulary
-from reference.families.kit.weights import Tensors
 
 # Some heads forget within a token, and others remember the whole prompt.
 GAINS = {r"A_log": 9.0, r"dt_bias": 2.0}
+DRAFT_NAMES = {
+    r"^": "mtp.",
+    r"mtp_block\.": "layers.0.",
+    r"\.enorm\.": ".pre_fc_norm_embedding.",
+    r"\.hnorm\.": ".pre_fc_norm_hidden.",
+    r"\.eh_proj\.": ".fc.",
+    r"\.post_norm\.": ".norm.",
+}
 
 
 def decoder_settings(vocabulary: Vocabulary) -> Json:
@@ -65,14 +72,9 @@ def files() -> dict[str, Json]:
     }
 
 
-def with_prediction_layer(weights: Tensors) -> Tensors:
-    """The published files have a layer for multi-token prediction, which `transformers` does not read."""
-    width = DECODER["hidden_size"]
-    return weights | {"mtp.fc.weight": torch.ones(width, 2 * width), "mtp.norm.weight": torch.ones(width)}
-
-
 def build() -> None:
-    checkpoint = publish("qwen3_5", files(), gains=GAINS, seed=1, rearrange=with_prediction_layer)
+    checkpoint = publish("qwen3_5", files(), gains=GAINS, seed=1)
     record_cases(checkpoint, with_pictures([(257, 27), (342, 304)]))
     record_counts(checkpoint, qwen3_vl.QWEN3_VL_4B, placeholder_counter(PICTURE))
     record_cases(resave(checkpoint, "bfloat16"), for_resaved())
+    add_draft_layer(checkpoint, 1, DRAFT_NAMES, {})

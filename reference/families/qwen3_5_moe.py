@@ -5,6 +5,7 @@ from reference.families import qwen3_5
 from reference.families.kit.answers import record_cases
 from reference.families.kit.checkpoint import publish, resave
 from reference.families.kit.conversations import for_resaved, with_pictures
+from reference.families.kit.drafts import add_draft_layer
 from reference.families.kit.experts import EXPERT_GAINS, EXPERTS
 from reference.families.kit.settings import without
 
@@ -34,6 +35,7 @@ def files() -> dict[str, Json]:
 
 def build() -> None:
     gains = qwen3_5.GAINS | EXPERT_GAINS
-    checkpoint = publish("qwen3_5_moe", files(), gains=gains, rearrange=qwen3_5.with_prediction_layer)
+    checkpoint = publish("qwen3_5_moe", files(), gains=gains)
     record_cases(checkpoint, with_pictures())
     record_cases(resave(checkpoint, "bfloat16"), for_resaved())
+    add_draft_layer(checkpoint, 1, qwen3_5.DRAFT_NAMES, EXPERT_GAINS)

@@ -9,6 +9,8 @@ from reference.families.kit.weights import Tensors
 
 # Publishers quantize neither the routers nor the two gates of a delta rule.
 EXPERT_MODEL_LAYERS = r"language_model.*\.(\w+_proj|in_proj_qkv|in_proj_z)$"
+# Some leave attention and the shared expert alone too.
+ROUTED_EXPERT_LAYERS = r"\.experts\.\d+\.\w+_proj$"
 EXPERT_TENSOR = re.compile(r"(.*\.experts)\.0\.(gate|down)_proj\.weight(_scale_inv)?")
 
 

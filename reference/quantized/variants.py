@@ -7,7 +7,7 @@ from reference.families.kit.experts import transposed_stacks
 from reference.families.kit.weights import Tensors
 from reference.quantized.awq_gemm import Awq
 from reference.quantized.compressed import Compressed
-from reference.quantized.experts import EXPERT_MODEL_LAYERS, stacked
+from reference.quantized.experts import EXPERT_MODEL_LAYERS, ROUTED_EXPERT_LAYERS, stacked
 from reference.quantized.fp8 import FP8, BlockFp8, FbgemmFp8, TensorFp8
 from reference.quantized.gptq import Gptq
 from reference.quantized.scheme import DECODER_LAYERS, Scheme
@@ -63,6 +63,12 @@ VARIANTS = {
         (48, 80),
     ),
     "qwen3_5_moe-awq-g16": Variant(Awq(16, ["visual"]), (32, 32), "float16", EXPERT_MODEL_LAYERS),
+    "qwen3_5_moe-gptq-4bit-g16-act-order": Variant(
+        Gptq(4, 16, sym=False, desc_act=True), (32, 32), layers=ROUTED_EXPERT_LAYERS
+    ),
+    "qwen3_5_moe-compressed-w4a16-g16": Variant(
+        Compressed("pack-quantized", INT4 | {"group_size": 16}), (32, 32), layers=EXPERT_MODEL_LAYERS
+    ),
     "qwen3_5_moe-fp8-block": Variant(BlockFp8((16, 16)), (48, 32), layers=EXPERT_MODEL_LAYERS),
     "qwen3_vl_moe-fp8-block-stacked": Variant(
         BlockFp8((16, 16)), (48, 32), layers=EXPERT_MODEL_LAYERS, rearrange=lambda x: transposed_stacks(stacked(x))

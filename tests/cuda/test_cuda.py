@@ -59,7 +59,7 @@ def test_every_operation_matches_the_reference_at_awkward_sizes(card):
     "variant",
     [
         *["qwen2_vl", "idefics3", "gemma3", "idefics", "chameleon", "xcomposer2", "qwen_vl"],
-        *["qwen3_5", "qwen3_5_moe", "lfm2", "gemma4", "gemma4_moe"],
+        *["qwen3_5", "qwen3_5_moe", "qwen4", "lfm2", "gemma4", "gemma4_moe"],
     ],
 )
 def test_a_family_matches_transformers_in_float32(card, variant):
@@ -82,6 +82,17 @@ def test_a_batch_on_the_tensor_cores_is_within_rounding(card, variant, dtype, sh
     with serve(FAMILIES / variant / "checkpoint", *flags, env=card) as server, ThreadPoolExecutor(4) as pool:
         first_steps = [case | {"steps": case["steps"][:3]} for case in cases_of(variant)[:4]]
         assert max(pool.map(lambda case: gap(server, case), first_steps)) < limit
+
+
+@pytest.mark.parametrize("variant", ["qwen3_5_moe", "gemma4_moe", "qwen4"])
+def test_experts_windows_and_states_leave_a_decode_step_one_graph(card, shim_events, variant):
+    """Nothing comes down but the tokens."""
+    variables = card | shim_events.variables
+    with launch("serve", FAMILIES / variant / "checkpoint", "--dtype", "float32", env=variables) as server:
+        shim_events.forget()
+        ok(server.chat(max_tokens=40, ignore_eos=True))
+    kinds = [kind for kind, _ in shim_events.all() if kind in ["replay", "download"]]
+    assert kinds == ["download", *["replay", "download"] * 39]
 
 
 @pytest.mark.parametrize("cards", [2, 4])

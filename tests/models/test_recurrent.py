@@ -13,7 +13,7 @@ from tests.support.families import MAX_GAP, cases_of, gap
 from tests.support.launch import launch, ok
 from tests.support.weights import tensors_of
 
-RECURRENT = ["qwen3_5", "qwen3_5_moe"]
+RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen4"]
 PAGE_TOKENS = 32
 # The fixtures' processor then takes a picture of this size as it is, with a token for each 8×8 pixels.
 PICTURE = image(1, 160, 128)

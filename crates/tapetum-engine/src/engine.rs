@@ -40,13 +40,16 @@ pub struct Load {
     pub waiting: AtomicUsize,
     pub used_pages: AtomicUsize,
     pub pages: usize,
+    sliding_pages: usize,
 }
 
 impl Load {
     fn update(&self, usage: Usage) {
         self.running.store(usage.running, Relaxed);
         self.waiting.store(usage.waiting, Relaxed);
-        self.used_pages.store(usage.pages, Relaxed);
+        // Whichever pool is fuller says how near the cache is to preempting a sequence.
+        let for_windows = usage.sliding_pages * self.pages / self.sliding_pages.max(1);
+        self.used_pages.store(usage.pages.max(for_windows), Relaxed);
     }
 }
 
@@ -100,6 +103,7 @@ impl Engine {
         let core = EngineCore::new(runner, Arc::clone(&spec), policy);
         let load = Arc::new(Load {
             pages: memory.pages,
+            sliding_pages: memory.sliding_pages,
             ..Load::default()
         });
         let reported = Arc::clone(&load);
@@ -208,6 +212,13 @@ impl Engine {
         let mut most_beams = ((budget.pages - shared_pages) / own_pages).min(budget.sequences);
         if is_recurrent {
             most_beams = most_beams.min(StatePool::most_sequences(budget.state_slots));
+        }
+        // A smaller pool for sliding windows may evict the prompt's, so each beam needs its own.
+        if let Some(window) = budget.window
+            && budget.sliding_pages < budget.pages
+        {
+            let pages = (own_pages + shared_pages).min(window.pages_per_sequence() + 1);
+            most_beams = most_beams.min(budget.sliding_pages / pages);
         }
         if width > most_beams.max(1) {
             return Err(Error::Invalid(format!(

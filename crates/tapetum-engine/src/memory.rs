@@ -16,6 +16,10 @@ const FEWEST_STATE_SLOTS: usize = 8;
 /// More slots than this for each sequence would only hold snapshots that are seldom asked for.
 const STATE_SLOTS_PER_SEQUENCE: usize = 4;
 
+/// Layers with a sliding window get one page for this many of the others', which suits sequences
+/// that are this many windows long.
+const PAGES_PER_SLIDING_PAGE: usize = 4;
+
 /// Returns the bytes that this process may still take, within its container if it has one.
 pub fn available_bytes() -> usize {
     let mut system = sysinfo::System::new();
@@ -47,6 +51,8 @@ pub struct Demand<'a> {
     /// which has no more tokens than the context.
     pub workspace_follows_context: bool,
     pub sequences: usize,
+    /// The most pages that one sequence needs in layers with a sliding window, if there are any.
+    pub window_pages: Option<usize>,
     /// The KV cache's size, if it was given.
     pub cache_tokens: Option<usize>,
     /// The feature cache's size, if it was given.
@@ -70,9 +76,43 @@ impl Demand<'_> {
             joint.weights = join(joint.weights, rank.weights);
             joint.workspace = join(joint.workspace, rank.workspace);
             joint.page = join(joint.page, rank.page);
+            joint.sliding_page = join(joint.sliding_page, rank.sliding_page);
             joint.state = join(joint.state, rank.state);
         }
         joint
+    }
+
+    /// The size of the pool for sliding windows, beside `pages` pages of the other layers. A cache
+    /// whose size was given holds that many tokens, however short the sequences are.
+    fn sliding_pages(&self, pages: usize) -> usize {
+        let Some(for_one_sequence) = self.window_pages else {
+            return 0;
+        };
+        let given = self.cache_tokens.unwrap_or(0) / PAGE_TOKENS;
+        let wanted = (pages / PAGES_PER_SLIDING_PAGE)
+            .max(for_one_sequence)
+            .max(given);
+        wanted.min(pages)
+    }
+
+    /// The size of a KV cache of `pages` pages, with its pool for sliding windows.
+    fn kv_bytes(&self, pages: usize) -> usize {
+        let footprint = self.joint_footprint();
+        let sliding = self
+            .sliding_pages(pages)
+            .saturating_mul(footprint.sliding_page);
+        pages.saturating_mul(footprint.page).saturating_add(sliding)
+    }
+
+    /// The most pages whose KV cache takes no more than `bytes`. They are found bit by bit.
+    fn pages_within(&self, bytes: usize) -> usize {
+        let mut pages = 0;
+        for bit in (0..u32::BITS).rev() {
+            if self.kv_bytes(pages | 1 << bit) <= bytes {
+                pages |= 1 << bit;
+            }
+        }
+        pages
     }
 
     /// Requests get at most half of `free`. Their worst case is rare, and must not starve the
@@ -113,7 +153,7 @@ impl Demand<'_> {
         };
         let most_useful = self.sequences.saturating_mul(STATE_SLOTS_PER_SEQUENCE);
         let required_pages = self.required_tokens().div_ceil(PAGE_TOKENS);
-        let left = free.saturating_sub(required_pages.saturating_mul(footprint.page));
+        let left = free.saturating_sub(self.kv_bytes(required_pages));
         let slots = (left.min(cache_bytes / 2) / slot_bytes).min(most_useful);
         slots.max(FEWEST_STATE_SLOTS)
     }
@@ -123,16 +163,16 @@ impl Demand<'_> {
     }
 
     /// Returns the pages of the KV cache, before they are raised to hold one whole context.
-    fn wanted_pages(&self, free: usize, page_bytes: usize) -> usize {
+    fn wanted_pages(&self, free: usize) -> usize {
         if let Some(tokens) = self.cache_tokens {
             return tokens / PAGE_TOKENS;
         }
         if self.on_card.is_some() {
             let context_pages = self.context.div_ceil(PAGE_TOKENS);
             let most_useful = self.sequences.saturating_mul(context_pages);
-            return (free / page_bytes).min(most_useful);
+            return self.pages_within(free).min(most_useful);
         }
-        self.default_cpu_cache_bytes(free) / page_bytes
+        self.pages_within(self.default_cpu_cache_bytes(free))
     }
 
     /// `left` is what the KV cache leaves of the device's memory.
@@ -161,7 +201,7 @@ pub struct MemoryShort(String);
 impl MemoryShort {
     /// `free` is what the weights and the workspace leave of the device's memory.
     fn new(demand: &Demand<'_>, plan: &MemoryPlan, free: usize) -> Self {
-        let tokens = free / plan.footprint.page * PAGE_TOKENS;
+        let tokens = demand.pages_within(free) * PAGE_TOKENS;
         let advice = if tokens == 0 {
             advice_without_room_for_a_page(demand, plan)
         } else if tokens < plan.context {
@@ -204,6 +244,9 @@ pub struct MemoryPlan {
     on_card: bool,
     /// The number of pages in the KV cache.
     pub pages: usize,
+    /// That number in the layers with a sliding window.
+    pub sliding_pages: usize,
+    kv_bytes: usize,
     /// The number of slots for recurrent states.
     pub state_slots: usize,
     /// The bytes of the feature cache.
@@ -223,14 +266,14 @@ impl MemoryPlan {
         let free = free.saturating_sub(state_slots * footprint.state);
 
         let wanted_store = demand.wanted_feature_store(free);
-        let wanted_pages = demand.wanted_pages(free - wanted_store, footprint.page);
+        let wanted_pages = demand.wanted_pages(free - wanted_store);
         let mut context = demand.context;
         if demand.context_may_shrink {
             let cache_tokens = wanted_pages * PAGE_TOKENS;
             context = context.min(cache_tokens.max(SHORTEST_DEFAULT_CONTEXT));
         }
         let pages = wanted_pages.max(context.div_ceil(PAGE_TOKENS));
-        let kv_bytes = pages.saturating_mul(footprint.page);
+        let kv_bytes = demand.kv_bytes(pages);
 
         // Features give way to the pages that one whole context needs.
         let left = free.saturating_sub(kv_bytes);
@@ -240,6 +283,8 @@ impl MemoryPlan {
             footprint,
             on_card: demand.on_card.is_some(),
             pages,
+            sliding_pages: demand.sliding_pages(pages),
+            kv_bytes,
             state_slots,
             feature_cache: demand.feature_cache_bytes(left, feature_store),
             feature_store,
@@ -249,10 +294,6 @@ impl MemoryPlan {
             return Err(MemoryShort::new(&demand, &plan, free));
         }
         Ok(plan)
-    }
-
-    fn kv_bytes(&self) -> usize {
-        self.pages.saturating_mul(self.footprint.page)
     }
 
     fn state_bytes(&self) -> usize {
@@ -265,7 +306,7 @@ impl MemoryPlan {
         if self.on_card {
             return self.feature_cache;
         }
-        let caches = self.kv_bytes() + self.state_bytes() + self.feature_cache;
+        let caches = self.kv_bytes + self.state_bytes() + self.feature_cache;
         self.footprint.weights + self.footprint.workspace + caches
     }
 }
@@ -278,9 +319,16 @@ impl std::fmt::Display for MemoryPlan {
             "weights {} MiB, workspace {} MiB, KV cache {} MiB ({} tokens)",
             mib(self.footprint.weights),
             mib(self.footprint.workspace),
-            mib(self.kv_bytes()),
+            mib(self.kv_bytes),
             self.pages * PAGE_TOKENS,
         )?;
+        if (1..self.pages).contains(&self.sliding_pages) {
+            write!(
+                f,
+                " with {} in sliding windows",
+                self.sliding_pages * PAGE_TOKENS
+            )?;
+        }
         if self.state_slots > 0 {
             let states = mib(self.state_bytes());
             write!(
@@ -314,6 +362,7 @@ mod tests {
         weights: 900 * MIB,
         workspace: 100 * MIB,
         page: MIB,
+        sliding_page: 0,
         state: 0,
         quantized: [0; 2],
     };
@@ -329,6 +378,7 @@ mod tests {
             context_may_shrink: true,
             workspace_follows_context: false,
             sequences: 256,
+            window_pages: None,
             cache_tokens: None,
             feature_cache: None,
         }
@@ -377,6 +427,28 @@ mod tests {
             ..demand(64_000, 1600 * PAGE_TOKENS)
         });
         assert_eq!(long_context.map(|plan| plan.state_slots).ok(), Some(20));
+    }
+
+    #[test]
+    fn sliding_windows_leave_their_memory_to_the_other_layers() {
+        const SLIDING: Footprint = Footprint {
+            sliding_page: 4 * MIB,
+            ..RANK
+        };
+        let pages = |mib: usize, cache_tokens: Option<usize>| {
+            let plan = MemoryPlan::new(Demand {
+                footprints: &[SLIDING],
+                window_pages: Some(100),
+                cache_tokens,
+                ..demand(mib, 8192)
+            });
+            plan.map(|plan| (plan.pages, plan.sliding_pages)).ok()
+        };
+        assert_eq!(pages(64_000, None), Some((2048, 512)));
+        assert_eq!(pages(64_000, Some(9600)), Some((300, 300)));
+        // Without freeing, a context of 256 pages would take 1,280 MiB.
+        assert_eq!(pages(1656, None), Some((256, 100)));
+        assert_eq!(pages(1655, None), None);
     }
 
     #[test]

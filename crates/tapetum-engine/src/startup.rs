@@ -5,13 +5,15 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use tapetum_kernels::self_test::{self, Depth};
 use tapetum_kernels::{Backend, Capabilities, Device, KEPT_DRAWS};
-use tapetum_models::{Attachment, Capacity, Decoder, Footprint, Model, ModelSpec, Needs, Weights};
+use tapetum_models::{
+    Attachment, CacheSize, Capacity, Decoder, Footprint, Model, ModelSpec, Needs, Weights,
+};
 
 use crate::memory::{self, Demand, MemoryPlan, MemoryShort};
 use crate::options::EngineOptions;
 use crate::pictures::{PictureLimits, PictureQueue, reserved_pixel_bytes};
 use crate::runner::ModelRunner;
-use crate::scheduler::Budget;
+use crate::scheduler::{Budget, Window};
 use crate::step::Policy;
 
 /// How much work suits one step. Work is counted in the cost of one token of prefill.
@@ -66,6 +68,36 @@ fn longest_indivisible_span(spec: &ModelSpec) -> usize {
     match spec.vision().map(|vision| vision.markers().attachment) {
         Some(Attachment::TwoWay { most_slots }) => most_slots,
         _ => 0,
+    }
+}
+
+fn sliding_window(spec: &ModelSpec, capacity: Capacity) -> Option<Window> {
+    Some(Window {
+        tokens: spec.decoder().sliding_window(capacity.context)?,
+        longest_chunk: capacity.step_tokens,
+    })
+}
+
+fn speculates(ranks: &[Arc<dyn Backend>], options: &EngineOptions) -> bool {
+    let is_batch_invariant = ranks[0].capabilities().is_batch_invariant;
+    options.speculation.unwrap_or(is_batch_invariant)
+}
+
+/// A layer for multi-token prediction changes no answer, so a model runs without one that cannot be
+/// read. `capacity` then says so.
+fn dry_run(
+    weights: &Weights<'_>,
+    ranks: &[Arc<dyn Backend>],
+    capacity: &mut Capacity,
+) -> Result<Needs> {
+    match weights.dry_run(ranks, *capacity) {
+        Err(error) if capacity.drafts => {
+            capacity.drafts = false;
+            let needs = weights.dry_run(ranks, *capacity)?;
+            tracing::warn!("the layer for multi-token prediction is left out: {error:#}");
+            Ok(needs)
+        }
+        outcome => outcome,
     }
 }
 
@@ -147,6 +179,7 @@ fn demand_without_model(
         context_may_shrink: options.context.is_none(),
         workspace_follows_context: false,
         sequences: options.sequences,
+        window_pages: sliding_window(spec, capacity).map(Window::pages_per_sequence),
         cache_tokens: options.cache_tokens,
         feature_cache,
     }
@@ -195,17 +228,18 @@ fn choose_policy(
     decoder: &Decoder,
     ranks: &[Arc<dyn Backend>],
     memory: &MemoryPlan,
+    window: Option<Window>,
     options: &EngineOptions,
 ) -> Policy {
     let capabilities = ranks[0].capabilities();
     let size = StepSize::of(capabilities);
     let (token_cost, context_cost) = decoder.token_cost();
-    let speculation = options
-        .speculation
-        .unwrap_or(capabilities.is_batch_invariant);
+    let speculation = speculates(ranks, options);
     Policy {
         budget: Budget {
             pages: memory.pages,
+            window,
+            sliding_pages: memory.sliding_pages,
             state_slots: memory.state_slots,
             sequences: options.sequences,
             step_tokens: step_tokens(size, options),
@@ -219,10 +253,7 @@ fn choose_policy(
         is_asynchronous: capabilities.is_asynchronous,
         // A step that runs ahead reads the last draws on the device, and only the first rank has
         // them.
-        runs_ahead: ranks.len() == 1
-            && !speculation
-            && options.sequences <= KEPT_DRAWS
-            && memory.state_slots == 0,
+        runs_ahead: ranks.len() == 1 && !speculation && options.sequences <= KEPT_DRAWS,
     }
 }
 
@@ -238,13 +269,14 @@ pub fn start(
     let preferred_dtype = device.preferred_dtype(weights.stored_dtype());
     let ranks = device.backends(options.dtype.unwrap_or(preferred_dtype))?;
     let step_size = StepSize::of(ranks[0].capabilities());
-    let capacity = Capacity {
+    let mut capacity = Capacity {
         step_tokens: step_tokens(step_size, options) + longest_indivisible_span(spec),
         context,
         sequences: options.sequences,
+        drafts: speculates(&ranks, options),
     };
 
-    let Needs { footprints, heads } = weights.dry_run(&ranks, capacity)?;
+    let Needs { footprints, heads } = dry_run(&weights, &ranks, &mut capacity)?;
     for (operation, outcome) in self_test::run(&ranks, Depth::Quick, &heads) {
         outcome.map_err(|problem| anyhow!("the self-test of {operation} failed: {problem}"))?;
     }
@@ -254,14 +286,23 @@ pub fn start(
 
     let mut decoder = model.decoder;
     let store = decoder.reserve_features(memory.feature_store)?;
-    decoder.reserve_cache(memory.pages, memory.state_slots)?;
+    decoder.reserve_cache(CacheSize {
+        pages: memory.pages,
+        sliding_pages: memory.sliding_pages,
+        state_slots: memory.state_slots,
+    })?;
     // A card captures its graphs now, and the server is ready only once it has.
     for queued_work in decoder.progress() {
         queued_work.wait();
     }
     log_start(spec, &ranks, &memory, options);
 
-    let policy = choose_policy(&decoder, &ranks, &memory, options);
+    if decoder.drafts() {
+        tracing::info!("its layer for multi-token prediction drafts speculative tokens");
+    }
+
+    let window = sliding_window(spec, capacity);
+    let policy = choose_policy(&decoder, &ranks, &memory, window, options);
     let limits = PictureLimits {
         cache_bytes: if options.caching {
             memory.feature_cache

@@ -22,9 +22,10 @@ mod simd;
 mod tensor;
 
 pub use backend::{
-    Accelerator, Activation, Backend, Capabilities, Columns, Convolution, DeltaHeads, DeltaRule,
-    DryRun, Finish, Fused, Heads, KEPT_DRAWS, MAX_DELTA_HEAD_SIZE, MAX_TAPS, Memory, Operations,
-    PagedBatch, PagedRun, Placement, Pointwise, Segment, StateSegment, States, ZERO_ROW,
+    Accelerator, Activation, Backend, Capabilities, ChosenGroups, Columns, Convolution, DeltaHeads,
+    DeltaRule, DryRun, Finish, Fused, Heads, Indexer, KEPT_DRAWS, MAX_DELTA_HEAD_SIZE, MAX_EXPERTS,
+    MAX_TAPS, Memory, Mixture, MixtureSpace, Operations, PagedBatch, PagedRun, Placement,
+    Pointwise, Router, Segment, Stack, StateSegment, States, ZERO_ROW,
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};

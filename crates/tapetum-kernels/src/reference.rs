@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Activation, DeltaHeads, Heads, NormKind, Pointwise};
+use crate::{Activation, DeltaHeads, Heads, Indexer, NormKind, Pointwise, Router};
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter()
@@ -177,4 +177,71 @@ pub fn delta_rule(fused: &[f32], gates: &[f32], decay: &[f32], heads: DeltaHeads
         }
     }
     out
+}
+
+/// The indices of the `count` highest values, the highest first. A tie goes to the lower index.
+fn highest(values: &[f64], count: usize) -> Vec<usize> {
+    let mut indices: Vec<usize> = (0..values.len()).collect();
+    indices.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
+    indices.truncate(count);
+    indices
+}
+
+/// One row's experts, each with its weight.
+pub fn route(logits: &[f32], router: Router, scales: &[f32]) -> Vec<(usize, f64)> {
+    let exponential = |&logit: &f32| f64::from(logit).exp();
+    let odds: Vec<f64> = logits[..router.count].iter().map(exponential).collect();
+    let chosen = highest(&odds, router.chosen);
+    let total: f64 = if router.normalizes_chosen {
+        chosen.iter().map(|&expert| odds[expert]).sum()
+    } else {
+        odds.iter().sum()
+    };
+    let weighted = |expert: usize| (expert, odds[expert] / total * f64::from(scales[expert]));
+    let mut routes: Vec<_> = chosen.into_iter().map(weighted).collect();
+    if router.has_shared {
+        let gate = activate(Activation::Sigmoid, logits[router.count]);
+        routes.push((router.count, gate.into()));
+    }
+    routes
+}
+
+/// The weighted sum of some experts' outputs for one row. Each expert has its gate, its up
+/// projection and its down projection.
+pub fn mix(
+    row: &[f32],
+    routes: &[(usize, f64)],
+    experts: &[[Vec<f32>; 3]],
+    activation: Activation,
+) -> Vec<f32> {
+    let mut sums = vec![0.0; row.len()];
+    for &(expert, weight) in routes {
+        let [gate, up, down] = &experts[expert];
+        let mut hidden = linear(row, up, None, row.len());
+        for (value, gate) in hidden.iter_mut().zip(linear(row, gate, None, row.len())) {
+            *value *= activate(activation, gate);
+        }
+        for (sum, output) in sums
+            .iter_mut()
+            .zip(linear(&hidden, down, None, hidden.len()))
+        {
+            *sum += weight * f64::from(output);
+        }
+    }
+    sums.into_iter().map(|sum| sum as f32).collect()
+}
+
+/// The groups that one row chooses, in rising order. `keys` has one for each token that it sees,
+/// and a group's key is that of its last token.
+pub fn choose_groups(queries: &[f32], keys: &[f32], indexer: &Indexer) -> Vec<usize> {
+    let size = indexer.size;
+    let score = |group: &[f32]| {
+        let key = &group[group.len() - size..];
+        let products = queries.chunks(size).map(|query| dot(query, key));
+        products.fold(0.0, |score, product| score + product.max(0.0))
+    };
+    let scores: Vec<f64> = keys.chunks_exact(indexer.group * size).map(score).collect();
+    let mut groups = highest(&scores, indexer.budget);
+    groups.sort_unstable();
+    groups
 }

@@ -11,6 +11,17 @@ pub struct Capacity {
     pub context: usize,
     /// The most sequences in one step.
     pub sequences: usize,
+    /// Whether a layer for multi-token prediction is loaded, if the checkpoint has one.
+    pub drafts: bool,
+}
+
+/// How many pages of each pool, and how many slots for recurrent states, sequences may have.
+#[derive(Clone, Copy, Debug)]
+pub struct CacheSize {
+    pub pages: usize,
+    /// It is 0 for a model without a pool for sliding windows.
+    pub sliding_pages: usize,
+    pub state_slots: usize,
 }
 
 /// The memory that a model takes on one rank, in bytes.
@@ -18,8 +29,10 @@ pub struct Capacity {
 pub struct Footprint {
     pub weights: usize,
     pub workspace: usize,
-    /// The size of one page of the KV cache.
+    /// The size of one page of the KV cache, in the layers that keep all their tokens.
     pub page: usize,
+    /// Its size in the layers with a sliding window.
+    pub sliding_page: usize,
     /// The size of one slot for recurrent states. It is 0 for a model that has none.
     pub state: usize,
     /// The size of the quantized layers alone: as they are packed, and as they would be in 16 bits.

@@ -22,10 +22,10 @@ pub mod tokenizer;
 mod video;
 mod vision;
 
-pub use decoder::{Batch, Decoder, DecoderConfig, FeatureRows};
+pub use decoder::{Batch, Decoder, DecoderConfig, FeatureRows, PoolKind};
 pub use families::{Attachment, Markers, Vision, processor_options};
 pub use features::{FeatureMatrix, FeatureStore, Features};
-pub use footprint::{Capacity, Footprint, Needs};
+pub use footprint::{CacheSize, Capacity, Footprint, Needs};
 pub use generation_defaults::GenerationDefaults;
 pub use layout::{GridPositions, Layout, Piece, Tile, View};
 pub use model::{Model, Weights};

@@ -7,7 +7,7 @@ use tapetum_kernels::cpu::{Cpu, InstructionSet};
 use tapetum_kernels::{Backend, DType, DryRun, Memory};
 
 use crate::checkpoint::{LoadPass, Quantization, TensorCatalog, TensorFiles};
-use crate::{Capacity, Decoder, Encoder, Footprint, ModelSpec, Needs};
+use crate::{Capacity, Decoder, Encoder, Footprint, ModelSpec, Needs, PoolKind};
 
 pub struct Model {
     pub decoder: Decoder,
@@ -52,6 +52,7 @@ impl<'a> Weights<'a> {
             step_tokens: 1,
             context: 1,
             sequences: 1,
+            drafts: false,
         };
         self.dry_run(&[backend], capacity)?;
         Ok(())
@@ -113,9 +114,11 @@ impl<'a> Weights<'a> {
         let mut footprints = Vec::new();
         for (rank, pass) in passes.iter().enumerate() {
             let mut footprint = pass.footprint();
-            footprint.page = decoder.page_bytes(rank);
+            footprint.page = decoder.page_bytes(rank, PoolKind::Full);
+            footprint.sliding_page = decoder.page_bytes(rank, PoolKind::Sliding);
             footprint.state = decoder.slot_bytes(rank);
-            footprint.workspace += decoder.spares() * (footprint.page + footprint.state);
+            footprint.workspace +=
+                decoder.spares() * (footprint.page + footprint.sliding_page + footprint.state);
             footprints.push(footprint);
         }
         let heads = passes[0].heads();

@@ -24,7 +24,11 @@ def random_weights(model: Any, seed: int, gains: Mapping[str, float]) -> Tensors
     factors = list(GAINS.items())
     if tied:
         factors += TIED_GAINS.items()
-    factors += gains.items()
+    return random_parameters(model, seed, [*factors, *gains.items()])
+
+
+def random_parameters(model: Any, seed: int, factors: list[tuple[str, float]]) -> Tensors:
+    """Each factor multiplies the spread of the tensors whose names have its pattern."""
     weights = {}
     for name, parameter in model.named_parameters():
         random = np.random.RandomState([seed, zlib.crc32(name.encode())])

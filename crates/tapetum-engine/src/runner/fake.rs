@@ -1,15 +1,17 @@
 //! A model of text whose keys and values are a running hash of the tokens. A page that is wrong,
 //! stale or overwritten changes every later logit. If it is given slots, it keeps the same hash as
-//! a recurrent state too, and panics if that is ever another.
+//! a recurrent state too, and if it is given a window, in the pages of a sliding layer. It panics if
+//! either is ever another.
 
 use std::sync::Arc;
 
-use tapetum_kernels::sampling::Sampler;
-use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS, Pending, StateSegment};
-use tapetum_models::Batch;
+use tapetum_kernels::sampling::{Sampler, top};
+use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS, PagedRun, Pending, StateSegment};
+use tapetum_models::{Batch, PoolKind};
 
 use super::Runner;
 use crate::pictures::{FeatureHandle, FeatureRequest};
+use crate::scheduler::{Budget, PageCopy};
 
 /// Only this many tokens are likely, so answers repeat themselves and speculation has something to
 /// find.
@@ -20,6 +22,12 @@ pub struct FakeRunner {
     vocabulary: usize,
     cache: Vec<u64>,
     slots: Vec<u64>,
+    window: usize,
+    sliding_cache: Vec<u64>,
+    /// With one, it drafts the token that a greedy draw will give.
+    pub has_draft_layer: bool,
+    /// The number of batches so far.
+    pub steps: usize,
     /// There is one hash for each row of the last batch.
     hashes: Vec<u64>,
     run_ends: Vec<usize>,
@@ -51,18 +59,47 @@ pub fn logits_after(tokens: &[u32], vocabulary: usize) -> Vec<f32> {
     logits_of(tokens.iter().copied().fold(0, mix), vocabulary)
 }
 
+/// Where a token of a run is in a cache.
+fn place(run: &PagedRun<'_>, index: usize) -> usize {
+    run.pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS
+}
+
 impl FakeRunner {
-    pub fn new(vocabulary: usize, pages: usize, slots: usize) -> Self {
+    pub fn new(vocabulary: usize, budget: Budget) -> Self {
         Self {
             vocabulary,
-            cache: vec![0; pages * PAGE_TOKENS],
-            slots: vec![0; slots],
+            cache: vec![0; budget.pages * PAGE_TOKENS],
+            slots: vec![0; budget.state_slots],
+            window: budget.window.map_or(0, |window| window.tokens),
+            sliding_cache: vec![0; budget.sliding_pages * PAGE_TOKENS],
+            has_draft_layer: false,
+            steps: 0,
             hashes: Vec::new(),
             run_ends: Vec::new(),
             logits: Vec::new(),
             latest_draws: Vec::new(),
             rows: 0,
             rows_ahead: 0,
+        }
+    }
+
+    /// Like attention, it writes all the rows before it reads their windows.
+    fn check_windows(&mut self, batch: &Batch<'_>) {
+        for run in &batch.sliding_runs {
+            for (index, row) in (run.start..).zip(run.rows.clone()) {
+                self.sliding_cache[place(run, index)] = self.hashes[row];
+            }
+        }
+        assert_eq!(batch.sliding_runs.len(), batch.runs.len());
+        for (run, sliding) in batch.runs.iter().zip(&batch.sliding_runs) {
+            let first_seen = (run.start + 1).saturating_sub(self.window);
+            let mut hash = 0;
+            for index in 0..run.start + run.rows.len() {
+                hash = mix(hash, self.cache[place(run, index)] as u32);
+                let is_right =
+                    index < first_seen || self.sliding_cache[place(sliding, index)] == hash;
+                assert!(is_right, "a page of a sliding window is wrong");
+            }
         }
     }
 
@@ -93,7 +130,8 @@ impl FakeRunner {
 
 impl Runner for FakeRunner {
     fn forward(&mut self, batch: Batch<'_>) {
-        let mut tokens = batch.tokens;
+        let mut tokens = batch.tokens.clone();
+        self.steps += 1;
         self.rows += tokens.len();
         if batch.follows_draws {
             self.rows_ahead += tokens.len();
@@ -106,15 +144,16 @@ impl Runner for FakeRunner {
         self.logits.clear();
         self.run_ends = batch.runs.iter().map(|run| run.rows.end).collect();
         for run in &batch.runs {
-            let slot = |index: usize| {
-                run.pages[index / PAGE_TOKENS] as usize * PAGE_TOKENS + index % PAGE_TOKENS
-            };
+            let slot = |index: usize| place(run, index);
             for (index, row) in (run.start..).zip(run.rows.clone()) {
                 self.cache[slot(index)] = u64::from(tokens[row]);
                 // Like attention, it reads every earlier token from the cache.
                 let earlier = (0..=index).map(|index| self.cache[slot(index)] as u32);
                 self.hashes.push(earlier.fold(0, mix));
             }
+        }
+        if self.window > 0 {
+            self.check_windows(&batch);
         }
         if !self.slots.is_empty() {
             self.advance_states(&tokens, &batch.states);
@@ -150,10 +189,26 @@ impl Runner for FakeRunner {
         self.logits[row as usize].clone()
     }
 
-    fn copy_page(&mut self, from: u32, to: u32) {
-        let first = from as usize * PAGE_TOKENS;
-        self.cache
-            .copy_within(first..first + PAGE_TOKENS, to as usize * PAGE_TOKENS);
+    fn has_draft_layer(&self) -> bool {
+        self.has_draft_layer
+    }
+
+    fn draft(&mut self, batch: &Batch<'_>, sources: &[u32]) -> Vec<Option<u32>> {
+        let likeliest = |&row: &u32| {
+            let row = row as usize;
+            let state = mix(self.hashes[sources[row] as usize], batch.tokens[row]);
+            Some(top(&logits_of(state, self.vocabulary), 1)[0].0)
+        };
+        batch.wanted_rows.iter().map(likeliest).collect()
+    }
+
+    fn copy_page(&mut self, copy: PageCopy) {
+        let cache = match copy.pool {
+            PoolKind::Full => &mut self.cache,
+            PoolKind::Sliding => &mut self.sliding_cache,
+        };
+        let first = copy.from as usize * PAGE_TOKENS;
+        cache.copy_within(first..first + PAGE_TOKENS, copy.to as usize * PAGE_TOKENS);
     }
 
     /// Its pictures are never ready.

@@ -9,6 +9,7 @@ use tapetum_kernels::{Draw, DrawResult, Pending};
 use tapetum_models::{Batch, Decoder};
 
 use crate::pictures::{FeatureHandle, FeatureRequest, PictureQueue};
+use crate::scheduler::PageCopy;
 
 pub trait Runner {
     /// Writes the keys and values of the batch's tokens to their pages.
@@ -27,7 +28,14 @@ pub trait Runner {
     /// Copies a whole row of the latest logits to the host.
     fn read_logits(&mut self, row: u32) -> Vec<f32>;
 
-    fn copy_page(&mut self, from: u32, to: u32);
+    /// Whether the model has a layer for multi-token prediction.
+    fn has_draft_layer(&self) -> bool;
+
+    /// Runs that layer as [`Decoder::draft`] does, and returns its likeliest token for each wanted
+    /// row that has one.
+    fn draft(&mut self, batch: &Batch<'_>, sources: &[u32]) -> Vec<Option<u32>>;
+
+    fn copy_page(&mut self, copy: PageCopy);
 
     /// The picture is encoded for as long as anyone holds the handle.
     fn request_features(&mut self, request: FeatureRequest) -> Arc<FeatureHandle>;
@@ -79,8 +87,23 @@ impl Runner for ModelRunner {
         self.decoder.read_logits(row)
     }
 
-    fn copy_page(&mut self, from: u32, to: u32) {
-        self.decoder.copy_page(from, to);
+    fn has_draft_layer(&self) -> bool {
+        self.decoder.drafts()
+    }
+
+    fn draft(&mut self, batch: &Batch<'_>, sources: &[u32]) -> Vec<Option<u32>> {
+        self.decoder.draft(batch, sources);
+        let draws: Vec<_> = (0..batch.wanted_rows.len() as u32)
+            .map(Draw::greedy)
+            .collect();
+        let results = self.decoder.draw(&draws).wait().into_iter();
+        results
+            .map(|result| result.ok().map(|drawn| drawn.token))
+            .collect()
+    }
+
+    fn copy_page(&mut self, copy: PageCopy) {
+        self.decoder.copy_page(copy.pool, copy.from, copy.to);
     }
 
     fn request_features(&mut self, request: FeatureRequest) -> Arc<FeatureHandle> {

@@ -3,11 +3,16 @@
 use std::ops::Range;
 
 use super::sequences::Schedulable;
+use super::sliding::Window;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
     /// The size of the KV cache.
     pub pages: usize,
+    /// It is `None` for a model whose layers all keep every token.
+    pub window: Option<Window>,
+    /// The size of the pool for the layers that have that window.
+    pub sliding_pages: usize,
     /// The number of slots for recurrent states. It is 0 for a model that has none.
     pub state_slots: usize,
     /// The most sequences that run at once.

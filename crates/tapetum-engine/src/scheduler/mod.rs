@@ -7,6 +7,7 @@
 mod budget;
 mod pages;
 mod sequences;
+mod sliding;
 mod states;
 #[cfg(test)]
 mod tests;
@@ -15,12 +16,15 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use tapetum_kernels::PAGE_TOKENS;
+use tapetum_models::PoolKind;
 
 use self::budget::Allowance;
 pub use self::budget::Budget;
 pub use self::pages::PageKey;
 use self::pages::PagePool;
 pub use self::sequences::{RequestId, Schedulable, SequenceId, Sequences};
+pub use self::sliding::Window;
+use self::sliding::{SlidingPages, SlidingPool};
 use self::states::SequenceStates;
 pub use self::states::StatePool;
 
@@ -31,6 +35,7 @@ const PREFILL_ONLY_FACTOR: usize = 4;
 #[derive(Default)]
 pub struct Allocation {
     pub pages: Vec<u32>,
+    pub sliding: SlidingPages,
     pub states: SequenceStates,
     /// The number of tokens whose keys and values are in `pages`.
     pub computed: usize,
@@ -40,6 +45,8 @@ pub struct Allocation {
     /// The most tokens that it had computed when it was preempted. Finding those again is no cache
     /// hit.
     preempted_at: usize,
+    /// How many times it has lost its pages.
+    pub releases: usize,
     /// The sequence's version when the pages were computed.
     version: usize,
 }
@@ -56,7 +63,15 @@ pub struct Usage {
     pub running: usize,
     pub waiting: usize,
     pub pages: usize,
+    pub sliding_pages: usize,
     pub state_slots: usize,
+}
+
+/// A page whose contents a new sequence needs in a page of its own.
+pub struct PageCopy {
+    pub pool: PoolKind,
+    pub from: u32,
+    pub to: u32,
 }
 
 /// What the prefix cache has of a sequence's next tokens.
@@ -64,6 +79,8 @@ pub struct Usage {
 struct CacheHit {
     /// The pages that it may skip.
     pages: Vec<u32>,
+    /// The pages of the sliding window at their end.
+    sliding_pages: Vec<u32>,
     /// The recurrent state at their end.
     snapshot: Option<u32>,
     /// The number of cached pages after those, which are of no use without a later snapshot.
@@ -73,6 +90,8 @@ struct CacheHit {
 pub struct Scheduler {
     budget: Budget,
     pool: PagePool,
+    /// It is `None` for a model without a sliding window.
+    sliding: Option<SlidingPool>,
     /// It is `None` for a model without recurrent layers.
     states: Option<StatePool>,
     order: Vec<SequenceId>,
@@ -86,6 +105,10 @@ impl Scheduler {
         Self {
             budget,
             pool: PagePool::new(budget.pages),
+            sliding: budget.window.map(|window| SlidingPool {
+                window,
+                pool: PagePool::new(budget.sliding_pages),
+            }),
             states: (budget.state_slots > 0).then(|| StatePool::new(budget.state_slots)),
             order: Vec::new(),
             running: 0,
@@ -130,12 +153,22 @@ impl Scheduler {
         Some((states, self.states.as_mut()?))
     }
 
+    /// Borrows a sequence's pages of sliding layers beside their pool, if the model has any.
+    fn sliding_mut(&mut self, id: SequenceId) -> Option<(&mut SlidingPages, &mut SlidingPool)> {
+        let allocation = self.allocations.get_mut(&id);
+        let pages = &mut allocation.expect("the sequence has been added").sliding;
+        Some((pages, self.sliding.as_mut()?))
+    }
+
     pub fn usage(&self) -> Usage {
+        let sliding = self.sliding.as_ref();
+        let available_sliding = sliding.map_or(0, |sliding| sliding.pool.available());
         let available_slots = self.states.as_ref().map_or(0, StatePool::available);
         Usage {
             running: self.running,
             waiting: self.waiting().len(),
             pages: self.budget.pages - self.pool.available(),
+            sliding_pages: self.budget.sliding_pages - available_sliding,
             state_slots: self.budget.state_slots - available_slots,
         }
     }
@@ -160,15 +193,19 @@ impl Scheduler {
         let (allocation, pool) = self.allocation_mut(id);
         pool.release(&std::mem::take(&mut allocation.pages));
         allocation.computed = 0;
+        allocation.releases += 1;
+        if let Some((pages, pool)) = self.sliding_mut(id) {
+            pool.release(pages);
+        }
         if let Some((states, pool)) = self.states_mut(id) {
             pool.release(states);
         }
     }
 
     /// Adds a sequence, just after `parent`, that begins with the parent's computed tokens and
-    /// shares their pages. The caller must copy the page that both will write to, if one is
-    /// returned, before the next step.
-    pub fn fork(&mut self, parent: SequenceId, child: SequenceId) -> Option<(u32, u32)> {
+    /// shares their pages. The caller must make the copies that are returned, of the pages that
+    /// both will write to, before the next step.
+    pub fn fork(&mut self, parent: SequenceId, child: SequenceId) -> Vec<PageCopy> {
         let original = &self.allocations[&parent];
         let full_pages = original.computed / PAGE_TOKENS;
         let mut allocation = Allocation {
@@ -180,13 +217,34 @@ impl Scheduler {
         for &page in &allocation.pages {
             self.pool.share(page);
         }
-        // Without a free page, the child computes the tokens of the last one again.
-        let mut copy = None;
-        if original.computed > allocation.computed
-            && let Some(page) = self.pool.take()
-        {
-            copy = Some((original.pages[full_pages], page));
-            allocation.pages.push(page);
+        let mut tables = vec![(
+            PoolKind::Full,
+            &mut self.pool,
+            &original.pages,
+            &mut allocation.pages,
+        )];
+        if let Some(sliding) = &mut self.sliding {
+            allocation.sliding = sliding.fork(&original.sliding, full_pages);
+            let own = &mut allocation.sliding.table;
+            tables.push((
+                PoolKind::Sliding,
+                &mut sliding.pool,
+                &original.sliding.table,
+                own,
+            ));
+        }
+        // Without a free page in each pool, the child computes the tokens of the last one again.
+        let mut copies = Vec::new();
+        let has_room = tables.iter().all(|(_, pool, ..)| pool.available() > 0);
+        if original.computed > allocation.computed && has_room {
+            for (kind, pool, parents, own) in tables {
+                assert!(pool.grow(own, original.computed));
+                copies.push(PageCopy {
+                    pool: kind,
+                    from: parents[full_pages],
+                    to: own[full_pages],
+                });
+            }
             allocation.computed = original.computed;
         }
         let is_at_parents_end = allocation.computed == original.computed;
@@ -208,7 +266,7 @@ impl Scheduler {
         if place < self.running {
             self.running += 1;
         }
-        copy
+        copies
     }
 
     /// Gives every running sequence pages for all its tokens, and admits waiting ones in order
@@ -269,8 +327,9 @@ impl Scheduler {
 
     fn has_room_for(&self, id: SequenceId, sequences: &impl Sequences) -> bool {
         let sequence = sequences.get(id);
-        let cached = self.find_cached(&sequence, 0).pages;
-        let shared = cached
+        let hit = self.find_cached(&sequence, 0);
+        let shared = hit
+            .pages
             .iter()
             .filter(|&&page| self.pool.is_used(page))
             .count();
@@ -283,8 +342,13 @@ impl Scheduler {
                 spare += 1;
             }
         }
+        let window_fits = |sliding: &SlidingPool| {
+            let needed = sliding.needed(sequence.length(), hit.pages.len(), &hit.sliding_pages);
+            needed + spare <= sliding.pool.available()
+        };
         let states = self.states.as_ref();
         needed + spare <= self.pool.available()
+            && self.sliding.as_ref().is_none_or(window_fits)
             && states.is_none_or(StatePool::has_room_for_sequence)
     }
 
@@ -303,13 +367,23 @@ impl Scheduler {
             pages: cached.collect(),
             ..CacheHit::default()
         };
-        let Some(states) = &self.states else {
-            return hit;
-        };
         while !hit.pages.is_empty() {
-            let key = sequence.page_key(first_page + hit.pages.len() - 1);
-            hit.snapshot = key.and_then(|key| states.find(key));
-            if hit.snapshot.is_some() {
+            let end = first_page + hit.pages.len();
+            let window = match &self.sliding {
+                Some(sliding) => sliding.find(sequence, end),
+                None => Some(Vec::new()),
+            };
+            let key = sequence.page_key(end - 1);
+            let snapshot = self
+                .states
+                .as_ref()
+                .zip(key)
+                .and_then(|(states, key)| states.find(key));
+            if let Some(sliding_pages) = window
+                && (snapshot.is_some() || self.states.is_none())
+            {
+                hit.sliding_pages = sliding_pages;
+                hit.snapshot = snapshot;
                 break;
             }
             hit.pages.pop();
@@ -337,6 +411,11 @@ impl Scheduler {
             allocation.cached += end.saturating_sub(seen_before);
             allocation.computed = end;
         }
+        if !hit.pages.is_empty()
+            && let Some((pages, pool)) = self.sliding_mut(id)
+        {
+            pool.resume(pages, first_page + hit.pages.len(), &hit.sliding_pages);
+        }
         let Some((states, pool)) = self.states_mut(id) else {
             return;
         };
@@ -349,13 +428,18 @@ impl Scheduler {
         }
     }
 
-    /// Gives a sequence pages for its `length` tokens, and a slot for its next state. Returns false
-    /// if either runs out.
+    /// Gives a sequence pages for its `length` tokens, sliding layers' pages for its next chunk, and
+    /// a slot for its next state. Returns false if any of them runs out.
     fn make_room(&mut self, id: SequenceId, length: usize) -> bool {
-        if !self.grow(id, length) {
+        let computed = self.allocations[&id].computed;
+        let longest_chunk = self
+            .budget
+            .window
+            .map_or(length, |window| window.longest_chunk);
+        if !self.grow_pools(id, length, length.min(computed + longest_chunk)) {
             return false;
         }
-        let has_work = self.allocations[&id].computed < length;
+        let has_work = computed < length;
         match self.states_mut(id) {
             Some((states, pool)) if has_work => pool.reserve(states),
             _ => true,
@@ -363,13 +447,44 @@ impl Scheduler {
     }
 
     /// Takes pages until the sequence has room for `tokens`. Returns false if they run out first.
-    pub fn grow(&mut self, id: SequenceId, tokens: usize) -> bool {
+    fn grow(&mut self, id: SequenceId, tokens: usize) -> bool {
+        self.grow_pools(id, tokens, tokens)
+    }
+
+    fn grow_pools(&mut self, id: SequenceId, tokens: usize, sliding_tokens: usize) -> bool {
         let (allocation, pool) = self.allocation_mut(id);
-        while allocation.pages.len() * PAGE_TOKENS < tokens {
-            let Some(page) = pool.take() else {
+        pool.grow(&mut allocation.pages, tokens)
+            && self
+                .sliding_mut(id)
+                .is_none_or(|(pages, sliding)| sliding.pool.grow(&mut pages.table, sliding_tokens))
+    }
+
+    /// The tokens that a sequence has room for in every layer.
+    fn capacity(&self, id: SequenceId) -> usize {
+        let allocation = &self.allocations[&id];
+        let pages = match self.sliding {
+            Some(_) => allocation.pages.len().min(allocation.sliding.table.len()),
+            None => allocation.pages.len(),
+        };
+        pages * PAGE_TOKENS
+    }
+
+    /// Plans a step of one token for each of these chunks, before the current step is committed.
+    /// Returns false, and plans nothing, if one of them finds no room.
+    pub fn plan_ahead(&mut self, chunks: &[Chunk]) -> bool {
+        for Chunk { sequence, tokens } in chunks {
+            let has_room = self.grow(*sequence, tokens.end)
+                && self
+                    .states_mut(*sequence)
+                    .is_none_or(|(states, pool)| pool.reserve_ahead(states));
+            if !has_room {
                 return false;
-            };
-            allocation.pages.push(page);
+            }
+        }
+        for chunk in chunks {
+            if let Some((states, pool)) = self.states_mut(chunk.sequence) {
+                pool.plan_ahead(states);
+            }
         }
         true
     }
@@ -477,8 +592,7 @@ impl Scheduler {
             let wanted_end = tokens.end + proposed.min(free_rows);
             // No sequence is preempted for speculative tokens: those that find no page are dropped.
             self.grow(*sequence, wanted_end);
-            let capacity = self.allocations[sequence].pages.len() * PAGE_TOKENS;
-            let mut count = wanted_end.min(capacity) - tokens.end;
+            let mut count = wanted_end.min(self.capacity(*sequence)) - tokens.end;
             if let Some((states, pool)) = self.states_mut(*sequence) {
                 count = pool.plan_speculation(states, count);
             }
@@ -493,14 +607,19 @@ impl Scheduler {
         let sequence = sequences.get(id);
         let (allocation, pool) = self.allocation_mut(id);
         let is_current = allocation.version == sequence.version();
+        let filled = allocation.computed / PAGE_TOKENS..computed / PAGE_TOKENS;
         if is_current {
-            for page in allocation.computed / PAGE_TOKENS..computed / PAGE_TOKENS {
-                if let Some(key) = sequence.page_key(page) {
-                    allocation.pages[page] = pool.publish(allocation.pages[page], key);
-                }
-            }
+            pool.publish_filled(&mut allocation.pages, filled.clone(), |page| {
+                sequence.page_key(page)
+            });
         }
         allocation.computed = computed;
+        if let Some((pages, pool)) = self.sliding_mut(id) {
+            if is_current {
+                pool.publish(pages, filled, &sequence);
+            }
+            pool.slide(pages, computed);
+        }
         if let Some((states, pool)) = self.states_mut(id) {
             pool.commit(states, computed, &sequence, is_current);
         }

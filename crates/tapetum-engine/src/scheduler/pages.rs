@@ -2,6 +2,9 @@
 //! cache. The slots of recurrent states are tracked in the same way.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use tapetum_kernels::PAGE_TOKENS;
 
 /// A key names a page's tokens and everything before them.
 pub type PageKey = blake3::Hash;
@@ -55,6 +58,17 @@ impl PagePool {
         Some(page)
     }
 
+    /// Takes pages until `table` has room for `tokens`. Returns false if they run out first.
+    pub fn grow(&mut self, table: &mut Vec<u32>, tokens: usize) -> bool {
+        while table.len() * PAGE_TOKENS < tokens {
+            let Some(page) = self.take() else {
+                return false;
+            };
+            table.push(page);
+        }
+        true
+    }
+
     pub fn find(&self, key: PageKey) -> Option<u32> {
         self.by_key.get(&key).copied()
     }
@@ -101,6 +115,20 @@ impl PagePool {
         self.share(published);
         self.release(&[page]);
         published
+    }
+
+    /// Publishes those of a table's `filled` entries that have a key.
+    pub fn publish_filled(
+        &mut self,
+        table: &mut [u32],
+        filled: Range<usize>,
+        key_of: impl Fn(usize) -> Option<PageKey>,
+    ) {
+        for index in filled {
+            if let Some(key) = key_of(index) {
+                table[index] = self.publish(table[index], key);
+            }
+        }
     }
 
     /// A sequence's last pages are released first, and so evicted first, since a page is of no use

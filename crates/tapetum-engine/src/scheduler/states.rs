@@ -35,6 +35,8 @@ pub struct SequenceStates {
     reserved: Option<u32>,
     /// They are in order, and last from a step's plan to its commit.
     saves: Vec<Save>,
+    /// The state that the next step writes, if that has been started before this one's commit.
+    ahead: Option<Save>,
     /// Up to here the prefix cache had its pages, but no snapshot. Others have parted ways at that
     /// point, so more are likely to.
     branch_point: usize,
@@ -48,7 +50,12 @@ impl SequenceStates {
         let mut segments = Vec::new();
         let mut from = self.current;
         let mut start = first_row;
-        for save in &self.saves {
+        for save in self.saves.iter().chain(&self.ahead) {
+            // A step that runs ahead goes on from the last state that the current one writes.
+            if save.tokens <= tokens.start {
+                from = Some(save.slot);
+                continue;
+            }
             let end = first_row + save.tokens - tokens.start;
             segments.push(StateSegment {
                 rows: start..end,
@@ -155,13 +162,17 @@ impl StatePool {
     pub fn release(&mut self, states: &mut SequenceStates) {
         self.pool.release(states.current.take().as_slice());
         self.pool.release(states.reserved.take().as_slice());
+        for save in states.saves.drain(..).chain(states.ahead.take()) {
+            self.pool.release(&[save.slot]);
+        }
     }
 
     /// Makes sure that the sequence has a slot to write. Returns false if there is none.
     pub fn reserve(&mut self, states: &mut SequenceStates) -> bool {
         let is_own = |slot: u32| self.pool.has_one_user(slot);
         let may_overwrite = |slot: u32| is_own(slot) && !self.pool.is_published(slot);
-        if states.reserved.is_some() || states.current.is_some_and(may_overwrite) {
+        let is_planned = !states.saves.is_empty();
+        if is_planned || states.reserved.is_some() || states.current.is_some_and(may_overwrite) {
             return true;
         }
         states.reserved = self.take_working_slot();
@@ -219,6 +230,28 @@ impl StatePool {
         count
     }
 
+    /// Makes sure that a step which runs ahead has a slot to write. It overwrites the state that
+    /// the current step leaves, unless that may become a snapshot. Returns false if there is none.
+    pub fn reserve_ahead(&mut self, states: &mut SequenceStates) -> bool {
+        let latest = states.saves.last().expect("the current step is planned");
+        if states.reserved.is_some() || !latest.tokens.is_multiple_of(PAGE_TOKENS) {
+            return true;
+        }
+        states.reserved = self.take_working_slot();
+        states.reserved.is_some()
+    }
+
+    /// Plans the state after one more token than the current step has.
+    pub fn plan_ahead(&mut self, states: &mut SequenceStates) {
+        let latest = *states.saves.last().expect("the current step is planned");
+        let slot = states.reserved.take().unwrap_or_else(|| {
+            self.pool.share(latest.slot);
+            latest.slot
+        });
+        let tokens = latest.tokens + 1;
+        states.ahead = Some(Save { tokens, slot });
+    }
+
     /// Moves the sequence to the state after `computed` tokens. `is_shared` says whether its states
     /// may enter the prefix cache.
     pub fn commit(
@@ -240,6 +273,7 @@ impl StatePool {
             }
         }
         assert!(states.current.is_some(), "no state was saved there");
+        states.saves.extend(states.ahead.take());
     }
 
     /// Returns the slot to use in place of the saved one, which may be an equal snapshot.

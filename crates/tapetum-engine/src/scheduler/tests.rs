@@ -8,7 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::{
-    Budget, Chunk, PAGE_TOKENS, PageKey, RequestId, Schedulable, Scheduler, SequenceId, Sequences,
+    Budget, Chunk, PAGE_TOKENS, PageCopy, PageKey, RequestId, Schedulable, Scheduler, SequenceId,
+    Sequences,
 };
 
 #[derive(Clone, Debug)]
@@ -101,6 +102,8 @@ fn toy(prompt: usize, answer: usize) -> Toy {
 fn budget(pages: usize, step_tokens: usize) -> Budget {
     Budget {
         pages,
+        window: None,
+        sliding_pages: 0,
         state_slots: 0,
         sequences: 6,
         step_tokens,
@@ -213,7 +216,7 @@ impl Simulation {
             let mut child = parent.clone();
             child.tokens[computed] = 7 + fork as u64;
             let child = self.insert(child);
-            if let Some((from, to)) = self.scheduler.fork(sequence, child) {
+            for PageCopy { from, to, .. } in self.scheduler.fork(sequence, child) {
                 self.cache.copy_within(
                     from as usize * PAGE_TOKENS..(from as usize + 1) * PAGE_TOKENS,
                     to as usize * PAGE_TOKENS,

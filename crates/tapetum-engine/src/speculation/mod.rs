@@ -3,6 +3,7 @@
 //! It only saves steps. Each token is still drawn from its own logits, so it never changes an
 //! answer.
 
+mod draft;
 mod gaps;
 mod lookup;
 mod predicted_text;
@@ -15,6 +16,7 @@ use std::ops::Range;
 
 use tapetum_models::ModelSpec;
 
+use self::draft::DraftPace;
 use self::lookup::PromptLookup;
 pub use self::predicted_text::MAX_PREDICTION_BYTES;
 use self::prediction::Prediction;
@@ -32,6 +34,7 @@ pub struct Speculation {
     /// The places in `tokens` of those that the step has computed, and no draw has yet judged.
     unverified: Range<usize>,
     lookup: PromptLookup,
+    draft: DraftPace,
     prediction: Option<Prediction>,
 }
 
@@ -42,6 +45,7 @@ impl Speculation {
             is_predicted: false,
             unverified: 0..0,
             lookup: PromptLookup::default(),
+            draft: DraftPace::default(),
             prediction: Prediction::new(predictions, MAX_SPECULATIVE_TOKENS),
         }
     }
@@ -61,6 +65,7 @@ impl Speculation {
             .lookup
             .propose(history, gained, MAX_SPECULATIVE_TOKENS, room);
         self.is_predicted = false;
+        self.draft.observe(history[history.len() - gained]);
         if let Some(prediction) = &mut self.prediction {
             let mut proposal = prediction.propose(spec, answer);
             proposal.tokens.truncate(room);
@@ -74,6 +79,18 @@ impl Speculation {
                 self.is_predicted = proposal.copies_text;
             }
         }
+    }
+
+    /// Whether the model's own draft layer should guess. It comes last, since its guess alone costs
+    /// a product.
+    pub fn wants_draft(&self) -> bool {
+        self.tokens.is_empty() && self.draft.is_due()
+    }
+
+    pub fn take_draft(&mut self, token: u32) {
+        self.tokens = vec![token];
+        self.is_predicted = false;
+        self.draft.guess(token);
     }
 
     /// Notes that the step has had room for the first `count` speculative tokens.

@@ -4,15 +4,18 @@
 //! do: the step's work on pictures and, if the same sequences will go on, their next step, whose
 //! tokens it takes from its own draws.
 
+mod draft;
 mod tasks;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS};
+use tapetum_kernels::{Draw, DrawResult};
 use tapetum_models::{Batch, ModelSpec};
 
+use self::draft::Computed;
 use self::tasks::Tasks;
 use crate::runner::Runner;
 use crate::scheduler::{Budget, Chunk, Schedulable, Scheduler, SequenceId, Usage};
@@ -25,8 +28,7 @@ pub struct Policy {
     pub speculation: bool,
     /// Whether the device works on its own, while the host does something else.
     pub is_asynchronous: bool,
-    /// Whether a step may start before the last one's tokens have reached the host. Such a step may
-    /// be dropped, which a recurrent state that it has overwritten would not survive.
+    /// Whether a step may start before the last one's tokens have reached the host.
     pub runs_ahead: bool,
 }
 
@@ -61,8 +63,8 @@ struct PlannedRow {
 /// A chunk of the next step, which was started before its token was known.
 struct ChunkAhead {
     running: RunningChunk,
-    /// The page that it writes to.
-    page: u32,
+    /// How many times its sequence had lost its pages by then.
+    releases: usize,
 }
 
 pub struct EngineCore<R> {
@@ -90,7 +92,7 @@ fn build_batch<'a>(
         let first_row = batch.positions.len();
         let allocation = scheduler.allocation(id);
         let sequence = tasks[id].view(id);
-        sequence.add_to_batch(chunk.tokens.clone(), &allocation.pages, &mut batch);
+        sequence.add_to_batch(chunk.tokens.clone(), allocation, &mut batch);
         let segments = allocation.states.segments(&chunk.tokens, first_row);
         batch.states.extend(segments);
         running.push(RunningChunk {
@@ -128,6 +130,9 @@ impl<R: Runner> EngineCore<R> {
         report(self.scheduler.usage());
         let mut chunks = self.run();
         self.process_outputs(&mut chunks);
+        if self.policy.speculation {
+            self.speculate(&chunks);
+        }
         self.commit(&chunks);
 
         let has_encoded = match self.encoded.take() {
@@ -291,28 +296,64 @@ impl<R: Runner> EngineCore<R> {
         outcome.is_some()
     }
 
+    /// The tokens of a chunk that its sequence keeps, once the step's draws are in.
+    fn computed_tokens(&self, running: &RunningChunk) -> Range<usize> {
+        let tokens = &running.chunk.tokens;
+        // The token that has just been drawn is not computed yet, whatever speculative token stood
+        // in its place.
+        let just_drawn = usize::from(running.gained > 0);
+        let known = self.length(running.chunk.sequence) - just_drawn;
+        tokens.start..tokens.end.min(known)
+    }
+
+    /// Proposes the next step's speculative tokens.
+    fn speculate(&mut self, chunks: &[RunningChunk]) {
+        let mut steps = Vec::new();
+        for running in chunks {
+            let id = running.chunk.sequence;
+            let goes_on = running.gained > 0 && !self.tasks[id].is_finished(id);
+            if goes_on {
+                self.tasks[id].speculate(id, running.gained);
+            }
+            steps.push(Computed {
+                sequence: id,
+                tokens: self.computed_tokens(running),
+                first_row: running.first_row,
+                goes_on,
+            });
+        }
+        if self.runner.has_draft_layer() && !steps.is_empty() {
+            // A draft is of use only if the next step has a row to spare for it.
+            let spare_rows = self
+                .policy
+                .budget
+                .memory_bound_rows
+                .saturating_sub(steps.len());
+            let most_drafts = spare_rows.min(self.runner.max_logit_rows());
+            draft::run(
+                &mut self.runner,
+                &mut self.tasks,
+                &self.scheduler,
+                &steps,
+                most_drafts,
+            );
+        }
+    }
+
     /// Tells the scheduler what has been computed, and which sequences have been forked.
     fn commit(&mut self, chunks: &[RunningChunk]) {
-        for RunningChunk { chunk, gained, .. } in chunks {
-            let id = chunk.sequence;
-            let mut computed = chunk.tokens.end.min(self.length(id));
-            if *gained > 0 {
-                // The token that has just been drawn is not computed yet, whatever speculative
-                // token stood in its place.
-                computed = computed.min(self.length(id) - 1);
-                if self.policy.speculation && !self.tasks[id].is_finished(id) {
-                    self.tasks[id].speculate(id, *gained);
-                }
-            }
-            self.scheduler.commit(id, computed, &self.tasks);
+        for running in chunks {
+            let computed = self.computed_tokens(running).end;
+            self.scheduler
+                .commit(running.chunk.sequence, computed, &self.tasks);
         }
         for RunningChunk { chunk, .. } in chunks {
             let forks = self.tasks[chunk.sequence].take_forks();
             // Each child is placed just after its parent, so adding the last first keeps their
             // order.
             for Fork { parent, child } in forks.into_iter().rev() {
-                if let Some((from, to)) = self.scheduler.fork(parent, child) {
-                    self.runner.copy_page(from, to);
+                for copy in self.scheduler.fork(parent, child) {
+                    self.runner.copy_page(copy);
                 }
             }
         }
@@ -337,7 +378,7 @@ impl<R: Runner> EngineCore<R> {
             if sequence.is_at_last_token() {
                 continue;
             }
-            if !sequence.stays_valid() || !self.scheduler.grow(id, index + 1) {
+            if !sequence.stays_valid() {
                 return;
             }
             plan.push(Chunk {
@@ -346,7 +387,7 @@ impl<R: Runner> EngineCore<R> {
             });
             draw_indices.push(draw_index);
         }
-        if plan.is_empty() {
+        if plan.is_empty() || !self.scheduler.plan_ahead(&plan) {
             return;
         }
         let (batch, chunks) = build_batch(&self.tasks, &self.scheduler, plan);
@@ -356,9 +397,8 @@ impl<R: Runner> EngineCore<R> {
             ..batch
         });
         for running in chunks {
-            let Chunk { sequence, tokens } = &running.chunk;
-            let page = self.scheduler.allocation(*sequence).pages[tokens.start / PAGE_TOKENS];
-            self.ahead.push(ChunkAhead { running, page });
+            let releases = self.scheduler.allocation(running.chunk.sequence).releases;
+            self.ahead.push(ChunkAhead { running, releases });
         }
     }
 
@@ -366,14 +406,13 @@ impl<R: Runner> EngineCore<R> {
     /// their pages since.
     fn take_step_ahead(&mut self) -> Vec<RunningChunk> {
         let mut chunks = Vec::new();
-        for ChunkAhead { running, page } in std::mem::take(&mut self.ahead) {
+        for ChunkAhead { running, releases } in std::mem::take(&mut self.ahead) {
             let Chunk { sequence, tokens } = &running.chunk;
             if !self.tasks.contains(*sequence) {
                 continue;
             }
             let allocation = self.scheduler.allocation(*sequence);
-            let has_page = allocation.pages.get(tokens.start / PAGE_TOKENS) == Some(&page);
-            if has_page && allocation.computed == tokens.start {
+            if allocation.releases == releases && allocation.computed == tokens.start {
                 chunks.push(running);
             }
         }

@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::{EngineCore, Policy};
 use crate::runner::fake::{FakeRunner, logits_after};
-use crate::scheduler::{Budget, Usage};
+use crate::scheduler::{Budget, Usage, Window};
 use crate::tasks::{Reporter, Submission};
 use crate::{
     Beams, Error, Event, Input, PictureOptions, Prompt, PromptBuilder, PromptLimits, Request,
@@ -32,6 +32,8 @@ static SPEC: LazyLock<Arc<ModelSpec>> = LazyLock::new(|| {
 const PLAIN: Policy = Policy {
     budget: Budget {
         pages: 200,
+        window: None,
+        sliding_pages: 0,
         state_slots: 0,
         sequences: 16,
         step_tokens: 512,
@@ -79,11 +81,7 @@ type Events = UnboundedReceiver<Result<Event, Error>>;
 
 fn new_core(policy: Policy) -> EngineCore<FakeRunner> {
     EngineCore::new(
-        FakeRunner::new(
-            SPEC.decoder().vocabulary,
-            policy.budget.pages,
-            policy.budget.state_slots,
-        ),
+        FakeRunner::new(SPEC.decoder().vocabulary, policy.budget),
         Arc::clone(&SPEC),
         policy,
     )
@@ -270,6 +268,67 @@ fn a_recurrent_model_learns_where_prompts_part() {
 }
 
 #[test]
+fn a_recurrent_model_runs_ahead_and_keeps_its_snapshots() {
+    let mut core = new_core(Policy {
+        is_asynchronous: true,
+        runs_ahead: true,
+        ..RECURRENT
+    });
+    let prompt: Vec<u32> = (0..64).collect();
+    let (_, conversation) = ask(&mut core, &prompt, 100);
+    assert_eq!(core.runner.rows_ahead, 99);
+    let next_turn = [&conversation[..], &[1, 2, 3]].concat();
+    assert_eq!(ask(&mut core, &next_turn, 1).0, 160);
+}
+
+#[test]
+fn a_sliding_window_needs_only_its_own_pages_and_is_resumed_where_it_is_cached() {
+    let window = Window {
+        tokens: 40,
+        longest_chunk: 64,
+    };
+    let budget = Budget {
+        window: Some(window),
+        sliding_pages: window.pages_per_sequence(),
+        step_tokens: window.longest_chunk,
+        ..PLAIN.budget
+    };
+    assert_eq!(budget.sliding_pages, 6);
+    let mut core = new_core(Policy {
+        budget,
+        prefix_caching: true,
+        ..PLAIN
+    });
+    let prompt: Vec<u32> = (0..1000).map(|index| index % 251).collect();
+    let (cached, conversation) = ask(&mut core, &prompt, 300);
+    assert_eq!(cached, 0);
+    assert_eq!(ask(&mut new_core(PLAIN), &prompt, 300).1, conversation);
+
+    let next_turn = [&conversation[..], &[1, 2, 3]].concat();
+    assert_eq!(ask(&mut core, &next_turn, 1).0, 1280);
+    // The other layers still have these pages, but their window has been evicted.
+    assert_eq!(ask(&mut core, &prompt[..500], 1).0, 0);
+}
+
+#[test]
+fn a_draft_layer_that_is_right_halves_the_steps() {
+    let mut core = new_core(Policy {
+        speculation: true,
+        ..RECURRENT
+    });
+    core.runner.has_draft_layer = true;
+    let events = submit(&mut core, &GREEDY, |_| {});
+    finish(&mut core);
+    assert_eq!(read(events).unwrap(), alone(&GREEDY, PLAIN).0);
+    // A few steps go to guesses from the prompt, which come first.
+    assert!(
+        core.runner.steps <= GREEDY.max_tokens * 6 / 10,
+        "{}",
+        core.runner.steps
+    );
+}
+
+#[test]
 fn a_request_that_fails_costs_its_neighbour_nothing() {
     let mut core = new_core(PLAIN);
     let impossible = submit(&mut core, &GREEDY, |request| {
@@ -307,9 +366,14 @@ prop_compose! {
         is_asynchronous: bool,
         // The widest search needs 6 slots, beside the one that is kept for snapshots.
         state_slots in prop_oneof![Just(0), 7..16_usize],
+        window_tokens in prop::option::of(1..70_usize),
+        spare_sliding_pages in 0..4_usize,
     ) -> Policy {
-        let runs_ahead = is_asynchronous && !speculation && state_slots == 0;
-        let budget = Budget { pages, state_slots, step_tokens, sequences: 6, ..PLAIN.budget };
+        let runs_ahead = is_asynchronous && !speculation;
+        let window = window_tokens.map(|tokens| Window { tokens, longest_chunk: step_tokens });
+        // It has room for the three beams of the widest search.
+        let sliding_pages = window.map_or(0, |window| 3 * window.pages_per_sequence().min(6) + spare_sliding_pages);
+        let budget = Budget { pages, window, sliding_pages, state_slots, step_tokens, sequences: 6, ..PLAIN.budget };
         Policy { budget, prefix_caching, speculation, is_asynchronous, runs_ahead }
     }
 }
@@ -320,9 +384,11 @@ proptest! {
     #[test]
     fn every_request_gets_the_answer_that_it_gets_alone_and_no_page_or_slot_leaks(
         policy in policies(),
+        has_draft_layer: bool,
         arrivals in prop::collection::vec((cases(), 0..12_usize, prop::bool::weighted(0.2)), 1..10),
     ) {
         let mut core = new_core(policy);
+        core.runner.has_draft_layer = has_draft_layer;
         let mut staying = Vec::new();
         for (case, steps, leaves) in arrivals {
             let events = submit(&mut core, &case, |request| {

@@ -291,6 +291,11 @@ impl Task {
         });
     }
 
+    pub fn take_draft(&mut self, id: SequenceId, token: u32) {
+        let (sequence, _) = self.sequence_mut(id);
+        sequence.speculation.take_draft(token);
+    }
+
     /// Notes that the step has computed the sequence up to the index `end`, which may lie among its
     /// speculative tokens.
     pub fn begin_verifying(&mut self, id: SequenceId, end: usize) {

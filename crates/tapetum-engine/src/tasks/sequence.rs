@@ -124,9 +124,20 @@ impl Sequence {
         is_loop && answer.len() >= stopping.min_tokens
     }
 
+    /// How many speculative tokens could still be of use. The answer's last token needs no logits.
+    fn room_to_speculate(&self, context: &Context) -> usize {
+        (context.max_tokens - self.answer().len()).saturating_sub(1)
+    }
+
+    pub fn wants_draft(&self, context: &Context) -> bool {
+        self.speculation.wants_draft()
+            && self.room_to_speculate(context) > 0
+            && self.stays_valid(context, 1)
+    }
+
     /// Proposes speculative tokens, after a step in which the sequence has gained `gained` tokens.
     pub fn speculate(&mut self, context: &Context, gained: usize) {
-        let room = (context.max_tokens - self.answer().len()).saturating_sub(1);
+        let room = self.room_to_speculate(context);
         let answer = &self.tokens[self.prompt_length..];
         self.speculation
             .propose(&context.spec, &self.tokens, answer, gained, room);

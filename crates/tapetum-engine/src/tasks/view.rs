@@ -7,7 +7,7 @@ use tapetum_models::Batch;
 
 use super::context::Context;
 use super::sequence::Sequence;
-use crate::scheduler::{PageKey, Schedulable};
+use crate::scheduler::{Allocation, PageKey, Schedulable};
 
 /// Some templates open an answer with a few tokens that they leave out once it is an earlier turn,
 /// such as an empty `<think>` block. So the next turn may part from a prompt this far before its end.
@@ -32,16 +32,21 @@ impl<'a> SequenceView<'a> {
         self.sequence.stays_valid(self.context, 1)
     }
 
+    pub fn wants_draft(self) -> bool {
+        self.sequence.wants_draft(self.context)
+    }
+
     /// Adds a row for each of `tokens`. Those past the sequence's end are its speculative ones.
-    pub fn add_to_batch(self, tokens: Range<usize>, pages: &'a [u32], batch: &mut Batch<'a>) {
+    pub fn add_to_batch(
+        self,
+        tokens: Range<usize>,
+        allocation: &'a Allocation,
+        batch: &mut Batch<'a>,
+    ) {
         let sequence = self.sequence;
         let prompt = self.context.prompt();
         let first_row = batch.positions.len();
-        batch.runs.push(PagedRun {
-            rows: first_row..first_row + tokens.len(),
-            start: tokens.start,
-            pages,
-        });
+        add_runs(&tokens, allocation, batch);
         let features = sequence.features.rows(prompt, &tokens, first_row);
         batch.features.extend(features);
         let all_tokens = sequence.tokens.iter().chain(&sequence.speculation.tokens);
@@ -58,6 +63,39 @@ impl<'a> SequenceView<'a> {
             };
             batch.visible.push(index..visible_end);
         }
+    }
+
+    /// Adds the rows of a layer for multi-token prediction. Each has the place of one of `tokens`,
+    /// but the token and the position after it. A beam has no next token yet, and repeats its last.
+    pub fn add_to_draft_batch(
+        self,
+        tokens: Range<usize>,
+        allocation: &'a Allocation,
+        batch: &mut Batch<'a>,
+    ) {
+        let sequence = self.sequence;
+        add_runs(&tokens, allocation, batch);
+        for index in tokens {
+            let next = (index + 1).min(self.length() - 1);
+            batch.tokens.push(sequence.tokens[next]);
+            batch.positions.push(self.context.prompt().position(next));
+            batch.frequency_sets.push(sequence.frequency_set);
+            batch.visible.push(index..index + 1);
+        }
+    }
+}
+
+/// Says where the keys and values of `tokens` go, which are about to become the batch's next rows.
+fn add_runs<'a>(tokens: &Range<usize>, allocation: &'a Allocation, batch: &mut Batch<'a>) {
+    let first_row = batch.positions.len();
+    let run = |pages: &'a [u32]| PagedRun {
+        rows: first_row..first_row + tokens.len(),
+        start: tokens.start,
+        pages,
+    };
+    batch.runs.push(run(&allocation.pages));
+    if !allocation.sliding.table.is_empty() {
+        batch.sliding_runs.push(run(&allocation.sliding.table));
     }
 }
 

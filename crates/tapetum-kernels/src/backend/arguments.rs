@@ -53,6 +53,14 @@ impl Weights {
     }
 }
 
+impl Matrix {
+    /// Checks that it has a residual stream as wide as `input` for each of `factors`.
+    pub(crate) fn check_streams(&self, input: &Matrix, factors: &Matrix) {
+        assert!(self.rows() == input.rows() && self.rows() == factors.rows());
+        assert_eq!(self.width(), factors.width() * input.width());
+    }
+}
+
 /// Whether a row that is copied replaces its target or is added to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
@@ -163,9 +171,38 @@ pub struct PagedBatch<'a> {
     /// For each row, the indices in its sequence that it sees. Causal, sliding and two-way masks
     /// are all of this form.
     pub visible: &'a [Range<usize>],
+    /// With these, a row attends only to some of the tokens that it sees.
+    pub chosen: Option<ChosenGroups<'a>>,
 }
 
-impl PagedBatch<'_> {
+/// The groups that each row of a causal batch attends to. It also attends to the tokens after its
+/// last whole group.
+#[derive(Clone, Copy)]
+pub struct ChosenGroups<'a> {
+    /// It is in f32. A row has its groups' numbers in rising order, and then zeros if it has fewer
+    /// whole groups than there are columns.
+    pub numbers: &'a Matrix,
+    /// The tokens in a group.
+    pub group: usize,
+}
+
+impl ChosenGroups<'_> {
+    /// Whether a row that sees this many tokens has had to leave some out.
+    pub(crate) fn leaves_out_any(&self, tokens: usize) -> bool {
+        tokens / self.group > self.numbers.width()
+    }
+}
+
+impl<'a> PagedBatch<'a> {
+    /// Makes a batch whose rows attend to all that they see.
+    pub fn dense(runs: &'a [PagedRun<'a>], visible: &'a [Range<usize>]) -> Self {
+        Self {
+            runs,
+            visible,
+            chosen: None,
+        }
+    }
+
     /// A row of `input` starts with its queries.
     pub(crate) fn check(&self, input: &Matrix, heads: Heads, cache: &KvCache, layer: usize) {
         let shape = cache.shape;
@@ -175,5 +212,9 @@ impl PagedBatch<'_> {
         assert!(self.visible.len() == input.rows());
         assert!(self.runs.is_sorted_by(|a, b| a.rows.end == b.rows.start));
         assert!(self.runs.iter().all(|run| run.rows.start <= run.rows.end));
+        if let Some(chosen) = self.chosen {
+            assert_eq!(chosen.numbers.rows(), input.rows());
+            assert!(self.visible.iter().all(|seen| seen.start == 0));
+        }
     }
 }

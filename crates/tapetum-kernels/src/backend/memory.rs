@@ -1,5 +1,6 @@
 //! A device's memory: reserving it, packing weights into it, and copying to and from it.
 
+use super::experts::Stack;
 use crate::handles::{KvCache, KvShape, Matrix, Weights};
 use crate::{DType, Error, Tensor};
 
@@ -32,6 +33,11 @@ pub trait Memory {
         up: &Tensor,
         bias: Option<&[f32]>,
     ) -> Result<Weights, Error>;
+
+    /// Joins one layer of each expert of a mixture. That takes no more memory than they have.
+    fn stack(&self, layers: Vec<Weights>) -> Result<Stack, Error> {
+        Ok(Stack::plain(layers))
+    }
 
     /// The bytes of one page of the KV cache, over all layers.
     fn kv_page_bytes(&self, shape: KvShape) -> usize;

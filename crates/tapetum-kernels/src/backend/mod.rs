@@ -3,21 +3,25 @@
 mod accelerator;
 mod arguments;
 mod dry_run;
+mod experts;
 mod memory;
 mod operations;
 mod recurrent;
+mod sparse;
 
 pub use self::accelerator::{Accelerator, KEPT_DRAWS};
 pub use self::arguments::{
-    Activation, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement, Pointwise, Segment,
-    ZERO_ROW,
+    Activation, ChosenGroups, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement,
+    Pointwise, Segment, ZERO_ROW,
 };
 pub use self::dry_run::DryRun;
+pub use self::experts::{MAX_EXPERTS, Mixture, MixtureSpace, Router, Stack};
 pub use self::memory::Memory;
 pub use self::operations::Operations;
 pub use self::recurrent::{
     Convolution, DeltaHeads, DeltaRule, MAX_DELTA_HEAD_SIZE, MAX_TAPS, StateSegment, States,
 };
+pub use self::sparse::Indexer;
 use crate::DType;
 use crate::handles::Matrix;
 

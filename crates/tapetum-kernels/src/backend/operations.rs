@@ -5,7 +5,9 @@ use std::ops::Range;
 use super::arguments::{
     Activation, Columns, Finish, Fused, Heads, PagedBatch, Placement, Pointwise, Segment,
 };
+use super::experts::{Mixture, MixtureSpace};
 use super::recurrent::{Convolution, DeltaRule, States};
+use super::sparse::Indexer;
 use crate::handles::{KvCache, Matrix, Norm, Pending, Weights};
 use crate::{Draw, DrawResult, PatchFormat, PatchSource, Position, Rotary, Tap};
 
@@ -30,6 +32,17 @@ pub trait Operations {
 
     /// Multiplies `input` by the weights, adds their bias, and then does what `finish` says.
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix);
+
+    /// Takes each row through the experts that its `logits` choose, and sums their weighted
+    /// outputs in the order of those logits.
+    fn mix_experts(
+        &self,
+        input: &Matrix,
+        logits: &Matrix,
+        mixture: &Mixture,
+        space: MixtureSpace<'_>,
+        out: &mut Matrix,
+    );
 
     /// Computes `activation(left half) * right half` of each row. It serves a gated layer whose
     /// sums get further terms after its own product, so that the activation cannot be fused.
@@ -104,6 +117,18 @@ pub trait Operations {
         out: &mut Matrix,
     );
 
+    /// Writes each row's best groups, as [`ChosenGroups`](crate::ChosenGroups) has them. `inputs`
+    /// are the indexer's queries and keys. A row that ends a group first leaves its key in `cache`,
+    /// which is in f32, as that group's.
+    fn choose_groups(
+        &self,
+        inputs: [&Matrix; 2],
+        indexer: &Indexer,
+        batch: PagedBatch<'_>,
+        cache: &mut Matrix,
+        out: &mut Matrix,
+    );
+
     /// Copies one page's keys and values, in every layer.
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32);
 
@@ -135,6 +160,10 @@ pub trait Operations {
 
     /// `out += input`
     fn add(&self, input: &Matrix, out: &mut Matrix);
+
+    /// A row of `streams` is several residual streams side by side. Each gains that row of `input`,
+    /// times its own value in that row of `factors`.
+    fn add_to_streams(&self, input: &Matrix, factors: &Matrix, streams: &mut Matrix);
 
     /// Gives one result for each draw. The logits must be in f32, and are not changed.
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>>;

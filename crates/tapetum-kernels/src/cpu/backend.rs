@@ -4,10 +4,11 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::attention::PageLayout;
 use super::attention::paged::Paged;
 use super::attention::segments::{CacheLine, Segments};
-use super::format::{Bfloat16Pairs, Float32, with_format};
+use super::attention::{PageLayout, indexer};
+use super::experts::Experts;
+use super::format::{Bfloat16Pairs, Float32, uses_pairs, with_format};
 use super::linear::Linear;
 use super::memory::{Arena, Disjoint, Region, values, values_mut};
 use super::pool::Pool;
@@ -21,9 +22,9 @@ use crate::sampling::Sampler;
 use crate::simd::Simd;
 use crate::{
     Activation, Backend, Capabilities, Columns, Convolution, DType, DeltaRule, Draw, DrawResult,
-    Error, Finish, Fused, Heads, KvCache, KvShape, Matrix, Memory, Norm, Operations, PAGE_TOKENS,
-    PagedBatch, PatchFormat, PatchSource, Pending, Placement, Pointwise, Position, Precision,
-    Rotary, Segment, States, Tap, Tensor, Weights, ZERO_ROW,
+    Error, Finish, Fused, Heads, Indexer, KvCache, KvShape, Matrix, Memory, Mixture, MixtureSpace,
+    Norm, Operations, PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement,
+    Pointwise, Position, Precision, Rotary, Segment, States, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -48,12 +49,6 @@ impl<S: Simd> CpuBackend<S> {
             packed_keys: Mutex::default(),
             sampler: Mutex::default(),
         }
-    }
-
-    /// Whether the inputs of products are rounded to bf16.
-    #[inline(always)]
-    fn uses_pairs(&self) -> bool {
-        S::DOT_PAIRS && self.dtype == DType::Bf16
     }
 
     fn rotate_fused(&self, fused: &mut Fused<'_>) {
@@ -100,9 +95,11 @@ impl<S: Simd> CpuBackend<S> {
                 ))
             }
             None => {
-                with_format!(dtype, self.uses_pairs(), |F| weights::pack::<S, F>(
-                    simd, pool, arena, columns, inputs
-                ))
+                with_format!(
+                    dtype,
+                    uses_pairs::<S>(self.dtype),
+                    |F| weights::pack::<S, F>(simd, pool, arena, columns, inputs)
+                )
             }
         }?;
         let outputs = if gated {
@@ -276,7 +273,10 @@ impl<S: Simd> Operations for CpuBackend<S> {
             let row = rows[index] as usize;
             match &packed.encoding {
                 Encoding::Floats(dtype) => {
-                    with_format!(dtype, self.uses_pairs(), |F| weights::read_row::<S, F>(
+                    with_format!(dtype, uses_pairs::<S>(self.dtype), |F| weights::read_row::<
+                        S,
+                        F,
+                    >(
                         packed, row, scale, out
                     ));
                 }
@@ -293,19 +293,32 @@ impl<S: Simd> Operations for CpuBackend<S> {
         weights.shape_output(input, finish, out);
         let linear = Linear {
             simd: self.simd,
+            dtype: self.dtype,
             input: values(input),
             weights,
             finish,
             out: Disjoint::new(values_mut(out)),
         };
-        match &weights.storage.get::<Packed>().encoding {
-            Encoding::Floats(dtype) => {
-                with_format!(dtype, self.uses_pairs(), |F| linear.run::<F>(&self.pool))
-            }
-            Encoding::Codes(blocks, kind) => {
-                with_arithmetic!(kind, |A| linear.run_quantized::<A>(&self.pool, blocks))
-            }
-        }
+        linear.run(&self.pool);
+    }
+
+    fn mix_experts(
+        &self,
+        input: &Matrix,
+        logits: &Matrix,
+        mixture: &Mixture,
+        mut space: MixtureSpace<'_>,
+        out: &mut Matrix,
+    ) {
+        mixture.shape_output(input, logits, &mut space, out);
+        let experts = Experts {
+            simd: self.simd,
+            dtype: self.dtype,
+            pool: &self.pool,
+            mixture,
+        };
+        let taps = experts.run(input, logits, &mut space);
+        self.blend_rows(space.outputs, &taps, mixture.router.routes_per_row(), out);
     }
 
     fn gate(&self, input: &Matrix, activation: Activation, out: &mut Matrix) {
@@ -423,7 +436,7 @@ impl<S: Simd> Operations for CpuBackend<S> {
             .packed_keys
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        if self.uses_pairs() {
+        if uses_pairs::<S>(self.dtype) {
             attention.run::<Bfloat16Pairs>(&self.pool, buffer, out);
         } else {
             attention.run::<Float32>(&self.pool, buffer, out);
@@ -476,6 +489,20 @@ impl<S: Simd> Operations for CpuBackend<S> {
         };
         with_format!(self.dtype, false, |F| attention
             .run::<F>(&self.pool, cache, out));
+    }
+
+    fn choose_groups(
+        &self,
+        inputs: [&Matrix; 2],
+        indexer: &Indexer,
+        batch: PagedBatch<'_>,
+        cache: &mut Matrix,
+        out: &mut Matrix,
+    ) {
+        indexer.shape_output(inputs, batch, cache, out);
+        let [queries, keys] = inputs;
+        indexer::store_keys(indexer, keys, batch, cache);
+        indexer::choose(self.simd, &self.pool, indexer, [queries, cache], batch, out);
     }
 
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
@@ -541,6 +568,16 @@ impl<S: Simd> Operations for CpuBackend<S> {
         assert_eq!((input.rows(), input.width()), (out.rows(), width));
         for_each_row(&self.pool, values_mut(out), width, |index, row| {
             rows::add(&values(input)[index * width..], row)
+        });
+    }
+
+    fn add_to_streams(&self, input: &Matrix, factors: &Matrix, streams: &mut Matrix) {
+        streams.check_streams(input, factors);
+        let width = streams.width();
+        for_each_row(&self.pool, values_mut(streams), width, |index, row| {
+            let [input, factors] = [input, factors]
+                .map(|matrix| &values(matrix)[index * matrix.width()..][..matrix.width()]);
+            rows::add_to_streams(self.simd, input, factors, row);
         });
     }
 

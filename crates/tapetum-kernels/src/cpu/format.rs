@@ -15,6 +15,12 @@ pub const fn strip_width<S: Simd>() -> usize {
     2 * S::LANES
 }
 
+/// Whether a backend of this type rounds the inputs of products to bf16.
+#[inline(always)]
+pub fn uses_pairs<S: Simd>(dtype: DType) -> bool {
+    S::DOT_PAIRS && dtype == DType::Bf16
+}
+
 /// A stored type, with its order within a strip and the instructions that multiply it.
 pub trait Format: 'static {
     type Value: Pod + Send + Sync;

@@ -3,18 +3,17 @@
 
 use std::ops::Range;
 
-use super::format::{Format, strip_width};
+use super::format::{Format, strip_width, uses_pairs, with_format};
 use super::memory::Disjoint;
 use super::pool::Pool;
 use super::prefetch::Upcoming;
 use super::product::{LEFT_STRIDE, MAX_TERMS, Product, TILE_ROWS, WIDENED_STEPS, keeps_widened};
 use super::quantized::QuantizedProduct;
-use super::quantized::arithmetic::Arithmetic;
-use super::weights::Packed;
-use crate::blocks::Blocks;
+use super::quantized::arithmetic::with_arithmetic;
+use super::weights::{Encoding, Packed};
 use crate::simd::Simd;
 use crate::simd::math::activate;
-use crate::{Activation, Finish, Weights};
+use crate::{Activation, DType, Finish, Weights};
 
 /// These three bound a task's rows, steps and columns, so that its left-hand side stays in the
 /// second-level cache while the strips go by.
@@ -33,13 +32,26 @@ fn split_evenly(total: usize, unit: usize, parts: usize, index: usize) -> Range<
     edge(index)..edge(index + 1)
 }
 
-/// `accumulate(rows, strips, left, sums)` writes the products of some rows with some strips to
-/// `sums`. `left` is room for the prepared left-hand side.
-type Accumulate<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [f32], &mut [f32]) + Sync + 'a;
+/// How a product's output is cut into blocks of rows and strips. Each block is one task.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    row_parts: usize,
+    strip_parts: usize,
+    /// The strips are cut at multiples of this.
+    strip_unit: usize,
+}
+
+impl Grid {
+    pub fn blocks(self) -> usize {
+        self.row_parts * self.strip_parts
+    }
+}
 
 /// One call of a linear layer.
 pub struct Linear<'a, S> {
     pub simd: S,
+    /// The backend's type, which decides whether the inputs are rounded to bf16.
+    pub dtype: DType,
     pub input: &'a [f32],
     pub weights: &'a Weights,
     pub finish: Finish,
@@ -51,35 +63,20 @@ impl<S: Simd> Linear<'_, S> {
         self.weights.storage.get()
     }
 
-    pub fn run<F: Format>(&self, pool: &Pool) {
-        self.in_blocks(pool, &|rows, strips, left, sums| {
-            self.accumulate::<F>(rows, strips, left, sums)
+    fn rows(&self) -> usize {
+        self.input.len() / self.weights.inputs
+    }
+
+    pub fn run(&self, pool: &Pool) {
+        let grid = self.grid(pool.threads());
+        pool.run(grid.blocks(), |block, scratch| {
+            self.run_block(grid, block, scratch)
         });
     }
 
-    pub fn run_quantized<A: Arithmetic>(&self, pool: &Pool, blocks: &Blocks) {
-        self.in_blocks(pool, &|rows, strips, left, sums| {
-            let width = self.weights.inputs;
-            QuantizedProduct {
-                input: &self.input[rows.start * width..rows.end * width],
-                width,
-                packed: self.packed(),
-                blocks,
-                outputs: self.upcoming_outputs(&rows, &strips),
-                strips,
-                left,
-                sums,
-            }
-            .run::<S, A>(self.simd);
-        });
-    }
-
-    /// Cuts the output into blocks of rows and strips. Each is one task, which accumulates its sums
-    /// and then finishes them.
-    fn in_blocks(&self, pool: &Pool, accumulate: &Accumulate<'_>) {
-        let rows = self.input.len() / self.weights.inputs;
+    pub fn grid(&self, threads: usize) -> Grid {
+        let rows = self.rows();
         let strips = self.packed().strips;
-        let threads = pool.threads();
         let row_parts = rows.div_ceil(BLOCK_ROWS);
         let wanted_tasks = if rows > STREAMING_ROWS {
             TASKS_PER_THREAD * threads
@@ -93,18 +90,52 @@ impl<S: Simd> Linear<'_, S> {
             strip_parts = strip_parts.next_multiple_of(threads);
         }
         // Tiles of several rows take strips in twos.
-        let unit = rows.clamp(1, 2);
-        let strip_parts = strip_parts.min(strips.div_ceil(unit));
-        pool.run(row_parts * strip_parts, |task, scratch| {
-            let rows = split_evenly(rows, TILE_ROWS, row_parts, task % row_parts);
-            let strips = split_evenly(strips, unit, strip_parts, task / row_parts);
-            let (left, sums) = scratch.split_at_mut(rows.len() * LEFT_STRIDE);
-            accumulate(rows.clone(), strips.clone(), left, sums);
-            self.finish_block(rows, strips, sums);
-        });
+        let strip_unit = rows.clamp(1, 2);
+        Grid {
+            row_parts,
+            strip_parts: strip_parts.min(strips.div_ceil(strip_unit)),
+            strip_unit,
+        }
     }
 
-    /// The [`Accumulate`] of float weights, which goes through the terms a block at a time.
+    /// Accumulates one block's sums, and then finishes them.
+    pub fn run_block(&self, grid: Grid, block: usize, scratch: &mut [f32]) {
+        let Grid {
+            row_parts,
+            strip_parts,
+            strip_unit,
+        } = grid;
+        let packed = self.packed();
+        let rows = split_evenly(self.rows(), TILE_ROWS, row_parts, block % row_parts);
+        let strips = split_evenly(packed.strips, strip_unit, strip_parts, block / row_parts);
+        // `left` is room for the prepared left-hand side.
+        let (left, sums) = scratch.split_at_mut(rows.len() * LEFT_STRIDE);
+        match &packed.encoding {
+            Encoding::Floats(stored) => {
+                with_format!(stored, uses_pairs::<S>(self.dtype), |F| self
+                    .accumulate::<F>(rows.clone(), strips.clone(), left, sums))
+            }
+            Encoding::Codes(blocks, kind) => {
+                let width = self.weights.inputs;
+                let product = QuantizedProduct {
+                    input: &self.input[rows.start * width..rows.end * width],
+                    width,
+                    packed,
+                    blocks,
+                    outputs: self.upcoming_outputs(&rows, &strips),
+                    strips: strips.clone(),
+                    left,
+                    sums,
+                };
+                with_arithmetic!(kind, |A| product.run::<S, A>(self.simd))
+            }
+        }
+        self.finish_block(rows, strips, sums);
+    }
+
+    /// Writes the products of some rows with some strips of floats to `sums`. It goes through the
+    /// terms a block at a time.
+    #[inline(never)]
     fn accumulate<F: Format>(
         &self,
         rows: Range<usize>,

@@ -4,6 +4,7 @@ mod attention;
 mod backend;
 mod convolution;
 mod delta_rule;
+mod experts;
 mod format;
 mod instruction_set;
 mod limits;

@@ -16,8 +16,27 @@ pub fn for_each_row(
     width: usize,
     work: impl Fn(usize, &mut [f32]) + Sync,
 ) {
+    in_tasks_of(TASK_VALUES.div_ceil(width), pool, out, width, work);
+}
+
+/// Like [`for_each_row`], where one row is work enough for a task.
+pub fn for_each_costly_row(
+    pool: &Pool,
+    out: &mut [f32],
+    width: usize,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    in_tasks_of(1, pool, out, width, work);
+}
+
+fn in_tasks_of(
+    rows_per_task: usize,
+    pool: &Pool,
+    out: &mut [f32],
+    width: usize,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) {
     let rows = out.len() / width;
-    let rows_per_task = TASK_VALUES.div_ceil(width);
     let out = Disjoint::new(out);
     pool.run(rows.div_ceil(rows_per_task), |task, _| {
         for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
@@ -204,6 +223,20 @@ pub fn rotate<S: Simd>(simd: S, heads: &mut [f32], angles: &[f32]) {
                     let rotated_high = *high * cos + *low * sin;
                     *low = rotated_low;
                     *high = rotated_high;
+                }
+            }
+        },
+    );
+}
+
+/// Each of a row's streams gains `input`, times its factor.
+pub fn add_to_streams<S: Simd>(simd: S, input: &[f32], factors: &[f32], streams: &mut [f32]) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            for (stream, factor) in streams.chunks_mut(input.len()).zip(factors) {
+                for (out, x) in stream.iter_mut().zip(input) {
+                    *out += x * factor;
                 }
             }
         },

@@ -15,14 +15,16 @@ use super::libraries::NULL;
 use super::memory::{Buffer, MatrixBuffer, values};
 use super::program::{Command, Module};
 use super::queue::{Download, Queue};
+use super::stack;
 use super::weights::{self, PIECE_TERMS};
 use crate::blocks::Blocks;
 use crate::handles::Storage;
 use crate::{
     Accelerator, Activation, Backend, Capabilities, Columns, Convolution, DType, DeltaRule, Draw,
-    DrawResult, Error, Finish, Fused, Heads, KEPT_DRAWS, KvCache, KvShape, Matrix, Memory, Norm,
-    Operations, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Pointwise, Position,
-    Precision, Rotary, Segment, States, Tap, Tensor, Weights, ZERO_ROW,
+    DrawResult, Error, Finish, Fused, Heads, Indexer, KEPT_DRAWS, KvCache, KvShape, Matrix, Memory,
+    Mixture, MixtureSpace, Norm, Operations, PagedBatch, PatchFormat, PatchSource, Pending,
+    Placement, Pointwise, Position, Precision, Rotary, Segment, Stack, States, Tap, Tensor,
+    Weights, ZERO_ROW,
 };
 
 /// A larger download goes in parts, which bounds the pinned memory.
@@ -175,6 +177,10 @@ impl Memory for CudaBackend {
         weights::pack(&self.queue, self.dtype, &[gate, up], bias, true)
     }
 
+    fn stack(&self, layers: Vec<Weights>) -> Result<Stack, Error> {
+        stack::stack(&self.queue, layers)
+    }
+
     fn kv_page_bytes(&self, shape: KvShape) -> usize {
         let head_values = attention::head_page(self.dtype, shape.head_size);
         shape.layers * shape.heads * head_values * self.dtype.bytes()
@@ -255,6 +261,18 @@ impl Operations for CudaBackend {
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix) {
         weights.shape_output(input, finish, out);
         self.submit(|builder| builder.linear(input, weights, finish, out));
+    }
+
+    fn mix_experts(
+        &self,
+        input: &Matrix,
+        logits: &Matrix,
+        mixture: &Mixture,
+        mut space: MixtureSpace<'_>,
+        out: &mut Matrix,
+    ) {
+        mixture.shape_output(input, logits, &mut space, out);
+        self.submit(|builder| builder.mix_experts([input, logits], mixture, &space, out));
     }
 
     fn gate(&self, input: &Matrix, activation: Activation, out: &mut Matrix) {
@@ -362,6 +380,18 @@ impl Operations for CudaBackend {
         self.submit(|builder| builder.attend_cached(queries, heads, batch, cache, layer, out));
     }
 
+    fn choose_groups(
+        &self,
+        inputs: [&Matrix; 2],
+        indexer: &Indexer,
+        batch: PagedBatch<'_>,
+        cache: &mut Matrix,
+        out: &mut Matrix,
+    ) {
+        indexer.shape_output(inputs, batch, cache, out);
+        self.submit(|builder| builder.choose_groups(inputs, indexer, batch, cache, out));
+    }
+
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
         assert!((from.max(to) as usize) < cache.pages);
         let bytes = self.kv_page_bytes(cache.shape);
@@ -411,6 +441,11 @@ impl Operations for CudaBackend {
     fn add(&self, input: &Matrix, out: &mut Matrix) {
         assert_eq!((input.rows(), input.width()), (out.rows(), out.width()));
         self.submit(|builder| builder.move_rows(input, None, None, Placement::Add, out));
+    }
+
+    fn add_to_streams(&self, input: &Matrix, factors: &Matrix, streams: &mut Matrix) {
+        streams.check_streams(input, factors);
+        self.submit(|builder| builder.add_to_streams(input, factors, streams));
     }
 
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>> {

@@ -9,7 +9,7 @@ use super::lists::Lists;
 use super::memory::Buffer;
 use super::program::{Command, Kernel, Launch, Program, Upload};
 use super::queue::Queue;
-use crate::{DType, Error, KEPT_DRAWS};
+use crate::{DType, Error, KEPT_DRAWS, PagedRun};
 
 /// Temporary buffers that all operations share. An operation that needs more room works in parts.
 pub struct Scratch {
@@ -37,6 +37,13 @@ impl Scratch {
     pub fn blas_bytes(card: &Card) -> usize {
         (4 * Self::unit(card)).min(32 << 20)
     }
+}
+
+/// The page tables of a batch's runs, on the card.
+pub struct PageTables {
+    pub address: Address,
+    /// For each run, how many entries past that address its pages start.
+    pub starts: Vec<usize>,
 }
 
 /// Turns operations into commands. The modules beside this one each add their own operations.
@@ -135,13 +142,25 @@ impl Builder {
         }
     }
 
-    /// Like [`Builder::list`], for page tables, whose lengths change from step to step.
-    pub fn page_tables(&mut self, pages: &[u32]) -> Address {
-        if self.is_recording {
-            self.recorded_tables.share(0, pages)
+    /// Like [`Builder::list`], for page tables, whose lengths change from step to step. A step may
+    /// have several sets of them, so in a recording they are found from the start of their buffer.
+    pub fn page_tables(&mut self, runs: &[PagedRun<'_>]) -> PageTables {
+        let pages: Vec<u32> = runs.iter().flat_map(|run| run.pages).copied().collect();
+        let mut next_start = 0;
+        let address = if self.is_recording {
+            let buffer_start = self.recorded_tables.address(0);
+            let own_start = self.recorded_tables.share(0, &pages);
+            next_start = (own_start - buffer_start) as usize / size_of::<u32>();
+            buffer_start
         } else {
-            self.list(pages)
+            self.list(&pages)
+        };
+        let mut starts = Vec::new();
+        for run in runs {
+            starts.push(next_start);
+            next_start += run.pages.len();
         }
+        PageTables { address, starts }
     }
 
     /// Copies bytes to the card. Outside a recording, the copy comes before all the commands of the

@@ -25,8 +25,10 @@ const GENERAL: &[(&str, &str)] = sources!(
     "inputs.cuh",
     "linear.cuh",
     "quantized.cuh",
+    "experts.cuh",
     "pages.cuh",
     "attention.cuh",
+    "indexer.cuh",
     "recurrent.cuh",
     "draw.cuh"
 );

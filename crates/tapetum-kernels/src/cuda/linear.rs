@@ -60,16 +60,31 @@ impl Epilogue {
     }
 }
 
+/// How a row of inputs becomes the terms of a product.
+#[derive(Clone, Copy)]
+pub struct Rounding {
+    pub width: usize,
+    /// The column of each term, or null if the terms are the columns in their own order.
+    pub order: Address,
+    pub terms: usize,
+}
+
 impl Builder {
+    /// Where [`Builder::round_inputs`] leaves the factor by which it has divided each row. It is
+    /// null for a type that needs none.
+    pub fn input_factors(&self) -> Address {
+        match self.dtype {
+            DType::F16 => self.scratch.factors.address,
+            _ => NULL,
+        }
+    }
+
     /// Multiplies the rows in as many passes as the scratch buffers need.
     pub fn linear(&mut self, input: &Matrix, weights: &Weights, finish: Finish, out: &Matrix) {
         let packed: &Packed = weights.storage.get();
         let source = values(input);
         let epilogue = Epilogue {
-            factors: match self.dtype {
-                DType::F16 => self.scratch.factors.address,
-                _ => NULL,
-            },
+            factors: self.input_factors(),
             bias: packed.bias(false),
             outputs: weights.outputs,
             gated: weights.gated,
@@ -91,7 +106,12 @@ impl Builder {
             let rows = pass_rows.min(input.rows() - first);
             let source = source.skip(first * weights.inputs);
             let inputs = if needs_rounding {
-                self.round_inputs(source, rows, weights.inputs, packed, epilogue.factors)
+                let rounding = Rounding {
+                    width: weights.inputs,
+                    order: packed.order(),
+                    terms: packed.terms,
+                };
+                self.round_inputs(source, rows, rounding)
             } else {
                 source.address
             };
@@ -131,26 +151,19 @@ impl Builder {
         rows.div_ceil(passes).max(1)
     }
 
-    /// Writes `[rows, width]` inputs to scratch memory, in the type and the order of the weights'
-    /// terms. Returns their address.
-    fn round_inputs(
-        &mut self,
-        source: Values,
-        rows: usize,
-        width: usize,
-        packed: &Packed,
-        factors: Address,
-    ) -> Address {
+    /// Writes rows of inputs to scratch memory, in the type and the order of the weights' terms.
+    /// Returns their address.
+    pub fn round_inputs(&mut self, source: Values, rows: usize, rounding: Rounding) -> Address {
         let rounded = self.scratch.rounded.address;
         let arguments = words![
             source,
-            width,
-            packed.order(),
-            packed.terms,
+            rounding.width,
+            rounding.order,
+            rounding.terms,
             rounded,
-            factors
+            self.input_factors()
         ];
-        let threads = row_threads(packed.terms);
+        let threads = row_threads(rounding.terms);
         self.launch("round_inputs", [rows, 1, 1], threads, arguments);
         rounded
     }

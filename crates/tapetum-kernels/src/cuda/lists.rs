@@ -83,7 +83,7 @@ impl Lists {
         })
     }
 
-    fn address(&self, word: usize) -> Address {
+    pub fn address(&self, word: usize) -> Address {
         self.buffer.address + 4 * word as u64
     }
 }

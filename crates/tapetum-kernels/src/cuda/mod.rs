@@ -11,6 +11,7 @@ mod compile;
 mod device;
 mod draw;
 mod executor;
+mod experts;
 mod group;
 mod inputs;
 mod launcher;
@@ -25,6 +26,7 @@ mod queue;
 mod recurrent;
 mod rows;
 mod search;
+mod stack;
 mod stream;
 mod weights;
 

@@ -65,6 +65,13 @@ impl Builder {
         self.launch("multiply_rows", [out.rows(), 1, 1], threads, arguments);
     }
 
+    pub fn add_to_streams(&mut self, input: &Matrix, factors: &Matrix, streams: &Matrix) {
+        let width = input.width();
+        let arguments = words![values(input), values(factors), width, values(streams)];
+        let grid = [input.rows(), factors.width(), 1];
+        self.launch("add_to_streams", grid, row_threads(width), arguments);
+    }
+
     /// The kernel scales, clamps and caps, and is given values that do nothing for two of those.
     pub fn map(&mut self, function: Pointwise, input: &Matrix, first: usize, out: &Matrix) {
         let mut factor = 1.0_f32;

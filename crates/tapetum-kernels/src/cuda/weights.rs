@@ -48,6 +48,17 @@ impl Packed {
         }
     }
 
+    /// Its weights, scales, order of terms and f32 bias, as far as it has them.
+    pub fn buffers(&self) -> [Option<&Buffer>; 4] {
+        let codes = self.codes.as_ref();
+        [
+            Some(&self.values),
+            codes.map(|codes| &codes.scales),
+            codes.and_then(|codes| codes.order.as_ref()),
+            self.bias_f32.as_ref(),
+        ]
+    }
+
     /// The bias in f32 or in bf16. It is null if the layer has none.
     pub fn bias(&self, is_bf16: bool) -> Values {
         let bias = if is_bf16 {

@@ -50,7 +50,7 @@ pub fn cases(depth: Depth, of_model: &[Heads]) -> Vec<Heads> {
 }
 
 /// The softmax's weights may be rounded to the backend's type.
-fn tolerance(trial: &Trial<'_>) -> f32 {
+pub fn tolerance(trial: &Trial<'_>) -> f32 {
     1e-5 + trial.rounding_error()
 }
 
@@ -206,10 +206,8 @@ fn poisoned_cache(trial: &Trial<'_>, heads: Heads) -> Result<KvCache, String> {
         start: 0,
         pages: &[0],
     }];
-    let batch = PagedBatch {
-        runs: &runs,
-        visible: &vec![0..1; PAGE_TOKENS],
-    };
+    let visible = vec![0..1; PAGE_TOKENS];
+    let batch = PagedBatch::dense(&runs, &visible);
     let mut out = trial.output(PAGE_TOKENS * heads.query_width());
     backend.attend_paged(fused, batch, &mut cache, LAYER, &mut out);
     for page in 1..NUM_PAGES {
@@ -272,10 +270,7 @@ impl<'a> TwoSequences<'a> {
         }
         backend.upload(&queries, heads.query_width(), &mut self.input);
         let (runs, visible) = self.layout(tokens);
-        let batch = PagedBatch {
-            runs: &runs,
-            visible: &visible,
-        };
+        let batch = PagedBatch::dense(&runs, &visible);
         backend.attend_cached(&self.input, heads, batch, &self.cache, LAYER, &mut self.out);
     }
 
@@ -295,10 +290,7 @@ impl<'a> TwoSequences<'a> {
             .concat();
         backend.upload(&angles, self.heads.size, &mut self.angles);
         let (runs, visible) = self.layout(tokens);
-        let batch = PagedBatch {
-            runs: &runs,
-            visible: &visible,
-        };
+        let batch = PagedBatch::dense(&runs, &visible);
         let fused = Fused {
             matrix: &mut self.input,
             heads: self.heads,

@@ -171,7 +171,7 @@ pub fn activations(trial: &Trial<'_>) -> Outcome {
 }
 
 /// Each case gives the code, the size of a group, and whether a group's columns are scattered.
-const SCHEMES: [(Code, usize, bool); 6] = [
+pub const SCHEMES: [(Code, usize, bool); 6] = [
     (Code::Int4, 16, true),
     (Code::Int8, 64, false),
     (Code::Fp8, 5000, false),
@@ -181,7 +181,7 @@ const SCHEMES: [(Code, usize, bool); 6] = [
 ];
 
 /// Makes quantized weights whose values lie within (-1, 1).
-fn random_codes(
+pub fn random_codes(
     seed: u64,
     rows: usize,
     width: usize,

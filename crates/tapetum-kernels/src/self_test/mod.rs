@@ -2,11 +2,13 @@
 
 mod attention;
 mod draws;
+mod experts;
 mod inputs;
 pub(crate) mod kit;
 mod linear;
 mod recurrent;
 mod rows;
+mod sparse;
 mod trial;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,9 +20,10 @@ use crate::{Backend, DType, Heads};
 
 type Check = fn(&Trial<'_>) -> Outcome;
 
-const CHECKS: [(&str, Check); 19] = [
+const CHECKS: [(&str, Check); 22] = [
     ("moving rows", rows::moving),
     ("gating", rows::gating),
+    ("residual streams", rows::streams),
     ("pointwise functions", rows::pointwise),
     ("norms", rows::norms),
     ("group norm", rows::group_norm),
@@ -32,9 +35,11 @@ const CHECKS: [(&str, Check); 19] = [
     ("linear", linear::dense),
     ("activations", linear::activations),
     ("quantized linear", linear::quantized),
+    ("experts", experts::mixture),
     ("embedding lookup", linear::lookup),
     ("attention", attention::segments),
     ("paged attention", attention::paged),
+    ("sparse attention", sparse::attention),
     ("convolution", recurrent::convolution),
     ("delta rule", recurrent::delta_rule),
     ("replay", attention::replay),

@@ -57,11 +57,7 @@ fn check_batches(
 ) -> Outcome {
     // The slots are filled with NaN, so that a state which is not reset shows.
     let width = FIRST + state_values;
-    let reserved = trial.backend.matrix(SLOTS * width);
-    let mut slots = reserved.map_err(|error| error.to_string())?;
-    trial
-        .backend
-        .upload(&vec![f32::NAN; SLOTS * width], width, &mut slots);
+    let mut slots = trial.exact(&vec![f32::NAN; SLOTS * width], width);
 
     for (number, batch) in batches().iter().enumerate() {
         let mut segments = Vec::new();

@@ -59,6 +59,25 @@ pub fn gating(trial: &Trial<'_>) -> Outcome {
     Ok(())
 }
 
+pub fn streams(trial: &Trial<'_>) -> Outcome {
+    const ROWS: usize = 3;
+    for &case @ (count, width) in trial.cases(1, &[(3, 21), (4, 4104)]) {
+        let input = trial.noise(1, ROWS * width);
+        let factors = trial.noise(2, ROWS * count);
+        let mut expected = trial.noise(3, ROWS * count * width);
+        let mut streams = trial.matrix(&expected, count * width);
+        for (index, value) in expected.iter_mut().enumerate() {
+            let stream = index / width;
+            *value += factors[stream] * input[stream / count * width + index % width];
+        }
+        let input = trial.matrix(&input, width);
+        let factors = trial.matrix(&factors, count);
+        trial.backend.add_to_streams(&input, &factors, &mut streams);
+        trial.compare(&streams, &expected, 2e-7, case)?;
+    }
+    Ok(())
+}
+
 pub fn pointwise(trial: &Trial<'_>) -> Outcome {
     let clamp = Pointwise::Clamp {
         min: -0.25,

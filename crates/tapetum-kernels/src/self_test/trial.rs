@@ -45,6 +45,14 @@ impl Trial<'_> {
             .map_err(|error| error.to_string())
     }
 
+    /// Makes a matrix in f32, whatever the type of the trial's others.
+    pub fn exact(&self, values: &[f32], width: usize) -> Matrix {
+        let reserved = self.backend.matrix(values.len());
+        let mut matrix = reserved.unwrap_or_else(|error| panic!("{error}"));
+        self.backend.upload(values, width, &mut matrix);
+        matrix
+    }
+
     /// Packs the identity matrix of `[width, width]`.
     pub fn identity(&self, width: usize) -> Result<Weights, String> {
         let mut values = vec![0.0; width * width];

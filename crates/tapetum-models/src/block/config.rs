@@ -1,7 +1,7 @@
 //! A block's sizes, options and tensor names.
 
 use anyhow::{Result, ensure};
-use tapetum_kernels::{Activation, DeltaHeads, Heads};
+use tapetum_kernels::{Activation, DeltaHeads, Heads, Router};
 
 use super::norm::NormConfig;
 
@@ -86,6 +86,8 @@ pub struct DeltaNetConfig {
     pub taps: usize,
     /// It follows that convolution.
     pub activation: Activation,
+    /// The activation of the gate that multiplies the heads' outputs.
+    pub output_gate: Activation,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -111,14 +113,22 @@ pub struct ExpertsConfig {
 }
 
 impl ExpertsConfig {
-    pub fn router_outputs(&self) -> usize {
-        self.count + usize::from(self.shared_width.is_some())
+    pub fn router(&self) -> Router {
+        Router {
+            count: self.count,
+            chosen: self.chosen,
+            normalizes_chosen: self.normalizes_chosen,
+            has_shared: self.shared_width.is_some(),
+        }
     }
+}
 
-    /// Returns how many experts' outputs are summed for a token.
-    pub fn outputs_per_row(&self) -> usize {
-        self.chosen + usize::from(self.shared_width.is_some())
-    }
+/// The settings of several residual streams side by side.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamsConfig {
+    pub count: usize,
+    /// The rank of the layer that gates them as they are read.
+    pub rank: usize,
 }
 
 /// The part of a layer through which a token reads the others.
@@ -244,6 +254,8 @@ pub struct BlockConfig {
     pub picture_lora_rank: Option<usize>,
     /// Empty heads that are stored after the queries, the keys and the values. They are dropped at load.
     pub padding_heads: usize,
+    /// With these, the names of the two norms are those of hyper-connections.
+    pub streams: Option<StreamsConfig>,
 }
 
 impl BlockConfig {
@@ -277,6 +289,7 @@ impl BlockConfig {
             output_scales: None,
             picture_lora_rank: None,
             padding_heads: 0,
+            streams: None,
         })
     }
 

@@ -24,6 +24,7 @@ pub struct DeltaNet {
     convolution: Convolution,
     rule: DeltaRule,
     output_norm: Norm,
+    output_gate: Activation,
 }
 
 /// The heads that one rank computes.
@@ -122,6 +123,7 @@ impl DeltaNet {
             convolution,
             rule,
             output_norm: norm.load(&scope, "norm", heads.value_size)?,
+            output_gate: config.output_gate,
         };
         Ok((delta_net, out.load(&scope)?))
     }
@@ -174,6 +176,6 @@ impl DeltaNet {
             first: heads.fused_width(),
             ..projected
         };
-        backend.multiply(output_gate, Some(Activation::Silu), narrow);
+        backend.multiply(output_gate, Some(self.output_gate), narrow);
     }
 }

@@ -1,15 +1,11 @@
 //! One rank's share of a mixture of experts. Each expert is split among the ranks as an MLP is.
-//!
-//! The host chooses the experts, so a step on an accelerator waits for the router's logits in each such layer, and
-//! cannot be a graph.
 
 use anyhow::Result;
-use tapetum_kernels::{Backend, Finish, Placement, Tensor, Weights};
+use tapetum_kernels::{Backend, Finish, Mixture, MixtureSpace, Tensor, Weights};
 
 use super::config::{BlockConfig, ExpertsConfig, MlpConfig, MlpNames};
 use super::linear::Linear;
 use super::mlp::{Mlp, MlpOptions};
-use super::routing::Routing;
 use super::share::Rank;
 use super::workspace::{ExpertSpace, Workspace};
 use crate::checkpoint::{Loader, StackEntry};
@@ -20,13 +16,9 @@ const STACKED_UP: &str = "gate_up_proj";
 const STACKED_DOWN: &str = "down_proj";
 
 pub struct Experts {
-    config: ExpertsConfig,
     /// Its last output is the gate of the shared expert, if there is one.
     router: Weights,
-    /// A factor for each routed expert's output.
-    scales: Vec<f32>,
-    /// The shared expert comes last.
-    experts: Vec<Mlp>,
+    mixture: Mixture,
 }
 
 /// Reads experts from two tensors that have them along their first axis.
@@ -127,74 +119,59 @@ impl Experts {
                 MlpConfig { width, ..mlp },
             )?);
         }
+        let (ups, downs) = experts.into_iter().map(Mlp::into_weights).unzip();
+        let scales = match config.names.scales {
+            Some(name) => loader.values(name, &[config.count])?,
+            None => vec![1.0; config.count],
+        };
         Ok(Self {
-            config,
             router: load_router(loader, &config, width)?,
-            scales: match config.names.scales {
-                Some(name) => loader.values(name, &[config.count])?,
-                None => vec![1.0; config.count],
+            mixture: Mixture {
+                router: config.router(),
+                scales: loader.constant(&scales, config.count)?,
+                up: loader.stack(ups)?,
+                down: loader.stack(downs)?,
+                activation: mlp.activation,
             },
-            experts,
         })
     }
 
     /// Returns the multiply-adds for one row, which count only the experts that it uses.
     pub fn cost(&self) -> usize {
-        let shared = self.experts.get(self.config.count);
-        let routed_cost = self.config.chosen * self.experts[0].cost();
-        self.router.cost() + routed_cost + shared.map_or(0, Mlp::cost)
+        self.router.cost() + self.mixture.cost()
     }
 
     /// Reads its input from `space.narrow`. `finish` says whether the result is added to the residual stream, or
     /// replaces it.
     pub fn apply(&self, backend: &dyn Backend, space: &mut Workspace, finish: Finish) {
-        let routing = self.route(backend, space);
-        self.compute(backend, &routing, space);
-        let result = &space.experts.result;
+        self.score(backend, space);
+        self.compute(backend, space);
         if finish == Finish::Add {
-            backend.add(result, &mut space.hidden);
+            backend.add(&space.experts.result, &mut space.hidden);
         } else {
-            let rows: Vec<u32> = (0..result.rows() as u32).collect();
-            backend.gather_rows(result, &rows, &mut space.hidden);
+            let rows: Vec<u32> = (0..space.hidden.rows() as u32).collect();
+            backend.gather_rows(&space.experts.result, &rows, &mut space.hidden);
         }
     }
 
-    /// Chooses the experts for the rows of `space.narrow`.
-    pub fn route(&self, backend: &dyn Backend, space: &mut Workspace) -> Routing {
+    /// Leaves the router's logits for the rows of `space.narrow` in `space.scores`.
+    pub fn score(&self, backend: &dyn Backend, space: &mut Workspace) {
         backend.linear(
             &space.narrow,
             &self.router,
             Finish::Store,
             &mut space.scores,
         );
-        let mut logits = Vec::new();
-        backend.download(&space.scores, &mut logits);
-        Routing::new(&logits, &self.config, &self.scales)
     }
 
-    /// Takes the rows of `space.narrow` through their experts, and leaves the weighted sums in `space.experts.result`.
-    pub fn compute(&self, backend: &dyn Backend, routing: &Routing, space: &mut Workspace) {
-        let Workspace {
-            narrow,
-            wide,
-            side,
-            experts: ExpertSpace { result, outputs },
-            ..
-        } = space;
-        outputs.reshape(routing.taps.len(), narrow.width());
-        for (expert, group) in self.experts.iter().zip(&routing.groups) {
-            if group.rows.is_empty() {
-                continue;
-            }
-            backend.gather_rows(narrow, &group.rows, side);
-            expert.apply(backend, side, wide, Finish::Store, result);
-            backend.scatter_rows(result, &group.outputs, Placement::Replace, outputs);
-        }
-        backend.blend_rows(
+    /// Takes the rows of `space.narrow` through the experts that those logits choose, and leaves the weighted sums in
+    /// `space.experts.result`.
+    pub fn compute(&self, backend: &dyn Backend, space: &mut Workspace) {
+        let ExpertSpace { result, outputs } = &mut space.experts;
+        let work = MixtureSpace {
+            hidden: &mut space.wide,
             outputs,
-            &routing.taps,
-            self.config.outputs_per_row(),
-            result,
-        );
+        };
+        backend.mix_experts(&space.narrow, &space.scores, &self.mixture, work, result);
     }
 }

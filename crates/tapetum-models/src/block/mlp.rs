@@ -1,7 +1,7 @@
 //! The MLP of a block, a connector or a resampler.
 
 use anyhow::Result;
-use tapetum_kernels::{Activation, Backend, Finish, Matrix};
+use tapetum_kernels::{Activation, Backend, Finish, Matrix, Weights};
 
 use super::config::MlpConfig;
 use super::linear::{Linear, LinearPlan, Source};
@@ -103,6 +103,14 @@ impl Mlp {
         let activate = Finish::Activate(self.activation);
         backend.linear(input, self.up.plain(), activate, wide);
         backend.linear(wide, self.down.plain(), finish, out);
+    }
+
+    /// Returns the up and the down projection of an MLP that has neither a LoRA nor bounds.
+    pub(super) fn into_weights(self) -> (Weights, Weights) {
+        match (self.up, self.down) {
+            (Linear::Plain(up), Linear::Plain(down)) => (up, down),
+            _ => panic!("a layer of the MLP is more than one product"),
+        }
     }
 
     /// Returns the multiply-adds for one row.

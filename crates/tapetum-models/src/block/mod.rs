@@ -12,17 +12,20 @@ mod mlp;
 mod norm;
 mod paired_experts;
 mod qkv;
-mod routing;
 mod share;
+mod streams;
 mod transformer;
 mod workspace;
 
 pub use self::config::{
     BlockConfig, BlockNames, DeltaNetConfig, ExpertNames, ExpertsConfig, FeedForwardSpec,
     HeadNormKind, HeadNorms, KeySource, LayerSpec, MixerSpec, MlpConfig, MlpNames, QkvNames,
+    StreamsConfig,
 };
 pub use self::mlp::{Mlp, MlpOptions};
 pub use self::norm::NormConfig;
+pub use self::qkv::rotary_order;
 pub use self::share::Rank;
+pub use self::streams::StreamReader;
 pub use self::transformer::{Block, Branch};
 pub use self::workspace::Workspace;

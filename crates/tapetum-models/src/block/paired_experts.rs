@@ -46,9 +46,9 @@ impl PairedExperts {
     /// Reads the residual stream, and leaves this rank's part of the result in `space.experts.result`.
     pub fn apply(&self, backend: &dyn Backend, space: &mut Workspace) {
         backend.norm(&space.hidden, &self.router_norm, &mut space.narrow);
-        let routing = self.experts.route(backend, space);
+        self.experts.score(backend, space);
         backend.norm(&space.hidden, &self.input_norm, &mut space.narrow);
-        self.experts.compute(backend, &routing, space);
+        self.experts.compute(backend, space);
     }
 
     /// Normalises the MLP's output in `space.narrow`, and adds that of the experts to it.

@@ -14,6 +14,7 @@ use super::linear::Linear;
 use super::mlp::{Mlp, MlpOptions};
 use super::paired_experts::PairedExperts;
 use super::share::Rank;
+use super::streams::HyperConnection;
 use super::workspace::Workspace;
 use crate::checkpoint::Loader;
 
@@ -37,16 +38,52 @@ enum FeedForward {
     MlpAndExperts(Mlp, Box<PairedExperts>),
 }
 
+/// How a branch gets its input from the residual stream.
+enum Entry {
+    Norm(Norm),
+    Streams(Box<HyperConnection>),
+}
+
+impl Entry {
+    fn load(loader: &Loader<'_>, config: &BlockConfig, name: &str) -> Result<Self> {
+        Ok(match config.streams {
+            None => Self::Norm(config.norm.load(loader, name, config.width)?),
+            Some(streams) => Self::Streams(Box::new(HyperConnection::load(
+                &loader.at(name),
+                config,
+                streams,
+            )?)),
+        })
+    }
+
+    fn cost(&self) -> usize {
+        match self {
+            Self::Norm(_) => 0,
+            Self::Streams(connection) => connection.cost(),
+        }
+    }
+
+    /// Leaves the input in `space.narrow`.
+    fn read(&self, backend: &dyn Backend, space: &mut Workspace) {
+        match self {
+            Self::Norm(norm) => backend.norm(&space.hidden, norm, &mut space.narrow),
+            Self::Streams(connection) => {
+                connection.read(backend, &mut space.streams, &mut space.narrow)
+            }
+        }
+    }
+}
+
 /// Each branch is computed, summed over the ranks if there are several, and added to the residual stream.
 pub struct Block {
     /// How a branch's last product ends, if it goes straight to the residual stream. Only the first rank keeps the
-    /// stream in its partial sum.
+    /// stream in its partial sum, and none does where there are several streams.
     finish: Finish,
-    mixer_norm: Norm,
+    mixer_entry: Entry,
     mixer: Mixer,
     /// It projects the mixer's heads back to the width of the residual stream.
     out: Linear,
-    feed_forward_norm: Norm,
+    feed_forward_entry: Entry,
     feed_forward: FeedForward,
     /// The norms of the mixer's output and of the MLP's.
     output_norms: Option<[Norm; 2]>,
@@ -72,7 +109,7 @@ impl Block {
         }
         let norm = |name| config.norm.load(loader, name, width);
 
-        let mixer_norm = norm(names.attention_norm)?;
+        let mixer_entry = Entry::load(loader, config, names.attention_norm)?;
         let (mixer, out) = match spec.mixer {
             MixerSpec::Attention { .. } => {
                 let (attention, out) =
@@ -88,7 +125,7 @@ impl Block {
                 (Mixer::Convolution(convolution), out)
             }
         };
-        let feed_forward_norm = norm(names.mlp_norm)?;
+        let feed_forward_entry = Entry::load(loader, config, names.mlp_norm)?;
         let options = MlpOptions {
             rank,
             scales: mlp_scales.as_deref(),
@@ -109,15 +146,15 @@ impl Block {
             }
         };
         Ok(Self {
-            finish: if rank.is_first() {
+            finish: if rank.is_first() && config.streams.is_none() {
                 Finish::Add
             } else {
                 Finish::Store
             },
-            mixer_norm,
+            mixer_entry,
             mixer,
             out,
-            feed_forward_norm,
+            feed_forward_entry,
             feed_forward,
             output_norms: match config.output_norms {
                 Some([mixer, mlp]) => Some([norm(mixer)?, norm(mlp)?]),
@@ -164,7 +201,8 @@ impl Block {
             FeedForward::MlpAndExperts(mlp, experts) => mlp.cost() + experts.cost(),
         };
         let layer_input = self.layer_input.as_ref().map_or(0, LayerInput::cost);
-        mixer + self.out.cost() + feed_forward + layer_input
+        let entries = self.mixer_entry.cost() + self.feed_forward_entry.cost();
+        entries + mixer + self.out.cost() + feed_forward + layer_input
     }
 
     /// Runs the whole of a block that has attention on `space.hidden`, where there is only one rank.
@@ -175,10 +213,16 @@ impl Block {
         angles: Option<&Matrix>,
         attend: impl FnOnce(Fused<'_>, &mut Matrix),
     ) {
+        self.prepare_mixer(backend, space);
         self.attend(backend, space, angles, attend);
         self.add_to_residual(backend, Branch::Mixer, space);
         self.feed_forward(backend, space);
         self.add_to_residual(backend, Branch::FeedForward, space);
+    }
+
+    /// Leaves the mixer's input in `space.narrow`. It comes before [`Block::attend`] or [`Block::recur`].
+    pub fn prepare_mixer(&self, backend: &dyn Backend, space: &mut Workspace) {
+        self.mixer_entry.read(backend, space);
     }
 
     /// Runs the mixer of a block that has attention. See [`Attention::apply`].
@@ -192,14 +236,12 @@ impl Block {
         let Mixer::Attention(attention) = &self.mixer else {
             panic!("the block has no attention");
         };
-        backend.norm(&space.hidden, &self.mixer_norm, &mut space.narrow);
         attention.apply(backend, space, angles, attend);
         self.project_heads(backend, space);
     }
 
     /// Runs the mixer of a recurrent block.
     pub fn recur(&self, backend: &dyn Backend, space: &mut Workspace, states: States<'_>) {
-        backend.norm(&space.hidden, &self.mixer_norm, &mut space.narrow);
         match &self.mixer {
             Mixer::DeltaNet(delta_net) => delta_net.apply(backend, space, states),
             Mixer::Convolution(convolution) => convolution.apply(backend, space, states),
@@ -228,7 +270,7 @@ impl Block {
         if let FeedForward::MlpAndExperts(_, experts) = &self.feed_forward {
             experts.apply(backend, space);
         }
-        backend.norm(&space.hidden, &self.feed_forward_norm, &mut space.narrow);
+        self.feed_forward_entry.read(backend, space);
         match &self.feed_forward {
             FeedForward::Mlp(mlp) | FeedForward::MlpAndExperts(mlp, _) => {
                 self.apply_mlp(backend, mlp, space)
@@ -264,8 +306,12 @@ impl Block {
         }
     }
 
-    /// Normalises a branch's sum and adds it to the residual stream. Without output norms it is there already.
+    /// Adds a branch's sum to the residual streams. With one stream and no output norms, it is there already.
     pub fn add_to_residual(&self, backend: &dyn Backend, branch: Branch, space: &mut Workspace) {
+        if let Entry::Streams(_) = self.mixer_entry {
+            let streams = &mut space.streams;
+            return backend.add_to_streams(&space.hidden, &streams.shares, &mut streams.values);
+        }
         let Some([mixer_norm, mlp_norm]) = &self.output_norms else {
             return;
         };

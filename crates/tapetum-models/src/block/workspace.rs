@@ -1,32 +1,59 @@
 //! The matrices that a stack of blocks works in.
 
 use anyhow::Result;
-use tapetum_kernels::Matrix;
+use tapetum_kernels::{Matrix, Mixture};
 
 use super::config::{BlockConfig, FeedForwardSpec, LayerSpec, MixerSpec};
 use crate::checkpoint::Loader;
 
 pub struct Workspace {
-    /// The residual stream, which is always in f32.
+    /// The residual stream, which is always in f32. In a model with several, it holds a branch's output.
     pub hidden: Matrix,
     /// A norm's or an attention's output.
     pub narrow: Matrix,
-    /// Queries, keys and values, or the hidden layer of an MLP.
+    /// Queries, keys and values, or the hidden layer of an MLP or of each route through an expert.
     pub wide: Matrix,
-    /// What a layer needs beside those two: its attention's gates, a convolution's output, or the rows of one expert.
+    /// What a layer needs beside those two: its attention's gates, or a convolution's output.
     pub(super) side: Matrix,
     /// A few values a row in f32: the gates of a delta rule, or a router's logits.
     pub(super) scores: Matrix,
     pub(super) experts: ExpertSpace,
     pub linear: LinearSpace,
+    pub streams: StreamSpace,
 }
 
 /// Its matrices are empty in a model without experts.
 pub struct ExpertSpace {
-    /// The output of one expert, and at last the weighted sum of all.
+    /// The weighted sum of the experts' outputs.
     pub result: Matrix,
     /// It has a row for each expert that each token uses.
     pub outputs: Matrix,
+}
+
+/// Its matrices are empty in a model with one residual stream.
+pub struct StreamSpace {
+    /// A row has all of a token's streams, side by side.
+    pub values: Matrix,
+    pub(super) normed: Matrix,
+    /// The middle of the low-rank layer that gates them.
+    pub(super) reduced: Matrix,
+    pub(super) gated: Matrix,
+    /// How much of the current branch's output each stream gains.
+    pub(super) shares: Matrix,
+}
+
+impl StreamSpace {
+    fn reserve(loader: &Loader<'_>, config: &BlockConfig, rows: usize) -> Result<Self> {
+        let count = config.streams.map_or(0, |streams| streams.count);
+        let rank = config.streams.map_or(0, |streams| streams.rank);
+        Ok(Self {
+            values: loader.matrix(rows * count * config.width)?,
+            normed: loader.activations(rows * count * config.width)?,
+            reduced: loader.activations(rows * rank)?,
+            gated: loader.activations(rows * count * config.width)?,
+            shares: loader.matrix(rows * count)?,
+        })
+    }
 }
 
 /// The most values that one row takes in each matrix.
@@ -72,13 +99,13 @@ impl Widths {
             raise(&mut self.wide, config.mlp.width);
         }
         if let Some(experts) = layer.feed_forward.experts() {
-            raise(&mut self.wide, experts.width);
-            raise(&mut self.wide, experts.shared_width.unwrap_or(0));
-            raise(&mut self.side, config.width);
-            raise(&mut self.scores, experts.router_outputs());
+            let router = experts.router();
+            let routes = router.routes_per_row();
+            let widest = experts.width.max(experts.shared_width.unwrap_or(0));
+            raise(&mut self.wide, routes * Mixture::hidden_stride(widest));
+            raise(&mut self.scores, router.experts());
             raise(&mut self.expert_result, config.width);
-            let outputs = experts.outputs_per_row() * config.width;
-            raise(&mut self.expert_outputs, outputs);
+            raise(&mut self.expert_outputs, routes * config.width);
         }
     }
 }
@@ -125,6 +152,7 @@ impl Workspace {
                 outputs: loader.matrix(rows * widths.expert_outputs)?,
             },
             linear: LinearSpace::reserve(loader, config, rows)?,
+            streams: StreamSpace::reserve(loader, config, rows)?,
         })
     }
 }

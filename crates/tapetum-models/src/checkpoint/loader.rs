@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tapetum_kernels::{Backend, Code, DType, Heads, Matrix, Memory, Precision, Tensor, Weights};
+use tapetum_kernels::{
+    Backend, Code, DType, Heads, Matrix, Memory, Precision, Stack, Tensor, Weights,
+};
 
 use super::catalog::{TensorCatalog, TensorScope};
 use super::quantized::{self, Quantization, Scheme, StackEntry};
@@ -288,6 +290,11 @@ impl Loader<'_> {
             *bytes_in_16_bits += 2 * rows * width;
         }
         Ok(weights)
+    }
+
+    /// Joins one layer of each expert of a mixture.
+    pub fn stack(&self, layers: Vec<Weights>) -> Result<Stack> {
+        Ok(self.pass.memory.stack(layers)?)
     }
 
     fn quantize(&self, part: &Tensor, code: Code) -> Tensor {

@@ -6,6 +6,24 @@ use tapetum_kernels::{Backend, Matrix, PagedRun, StateSegment, Weights};
 
 use crate::Features;
 
+/// The pages of the KV cache come from two pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolKind {
+    /// A sequence keeps these for all its tokens.
+    Full,
+    /// Layers with a sliding window have these, and a sequence keeps only those that they still see.
+    Sliding,
+}
+
+/// Where the rows that pad a step keep what they compute. No sequence has these pages or this slot.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Spares {
+    pub page: [u32; 1],
+    /// It is `None` without a pool for sliding windows.
+    pub sliding_page: Option<[u32; 1]>,
+    pub slot: u32,
+}
+
 /// Rows of a batch that take a tile's features, from its row `first` on. With cross-attention they attend to them
 /// instead.
 pub struct FeatureRows<'a> {
@@ -28,6 +46,9 @@ pub struct Batch<'a> {
     /// at the end of the row's picture.
     pub visible: Vec<Range<usize>>,
     pub runs: Vec<PagedRun<'a>>,
+    /// The same runs with their pages of [`PoolKind::Sliding`], if the model has that pool. An entry of a page that no
+    /// row sees may name any page.
+    pub sliding_runs: Vec<PagedRun<'a>>,
     /// The rows' way through the recurrent states. It is empty for a model that has none.
     pub states: Vec<StateSegment>,
     pub features: Vec<FeatureRows<'a>>,
@@ -38,6 +59,13 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub(super) fn rows(&self) -> usize {
         self.positions.len()
+    }
+
+    pub(super) fn runs_in(&self, pool: PoolKind) -> &[PagedRun<'a>] {
+        match pool {
+            PoolKind::Full => &self.runs,
+            PoolKind::Sliding => &self.sliding_runs,
+        }
     }
 
     /// Whether each sequence has one row, and none reads features.
@@ -65,38 +93,48 @@ impl<'a> Batch<'a> {
     pub(super) fn of_wanted_rows(&self) -> Self {
         let mut wanted = Self::default();
         let mut rows = self.wanted_rows.iter().map(|&row| row as usize).peekable();
-        for run in &self.runs {
+        for (index, run) in self.runs.iter().enumerate() {
             let first = wanted.rows();
             while let Some(row) = rows.next_if(|row| run.rows.contains(row)) {
                 wanted.positions.push(self.positions[row]);
                 wanted.frequency_sets.push(self.frequency_sets[row]);
                 wanted.visible.push(self.visible[row].clone());
             }
-            if wanted.rows() > first {
-                wanted.runs.push(PagedRun {
-                    rows: first..wanted.rows(),
-                    start: wanted.visible[first].start,
-                    pages: run.pages,
-                });
+            if wanted.rows() == first {
+                continue;
             }
+            let rows = first..wanted.rows();
+            let start = wanted.visible[first].start;
+            let narrowed = |run: &PagedRun<'a>| PagedRun {
+                rows: rows.clone(),
+                start,
+                pages: run.pages,
+            };
+            wanted.runs.push(narrowed(run));
+            wanted
+                .sliding_runs
+                .extend(self.sliding_runs.get(index).map(narrowed));
         }
         wanted
     }
 
-    /// Adds rows up to `rows`. Each is the first token of a sequence of its own, on a page and in a slot that no real
-    /// one has.
-    pub(super) fn pad(&mut self, rows: usize, spare_page: &'a [u32; 1], spare_slot: u32) {
-        self.states
-            .extend((self.rows()..rows).map(|row| StateSegment {
+    /// Adds rows up to `rows`. Each is the first token of a sequence of its own.
+    pub(super) fn pad(&mut self, rows: usize, spares: &'a Spares) {
+        for row in self.rows()..rows {
+            self.states.push(StateSegment {
                 rows: row..row + 1,
                 from: None,
-                to: spare_slot,
-            }));
-        self.runs.extend((self.rows()..rows).map(|row| PagedRun {
-            rows: row..row + 1,
-            start: 0,
-            pages: spare_page,
-        }));
+                to: spares.slot,
+            });
+            let run = |pages: &'a [u32; 1]| PagedRun {
+                rows: row..row + 1,
+                start: 0,
+                pages,
+            };
+            self.runs.push(run(&spares.page));
+            self.sliding_runs
+                .extend(spares.sliding_page.as_ref().map(run));
+        }
         self.tokens.resize(rows, 0);
         self.positions.resize(rows, [0; 3]);
         self.frequency_sets.resize(rows, 0);

@@ -1,8 +1,10 @@
-//! One rank's KV caches. Layers whose heads have one shape share a cache, and a page is the same page in all of them.
+//! One rank's KV caches. Layers whose heads have one shape and whose pages come from one pool share a cache, and a page
+//! is the same page in all the caches of its pool.
 
 use anyhow::Result;
 use tapetum_kernels::{Backend, KvCache, KvShape};
 
+use super::batch::PoolKind;
 use crate::block::{Block, KeySource, LayerSpec};
 
 #[derive(Clone, Copy)]
@@ -13,7 +15,7 @@ struct Place {
 
 #[derive(Default)]
 pub struct Caches {
-    shapes: Vec<KvShape>,
+    shapes: Vec<(PoolKind, KvShape)>,
     /// For each of the decoder's layers that has attention, where its keys and values are.
     places: Vec<Option<Place>>,
     /// It is empty until the caches are reserved.
@@ -21,12 +23,18 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn plan(layers: &[LayerSpec], blocks: &[Block]) -> Self {
+    pub fn plan(
+        layers: &[LayerSpec],
+        blocks: &[Block],
+        pool_of: impl Fn(&LayerSpec) -> PoolKind,
+    ) -> Self {
         let mut caches = Self::default();
         for (spec, block) in layers.iter().zip(blocks) {
             let place = match (spec.keys, block.attention_heads()) {
                 (KeySource::Layer(source), _) => caches.places[source],
-                (_, Some(heads)) => Some(caches.add_layer(heads.key_value, heads.size)),
+                (_, Some(heads)) => {
+                    Some(caches.add_layer(pool_of(spec), heads.key_value, heads.size))
+                }
                 (_, None) => None,
             };
             caches.places.push(place);
@@ -34,43 +42,56 @@ impl Caches {
         caches
     }
 
-    fn add_layer(&mut self, heads: usize, head_size: usize) -> Place {
-        let fits = |shape: &KvShape| shape.heads == heads && shape.head_size == head_size;
+    fn add_layer(&mut self, pool: PoolKind, heads: usize, head_size: usize) -> Place {
+        let fits = |(own_pool, shape): &(PoolKind, KvShape)| {
+            *own_pool == pool && shape.heads == heads && shape.head_size == head_size
+        };
         let cache = self.shapes.iter().position(fits).unwrap_or_else(|| {
-            self.shapes.push(KvShape {
+            let shape = KvShape {
                 layers: 0,
                 heads,
                 head_size,
-            });
+            };
+            self.shapes.push((pool, shape));
             self.shapes.len() - 1
         });
-        let layer = self.shapes[cache].layers;
-        self.shapes[cache].layers += 1;
+        let (_, shape) = &mut self.shapes[cache];
+        let layer = shape.layers;
+        shape.layers += 1;
         Place { cache, layer }
     }
 
-    pub fn page_bytes(&self, backend: &dyn Backend) -> usize {
-        let bytes = |&shape| backend.kv_page_bytes(shape);
-        self.shapes.iter().map(bytes).sum()
+    pub fn page_bytes(&self, backend: &dyn Backend, pool: PoolKind) -> usize {
+        let of_pool = self.shapes.iter().filter(|(own_pool, _)| *own_pool == pool);
+        of_pool
+            .map(|&(_, shape)| backend.kv_page_bytes(shape))
+            .sum()
     }
 
-    pub fn reserve(&mut self, backend: &dyn Backend, pages: usize) -> Result<()> {
+    pub fn reserve(
+        &mut self,
+        backend: &dyn Backend,
+        pages_of: impl Fn(PoolKind) -> usize,
+    ) -> Result<()> {
         self.caches.clear();
-        for &shape in &self.shapes {
-            self.caches.push(backend.kv_cache(shape, pages)?);
+        for &(pool, shape) in &self.shapes {
+            self.caches.push(backend.kv_cache(shape, pages_of(pool))?);
         }
         Ok(())
     }
 
-    pub fn copy_page(&mut self, backend: &dyn Backend, from: u32, to: u32) {
-        for cache in &mut self.caches {
-            backend.copy_page(cache, from, to);
+    pub fn copy_page(&mut self, backend: &dyn Backend, pool: PoolKind, from: u32, to: u32) {
+        for (cache, (own_pool, _)) in self.caches.iter_mut().zip(&self.shapes) {
+            if *own_pool == pool {
+                backend.copy_page(cache, from, to);
+            }
         }
     }
 
-    /// Returns the cache of one of the decoder's layers, and its index among that cache's layers.
-    pub fn of_layer(&mut self, layer: usize) -> (&mut KvCache, usize) {
+    /// Returns the pool of one of the decoder's layers, its cache, and its index among that cache's layers.
+    pub fn of_layer(&mut self, layer: usize) -> (PoolKind, &mut KvCache, usize) {
         let place = self.places[layer].expect("the layer has attention");
-        (&mut self.caches[place.cache], place.layer)
+        let (pool, _) = self.shapes[place.cache];
+        (pool, &mut self.caches[place.cache], place.layer)
     }
 }

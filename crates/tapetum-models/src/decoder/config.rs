@@ -55,6 +55,33 @@ pub struct CrossConfig {
     pub keys: usize,
 }
 
+/// The settings of the indexer that each layer with attention has, where that is sparse.
+#[derive(Clone, Copy, Debug)]
+pub struct IndexerConfig {
+    pub heads: usize,
+    pub size: usize,
+    /// The tokens in a group.
+    pub group: usize,
+    /// The most groups that a token attends to.
+    pub budget: usize,
+    /// The kind of attention whose angles have the size of its heads. No layer is of that kind.
+    pub kind: usize,
+}
+
+/// Where a checkpoint may have a layer for multi-token prediction.
+#[derive(Clone, Debug)]
+pub struct DraftConfig {
+    pub layer: LayerSpec,
+    /// The prefix of its block's tensors.
+    pub block_scope: String,
+    /// The prefix of the four names that follow.
+    pub scope: String,
+    pub embedding_norm: &'static str,
+    pub state_norm: &'static str,
+    pub projection: &'static str,
+    pub output_norm: &'static str,
+}
+
 #[derive(Clone, Debug)]
 pub struct DecoderConfig {
     pub(crate) block: BlockConfig,
@@ -70,6 +97,8 @@ pub struct DecoderConfig {
     /// Whether the output head is the embedding table.
     pub(crate) tied: bool,
     pub(crate) cross: Option<CrossConfig>,
+    pub(crate) indexer: Option<IndexerConfig>,
+    pub(crate) draft: Option<DraftConfig>,
     /// Tokens that are never generated.
     pub(crate) suppressed: Vec<u32>,
     /// The last this many rows of the vocabulary are stored apart from the others.
@@ -95,9 +124,24 @@ impl DecoderConfig {
             .count()
     }
 
-    pub(crate) fn has_experts(&self) -> bool {
-        let has_experts = |layer: &LayerSpec| layer.feed_forward.experts().is_some();
-        self.layers.iter().any(has_experts)
+    /// Returns the widest sliding window that is shorter than `context`. The layers that have such a window take their
+    /// pages from a pool of their own.
+    pub fn sliding_window(&self, context: usize) -> Option<usize> {
+        let windows = self.layers.iter().filter_map(|layer| self.window_of(layer));
+        windows.filter(|&window| window < context).max()
+    }
+
+    /// The layer for multi-token prediction counts as the one after the last.
+    pub(super) fn layer(&self, index: usize) -> LayerSpec {
+        match (self.layers.get(index), &self.draft) {
+            (Some(&layer), _) => layer,
+            (None, Some(draft)) => draft.layer,
+            (None, None) => panic!("there is no layer {index}"),
+        }
+    }
+
+    pub(super) fn window_of(&self, layer: &LayerSpec) -> Option<usize> {
+        self.attention_kinds[layer.attention_kind()?].window
     }
 
     /// Returns how many layers, from the first on, keep something for later tokens. The rest only give logits.
@@ -105,6 +149,13 @@ impl DecoderConfig {
         let from_the_end = self.layers.iter().rev();
         let stateless = from_the_end.take_while(|layer| layer.reads_cached_keys());
         self.layers.len() - stateless.count()
+    }
+
+    /// Returns the layer for multi-token prediction, if the checkpoint ships it. One that has been saved again does not.
+    pub(super) fn shipped_draft(&self, loader: &Loader<'_>) -> Option<&DraftConfig> {
+        let is_shipped =
+            |draft: &&DraftConfig| loader.at(&draft.scope).at(draft.state_norm).has("weight");
+        self.draft.as_ref().filter(is_shipped)
     }
 
     /// Where a tied checkpoint ships a head all the same, `transformers` uses it.

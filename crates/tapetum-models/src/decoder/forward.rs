@@ -6,13 +6,13 @@ use std::sync::Arc;
 use anyhow::Result;
 use tapetum_kernels::{Accelerator, Backend, Draw, DrawResult, Pending};
 
-use super::batch::Batch;
+use super::batch::{Batch, PoolKind, Spares};
 use super::config::{AttentionKind, DecoderConfig};
-use super::head::Head;
+use super::head::{Head, StateSource};
 use super::shard::Shard;
-use crate::block::{Block, Branch, FeedForwardSpec, MixerSpec};
+use crate::block::{Branch, FeedForwardSpec, MixerSpec};
 use crate::checkpoint::Loader;
-use crate::{Capacity, FeatureStore};
+use crate::{CacheSize, Capacity, FeatureStore};
 
 /// Rows of logits that are computed at once, unless a graph has more. It bounds the workspace when a prompt is scored.
 const LOGIT_ROWS: usize = 48;
@@ -27,10 +27,8 @@ pub struct Decoder {
     logit_rows: usize,
     /// The start of [`GRAPH_ROWS`] that is needed, and none of it on a device without graphs.
     graph_rows: &'static [usize],
-    /// The page after the scheduler's last, for the rows that pad a step.
-    spare_page: u32,
-    /// The slot for their recurrent states.
-    spare_slot: u32,
+    /// They come after the scheduler's last pages and slot.
+    spares: Spares,
     /// Whether the last step has computed the logits of all its rows.
     has_all_logits: bool,
     /// The rows of the last step that have final states, if the others were dropped on the way.
@@ -44,24 +42,35 @@ impl Decoder {
         config: &DecoderConfig,
         capacity: Capacity,
     ) -> Result<Self> {
-        let graph_rows = needed_graph_rows(&*loaders[0].backend(), config, capacity);
+        let graph_rows = needed_graph_rows(&*loaders[0].backend(), capacity);
         let logit_rows = LOGIT_ROWS.max(graph_rows.last().copied().unwrap_or(0));
+        let capacity = Capacity {
+            step_tokens: capacity.step_tokens.max(logit_rows),
+            ..capacity
+        };
+        let draft = if capacity.drafts {
+            config.shipped_draft(&loaders[0]).cloned()
+        } else {
+            None
+        };
+        let config = DecoderConfig {
+            draft,
+            ..config.clone()
+        };
         Ok(Self {
-            shards: Shard::load(loaders, config, capacity.step_tokens.max(logit_rows))?,
-            head: Head::load(&loaders[0], config, logit_rows)?,
+            shards: Shard::load(loaders, &config, capacity)?,
+            head: Head::load(&loaders[0], &config, logit_rows)?,
             logit_rows,
             graph_rows,
-            spare_page: 0,
-            spare_slot: 0,
+            spares: Spares::default(),
             has_all_logits: false,
             kept_rows: None,
-            config: config.clone(),
+            config,
         })
     }
 
-    pub(crate) fn page_bytes(&self, rank: usize) -> usize {
-        let shard = &self.shards[rank];
-        shard.caches.page_bytes(&*shard.backend)
+    pub(crate) fn page_bytes(&self, rank: usize, pool: PoolKind) -> usize {
+        self.shards[rank].page_bytes(pool)
     }
 
     /// Returns the size of one sequence's recurrent state on a rank.
@@ -75,13 +84,21 @@ impl Decoder {
     }
 
     /// Reserves the KV cache and the recurrent states, then captures the graphs, which hold their addresses.
-    pub fn reserve_cache(&mut self, pages: usize, slots: usize) -> Result<()> {
+    pub fn reserve_cache(&mut self, size: CacheSize) -> Result<()> {
         let spares = self.spares();
+        let with_spares = CacheSize {
+            pages: size.pages + spares,
+            sliding_pages: size.sliding_pages + spares,
+            state_slots: size.state_slots + spares,
+        };
         for shard in &mut self.shards {
-            shard.reserve_cache(pages + spares, slots + spares)?;
+            shard.reserve_cache(with_spares)?;
         }
-        self.spare_page = pages as u32;
-        self.spare_slot = slots as u32;
+        self.spares = Spares {
+            page: [size.pages as u32],
+            sliding_page: (size.sliding_pages > 0).then_some([size.sliding_pages as u32]),
+            slot: size.state_slots as u32,
+        };
         for &rows in self.graph_rows {
             self.record(Batch::default(), rows, |accelerator| accelerator.capture());
         }
@@ -104,16 +121,15 @@ impl Decoder {
         &*self.shards[0].backend
     }
 
-    pub fn copy_page(&mut self, from: u32, to: u32) {
+    pub fn copy_page(&mut self, pool: PoolKind, from: u32, to: u32) {
         for shard in &mut self.shards {
-            shard.caches.copy_page(&*shard.backend, from, to);
+            shard.copy_page(pool, from, to);
         }
     }
 
     /// Returns the multiply-adds for one token: a fixed part, and a part for each token before it.
     pub fn token_cost(&self) -> (usize, usize) {
-        let blocks = self.shards.iter().flat_map(|shard| &shard.blocks);
-        let fixed = blocks.map(Block::cost).sum();
+        let fixed = self.shards.iter().map(Shard::cost).sum();
         let mut per_context_token = 0;
         for layer in &self.config.layers {
             if let MixerSpec::Attention { .. } = layer.mixer {
@@ -161,9 +177,9 @@ impl Decoder {
 
     /// Records the layers and the head for a decode step that is padded to `rows`. `end` ends the recording.
     fn record(&mut self, batch: Batch<'_>, rows: usize, end: fn(&dyn Accelerator)) {
-        let spare_page = [self.spare_page];
+        let spares = self.spares;
         let mut batch = batch;
-        batch.pad(rows, &spare_page, self.spare_slot);
+        batch.pad(rows, &spares);
         // The tokens come from the host or from the latest draws, so this is no part of the graph.
         self.embed(&batch);
         let backend = Arc::clone(&self.shards[0].backend);
@@ -172,7 +188,8 @@ impl Decoder {
             .expect("only an accelerator has graphs");
         accelerator.begin_recording();
         self.run_layers(&batch);
-        self.head.project(&mut self.shards[0], None);
+        self.head
+            .project(&mut self.shards[0], StateSource::Decoder, None);
         end(accelerator);
         self.has_all_logits = true;
     }
@@ -181,12 +198,14 @@ impl Decoder {
         for shard in &mut self.shards {
             shard.place_features(batch, 0);
             shard.project_layer_inputs();
+            shard.open_streams(&self.config);
         }
         self.kept_rows = None;
         let layers = self.config.layers.len();
         let stateful = self.config.stateful_layers();
         if stateful == layers || batch.is_decode() {
-            return self.run_range(0..layers, batch);
+            self.run_range(0..layers, batch);
+            return self.shards[0].close_streams();
         }
 
         // The last layers keep nothing for later tokens, so they skip every row whose logits nobody wants.
@@ -211,11 +230,11 @@ impl Decoder {
             shard.prepare_rows(config, batch);
         }
         for layer in layers {
-            let spec = self.config.layers[layer];
+            let spec = self.config.layer(layer);
             for shard in &mut self.shards {
                 match spec.mixer {
                     MixerSpec::Attention { kind } => {
-                        shard.attend(layer, spec, kind, batch, &visible[kind]);
+                        shard.attend(&self.config, layer, kind, batch, &visible[kind]);
                     }
                     MixerSpec::DeltaNet(_) | MixerSpec::Convolution { .. } => {
                         shard.recur(layer, batch);
@@ -268,8 +287,31 @@ impl Decoder {
             None => *row,
         };
         let places: Vec<u32> = rows.iter().map(place).collect();
-        self.head.project(&mut self.shards[0], Some(&places));
+        self.head
+            .project(&mut self.shards[0], StateSource::Decoder, Some(&places));
         (0..rows.len() as u32).collect()
+    }
+
+    /// Whether it has a layer for multi-token prediction.
+    pub fn drafts(&self) -> bool {
+        self.config.draft.is_some()
+    }
+
+    /// Runs that layer after a step, and computes its logits for the batch's wanted rows, in their order.
+    ///
+    /// Row `i` of the batch stands for row `sources[i]` of that step, and has its place in the cache, but the token
+    /// and the position that follow it.
+    pub fn draft(&mut self, batch: &Batch<'_>, sources: &[u32]) {
+        for shard in &mut self.shards {
+            shard.embed_for_draft(batch, sources, self.config.embedding_scale);
+        }
+        let layer = self.config.layers.len();
+        self.run_range(layer..layer + 1, batch);
+        if !batch.wanted_rows.is_empty() {
+            let rows = Some(&batch.wanted_rows[..]);
+            self.head
+                .project(&mut self.shards[0], StateSource::DraftLayer, rows);
+        }
     }
 
     /// Samples tokens from the latest logits.
@@ -297,13 +339,8 @@ impl Decoder {
 }
 
 /// Returns the sizes in [`GRAPH_ROWS`] up to the first that holds the largest decode step.
-fn needed_graph_rows(
-    backend: &dyn Backend,
-    config: &DecoderConfig,
-    capacity: Capacity,
-) -> &'static [usize] {
-    // Which experts run is known only in the middle of a step.
-    if config.has_experts() || !backend.accelerator().is_some_and(Accelerator::has_graphs) {
+fn needed_graph_rows(backend: &dyn Backend, capacity: Capacity) -> &'static [usize] {
+    if !backend.accelerator().is_some_and(Accelerator::has_graphs) {
         return &[];
     }
     let largest_step = capacity.sequences.min(capacity.step_tokens);

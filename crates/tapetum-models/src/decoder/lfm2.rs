@@ -28,7 +28,7 @@ fn read_recurrent_layers(text: &Settings, count: usize) -> Result<Vec<bool>> {
         let listed = text.or("full_attn_idxs", (0..count).collect::<Vec<_>>())?;
         return Ok((0..count).map(|layer| !listed.contains(&layer)).collect());
     }
-    DecoderConfig::layers_of_type(text, count, "conv", "full_attention")
+    DecoderConfig::layers_of_type(text, count, "conv", &["full_attention"])
 }
 
 impl DecoderConfig {

@@ -37,7 +37,7 @@ fn count_up_to(text: &Settings, key: &str, most: usize) -> Result<usize> {
     Ok(count)
 }
 
-fn read_delta_net(text: &Settings) -> Result<DeltaNetConfig> {
+fn read_delta_net(text: &Settings, output_gate: Activation) -> Result<DeltaNetConfig> {
     let heads = DeltaHeads {
         key: text.count("linear_num_key_heads")?,
         value: text.count("linear_num_value_heads")?,
@@ -50,23 +50,25 @@ fn read_delta_net(text: &Settings) -> Result<DeltaNetConfig> {
         heads.value,
         heads.key
     );
-    if text.has("output_gate_type") && text.activation("output_gate_type")? != Activation::Silu {
-        return Err(text.unsupported("output_gate_type"));
-    }
     Ok(DeltaNetConfig {
         heads,
         taps: count_up_to(text, "linear_conv_kernel_dim", MAX_TAPS)?,
         activation: text.activation("hidden_act")?,
+        output_gate,
     })
 }
 
 /// Returns for each layer whether it is recurrent.
-fn read_recurrent_layers(text: &Settings, count: usize) -> Result<Vec<bool>> {
+fn read_recurrent_layers(
+    text: &Settings,
+    count: usize,
+    attention_types: &[&str],
+) -> Result<Vec<bool>> {
     if !text.has("layer_types") {
         let interval = text.count_or("full_attention_interval", 4)?;
         return Ok((1..=count).map(|number| number % interval != 0).collect());
     }
-    DecoderConfig::layers_of_type(text, count, "linear_attention", "full_attention")
+    DecoderConfig::layers_of_type(text, count, "linear_attention", attention_types)
 }
 
 impl DecoderConfig {
@@ -90,8 +92,21 @@ impl DecoderConfig {
         Ok(config)
     }
 
-    /// Most layers have a Gated DeltaNet. The others have gated attention, which rotates only a part of each head.
     pub(crate) fn qwen3_5(text: &Settings) -> Result<Self> {
+        if text.has("output_gate_type") && text.activation("output_gate_type")? != Activation::Silu
+        {
+            return Err(text.unsupported("output_gate_type"));
+        }
+        Self::with_delta_net(text, Activation::Silu, &["full_attention"])
+    }
+
+    /// Most layers have a Gated DeltaNet. The others have gated attention, which rotates only a part of each head.
+    /// `attention_types` are the names that `layer_types` may give those.
+    pub(super) fn with_delta_net(
+        text: &Settings,
+        output_gate: Activation,
+        attention_types: &[&str],
+    ) -> Result<Self> {
         let text = text.clone().with_defaults(json!({
             "vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4,
             "head_dim": 256, "max_position_embeddings": 32768, "hidden_act": "silu", "linear_conv_kernel_dim": 4,
@@ -109,8 +124,8 @@ impl DecoderConfig {
         config.add_head_norms();
         config.read_partial_rope(&text, 0.25)?;
 
-        let delta_net = read_delta_net(&text)?;
-        let recurrent = read_recurrent_layers(&text, config.layers.len())?;
+        let delta_net = read_delta_net(&text, output_gate)?;
+        let recurrent = read_recurrent_layers(&text, config.layers.len(), attention_types)?;
         config.add_recurrent_layers(&text, MixerSpec::DeltaNet(delta_net), recurrent)?;
         Ok(config)
     }

@@ -8,15 +8,18 @@ use tapetum_kernels::{
     Backend, Fused, Matrix, PagedBatch, Placement, Position, Rotary, States, Weights, ZERO_ROW,
 };
 
-use super::batch::Batch;
+use super::batch::{Batch, PoolKind};
 use super::caches::Caches;
 use super::config::{DecoderConfig, QueryScaling};
 use super::cross::CrossLayers;
+use super::draft::DraftLayer;
+use super::indexers::Indexers;
 use super::layer_inputs::LayerInputs;
 use super::loading::{load_layers, load_table};
-use crate::block::{Block, LayerSpec, Rank, Workspace};
+use crate::block::{Block, LayerSpec, Rank, StreamReader, Workspace};
 use crate::checkpoint::Loader;
 use crate::features::FeatureScatter;
+use crate::{CacheSize, Capacity};
 
 /// The rotary embedding of one kind of attention, with its angles for the rows of the current step.
 struct Rotation {
@@ -27,7 +30,12 @@ struct Rotation {
 pub struct Shard {
     pub backend: Arc<dyn Backend>,
     pub embedding: Weights,
+    /// The block of the layer for multi-token prediction comes after the decoder's own.
     pub blocks: Vec<Block>,
+    pub draft: Option<DraftLayer>,
+    indexers: Option<Indexers>,
+    /// It mixes several residual streams into the final states.
+    stream_reader: Option<StreamReader>,
     /// They are not split: each rank runs them whole.
     cross: Option<CrossLayers>,
     pub space: Workspace,
@@ -38,14 +46,19 @@ pub struct Shard {
     layer_inputs: Option<LayerInputs>,
     /// It is as wide as the layers' inputs or the residual stream, in a model that needs it.
     spare: Matrix,
-    pub caches: Caches,
-    /// It has a row for each slot, with the states of all the recurrent layers in order.
+    caches: Caches,
+    /// It has a row for each slot, with the states of all the recurrent layers in order, and then the indexers'.
     states: Option<Matrix>,
 }
 
 impl Shard {
     /// Loads one shard for each rank.
-    pub fn load(loaders: &[Loader<'_>], config: &DecoderConfig, rows: usize) -> Result<Vec<Self>> {
+    pub fn load(
+        loaders: &[Loader<'_>],
+        config: &DecoderConfig,
+        capacity: Capacity,
+    ) -> Result<Vec<Self>> {
+        let rows = capacity.step_tokens;
         // A tensor is resident twice while it is packed. The layers' own table is half of a model, so it goes first.
         let mut layer_inputs = Vec::new();
         for loader in loaders {
@@ -59,13 +72,31 @@ impl Shard {
         let load_block = |scope: &Loader<'_>, layer: usize, rank: Rank| {
             Block::load(scope, &config.block, config.layers[layer], rank)
         };
-        let blocks = load_layers(loaders, "layers", config.layers.len(), load_block)?;
+        let mut blocks = load_layers(loaders, "layers", config.layers.len(), load_block)?;
+        let mut specs = config.layers.clone();
+        if let Some(draft) = &config.draft {
+            specs.push(draft.layer);
+            for (index, (loader, blocks)) in loaders.iter().zip(&mut blocks).enumerate() {
+                let scope = loader
+                    .quantizing(loader.quantization().decoder)
+                    .at(&draft.block_scope);
+                let rank = Rank {
+                    index,
+                    count: loaders.len(),
+                };
+                blocks.push(Block::load(&scope, &config.block, draft.layer, rank)?);
+            }
+        }
+        let pool_of = |layer: &LayerSpec| match config.window_of(layer) {
+            Some(window) if window < capacity.context => PoolKind::Sliding,
+            _ => PoolKind::Full,
+        };
         let mut cross_layers = CrossLayers::load(loaders, config)?.into_iter();
 
         let spare_width = spare_width(config);
         let mut shards = Vec::new();
         for ((loader, embedding), blocks) in loaders.iter().zip(embeddings).zip(blocks) {
-            let space = Workspace::reserve(loader, &config.block, &config.layers, rows, 0)?;
+            let space = Workspace::reserve(loader, &config.block, &specs, rows, 0)?;
             let mut rotations = Vec::new();
             for kind in &config.attention_kinds {
                 rotations.push(Rotation {
@@ -80,8 +111,14 @@ impl Shard {
             shards.push(Self {
                 backend: loader.backend(),
                 embedding,
-                caches: Caches::plan(&config.layers, &blocks),
+                caches: Caches::plan(&specs, &blocks, pool_of),
                 blocks,
+                draft: match &config.draft {
+                    Some(draft) => Some(DraftLayer::load(loader, config, draft)?),
+                    None => None,
+                },
+                indexers: Indexers::load(loader, config, rows, capacity.context)?,
+                stream_reader: load_stream_reader(loader, config)?,
                 cross: cross_layers.next(),
                 space,
                 rotations,
@@ -96,11 +133,41 @@ impl Shard {
 
     /// Returns the size of one sequence's recurrent state.
     pub fn state_values(&self) -> usize {
-        self.blocks.iter().map(Block::state_values).sum()
+        let of_indexers = self.indexers.as_ref().map_or(0, Indexers::state_values);
+        state_values(&self.blocks) + of_indexers
     }
 
-    pub fn reserve_cache(&mut self, pages: usize, slots: usize) -> Result<()> {
-        self.caches.reserve(&*self.backend, pages)?;
+    /// Returns the multiply-adds for one row, without those of attending to other tokens.
+    pub fn cost(&self) -> usize {
+        let blocks: usize = self.blocks.iter().map(Block::cost).sum();
+        let indexers = self.indexers.as_ref().map_or(0, Indexers::cost);
+        blocks + indexers + self.draft.as_ref().map_or(0, DraftLayer::cost)
+    }
+
+    pub fn page_bytes(&self, pool: PoolKind) -> usize {
+        let of_indexers = match (&self.indexers, pool) {
+            (Some(indexers), PoolKind::Full) => indexers.page_bytes(),
+            _ => 0,
+        };
+        self.caches.page_bytes(&*self.backend, pool) + of_indexers
+    }
+
+    pub fn copy_page(&mut self, pool: PoolKind, from: u32, to: u32) {
+        self.caches.copy_page(&*self.backend, pool, from, to);
+        if let (Some(indexers), PoolKind::Full) = (&mut self.indexers, pool) {
+            indexers.copy_page(&*self.backend, from, to);
+        }
+    }
+
+    pub fn reserve_cache(&mut self, size: CacheSize) -> Result<()> {
+        self.caches.reserve(&*self.backend, |pool| match pool {
+            PoolKind::Full => size.pages,
+            PoolKind::Sliding => size.sliding_pages,
+        })?;
+        if let Some(indexers) = &mut self.indexers {
+            indexers.reserve(&*self.backend, size.pages)?;
+        }
+        let slots = size.state_slots;
         let width = self.state_values();
         if width > 0 {
             let mut states = self.backend.matrix(slots * width)?;
@@ -116,6 +183,41 @@ impl Shard {
         batch.look_up(backend, &self.embedding, scale, &mut self.space.hidden);
         if let Some(inputs) = &mut self.layer_inputs {
             inputs.look_up(backend, batch);
+        }
+    }
+
+    /// Replaces the residual stream with the input of the draft layer. Row `i` of the batch has the token after that of
+    /// row `sources[i]` of the last step.
+    pub fn embed_for_draft(&mut self, batch: &Batch<'_>, sources: &[u32], scale: f32) {
+        let backend = &*self.backend;
+        let draft = self.draft.as_ref().expect("the model has a draft layer");
+        backend.gather_rows(&self.space.hidden, sources, &mut self.spare);
+        draft.take_states(backend, &self.spare, &mut self.space);
+        batch.look_up(backend, &self.embedding, scale, &mut self.spare);
+        draft.add_tokens(backend, &self.spare, &mut self.space);
+    }
+
+    /// Starts each of a model's several residual streams as a copy of the embeddings.
+    pub fn open_streams(&mut self, config: &DecoderConfig) {
+        let Some(streams) = config.block.streams else {
+            return;
+        };
+        let hidden = &self.space.hidden;
+        let values = &mut self.space.streams.values;
+        let copies = |row| std::iter::repeat_n(row, streams.count);
+        let rows: Vec<u32> = (0..hidden.rows() as u32).flat_map(copies).collect();
+        self.backend.gather_rows(hidden, &rows, values);
+        values.reshape(hidden.rows(), streams.count * hidden.width());
+    }
+
+    /// Mixes those streams into the final states.
+    pub fn close_streams(&mut self) {
+        if let Some(reader) = &self.stream_reader {
+            reader.read(
+                &*self.backend,
+                &mut self.space.streams,
+                &mut self.space.hidden,
+            );
         }
     }
 
@@ -168,8 +270,8 @@ impl Shard {
     /// `kind` is the layer's index into `attention_kinds`, and `visible` has the tokens that each row may see.
     pub fn attend(
         &mut self,
+        config: &DecoderConfig,
         layer: usize,
-        spec: LayerSpec,
         kind: usize,
         batch: &Batch<'_>,
         visible: &[Range<usize>],
@@ -178,13 +280,16 @@ impl Shard {
         if let Some(cross) = &mut self.cross {
             cross.apply(backend, layer, &batch.features, &mut self.space);
         }
-        let (cache, cache_layer) = self.caches.of_layer(layer);
-        let paged = PagedBatch {
-            runs: &batch.runs,
-            visible,
-        };
+        self.blocks[layer].prepare_mixer(backend, &mut self.space);
+        let (pool, cache, cache_layer) = self.caches.of_layer(layer);
+        let mut paged = PagedBatch::dense(batch.runs_in(pool), visible);
+        if let Some((indexers, indexer)) = self.indexers.as_mut().zip(config.indexer) {
+            let inputs = [&self.space.narrow, &self.rotations[indexer.kind].angles];
+            let states = states_after(&self.blocks, &mut self.states, batch);
+            paged.chosen = Some(indexers.choose(backend, layer, inputs, paged, states));
+        }
         let attend = |mut fused: Fused<'_>, out: &mut Matrix| {
-            if spec.reads_cached_keys() {
+            if config.layer(layer).reads_cached_keys() {
                 let Fused {
                     matrix,
                     heads,
@@ -205,12 +310,8 @@ impl Shard {
     }
 
     pub fn recur(&mut self, layer: usize, batch: &Batch<'_>) {
-        let slots = self.states.as_mut();
-        let states = States {
-            slots: slots.expect("the states are reserved before the first step"),
-            first: self.blocks[..layer].iter().map(Block::state_values).sum(),
-            segments: &batch.states,
-        };
+        let states = states_after(&self.blocks[..layer], &mut self.states, batch);
+        self.blocks[layer].prepare_mixer(&*self.backend, &mut self.space);
         self.blocks[layer].recur(&*self.backend, &mut self.space, states);
     }
 
@@ -265,10 +366,35 @@ impl Shard {
     }
 }
 
+fn state_values(blocks: &[Block]) -> usize {
+    blocks.iter().map(Block::state_values).sum()
+}
+
+/// Returns the part of the slots that follows the states of `blocks`.
+fn states_after<'a>(
+    blocks: &[Block],
+    slots: &'a mut Option<Matrix>,
+    batch: &'a Batch<'_>,
+) -> States<'a> {
+    States {
+        slots: slots
+            .as_mut()
+            .expect("the states are reserved before the first step"),
+        first: state_values(blocks),
+        segments: &batch.states,
+    }
+}
+
+fn load_stream_reader(loader: &Loader<'_>, config: &DecoderConfig) -> Result<Option<StreamReader>> {
+    let load =
+        |streams| StreamReader::load(&loader.at("hyper_connection_mixer"), &config.block, streams);
+    config.block.streams.map(load).transpose()
+}
+
 fn spare_width(config: &DecoderConfig) -> usize {
     let layers = config.layers.len();
     let inputs_width = layers * config.block.layer_input_width.unwrap_or(0);
-    if config.stateful_layers() < layers {
+    if config.stateful_layers() < layers || config.draft.is_some() {
         inputs_width.max(config.block.width)
     } else {
         inputs_width

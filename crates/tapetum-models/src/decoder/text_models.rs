@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tapetum_kernels::Heads;
+use tapetum_kernels::{Heads, MAX_EXPERTS};
 
 use super::config::{AttentionKind, DecoderConfig, QueryScaling};
 use crate::block::{
@@ -106,6 +106,8 @@ impl DecoderConfig {
             global_layers_are_causal: false,
             logit_cap: None,
             cross: None,
+            indexer: None,
+            draft: None,
             suppressed: Vec::new(),
             added_vocabulary: 0,
             tied: text.or("tie_word_embeddings", false)?,
@@ -197,12 +199,12 @@ impl DecoderConfig {
         });
     }
 
-    /// Returns for each layer whether `layer_types` has `wanted` for it. Each of the rest must have `other`.
+    /// Returns for each layer whether `layer_types` has `wanted` for it. Each of the rest must have one of `others`.
     pub(super) fn layers_of_type(
         text: &Settings,
         count: usize,
         wanted: &str,
-        other: &str,
+        others: &[&str],
     ) -> Result<Vec<bool>> {
         let types: Vec<String> = text.get("layer_types")?;
         ensure!(
@@ -210,7 +212,10 @@ impl DecoderConfig {
             "{} does not have one entry for each layer",
             text.name("layer_types")
         );
-        if types.iter().any(|name| name != wanted && name != other) {
+        if types
+            .iter()
+            .any(|name| name != wanted && !others.contains(&name.as_str()))
+        {
             return Err(text.unsupported("layer_types"));
         }
         Ok(types.iter().map(|name| name == wanted).collect())
@@ -238,6 +243,10 @@ impl DecoderConfig {
 
     /// Reads how many of `count` experts each token uses.
     pub(super) fn chosen_experts(text: &Settings, key: &str, count: usize) -> Result<usize> {
+        ensure!(
+            count <= MAX_EXPERTS,
+            "the model has {count} experts in a layer, and tapetum takes at most {MAX_EXPERTS}"
+        );
         let chosen = text.count(key)?;
         ensure!(
             chosen <= count,
@@ -256,7 +265,7 @@ impl DecoderConfig {
     ) -> Result<()> {
         let count = self.layers.len();
         let sliding = if text.has("layer_types") {
-            Self::layers_of_type(text, count, "sliding_attention", "full_attention")?
+            Self::layers_of_type(text, count, "sliding_attention", &["full_attention"])?
         } else {
             (0..count).map(rule).collect()
         };

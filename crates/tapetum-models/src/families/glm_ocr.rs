@@ -11,6 +11,7 @@ use super::markers::Markers;
 use super::qwen2_vl;
 use crate::block::{BlockConfig, HeadNormKind, HeadNorms, Mlp, MlpConfig, MlpNames, NormConfig};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::decoder::DraftConfig;
 use crate::vision::{
     Connector, PatchOrder, PixelSettings, ShortSide, SmartResize, TileContext, Tower, TowerConfig,
     to_channels_last,
@@ -40,7 +41,7 @@ struct GlmOcr {
 
 fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let text = config.section("text_config");
-    let decoder = read_decoder(&text)?.tied_by(config)?;
+    let mut decoder = read_decoder(&text)?.tied_by(config)?;
     let image = checkpoint.image_settings()?;
     let tower = read_tower(&config.section("vision_config"), &image)?;
     let vision = GlmOcr {
@@ -49,8 +50,18 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         decoder_width: decoder.block.width,
         tower,
     };
-    // The layers for multi-token prediction are stored after the decoder's own. They change no answer.
+    // The layers for multi-token prediction are stored after the decoder's own. They change no answer, so they need
+    // not be read.
     let first_predicting = decoder.layers.len();
+    decoder.draft = Some(DraftConfig {
+        layer: decoder.layers[0],
+        block_scope: format!("layers.{first_predicting}"),
+        scope: format!("layers.{first_predicting}"),
+        embedding_norm: "enorm",
+        state_norm: "hnorm",
+        projection: "eh_proj",
+        output_norm: "shared_head.norm",
+    });
     let predicting_count = usize::from(text.or("num_nextn_predict_layers", 1_u8)?);
     let predicting = first_predicting..first_predicting + predicting_count;
     let names = TensorNames::new(&[("model.", ""), ("language_model.", "")])

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::pages::PageLayout;
+use super::selection::Selection;
 use crate::Heads;
 use crate::cpu::format::{Format, strip_width};
 use crate::cpu::prefetch::{STREAM_AHEAD, Upcoming, request};
@@ -43,6 +44,8 @@ pub struct Flash<'a, S> {
     rows: usize,
     /// The start and the end of the keys that each row sees.
     visible: [(usize, usize); QUERY_BLOCK],
+    /// Those of them that it reads, if it leaves any out.
+    selections: [Option<Selection<'a>>; QUERY_BLOCK],
     softmax: [Softmax; QUERY_BLOCK],
     /// The stride of `sums`, which is the head size rounded up to whole strips.
     stride: usize,
@@ -74,6 +77,7 @@ impl<'a, S: Simd> Flash<'a, S> {
             layout,
             rows: 0,
             visible: [(0, 0); QUERY_BLOCK],
+            selections: [None; QUERY_BLOCK],
             softmax,
             stride,
             queries,
@@ -83,7 +87,12 @@ impl<'a, S: Simd> Flash<'a, S> {
         }
     }
 
-    pub fn push_query<F: Format>(&mut self, query: &[f32], visible: Range<usize>) {
+    pub fn push_query<F: Format>(
+        &mut self,
+        query: &[f32],
+        visible: Range<usize>,
+        selection: Option<Selection<'a>>,
+    ) {
         let simd = self.simd;
         let scale = self.heads.scale * std::f32::consts::LOG2_E;
         let row = &mut self.queries[self.rows * LEFT_STRIDE..][..query.len()];
@@ -98,6 +107,7 @@ impl<'a, S: Simd> Flash<'a, S> {
         );
         self.sums[self.rows * self.stride..][..self.stride].fill(0.0);
         self.visible[self.rows] = (visible.start, visible.end);
+        self.selections[self.rows] = selection;
         self.rows += 1;
     }
 
@@ -113,11 +123,19 @@ impl<'a, S: Simd> Flash<'a, S> {
         let visible = &self.visible[..rows];
         let first = visible.iter().map(|&(start, _)| start).min().unwrap_or(0);
         let end = visible.iter().map(|&(_, end)| end).max().unwrap_or(0);
+        // A page that no row reads is skipped. Its scores are hidden like any other unread key's.
+        let selections = self.selections;
+        let is_read = |&first_key: &usize| {
+            let page = first_key..first_key + layout.tokens;
+            let mut selections = selections[..rows].iter();
+            selections.any(|selection| selection.is_none_or(|own| own.reads_any(&page)))
+        };
         let first_block_start = first / KEY_BLOCK * KEY_BLOCK;
         for block_start in (first_block_start..end).step_by(KEY_BLOCK) {
             let first_page_start = first / layout.tokens * layout.tokens;
             let keys = block_start.max(first_page_start)..end.min(block_start + KEY_BLOCK);
-            let spans = keys.clone().step_by(layout.tokens).map(|key| PageSpan {
+            let pages_read = keys.clone().step_by(layout.tokens).filter(is_read);
+            let spans = pages_read.map(|key| PageSpan {
                 page: page(key / layout.tokens),
                 column: key - keys.start,
                 num_keys: layout.tokens.min(keys.end - key),
@@ -184,6 +202,9 @@ impl<'a, S: Simd> Flash<'a, S> {
                     scores[..first_column].fill(f32::NEG_INFINITY);
                     let end_column = end.clamp(keys.start, keys.end) - keys.start;
                     scores[end_column..].fill(f32::NEG_INFINITY);
+                    if let Some(selection) = self.selections[row] {
+                        selection.hide_others(&keys, scores);
+                    }
 
                     let softmax = &mut self.softmax[row];
                     let largest = largest(simd, scores, softmax.largest);

@@ -2,9 +2,11 @@
 //! pages.
 
 mod flash;
+pub mod indexer;
 pub mod paged;
 mod pages;
 mod queries;
 pub mod segments;
+mod selection;
 
 pub use pages::PageLayout;

@@ -3,6 +3,7 @@
 use super::flash::{Flash, QUERY_BLOCK};
 use super::pages::PageLayout;
 use super::queries::query_block;
+use super::selection::Selection;
 use crate::cpu::format::Format;
 use crate::cpu::memory::{Disjoint, Region, values, values_mut};
 use crate::cpu::pool::Pool;
@@ -97,7 +98,10 @@ impl<S: Simd> Paged<'_, S> {
             let block = query_block(&run.rows, key_head, group_size, first);
             let mut flash = Flash::new(self.simd, heads, layout, scratch);
             for (row, head) in block.clone() {
-                flash.push_query::<F>(self.head_of(row, head), self.batch.visible[row].clone());
+                let visible = self.batch.visible[row].clone();
+                let select = |chosen| Selection::of_row(chosen, row, visible.end);
+                let selection = self.batch.chosen.and_then(select);
+                flash.push_query::<F>(self.head_of(row, head), visible, selection);
             }
             flash.run::<F>(|page| {
                 &stored[index.offset(run.pages[page], key_head)..][..layout.length]

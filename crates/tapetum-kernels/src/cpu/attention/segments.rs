@@ -152,7 +152,7 @@ impl<S: Simd> Segments<'_, S> {
             }
             for (row, head) in block.clone() {
                 let query = head_of(queries, row, head, heads.size);
-                flash.push_query::<F>(query, 0..segment.keys.len());
+                flash.push_query::<F>(query, 0..segment.keys.len(), None);
             }
             let first_page = packed_unit * shape.num_pages;
             flash.run::<F>(|page| &packed[(first_page + page) * layout.length..][..layout.length]);

@@ -37,6 +37,7 @@ pub struct QuantizedProduct<'a> {
 }
 
 impl QuantizedProduct<'_> {
+    #[inline(never)]
     pub fn run<S: Simd, A: Arithmetic>(self, simd: S) {
         let Self {
             input,

@@ -105,10 +105,8 @@ fn attend_paged(
         pages: &[0],
     }];
     let mut poison = subject.matrix(&vec![f32::NAN; PAGE_TOKENS * width], width);
-    let batch = PagedBatch {
-        runs: &runs,
-        visible: &vec![0..1; PAGE_TOKENS],
-    };
+    let first_token = vec![0..1; PAGE_TOKENS];
+    let batch = PagedBatch::dense(&runs, &first_token);
     backend.attend_paged(
         Fused {
             matrix: &mut poison,
@@ -143,10 +141,7 @@ fn attend_paged(
             });
             visible_ranges.extend((start..start + count).map(&visible));
         }
-        let batch = PagedBatch {
-            runs: &runs,
-            visible: &visible_ranges,
-        };
+        let batch = PagedBatch::dense(&runs, &visible_ranges);
         backend.attend_paged(
             Fused {
                 matrix: &mut subject.matrix(&fused, width),

@@ -1,5 +1,6 @@
 //! Attention on a card. `kernels/pages.cuh` describes its pages, slots and tiles.
 
+mod indexer;
 mod operations;
 mod pages;
 mod tiles;

@@ -7,7 +7,9 @@ use crate::cuda::builder::Builder;
 use crate::cuda::libraries::NULL;
 use crate::cuda::memory::{Buffer, values};
 use crate::cuda::program::Command;
-use crate::{Columns, Fused, Heads, KvCache, Matrix, PAGE_TOKENS, PagedBatch, Segment};
+use crate::{
+    ChosenGroups, Columns, Fused, Heads, KvCache, Matrix, PAGE_TOKENS, PagedBatch, Segment,
+};
 
 impl Builder {
     /// Attention within segments. The keys and values are packed into scratch memory, as many heads
@@ -77,6 +79,7 @@ impl Builder {
                 pages,
                 tables: NULL,
                 visible: None,
+                chosen: None,
                 out: Strided::whole(out).skip(query_column),
                 spare: pages_end..scratch.end,
             };
@@ -126,7 +129,9 @@ impl Builder {
         let heads = fused.heads;
         let pages = self.layer_pages(cache, layer);
         let [_, keys, values] = fused.columns().map(Strided::of);
-        let places = self.repeated_list(0, &places);
+        // Two caches may have page tables of their own, which are equal only by chance.
+        let label = cache.storage.get::<Buffer>().address as usize;
+        let places = self.repeated_list(label, &places);
         let sources = [keys, values];
         self.store_keys(out.rows(), Some(fused), sources, heads, places, pages);
         self.attend_cached(fused.matrix, heads, batch, cache, layer, out);
@@ -142,23 +147,29 @@ impl Builder {
         layer: usize,
         out: &Matrix,
     ) {
+        let tables = self.page_tables(batch.runs);
         let mut runs = Vec::new();
-        let mut tables: Vec<u32> = Vec::new();
-        for run in batch.runs {
+        for (run, &table) in batch.runs.iter().zip(&tables.starts) {
+            assert!(run.pages.iter().all(|&page| (page as usize) < cache.pages));
             runs.push(Run {
                 rows: run.rows.clone(),
-                table: tables.len(),
+                table,
                 tokens: 0..run.pages.len() * PAGE_TOKENS,
             });
-            tables.extend(run.pages);
         }
-        assert!(tables.iter().all(|&page| (page as usize) < cache.pages));
+        // While every row has all its groups, the faster dense kernels do. A recording cannot know
+        // that of the steps that will replay it.
+        let is_needed = |chosen: &ChosenGroups<'_>| {
+            let mut seen = batch.visible.iter();
+            self.is_recording() || seen.any(|seen| chosen.leaves_out_any(seen.end))
+        };
 
         let attention = Attention {
             heads,
             queries: Strided::whole(queries),
             pages: self.layer_pages(cache, layer),
-            tables: self.page_tables(&tables),
+            tables: tables.address,
+            chosen: batch.chosen.filter(is_needed),
             visible: Some(batch.visible),
             out: Strided::whole(out),
             spare: self.scratch.sums.addresses(),

@@ -9,13 +9,16 @@ use super::pages::{Pages, Strided, padded_size};
 use crate::cuda::builder::{Builder, threads_for};
 use crate::cuda::card::AMPERE;
 use crate::cuda::libraries::{Address, NULL};
-use crate::cuda::program::{Kernel, Module, words};
-use crate::{DType, Heads};
+use crate::cuda::memory::values;
+use crate::cuda::program::{Kernel, Module, Values, words};
+use crate::{ChosenGroups, DType, Heads};
 
 /// The most slots in a tile of `attend_decode`. A slot is one query head of one row.
 const DECODE_SLOTS: usize = 16;
 /// The most slots in a tile of `attend_flash` or `attend_plain`.
 const FLASH_SLOTS: usize = 64;
+/// In decode, each of the four warps of `attend_plain` gets only one slot, so that more blocks run.
+const PLAIN_DECODE_SLOTS: usize = 4;
 /// The number of blocks of `attend_decode` that a multiprocessor runs at once.
 const DECODE_BLOCKS: usize = 3;
 /// The most blocks among which one tile's keys are split, as in flash decoding. Each block's part
@@ -64,6 +67,7 @@ pub struct Attention<'a> {
     pub tables: Address,
     /// The tokens that each row sees.
     pub visible: Option<&'a [Range<usize>]>,
+    pub chosen: Option<ChosenGroups<'a>>,
     pub out: Strided,
     /// Scratch memory for the partial results of a tile's shares.
     pub spare: Range<Address>,
@@ -141,13 +145,20 @@ fn hull(ranges: &[Range<usize>]) -> Range<usize> {
 
 impl Builder {
     /// Short runs go to the decode kernel, which is made for reading the cache. The others go to
-    /// the flash kernel, which is made for arithmetic. Without the tensor cores, all go to the
-    /// plain kernel.
+    /// the flash kernel, which is made for arithmetic. Without the tensor cores, or with chosen
+    /// groups, all go to the plain kernel.
     pub(super) fn attention(&mut self, attention: &Attention<'_>, runs: &[Run]) {
         let heads = attention.heads;
         let visible = self.visible_list(attention, runs);
-        let Some(module) = flash_module(self.card.capability, self.dtype, heads.size) else {
-            let tiles = attention.tiles(runs.iter(), FLASH_SLOTS);
+        let module = flash_module(self.card.capability, self.dtype, heads.size);
+        let (Some(module), None) = (module, attention.chosen) else {
+            let is_decode = runs.iter().all(|run| run.rows.len() == 1);
+            let slots = if is_decode {
+                PLAIN_DECODE_SLOTS
+            } else {
+                FLASH_SLOTS
+            };
+            let tiles = attention.tiles(runs.iter(), slots);
             self.attend_long_runs(attention, &tiles, visible, None);
             return;
         };
@@ -196,6 +207,12 @@ impl Builder {
             },
             None => {
                 arguments.extend(words![padded_size(self.dtype, heads.size)]);
+                arguments.extend(match attention.chosen {
+                    Some(ChosenGroups { numbers, group }) => {
+                        words![values(numbers), numbers.width(), group]
+                    }
+                    None => words![Values::NULL, 0_usize, 0_usize],
+                });
                 "attend_plain".into()
             }
         };

@@ -55,9 +55,25 @@ KERNEL(512) store_keys(Values fused, int rotated_heads, Values angles, Values ke
 
 constexpr int LARGEST_HEAD = 512;
 
-// Attention for f32, and for heads that the tensor cores' kernels do not take. Each warp takes one slot at a time, and
-// each lane scores one key. `largest`, `total` and `sums` are the slot's running softmax.
-KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
+// The tokens that one row attends to. With `groups`, those are the tokens of its chosen groups, and then the ones after
+// its last whole group.
+struct RowTokens {
+    const float* groups;
+    int group_tokens;
+    // How many of them are in those groups, and the first and the end of the others.
+    int grouped, first, end;
+
+    DEVICE int count() const { return grouped + end - first; }
+
+    DEVICE int at(int index) const {
+        if (index >= grouped) return first + index - grouped;
+        return (int)groups[index / group_tokens] * group_tokens + index % group_tokens;
+    }
+};
+
+// Attention for f32, for heads that the tensor cores' kernels do not take, and over chosen groups. Each warp takes one
+// slot at a time, and each lane scores one key. `largest`, `total` and `sums` are the slot's running softmax.
+KERNEL(128, 3) attend_plain(ATTENTION, int padded, const float* chosen, int budget, int group_tokens) {
     __shared__ float query[4][LARGEST_HEAD], weights[4][32];
     __shared__ offset places[4][32];
     const Tile tile = tiles[blockIdx.x];
@@ -68,6 +84,11 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
         const int first_column = tile.head(own, group) * size;
         const int first = visible ? visible[row].x : tile.first_token;
         const int end = visible ? visible[row].y : tile.end_token;
+        RowTokens tokens = {nullptr, 0, 0, first, end};
+        if (chosen && end / group_tokens > budget) {
+            tokens = {chosen + (offset)row * budget, group_tokens, budget * group_tokens, end - end % group_tokens, end};
+        }
+        const int count = tokens.count();
         for (int column = lane; column < padded; column += 32) {
             query[warp][column] =
                 column < size ? queries.get((offset)row * query_stride + first_column + column) : 0.0f;
@@ -76,8 +97,8 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
         float largest = MINUS_INFINITY;
         float total = 0.0f;
         float sums[LARGEST_HEAD / 32] = {};
-        for (int start = first; start < end; start += 32) {
-            int token = min(start + lane, end - 1);
+        for (int start = 0; start < count; start += 32) {
+            int token = tokens.at(min(start + lane, count - 1));
             offset page = keys_of_head(tile.page(tables, token), page_stride, blockIdx.y, padded);
             offset key = page + place_in_page(token % PAGE, 0, padded);
             float score = 0.0f;
@@ -85,7 +106,7 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
                 Piece piece = load_piece(pages + key + place_in_page(0, column, padded));
                 UNROLL for (int index = 0; index < 8; index++) score += query[warp][column + index] * piece[index];
             }
-            score = start + lane < end ? score * scale : MINUS_INFINITY;
+            score = start + lane < count ? score * scale : MINUS_INFINITY;
             float next = fmaxf(largest, warp_reduce<Max>(score));
             float fade = power_of_two(largest - next);
             largest = next;
@@ -97,7 +118,7 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded) {
                 if (part * 32 + lane >= size) continue;
                 const stored* column = pages + place_in_page(0, part * 32 + lane, padded);
                 float sum = 0.0f;
-                for (int other = 0; other < min(32, end - start); other++) {
+                for (int other = 0; other < min(32, count - start); other++) {
                     sum += weights[warp][other] * widen(column[places[warp][other]]);
                 }
                 sums[part] = sums[part] * fade + sum;

@@ -132,6 +132,19 @@ template <typename Op, typename T> DEVICE T block_reduce(T value) {
     return value;
 }
 
+// Maps a float to an integer key that rises with it. Both zeros have the same key.
+DEVICE unsigned ordered(float value) {
+    unsigned bits = __float_as_uint(value + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+// A number that is higher for a higher value or, among equal ones, for a lower index. It is neither 0 nor all ones.
+DEVICE unsigned long long rank_key(float value, int index) {
+    return (unsigned long long)ordered(value) << 32 | (0x7fffffffu - index);
+}
+
+DEVICE unsigned index_of_rank_key(unsigned long long key) { return 0x7fffffffu - (unsigned)key; }
+
 enum Activation { NO_ACTIVATION, GELU, GELU_TANH, QUICK_GELU, SILU, RELU, SIGMOID };
 
 // Returns x * sigmoid(y).

@@ -30,12 +30,6 @@ struct Draw {
 
 #define FOR_EACH_TOKEN(vocabulary) _Pragma("unroll 8") FOR_EACH_IN_BLOCK(token, vocabulary)
 
-// Maps a float to an integer key that rises with it. Both zeros have the same key.
-DEVICE unsigned ordered(float value) {
-    unsigned bits = __float_as_uint(value + 0.0f);
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
 DEVICE float from_ordered(unsigned key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
 // A token with its logit, in one word. A larger word is a likelier token, or among equals an earlier one.

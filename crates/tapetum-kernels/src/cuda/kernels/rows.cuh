@@ -24,6 +24,18 @@ KERNEL(512) multiply_rows(Values factors, int stride, int activation, int width,
     }
 }
 
+// Block y is one of the row's residual streams.
+KERNEL(512) add_to_streams(Values in, Values factors, int width, Values streams) {
+    const offset stream = (offset)blockIdx.x * gridDim.y + blockIdx.y;
+    const float factor = factors.get(stream);
+    FOR_EACH_PIECE(column, width) {
+        Piece added = in.get_piece((offset)blockIdx.x * width + column, width - column);
+        Piece piece = streams.get_piece(stream * width + column, width - column);
+        UNROLL for (int index = 0; index < 8; index++) piece[index] += added[index] * factor;
+        streams.set_piece(stream * width + column, width - column, piece);
+    }
+}
+
 // Scales, clamps and then, unless `cap` is 0, caps each value. Comparisons keep a NaN, which `fminf` would hide.
 KERNEL(512) map_rows(Values in, int width, float factor, float low, float high, float cap, Values out, int out_stride) {
     FOR_EACH_PIECE(column, width) {
