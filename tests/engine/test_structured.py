@@ -4,6 +4,7 @@ import base64
 import enum
 import json
 import re
+import threading
 from typing import Annotated, Literal
 
 import pytest
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from reference.server import serve
 from tests.support.checkpoints import FAMILIES, TINY, real_vocabulary_pixtral
+from tests.support.launch import LIMIT_SECONDS
 from tests.support.openai_api import END, PICTURED, chat, client, complete, refusal
 from tests.support.schemas import DIGIT, record, sample, valid
 
@@ -231,6 +233,35 @@ def test_the_text_format_constrains_nothing(tiny):
 )
 def test_a_bad_format_is_explained(tiny, fields, piece):
     assert piece in refusal(tiny, **fields)["message"]
+
+
+AMBIGUOUS = "root ::= s\ns ::= s s | [a-z ]"
+
+
+def test_an_ambiguous_grammar_holds_up_no_other_stream(tiny):
+    """If every step waited for its mask, it would get a token for each of the other stream's."""
+    tokens = []
+    is_slow = threading.Event()
+
+    def follow(stream):
+        for chunk in stream:
+            tokens.extend(chunk.choices[0].token_ids)
+            if len(tokens) >= 100:
+                is_slow.set()
+            if other_has_ended.is_set():
+                break
+
+    other_has_ended = threading.Event()
+    with chat(tiny, stream=True, guided_grammar=AMBIGUOUS, min_tokens=900, max_tokens=900) as stream:
+        reader = threading.Thread(target=follow, args=[stream])
+        reader.start()
+        assert is_slow.wait(LIMIT_SECONDS)
+        before = len(tokens)
+        other = chat(tiny, max_tokens=400, ignore_eos=True, temperature=2, seed=0)
+        gained = len(tokens) - before
+        other_has_ended.set()
+        reader.join()
+    assert other.usage.completion_tokens == 400 and gained < 200
 
 
 @pytest.mark.parametrize("fields", [{"n": 3, "temperature": 1, "seed": 0}, {"n": 2, "use_beam_search": True}])

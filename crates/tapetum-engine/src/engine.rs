@@ -28,7 +28,7 @@ const STACK_BYTES: usize = 64 << 20;
 
 enum Command {
     Submit(Box<Submission>),
-    /// A picture's pixels are ready.
+    /// A picture's pixels or a grammar's mask are ready.
     Wake,
     Stop,
 }
@@ -98,7 +98,7 @@ impl Engine {
             runner,
             policy,
             memory,
-        } = startup::start(&spec, device, options, wake)?;
+        } = startup::start(&spec, device, options, wake.clone())?;
 
         let core = EngineCore::new(runner, Arc::clone(&spec), policy);
         let load = Arc::new(Load {
@@ -113,7 +113,7 @@ impl Engine {
         let thread = builder.spawn(move || serve(core, &inbox, &reported))?;
         Ok(Self {
             prompts: PromptBuilder::new(Arc::clone(&spec), memory.context, options.limits.clone()),
-            grammars: GrammarCompiler::new(spec),
+            grammars: GrammarCompiler::new(spec).with_budgets(wake),
             policy,
             planned_bytes: memory.host_bytes(),
             commands,

@@ -378,7 +378,7 @@ impl<R: Runner> EngineCore<R> {
             if sequence.is_at_last_token() {
                 continue;
             }
-            if !sequence.stays_valid() {
+            if !sequence.may_run_ahead() {
                 return;
             }
             plan.push(Chunk {

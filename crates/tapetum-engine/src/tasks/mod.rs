@@ -204,11 +204,12 @@ impl Task {
         }
     }
 
-    /// Whether the sequence goes on, and its token at `index` is the `guess`th of its speculative
-    /// ones.
+    /// Whether the sequence can go on at once, and its token at `index` is the `guess`th of its
+    /// speculative ones.
     pub fn has_accepted(&self, id: SequenceId, index: usize, guess: usize) -> bool {
         let sequence = &self.sequences[&id];
         !sequence.is_finished
+            && sequence.can_draw()
             && sequence.speculation.tokens.get(guess) == sequence.tokens.get(index)
     }
 

@@ -80,6 +80,10 @@ impl SamplerState {
         }
     }
 
+    pub fn grammar(&self) -> Option<&Grammar> {
+        self.grammar.as_ref()
+    }
+
     /// Records a token of the answer. Returns whether the grammar allows nothing after it.
     pub fn accept(&mut self, token: u32) -> Result<bool, Error> {
         *self.counts.entry(token).or_default() += 1;

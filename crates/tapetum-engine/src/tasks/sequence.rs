@@ -8,6 +8,7 @@ use super::sampler::SamplerState;
 use crate::cache::PageKeys;
 use crate::error::Error;
 use crate::events::{Finish, Token};
+use crate::grammar::Grammar;
 use crate::output::{LoopWatch, Output};
 use crate::speculation::Speculation;
 
@@ -67,6 +68,16 @@ impl Sequence {
     /// Whether all that has been computed stays valid when it gains this many tokens.
     pub fn stays_valid(&self, context: &Context, gained: usize) -> bool {
         context.frequency_set(self.tokens.len() + gained) == self.frequency_set
+    }
+
+    /// Whether its next token can be drawn without waiting for its grammar's mask.
+    pub fn can_draw(&self) -> bool {
+        self.sampler.grammar().is_none_or(Grammar::is_ready)
+    }
+
+    /// Whether the draw after the next one will have to wait for its grammar's mask.
+    pub fn has_slow_grammar(&self) -> bool {
+        self.sampler.grammar().is_some_and(Grammar::is_over_budget)
     }
 
     pub fn next_edits(&mut self, context: &Context) -> Result<Edits, Error> {

@@ -27,9 +27,10 @@ impl<'a> SequenceView<'a> {
         self.sequence.answer().len() + 1 >= self.context.max_tokens
     }
 
-    /// Whether all that has been computed stays valid when it gains a token.
-    pub fn stays_valid(self) -> bool {
-        self.sequence.stays_valid(self.context, 1)
+    /// Whether its next step may start before its token is known. All that has been computed must
+    /// stay valid, and that step's draw must not have to wait.
+    pub fn may_run_ahead(self) -> bool {
+        self.sequence.stays_valid(self.context, 1) && !self.sequence.has_slow_grammar()
     }
 
     pub fn wants_draft(self) -> bool {
@@ -131,10 +132,12 @@ impl Schedulable for SequenceView<'_> {
     }
 
     fn ready_until(&self, first: usize) -> usize {
+        // The last token's logits are of no use until the mask is ready.
+        let end = self.length() - usize::from(!self.sequence.can_draw());
         self.sequence
             .features
             .first_waiting(self.context.prompt(), first)
-            .unwrap_or(self.length())
+            .unwrap_or(end)
     }
 
     fn indivisible(&self, token: usize) -> Option<Range<usize>> {
