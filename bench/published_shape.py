@@ -11,18 +11,17 @@ import argparse
 import math
 import re
 import shutil
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
 
 import torch
 
-from bench.client import peak_resident_bytes
+from bench.client import peak_resident_bytes, read_stream
 from bench.gpu.checkpoint import BYTES_PER_VALUE, Tensors, mean_and_spread
 from bench.limits import CARGO_COMMAND, measure_limits
 from bench.qwen2_vl import PHOTO, STEPS, WARM_UP, Pass, note, run_transformers, write_weights
-from reference.cases import RECORDED_TOP, Json, ask, image, step_gaps, tokens_of
+from reference.cases import RECORDED_TOP, Json, ask, image, request_messages, step_gaps, tokens_of
 from reference.families.kit.checkpoint import new_model
 from reference.families.kit.conversations import QUESTION, turn
 from reference.families.kit.counts import apply_overrides
@@ -109,20 +108,16 @@ def question(seed: int) -> list[Json]:
 
 
 def run_tapetum(checkpoint: Path) -> Own:
-    """Each round has a new picture. Its second and third requests find it in the prefix cache."""
+    """Each round has a new picture, whose file is made before the clock starts."""
     first_tokens = []
     steps = []
     with serve(checkpoint, "--no-speculation") as server:
-
-        def seconds(seed: int, length: int) -> float:
-            start = time.perf_counter()
-            ask(server.http, question(seed), length)
-            return time.perf_counter() - start
-
         ask(server.http, WARM_UP, 1)
         for seed in range(1, ROUNDS + 1):
-            first_tokens.append(seconds(seed, 1))
-            steps.append((seconds(seed, 1 + DECODE_STEPS) - seconds(seed, 1)) / DECODE_STEPS)
+            body = {"messages": request_messages(question(seed)), "max_tokens": 1 + DECODE_STEPS, "temperature": 0}
+            stream = read_stream(server.http, body)
+            first_tokens.append(stream.arrivals[0] - stream.start)
+            steps.append(1 / stream.tokens_per_second)
             note(f"tapetum: first token in {first_tokens[-1]:.2f} s, and {steps[-1] * 1e3:.1f} ms a step")
         answer = ask(server.http, question(1), STEPS)
         first_pass = Pass(answer.prompt_token_ids, answer.steps, median(first_tokens))

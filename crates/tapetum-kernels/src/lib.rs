@@ -22,10 +22,11 @@ mod simd;
 mod tensor;
 
 pub use backend::{
-    Accelerator, Activation, Backend, Capabilities, ChosenGroups, Columns, Convolution, DeltaHeads,
-    DeltaRule, DryRun, Finish, Fused, Heads, Indexer, KEPT_DRAWS, MAX_DELTA_HEAD_SIZE, MAX_EXPERTS,
-    MAX_TAPS, Memory, Mixture, MixtureSpace, Operations, PagedBatch, PagedRun, Placement,
-    Pointwise, Router, Segment, Stack, StateSegment, States, ZERO_ROW,
+    Accelerator, Activation, Backend, Bounds, Capabilities, ChosenGroups, ClampSpace,
+    ClampedLinear, Columns, Convolution, DeltaHeads, DeltaRule, DryRun, Finish, Fused, Heads,
+    Indexer, KEPT_DRAWS, MAX_DELTA_HEAD_SIZE, MAX_EXPERTS, MAX_TAPS, Memory, Mixture, MixtureSpace,
+    Operations, PagedBatch, PagedRun, Placement, Pointwise, Router, Segment, Stack, StateSegment,
+    States, ZERO_ROW,
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};

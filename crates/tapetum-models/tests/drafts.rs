@@ -20,7 +20,11 @@ struct Recorded {
 }
 
 fn load(variant: &str, ranks: usize) -> Decoder {
-    let checkpoint = Checkpoint::open(&format!("{FAMILIES}/{variant}/checkpoint"), &HubOptions::default()).unwrap();
+    let checkpoint = Checkpoint::open(
+        &format!("{FAMILIES}/{variant}/checkpoint"),
+        &HubOptions::default(),
+    )
+    .unwrap();
     let spec = ModelSpec::read(checkpoint, SpecOverrides::default()).unwrap();
     let cpu = Cpu::new(InstructionSet::Portable, 1).unwrap();
     let ranks: Vec<_> = (0..ranks).map(|_| cpu.backend(DType::F32)).collect();

@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod arguments;
+mod clamped;
 mod dry_run;
 mod experts;
 mod memory;
@@ -14,10 +15,12 @@ pub use self::arguments::{
     Activation, ChosenGroups, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement,
     Pointwise, Segment, ZERO_ROW,
 };
+pub use self::clamped::{Bounds, ClampSpace, ClampedLinear};
 pub use self::dry_run::DryRun;
 pub use self::experts::{MAX_EXPERTS, Mixture, MixtureSpace, Router, Stack};
 pub use self::memory::Memory;
 pub use self::operations::Operations;
+pub(crate) use self::operations::clamp_in_passes;
 pub use self::recurrent::{
     Convolution, DeltaHeads, DeltaRule, MAX_DELTA_HEAD_SIZE, MAX_TAPS, StateSegment, States,
 };

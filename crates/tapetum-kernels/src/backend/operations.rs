@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::arguments::{
     Activation, Columns, Finish, Fused, Heads, PagedBatch, Placement, Pointwise, Segment,
 };
+use super::clamped::{Bounds, ClampSpace, ClampedLinear};
 use super::experts::{Mixture, MixtureSpace};
 use super::recurrent::{Convolution, DeltaRule, States};
 use super::sparse::Indexer;
@@ -32,6 +33,17 @@ pub trait Operations {
 
     /// Multiplies `input` by the weights, adds their bias, and then does what `finish` says.
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix);
+
+    /// Clamps the inputs, multiplies them, and clamps the results. The shape of `out` stays as it is.
+    fn clamped_linear(
+        &self,
+        input: &Matrix,
+        layer: &ClampedLinear,
+        space: &mut ClampSpace,
+        out: &mut Matrix,
+    ) {
+        clamp_in_passes(self, input, layer, space, out);
+    }
 
     /// Takes each row through the experts that its `logits` choose, and sums their weighted
     /// outputs in the order of those logits.
@@ -167,4 +179,29 @@ pub trait Operations {
 
     /// Gives one result for each draw. The logits must be in f32, and are not changed.
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>>;
+}
+
+/// Does [`Operations::clamped_linear`] with three other operations.
+pub fn clamp_in_passes(
+    backend: &(impl Operations + ?Sized),
+    input: &Matrix,
+    layer: &ClampedLinear,
+    space: &mut ClampSpace,
+    out: &mut Matrix,
+) {
+    let clamp = |Bounds { min, max }| Pointwise::Clamp { min, max };
+    space.inputs.reshape(input.rows(), input.width());
+    backend.map_to_columns(clamp(layer.input_bounds), input, 0, &mut space.inputs);
+    backend.linear(
+        &space.inputs,
+        &layer.weights,
+        Finish::Store,
+        &mut space.outputs,
+    );
+    backend.map_to_columns(
+        clamp(layer.output_bounds),
+        &space.outputs,
+        layer.first_column,
+        out,
+    );
 }

@@ -16,15 +16,17 @@ use super::quantized::arithmetic::{Kind, with_arithmetic};
 use super::rows::{self, for_each_row};
 use super::weights::{self, Column, Encoding, Packed};
 use super::{convolution, delta_rule, quantized};
+use crate::backend::clamp_in_passes;
 use crate::blocks::Blocks;
 use crate::handles::Storage;
 use crate::sampling::Sampler;
 use crate::simd::Simd;
 use crate::{
-    Activation, Backend, Capabilities, Columns, Convolution, DType, DeltaRule, Draw, DrawResult,
-    Error, Finish, Fused, Heads, Indexer, KvCache, KvShape, Matrix, Memory, Mixture, MixtureSpace,
-    Norm, Operations, PAGE_TOKENS, PagedBatch, PatchFormat, PatchSource, Pending, Placement,
-    Pointwise, Position, Precision, Rotary, Segment, States, Tap, Tensor, Weights, ZERO_ROW,
+    Activation, Backend, Capabilities, ClampSpace, ClampedLinear, Columns, Convolution, DType,
+    DeltaRule, Draw, DrawResult, Error, Finish, Fused, Heads, Indexer, KvCache, KvShape, Matrix,
+    Memory, Mixture, MixtureSpace, Norm, Operations, PAGE_TOKENS, PagedBatch, PatchFormat,
+    PatchSource, Pending, Placement, Pointwise, Position, Precision, Rotary, Segment, States, Tap,
+    Tensor, Weights, ZERO_ROW,
 };
 
 pub struct CpuBackend<S> {
@@ -297,7 +299,35 @@ impl<S: Simd> Operations for CpuBackend<S> {
             input: values(input),
             weights,
             finish,
+            bounds: None,
             out: Disjoint::new(values_mut(out)),
+            out_stride: weights.outputs,
+        };
+        linear.run(&self.pool);
+    }
+
+    fn clamped_linear(
+        &self,
+        input: &Matrix,
+        layer: &ClampedLinear,
+        space: &mut ClampSpace,
+        out: &mut Matrix,
+    ) {
+        let weights = &layer.weights;
+        if let Encoding::Codes(..) = weights.storage.get::<Packed>().encoding {
+            return clamp_in_passes(self, input, layer, space, out);
+        }
+        assert!(input.width() == weights.inputs && input.rows() == out.rows() && !weights.gated);
+        assert!(layer.first_column + weights.outputs <= out.width());
+        let linear = Linear {
+            simd: self.simd,
+            dtype: self.dtype,
+            input: values(input),
+            weights,
+            finish: Finish::Store,
+            bounds: Some([layer.input_bounds, layer.output_bounds]),
+            out_stride: out.width(),
+            out: Disjoint::new(&mut values_mut(out)[layer.first_column..]),
         };
         linear.run(&self.pool);
     }

@@ -130,6 +130,8 @@ impl<S: Simd> Experts<'_, S> {
                 input: &values(input)[rows.start * input.width()..][..rows.len() * weights.inputs],
                 weights,
                 finish,
+                bounds: None,
+                out_stride: weights.outputs,
                 out: Disjoint::new(&mut own_rows[..rows.len() * weights.outputs]),
             };
             let grid = linear.grid(share_of_threads.min(threads));

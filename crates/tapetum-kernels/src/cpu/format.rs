@@ -60,9 +60,39 @@ pub trait Format: 'static {
         simd.mul_add(left, right, sums)
     }
 
-    /// Converts a row of the left-hand side in place, so that it has one 32-bit word for each step.
+    /// Writes two vectors of a row of the left-hand side, which start at its term `first`. A
+    /// prepared row has one 32-bit word for each step.
     #[inline(always)]
-    fn prepare_row<S: Simd>(_: S, _: &mut [f32]) {}
+    fn write_prepared<S: Simd>(simd: S, terms: [S::Vector; 2], first: usize, row: &mut [f32]) {
+        let (low, high) = row[first..][..strip_width::<S>()].split_at_mut(S::LANES);
+        simd.write(low, terms[0]);
+        simd.write(high, terms[1]);
+    }
+
+    /// Prepares a row of the left-hand side from `values`, each of which first goes through
+    /// `change`. `row` needs room for whole strips.
+    #[inline(always)]
+    fn prepare_row<S: Simd>(
+        simd: S,
+        values: &[f32],
+        change: impl Fn(S::Vector) -> S::Vector,
+        row: &mut [f32],
+    ) {
+        let whole = values.chunks_exact(strip_width::<S>());
+        let tail = whole.remainder();
+        for (index, values) in whole.enumerate() {
+            let terms = [
+                change(simd.read(values, 0.0)),
+                change(simd.read(&values[S::LANES..], 0.0)),
+            ];
+            Self::write_prepared(simd, terms, index * strip_width::<S>(), row);
+        }
+        if !tail.is_empty() {
+            let (low, high) = tail.split_at(tail.len().min(S::LANES));
+            let terms = [change(simd.read(low, 0.0)), change(simd.read(high, 0.0))];
+            Self::write_prepared(simd, terms, values.len() - tail.len(), row);
+        }
+    }
 }
 
 pub struct Float32;
@@ -182,14 +212,9 @@ impl Format for Bfloat16Pairs {
     }
 
     #[inline(always)]
-    fn prepare_row<S: Simd>(simd: S, row: &mut [f32]) {
-        for first in (0..row.len()).step_by(2 * S::LANES) {
-            let second = (first + S::LANES).min(row.len());
-            let low = simd.read(&row[first..], 0.0);
-            let high = simd.read(&row[second..], 0.0);
-            let pairs = simd.round_to_pairs(low, high);
-            simd.write(&mut row[first / 2..], pairs);
-        }
+    fn write_prepared<S: Simd>(simd: S, terms: [S::Vector; 2], first: usize, row: &mut [f32]) {
+        let pairs = simd.round_to_pairs(terms[0], terms[1]);
+        simd.write(&mut row[first / 2..][..S::LANES], pairs);
     }
 }
 

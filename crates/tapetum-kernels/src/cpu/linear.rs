@@ -12,8 +12,8 @@ use super::quantized::QuantizedProduct;
 use super::quantized::arithmetic::with_arithmetic;
 use super::weights::{Encoding, Packed};
 use crate::simd::Simd;
-use crate::simd::math::activate;
-use crate::{Activation, DType, Finish, Weights};
+use crate::simd::math::{activate, clamp};
+use crate::{Activation, Bounds, DType, Finish, Weights};
 
 /// These three bound a task's rows, steps and columns, so that its left-hand side stays in the
 /// second-level cache while the strips go by.
@@ -55,7 +55,11 @@ pub struct Linear<'a, S> {
     pub input: &'a [f32],
     pub weights: &'a Weights,
     pub finish: Finish,
+    /// The bounds of the inputs and of the outputs. They need weights of floats, and a plain store.
+    pub bounds: Option<[Bounds; 2]>,
     pub out: Disjoint<'a, f32>,
+    /// The values from one row of `out` to the next.
+    pub out_stride: usize,
 }
 
 impl<S: Simd> Linear<'_, S> {
@@ -167,8 +171,23 @@ impl<S: Simd> Linear<'_, S> {
                 #[inline(always)]
                 || {
                     for (row, left) in rows.clone().zip(left.chunks_mut(LEFT_STRIDE)) {
-                        left[..terms].copy_from_slice(&self.input[row * inputs + first..][..terms]);
-                        F::prepare_row(simd, &mut left[..terms]);
+                        let values = &self.input[row * inputs + first..][..terms];
+                        match self.bounds {
+                            None => F::prepare_row(
+                                simd,
+                                values,
+                                #[inline(always)]
+                                |x| x,
+                                left,
+                            ),
+                            Some([bounds, _]) => F::prepare_row(
+                                simd,
+                                values,
+                                #[inline(always)]
+                                |x| clamp(simd, bounds, x),
+                                left,
+                            ),
+                        }
                     }
                 },
             );
@@ -200,11 +219,11 @@ impl<S: Simd> Linear<'_, S> {
     /// The outputs that a block is about to write, for its last product to prefetch.
     fn upcoming_outputs(&self, rows: &Range<usize>, strips: &Range<usize>) -> Upcoming {
         let columns = self.columns(strips);
-        let outputs = self.weights.outputs;
+        let stride = self.out_stride;
         Upcoming::rows(
-            self.out.address(rows.start * outputs + columns.start),
+            self.out.address(rows.start * stride + columns.start),
             rows.len(),
-            outputs,
+            stride,
             columns.len(),
         )
     }
@@ -222,7 +241,7 @@ impl<S: Simd> Linear<'_, S> {
     /// Adds the bias to a block's sums, applies the [`Finish`], and writes the outputs.
     fn finish_block(&self, rows: Range<usize>, strips: Range<usize>, sums: &[f32]) {
         let simd = self.simd;
-        let Weights { outputs, gated, .. } = self.weights;
+        let gated = self.weights.gated;
         let bias =
             &self.packed().bias[strips.start * strip_width::<S>()..strips.end * strip_width::<S>()];
         let columns = self.columns(&strips);
@@ -231,13 +250,21 @@ impl<S: Simd> Linear<'_, S> {
             || {
                 for (row, sums) in rows.zip(sums.chunks(bias.len())) {
                     // SAFETY: each block of rows and columns belongs to one task.
-                    let out =
-                        unsafe { self.out.part(row * outputs + columns.start, columns.len()) };
+                    let out = unsafe {
+                        self.out
+                            .part(row * self.out_stride + columns.start, columns.len())
+                    };
                     match self.finish {
-                        Finish::Activate(activation) if *gated => {
+                        Finish::Activate(activation) if gated => {
                             gate_row(simd, activation, sums, bias, out)
                         }
                         finish => finish_row(simd, finish, sums, bias, out),
+                    }
+                    if let Some([_, bounds]) = self.bounds {
+                        for values in out.chunks_mut(S::LANES) {
+                            let clamped = clamp(simd, bounds, simd.read(values, 0.0));
+                            simd.write(values, clamped);
+                        }
                     }
                 }
             },

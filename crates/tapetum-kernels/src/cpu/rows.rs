@@ -3,8 +3,8 @@
 use super::memory::{Disjoint, values};
 use super::pool::Pool;
 use crate::simd::Simd;
-use crate::simd::math::activate;
-use crate::{Activation, Norm, NormKind, Pointwise};
+use crate::simd::math::{activate, clamp};
+use crate::{Activation, Bounds, Norm, NormKind, Pointwise};
 
 /// Fewer values than this are not worth handing to another thread.
 const TASK_VALUES: usize = 16 * 1024;
@@ -193,9 +193,7 @@ pub fn map<S: Simd>(simd: S, function: Pointwise, row: &mut [f32]) {
                 let x = simd.read(values, 0.0);
                 let result = match function {
                     Pointwise::Scale(factor) => simd.mul(x, simd.splat(factor)),
-                    Pointwise::Clamp { min, max } => {
-                        simd.min(simd.splat(max), simd.max(simd.splat(min), x))
-                    }
+                    Pointwise::Clamp { min, max } => clamp(simd, Bounds { min, max }, x),
                     Pointwise::SoftCap(cap) => {
                         // tanh(u) is 2 sigmoid(2u) - 1.
                         let doubled = simd.mul(x, simd.splat(2.0 / cap));

@@ -2,7 +2,10 @@
 
 use super::kit::{Kit, noise};
 use super::trial::{Outcome, Trial};
-use crate::{Activation, Code, DType, Finish, Norm, NormKind, Quantized, Scale, Tensor, reference};
+use crate::{
+    Activation, Bounds, ClampSpace, ClampedLinear, Code, DType, Finish, Norm, NormKind, Quantized,
+    Scale, Tensor, reference,
+};
 
 /// Each case gives the rows, the inputs and the outputs. The later ones are too large for a small
 /// card's scratch buffers, and go in parts.
@@ -144,6 +147,51 @@ fn beyond_float16(trial: &Trial<'_>) -> Outcome {
             drift(inputs),
             ("large inputs", rows),
         )?;
+    }
+    Ok(())
+}
+
+pub fn clamped(trial: &Trial<'_>) -> Outcome {
+    const FIRST: usize = 8;
+    // Neither range holds zero, which a row's padding must not be taken for.
+    let input_bounds = Bounds {
+        min: 0.125,
+        max: 0.5,
+    };
+    let output_bounds = Bounds {
+        min: -0.75,
+        max: -0.0625,
+    };
+    for &shape @ (rows, inputs, outputs) in trial.cases(1, &[(3, 21, 9), (40, 800, 70)]) {
+        let x = trial.noise(1, rows * inputs);
+        let stored = trial.noise(2, outputs * inputs);
+        let clamp = |bounds: Bounds| move |value: &f32| value.clamp(bounds.min, bounds.max);
+        let clamped: Vec<f32> = x.iter().map(clamp(input_bounds)).collect();
+        let sums = reference::linear(&clamped, &stored, None, inputs);
+
+        let out_width = FIRST + outputs + 3;
+        let mut expected = trial.noise(3, rows * out_width);
+        let mut out = trial.matrix(&expected, out_width);
+        for (row, sums) in expected.chunks_mut(out_width).zip(sums.chunks(outputs)) {
+            for (value, sum) in row[FIRST..].iter_mut().zip(sums) {
+                *value = clamp(output_bounds)(sum);
+            }
+        }
+        let layer = ClampedLinear {
+            input_bounds,
+            weights: trial.pack(&[&Tensor::from_f32(DType::F32, &stored, inputs)], None)?,
+            output_bounds,
+            first_column: FIRST,
+        };
+        let mut space = ClampSpace {
+            inputs: trial.output(rows * inputs),
+            outputs: trial.output(rows * outputs),
+        };
+        let input = trial.matrix(&x, inputs);
+        trial
+            .backend
+            .clamped_linear(&input, &layer, &mut space, &mut out);
+        trial.compare(&out, &expected, drift(inputs), shape)?;
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ use crate::{Backend, DType, Heads};
 
 type Check = fn(&Trial<'_>) -> Outcome;
 
-const CHECKS: [(&str, Check); 22] = [
+const CHECKS: [(&str, Check); 23] = [
     ("moving rows", rows::moving),
     ("gating", rows::gating),
     ("residual streams", rows::streams),
@@ -33,6 +33,7 @@ const CHECKS: [(&str, Check); 22] = [
     ("position tables", inputs::blending),
     ("token selection", draws::against_the_host),
     ("linear", linear::dense),
+    ("clamped linear", linear::clamped),
     ("activations", linear::activations),
     ("quantized linear", linear::quantized),
     ("experts", experts::mixture),

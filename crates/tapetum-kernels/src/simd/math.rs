@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use super::vector::Simd;
-use crate::Activation;
+use crate::{Activation, Bounds};
 
 /// A minimax fit of `2^x` on [-1/2, 1/2], with the constant term held at 1.
 #[expect(
@@ -54,6 +54,12 @@ pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let fraction = simd.sub(x, simd.sub(shifted, magic));
     let power = polynomial(simd, fraction, EXP2_COEFFICIENTS);
     simd.mul(power, simd.shift_to_exponent(shifted))
+}
+
+/// A NaN stays a NaN.
+#[inline(always)]
+pub fn clamp<S: Simd>(simd: S, bounds: Bounds, x: S::Vector) -> S::Vector {
+    simd.min(simd.splat(bounds.max), simd.max(simd.splat(bounds.min), x))
 }
 
 /// `x / (1 + 2^exponent)`

@@ -110,31 +110,46 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.mul_add(a[0], b[0], self.mul_add(a[1], b[1], sums))
     }
 
-    /// Loads the first `LANES` values. If there are fewer, the other lanes get `padding`, so that a
-    /// row's tail takes the same path as its body.
+    /// Loads fewer than `LANES` values. The other lanes get `padding`.
+    ///
+    /// An instruction set with masks should use them. This copy is a call, around which a loop
+    /// keeps its vectors in memory, even in the rounds that have no tail.
     #[inline(always)]
-    fn read(self, values: &[f32], padding: f32) -> Self::Vector {
-        if values.len() >= Self::LANES {
-            // SAFETY: the length was just checked.
-            return unsafe { self.load(values.as_ptr()) };
-        }
+    fn read_tail(self, values: &[f32], padding: f32) -> Self::Vector {
         let mut padded = [padding; MAX_LANES];
         padded[..values.len()].copy_from_slice(values);
         // SAFETY: no vector is wider than MAX_LANES.
         unsafe { self.load(padded.as_ptr()) }
     }
 
-    /// Writes as many lanes as fit.
+    /// Writes fewer than `LANES` values.
     #[inline(always)]
-    fn write(self, out: &mut [f32], vector: Self::Vector) {
-        if out.len() >= Self::LANES {
-            // SAFETY: the length was just checked.
-            return unsafe { self.store(out.as_mut_ptr(), vector) };
-        }
+    fn write_tail(self, out: &mut [f32], vector: Self::Vector) {
         let mut padded = [0.0; MAX_LANES];
         // SAFETY: no vector is wider than MAX_LANES.
         unsafe { self.store(padded.as_mut_ptr(), vector) };
         let length = out.len();
         out.copy_from_slice(&padded[..length]);
+    }
+
+    /// Loads the first `LANES` values. If there are fewer, the other lanes get `padding`, so that a
+    /// row's tail takes the same path as its body.
+    #[inline(always)]
+    fn read(self, values: &[f32], padding: f32) -> Self::Vector {
+        if values.len() < Self::LANES {
+            return self.read_tail(values, padding);
+        }
+        // SAFETY: the length was just checked.
+        unsafe { self.load(values.as_ptr()) }
+    }
+
+    /// Writes as many lanes as fit.
+    #[inline(always)]
+    fn write(self, out: &mut [f32], vector: Self::Vector) {
+        if out.len() < Self::LANES {
+            return self.write_tail(out, vector);
+        }
+        // SAFETY: the length was just checked.
+        unsafe { self.store(out.as_mut_ptr(), vector) }
     }
 }

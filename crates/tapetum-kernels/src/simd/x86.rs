@@ -111,6 +111,15 @@ impl Avx2 {
             vnni: is_x86_feature_detected!("avxvnni"),
         })
     }
+
+    /// The mask of at most the first `count` lanes.
+    #[inline(always)]
+    fn first_lanes(self, count: usize) -> __m256i {
+        unsafe {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes)
+        }
+    }
 }
 
 /// Reduces the eight lanes of an AVX2 vector to one value, by halves.
@@ -160,6 +169,22 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: __m256) {
         unsafe { _mm256_storeu_ps(to, vector) }
+    }
+
+    #[inline(always)]
+    fn read_tail(self, values: &[f32], padding: f32) -> __m256 {
+        let mask = self.first_lanes(values.len());
+        // SAFETY: only the lanes within the slice are read.
+        unsafe {
+            let loaded = _mm256_maskload_ps(values.as_ptr(), mask);
+            _mm256_blendv_ps(self.splat(padding), loaded, _mm256_castsi256_ps(mask))
+        }
+    }
+
+    #[inline(always)]
+    fn write_tail(self, out: &mut [f32], vector: __m256) {
+        // SAFETY: only the lanes within the slice are written.
+        unsafe { _mm256_maskstore_ps(out.as_mut_ptr(), self.first_lanes(out.len()), vector) }
     }
 
     prefetches!();
@@ -271,6 +296,20 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: __m512) {
         unsafe { _mm512_storeu_ps(to, vector) }
+    }
+
+    #[inline(always)]
+    fn read_tail(self, values: &[f32], padding: f32) -> __m512 {
+        let mask = (1 << values.len()) - 1;
+        // SAFETY: only the lanes within the slice are read.
+        unsafe { _mm512_mask_loadu_ps(self.splat(padding), mask, values.as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn write_tail(self, out: &mut [f32], vector: __m512) {
+        let mask = (1 << out.len()) - 1;
+        // SAFETY: only the lanes within the slice are written.
+        unsafe { _mm512_mask_storeu_ps(out.as_mut_ptr(), mask, vector) }
     }
 
     prefetches!();

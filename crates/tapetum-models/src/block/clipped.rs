@@ -1,40 +1,33 @@
 //! Linear layers whose inputs and outputs are clamped to stored bounds, as in Gemma 4's smaller towers.
 
 use anyhow::{Result, ensure};
-use tapetum_kernels::{Backend, Finish, Matrix, Pointwise, Weights};
+use tapetum_kernels::{Backend, Bounds, ClampedLinear, Finish, Matrix, Weights};
 
 use super::workspace::LinearSpace;
 use crate::checkpoint::Loader;
 
-struct Part {
-    input_bounds: Pointwise,
-    weights: Weights,
-    output_bounds: Pointwise,
-    first_column: usize,
-}
-
 /// Layers that read one input, and whose outputs lie side by side.
 #[derive(Default)]
 pub struct Clipped {
-    parts: Vec<Part>,
+    parts: Vec<ClampedLinear>,
     outputs: usize,
 }
 
 /// `side` is "input" or "output".
-fn load_bounds(scope: &Loader<'_>, side: &str) -> Result<Pointwise> {
+fn load_bounds(scope: &Loader<'_>, side: &str) -> Result<Bounds> {
     let min = scope.values(&format!("{side}_min"), &[])?[0];
     let max = scope.values(&format!("{side}_max"), &[])?[0];
     ensure!(
         min <= max,
         "a layer's {side}_min is {min}, which is above its {side}_max of {max}"
     );
-    Ok(Pointwise::Clamp { min, max })
+    Ok(Bounds { min, max })
 }
 
 impl Clipped {
     /// Adds a layer of `outputs` outputs, whose bounds are stored in `scope`.
     pub fn push(&mut self, scope: &Loader<'_>, weights: Weights, outputs: usize) -> Result<()> {
-        self.parts.push(Part {
+        self.parts.push(ClampedLinear {
             input_bounds: load_bounds(scope, "input")?,
             weights,
             output_bounds: load_bounds(scope, "output")?,
@@ -65,13 +58,8 @@ impl Clipped {
             }
         };
         joined.reshape(input.rows(), self.outputs);
-        let clamped = &mut space.clamped_input;
-        let product = &mut space.unclamped_output;
-        clamped.reshape(input.rows(), input.width());
         for part in &self.parts {
-            backend.map_to_columns(part.input_bounds, input, 0, clamped);
-            backend.linear(clamped, &part.weights, Finish::Store, product);
-            backend.map_to_columns(part.output_bounds, product, part.first_column, joined);
+            backend.clamped_linear(input, part, &mut space.clamps, joined);
         }
         if let Finish::Activate(activation) = finish {
             backend.gate(&space.gate_and_up, activation, out);

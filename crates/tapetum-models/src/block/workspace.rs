@@ -1,7 +1,7 @@
 //! The matrices that a stack of blocks works in.
 
 use anyhow::Result;
-use tapetum_kernels::{Matrix, Mixture};
+use tapetum_kernels::{ClampSpace, Matrix, Mixture};
 
 use super::config::{BlockConfig, FeedForwardSpec, LayerSpec, MixerSpec};
 use crate::checkpoint::Loader;
@@ -120,8 +120,7 @@ pub struct LinearSpace {
     pub(super) masked: Matrix,
     /// An MLP's gate and up projections, before the activation.
     pub(super) gate_and_up: Matrix,
-    pub(super) clamped_input: Matrix,
-    pub(super) unclamped_output: Matrix,
+    pub(super) clamps: ClampSpace,
 }
 
 impl Workspace {
@@ -175,8 +174,10 @@ impl LinearSpace {
             reduced: loader.matrix(rows * reduced_width)?,
             masked: loader.matrix(rows * reduced_width)?,
             gate_and_up: loader.matrix(rows * gate_and_up_width)?,
-            clamped_input: loader.activations(rows * clipped_width)?,
-            unclamped_output: loader.activations(rows * clipped_width)?,
+            clamps: ClampSpace {
+                inputs: loader.activations(rows * clipped_width)?,
+                outputs: loader.activations(rows * clipped_width)?,
+            },
         })
     }
 }

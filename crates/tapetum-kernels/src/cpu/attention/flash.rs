@@ -95,14 +95,17 @@ impl<'a, S: Simd> Flash<'a, S> {
     ) {
         let simd = self.simd;
         let scale = self.heads.scale * std::f32::consts::LOG2_E;
-        let row = &mut self.queries[self.rows * LEFT_STRIDE..][..query.len()];
+        let row = &mut self.queries[self.rows * LEFT_STRIDE..];
         simd.enter(
             #[inline(always)]
             || {
-                for (out, x) in row.iter_mut().zip(query) {
-                    *out = x * scale;
-                }
-                F::prepare_row(simd, row);
+                F::prepare_row(
+                    simd,
+                    query,
+                    #[inline(always)]
+                    |x| simd.mul(x, simd.splat(scale)),
+                    row,
+                )
             },
         );
         self.sums[self.rows * self.stride..][..self.stride].fill(0.0);
@@ -188,47 +191,59 @@ impl<'a, S: Simd> Flash<'a, S> {
         }
     }
 
+    /// Gives the keys that a row does not read a score that weighs nothing. There are `width`
+    /// columns for `keys`.
+    fn hide_unread(&mut self, keys: &Range<usize>, width: usize) {
+        for row in 0..self.rows {
+            let scores = &mut self.scores[row * LEFT_STRIDE..][..width];
+            let (first, end) = self.visible[row];
+            let first_column = first.clamp(keys.start, keys.end) - keys.start;
+            let end_column = end.clamp(keys.start, keys.end) - keys.start;
+            if end_column - first_column < width {
+                scores[..first_column].fill(f32::NEG_INFINITY);
+                scores[end_column..].fill(f32::NEG_INFINITY);
+            }
+            if let Some(selection) = self.selections[row] {
+                selection.hide_others(keys, scores);
+            }
+        }
+    }
+
     /// Turns the scores of `keys` into weights, and rescales what each row has summed so far.
+    ///
+    /// Each stage goes over all the rows, so that one row's chain of dependent steps overlaps the
+    /// next row's.
     fn weigh<F: Format>(&mut self, keys: Range<usize>) {
         let simd = self.simd;
         let width = keys.len().next_multiple_of(strip_width::<S>());
+        self.hide_unread(&keys, width);
+        let softmax = &mut self.softmax[..self.rows];
         simd.enter(
             #[inline(always)]
             || {
-                for row in 0..self.rows {
-                    let scores = &mut self.scores[row * LEFT_STRIDE..][..width];
-                    let (first, end) = self.visible[row];
-                    let first_column = first.clamp(keys.start, keys.end) - keys.start;
-                    scores[..first_column].fill(f32::NEG_INFINITY);
-                    let end_column = end.clamp(keys.start, keys.end) - keys.start;
-                    scores[end_column..].fill(f32::NEG_INFINITY);
-                    if let Some(selection) = self.selections[row] {
-                        selection.hide_others(&keys, scores);
-                    }
-
-                    let softmax = &mut self.softmax[row];
+                let mut corrections = [0.0; QUERY_BLOCK];
+                for (row, softmax) in softmax.iter_mut().enumerate() {
+                    let scores = &self.scores[row * LEFT_STRIDE..][..width];
                     let largest = largest(simd, scores, softmax.largest);
-                    if largest > softmax.largest {
-                        // All lanes are equal, so `largest` only extracts one.
-                        let change = simd.splat(softmax.largest - largest);
-                        let correction = simd.largest(exp2(simd, change));
-                        for sum in &mut self.sums[row * self.stride..][..self.stride] {
-                            *sum *= correction;
-                        }
-                        *softmax = Softmax {
-                            largest,
-                            total: softmax.total * correction,
-                        };
+                    corrections[row] = softmax.largest - largest;
+                    softmax.largest = largest;
+                }
+                // Where the largest score has stayed, the correction is exactly 1.
+                for changes in corrections[..softmax.len()].chunks_mut(S::LANES) {
+                    let factors = exp2(simd, simd.read(changes, 0.0));
+                    simd.write(changes, factors);
+                }
+                for (row, softmax) in softmax.iter_mut().enumerate() {
+                    let correction = corrections[row];
+                    for sums in
+                        self.sums[row * self.stride..][..self.stride].chunks_exact_mut(S::LANES)
+                    {
+                        let corrected = simd.mul(simd.read(sums, 0.0), simd.splat(correction));
+                        simd.write(sums, corrected);
                     }
-                    let mut total = simd.splat(0.0);
-                    for scores in scores.chunks_exact_mut(S::LANES) {
-                        let shifted = simd.sub(simd.read(scores, 0.0), simd.splat(largest));
-                        let weights = exp2(simd, shifted);
-                        total = simd.add(total, weights);
-                        simd.write(scores, weights);
-                    }
-                    softmax.total += simd.sum(total);
-                    F::prepare_row(simd, scores);
+                    let scores = &mut self.scores[row * LEFT_STRIDE..][..width];
+                    let total = to_weights::<S, F>(simd, scores, softmax.largest);
+                    softmax.total = softmax.total * correction + total;
                 }
             },
         );
@@ -254,4 +269,21 @@ fn largest<S: Simd>(simd: S, strips: &[f32], so_far: f32) -> f32 {
         ];
     }
     simd.largest(simd.max(pair[0], pair[1]))
+}
+
+/// Replaces whole strips of scores with their weights, prepared for a product. Returns their sum.
+#[inline(always)]
+fn to_weights<S: Simd, F: Format>(simd: S, scores: &mut [f32], largest: f32) -> f32 {
+    let largest = simd.splat(largest);
+    let mut total = simd.splat(0.0);
+    for first in (0..scores.len()).step_by(strip_width::<S>()) {
+        let (low, high) = scores[first..][..strip_width::<S>()].split_at(S::LANES);
+        let weights = [
+            exp2(simd, simd.sub(simd.read(low, 0.0), largest)),
+            exp2(simd, simd.sub(simd.read(high, 0.0), largest)),
+        ];
+        total = simd.add(simd.add(total, weights[0]), weights[1]);
+        F::write_prepared(simd, weights, first, scores);
+    }
+    simd.sum(total)
 }
