@@ -41,6 +41,9 @@ pub struct Load {
     pub used_pages: AtomicUsize,
     pub pages: usize,
     sliding_pages: usize,
+    /// The steps so far, and the tokens that they have computed.
+    pub steps: AtomicU64,
+    pub step_tokens: AtomicU64,
 }
 
 impl Load {
@@ -70,6 +73,8 @@ fn serve(mut core: EngineCore<impl Runner>, commands: &mpsc::Receiver<Command>, 
             }
         }
         is_busy = core.step(|usage| load.update(usage));
+        load.steps.store(core.totals.steps, Relaxed);
+        load.step_tokens.store(core.totals.tokens, Relaxed);
     }
 }
 

@@ -67,7 +67,15 @@ struct ChunkAhead {
     releases: usize,
 }
 
+/// The work of all the steps so far that have run the decoder.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub steps: u64,
+    pub tokens: u64,
+}
+
 pub struct EngineCore<R> {
+    pub totals: Totals,
     runner: R,
     spec: Arc<ModelSpec>,
     policy: Policy,
@@ -107,6 +115,7 @@ fn build_batch<'a>(
 impl<R: Runner> EngineCore<R> {
     pub fn new(runner: R, spec: Arc<ModelSpec>, policy: Policy) -> Self {
         Self {
+            totals: Totals::default(),
             runner,
             spec,
             policy,
@@ -129,6 +138,9 @@ impl<R: Runner> EngineCore<R> {
         self.schedule();
         report(self.scheduler.usage());
         let mut chunks = self.run();
+        let tokens = chunks.iter().map(|running| running.chunk.tokens.len());
+        self.totals.tokens += tokens.sum::<usize>() as u64;
+        self.totals.steps += u64::from(!chunks.is_empty());
         self.process_outputs(&mut chunks);
         if self.policy.speculation {
             self.speculate(&chunks);

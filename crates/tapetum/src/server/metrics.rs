@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use metrics::{Label, gauge};
+use metrics::{Label, counter, gauge};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tapetum_kernels::PAGE_TOKENS;
 
@@ -76,6 +76,11 @@ impl Metrics {
                 shape.push(Label::new("block_size", PAGE_TOKENS.to_string()));
                 shape.push(Label::new("num_gpu_blocks", load.pages.to_string()));
                 gauge!("vllm:cache_config_info", shape).set(1);
+                // vLLM has a histogram here, of which its dashboard reads only the count.
+                counter!("vllm:iteration_tokens_total_count", labels(name))
+                    .absolute(load.steps.load(Relaxed));
+                counter!("vllm:iteration_tokens_total_sum", labels(name))
+                    .absolute(load.step_tokens.load(Relaxed));
             }
             gauge!("vllm:num_requests_waiting", labels(name)).set(waiting);
             gauge!("vllm:num_requests_running", labels(name)).set(running);
