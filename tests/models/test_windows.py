@@ -22,4 +22,4 @@ def test_caching_forks_and_preemption_past_the_window_leave_the_log_probabilitie
             return [reply["choices"] for reply in replies]
 
     plain = answers(1, "--no-enable-prefix-caching", "--no-speculation")
-    assert answers(len(bodies), "--max-batch-total-tokens=384", "--max-num-batched-tokens=37") == plain
+    assert answers(len(bodies), "--max-batch-total-tokens=448", "--max-num-batched-tokens=37") == plain

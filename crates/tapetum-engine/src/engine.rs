@@ -1,7 +1,7 @@
 //! The handle to a loaded model and its thread.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
@@ -206,9 +206,10 @@ impl Engine {
         let budget = &self.policy.budget;
         let prompt_length = request.prompt.tokens.len();
         // Beams that are preempted find the prompt's pages again only through the prefix cache.
-        // With recurrent states they also need a snapshot, which may have been evicted.
+        // They may also need a snapshot or a sliding window, which may have been evicted.
         let is_recurrent = budget.state_slots > 0;
-        let shared_pages = if self.policy.prefix_caching && !is_recurrent {
+        let shared_pages = if self.policy.prefix_caching && !is_recurrent && budget.window.is_none()
+        {
             (prompt_length - 1) / PAGE_TOKENS
         } else {
             0
@@ -218,11 +219,8 @@ impl Engine {
         if is_recurrent {
             most_beams = most_beams.min(StatePool::most_sequences(budget.state_slots));
         }
-        // A smaller pool for sliding windows may evict the prompt's, so each beam needs its own.
-        if let Some(window) = budget.window
-            && budget.sliding_pages < budget.pages
-        {
-            let pages = (own_pages + shared_pages).min(window.pages_per_sequence() + 1);
+        if let Some(window) = budget.window {
+            let pages = own_pages.min(window.pages_per_sequence() + 1);
             most_beams = most_beams.min(budget.sliding_pages / pages);
         }
         if width > most_beams.max(1) {

@@ -95,6 +95,17 @@ impl Demand<'_> {
         wanted.min(pages)
     }
 
+    /// What a card has `left` goes to the pool for sliding windows, as far as its sequences can
+    /// use that.
+    fn extra_sliding_pages(&self, pages: usize, left: usize) -> usize {
+        let (Some(_), Some(for_one_sequence)) = (self.on_card, self.window_pages) else {
+            return 0;
+        };
+        let most_useful = pages.min(self.sequences.saturating_mul(for_one_sequence));
+        let missing = most_useful.saturating_sub(self.sliding_pages(pages));
+        missing.min(left / self.joint_footprint().sliding_page)
+    }
+
     /// The size of a KV cache of `pages` pages, with its pool for sliding windows.
     fn kv_bytes(&self, pages: usize) -> usize {
         let footprint = self.joint_footprint();
@@ -278,13 +289,14 @@ impl MemoryPlan {
         // Features give way to the pages that one whole context needs.
         let left = free.saturating_sub(kv_bytes);
         let feature_store = wanted_store.min(left);
+        let extra_sliding_pages = demand.extra_sliding_pages(pages, left - feature_store);
         let plan = Self {
             context,
             footprint,
             on_card: demand.on_card.is_some(),
             pages,
-            sliding_pages: demand.sliding_pages(pages),
-            kv_bytes,
+            sliding_pages: demand.sliding_pages(pages) + extra_sliding_pages,
+            kv_bytes: kv_bytes.saturating_add(extra_sliding_pages * footprint.sliding_page),
             state_slots,
             feature_cache: demand.feature_cache_bytes(left, feature_store),
             feature_store,
@@ -449,6 +461,15 @@ mod tests {
         // Without freeing, a context of 256 pages would take 1,280 MiB.
         assert_eq!(pages(1656, None), Some((256, 100)));
         assert_eq!(pages(1655, None), None);
+
+        let on_roomy_card = MemoryPlan::new(Demand {
+            footprints: &[SLIDING],
+            window_pages: Some(100),
+            on_card: Some(64_000 * MIB),
+            sequences: 8,
+            ..demand(64_000, 8192)
+        });
+        assert_eq!(on_roomy_card.unwrap().sliding_pages, 800);
     }
 
     #[test]
