@@ -312,6 +312,10 @@ impl MemoryPlan {
         self.state_slots * self.footprint.state
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.footprint.weights
+    }
+
     /// Returns what the model takes of the host's memory. Requests are left out, since all of a
     /// server's models share the memory for those.
     pub fn host_bytes(&self) -> usize {

@@ -29,6 +29,9 @@ pub struct EngineOptions {
     pub feature_cache_bytes: Option<usize>,
     /// Whether the prefix cache and the feature cache are on.
     pub caching: bool,
+    /// Whether each prompt comes only once, so that the caches would only grow. No prefix is then
+    /// kept, and by default the features only of the latest tiles, among which blank ones recur.
+    pub is_single_pass: bool,
     /// By default, speculation is on wherever speculative tokens cannot change an answer.
     pub speculation: Option<bool>,
 }
@@ -48,6 +51,7 @@ impl Default for EngineOptions {
             cache_tokens: None,
             feature_cache_bytes: None,
             caching: true,
+            is_single_pass: false,
             speculation: None,
         }
     }

@@ -248,12 +248,23 @@ fn choose_policy(
             context_cost,
             memory_bound_rows: capabilities.memory_bound_rows,
         },
-        prefix_caching: options.caching,
+        prefix_caching: options.caching && !options.is_single_pass,
         speculation,
         is_asynchronous: capabilities.is_asynchronous,
         // A step that runs ahead reads the last draws on the device, and only the first rank has
         // them.
         runs_ahead: ranks.len() == 1 && !speculation && options.sequences <= KEPT_DRAWS,
+    }
+}
+
+/// In a single pass, the feature cache takes by default an eighth as much as the weights do.
+fn feature_cache_limit(memory: &MemoryPlan, options: &EngineOptions) -> usize {
+    if !options.caching {
+        0
+    } else if options.is_single_pass && options.feature_cache_bytes.is_none() {
+        memory.feature_cache.min(memory.weight_bytes() / 8)
+    } else {
+        memory.feature_cache
     }
 }
 
@@ -304,11 +315,7 @@ pub fn start(
     let window = sliding_window(spec, capacity);
     let policy = choose_policy(&decoder, &ranks, &memory, window, options);
     let limits = PictureLimits {
-        cache_bytes: if options.caching {
-            memory.feature_cache
-        } else {
-            0
-        },
+        cache_bytes: feature_cache_limit(&memory, options),
         max_pixels: options.limits.picture_pixels,
         step_cost: step_size.vision_tokens * policy.budget.token_cost,
     };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tapetum_engine::available_bytes;
+use tapetum_engine::{EngineOptions, available_bytes};
 use tapetum_media::FetchPolicy;
 
 use super::serve::Config;
@@ -16,9 +16,23 @@ const DEFAULT_WAITING_BYTES: usize = 4 << 30;
 impl Config {
     /// With `trusted`, the requests are the user's own, so what guards a server against strangers does not apply.
     pub fn configure(&self, trusted: bool) -> Result<(Settings, Models)> {
+        self.configure_with(trusted, self.engine.options(&self.pictures))
+    }
+
+    /// For the user's own requests, of which none shares a picture with another.
+    pub fn configure_single_pass(&self) -> Result<(Settings, Models)> {
+        let mut options = self.engine.options(&self.pictures);
+        options.is_single_pass = true;
+        self.configure_with(true, options)
+    }
+
+    fn configure_with(
+        &self,
+        trusted: bool,
+        mut options: EngineOptions,
+    ) -> Result<(Settings, Models)> {
         let (model_configs, refusals) = self.model_configs()?;
         let mut settings = self.server_settings()?;
-        let mut options = self.engine.options(&self.pictures);
         if trusted {
             lift_guards(&mut settings);
         } else {

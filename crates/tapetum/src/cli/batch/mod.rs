@@ -169,7 +169,7 @@ fn answer_folder(arguments: &BatchArgs, question: &Question) -> Result<()> {
     let table = arguments.table(&output)?;
     earlier.check_not_answers_to_lines()?;
 
-    let (server_settings, models) = arguments.serve.configure(true)?;
+    let (server_settings, models) = arguments.serve.configure_single_pass()?;
     // Only the first model answers a folder.
     earlier.check_model_names(&models.configs()[..1])?;
     let mut shared = AnswerSettings::of_service(&server_settings.service, &models);
