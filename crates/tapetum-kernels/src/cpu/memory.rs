@@ -12,17 +12,22 @@ pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 const ARENA_CHUNK: usize = 32 * HUGE_PAGE;
 
-/// Limits glibc to two heaps. By default it gives threads up to eight heaps for each core, and each
-/// keeps its own high-water mark, so a server's memory creeps upwards.
-pub fn limit_allocator_arenas() {
+/// Keeps a server's memory from creeping upwards. By default glibc gives threads up to eight heaps
+/// for each core, each with its own high-water mark, and once it has freed a buffer of a picture's
+/// size it puts the later ones in those heaps too.
+pub fn bound_allocator_growth() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
+        const M_TRIM_THRESHOLD: i32 = -1;
+        const M_MMAP_THRESHOLD: i32 = -3;
         const M_ARENA_MAX: i32 = -8;
         // SAFETY: it takes two integers, and may be called at any time.
         unsafe extern "C" {
             safe fn mallopt(parameter: i32, value: i32) -> i32;
         }
         mallopt(M_ARENA_MAX, 2);
+        mallopt(M_MMAP_THRESHOLD, 4 << 20);
+        mallopt(M_TRIM_THRESHOLD, 8 << 20);
     }
 }
 

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use self::backend::CpuBackend;
 use self::instruction_set::with_simd;
 pub use self::instruction_set::{INSTRUCTION_SET_VARIABLE, InstructionSet};
-pub use self::memory::limit_allocator_arenas;
+pub use self::memory::bound_allocator_growth;
 use self::pool::Pool;
 use crate::{Backend, DType, Error};
 

@@ -12,8 +12,9 @@ use crate::size::Size;
 /// A page's text takes about a millisecond.
 const TEXT_SECONDS: u64 = 1;
 /// The parser keeps the contents of each page that it has read, so it is made anew after this many
-/// bytes of them.
-const MAX_KEPT_BYTES: usize = 2 << 20;
+/// bytes of them. Making it takes time for every page, so a longer file is allowed more.
+const LEAST_KEPT_BYTES: usize = 128 << 10;
+const KEPT_BYTES_A_PAGE: usize = 256;
 
 pub static JOB: Job = Job { name: "pdf", run };
 
@@ -52,7 +53,7 @@ fn run(parent: &mut Parent) -> Result<(), Error> {
             }
         };
         kept_bytes += pdf.pages()[number - 1].page_stream().map_or(0, <[u8]>::len);
-        if kept_bytes > MAX_KEPT_BYTES {
+        if kept_bytes > LEAST_KEPT_BYTES.max(KEPT_BYTES_A_PAGE * pdf.pages().len()) {
             drop(pdf);
             pdf = open::parse(&bytes)?;
             kept_bytes = 0;

@@ -53,7 +53,7 @@ enum Command {
 
 /// The first argument is the program's name. Returns the exit status.
 pub fn run_command(arguments: Vec<OsString>) -> u8 {
-    tapetum_kernels::cpu::limit_allocator_arenas();
+    tapetum_kernels::cpu::bound_allocator_growth();
     reserve_closed_streams();
     raise_open_file_limit();
     let status = match dispatch(&arguments) {
