@@ -10,8 +10,9 @@ COPY . .
 RUN cargo build --release --locked --package tapetum
 
 FROM ${BASE}
+# The fonts are for PDF files that do not embed their own.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates \
+    && apt-get install --yes --no-install-recommends ca-certificates fontconfig fonts-noto-core fonts-noto-cjk \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /source/target/release/tapetum /usr/local/bin/tapetum
 COPY deploy/tgi-entrypoint.sh /tgi-entrypoint.sh
