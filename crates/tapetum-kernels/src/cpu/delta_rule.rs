@@ -90,17 +90,28 @@ impl<S: Simd> Head<'_, S> {
     ///
     /// The output is the new state's product with the query. It is found from the old state's, so
     /// that one pass gives both products and a second only updates.
+    ///
+    /// A strip has `VECTORS` vectors, of which only the last may be short. With that number known,
+    /// the loops over them are unrolled, and their sums stay in registers.
     #[inline(always)]
-    fn step(&self, row: usize, factors: Factors, first: usize, strip: &mut [f32], out: &mut [f32]) {
+    fn step<const VECTORS: usize>(
+        &self,
+        row: usize,
+        factors: Factors,
+        first: usize,
+        strip: &mut [f32],
+        out: &mut [f32],
+    ) {
         let simd = self.simd;
         let width = out.len();
+        assert!(width > (VECTORS - 1) * S::LANES && width <= VECTORS * S::LANES);
         let [query, key, value] = self.vectors(row);
 
-        let mut recalled = [simd.splat(0.0); STRIP_VECTORS];
-        let mut answered = [simd.splat(0.0); STRIP_VECTORS];
+        let mut recalled = [simd.splat(0.0); VECTORS];
+        let mut answered = [simd.splat(0.0); VECTORS];
         for ((state, &key), &query) in strip.chunks_exact(width).zip(key).zip(query) {
-            for (vector, state) in state.chunks(S::LANES).enumerate() {
-                let state = simd.read(state, 0.0);
+            for vector in 0..VECTORS {
+                let state = simd.read(&state[vector * S::LANES..], 0.0);
                 recalled[vector] = simd.mul_add(state, simd.splat(key), recalled[vector]);
                 answered[vector] = simd.mul_add(state, simd.splat(query), answered[vector]);
             }
@@ -109,20 +120,27 @@ impl<S: Simd> Head<'_, S> {
         let decay = simd.splat(factors.decay);
         let recall_scale = simd.splat(-factors.decay * factors.key_scale);
         let change_scale = simd.splat(factors.strength * factors.key_scale);
-        let mut changes = [simd.splat(0.0); STRIP_VECTORS];
-        for (vector, out) in out.chunks_mut(S::LANES).enumerate() {
+        let mut changes = [simd.splat(0.0); VECTORS];
+        for vector in 0..VECTORS {
             let value = simd.read(&value[first + vector * S::LANES..], 0.0);
             let error = simd.mul_add(recalled[vector], recall_scale, value);
             changes[vector] = simd.mul(error, change_scale);
             let from_change = simd.mul(changes[vector], simd.splat(factors.overlap));
             let answer = simd.mul_add(answered[vector], decay, from_change);
-            simd.write(out, simd.mul(answer, simd.splat(factors.query_scale)));
+            simd.write(
+                &mut out[vector * S::LANES..],
+                simd.mul(answer, simd.splat(factors.query_scale)),
+            );
         }
 
         for (state, &key) in strip.chunks_exact_mut(width).zip(key) {
-            for (vector, state) in state.chunks_mut(S::LANES).enumerate() {
-                let change = simd.mul(changes[vector], simd.splat(key));
-                let updated = simd.mul_add(simd.read(state, 0.0), decay, change);
+            for (vector, &change) in changes.iter().enumerate() {
+                let state = &mut state[vector * S::LANES..];
+                let updated = simd.mul_add(
+                    simd.read(state, 0.0),
+                    decay,
+                    simd.mul(change, simd.splat(key)),
+                );
                 simd.write(state, updated);
             }
         }
@@ -151,12 +169,11 @@ impl<S: Simd> Head<'_, S> {
                 let column = self.index * heads.value_size + first;
                 // SAFETY: this head's columns of the row belong to this task.
                 let out = unsafe { out.part(row * heads.value_width() + column, width) };
-                // The constant width lets the compiler unroll the loops, and keep the sums in
-                // registers.
-                if width == full_width {
-                    self.step(row, factors, first, strip, &mut out[..full_width]);
-                } else {
-                    self.step(row, factors, first, strip, out);
+                match width.div_ceil(S::LANES) {
+                    1 => self.step::<1>(row, factors, first, strip, out),
+                    2 => self.step::<2>(row, factors, first, strip, out),
+                    3 => self.step::<3>(row, factors, first, strip, out),
+                    _ => self.step::<STRIP_VECTORS>(row, factors, first, strip, out),
                 }
             }
         }
