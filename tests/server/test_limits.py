@@ -246,7 +246,8 @@ def test_a_client_that_leaves_frees_its_work(tiny, stream):
 
 
 def test_a_client_that_leaves_the_queue_frees_its_place():
-    with serve(TINY, "--max-num-seqs", "64") as server, connect(server, ENDLESS):
+    """With more places, the second request would get its share of them at once."""
+    with serve(TINY, "--max-num-seqs", "1") as server, connect(server, ENDLESS):
         wait_for(lambda: metric(server, "num_requests_running") == 64)
         with connect(server, ENDLESS):
             wait_for(lambda: metric(server, "num_requests_waiting"))

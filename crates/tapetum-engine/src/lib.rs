@@ -13,6 +13,7 @@ mod medium;
 mod memory;
 mod options;
 mod output;
+mod owner;
 mod pictures;
 mod prompt;
 mod request;
@@ -31,6 +32,7 @@ pub use input::{Attached, AttachedClip, Chat, Content, Frame, Input, Message, Ow
 pub use medium::MediumName;
 pub use memory::{MemoryShort, available_bytes};
 pub use options::EngineOptions;
+pub use owner::Owner;
 pub use prompt::{
     End, MediumView, PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits,
 };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tapetum_models::GenerationDefaults;
 
 use crate::grammar::Grammar;
+use crate::owner::Owner;
 use crate::prompt::Prompt;
 
 /// How a token is drawn. The steps apply in the order of the fields, which is that of
@@ -100,6 +101,8 @@ pub struct Beams {
 
 pub struct Request {
     pub prompt: Arc<Prompt>,
+    /// Requests with the same owner have one share of the engine between them.
+    pub owner: Owner,
     pub sampling: Sampling,
     pub stopping: Stopping,
     pub scoring: Scoring,
@@ -122,6 +125,7 @@ impl Request {
     pub fn new(prompt: Prompt, sampling: Sampling) -> Self {
         Self {
             prompt: Arc::new(prompt),
+            owner: Owner::unique(),
             sampling,
             stopping: Stopping::default(),
             scoring: Scoring::default(),

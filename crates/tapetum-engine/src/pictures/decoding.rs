@@ -9,8 +9,9 @@ use std::collections::HashSet;
 use tapetum_media::Picture;
 
 use super::queued::{QueuedPicture, Wake};
-use super::request::{FeatureRequest, Requester};
+use super::request::FeatureRequest;
 use super::source::Source;
+use crate::owner::Owner;
 
 /// This many of the largest pictures hold pixels at one time: the one that is being encoded, and
 /// the next. Smaller pictures share the memory that is set aside for those.
@@ -60,9 +61,9 @@ struct Usage {
     quick_pictures: usize,
     slow_bytes: usize,
     /// The request of each page or group of frames.
-    slow_holders: Vec<Requester>,
+    slow_holders: Vec<Owner>,
     /// The requests that have a child process at work.
-    slow_decoders: HashSet<Requester>,
+    slow_decoders: HashSet<Owner>,
 }
 
 impl Usage {
@@ -141,12 +142,12 @@ impl DecodingLimits {
     }
 
     fn slow_lane_is_full(self, usage: &Usage) -> bool {
-        let holders: HashSet<&Requester> = usage.slow_holders.iter().collect();
+        let holders: HashSet<&Owner> = usage.slow_holders.iter().collect();
         usage.slow_decoders.len() >= self.children || holders.len() >= self.children + self.pictures
     }
 
     /// A request decodes no further ahead than keeps the encoder busy.
-    fn has_its_share(self, requester: Requester, usage: &Usage) -> bool {
+    fn has_its_share(self, requester: Owner, usage: &Usage) -> bool {
         let held = usage
             .slow_holders
             .iter()

@@ -10,5 +10,5 @@ mod source;
 
 pub use self::decoding::reserved_pixel_bytes;
 pub use self::queue::{PictureLimits, PictureQueue};
-pub use self::request::{FeatureHandle, FeatureRequest, Requester};
+pub use self::request::{FeatureHandle, FeatureRequest};
 pub use self::source::{FrameGroup, Source};

@@ -93,7 +93,7 @@ impl PictureQueue {
     }
 
     /// Requests take turns, a picture each, so that a short one does not wait for the whole of a
-    /// document or a clip.
+    /// document or a clip. A key's requests share its turns, so each has them the more seldom.
     fn enqueue(&mut self, request: FeatureRequest, handle: &Arc<FeatureHandle>) {
         let is_own = |queued: &&QueuedPicture| queued.request.requester == request.requester;
         let own_turn = self
@@ -101,7 +101,12 @@ impl PictureQueue {
             .iter()
             .rfind(is_own)
             .map_or(0, |queued| queued.turn);
-        let turn = own_turn.max(self.turn) + 1;
+        let owners = self.queue.iter().map(|queued| queued.request.requester);
+        let mut of_key: HashSet<_> = owners
+            .filter(|owner| owner.key == request.requester.key)
+            .collect();
+        of_key.insert(request.requester);
+        let turn = own_turn.max(self.turn) + of_key.len() as u64;
         let place = self.queue.partition_point(|queued| queued.turn <= turn);
         self.queue
             .insert(place, QueuedPicture::new(request, handle, turn));

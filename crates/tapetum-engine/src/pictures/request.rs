@@ -8,17 +8,7 @@ use tapetum_media::Error;
 use tapetum_models::{Features, Layout};
 
 use super::source::Source;
-
-/// Tells one request's pictures from another's, so that requests can take turns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Requester(usize);
-
-impl Requester {
-    pub fn unique() -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        Self(NEXT.fetch_add(1, Relaxed))
-    }
-}
+use crate::owner::Owner;
 
 #[derive(Clone)]
 pub struct FeatureRequest {
@@ -28,7 +18,7 @@ pub struct FeatureRequest {
     pub salt: Hash,
     /// The key of the picture's bytes and its layout.
     pub key: Hash,
-    pub requester: Requester,
+    pub requester: Owner,
 }
 
 /// All who wait for one picture share its handle. The work is dropped when nobody holds that.

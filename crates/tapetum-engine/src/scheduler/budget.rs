@@ -31,6 +31,13 @@ pub struct Budget {
 }
 
 impl Budget {
+    /// The most sequences of one call in a step that other calls want too. Their rows cost a third
+    /// of a step's prefill, so a call with many choices slows the others less than a long prompt.
+    pub fn rows_for_one_call(&self) -> usize {
+        let affordable = self.step_cost / self.token_cost.max(1) / 3;
+        affordable.min(self.step_tokens / 2).max(1)
+    }
+
     fn cost(&self, tokens: &Range<usize>) -> usize {
         let mean_context = tokens.start.midpoint(tokens.end);
         tokens.len() * (self.token_cost + self.context_cost * mean_context)

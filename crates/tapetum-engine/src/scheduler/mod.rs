@@ -1,12 +1,15 @@
 //! Decides what each step computes. It is a state machine over integers, and knows no tensors and
 //! no HTTP.
 //!
-//! Sequences are kept oldest first. Those that hold pages are always a prefix of that order, so the
-//! oldest can always finish, and it is the youngest that is preempted when the cache is full.
+//! The sequences that hold pages are a prefix of one order, that of their admission. The first is
+//! never preempted for another, so it can always finish. Keys and their calls take turns at being
+//! admitted and at a step's rows, and the one that runs most gives way when the cache is full.
 
 mod budget;
+mod deadlines;
 mod pages;
 mod sequences;
+mod shares;
 mod sliding;
 mod states;
 #[cfg(test)]
@@ -20,13 +23,16 @@ use tapetum_models::PoolKind;
 
 use self::budget::Allowance;
 pub use self::budget::Budget;
+use self::deadlines::{Deadlines, Pending};
 pub use self::pages::PageKey;
 use self::pages::PagePool;
 pub use self::sequences::{RequestId, Schedulable, SequenceId, Sequences};
+use self::shares::{Shares, by_turns};
 pub use self::sliding::Window;
 use self::sliding::{SlidingPages, SlidingPool};
 use self::states::SequenceStates;
 pub use self::states::StatePool;
+use crate::owner::Owner;
 
 /// With no sequence decoding, a step may cost this many times more.
 const PREFILL_ONLY_FACTOR: usize = 4;
@@ -49,6 +55,9 @@ pub struct Allocation {
     pub releases: usize,
     /// The sequence's version when the pages were computed.
     version: usize,
+    owner: Owner,
+    /// Its place in the order of prefill, from when it is first ready for that.
+    deadline: Option<usize>,
 }
 
 /// A sequence's tokens in one step. They run past its length where they include speculative ones.
@@ -98,6 +107,8 @@ pub struct Scheduler {
     /// The first this many sequences of `order` hold pages.
     running: usize,
     allocations: HashMap<SequenceId, Allocation>,
+    shares: Shares,
+    deadlines: Deadlines,
 }
 
 impl Scheduler {
@@ -113,14 +124,18 @@ impl Scheduler {
             order: Vec::new(),
             running: 0,
             allocations: HashMap::new(),
+            shares: Shares::default(),
+            deadlines: Deadlines::default(),
         }
     }
 
     pub fn add(&mut self, id: SequenceId, sequences: &impl Sequences) {
         let allocation = Allocation {
             version: sequences.get(id).version(),
+            owner: sequences.get(id).owner(),
             ..Allocation::default()
         };
+        self.shares.add(allocation.owner);
         self.order.push(id);
         self.allocations.insert(id, allocation);
     }
@@ -135,6 +150,10 @@ impl Scheduler {
 
     pub fn allocation(&self, id: SequenceId) -> &Allocation {
         &self.allocations[&id]
+    }
+
+    fn owner(&self, id: SequenceId) -> Owner {
+        self.allocations[&id].owner
     }
 
     /// Borrows an allocation beside the pool that its pages come from.
@@ -182,10 +201,13 @@ impl Scheduler {
                 continue;
             }
             self.release(id);
+            let owner = self.owner(id);
             self.allocations.remove(&id);
             if place < were_running {
                 self.running -= 1;
+                self.shares.stop(owner);
             }
+            self.shares.remove(owner);
         }
     }
 
@@ -212,6 +234,7 @@ impl Scheduler {
             pages: original.pages[..full_pages].to_vec(),
             computed: full_pages * PAGE_TOKENS,
             version: original.version,
+            owner: original.owner,
             ..Allocation::default()
         };
         for &page in &allocation.pages {
@@ -263,13 +286,16 @@ impl Scheduler {
             .position(|&id| id == parent)
             .expect("the parent has been added");
         self.order.insert(place + 1, child);
+        let owner = self.owner(child);
+        self.shares.add(owner);
         if place < self.running {
             self.running += 1;
+            self.shares.start(owner);
         }
         copies
     }
 
-    /// Gives every running sequence pages for all its tokens, and admits waiting ones in order
+    /// Gives every running sequence pages for all its tokens, and admits waiting ones by turns
     /// while there is room.
     pub fn allocate(&mut self, sequences: &impl Sequences) {
         self.release_stale_pages(sequences);
@@ -289,37 +315,96 @@ impl Scheduler {
         }
     }
 
-    /// When pages run out, the youngest sequence is preempted, which may be the one that needs
-    /// them.
+    /// When pages run out, a sequence is preempted, which may be the one that needs them.
     fn grow_running(&mut self, sequences: &impl Sequences) {
         let mut place = 0;
         while place < self.running {
             let id = self.order[place];
             let sequence = sequences.get(id);
             self.take_cached_pages(id, &sequence);
-            while place < self.running && !self.make_room(id, sequence.length()) {
-                self.preempt_youngest();
+            if self.make_room(id, sequence.length()) {
+                place += 1;
+                continue;
             }
-            place += 1;
+            let victim = self.victim(sequences);
+            self.preempt(victim);
+            if victim < place {
+                place -= 1;
+            }
         }
     }
 
+    /// A sequence needs a place among those that a step would choose. So it may be admitted beside
+    /// a call that has every place, whose last sequences then keep their pages and sit out.
     fn admit_waiting(&mut self, sequences: &impl Sequences) {
-        while self.running < self.budget.sequences
-            && let Some(&id) = self.waiting().first()
-            && self.has_room_for(id, sequences)
-        {
-            let sequence = sequences.get(id);
-            self.take_cached_pages(id, &sequence);
-            assert!(self.make_room(id, sequence.length()));
-            self.running += 1;
+        loop {
+            let missing_beam = self.missing_beam(sequences);
+            let Some(place) = missing_beam.or_else(|| self.next_in_line()) else {
+                return;
+            };
+            let id = self.order[place];
+            let owner = self.owner(id);
+            let places = self.budget.sequences;
+            if self.running >= places && self.shares.ahead_of(owner) >= places {
+                return;
+            }
+            if self.has_room_for(id, sequences) {
+                let sequence = sequences.get(id);
+                self.take_cached_pages(id, &sequence);
+                assert!(self.make_room(id, sequence.length()));
+                self.order[self.running..=place].rotate_right(1);
+                self.running += 1;
+                self.shares.start(owner);
+            } else if missing_beam.is_none()
+                && let Some(victim) = self.place_owed_to(owner, sequences)
+            {
+                self.preempt(victim);
+            } else {
+                return;
+            }
         }
     }
 
-    /// The youngest running sequence loses its pages, and is computed again when there is room.
-    fn preempt_youngest(&mut self) {
+    /// Returns the place of the waiting sequence whose turn it is.
+    fn next_in_line(&self) -> Option<usize> {
+        let waiting = self.running..self.order.len();
+        waiting.min_by_key(|&place| self.shares.precedence(self.owner(self.order[place])))
+    }
+
+    /// Only the last search that runs may lack beams, and nobody is admitted before those.
+    /// Otherwise two searches could each wait for the pages of the other.
+    fn missing_beam(&self, sequences: &impl Sequences) -> Option<usize> {
+        let &last = self.running().last()?;
+        if !sequences.get(last).waits_for_siblings() {
+            return None;
+        }
+        (self.running..self.order.len()).find(|&place| self.order[place].request == last.request)
+    }
+
+    /// Returns the place of the youngest sequence of whoever runs most, if that is more than their
+    /// share beside `owner`.
+    fn place_owed_to(&self, owner: Owner, sequences: &impl Sequences) -> Option<usize> {
+        let may_give_way = |&place: &usize| {
+            let id = self.order[place];
+            self.shares.exceeds(self.owner(id), owner) && !sequences.get(id).waits_for_siblings()
+        };
+        let places = (1..self.running).filter(may_give_way);
+        places.max_by_key(|&place| self.shares.held(self.owner(self.order[place])))
+    }
+
+    /// The youngest running sequence is preempted, unless another has more than its share.
+    fn victim(&self, sequences: &impl Sequences) -> usize {
+        let youngest = self.running - 1;
+        let owed = self.place_owed_to(self.owner(self.order[youngest]), sequences);
+        owed.unwrap_or(youngest)
+    }
+
+    /// The sequence at `place` loses its pages, and is computed again when there is room.
+    fn preempt(&mut self, place: usize) {
+        let id = self.order[place];
+        self.order[place..self.running].rotate_left(1);
         self.running -= 1;
-        let id = self.order[self.running];
+        self.shares.stop(self.owner(id));
         let (allocation, _) = self.allocation_mut(id);
         allocation.preempted_at = allocation.preempted_at.max(allocation.computed);
         self.release(id);
@@ -494,7 +579,7 @@ impl Scheduler {
     pub fn plan(&mut self, sequences: &impl Sequences) -> Vec<Chunk> {
         let mut decodes = Vec::new();
         let mut prefills = Vec::new();
-        for chunk in self.ready_chunks(sequences).take(self.budget.sequences) {
+        for chunk in self.chosen_chunks(sequences) {
             let is_decode = chunk.tokens.start + 1 == sequences.get(chunk.sequence).length();
             if is_decode {
                 decodes.push(chunk);
@@ -504,6 +589,7 @@ impl Scheduler {
         }
         decodes.truncate(self.budget.step_tokens);
 
+        self.sort_by_deadline(&mut prefills, sequences);
         let prefills = self.plan_prefill(prefills, decodes.len(), sequences);
         for chunk in decodes.iter().chain(&prefills) {
             if let Some((states, pool)) = self.states_mut(chunk.sequence) {
@@ -511,6 +597,7 @@ impl Scheduler {
             }
         }
         let prefill_rows: usize = prefills.iter().map(|chunk| chunk.tokens.len()).sum();
+        self.deadlines.advance(prefill_rows);
         let rows = decodes.len() + prefill_rows;
         self.add_speculative_tokens(&mut decodes, rows, sequences);
         [decodes, prefills].concat()
@@ -526,6 +613,33 @@ impl Scheduler {
             }
         });
         chunks.filter(|chunk| !chunk.tokens.is_empty())
+    }
+
+    /// Returns the ready chunks whose turn it is.
+    fn chosen_chunks(&self, sequences: &impl Sequences) -> Vec<Chunk> {
+        let with_owner = |chunk: Chunk| (self.owner(chunk.sequence), chunk);
+        let ready = self.ready_chunks(sequences).map(with_owner).collect();
+        let mut chosen = by_turns(ready, self.budget.rows_for_one_call());
+        chosen.truncate(self.budget.sequences);
+        chosen
+    }
+
+    fn sort_by_deadline(&mut self, prefills: &mut [Chunk], sequences: &impl Sequences) {
+        let mut prompts = Vec::new();
+        for Chunk { sequence, tokens } in &*prefills {
+            let allocation = &self.allocations[sequence];
+            prompts.push(Pending {
+                owner: allocation.owner,
+                tokens_left: sequences.get(*sequence).length() - tokens.start,
+                deadline: allocation.deadline,
+            });
+        }
+        self.deadlines.assign(&mut prompts);
+        for (chunk, prompt) in prefills.iter().zip(prompts) {
+            let (allocation, _) = self.allocation_mut(chunk.sequence);
+            allocation.deadline = prompt.deadline;
+        }
+        prefills.sort_by_cached_key(|chunk| self.allocations[&chunk.sequence].deadline);
     }
 
     /// Chooses among the chunks that are `ready`, and cuts them to the step's budget.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::pages::PageKey;
+use crate::owner::Owner;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
@@ -20,6 +21,13 @@ pub trait Sequences {
 }
 
 pub trait Schedulable {
+    fn owner(&self) -> Owner;
+
+    /// Whether it goes on only once all of its request's sequences are computed, as a beam does.
+    fn waits_for_siblings(&self) -> bool {
+        false
+    }
+
     /// The number of tokens that are known. The sequence gets its next one when all of them are
     /// computed.
     fn length(&self) -> usize;

@@ -11,9 +11,11 @@ use super::{
     Budget, Chunk, PAGE_TOKENS, PageCopy, PageKey, RequestId, Schedulable, Scheduler, SequenceId,
     Sequences,
 };
+use crate::owner::Owner;
 
 #[derive(Clone, Debug)]
 struct Toy {
+    owner: Owner,
     tokens: Vec<u64>,
     final_length: usize,
     /// A two-way picture, which is encoded after `delay` steps.
@@ -26,6 +28,10 @@ struct Toy {
 }
 
 impl Schedulable for &Toy {
+    fn owner(&self) -> Owner {
+        self.owner
+    }
+
     fn length(&self) -> usize {
         self.tokens.len()
     }
@@ -88,6 +94,7 @@ fn next_token(tokens: &[u64]) -> u64 {
 fn toy(prompt: usize, answer: usize) -> Toy {
     let tokens = vec![1; prompt];
     Toy {
+        owner: Owner::unique(),
         tokens,
         final_length: prompt + answer,
         picture: 0..0,
@@ -231,10 +238,11 @@ prop_compose! {
         (prompt, answer, variant_at) in (1..150_usize, 1..100_usize, 0..150_usize),
         (picture_at, picture_length, delay) in (0..150_usize, 0..50_usize, 0..9_usize),
         (shares_pages, speculative, forks) in (prop::bool::weighted(0.8), 0..5_usize, 0..3_usize),
+        (key, call) in (0..2_usize, 0..3_u64),
         lifetime in prop_oneof![3 => Just(usize::MAX), 1 => 1..60_usize],
     ) -> Toy {
         let picture = picture_at.min(prompt)..(picture_at + picture_length).min(prompt);
-        let mut toy = Toy { picture, delay, shares_pages, speculative, forks, lifetime, ..toy(prompt, answer) };
+        let mut toy = Toy { owner: Owner { key, call }, picture, delay, shares_pages, speculative, forks, lifetime, ..toy(prompt, answer) };
         toy.tokens[variant_at.min(prompt)..].fill(2);
         toy
     }
@@ -359,4 +367,79 @@ fn a_short_prompt_and_a_stream_do_not_wait_for_a_long_prompt() {
         tokens,
     });
     assert_eq!(simulation.step(), chunks);
+}
+
+/// Returns the steps that a short request of `key` takes, when it comes after the `crowd`.
+fn steps_beside(budget: Budget, crowd: Vec<Toy>, pause: usize, key: usize) -> usize {
+    let mut simulation = Simulation::new(budget);
+    for toy in crowd {
+        simulation.add(toy);
+    }
+    for _ in 0..pause {
+        simulation.step();
+    }
+    let short = id(simulation.added);
+    simulation.add(Toy {
+        owner: Owner {
+            key,
+            call: u64::MAX,
+        },
+        tokens: vec![3; 30],
+        ..toy(30, 4)
+    });
+    let mut steps = 0;
+    while simulation.toys.contains_key(&short) {
+        simulation.step();
+        steps += 1;
+    }
+    steps
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// The crowd is one call, or many calls of another key. It fills the places, or the cache.
+    #[test]
+    fn a_short_request_waits_a_few_steps_for_a_crowd(
+        (prompt, answer, forks) in (1..60_usize, 1..60_usize, 0..8_usize),
+        (pages, pause, is_one_call) in (12..200_usize, 0..80_usize, any::<bool>()),
+    ) {
+        let member = |number: u64| Toy {
+            owner: Owner { key: 0, call: if is_one_call { 0 } else { number } },
+            forks,
+            shares_pages: false,
+            ..toy(prompt, answer)
+        };
+        let crowd = (0..256).map(member).collect();
+        let steps = steps_beside(budget(pages, 512), crowd, pause, usize::from(!is_one_call));
+        prop_assert!(steps <= 12, "it took {steps} steps");
+    }
+}
+
+#[test]
+fn a_prompt_of_more_than_half_a_step_overtakes_long_ones() {
+    let long = |_| Toy {
+        shares_pages: false,
+        ..toy(4000, 50)
+    };
+    let mut crowd: Vec<Toy> = (0..3).map(long).collect();
+    crowd.push(toy(3, 900));
+    assert!(steps_beside(budget(500, 512), crowd, 20, 0) <= 8);
+}
+
+#[test]
+fn a_call_has_the_whole_step_only_while_it_is_alone() {
+    let budget = Budget {
+        sequences: 64,
+        ..budget(200, 512)
+    };
+    let mut simulation = Simulation::new(budget);
+    simulation.add(Toy {
+        forks: 63,
+        ..toy(3, 20)
+    });
+    simulation.step();
+    assert_eq!(simulation.step().len(), 64);
+    simulation.add(toy(3, 20));
+    assert_eq!(simulation.step().len(), budget.rows_for_one_call() + 1);
 }

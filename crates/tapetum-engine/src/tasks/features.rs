@@ -8,7 +8,7 @@ use tapetum_models::{FeatureRows, Features};
 
 use super::context::Context;
 use crate::error::Error;
-use crate::pictures::{FeatureHandle, FeatureRequest, Requester};
+use crate::pictures::{FeatureHandle, FeatureRequest};
 use crate::prompt::Prompt;
 use crate::runner::Runner;
 
@@ -19,7 +19,6 @@ const WINDOW_TOKENS: usize = 2048;
 
 #[derive(Clone)]
 pub struct FeatureClaims {
-    requester: Requester,
     /// Each picture's handle is held only while tokens that need it are soon to be computed.
     handles: Vec<Option<Arc<FeatureHandle>>>,
 }
@@ -27,7 +26,6 @@ pub struct FeatureClaims {
 impl FeatureClaims {
     pub fn new(prompt: &Prompt) -> Self {
         Self {
-            requester: Requester::unique(),
             handles: vec![None; prompt.pictures.len()],
         }
     }
@@ -63,7 +61,7 @@ impl FeatureClaims {
                     layout: Arc::clone(&placed.layout),
                     salt: context.keys.salt,
                     key: context.keys.pictures[index].key,
-                    requester: self.requester,
+                    requester: context.request.owner,
                 })
             });
             if let Some(Err(problem)) = handle.result.get() {

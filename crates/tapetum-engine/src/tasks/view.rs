@@ -7,6 +7,7 @@ use tapetum_models::Batch;
 
 use super::context::Context;
 use super::sequence::Sequence;
+use crate::owner::Owner;
 use crate::scheduler::{Allocation, PageKey, Schedulable};
 
 /// Some templates open an answer with a few tokens that they leave out once it is an earlier turn,
@@ -101,6 +102,14 @@ fn add_runs<'a>(tokens: &Range<usize>, allocation: &'a Allocation, batch: &mut B
 }
 
 impl Schedulable for SequenceView<'_> {
+    fn owner(&self) -> Owner {
+        self.context.request.owner
+    }
+
+    fn waits_for_siblings(&self) -> bool {
+        self.context.request.beams.is_some()
+    }
+
     fn length(&self) -> usize {
         self.sequence.tokens.len()
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tapetum_engine::{Beams, Grammar, Prompt, Sampling};
+use tapetum_engine::{Beams, Grammar, Owner, Prompt, Sampling};
 
 use super::admission::Admission;
 use super::error::{Error, Kind, Result};
@@ -18,6 +18,8 @@ pub struct Plan<'a> {
     pub options: GenerationOptions,
     admission: &'a Admission,
     model: Arc<Served>,
+    /// All of the plan's prompts have one share of the engine.
+    owner: Owner,
     sampling: Sampling,
     grammar: Option<Grammar>,
     call_reader: CallReader,
@@ -101,6 +103,10 @@ impl<'a> Plan<'a> {
             options,
             admission,
             model: Arc::clone(model),
+            owner: Owner {
+                key: admission.key.0,
+                ..Owner::unique()
+            },
             sampling,
             grammar,
             call_reader,
@@ -133,6 +139,7 @@ impl<'a> Plan<'a> {
         }
         let options = &self.options;
         let mut request = tapetum_engine::Request::new(prompt, self.sampling.clone());
+        request.owner = self.owner;
         request.stopping = options.stopping.clone();
         request.stopping.max_tokens = self.model.config.limit_answer(options.stopping.max_tokens);
         let model_stop_texts = self.model.config.stop_texts.iter().cloned();
