@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import TINY
-from tests.support.launch import CHAT, launch
+from tests.support.launch import CHAT, launch, ok, wait_for
 from tests.support.openai_api import TEXT, chat, refusal
+from tests.support.probes import connect
 
 COMPLETIONS = "/v1/completions"
 
@@ -52,4 +53,29 @@ def test_a_large_reply_takes_little_more_memory_than_its_text():
         before = peak_bytes(server)
         reply = server.http.post(CHAT, json=body | {"logprobs": True, "top_logprobs": 20})
         assert len(reply.content) > 20e6
-        assert peak_bytes(server) - before < 4 * len(reply.content)
+        assert peak_bytes(server) - before < 2 * len(reply.content)
+
+
+SCORED = {"messages": TEXT, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+# Replies may then take 1 MB.
+LITTLE_MEMORY = ["--max-body-bytes", "1M", "--max-waiting-bytes", "4M"]
+
+
+def test_a_reply_that_does_not_fit_is_refused_but_may_be_streamed():
+    large = SCORED | {"n": 8, "max_tokens": 200}
+    with launch("serve", TINY, *LITTLE_MEMORY) as server:
+        refused = server.http.post(CHAT, json=large)
+        assert refused.status_code == 503 and "--max-waiting-bytes" in refused.text
+        streamed = server.http.post(CHAT, json=large | {"stream": True})
+        assert len(streamed.content) > 2e6 and "--max-waiting-bytes" not in streamed.text
+        assert len(server.http.post(CHAT, json=large | {"n": 2}).content) > 4e5
+
+
+def test_a_stream_that_is_never_read_is_ended_and_gives_its_memory_back():
+    unread = SCORED | {"n": 64, "max_tokens": 900, "stream": True}
+    medium = SCORED | {"n": 2, "max_tokens": 200}
+    with launch("serve", TINY, *LITTLE_MEMORY, "--body-timeout", 1) as server, connect(server, unread):
+        ok(server.chat())
+        wait_for(lambda: 'finish="abort"' in server.log or "finish=abort" in server.log)
+        assert all(int(count) < 64 * 900 / 4 for count in re.findall(r"generated=(\d+)", server.log))
+        ok(server.http.post(CHAT, json=medium))

@@ -162,6 +162,7 @@ impl Engine {
         let generation = Generation {
             events,
             unfinished: request.choices,
+            memory: Arc::clone(&request.reply_memory),
         };
         let submission = Submission {
             request,

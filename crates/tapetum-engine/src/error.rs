@@ -15,6 +15,11 @@ pub enum Error {
     Template(String),
     #[error("{0}")]
     Internal(String),
+    #[error(
+        "the reply does not fit the memory that is left for replies (--max-waiting-bytes); ask for \
+         fewer choices, tokens or log-probabilities, read it as a stream, or try again"
+    )]
+    NoRoomForReply,
     #[error("the engine has stopped")]
     Stopped,
 }

@@ -2,11 +2,13 @@
 
 use std::iter::Sum;
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use tapetum_kernels::Score;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::error::Error;
+use crate::reply_memory::ReplyMemory;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {
@@ -57,6 +59,18 @@ pub struct Token {
     pub prediction: PredictionCounts,
 }
 
+/// The memory that a score holds.
+pub(crate) fn score_bytes(score: &Score) -> usize {
+    size_of::<Score>() + score.top.capacity() * size_of::<(u32, f32)>()
+}
+
+impl Token {
+    /// The memory that it holds.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.text.capacity() + self.score.as_ref().map_or(0, score_bytes)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Start {
     pub cached_tokens: usize,
@@ -83,6 +97,7 @@ pub struct Generation {
     pub(crate) events: UnboundedReceiver<Result<Event, Error>>,
     /// The number of choices that have not finished.
     pub(crate) unfinished: usize,
+    pub(crate) memory: Arc<ReplyMemory>,
 }
 
 impl Generation {
@@ -93,9 +108,10 @@ impl Generation {
         }
         let event = self.events.recv().await.unwrap_or(Err(Error::Stopped));
         match &event {
-            Ok(Event::Token(Token {
-                finish: Some(_), ..
-            })) => self.unfinished -= 1,
+            Ok(Event::Token(token)) => {
+                self.memory.release(token.bytes());
+                self.unfinished -= usize::from(token.finish.is_some());
+            }
             Ok(_) => {}
             Err(_) => self.unfinished = 0,
         }

@@ -16,6 +16,7 @@ mod output;
 mod owner;
 mod pictures;
 mod prompt;
+mod reply_memory;
 mod request;
 mod runner;
 mod scheduler;
@@ -36,6 +37,7 @@ pub use owner::Owner;
 pub use prompt::{
     End, MediumView, PictureCost, PictureOptions, Prompt, PromptBuilder, PromptLimits,
 };
+pub use reply_memory::ReplyMemory;
 pub use request::{Beams, RepetitionDetection, Request, Sampling, Scoring, Stopping};
 pub use speculation::MAX_PREDICTION_BYTES;
 pub use tapetum_kernels::Score;

@@ -7,6 +7,7 @@ use tapetum_models::GenerationDefaults;
 use crate::grammar::Grammar;
 use crate::owner::Owner;
 use crate::prompt::Prompt;
+use crate::reply_memory::ReplyMemory;
 
 /// How a token is drawn. The steps apply in the order of the fields, which is that of
 /// `transformers`.
@@ -116,6 +117,8 @@ pub struct Request {
     /// Texts that the answer may copy from, in the order in which it is likely to. They are guesses
     /// for speculation, which the model never sees.
     pub predictions: Vec<String>,
+    /// Tokens count here until they are read. The request fails if they find no room.
+    pub reply_memory: Arc<ReplyMemory>,
     /// This is dropped when the engine is done with the request, whether or not its events have
     /// been read.
     pub lease: Option<Arc<dyn Send + Sync>>,
@@ -134,6 +137,7 @@ impl Request {
             grammar: None,
             beams: None,
             predictions: Vec::new(),
+            reply_memory: Arc::default(),
             lease: None,
         }
     }

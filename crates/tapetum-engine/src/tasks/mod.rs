@@ -23,7 +23,7 @@ use self::sequence::Sequence;
 pub use self::view::SequenceView;
 use crate::cache::RequestKeys;
 use crate::error::Error;
-use crate::events::Token;
+use crate::events::{Token, score_bytes};
 use crate::request::Request;
 use crate::runner::Runner;
 use crate::scheduler::{RequestId, SequenceId};
@@ -248,9 +248,11 @@ impl Task {
 
     pub fn take_prompt_scores(&mut self, results: Vec<DrawResult>) -> Result<(), Error> {
         for result in results {
-            self.reporter
-                .prompt_scores
-                .extend(explain_failure(result)?.score);
+            if let Some(score) = explain_failure(result)?.score {
+                let memory = &self.context.request.reply_memory;
+                memory.hold(score_bytes(&score))?;
+                self.reporter.prompt_scores.push(score);
+            }
         }
         Ok(())
     }
@@ -277,10 +279,19 @@ impl Task {
         for (id, Drawn { token, score }) in ids.into_iter().zip(drawn) {
             let (sequence, context) = self.sequence_mut(id);
             let token = sequence.append(context, token, score)?;
-            self.reporter.token(token);
+            self.report(token)?;
         }
         self.forks
             .retain(|fork| !self.sequences[&fork.child].is_finished);
+        Ok(())
+    }
+
+    fn report(&self, mut token: Token) -> Result<(), Error> {
+        if let Some(score) = &mut token.score {
+            score.top.shrink_to_fit();
+        }
+        self.context.request.reply_memory.hold(token.bytes())?;
+        self.reporter.token(token);
         Ok(())
     }
 
@@ -336,7 +347,7 @@ impl Task {
             Round::Ends(answers) => {
                 for (choice, tokens) in answers.into_iter().enumerate() {
                     for token in tokens {
-                        self.reporter.token(Token { choice, ..token });
+                        self.report(Token { choice, ..token })?;
                     }
                 }
             }

@@ -140,7 +140,7 @@ flags! {
         /// The bodies and encoded pictures of all waiting requests [default: 4G, or a quarter of the free memory]
         #[arg(long, value_name = "BYTES")]
         pub max_waiting_bytes: Option<usize> => values::count,
-        /// The time to send headers, and again a body
+        /// The time to send headers, to send a body, and to read more of a reply
         #[arg(long, value_name = "SECONDS", default_value = "120")]
         pub body_timeout: Duration => values::seconds,
         /// The time to fetch one picture

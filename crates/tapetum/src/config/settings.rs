@@ -36,7 +36,8 @@ impl Config {
         if trusted {
             lift_guards(&mut settings);
         } else {
-            options.request_bytes = settings.service.waiting_bytes;
+            let service = &settings.service;
+            options.request_bytes = service.waiting_bytes.saturating_add(service.reply_bytes());
         }
 
         let threads = model_configs.iter().filter_map(|model| model.threads).max();

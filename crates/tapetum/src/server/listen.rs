@@ -11,12 +11,13 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 
 use super::app::App;
 use super::metrics::UPKEEP_INTERVAL;
 use super::routes;
 use super::settings::Settings;
+use super::stall::StallGuard;
 use super::tls::Tls;
 use crate::service::{Models, new_runtime};
 
@@ -91,6 +92,7 @@ async fn accept(mut listener: TcpListener, app: &Arc<App>) {
             watcher: connections.watcher(),
             timeout: app.settings.limits.body_timeout,
         };
+        let stream = StallGuard::new(stream, connection.timeout);
         match &app.settings.tls {
             Some(tls) => tokio::spawn(connection.serve_https(stream, tls.clone())),
             None => tokio::spawn(connection.serve(stream)),
@@ -109,7 +111,7 @@ async fn accept(mut listener: TcpListener, app: &Arc<App>) {
 struct Connection {
     router: Router,
     watcher: Watcher,
-    /// The time for the handshake, and again for each request's headers.
+    /// The time for the handshake, for each request's headers, and for the client to read more of a reply.
     timeout: Duration,
 }
 
@@ -124,7 +126,7 @@ impl Connection {
         let _ = self.watcher.watch(connection).await;
     }
 
-    async fn serve_https(self, stream: TcpStream, tls: Tls) {
+    async fn serve_https(self, stream: StallGuard, tls: Tls) {
         match tokio::time::timeout(self.timeout, tls.accept(stream)).await {
             Ok(Ok(stream)) => self.serve(stream).await,
             Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),

@@ -18,8 +18,10 @@ mod route;
 mod routes;
 mod settings;
 mod shrinking;
+mod stall;
 mod tgi;
 mod tls;
+mod whole;
 
 pub use self::access::Access;
 pub use self::embedded::{Embedded, Part, Reply};

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use tapetum_models::checkpoint::read_text;
-use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::server::TlsStream;
+
+use super::stall::StallGuard;
 
 #[derive(Clone)]
 pub struct Tls(TlsAcceptor);
@@ -56,7 +57,7 @@ impl Tls {
         Ok(Self(Arc::new(config).into()))
     }
 
-    pub async fn accept(&self, stream: TcpStream) -> std::io::Result<TlsStream<TcpStream>> {
+    pub async fn accept(&self, stream: StallGuard) -> std::io::Result<TlsStream<StallGuard>> {
         self.0.accept(stream).await
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use tapetum_engine::ReplyMemory;
 use tokio::sync::watch;
 
 use super::error::{Error, Result};
@@ -17,6 +18,7 @@ pub struct Admission {
     pub service: Arc<Service>,
     pub key: KeyNumber,
     pub(super) lease: Arc<Lease>,
+    pub(super) reply_memory: Arc<ReplyMemory>,
     pub(super) arrived: Instant,
     caller: watch::Sender<()>,
 }
@@ -34,6 +36,7 @@ impl Admission {
             service: Arc::clone(service),
             key: KeyNumber::default(),
             lease: Arc::new(service.lease()?),
+            reply_memory: Arc::new(ReplyMemory::new(service.reply_bytes.claim())),
             arrived: Instant::now(),
             caller,
         };

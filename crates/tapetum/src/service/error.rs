@@ -60,6 +60,7 @@ impl From<tapetum_engine::Error> for Error {
             Error::Invalid(_) | Error::TooLong(_) => Kind::Invalid,
             Error::Template(_) => Kind::Template,
             Error::Internal(_) => Kind::Internal,
+            Error::NoRoomForReply => Kind::Overloaded,
             Error::Stopped => Kind::Unavailable,
         };
         Self::new(kind, error.to_string())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tapetum_engine::{
-    Choice, Event, Finish, PredictionCounts, Prompt, Request, Scoring, Start, Token,
+    Choice, Event, Finish, PredictionCounts, Prompt, ReplyMemory, Request, Scoring, Start, Token,
 };
 use tapetum_models::ModelSpec;
 
@@ -46,6 +46,8 @@ pub struct Generation {
     pub generated: usize,
     /// What has become of the tokens that were drafted from predictions, so far and of all choices.
     pub prediction: PredictionCounts,
+    /// What the whole reply holds, with the answers to its other prompts.
+    pub memory: Arc<ReplyMemory>,
     /// It keeps the model loaded.
     model: Option<Arc<Served>>,
     model_name: String,
@@ -75,6 +77,7 @@ impl Generation {
             first_token: Duration::ZERO,
             generated: 0,
             prediction: PredictionCounts::default(),
+            memory: Arc::clone(&request.reply_memory),
             model: Some(Arc::clone(model)),
             model_name: model.name().to_owned(),
             logs_answer: admission.service.settings.logs_answers,
@@ -148,6 +151,7 @@ impl Generation {
     pub async fn collect(&mut self) -> Result<Vec<Choice>> {
         let mut choices = vec![Choice::default(); self.progress.len()];
         while let Some(token) = self.next().await? {
+            self.memory.hold(token.bytes())?;
             choices[token.choice].tokens.push(token);
         }
         if choices.len() > self.choices() {

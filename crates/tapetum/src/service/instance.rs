@@ -17,6 +17,7 @@ pub struct Service {
     pub settings: Settings,
     pub models: Models,
     pub waiting_bytes: Budget,
+    pub(super) reply_bytes: Budget,
     pub(super) fetcher: Fetcher,
     pub(super) backlog: Option<Backlog>,
     places: Arc<Semaphore>,
@@ -34,6 +35,7 @@ impl Service {
         Arc::new(Self {
             models,
             waiting_bytes: Budget::new(settings.waiting_bytes),
+            reply_bytes: Budget::new(settings.reply_bytes()),
             fetcher: Fetcher::new(settings.fetch.clone()),
             backlog: settings.paces_fetches.then(Backlog::new),
             places: Arc::new(Semaphore::new(settings.concurrent_requests)),

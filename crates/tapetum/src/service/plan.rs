@@ -160,6 +160,7 @@ impl<'a> Plan<'a> {
             request.predictions = predictions::gather(self.admission, own, &request.prompt)?;
         }
         request.cache_salt = format!("{} {}", self.admission.key.0, options.cache_salt);
+        request.reply_memory = Arc::clone(&self.admission.reply_memory);
         request.lease = Some(Arc::clone(&self.admission.lease) as _);
 
         let readers = vec![self.call_reader.clone(); options.choices];

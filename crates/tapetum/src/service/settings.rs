@@ -36,3 +36,11 @@ pub struct Settings {
     /// Whether the first model is loaded before the service is ready.
     pub loads_at_start: bool,
 }
+
+impl Settings {
+    /// Of all replies together, until their clients have read them. They have a budget apart, so that large replies
+    /// keep no request's body out.
+    pub fn reply_bytes(&self) -> usize {
+        self.waiting_bytes / 4
+    }
+}

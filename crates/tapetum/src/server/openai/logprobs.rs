@@ -1,12 +1,13 @@
 //! Log-probabilities in the shapes of chat, of completions and of vLLM's `prompt_logprobs`.
 //!
-//! They are most of a large reply, so they borrow their texts and bytes from the tokenizer.
+//! They are most of a large reply, so they borrow their texts and bytes from the tokenizer, and those of a
+//! position exist only while it is written.
 
 use std::borrow::Cow;
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tapetum_engine::{Score, Token};
 use tapetum_models::tokenizer::Tokenizer;
 
@@ -27,6 +28,33 @@ pub struct ChatLogprob<'a> {
     top_logprobs: Vec<TokenLogprob<'a>>,
 }
 
+/// The positions of a chat answer.
+pub struct ChatLogprobs<'a> {
+    pub logprobs: Logprobs<'a>,
+    pub tokens: &'a [Token],
+}
+
+impl Serialize for ChatLogprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let positions = self.tokens.chunks(1);
+        serializer.collect_seq(positions.flat_map(|token| self.logprobs.chat(token)))
+    }
+}
+
+/// The likeliest tokens at one position of a completion.
+struct Likeliest<'a> {
+    logprobs: Logprobs<'a>,
+    token: u32,
+    score: &'a Score,
+}
+
+impl Serialize for Likeliest<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let by_name = self.logprobs.by_name(self.token, self.score);
+        by_name.serialize(serializer)
+    }
+}
+
 /// Each list has one entry for each token. The first token of a prompt has no log-probability.
 #[derive(Default, Serialize, JsonSchema)]
 pub struct CompletionLogprobs<'a> {
@@ -34,7 +62,8 @@ pub struct CompletionLogprobs<'a> {
     text_offset: Vec<usize>,
     tokens: Vec<Cow<'a, str>>,
     token_logprobs: Vec<Option<f64>>,
-    top_logprobs: Vec<Option<IndexMap<Cow<'a, str>, f64>>>,
+    #[schemars(with = "Vec<Option<IndexMap<String, f64>>>")]
+    top_logprobs: Vec<Option<Likeliest<'a>>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -102,15 +131,19 @@ impl<'a> Logprobs<'a> {
     }
 
     /// `offset` counts the characters before these tokens, and is moved past them.
-    pub fn completion<'t>(
+    pub fn completion(
         self,
-        tokens: impl Iterator<Item = (u32, Option<&'t Score>)>,
+        tokens: impl Iterator<Item = (u32, Option<&'a Score>)>,
         offset: &mut usize,
     ) -> CompletionLogprobs<'a> {
         let mut lists = CompletionLogprobs::default();
         for (token, score) in tokens {
             let logprob = score.map(|score| finite_logprob(score.logprob));
-            let likeliest = score.map(|score| self.by_name(token, score));
+            let likeliest = score.map(|score| Likeliest {
+                logprobs: self,
+                token,
+                score,
+            });
             lists.text_offset.push(*offset);
             lists.tokens.push(self.name(token));
             lists.token_logprobs.push(logprob);

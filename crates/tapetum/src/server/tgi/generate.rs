@@ -1,8 +1,7 @@
 //! `/generate`, `/generate_stream` and `/`.
 
-use axum::Json;
 use axum::http::HeaderMap;
-use axum::response::{IntoResponse, Response, sse};
+use axum::response::{Response, sse};
 use futures_util::StreamExt;
 use serde_json::Value;
 
@@ -14,6 +13,7 @@ use crate::server::call::Call;
 use crate::server::error::{ErrorBody, Refusal};
 use crate::server::events::{data, event_stream};
 use crate::server::settings::Dialect;
+use crate::server::whole::whole_reply;
 use crate::service::{Error, Formatting, Input, Kind, RawPrompt, Request, Result, Served};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -149,10 +149,13 @@ pub async fn respond(prepared: Prepared) -> Result<Response> {
     writer.generation.begin().await?;
     let mut answers = writer.generation.collect().await?;
     headers::add_timings(&mut headers, &writer.generation);
-    let reply = writer.whole(&mut answers);
-    if form == ReplyForm::ListOfOne {
-        Ok((headers, Json([reply])).into_response())
-    } else {
-        Ok((headers, Json(reply)).into_response())
-    }
+    whole_reply(headers, writer.generation.memory.clone(), move |body| {
+        let reply = writer.whole(&mut answers);
+        if form == ReplyForm::ListOfOne {
+            body.write(&[reply])
+        } else {
+            body.write(&reply)
+        }
+    })
+    .await
 }

@@ -3,8 +3,7 @@
 mod reply;
 mod request;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde_json::Value;
 
 pub use self::reply::{ChatChunk, ChatCompletion, ChatWriter};
@@ -15,6 +14,7 @@ use crate::server::call::Call;
 use crate::server::events::data;
 use crate::server::settings::Dialect;
 use crate::server::shrinking::Shrinking;
+use crate::server::whole::whole_reply;
 use crate::service::{Conversation, Generation, Input, Request, Result, Role};
 
 pub struct Prepared {
@@ -78,8 +78,10 @@ pub async fn respond(prepared: Prepared) -> Result<Response> {
     let headers = Shrinking::of(&generation.prompt).headers();
     if !writer.settings.is_streamed {
         let answers = generation.collect().await?;
-        let completion = writer.whole(&mut generation, &answers);
-        return Ok((headers, Json(completion)).into_response());
+        return whole_reply(headers, generation.memory.clone(), move |body| {
+            body.write(&writer.whole(&mut generation, &answers))
+        })
+        .await;
     }
     let chunks = async_stream::try_stream! {
         for index in 0..generation.choices() {

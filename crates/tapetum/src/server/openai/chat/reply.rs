@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tapetum_engine::{Choice, Token};
 
-use crate::server::openai::logprobs::{ChatLogprob, PromptLogprobs};
+use crate::server::openai::logprobs::{ChatLogprob, ChatLogprobs, PromptLogprobs};
 use crate::server::openai::reply::{
     ChoiceSummary, Envelope, FinishReason, ReplyFields, ReplySettings, Usage,
 };
@@ -69,7 +69,8 @@ struct ChunkChoice<'a> {
 
 #[derive(Serialize, JsonSchema)]
 struct ChoiceLogprobs<'a> {
-    content: Vec<ChatLogprob<'a>>,
+    #[schemars(with = "Vec<ChatLogprob<'a>>")]
+    content: ChatLogprobs<'a>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -266,11 +267,14 @@ impl ChatWriter {
     fn logprobs<'a>(
         &self,
         generation: &'a Generation,
-        tokens: &[Token],
+        tokens: &'a [Token],
     ) -> Option<ChoiceLogprobs<'a>> {
         let is_asked_for = generation.scoring.answer.is_some();
         is_asked_for.then(|| ChoiceLogprobs {
-            content: self.settings.logprobs(generation).chat(tokens),
+            content: ChatLogprobs {
+                logprobs: self.settings.logprobs(generation),
+                tokens,
+            },
         })
     }
 

@@ -5,8 +5,7 @@ mod request;
 
 use std::slice;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use futures_util::future::{select_all, try_join_all};
 use serde_json::Value;
 use tapetum_engine::Token;
@@ -19,6 +18,7 @@ use crate::fields::AnswerLength;
 use crate::server::call::Call;
 use crate::server::events::data;
 use crate::server::settings::Dialect;
+use crate::server::whole::whole_reply;
 use crate::service::{Generation, Result, Served};
 
 /// vLLM's default, and OpenAI's. TGI and LocalAI have none.
@@ -110,14 +110,17 @@ pub async fn respond(prepared: Prepared) -> Result<Response> {
         for generation in &mut generations {
             answers.push(generation.collect().await?);
         }
-        let mut choices = Vec::new();
-        for (generation, answers) in generations.iter().zip(&answers) {
-            for answer in answers {
-                choices.push(writer.choice(generation, choices.len(), &answer.tokens));
+        let memory = generations.first().map(|first| first.memory.clone());
+        return whole_reply(headers, memory.unwrap_or_default(), move |body| {
+            let mut choices = Vec::new();
+            for (generation, answers) in generations.iter().zip(&answers) {
+                for answer in answers {
+                    choices.push(writer.choice(generation, choices.len(), &answer.tokens));
+                }
             }
-        }
-        let completion = writer.completion(&generations, choices);
-        return Ok((headers, Json(completion)).into_response());
+            body.write(&writer.completion(&generations, choices))
+        })
+        .await;
     }
     let chunks = async_stream::try_stream! {
         while let Some((prompt, token)) = next_token(&mut generations).await? {

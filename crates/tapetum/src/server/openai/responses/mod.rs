@@ -5,8 +5,7 @@ mod items;
 mod reply;
 mod request;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response, sse};
+use axum::response::{Response, sse};
 use futures_util::Stream;
 use serde_json::Value;
 
@@ -20,6 +19,7 @@ use crate::server::call::Call;
 use crate::server::events::event_stream;
 use crate::server::settings::Dialect;
 use crate::server::shrinking::Shrinking;
+use crate::server::whole::whole_reply;
 use crate::service::{Input, Request, Result};
 
 pub struct Prepared {
@@ -94,6 +94,9 @@ pub async fn respond(prepared: Prepared) -> Result<Response> {
         return Ok(event_stream(headers, stream(answer)));
     }
     let mut choices = answer.generation.collect().await?;
-    answer.extend(choices.remove(0).tokens);
-    Ok((headers, Json(answer.finished())).into_response())
+    whole_reply(headers, answer.generation.memory.clone(), move |body| {
+        answer.extend(choices.remove(0).tokens);
+        body.write(&answer.finished())
+    })
+    .await
 }
