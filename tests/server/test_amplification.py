@@ -79,3 +79,18 @@ def test_a_stream_that_is_never_read_is_ended_and_gives_its_memory_back():
         wait_for(lambda: 'finish="abort"' in server.log or "finish=abort" in server.log)
         assert all(int(count) < 64 * 900 / 4 for count in re.findall(r"generated=(\d+)", server.log))
         ok(server.http.post(CHAT, json=medium))
+
+
+def test_the_prompts_of_a_request_share_its_lists():
+    """A copy of any one of them for each prompt would take more than 60 MB."""
+    body = {"prompt": ["a"] * 256, "max_tokens": 4, "ignore_eos": True}
+    lists = {
+        "bad_words": [f"{number} is a long phrase that no answer may have" for number in range(1000)],
+        "allowed_token_ids": [5, 6] * 100_000,
+        "prediction": {"type": "content", "content": "copy " * 50_000},
+    }
+    with launch("serve", TINY) as server:
+        ok(server.http.post(COMPLETIONS, json=body))
+        before = peak_bytes(server)
+        ok(server.http.post(COMPLETIONS, json=body | lists))
+        assert peak_bytes(server) - before < 50e6

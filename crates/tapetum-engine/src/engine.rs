@@ -150,10 +150,9 @@ impl Engine {
             .is_some_and(|thread| !thread.is_finished())
     }
 
-    pub fn generate(&self, mut request: Request) -> Result<Generation, Error> {
+    pub fn generate(&self, request: Request) -> Result<Generation, Error> {
         self.prompts.check_length(&request.prompt)?;
         self.check_tokens(&request)?;
-        request.stopping.texts.retain(|stop| !stop.is_empty());
         let room = self.prompts.context() - request.prompt.tokens.len();
         let max_tokens = request.stopping.max_tokens.unwrap_or(room).clamp(1, room);
         self.check_beams(&request, max_tokens)?;
@@ -184,11 +183,11 @@ impl Engine {
             .map(|&(token, _)| token)
             .collect();
         let allowed = sampling.allowed_tokens.as_deref().unwrap_or_default();
-        let banned = sampling.banned_sequences.concat();
+        let banned = sampling.banned_sequences.highest_token();
         let prompts = &self.prompts;
         prompts.check_tokens("logit_bias", &biased)?;
         prompts.check_tokens("allowed_token_ids", allowed)?;
-        prompts.check_tokens("bad_words", &banned)?;
+        prompts.check_tokens("bad_words", banned.as_slice())?;
         prompts.check_tokens("stop_token_ids", &stopping.tokens)?;
         let count = stopping.tokens.len();
         if count > MAX_STOP_TOKENS {

@@ -3,6 +3,7 @@
 //!
 //! Internal to tapetum: nothing here is a stable API.
 
+mod banned;
 mod cache;
 mod engine;
 mod error;
@@ -25,6 +26,7 @@ mod startup;
 mod step;
 mod tasks;
 
+pub use banned::BannedSequences;
 pub use engine::{Engine, Load};
 pub use error::Error;
 pub use events::{Choice, Event, Finish, Generation, PredictionCounts, Start, Token};
@@ -39,5 +41,5 @@ pub use prompt::{
 };
 pub use reply_memory::ReplyMemory;
 pub use request::{Beams, RepetitionDetection, Request, Sampling, Scoring, Stopping};
-pub use speculation::MAX_PREDICTION_BYTES;
+pub use speculation::{MAX_PREDICTION_BYTES, PredictedText};
 pub use tapetum_kernels::Score;

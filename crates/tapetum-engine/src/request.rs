@@ -4,24 +4,26 @@ use std::sync::Arc;
 
 use tapetum_models::GenerationDefaults;
 
+use crate::banned::BannedSequences;
 use crate::grammar::Grammar;
 use crate::owner::Owner;
 use crate::prompt::Prompt;
 use crate::reply_memory::ReplyMemory;
+use crate::speculation::PredictedText;
 
 /// How a token is drawn. The steps apply in the order of the fields, which is that of
-/// `transformers`.
+/// `transformers`. Its lists may be long, so its clones share them.
 #[derive(Clone, Debug)]
 pub struct Sampling {
-    pub logit_bias: Vec<(u32, f32)>,
+    pub logit_bias: Arc<[(u32, f32)]>,
     /// This applies to tokens of the prompt and of the answer.
     pub repetition_penalty: f32,
     /// These two apply to tokens of the answer.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
-    pub allowed_tokens: Option<Vec<u32>>,
+    pub allowed_tokens: Option<Arc<[u32]>>,
     /// Token sequences that the answer never completes.
-    pub banned_sequences: Vec<Vec<u32>>,
+    pub banned_sequences: Arc<BannedSequences>,
     /// A temperature of 0 means greedy decoding.
     pub temperature: f32,
     /// A value of 0 turns the filter off.
@@ -37,12 +39,12 @@ impl Sampling {
     /// Takes the model's defaults, and a random seed.
     pub fn new(defaults: &GenerationDefaults) -> Self {
         Self {
-            logit_bias: Vec::new(),
+            logit_bias: Arc::default(),
             repetition_penalty: defaults.repetition_penalty.unwrap_or(1.0),
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             allowed_tokens: None,
-            banned_sequences: Vec::new(),
+            banned_sequences: Arc::default(),
             temperature: defaults.temperature.unwrap_or(1.0),
             top_k: defaults.top_k.unwrap_or(0),
             top_p: defaults.top_p.unwrap_or(1.0),
@@ -71,7 +73,8 @@ pub struct Stopping {
     pub min_tokens: usize,
     pub ignore_end_tokens: bool,
     pub tokens: Vec<u32>,
-    pub texts: Vec<String>,
+    /// None of them is empty.
+    pub texts: Arc<[String]>,
     pub repetition: Option<RepetitionDetection>,
     /// Whether what stopped the answer stays in its text.
     pub keep_stop_text: bool,
@@ -116,7 +119,7 @@ pub struct Request {
     pub beams: Option<Beams>,
     /// Texts that the answer may copy from, in the order in which it is likely to. They are guesses
     /// for speculation, which the model never sees.
-    pub predictions: Vec<String>,
+    pub predictions: Option<Arc<PredictedText>>,
     /// Tokens count here until they are read. The request fails if they find no room.
     pub reply_memory: Arc<ReplyMemory>,
     /// This is dropped when the engine is done with the request, whether or not its events have
@@ -136,7 +139,7 @@ impl Request {
             cache_salt: String::new(),
             grammar: None,
             beams: None,
-            predictions: Vec::new(),
+            predictions: None,
             reply_memory: Arc::default(),
             lease: None,
         }

@@ -13,12 +13,13 @@ mod suffix;
 mod tests;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use tapetum_models::ModelSpec;
 
 use self::draft::DraftPace;
 use self::lookup::PromptLookup;
-pub use self::predicted_text::MAX_PREDICTION_BYTES;
+pub use self::predicted_text::{MAX_PREDICTION_BYTES, PredictedText};
 use self::prediction::Prediction;
 use crate::events::PredictionCounts;
 
@@ -39,14 +40,14 @@ pub struct Speculation {
 }
 
 impl Speculation {
-    pub fn new(predictions: &[String]) -> Self {
+    pub fn new(predictions: Option<Arc<PredictedText>>) -> Self {
         Self {
             tokens: Vec::new(),
             is_predicted: false,
             unverified: 0..0,
             lookup: PromptLookup::default(),
             draft: DraftPace::default(),
-            prediction: Prediction::new(predictions, MAX_SPECULATIVE_TOKENS),
+            prediction: predictions.and_then(|text| Prediction::new(text, MAX_SPECULATIVE_TOKENS)),
         }
     }
 

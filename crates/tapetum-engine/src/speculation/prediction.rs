@@ -111,13 +111,12 @@ pub struct Prediction {
 
 impl Prediction {
     /// Returns `None` if the predictions are blank. Proposals have at most `longest` tokens.
-    pub fn new(predictions: &[String], longest: usize) -> Option<Self> {
-        let text = PredictedText::new(predictions);
+    pub fn new(text: Arc<PredictedText>, longest: usize) -> Option<Self> {
         if text.letters().is_empty() {
             return None;
         }
         let cursor = Cursor {
-            text: Arc::new(text),
+            text,
             place: 0,
             recent: Vec::new(),
             gaps: Gaps::default(),

@@ -39,7 +39,7 @@ struct Cost {
 fn cost_of(spec: &ModelSpec, answer: &str, predictions: &[&str]) -> Cost {
     let answer = spec.tokenizer.encode(answer, None).unwrap();
     let predictions: Vec<String> = predictions.iter().map(|&text| text.to_owned()).collect();
-    let mut speculation = Speculation::new(&predictions);
+    let mut speculation = Speculation::new(Some(super::PredictedText::new(&predictions).into()));
     let mut cost = Cost::default();
     while cost.tokens < answer.len() {
         let guesses = speculation.tokens.clone();

@@ -15,8 +15,8 @@ use crate::runner::fake::{FakeRunner, logits_after};
 use crate::scheduler::{Budget, Usage, Window};
 use crate::tasks::{Reporter, Submission};
 use crate::{
-    Beams, Error, Event, Input, PictureOptions, Prompt, PromptBuilder, PromptLimits, Request,
-    Sampling,
+    BannedSequences, Beams, Error, Event, Input, PictureOptions, PredictedText, Prompt,
+    PromptBuilder, PromptLimits, Request, Sampling,
 };
 
 /// Only its tokenizer and its settings are read.
@@ -332,8 +332,10 @@ fn a_draft_layer_that_is_right_halves_the_steps() {
 fn a_request_that_fails_costs_its_neighbour_nothing() {
     let mut core = new_core(PLAIN);
     let impossible = submit(&mut core, &GREEDY, |request| {
-        request.sampling.allowed_tokens = Some(vec![100]);
-        request.sampling.banned_sequences = vec![vec![100, 100]];
+        request.sampling.allowed_tokens = Some([100].into());
+        let mut banned = BannedSequences::default();
+        banned.insert(&[100, 100]);
+        request.sampling.banned_sequences = Arc::new(banned);
     });
     let neighbour = submit(&mut core, &GREEDY, |_| {});
     assert_eq!(finish(&mut core), Usage::default());
@@ -394,7 +396,8 @@ proptest! {
             let events = submit(&mut core, &case, |request| {
                 // Its tokens are the likely ones, so some guesses are right.
                 let predicted: Vec<u32> = (0..60).map(|index| 100 + index * index % 3).collect();
-                request.predictions = vec![SPEC.tokenizer.decode(&predicted); case.prompt_length % 2];
+                let texts = vec![SPEC.tokenizer.decode(&predicted); case.prompt_length % 2];
+                request.predictions = Some(Arc::new(PredictedText::new(&texts)));
             });
             for _ in 0..steps {
                 core.step(|_| {});

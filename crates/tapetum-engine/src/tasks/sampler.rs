@@ -33,7 +33,7 @@ fn biases(context: &Context, answer: &[u32]) -> Vec<(u32, f32)> {
     let sampling = &context.request.sampling;
     let stopping = &context.request.stopping;
     let mut biases = BTreeMap::new();
-    for &(token, bias) in &sampling.logit_bias {
+    for &(token, bias) in &*sampling.logit_bias {
         *biases.entry(token).or_default() += bias;
     }
     let mut ban = |tokens: &[u32]| {
@@ -41,13 +41,7 @@ fn biases(context: &Context, answer: &[u32]) -> Vec<(u32, f32)> {
             biases.insert(token, f32::NEG_INFINITY);
         }
     };
-    for banned in &sampling.banned_sequences {
-        if let Some((&last, start)) = banned.split_last()
-            && answer.ends_with(start)
-        {
-            ban(&[last]);
-        }
-    }
+    ban(&sampling.banned_sequences.after(answer));
     if answer.len() < stopping.min_tokens {
         ban(&stopping.tokens);
         if !stopping.ignore_end_tokens {

@@ -42,7 +42,7 @@ impl Sequence {
             sampler: SamplerState::new(context),
             output: Output::default(),
             loop_watch: LoopWatch::default(),
-            speculation: Speculation::new(&context.request.predictions),
+            speculation: Speculation::new(context.request.predictions.clone()),
             is_finished: false,
         };
         sequence.update_page_keys(context);

@@ -121,7 +121,7 @@ impl StoppingFields {
             min_tokens: min_tokens.unwrap_or(0),
             ignore_end_tokens: self.ignore_eos.unwrap_or(false),
             tokens: token_ids(self.stop_token_ids.unwrap_or_default()),
-            texts: check_stop_texts(&self.stop, &self.stop_sequences, limits)?,
+            texts: check_stop_texts(&self.stop, &self.stop_sequences, limits)?.into(),
             keep_stop_text: keeps_stop,
             keep_stop_token: keeps_stop,
             skip_special_tokens: self.skip_special_tokens,

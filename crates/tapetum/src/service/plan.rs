@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use tapetum_engine::{Beams, Grammar, Owner, Prompt, Sampling};
+use tapetum_engine::{BannedSequences, Beams, Grammar, Owner, Prompt, Sampling};
 
 use super::admission::Admission;
 use super::error::{Error, Kind, Result};
 use super::generation::Generation;
 use super::models::Served;
 use super::options::{Format, GenerationOptions, SamplingOptions, Truncation};
-use super::predictions;
+use super::predictions::Predictions;
 use super::prompts::Origin;
 use super::tools::{CallReader, Tools};
 
@@ -21,14 +21,15 @@ pub struct Plan<'a> {
     /// All of the plan's prompts have one share of the engine.
     owner: Owner,
     sampling: Sampling,
+    predictions: Predictions,
     grammar: Option<Grammar>,
     call_reader: CallReader,
 }
 
 /// A word is tokenized differently at the start of a text and after a space.
-fn banned_sequences(model: &Served, words: &[String]) -> Result<Vec<Vec<u32>>> {
+fn banned_sequences(model: &Served, words: &[String]) -> Result<BannedSequences> {
     let unreadable = |error| Error::in_field("bad_words", format!("cannot be read: {error}"));
-    let mut sequences = Vec::new();
+    let mut sequences = BannedSequences::default();
     for word in words {
         let word = word.trim_start();
         if word.is_empty() {
@@ -36,10 +37,17 @@ fn banned_sequences(model: &Served, words: &[String]) -> Result<Vec<Vec<u32>>> {
         }
         for spelling in [word.to_owned(), format!(" {word}")] {
             let tokens = model.spec().tokenizer.encode(&spelling, None);
-            sequences.push(tokens.map_err(unreadable)?);
+            sequences.insert(&tokens.map_err(unreadable)?);
         }
     }
     Ok(sequences)
+}
+
+/// Each draw reads the list, which is then no longer than the vocabulary.
+fn without_repeats(mut tokens: Vec<u32>) -> Arc<[u32]> {
+    tokens.sort_unstable();
+    tokens.dedup();
+    tokens.into()
 }
 
 fn with_defaults(
@@ -53,14 +61,14 @@ fn with_defaults(
     let frequency_penalty = asked.frequency_penalty.or(config.frequency_penalty);
     let seed = asked.seed.or(config.seed);
     Ok(Sampling {
-        logit_bias: asked.logit_bias,
+        logit_bias: asked.logit_bias.into(),
         repetition_penalty: asked
             .repetition_penalty
             .unwrap_or(defaults.repetition_penalty),
         presence_penalty: presence_penalty.unwrap_or(0.0),
         frequency_penalty: frequency_penalty.unwrap_or(0.0),
-        allowed_tokens: asked.allowed_tokens,
-        banned_sequences: banned_sequences(model, &asked.bad_words)?,
+        allowed_tokens: asked.allowed_tokens.map(without_repeats),
+        banned_sequences: banned_sequences(model, &asked.bad_words)?.into(),
         temperature: asked.temperature.unwrap_or(defaults.temperature),
         top_k: asked.top_k.unwrap_or(defaults.top_k),
         top_p: asked.top_p.unwrap_or(defaults.top_p),
@@ -89,6 +97,16 @@ impl<'a> Plan<'a> {
         tools: &Tools,
     ) -> Result<Self> {
         let sampling = with_defaults(admission, model, std::mem::take(&mut options.sampling))?;
+        let stop_texts = options
+            .stopping
+            .texts
+            .iter()
+            .chain(&model.config.stop_texts);
+        options.stopping.texts = stop_texts
+            .filter(|text| !text.is_empty())
+            .cloned()
+            .collect();
+        let predictions = Predictions::new(options.prediction.take());
         let tool_format = admission.service.tool_format(model);
         let (forced, call_reader) = tools.plan(tool_format, options.format.is_some())?;
         let forced = forced.map(|constraint| Format {
@@ -108,6 +126,7 @@ impl<'a> Plan<'a> {
                 ..Owner::unique()
             },
             sampling,
+            predictions,
             grammar,
             call_reader,
         })
@@ -142,8 +161,6 @@ impl<'a> Plan<'a> {
         request.owner = self.owner;
         request.stopping = options.stopping.clone();
         request.stopping.max_tokens = self.model.config.limit_answer(options.stopping.max_tokens);
-        let model_stop_texts = self.model.config.stop_texts.iter().cloned();
-        request.stopping.texts.extend(model_stop_texts);
         request.choices = options.drawn_choices();
         request.scoring = options.scoring;
         if request.choices > options.choices {
@@ -156,8 +173,7 @@ impl<'a> Plan<'a> {
         });
         request.grammar = self.grammar.clone();
         if self.speculates() {
-            let own = options.prediction.as_deref();
-            request.predictions = predictions::gather(self.admission, own, &request.prompt)?;
+            request.predictions = self.predictions.gather(self.admission, &request.prompt)?;
         }
         request.cache_salt = format!("{} {}", self.admission.key.0, options.cache_salt);
         request.reply_memory = Arc::clone(&self.admission.reply_memory);

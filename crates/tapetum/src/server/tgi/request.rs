@@ -157,7 +157,7 @@ impl GenerationParameters {
         let sampling = self.sampling(call);
         let stopping = Stopping {
             max_tokens: self.max_new_tokens.map(Whole::count),
-            texts: check_stop_texts(&self.stop, &self.stop_sequences, limits)?,
+            texts: check_stop_texts(&self.stop, &self.stop_sequences, limits)?.into(),
             keep_stop_text: true,
             ..Stopping::default()
         };
