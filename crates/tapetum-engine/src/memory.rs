@@ -20,18 +20,6 @@ const STATE_SLOTS_PER_SEQUENCE: usize = 4;
 /// that are this many windows long.
 const PAGES_PER_SLIDING_PAGE: usize = 4;
 
-/// Returns the bytes that this process may still take, within its container if it has one.
-pub fn available_bytes() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let mut available = system.available_memory();
-    if let Some(container) = system.cgroup_limits() {
-        // A container's own figure for free memory counts the page cache as used.
-        available = available.min(container.total_memory.saturating_sub(container.rss));
-    }
-    available as usize
-}
-
 /// The memory that there is, and what is asked of it. Sizes are in bytes unless they name tokens.
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {

@@ -9,7 +9,8 @@ use tapetum_models::{
     Attachment, CacheSize, Capacity, Decoder, Footprint, Model, ModelSpec, Needs, Weights,
 };
 
-use crate::memory::{self, Demand, MemoryPlan, MemoryShort};
+use crate::host_limits::available_bytes;
+use crate::memory::{Demand, MemoryPlan, MemoryShort};
 use crate::options::EngineOptions;
 use crate::pictures::{PictureLimits, PictureQueue, reserved_pixel_bytes};
 use crate::runner::ModelRunner;
@@ -168,7 +169,7 @@ fn demand_without_model(
     };
     let allowed = options.memory.unwrap_or(usize::MAX);
     Demand {
-        available: allowed.min(memory::available_bytes()),
+        available: allowed.min(available_bytes()),
         on_card: free_on_cards.iter().copied().min(),
         // With several cards, each reads features that any other may have made, so the features go
         // through the host.

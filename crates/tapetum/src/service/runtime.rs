@@ -14,7 +14,11 @@ const SHUTDOWN_WAIT: Duration = Duration::from_secs(1);
 
 /// The model has the cores. These threads only move bytes, and slower work goes to blocking threads beside them.
 pub fn new_runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    Builder::new_multi_thread()
+    let mut builder = Builder::new_multi_thread();
+    if let Some(addresses) = tapetum_engine::addresses_for_stacks() {
+        builder.max_blocking_threads((addresses / STACK_BYTES).clamp(4, 512));
+    }
+    builder
         .worker_threads(2)
         .thread_stack_size(STACK_BYTES)
         .enable_all()
