@@ -1,6 +1,7 @@
 """Keep a server on a tiny checkpoint busy with good, bad and abandoned requests, and see that it stays sound.
 
-    python -m bench.soak [--requests 10000] [--clients 64] [--photos 64] [flags for `tapetum serve`]
+    python -m bench.soak [--requests 10000] [--clients 64] [--photos 64] [--greedy-seconds 15]
+        [flags for `tapetum serve`]
 
 It starts its own servers on loopback, prints a line for each check, and exits non-zero if one fails. Linux only.
 """
@@ -9,6 +10,7 @@ import argparse
 import base64
 import collections
 import io
+import itertools
 import json
 import re
 import socket
@@ -23,6 +25,7 @@ from pathlib import Path
 import httpx
 from PIL import Image
 
+from bench import greedy
 from bench.client import peak_resident_bytes
 from reference.cases import Json, text
 from reference.pictures import picture
@@ -38,6 +41,9 @@ MEMORY_GROWTH = 0.05
 # Ten times the input may take at most this many times as long.
 SLOWDOWN = 15
 REPLY_SECONDS = 300
+# Beside a greedy client, the bystanders' 99th-percentile wait may be this many times as long.
+BYSTANDER_SLOWDOWN = 5
+BYSTANDERS = 8
 
 Check = tuple[bool, str]  # It says whether it passed, and what was found.
 Checks = Iterator[Check]
@@ -210,6 +216,47 @@ def large_photos(command: list[str], count: int) -> Checks:
     yield taken <= planned, f"they took {taken // MIB} MiB, and {planned // MIB} MiB were planned"
 
 
+def bystanders_wait(server: Server, seconds: float) -> float:
+    """The 99th percentile of the times that short requests take, in seconds."""
+    deadline = time.monotonic() + seconds
+
+    def run_client(first: int) -> list[float]:
+        waits: list[float] = []
+        with connect(server) as http:
+            for index in itertools.count(first, BYSTANDERS):
+                waits.append(http.post(CHAT, json=good_request(index)).raise_for_status().elapsed.total_seconds())
+                if time.monotonic() > deadline:
+                    break
+        return waits
+
+    with ThreadPoolExecutor(BYSTANDERS) as pool:
+        waits = sorted(itertools.chain.from_iterable(pool.map(run_client, range(BYSTANDERS))))
+    return waits[len(waits) * 99 // 100]
+
+
+def fairness(command: list[str], seconds: float) -> Checks:
+    """Each greedy client gets a server of its own, whose peak memory is then that client's doing."""
+    statuses: list[int] = []
+    jpeg = encode(picture(0, 400, 300).resize((4000, 3000)), "JPEG")
+    photos = chat([jpeg + str(index).encode() for index in range(60)])
+    command = [*command, *greedy.FLAGS, "--fit-images"]
+    with serve(*command) as server:
+        alone = bystanders_wait(server, seconds)
+    for name, start in greedy.clients(photos, statuses).items():
+        with serve(*command) as server:
+            at_rest = resident_bytes(server)
+            with start(server):
+                beside = bystanders_wait(server, seconds)
+            taken = peak_resident_bytes(server.process.pid) - at_rest
+            planned = planned_bytes(server)
+            replies = dict(collections.Counter(statuses))
+        statuses.clear()
+        waits = f"a bystander's 99th percentile went from {alone * 1e3:.0f} ms to {beside * 1e3:.0f} ms"
+        yield beside <= BYSTANDER_SLOWDOWN * alone, f"{name}: {waits}"
+        memory = f"{taken // MIB} MiB taken of {planned // MIB} MiB planned; replies by status: {replies}"
+        yield taken <= planned and set(replies) <= {200}, f"{name}: {memory}"
+
+
 def scaling(command: list[str]) -> Checks:
     def many_pictures(scale: int) -> Json:
         return chat([encode(picture(index, 200, 150), "PNG") for index in range(30 * scale)])
@@ -246,12 +293,14 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--photos", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=900, help="for sending the requests, and again for checking")
+    parser.add_argument("--greedy-seconds", type=float, default=15, help="beside each greedy client")
     options, flags = parser.parse_known_args()
     command = [options.checkpoint, "--disable-log-stats", *SMALL_CACHES, *flags]
     failures = 0
     for checks in [
         soak(command, options.requests, options.clients, options.seconds),
         large_photos(command, options.photos),
+        fairness(command, options.greedy_seconds),
         scaling(command),
     ]:
         for passed, finding in checks:
