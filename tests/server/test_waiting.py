@@ -1,4 +1,4 @@
-"""Requests that wait for their body or their model hold no place, no thread, and nobody up."""
+"""Requests that wait for their body, their model or a picture host hold no thread, and nobody up."""
 
 import contextlib
 import json
@@ -115,3 +115,13 @@ def test_a_model_that_has_no_room_waits_for_a_busy_one(tmp_path):
             assert not waiting.done()
         ok(waiting.result())
         assert re.findall(r"unloading (\w+)", server.log) == ["busy"]
+
+
+def test_requests_that_wait_for_a_picture_host_take_no_thread(many_files):
+    with launch("serve", TINY, *PATIENT_FETCHES) as server, contextlib.ExitStack() as stack:
+        ok(server.chat())
+        before = thread_count(server)
+        for _ in range(600):
+            stack.enter_context(held_request(server))
+        assert thread_count(server) < before + 20
+        ok(server.chat())

@@ -96,12 +96,12 @@ pub fn model_field(bytes: &[u8]) -> Option<Option<String>> {
 }
 
 /// The result is an object.
-pub fn parse(bytes: Vec<u8>, max_depth: usize) -> Result<Value> {
-    if has_too_many_values(&bytes) {
+pub fn parse(bytes: &[u8], max_depth: usize) -> Result<Value> {
+    if has_too_many_values(bytes) {
         let message = format!("the body has more than {MAX_JSON_VALUES} commas and brackets");
         return Err(Error::new(Kind::TooLarge, message));
     }
-    let text = str::from_utf8(&bytes)
+    let text = str::from_utf8(bytes)
         .map_err(|error| Error::invalid(format!("the body is not UTF-8: {error}")))?;
     let too_deep = || {
         Error::invalid(format!(

@@ -7,6 +7,7 @@ use axum::extract::Request;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
+use tapetum_media::Claim;
 use tokio::runtime::Handle;
 
 use super::app::App;
@@ -30,6 +31,24 @@ pub struct ModelField {
 pub struct Call {
     pub app: Arc<App>,
     pub admission: Admission,
+}
+
+/// What a request holds until it has been prepared.
+struct Held {
+    call: Call,
+    bytes: Vec<u8>,
+    _claim: Claim,
+    _model: Option<Arc<Served>>,
+}
+
+impl Held {
+    fn attempt<T, E: Into<Refusal>>(
+        &self,
+        prepare: fn(&Call, Value) -> Result<T, E>,
+    ) -> Result<T, Refusal> {
+        let body = body::parse(&self.bytes, self.call.limits().json_depth)?;
+        prepare(&self.call, body).map_err(Into::into)
+    }
 }
 
 /// Gives a body back once its model is loaded. Holding the model keeps it so.
@@ -58,7 +77,8 @@ async fn with_model(
 }
 
 impl Call {
-    /// Reads the body, and runs `prepare` on a thread where it may block.
+    /// Reads the body, and runs `prepare` on a thread where it may block. If the request has pictures to download,
+    /// that runs a second time once they are here.
     pub async fn prepare<T: Send + 'static, E: Into<Refusal> + 'static>(
         app: Arc<App>,
         mut request: Request,
@@ -83,14 +103,29 @@ impl Call {
         let (mut admission, _waiting) = Admission::new(&app.service)?;
         admission.key = key;
 
-        let call = Call { app, admission };
-        let work = move || {
-            let _claim = claim;
-            let _model = model;
-            let body = body::parse(bytes, call.limits().json_depth)?;
-            prepare(&call, body).map_err(Into::into)
+        admission.defer_downloads();
+
+        let mut held = Held {
+            call: Call { app, admission },
+            bytes,
+            _claim: claim,
+            _model: model,
         };
-        prepare_on(&Handle::current(), work).await?
+        loop {
+            let attempt = move || {
+                let outcome = held.attempt(prepare);
+                // The body is freed here, unless it is needed again.
+                (
+                    outcome,
+                    held.call.admission.awaits_downloads().then_some(held),
+                )
+            };
+            held = match prepare_on(&Handle::current(), attempt).await? {
+                (outcome, None) => return outcome,
+                (_, Some(held)) => held,
+            };
+            held.call.admission.download().await;
+        }
     }
 
     pub fn limits(&self) -> &Limits {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use tapetum_engine::ReplyMemory;
 use tokio::sync::watch;
 
+use super::downloads::Downloads;
 use super::error::{Error, Result};
 use super::instance::Service;
 use super::lease::Lease;
@@ -19,6 +20,7 @@ pub struct Admission {
     pub key: KeyNumber,
     pub(super) lease: Arc<Lease>,
     pub(super) reply_memory: Arc<ReplyMemory>,
+    pub(super) downloads: Downloads,
     pub(super) arrived: Instant,
     caller: watch::Sender<()>,
 }
@@ -37,6 +39,7 @@ impl Admission {
             key: KeyNumber::default(),
             lease: Arc::new(service.lease()?),
             reply_memory: Arc::new(ReplyMemory::new(service.reply_bytes.claim())),
+            downloads: Downloads::default(),
             arrived: Instant::now(),
             caller,
         };
@@ -56,6 +59,27 @@ impl Admission {
                 result = work => result,
             }
         })
+    }
+
+    /// From now on, making a prompt fails where it would wait for a download. The caller then awaits
+    /// [`Admission::download`] and begins again. A service that paces its fetches has few enough of them to block.
+    pub fn defer_downloads(&self) {
+        if self.service.backlog.is_none() {
+            self.downloads.start_listing();
+        }
+    }
+
+    pub fn awaits_downloads(&self) -> bool {
+        self.downloads.are_awaited()
+    }
+
+    pub async fn download(&mut self) {
+        // The next attempt counts the inline pictures again.
+        if let Some(lease) = Arc::get_mut(&mut self.lease) {
+            lease.fetched = self.service.waiting_bytes.claim();
+        }
+        let fetcher = &self.service.fetcher;
+        self.downloads.run(fetcher, &self.lease.fetched).await;
     }
 
     /// Fails if the caller has left. Work that blocks asks this between its steps.

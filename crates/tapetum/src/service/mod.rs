@@ -6,6 +6,7 @@
 
 mod admission;
 mod backlog;
+mod downloads;
 mod error;
 mod generation;
 mod go_templates;

@@ -51,7 +51,7 @@ impl Admission {
         plan.submit(prompt, origin)
     }
 
-    /// Like [`Admission::submit`], for raw prompts that share their options. Each is made only when its turn comes.
+    /// Like [`Admission::submit`], for raw prompts that share their options. All are made before any is submitted.
     pub fn submit_each(
         &self,
         model: &Arc<Served>,
@@ -66,9 +66,18 @@ impl Admission {
             None => 0,
         };
         let mut scores = 0;
-        let mut generations = Vec::new();
+        let mut prompts = Vec::new();
+        let mut unmade = None;
         for input in inputs {
-            let (mut prompt, origin) = self.prompt_with_origin(model, input, media)?;
+            let (mut prompt, origin) = match self.prompt_with_origin(model, input, media) {
+                Ok(made) => made,
+                // The later prompts have their URLs listed too.
+                Err(error) if self.awaits_downloads() => {
+                    unmade = Some(error);
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
             plan.fit(&mut prompt)?;
             scores += prompt.tokens().len() * scores_per_token;
             if scores > MAX_PROMPT_SCORES {
@@ -77,9 +86,13 @@ impl Admission {
                 );
                 return Err(Error::in_field("prompt", problem));
             }
-            generations.push(plan.submit(prompt, origin)?);
+            prompts.push((prompt, origin));
         }
-        Ok(generations)
+        if let Some(error) = unmade {
+            return Err(error);
+        }
+        let submit = |(prompt, origin)| plan.submit(prompt, origin);
+        prompts.into_iter().map(submit).collect()
     }
 
     fn check_answer_count(&self, prompts: usize, options: &GenerationOptions) -> Result<()> {

@@ -7,12 +7,11 @@ use tapetum_models::VideoOptions;
 
 use super::names::{Counts, Name};
 use crate::service::admission::Admission;
+use crate::service::downloads::{MAX_CONCURRENT_FETCHES, is_remote};
 use crate::service::error::{Error, Result};
 use crate::service::input::{Piece, Source};
 use crate::service::options::MediaOptions;
 
-/// How many of one request's URLs are fetched side by side.
-const MAX_CONCURRENT_FETCHES: usize = 16;
 /// This bounds the downloads that one request can ask for as the frames of its clips.
 const MAX_LISTED_FRAMES: usize = VideoOptions::MAX_FRAMES;
 /// The rate that vLLM assumes for the frames of a `data:video/jpeg` URL.
@@ -79,7 +78,27 @@ pub fn urls<'a>(
     Ok(urls)
 }
 
-pub async fn fetch_all(admission: &Admission, urls: Vec<(Name, &mut Source)>) -> Result<()> {
+/// Fills in what has been downloaded for the request. In a first attempt, it lists what must be, and fails.
+fn take_downloads(admission: &Admission, urls: &mut [(Name, &mut Source)]) -> Result<()> {
+    let downloads = &admission.downloads;
+    for (name, source) in urls {
+        if let Source::Url(url) = &**source
+            && is_remote(url)
+        {
+            match downloads.take_next() {
+                Some(bytes) => **source = Source::Bytes(bytes.map_err(|error| name.blame(error))?),
+                None => downloads.list(url),
+            }
+        }
+    }
+    if downloads.are_awaited() {
+        return Err(Error::invalid("the pictures have yet to be downloaded"));
+    }
+    Ok(())
+}
+
+pub async fn fetch_all(admission: &Admission, mut urls: Vec<(Name, &mut Source)>) -> Result<()> {
+    take_downloads(admission, &mut urls)?;
     let _permit = match &admission.service.backlog {
         Some(backlog) if !urls.is_empty() => backlog.wait_for_room(&admission.lease).await,
         _ => None,
