@@ -11,6 +11,7 @@ use super::cache::{Cached, FeatureCache};
 use super::decoding::{DecodingLimits, LARGEST_AT_ONCE};
 use super::queued::{QueuedPicture, Wake};
 use super::request::{FeatureHandle, FeatureRequest};
+use crate::owner::Owner;
 
 struct RankEncoder {
     backend: Arc<dyn Backend>,
@@ -39,6 +40,21 @@ pub struct PictureQueue {
     decoding: DecodingLimits,
     step_cost: usize,
     wake: Wake,
+}
+
+/// Requests take turns, a picture each, so that a short one does not wait for the whole of a document
+/// or a clip. A key's requests share its turns, so each has them the more seldom.
+fn next_turn(queued: impl Iterator<Item = (Owner, u64)>, owner: Owner, current: u64) -> u64 {
+    let mut latest = current;
+    let mut calls_of_key = HashSet::from([owner]);
+    for (other, turn) in queued {
+        if other == owner {
+            latest = latest.max(turn);
+        } else if other.key == owner.key {
+            calls_of_key.insert(other);
+        }
+    }
+    latest + calls_of_key.len() as u64
 }
 
 impl PictureQueue {
@@ -92,21 +108,12 @@ impl PictureQueue {
         handle
     }
 
-    /// Requests take turns, a picture each, so that a short one does not wait for the whole of a
-    /// document or a clip. A key's requests share its turns, so each has them the more seldom.
     fn enqueue(&mut self, request: FeatureRequest, handle: &Arc<FeatureHandle>) {
-        let is_own = |queued: &&QueuedPicture| queued.request.requester == request.requester;
-        let own_turn = self
+        let turns = self
             .queue
             .iter()
-            .rfind(is_own)
-            .map_or(0, |queued| queued.turn);
-        let owners = self.queue.iter().map(|queued| queued.request.requester);
-        let mut of_key: HashSet<_> = owners
-            .filter(|owner| owner.key == request.requester.key)
-            .collect();
-        of_key.insert(request.requester);
-        let turn = own_turn.max(self.turn) + of_key.len() as u64;
+            .map(|queued| (queued.request.requester, queued.turn));
+        let turn = next_turn(turns, request.requester, self.turn);
         let place = self.queue.partition_point(|queued| queued.turn <= turn);
         self.queue
             .insert(place, QueuedPicture::new(request, handle, turn));
@@ -218,5 +225,31 @@ impl PictureQueue {
             }
         }
         largest_cost
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Owner, next_turn};
+
+    /// How many of 60 queued pictures go before a newcomer's.
+    fn pictures_before(newcomer: Owner, owner_of: fn(u64) -> Owner) -> usize {
+        let mut queued = Vec::new();
+        for owner in (0..60).map(owner_of) {
+            queued.push((owner, next_turn(queued.iter().copied(), owner, 0)));
+        }
+        let own = next_turn(queued.iter().copied(), newcomer, 0);
+        queued.iter().filter(|&&(_, turn)| turn <= own).count()
+    }
+
+    #[test]
+    fn a_picture_waits_for_few_of_another_call_or_key() {
+        let one_call = |_| Owner { key: 0, call: 0 };
+        let many_calls = |call| Owner { key: 0, call };
+        let same_key = Owner { key: 0, call: 99 };
+        let other_key = Owner { key: 1, call: 99 };
+        assert_eq!(pictures_before(same_key, one_call), 2);
+        assert_eq!(pictures_before(other_key, many_calls), 1);
+        assert_eq!(pictures_before(same_key, many_calls), 60);
     }
 }

@@ -15,7 +15,7 @@ use crate::runner::fake::{FakeRunner, logits_after};
 use crate::scheduler::{Budget, Usage, Window};
 use crate::tasks::{Reporter, Submission};
 use crate::{
-    BannedSequences, Beams, Error, Event, Input, PictureOptions, PredictedText, Prompt,
+    BannedSequences, Beams, Error, Event, Input, Owner, PictureOptions, PredictedText, Prompt,
     PromptBuilder, PromptLimits, Request, Sampling,
 };
 
@@ -394,6 +394,7 @@ proptest! {
         let mut staying = Vec::new();
         for (case, steps, leaves) in arrivals {
             let events = submit(&mut core, &case, |request| {
+                request.owner = Owner { key: steps % 2, call: steps as u64 % 3 };
                 // Its tokens are the likely ones, so some guesses are right.
                 let predicted: Vec<u32> = (0..60).map(|index| 100 + index * index % 3).collect();
                 let texts = vec![SPEC.tokenizer.decode(&predicted); case.prompt_length % 2];
