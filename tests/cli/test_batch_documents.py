@@ -126,6 +126,13 @@ def test_an_edited_document_is_answered_again_and_a_damaged_one_keeps_its_answer
     assert ids(after) == pages("a.pdf", 2) and not any(record in before for record in after)
 
 
+def test_a_scan_that_becomes_one_page_loses_the_records_of_its_pages(folder, output):
+    save_tiff(folder / "a.tif")
+    assert ids(batch(folder, output, *ASK)) == pages("a.tif", 2)
+    PICTURE.save(folder / "a.tif")
+    assert ids(batch(folder, output, *ASK)) == ["a.tif"]
+
+
 def test_a_tiff_that_an_earlier_release_refused_is_answered(folder, output):
     shutil.copy(RELEASED / "fax.tif", folder)
     shutil.copy(RELEASED / "fax.out.jsonl", output)

@@ -32,5 +32,5 @@ pub use model::{Model, Weights};
 pub use options::{LayoutOptions, OptionKind, OptionValue, ProcessorOption, VideoOptions};
 pub use processor_kwargs::OptionError;
 pub use spec::{ModelSpec, SpecOverrides};
-pub use video::{SampledClip, VIDEO_SETTINGS_FILE, Video};
+pub use video::{SampledClip, Video};
 pub use vision::Encoder;

@@ -7,7 +7,7 @@ use crate::picture::Picture;
 const DEFAULT_FPS: f64 = 24.0;
 
 /// What is known of the video that some frames were taken from, under vLLM's names.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClipMetadata {
     /// The frame rate of that video.
     pub fps: Option<f64>,

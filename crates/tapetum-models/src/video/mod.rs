@@ -8,5 +8,4 @@ pub use self::form::Video;
 pub(crate) use self::form::{VideoForm, clock_time, resize_frame};
 pub use self::sampling::SampledClip;
 pub(crate) use self::sampling::{Amount, Sampling, Timeline, equal_steps, linspace};
-pub use self::settings::VIDEO_SETTINGS_FILE;
 pub(crate) use self::settings::{read_filter, video_settings};

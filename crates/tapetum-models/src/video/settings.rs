@@ -6,7 +6,7 @@ use tapetum_media::Filter;
 use crate::checkpoint::{Checkpoint, Settings};
 use crate::vision::PixelSettings;
 
-pub const VIDEO_SETTINGS_FILE: &str = "video_preprocessor_config.json";
+const VIDEO_SETTINGS_FILE: &str = "video_preprocessor_config.json";
 
 /// Newer checkpoints nest the settings in the processor's, and older ones share one file between pictures and video.
 pub fn video_settings(checkpoint: &Checkpoint) -> Result<Settings> {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tapetum_media::PdfOptions;
+use tapetum_media::{ClipMetadata, PdfOptions};
 
 use super::digest::Digest;
 use crate::service::{Models, Settings};
@@ -46,6 +46,12 @@ impl AnswerSettings {
         settings.set_optional("--media-io-kwargs.pdf.dpi", dpi);
         let background = media.background.map(|colour| format!("{colour:?}"));
         settings.set_optional("--media-io-kwargs.image.rgba_background_color", background);
+        if media.jpeg_frames != ClipMetadata::default() {
+            settings.set(
+                "--media-io-kwargs.video",
+                format!("{:?}", media.jpeg_frames),
+            );
+        }
         if pictures.fit {
             settings.set("--fit-images", true);
             // Pictures are shrunk to fit this limit.

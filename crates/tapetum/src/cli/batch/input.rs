@@ -18,7 +18,7 @@ pub struct Description {
     /// The model that it names. `None` means the first.
     pub model: Option<String>,
     pub format: FormatKind,
-    /// The size of the line or the file.
+    /// The size of the line or the file, which all of a document's pages share.
     pub bytes: usize,
     /// It becomes the fingerprint's `request`.
     pub request_digest: Option<Digest>,
@@ -26,6 +26,8 @@ pub struct Description {
     pub pictures: Vec<Option<Digest>>,
     /// What a record with no fingerprint knows this input by. It is `None` for a file that could not be read.
     pub short_digest: Option<Digest>,
+    /// Whether it is a file in a folder that could be opened, or a page of one.
+    pub is_opened_file: bool,
     /// Whether it is a PDF or a multi-page TIFF in a folder, or a page of one.
     pub is_document: bool,
     /// For the first input of a document, how many more it has.

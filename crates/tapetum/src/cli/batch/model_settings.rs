@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use tapetum_models::GenerationDefaults;
 use tapetum_models::checkpoint::Checkpoint;
-use tapetum_models::{GenerationDefaults, VIDEO_SETTINGS_FILE};
 
 use super::digest::Digest;
 use super::fingerprint::AnswerSettings;
@@ -81,10 +81,6 @@ fn describe_files(checkpoint: &Checkpoint) -> Result<Value> {
     std::thread::scope(|scope| {
         let mut threads = Vec::new();
         for (name, path) in checkpoint.used_files() {
-            // Earlier releases did not read this file, and their outputs must still resume.
-            if name == VIDEO_SETTINGS_FILE {
-                continue;
-            }
             threads.push(scope.spawn(move || describe_file(&name, &path)));
         }
         threads

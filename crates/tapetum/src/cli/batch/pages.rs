@@ -46,11 +46,13 @@ impl Splitter {
             request_digest: None,
             pictures: vec![file.digest()],
             short_digest: file.short_digest(),
+            is_opened_file: false,
             is_document: false,
             further_pages: 0,
         };
         let open = |bytes| Medium::open(bytes, self.max_pixels).map_err(describe);
         let mut request = file.bytes.and_then(open);
+        about.is_opened_file = request.is_ok();
         about.is_document = matches!(request, Ok(Medium::Document(_)));
         if let Ok(Medium::Document(document)) = &request
             && self.per == Per::Page
@@ -74,11 +76,8 @@ impl Splitter {
     ) -> impl Iterator<Item = Input<Medium>> {
         let count = numbers.len();
         numbers.into_iter().enumerate().map(move |(index, number)| {
-            let is_last = index + 1 == count;
             let about = Description {
                 custom_id: format!("{name}{PAGE_MARK}{number}").into(),
-                // The pages share the file's bytes, which are freed with the last of them.
-                bytes: if is_last { whole.bytes } else { 0 },
                 further_pages: if index == 0 { count - 1 } else { 0 },
                 ..whole.clone()
             };

@@ -83,6 +83,7 @@ impl<Request> Pipeline<'_, Request> {
     ) -> Result<Vec<Placed>> {
         let mut kept = Vec::new();
         let mut bytes_ahead = 0;
+        let mut latest_file = Vec::new();
         for (position, input) in inputs.enumerate() {
             let Input { about, request } = input?;
             bar.inc_length(about.further_pages as u64);
@@ -96,6 +97,10 @@ impl<Request> Pipeline<'_, Request> {
                     continue;
                 }
             };
+            // A document's bytes count once, with the first of its pages that is sent.
+            let is_counted = about.is_document && about.pictures == latest_file;
+            let bytes = if is_counted { 0 } else { about.bytes };
+            latest_file.clone_from(&about.pictures);
             let sent = InFlight {
                 position,
                 custom_id: about.custom_id,
@@ -104,7 +109,7 @@ impl<Request> Pipeline<'_, Request> {
                     pictures: about.pictures,
                     settings: settings.as_ref().clone(),
                 },
-                bytes: about.bytes,
+                bytes,
                 replaces,
                 response: match request {
                     Ok(request) => (self.send)(request)?,
@@ -115,7 +120,7 @@ impl<Request> Pipeline<'_, Request> {
                 return Ok(kept);
             }
 
-            bytes_ahead += about.bytes;
+            bytes_ahead += bytes;
             bytes_ahead -= freed.try_iter().sum::<usize>();
             while bytes_ahead >= MAX_BYTES_AHEAD {
                 let Ok(bytes) = freed.recv() else {

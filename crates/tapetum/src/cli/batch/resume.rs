@@ -265,7 +265,7 @@ impl EarlierRecords {
         input: &Description,
         settings: &AnswerSettings,
     ) -> Action {
-        if input.is_document
+        if input.is_opened_file
             && let [Some(content)] = input.pictures[..]
         {
             let file = digest_of_file_name(&input.custom_id);
@@ -306,7 +306,7 @@ impl EarlierRecords {
         indices
     }
 
-    /// Whether a record answers an earlier version of a document, which may have had more pages.
+    /// Whether a record answers an earlier version of a file, which may have had more pages.
     fn is_outdated(&self, record: &Record) -> bool {
         let Outcome::Answered { pictures, .. } = &record.outcome else {
             return false;

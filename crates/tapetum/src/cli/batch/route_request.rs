@@ -49,6 +49,7 @@ pub fn read_line(number: usize, line: &[u8]) -> Input<RouteRequest> {
         request_digest: None,
         pictures: Vec::new(),
         short_digest: Some(Digest::of(line).shortened()),
+        is_opened_file: false,
         is_document: false,
         further_pages: 0,
     };
