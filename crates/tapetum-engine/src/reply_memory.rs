@@ -8,6 +8,9 @@ use crate::error::Error;
 
 /// A reply may hold this much whatever the others hold, so that large ones keep no short one out.
 const FREE_BYTES: usize = 64 << 10;
+/// A reply that has claimed more than this must leave others an eighth as much, so that one which is
+/// read slowly keeps no ordinary one out.
+const LARGE_BYTES: usize = 1 << 20;
 
 /// One reply's part of a budget that all replies share. It keeps the most that it has held at one
 /// time, until it is dropped.
@@ -32,7 +35,15 @@ impl ReplyMemory {
         let mut held = self.held();
         let missing = (*held + bytes).saturating_sub(FREE_BYTES + self.claim.bytes());
         if missing > 0 {
-            self.claim.grow(missing).ok_or(Error::NoRoomForReply)?;
+            let claimed = self.claim.bytes() + missing;
+            let spare = if claimed > LARGE_BYTES {
+                claimed / 8
+            } else {
+                0
+            };
+            self.claim
+                .grow_leaving(missing, spare)
+                .ok_or(Error::NoRoomForReply)?;
         }
         *held += bytes;
         Ok(())
@@ -55,6 +66,15 @@ mod tests {
     use tapetum_media::Budget;
 
     use super::{FREE_BYTES, ReplyMemory};
+
+    #[test]
+    fn a_very_large_reply_leaves_room_for_ordinary_ones() {
+        let budget = Budget::new(18 << 20);
+        let large = ReplyMemory::new(budget.claim());
+        while large.hold(4096).is_ok() {}
+        let ordinary = ReplyMemory::new(budget.claim());
+        ordinary.hold(1 << 20).unwrap();
+    }
 
     #[test]
     fn a_reply_that_takes_the_whole_budget_keeps_out_only_large_ones() {

@@ -171,6 +171,15 @@ impl Picture {
         self.page_number
     }
 
+    /// Whether decoding it has to wait for a child process.
+    pub fn needs_child(&self) -> bool {
+        match &self.content {
+            Content::File { bytes, .. } => decode::is_isolated(bytes),
+            Content::Pixels(_) => false,
+            Content::PdfPage(..) => true,
+        }
+    }
+
     /// The text that a PDF's page holds, if it has some that can be read quickly. This blocks.
     pub fn text_layer(&self) -> Option<String> {
         match &self.content {

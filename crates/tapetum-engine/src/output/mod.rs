@@ -34,7 +34,10 @@ impl Output {
             Some(skips) => skips && spec.tokenizer.is_special(token),
             None => spec.hides(token),
         };
-        let is_shown = !is_skipped && (stop_token.is_none() || stopping.keep_stop_token);
+        // A grammar whose mask came late ends with an end token, even where those are ignored.
+        let ends_grammar = otherwise == Some(Finish::End) && spec.end_tokens.contains(&token);
+        let is_stop = stop_token.is_some() || ends_grammar;
+        let is_shown = !is_skipped && (!is_stop || stopping.keep_stop_token);
         let bytes = if is_shown {
             spec.tokenizer.bytes(token)
         } else {

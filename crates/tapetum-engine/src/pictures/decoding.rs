@@ -1,8 +1,8 @@
 //! Decides which of the queue's pictures are decoded next, within the memory for pixels.
 //!
-//! Pages and clips go through child processes, and one may take as long as its limit allows. So they
-//! have a lane of their own, with at most half of the memory, in which a request runs one job at a
-//! time.
+//! Pages, clips and some formats of pictures go through child processes, and one may take as long as
+//! its limit allows. So they have a lane of their own, with at most half of the memory, in which a
+//! request runs one job at a time.
 
 use std::collections::HashSet;
 
@@ -22,6 +22,8 @@ const MAX_BYTES_PER_PIXEL: usize = 32;
 const BYTES_PER_FRAME_PIXEL: usize = 12;
 /// A clip is decoded in passes that each leave at most this many bytes of tiles.
 const MAX_PASS_BYTES: usize = 64 << 20;
+/// A clip gives up its child process between keyframes, but only to a job that is waiting for one.
+const JOBS_PER_CHILD: usize = 4;
 
 fn pixel_bytes(max_pixels: u64) -> usize {
     (Picture::most_bytes(max_pixels) as usize).saturating_mul(LARGEST_AT_ONCE)
@@ -87,8 +89,8 @@ pub struct DecodingLimits {
     bytes: usize,
     /// How many pictures may hold pixels, beside those that may be slow.
     pictures: usize,
-    /// How many child processes may decode.
-    children: usize,
+    /// How many jobs may have a child process, or wait for one.
+    slow_jobs: usize,
 }
 
 impl DecodingLimits {
@@ -96,7 +98,7 @@ impl DecodingLimits {
         Self {
             bytes: pixel_bytes(max_pixels),
             pictures,
-            children: tapetum_media::decoding_places(),
+            slow_jobs: JOBS_PER_CHILD * tapetum_media::decoding_places(),
         }
     }
 
@@ -143,7 +145,8 @@ impl DecodingLimits {
 
     fn slow_lane_is_full(self, usage: &Usage) -> bool {
         let holders: HashSet<&Owner> = usage.slow_holders.iter().collect();
-        usage.slow_decoders.len() >= self.children || holders.len() >= self.children + self.pictures
+        usage.slow_decoders.len() >= self.slow_jobs
+            || holders.len() >= self.slow_jobs + self.pictures
     }
 
     /// A request decodes no further ahead than keeps the encoder busy.

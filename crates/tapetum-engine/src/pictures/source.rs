@@ -34,7 +34,7 @@ impl Source {
     /// Whether a child process decodes it, which may take as long as that one's limit allows.
     pub fn may_be_slow(&self) -> bool {
         match self {
-            Self::Picture(picture) => picture.page_number().is_some(),
+            Self::Picture(picture) => picture.needs_child(),
             Self::Frames(_) => true,
         }
     }

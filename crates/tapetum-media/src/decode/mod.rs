@@ -94,6 +94,11 @@ fn open(
     Ok((File::Common(file), header))
 }
 
+/// Whether a child process decodes the file.
+pub fn is_isolated(bytes: &[u8]) -> bool {
+    is_heif(bytes) || jpeg2000::is_jpeg_2000(bytes)
+}
+
 /// A panic in a decoder is one more way for a file to be damaged.
 fn guarded<T>(read: impl FnOnce() -> Result<T, Error> + UnwindSafe) -> Result<T, Error> {
     catch_unwind(read).unwrap_or_else(|_| Err(decoder_failed()))

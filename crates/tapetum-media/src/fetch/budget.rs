@@ -35,7 +35,12 @@ impl Claim {
 
     /// Takes more bytes, and returns the new total, or `None` if the budget has no such room.
     pub fn grow(&self, bytes: usize) -> Option<usize> {
-        let take = |left: usize| left.checked_sub(bytes);
+        self.grow_leaving(bytes, 0)
+    }
+
+    /// Like [`Claim::grow`], but only if the budget then still has `spare` bytes for others.
+    pub fn grow_leaving(&self, bytes: usize, spare: usize) -> Option<usize> {
+        let take = |left: usize| left.checked_sub(bytes).filter(|&left| left >= spare);
         self.budget.0.fetch_update(Relaxed, Relaxed, take).ok()?;
         Some(self.bytes.fetch_add(bytes, Relaxed) + bytes)
     }

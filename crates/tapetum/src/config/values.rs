@@ -218,7 +218,13 @@ pub fn root_path(text: &str) -> Result<String, String> {
         return Err("expected the path of a URL, such as /models/vision".to_owned());
     }
     let segments = text.split('/').filter(|segment| !segment.is_empty());
-    Ok(segments.map(|segment| format!("/{segment}")).collect())
+    let path: String = segments.map(|segment| format!("/{segment}")).collect();
+    if path == "/v1" {
+        return Err(
+            "the routes begin with /v1 already, so it could not be told from them".to_owned(),
+        );
+    }
+    Ok(path)
 }
 
 /// Reads `host:port`, `[IPv6]:port`, or `:port` for every interface.
