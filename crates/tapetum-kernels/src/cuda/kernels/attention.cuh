@@ -86,7 +86,8 @@ KERNEL(128, 3) attend_plain(ATTENTION, int padded, const float* chosen, int budg
         const int end = visible ? visible[row].y : tile.end_token;
         RowTokens tokens = {nullptr, 0, 0, first, end};
         if (chosen && end / group_tokens > budget) {
-            tokens = {chosen + (offset)row * budget, group_tokens, budget * group_tokens, end - end % group_tokens, end};
+            const int tail = end - end % group_tokens;
+            tokens = {chosen + (offset)row * budget, group_tokens, budget * group_tokens, tail, end};
         }
         const int count = tokens.count();
         for (int column = lane; column < padded; column += 32) {

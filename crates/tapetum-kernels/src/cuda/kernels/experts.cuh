@@ -179,7 +179,8 @@ DEVICE void sum_expert(const ExpertLayer& layer, const int (&rows)[2], Inputs in
 #define EXPERT_PRODUCT                                                                                                 \
     const ExpertLayer *layers, const ExpertTile *tiles, const unsigned *sorted, const stored *inputs, int stride,      \
         int routes_per_input, const float *factors, int activation, int width, Values out
-#define EXPERT_PRODUCT_ARGUMENTS layers, tiles, sorted, inputs, stride, routes_per_input, factors, activation, width, out
+#define EXPERT_PRODUCT_ARGUMENTS \
+    layers, tiles, sorted, inputs, stride, routes_per_input, factors, activation, width, out
 
 // Block x has a tile of up to `8 * EIGHTS` routes. A warp has 16 rows of weights: 16 outputs, or 8 gates and their
 // partners.
@@ -219,4 +220,4 @@ template <int EIGHTS> DEVICE void multiply_experts(EXPERT_PRODUCT) {
 
 KERNEL(32 * EXPERT_WARPS) multiply_8_routes(EXPERT_PRODUCT) { multiply_experts<1>(EXPERT_PRODUCT_ARGUMENTS); }
 
-KERNEL(32 * EXPERT_WARPS) multiply_32_routes(EXPERT_PRODUCT) { multiply_experts<4>(EXPERT_PRODUCT_ARGUMENTS); }
+KERNEL(32 * EXPERT_WARPS, 3) multiply_32_routes(EXPERT_PRODUCT) { multiply_experts<4>(EXPERT_PRODUCT_ARGUMENTS); }

@@ -24,7 +24,7 @@ KERNEL(256) store_group_keys(GROUP_KEYS, Values keys) {
 }
 
 // A warp scores one group at a time. A row that may have all its groups needs no scores.
-KERNEL(128) score_groups(GROUP_KEYS, Values queries, int heads, int budget, float* scores, int score_stride) {
+KERNEL(128, 4) score_groups(GROUP_KEYS, Values queries, int heads, int budget, float* scores, int score_stride) {
     const int whole_groups = rows[blockIdx.x].tokens / group;
     if (whole_groups <= budget) return;
     const int lane = threadIdx.x % 32;
@@ -34,7 +34,8 @@ KERNEL(128) score_groups(GROUP_KEYS, Values queries, int heads, int budget, floa
         for (int head = 0; head < heads; head++) {
             float product = 0.0f;
             for (int column = 8 * lane; column < size; column += 256) {
-                const Piece left = queries.get_piece(((offset)blockIdx.x * heads + head) * size + column, size - column);
+                const offset at = ((offset)blockIdx.x * heads + head) * size + column;
+                const Piece left = queries.get_piece(at, size - column);
                 const Piece right = key.get_piece(column, size - column);
                 UNROLL for (int index = 0; index < 8; index++) product += left[index] * right[index];
             }

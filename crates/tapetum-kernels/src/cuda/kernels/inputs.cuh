@@ -15,7 +15,8 @@ KERNEL(256) cut_patches(const void* pixels, int pixel_width, unsigned first_row,
         for (int channel = 0; channel < 3; channel++) {
             offset pixel = corner + (offset)(index / side) * pixel_width + index % side;
             offset first_frame = ((offset)blockIdx.x * 3 + channel) * frames;
-            for (int frame = 0; frame < frames; frame++) {
+            // Unrolled, this loop of one or two rounds would spill registers.
+            _Pragma("unroll 1") for (int frame = 0; frame < frames; frame++) {
                 offset at = (pixel * stored_frames + frame % stored_frames) * 3 + channel;
                 float value = is_blank ? 0.0f
                               : levels ? levels[256 * channel + ((const unsigned char*)pixels)[at]]
