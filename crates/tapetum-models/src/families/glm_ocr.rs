@@ -53,7 +53,8 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     // The layers for multi-token prediction are stored after the decoder's own. They change no answer, so they need
     // not be read.
     let first_predicting = decoder.layers.len();
-    decoder.draft = Some(DraftConfig {
+    let predicting_count = usize::from(text.or("num_nextn_predict_layers", 1_u8)?);
+    decoder.draft = (predicting_count > 0).then(|| DraftConfig {
         layer: decoder.layers[0],
         block_scope: format!("layers.{first_predicting}"),
         scope: format!("layers.{first_predicting}"),
@@ -62,7 +63,6 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
         projection: "eh_proj",
         output_norm: "shared_head.norm",
     });
-    let predicting_count = usize::from(text.or("num_nextn_predict_layers", 1_u8)?);
     let predicting = first_predicting..first_predicting + predicting_count;
     let names = TensorNames::new(&[("model.", ""), ("language_model.", "")])
         .ignoring(predicting.map(|layer| format!("layers.{layer}.")));

@@ -61,5 +61,5 @@ pub const ROUTES: &str = "the HTTP server has no such setting";
 pub const SCHEDULING: &str = "the scheduler needs no tuning";
 pub const SHUTDOWN: &str = "running requests finish, until a second signal";
 pub const SIZES: &str = "size settings are always accepted, within the limits";
-pub const SPECULATION: &str = "--speculation controls speculative tokens";
+pub const SPECULATION: &str = "speculative tokens need no draft model";
 pub const TELEMETRY: &str = "nothing is sent anywhere";
