@@ -327,9 +327,9 @@ def test_a_schema_is_followed_and_a_bad_one_is_explained(ui):
     ui.message.fill("Hello")
     ui.message.press("Enter")
     expect(ui.problem).to_contain_text("The schema is not JSON")
-    schema.fill('{"type": "array", "uniqueItems": true}')
+    schema.fill(r'{"type": "string", "pattern": "(a)\\1"}')
     ui.send("Hello")
-    expect(ui.problem).to_contain_text("uniqueItems")
+    expect(ui.problem).to_contain_text("#/pattern")
     schema.fill(json.dumps({"type": "object", "properties": {"open": {"type": "boolean"}}, "required": ["open"]}))
     ui.ask("Hello")
     assert json.loads(ui.words.text_content()) in [{"open": True}, {"open": False}]
