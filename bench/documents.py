@@ -215,7 +215,7 @@ def clip(sizes: Sizes, folder: Path) -> list[Row]:
     warm_up = chat_about(small, "What is it?", 1) | {"mm_processor_kwargs": {"do_image_splitting": False}}
     video = {"type": "video_url", "video_url": {"url": path.as_uri()}}
     body = chat_about(video, "What happens?", 8) | {"media_io_kwargs": {"video": {"num_frames": sizes.frames}}}
-    with serve(sizes.clip_model, "--allowed-local-media-path", folder) as server:
+    with serve(sizes.clip_model, "--allowed-local-media-path", folder, "--max-body-bytes", "256M") as server:
         pid = server.process.pid
         server.http.post(CHAT, json=warm_up).raise_for_status()
         idle = status_bytes(pid, "VmRSS")
