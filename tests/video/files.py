@@ -87,7 +87,7 @@ def write(
         file.mux(video.encode())
         if audio:
             file.mux(audio.encode())
-    # As root, SVT-AV1 leaves its caller with a real-time priority, under which later tests' processes starve each other.
+    # As root, SVT-AV1 leaves its caller with a real-time priority, under which later processes starve each other.
     os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path.read_bytes() if path and not live else buffer.getvalue()
 
