@@ -36,8 +36,8 @@ pub mod internal {
     pub use crate::json::{Count, read as read_fields};
     pub use crate::server::{Embedded, Part, Reply};
     pub use crate::service::{
-        Admission, Conversation, Error, Formatting, Generation, GenerationOptions, Input, Kind,
-        Limits, LocalService, Piece, RankedToken, RawPrompt, Request, Result, Served, Service,
-        Source, prepare_on, ranked_tokens,
+        Admission, Conversation, Delta, Error, Formatting, Generation, GenerationOptions, Input,
+        Kind, Limits, LocalService, Output, Piece, RankedToken, RawPrompt, Request, Result, Served,
+        Service, Source, prepare_on, ranked_tokens,
     };
 }

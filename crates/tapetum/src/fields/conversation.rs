@@ -8,7 +8,7 @@ use super::content::TextRule;
 use super::messages::{Message, check_markdown_pictures};
 use super::tools::ToolFields;
 use crate::json::{self, FieldError, FieldResult, Within, convert_each};
-use crate::service::{Conversation, Turn};
+use crate::service::{Conversation, Thinking, Turn};
 
 #[derive(JsonSchema)]
 pub struct ConversationFields {
@@ -75,18 +75,20 @@ struct TemplateSettings {
 }
 
 impl TemplateSettings {
-    fn take_variables(&mut self) -> FieldResult<Map<String, Value>> {
+    fn take_variables(&mut self) -> Map<String, Value> {
         let mut variables = self.chat_template_kwargs.take().unwrap_or_default();
         if let Some(documents) = self.documents.take() {
             variables.insert("documents".to_owned(), documents);
         }
+        variables
+    }
+
+    fn take_thinking(&mut self) -> FieldResult<Thinking> {
         let nested_effort = json::read(&self.reasoning["effort"]).within("reasoning.effort")?;
-        if let Some(effort) = self.reasoning_effort.take().or(nested_effort) {
-            let thinks = effort != "none";
-            variables.insert("reasoning_effort".to_owned(), effort.into());
-            variables.entry("enable_thinking").or_insert(thinks.into());
-        }
-        Ok(variables)
+        Ok(Thinking {
+            effort: self.reasoning_effort.take().or(nested_effort),
+            ..Thinking::default()
+        })
     }
 }
 
@@ -103,7 +105,8 @@ impl TemplateFields {
         Ok(Conversation {
             turns,
             tools: self.tools.into_tools()?,
-            variables: settings.take_variables()?,
+            thinking: settings.take_thinking()?,
+            variables: settings.take_variables(),
             continue_final_message: settings.continue_final_message,
             add_generation_prompt: settings.add_generation_prompt,
             continues_assistant: false,

@@ -12,7 +12,8 @@ use super::admission::Admission;
 use super::error::Result;
 use super::metrics::{self, Outcome};
 use super::models::Served;
-use super::tools::{CallReader, Output};
+use super::output::{Delta, Output};
+use super::tools::CallReader;
 
 /// How much of a prompt is done.
 #[derive(Clone, Copy)]
@@ -44,6 +45,8 @@ pub struct Generation {
     pub first_token: Duration,
     /// The tokens so far, of all choices.
     pub generated: usize,
+    /// The tokens of reasoning among those that have been read, of all choices.
+    pub reasoning_tokens: usize,
     /// What has become of the tokens that were drafted from predictions, so far and of all choices.
     pub prediction: PredictionCounts,
     /// What the whole reply holds, with the answers to its other prompts.
@@ -76,6 +79,7 @@ impl Generation {
             submitted: Instant::now(),
             first_token: Duration::ZERO,
             generated: 0,
+            reasoning_tokens: 0,
             prediction: PredictionCounts::default(),
             memory: Arc::clone(&request.reply_memory),
             model: Some(Arc::clone(model)),
@@ -96,9 +100,29 @@ impl Generation {
         self.progress.iter().all(|choice| choice.finish.is_some())
     }
 
-    /// Splits the next tokens of a returned choice into text for the user and calls of tools.
-    pub fn read_output(&mut self, choice: usize, tokens: &[Token]) -> Output {
+    /// Whether its answers are read for reasoning.
+    pub fn reasons(&self) -> bool {
+        false
+    }
+
+    /// Splits the next tokens of a returned choice into reasoning, text and calls. Each token is read once, in order.
+    pub fn read_deltas(&mut self, choice: usize, tokens: &[Token]) -> Vec<Delta> {
         self.readers[choice].read(tokens, &self.spec.tokenizer)
+    }
+
+    /// Like [`Generation::read_deltas`], for all the tokens of a choice.
+    pub fn read_output(&mut self, choice: usize, tokens: &[Token]) -> Output {
+        self.read_deltas(choice, tokens).into_iter().collect()
+    }
+
+    /// Whether a call has begun in what has been read of a choice.
+    pub fn has_calls(&self, choice: usize) -> bool {
+        self.readers[choice].has_calls
+    }
+
+    /// Whether the request has named the function to call.
+    pub fn is_call_named(&self) -> bool {
+        self.readers[0].is_named()
     }
 
     /// From now on it does not keep the model loaded, and ends with an error if the model is dropped.

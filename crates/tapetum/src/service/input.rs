@@ -179,10 +179,21 @@ impl Turn {
     }
 }
 
+/// What a request asks of a model's reasoning. It has no effect on a model that does not reason.
+#[derive(Clone, Debug, Default)]
+pub struct Thinking {
+    pub enabled: Option<bool>,
+    /// `none` turns reasoning off and any other turns it on, unless `enabled` says otherwise.
+    pub effort: Option<String>,
+    /// The most tokens of reasoning.
+    pub budget: Option<usize>,
+}
+
 #[derive(Clone, Default)]
 pub struct Conversation {
     pub turns: Vec<Turn>,
     pub tools: Tools,
+    pub thinking: Thinking,
     pub continue_final_message: Option<bool>,
     pub add_generation_prompt: Option<bool>,
     /// Whether a last turn of the assistant's is continued where neither of those two says.

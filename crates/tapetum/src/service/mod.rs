@@ -18,6 +18,7 @@ mod media;
 mod metrics;
 mod models;
 mod options;
+mod output;
 mod placeholders;
 mod plan;
 mod predictions;
@@ -36,16 +37,17 @@ pub use self::generation::{Generation, PromptProgress};
 pub use self::go_templates::{GoTemplate, Templates};
 pub use self::input::{
     Attachment, Conversation, EarlierCall, Formatting, Input, Piece, RawPrompt, Role, SentAs,
-    Source, Turn,
+    Source, Thinking, Turn,
 };
 pub use self::instance::Service;
 pub use self::local::{LocalService, block_on};
 pub use self::metrics::{labels, record_arrival, record_refusal, register_metrics};
 pub use self::models::{ModelConfig, Models, Refusals, Served};
 pub use self::options::{Format, GenerationOptions, MediaOptions, SamplingOptions, Truncation};
+pub use self::output::{Delta, Output, ToolCall};
 pub use self::placeholders::{MAX_SPLITS, split_markdown};
 pub use self::request::Request;
 pub use self::runtime::{OwnRuntime, new_runtime, prepare_on};
 pub use self::scores::{RankedToken, finite_logprob, ranked_tokens};
 pub use self::settings::{Limits, Settings};
-pub use self::tools::{Function, Output, ToolCall, ToolChoice, ToolFormat, Tools};
+pub use self::tools::{Function, ToolChoice, ToolFormat, Tools};

@@ -168,6 +168,14 @@ impl Admission {
         let mut chat = model.chat(self.load_messages(model, conversation.turns, options)?);
 
         let mut variables = conversation.variables;
+        let thinking = conversation.thinking;
+        let by_effort = thinking.effort.as_ref().map(|effort| effort != "none");
+        if let Some(thinks) = thinking.enabled.or(by_effort) {
+            variables.entry("enable_thinking").or_insert(thinks.into());
+        }
+        if let Some(effort) = thinking.effort {
+            variables.insert("reasoning_effort".to_owned(), effort.into());
+        }
         if let Some(template) = own_template {
             chat.template = Some(Arc::new(template));
             chat.add_special_tokens = false;

@@ -105,6 +105,12 @@ impl Served {
         self.engine.prompts().spec()
     }
 
+    /// Whether its answers may have reasoning.
+    pub fn reasons(&self) -> bool {
+        let template = self.spec().template.as_ref();
+        template.is_some_and(|template| template.mentions("think"))
+    }
+
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
         self.engine.prompts().check_tokens("`tokens`", tokens)?;
         Ok(self.spec().tokenizer.decode(tokens))

@@ -5,6 +5,7 @@ use tapetum_engine::Token;
 use tapetum_models::tokenizer::Tokenizer;
 
 use super::format::ToolFormat;
+use crate::service::output::{Delta, Output, ToolCall};
 
 const MARKERS: [&str; 5] = [
     "[TOOL_CALLS]",
@@ -24,14 +25,6 @@ pub enum Expect {
     List,
     /// The arguments of this function.
     Arguments(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ToolCall {
-    pub id: String,
-    pub name: String,
-    /// JSON text.
-    pub arguments: String,
 }
 
 impl ToolCall {
@@ -55,22 +48,13 @@ impl ToolCall {
     }
 }
 
-/// What some tokens of an answer have added.
-#[derive(Default, Debug, PartialEq, Eq)]
-pub struct Output {
-    pub text: String,
-    /// Calls come whole, with the last token.
-    pub calls: Vec<ToolCall>,
-    /// Whether the model has chosen the calls, where the request has not named their function.
-    pub calls_are_chosen: bool,
-}
-
 #[derive(Clone)]
 pub struct CallReader {
     expect: Expect,
     parallel: bool,
     /// Text that may yet turn out to be a call.
     held: String,
+    pub has_calls: bool,
 }
 
 impl CallReader {
@@ -79,10 +63,11 @@ impl CallReader {
             expect,
             parallel,
             held: String::new(),
+            has_calls: false,
         }
     }
 
-    pub fn read(&mut self, tokens: &[Token], tokenizer: &Tokenizer) -> Output {
+    pub fn read(&mut self, tokens: &[Token], tokenizer: &Tokenizer) -> Vec<Delta> {
         for token in tokens {
             self.held += &token.text;
             // Special tokens are left out of an answer's text, but these ones give it its structure.
@@ -95,7 +80,28 @@ impl CallReader {
             }
         }
         let is_finished = tokens.last().is_some_and(|token| token.finish.is_some());
-        self.release(is_finished)
+        let output = self.release(is_finished);
+        let mut deltas = Vec::new();
+        if !output.text.is_empty() {
+            deltas.push(Delta::Text(output.text));
+        }
+        for (index, call) in output.calls.into_iter().enumerate() {
+            self.has_calls = true;
+            deltas.push(Delta::Call {
+                index,
+                id: call.id,
+                name: call.name,
+            });
+            if !call.arguments.is_empty() {
+                let text = call.arguments;
+                deltas.push(Delta::Arguments { index, text });
+            }
+        }
+        deltas
+    }
+
+    pub fn is_named(&self) -> bool {
+        matches!(self.expect, Expect::Arguments(_))
     }
 
     /// How many bytes of the held text cannot be part of a call.
@@ -129,8 +135,6 @@ impl CallReader {
         if output.calls.is_empty() {
             // What is not a well-formed call is still the model's answer.
             output.text += &rest;
-        } else {
-            output.calls_are_chosen = !matches!(self.expect, Expect::Arguments(_));
         }
         output
     }

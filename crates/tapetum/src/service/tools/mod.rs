@@ -5,7 +5,7 @@ mod format;
 mod offer;
 mod prompting;
 
-pub use self::calls::{CallReader, Output, ToolCall};
+pub use self::calls::CallReader;
 pub use self::format::ToolFormat;
 pub use self::offer::{Function, ToolChoice, Tools};
 pub use self::prompting::show_to_model;

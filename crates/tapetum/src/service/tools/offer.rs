@@ -17,6 +17,21 @@ pub struct Function {
 }
 
 impl Function {
+    pub fn new(name: String, description: Option<String>, parameters: Map<String, Value>) -> Self {
+        let mut definition = json!({"name": name});
+        if let Some(description) = description {
+            definition["description"] = description.into();
+        }
+        if !parameters.is_empty() {
+            definition["parameters"] = parameters.clone().into();
+        }
+        Self {
+            name,
+            parameters,
+            definition,
+        }
+    }
+
     /// Arguments are always an object.
     fn arguments_schema(&self) -> Value {
         let mut schema = if self.parameters.is_empty() {

@@ -167,7 +167,7 @@ impl ChatWriter {
         let mut choices = Vec::new();
         for (index, (answer, output)) in answers.iter().zip(outputs).enumerate() {
             choices.push(ChatChoice {
-                summary: self.summary(generation, index, &answer.tokens, &output),
+                summary: self.summary(generation, index, &answer.tokens),
                 logprobs: self.logprobs(generation, &answer.tokens),
                 message: self.message(output),
             });
@@ -207,7 +207,7 @@ impl ChatWriter {
     ) -> ChatChunk<'a> {
         let tokens = slice::from_ref(token);
         let output = generation.read_output(token.choice, tokens);
-        let summary = self.summary(generation, token.choice, tokens, &output);
+        let summary = self.summary(generation, token.choice, tokens);
         let calls = output.calls.into_iter().enumerate();
         let choice = ChunkChoice {
             delta: Delta {
@@ -255,10 +255,10 @@ impl ChatWriter {
         generation: &'a Generation,
         index: usize,
         tokens: &'a [Token],
-        output: &Output,
     ) -> ChoiceSummary<'a> {
         let mut summary = self.settings.summary(generation, index, tokens);
-        if output.calls_are_chosen && summary.finish_reason == Some(FinishReason::Stop) {
+        let has_chosen_calls = generation.has_calls(index) && !generation.is_call_named();
+        if has_chosen_calls && summary.finish_reason == Some(FinishReason::Stop) {
             summary.finish_reason = Some(FinishReason::ToolCalls);
         }
         summary
