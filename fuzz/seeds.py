@@ -1,17 +1,16 @@
 """Writes one parser's first inputs, and the checkpoints that they refer to: `python -m fuzz.seeds PARSER FOLDER`."""
 
 import base64
-import io
 import json
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import av
-
-from reference.decode import BILEVEL, GREY, RGB, RGBA, save
+from reference.decode import BILEVEL, GREY, RGB, RGBA, exif, save
 from reference.server import ROOT
+from tests.pictures import test_documents, test_heic
+from tests.video import files as video_files
 
 FAMILIES, QUANTIZED = ROOT / "tests/fixtures/families", ROOT / "tests/fixtures/quantized"
 FORMATS = ROOT / "crates/tapetum-media/tests/data/formats"
@@ -59,6 +58,8 @@ LINE = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/completions",
 RECORD = json.dumps({"id": "batch_req_0", "custom_id": "a", "response": {}}, separators=(",", ":"))
 # Others' libraries read these.
 NOT_OURS = ["tokenizer.json", "*.bin", "*.md"]
+# A fuzzer that changes a larger file seldom hits its structure.
+MOST_SEED_BYTES = 20_000
 
 
 def checkpoint_files(checkpoints: Path) -> Iterator[bytes]:
@@ -72,6 +73,10 @@ def documents() -> Iterator[bytes]:
     for kind, is_big in [("PDF", False), ("TIFF", False), ("TIFF", True)]:
         later_pages = [GREY.copy(), BILEVEL.copy()]
         yield b"1,2-\n" + save(RGB, kind, save_all=True, append_images=later_pages, big_tiff=is_big)
+    broken = [data for data, _ in [*test_documents.BROKEN.values(), *test_documents.NOT_EMBEDDED.values()]]
+    for data in [*test_documents.SOUND.values(), *broken]:
+        if len(data) < MOST_SEED_BYTES:
+            yield b"1-\n" + data
 
 
 def more_pictures() -> Iterator[bytes]:
@@ -79,21 +84,22 @@ def more_pictures() -> Iterator[bytes]:
     yield save(RGBA, "ICO", bitmap_format="bmp")
     yield save(RGB, "PPM")
     yield save(RGB, "JPEG", progressive=True)[:-2]
+    for options in [{}, {"chroma": 444}, {"mode": "L"}, {"mode": "RGBA"}, {"deep": True}, {"exif": exif(6).tobytes()}]:
+        yield test_heic.heic((33, 21), **options)
+    yield test_heic.heic((100, 70), tile_size=64)
 
 
 def videos() -> Iterator[bytes]:
     layouts = [("mp4", {}), ("mp4", {"movflags": "frag_keyframe+empty_moov"}), ("matroska", {})]
-    for encoder in ["libx264", "libx265", "libvpx-vp9", "libsvtav1"]:
-        for container, options in layouts:
-            buffer = io.BytesIO()
-            with av.open(buffer, "w", container, options=options) as file:
-                stream = file.add_stream(encoder, rate=10, options={"g": "3"}, width=64, height=64)
-                assert isinstance(stream, av.VideoStream)
-                for step in range(6):
-                    frame = av.VideoFrame.from_bytes(bytes([40 * step]) * 64 * 64 * 4, 64, 64)
-                    file.mux(stream.encode(frame))
-                file.mux(stream.encode())
-            yield buffer.getvalue()
+    small = {"count": 10, "size": (64, 64)}
+    for codec in video_files.CODECS:
+        for container, muxing in layouts:
+            yield video_files.write(codec, container, muxing=muxing, **small)
+        yield video_files.write(
+            codec, "matroska", live=True, pixels="yuv420p" if codec == "vp9" else "yuv420p10le", colours=(1, 2), **small
+        )
+    yield video_files.write("h264", "mov", rotation=90, sound="aac", times=[0, 20, 90, 100], **small)
+    yield video_files.with_edits(video_files.write(**small), (100, -1), (300, 2048), (200, 6144))
 
 
 def main(parser: str, folder: Path) -> None:

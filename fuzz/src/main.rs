@@ -19,7 +19,7 @@ static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").expec
 static FOLDER: LazyLock<PathBuf> =
     LazyLock::new(|| std::env::var("FOLDER").expect("FOLDER is set").into());
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: allow_panics_of_decoders(), |data: &[u8]| {
     // A first line may say where the rest goes.
     let (place, rest) = data
         .iter()
@@ -46,10 +46,23 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     }
 });
 
-/// `ranges` chooses the pages. A PDF is parsed in a child process, which is not traced, and where a panic or a hang
-/// is only an error. So this fuzzes the ranges, a TIFF's pages, and what the parent makes of a child's answers.
+/// The media crate turns a panic of another's decoder into an error. One that it does not catch is still a fault.
+fn allow_panics_of_decoders() {
+    if !["picture", "document", "video"].contains(&PARSER.as_str()) {
+        return;
+    }
+    let report_and_abort = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let file = panic.location().map_or("", |location| location.file());
+        if !file.contains("/registry/src/") {
+            report_and_abort(panic);
+        }
+    }));
+}
+
+/// `ranges` chooses the pages, of which the last is read and rendered.
 fn document(ranges: &str, data: &[u8]) -> Option<()> {
-    let Medium::Document(document) = Medium::open(data.to_vec(), 1 << 20).ok()? else {
+    let Medium::Document(document) = Medium::open(data.to_vec(), 1 << 16).ok()? else {
         return None;
     };
     let options = PdfOptions {
@@ -62,11 +75,15 @@ fn document(ranges: &str, data: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// The decoders run in a child process, so only the container and the headers are fuzzed.
-fn video(data: &[u8]) -> Option<f64> {
-    let clip = Clip::open(data.to_vec(), 1 << 20).ok()?;
+fn video(data: &[u8]) -> Option<()> {
+    let clip = Clip::open(data.to_vec(), 1 << 16).ok()?;
     assert!(clip.frame_rate().is_finite() && clip.frame_rate() > 0.0);
-    Some(clip.time_of(clip.frame_count() - 1))
+    let last = clip.frame_count() - 1;
+    assert!(clip.time_of(last).is_finite());
+    for frame in clip.frames(&[last / 3, last]) {
+        assert_eq!(frame.ok()?.size(), clip.size());
+    }
+    Some(())
 }
 
 fn tiny(name: &str) -> String {

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
+use crate::decode::failure::decoder_failed;
 use crate::error::Error;
 
 /// A process that starts with this variable is a child. It holds an [`Assignment`] in JSON.
@@ -20,7 +21,7 @@ pub const ASSIGNMENT_VARIABLE: &str = "TAPETUM_CHILD_JOB";
 pub const TOO_SLOW: i32 = 124;
 const FAILED: i32 = 1;
 /// The AV1 decoder keeps large tables on its stack.
-const STACK_BYTES: usize = 16 << 20;
+pub const STACK_BYTES: usize = 16 << 20;
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Linux counts CPU time in these units in /proc, whatever its own timer's rate is.
 const TICKS_A_SECOND: u64 = 100;
@@ -30,6 +31,7 @@ static ALLOWED_SECONDS: AtomicU64 = AtomicU64::new(0);
 static MESSAGE_COUNT: AtomicU64 = AtomicU64::new(0);
 
 /// Work that a child can do. Each job is listed in `jobs.rs`.
+#[derive(Clone, Copy)]
 pub struct Job {
     pub name: &'static str,
     pub run: fn(&mut Parent) -> Result<(), Error>,
@@ -50,7 +52,7 @@ pub struct Assignment {
     pub parent_id: u32,
 }
 
-/// A job's way to its parent. The process ends when the parent no longer listens.
+/// A job's way to its parent. Both directions fail once the parent no longer listens.
 pub struct Parent {
     channel: Channel,
 }
@@ -58,14 +60,12 @@ pub struct Parent {
 impl Parent {
     pub fn send(&mut self, value: &impl Serialize, bytes: &[u8]) -> Result<(), Error> {
         MESSAGE_COUNT.fetch_add(1, Relaxed);
-        if self.channel.send(Ok(value), bytes).is_err() {
-            exit(FAILED);
-        }
-        Ok(())
+        let sent = self.channel.send(Ok(value), bytes);
+        sent.map_err(|_| decoder_failed())
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>), Error> {
-        let message = self.channel.receive().unwrap_or_else(|_| exit(FAILED));
+        let message = self.channel.receive().map_err(|_| decoder_failed())?;
         MESSAGE_COUNT.fetch_add(1, Relaxed);
         message
     }
@@ -101,7 +101,11 @@ fn serve(jobs: &[&'static Job], assignment: &str) -> Option<i32> {
     let socket = io::stdin().as_fd().try_clone_to_owned().ok()?;
     let channel = Channel::new(socket.into(), limits.bytes);
     let worker = thread::Builder::new().stack_size(STACK_BYTES);
-    worker.spawn(move || work(job, Parent { channel })).ok()?;
+    let work_and_exit = move || {
+        work(job, channel);
+        exit(0)
+    };
+    worker.spawn(work_and_exit).ok()?;
     watch(assignment.parent_id)
 }
 
@@ -115,13 +119,13 @@ fn lower(resource: Resource, limit: u64) -> Option<()> {
     setrlimit(resource, both).ok()
 }
 
-fn work(job: &Job, mut parent: Parent) {
+pub fn work(job: &Job, channel: Channel) {
+    let mut parent = Parent { channel };
     // The first message tells the parent that the program has become a child.
     let outcome = parent.send(&(), &[]).and_then(|()| (job.run)(&mut parent));
     if outcome.is_err() {
         let _ = parent.channel.send(outcome, &[]);
     }
-    exit(0);
 }
 
 /// Returns the exit status once the job is too slow or the parent has died. The kernel's own signal

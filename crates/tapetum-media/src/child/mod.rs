@@ -7,6 +7,7 @@
 mod channel;
 mod job;
 mod lane;
+#[cfg_attr(feature = "fuzzing", path = "thread.rs")]
 mod process;
 mod program;
 
