@@ -3,8 +3,10 @@
 import contextlib
 import json
 import socket
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import httpx
 
@@ -22,10 +24,25 @@ LONG_LISTS = MANY_PROMPTS | {
     "allowed_token_ids": list(range(100, 200)) * 2000,
 }
 AMBIGUOUS_GRAMMAR = GREETING | {"max_tokens": 200, "guided_grammar": "root ::= s\ns ::= s s | [a-z ]"}
-# A server needs these to wait for the picture host of `slow_pictures`.
-FLAGS = ["--allowed-media-domains", "127.0.0.1", "--image-fetch-timeout", "600"]
+SLOW_MODEL = "slow"
 
-Client = contextlib.AbstractContextManager[None]
+# It gives a function that tells whether the server has done all that the client asks for at least once.
+Client = contextlib.AbstractContextManager[Callable[[], bool]]
+
+
+@contextlib.contextmanager
+def server_settings() -> Iterator[tuple[list[str], dict[str, str]]]:
+    """The flags and variables with which a server waits for a picture host, and for a hub that never answers."""
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as hub:
+        model_file = Path(folder, "slow.yaml")
+        model_file.write_text(json.dumps({"name": SLOW_MODEL, "parameters": {"model": "example/slow"}}))
+        fetches = ["--allowed-media-domains", "127.0.0.1", "--image-fetch-timeout", "600"]
+        variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+            "HF_HOME": folder,
+            "HF_HUB_OFFLINE": "0",
+        }
+        yield ["--config-file", str(model_file), *fetches], variables
 
 
 def send_only(server: Server, body: bytes, declared: int | None = None) -> socket.socket:
@@ -36,8 +53,8 @@ def send_only(server: Server, body: bytes, declared: int | None = None) -> socke
 
 
 @contextlib.contextmanager
-def repeated(server: Server, route: str, body: Json, statuses: list[int]) -> Iterator[None]:
-    """Sends a request again and again. The last one is left to the server's end."""
+def repeated(server: Server, route: str, body: Json, statuses: list[int]) -> Iterator[Callable[[], bool]]:
+    """Sends a request again and again. The last one is left to the server's end, and gives no status."""
     content = json.dumps(body).encode()
     stop = threading.Event()
 
@@ -45,34 +62,35 @@ def repeated(server: Server, route: str, body: Json, statuses: list[int]) -> Ite
         with httpx.Client(timeout=None, trust_env=False) as http, contextlib.suppress(httpx.TransportError):
             while not stop.is_set():
                 with http.stream("POST", server.url + route, content=content) as reply:
-                    statuses.append(reply.status_code)
                     for _ in reply.iter_raw():
                         pass
+                statuses.append(reply.status_code)
 
     threading.Thread(target=run, daemon=True).start()
-    yield
+    yield lambda: bool(statuses)
     stop.set()
 
 
 @contextlib.contextmanager
-def silent(server: Server, count: int, body: bytes, declared: int | None = None) -> Iterator[None]:
+def silent(server: Server, count: int, body: bytes, declared: int | None = None) -> Iterator[Callable[[], bool]]:
     with contextlib.ExitStack() as stack:
         for _ in range(count):
             stack.enter_context(send_only(server, body, declared))
-        yield
+        yield lambda: True
 
 
 @contextlib.contextmanager
-def slow_pictures(server: Server, count: int) -> Iterator[None]:
+def slow_pictures(server: Server, count: int) -> Iterator[Callable[[], bool]]:
     with socket.create_server(("127.0.0.1", 0), backlog=count) as host:
         part = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{host.getsockname()[1]}/a.png"}}
         with silent(server, count, json.dumps({"messages": [{"role": "user", "content": [part]}]}).encode()):
-            yield
+            yield lambda: True
 
 
 def clients(many_pictures: Json, statuses: list[int]) -> dict[str, Callable[[Server], Client]]:
     """The statuses of the replies that are read go to `statuses`."""
     unread = json.dumps(LONG_REPLY | {"stream": True}).encode()
+    for_slow_model = json.dumps(GREETING | {"model": SLOW_MODEL}).encode()
     return {
         "a long reply": lambda server: repeated(server, CHAT, LONG_REPLY, statuses),
         "256 prompts with n: 8": lambda server: repeated(server, COMPLETIONS, MANY_PROMPTS, statuses),
@@ -80,6 +98,7 @@ def clients(many_pictures: Json, statuses: list[int]) -> dict[str, Callable[[Ser
         "long lists": lambda server: repeated(server, COMPLETIONS, LONG_LISTS, statuses),
         "an ambiguous grammar": lambda server: repeated(server, CHAT, AMBIGUOUS_GRAMMAR, statuses),
         "600 slow pictures": lambda server: slow_pictures(server, 600),
+        "600 requests behind a slow download": lambda server: silent(server, 600, for_slow_model),
         "128 uploads of headers": lambda server: silent(server, 128, b"", declared=100),
         "4 unread streams": lambda server: silent(server, 4, unread),
     }

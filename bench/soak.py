@@ -1,7 +1,7 @@
 """Keep a server on a tiny checkpoint busy with good, bad and abandoned requests, and see that it stays sound.
 
-    python -m bench.soak [--requests 10000] [--clients 64] [--photos 64] [--greedy-seconds 15]
-        [flags for `tapetum serve`]
+    python -m bench.soak [--requests 10000] [--clients 64] [--photos 64] [--greedy-seconds 5]
+        [--stages mixed photos greedy scaling] [flags for `tapetum serve`]
 
 It starts its own servers on loopback, prints a line for each check, and exits non-zero if one fails. Linux only.
 """
@@ -9,6 +9,7 @@ It starts its own servers on loopback, prints a line for each check, and exits n
 import argparse
 import base64
 import collections
+import functools
 import io
 import itertools
 import json
@@ -44,6 +45,9 @@ REPLY_SECONDS = 300
 # Beside a greedy client, the bystanders' 99th-percentile wait may be this many times as long.
 BYSTANDER_SLOWDOWN = 5
 BYSTANDERS = 8
+# Bystanders go on for at most this much longer, until a greedy client that reads its replies has had one.
+GREEDY_REPLY_SECONDS = 60
+STAGES = ["mixed", "photos", "greedy", "scaling"]
 
 Check = tuple[bool, str]  # It says whether it passed, and what was found.
 Checks = Iterator[Check]
@@ -66,6 +70,12 @@ def good_request(index: int) -> Json:
     kind = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"][index % 6]
     file = encode(picture(index, 20 + index % 97, 20 + index % 89), kind)
     return chat([file], max_tokens=1 + index % 23, temperature=index % 2, seed=index, logprobs=True)
+
+
+@functools.cache
+def good_body(index: int) -> bytes:
+    """Making one takes nearly as long as answering it, and most are sent twice."""
+    return json.dumps(good_request(index)).encode()
 
 
 def bad_body(index: int) -> bytes:
@@ -134,7 +144,7 @@ def send(server: Server, http: httpx.Client, index: int) -> Outcome:
         abandon(server, index)
         return Outcome("abandoned")
     is_bad = index % 10 == 8
-    body = bad_body(index) if is_bad else json.dumps(good_request(index)).encode()
+    body = bad_body(index) if is_bad else good_body(index)
     response = http.post(CHAT, content=body)
     if response.status_code == 503 and "overloaded" in response.text:
         return Outcome("overloaded")
@@ -163,7 +173,7 @@ def check_answers(command: list[str], outcomes: dict[int, Outcome], seconds: flo
         for index, choices in answered.items():
             if time.monotonic() >= deadline:
                 break
-            reply = plain.http.post(CHAT, json=good_request(index)).json()
+            reply = plain.http.post(CHAT, content=good_body(index)).json()
             if reply.get("choices") == choices:
                 same += 1
     return 0 < same == len(answered), f"{same} of {len(answered)} answers equal those given alone with no cache"
@@ -216,8 +226,8 @@ def large_photos(command: list[str], count: int) -> Checks:
     yield taken <= planned, f"they took {taken // MIB} MiB, and {planned // MIB} MiB were planned"
 
 
-def bystanders_wait(server: Server, seconds: float) -> float:
-    """The 99th percentile of the times that short requests take, in seconds."""
+def bystanders_wait(server: Server, seconds: float, has_seen_enough: Callable[[], bool] = lambda: True) -> float:
+    """The 99th percentile of the times that short requests take, in seconds. They go on for at least `seconds`."""
     deadline = time.monotonic() + seconds
 
     def run_client(first: int) -> list[float]:
@@ -225,7 +235,7 @@ def bystanders_wait(server: Server, seconds: float) -> float:
         with connect(server) as http:
             for index in itertools.count(first, BYSTANDERS):
                 waits.append(http.post(CHAT, json=good_request(index)).raise_for_status().elapsed.total_seconds())
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline + (0 if has_seen_enough() else GREEDY_REPLY_SECONDS):
                     break
         return waits
 
@@ -239,22 +249,24 @@ def fairness(command: list[str], seconds: float) -> Checks:
     statuses: list[int] = []
     jpeg = encode(picture(0, 400, 300).resize((4000, 3000)), "JPEG")
     photos = chat([jpeg + str(index).encode() for index in range(60)])
-    command = [*command, *greedy.FLAGS, "--fit-images"]
-    with serve(*command) as server:
-        alone = bystanders_wait(server, seconds)
-    for name, start in greedy.clients(photos, statuses).items():
-        with serve(*command) as server:
-            at_rest = resident_bytes(server)
-            with start(server):
-                beside = bystanders_wait(server, seconds)
-            taken = peak_resident_bytes(server.process.pid) - at_rest
-            planned = planned_bytes(server)
-            replies = dict(collections.Counter(statuses))
-        statuses.clear()
-        waits = f"a bystander's 99th percentile went from {alone * 1e3:.0f} ms to {beside * 1e3:.0f} ms"
-        yield beside <= BYSTANDER_SLOWDOWN * alone, f"{name}: {waits}"
-        memory = f"{taken // MIB} MiB taken of {planned // MIB} MiB planned; replies by status: {replies}"
-        yield taken <= planned and set(replies) <= {200}, f"{name}: {memory}"
+    with greedy.server_settings() as (flags, variables):
+        command = [*command, *flags, "--fit-images"]
+        with serve(*command, env=variables) as server:
+            alone = bystanders_wait(server, seconds)
+        for name, start in greedy.clients(photos, statuses).items():
+            with serve(*command, env=variables) as server:
+                at_rest = resident_bytes(server)
+                with start(server) as has_had_its_turn:
+                    beside = bystanders_wait(server, seconds, has_had_its_turn)
+                    is_served = has_had_its_turn()
+                taken = peak_resident_bytes(server.process.pid) - at_rest
+                planned = planned_bytes(server)
+                replies = dict(collections.Counter(statuses))
+            statuses.clear()
+            waits = f"a bystander's 99th percentile went from {alone * 1e3:.0f} ms to {beside * 1e3:.0f} ms"
+            yield beside <= BYSTANDER_SLOWDOWN * alone, f"{name}: {waits}"
+            memory = f"{taken // MIB} MiB taken of {planned // MIB} MiB planned; replies by status: {replies}"
+            yield taken <= planned and is_served and set(replies) <= {200}, f"{name}: {memory}"
 
 
 def scaling(command: list[str]) -> Checks:
@@ -293,17 +305,19 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--photos", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=900, help="for sending the requests, and again for checking")
-    parser.add_argument("--greedy-seconds", type=float, default=15, help="beside each greedy client")
+    parser.add_argument("--greedy-seconds", type=float, default=5, help="beside each greedy client, at least")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     options, flags = parser.parse_known_args()
     command = [options.checkpoint, "--disable-log-stats", *SMALL_CACHES, *flags]
     failures = 0
-    for checks in [
-        soak(command, options.requests, options.clients, options.seconds),
-        large_photos(command, options.photos),
-        fairness(command, options.greedy_seconds),
-        scaling(command),
-    ]:
-        for passed, finding in checks:
+    stages = {
+        "mixed": soak(command, options.requests, options.clients, options.seconds),
+        "photos": large_photos(command, options.photos),
+        "greedy": fairness(command, options.greedy_seconds),
+        "scaling": scaling(command),
+    }
+    for stage in options.stages:
+        for passed, finding in stages[stage]:
             print("ok    " if passed else "FAILED", finding, flush=True)
             if not passed:
                 failures += 1
