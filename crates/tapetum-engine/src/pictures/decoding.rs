@@ -24,6 +24,12 @@ const BYTES_PER_FRAME_PIXEL: usize = 12;
 const MAX_PASS_BYTES: usize = 64 << 20;
 /// A clip gives up its child process between keyframes, but only to a job that is waiting for one.
 const JOBS_PER_CHILD: usize = 4;
+/// A picture of at most this many pixels is decoded in a few milliseconds.
+const SMALL_PIXELS: usize = 1 << 20;
+
+fn is_small(request: &FeatureRequest) -> bool {
+    matches!(&request.source, Source::Picture(picture) if picture.size().pixels() <= SMALL_PIXELS)
+}
 
 fn pixel_bytes(max_pixels: u64) -> usize {
     (Picture::most_bytes(max_pixels) as usize).saturating_mul(LARGEST_AT_ONCE)
@@ -61,6 +67,8 @@ fn working_bytes(request: &FeatureRequest) -> usize {
 struct Usage {
     bytes: usize,
     quick_pictures: usize,
+    /// Whether any of those is small.
+    has_small_picture: bool,
     slow_bytes: usize,
     /// The request of each page or group of frames.
     slow_holders: Vec<Owner>,
@@ -73,6 +81,7 @@ impl Usage {
         self.bytes += queued.reserved_bytes;
         if !queued.request.source.may_be_slow() {
             self.quick_pictures += 1;
+            self.has_small_picture |= is_small(&queued.request);
             return;
         }
         self.slow_bytes += queued.reserved_bytes;
@@ -119,7 +128,7 @@ impl DecodingLimits {
             let must_wait = if is_slow {
                 slow_lane_is_full || self.has_its_share(request.requester, &usage)
             } else {
-                usage.quick_pictures >= self.pictures
+                !self.has_quick_place(is_small(request), &usage)
             };
             if must_wait || !queue[first].is_waiting() {
                 continue;
@@ -141,6 +150,12 @@ impl DecodingLimits {
             }
             slow_lane_is_full |= self.slow_lane_is_full(&usage);
         }
+    }
+
+    /// Decoding cannot be interrupted, so while large pictures hold every place, there is one more for
+    /// a small one.
+    fn has_quick_place(self, is_small: bool, usage: &Usage) -> bool {
+        usage.quick_pictures < self.pictures || is_small && !usage.has_small_picture
     }
 
     fn slow_lane_is_full(self, usage: &Usage) -> bool {
@@ -187,5 +202,23 @@ impl DecodingLimits {
             last.reserved_bytes += working_bytes(&last.request).min(room);
         }
         job
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{DecodingLimits, Usage};
+
+    #[test]
+    fn one_small_picture_goes_past_the_large_ones_that_hold_every_place() {
+        let limits = DecodingLimits::new(1 << 26, 2);
+        let mut usage = Usage {
+            quick_pictures: 2,
+            ..Usage::default()
+        };
+        assert!(!limits.has_quick_place(false, &usage));
+        assert!(limits.has_quick_place(true, &usage));
+        usage.has_small_picture = true;
+        assert!(!limits.has_quick_place(true, &usage));
     }
 }
