@@ -11,9 +11,10 @@ from PIL import Image
 
 from reference.pictures import data_url
 from reference.server import ROOT
-from tests.support.checkpoints import FAMILIES, QWEN, TINY
+from tests.support.checkpoints import FAMILIES, QWEN, TINY, patched
 from tests.support.launch import CHAT, HELLO, PICTURE_PART, QUESTION, failure, launch, ok, run
 from tests.support.mock_hub import NAME, mock_hub
+from tests.support.weights import tensors_of
 from tests.video import files as video_files
 
 WITH_PICTURE = [{"role": "user", "content": [{"type": "text", "text": QUESTION}, PICTURE_PART]}]
@@ -79,6 +80,26 @@ def test_language_model_only():
     with launch("serve", TINY, "--language-model-only", "--limit-mm-per-prompt", 4) as server:
         assert server.chat(WITH_PICTURE).status_code == 400
         ok(server.chat())
+
+
+def test_language_model_only_leaves_the_vision_encoder_out(tmp_path):
+    width = 1 << 15
+    wide = patched("idefics3", tmp_path / "wide", {"config.json": {"vision_config": {"intermediate_size": width}}})
+    with tensors_of(wide) as tensors:
+        for name, (dtype, shape, values) in tensors.items():
+            if "vision_model" in name and name.endswith(("fc1.weight", "fc1.bias", "fc2.weight")):
+                axis = int("fc2" in name)
+                widened = [*shape[:axis], width, *shape[axis + 1 :]]
+                tensors[name] = (dtype, widened, bytes(len(values) // shape[axis] * width))
+
+    def mebibytes_and_answer(*flags):
+        with launch("serve", wide, *flags) as server:
+            answer = ok(server.chat(temperature=0, logprobs=True))["choices"]
+            return int(re.search(r"weights (\d+) MiB", server.log)[1]), answer
+
+    whole, expected = mebibytes_and_answer()
+    assert whole > 4
+    assert mebibytes_and_answer("--language-model-only") == (1, expected)
 
 
 def with_clips(count):

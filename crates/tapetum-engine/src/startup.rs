@@ -64,6 +64,11 @@ fn choose_context(spec: &ModelSpec, options: &EngineOptions) -> usize {
     asked.min(longest).max(2)
 }
 
+/// Whether any prompt can hold a picture or a clip.
+fn takes_media(spec: &ModelSpec, options: &EngineOptions) -> bool {
+    spec.vision().is_some() && (options.limits.pictures > 0 || options.limits.clips > 0)
+}
+
 /// The most tokens that must be computed in one step, whatever its ceiling.
 fn longest_indivisible_span(spec: &ModelSpec) -> usize {
     match spec.vision().map(|vision| vision.markers().attachment) {
@@ -158,13 +163,13 @@ fn demand_without_model(
     capacity: Capacity,
     options: &EngineOptions,
 ) -> Demand<'static> {
-    let has_vision = spec.vision().is_some();
+    let has_vision = takes_media(spec, options);
     let mut requests = options.request_bytes;
     if has_vision {
         requests = requests.saturating_add(reserved_pixel_bytes(options.limits.picture_pixels));
     }
     let feature_cache = match options.feature_cache_bytes {
-        None if !options.caching => Some(0),
+        None if !options.caching || !has_vision => Some(0),
         given => given,
     };
     let allowed = options.memory.unwrap_or(usize::MAX);
@@ -277,7 +282,10 @@ pub fn start(
     wake: Arc<dyn Fn() + Send + Sync>,
 ) -> Result<Started> {
     let context = choose_context(spec, options);
-    let weights = Weights::open(spec, options.quantization.as_deref())?;
+    let mut weights = Weights::open(spec, options.quantization.as_deref())?;
+    if spec.vision().is_some() && !takes_media(spec, options) {
+        weights.skip_vision()?;
+    }
     let preferred_dtype = device.preferred_dtype(weights.stored_dtype());
     let ranks = device.backends(options.dtype.unwrap_or(preferred_dtype))?;
     let step_size = StepSize::of(ranks[0].capabilities());

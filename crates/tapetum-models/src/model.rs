@@ -20,6 +20,7 @@ pub struct Weights<'a> {
     spec: &'a ModelSpec,
     files: TensorFiles,
     quantization: Quantization,
+    skips_vision: bool,
 }
 
 impl<'a> Weights<'a> {
@@ -34,6 +35,7 @@ impl<'a> Weights<'a> {
                 spec,
                 files,
                 quantization,
+                skips_vision: false,
             };
             index.check_names()?;
         }
@@ -42,7 +44,15 @@ impl<'a> Weights<'a> {
             spec,
             files,
             quantization,
+            skips_vision: false,
         })
+    }
+
+    /// Leaves the vision encoder out. The names are checked first, since its tensors then count as unused.
+    pub fn skip_vision(&mut self) -> Result<()> {
+        self.check_names()?;
+        self.skips_vision = true;
+        Ok(())
     }
 
     /// Makes the smallest dry run, since the names depend on neither the device nor the capacity.
@@ -104,12 +114,14 @@ impl<'a> Weights<'a> {
 
         let decoder = Decoder::load(&loaders, self.spec.decoder(), capacity)?;
         let mut encoders = Vec::new();
-        if let Some(vision) = self.spec.vision() {
-            for loader in &loaders {
-                encoders.push((loader.backend(), vision.load(loader, capacity.context)?));
+        if !self.skips_vision {
+            if let Some(vision) = self.spec.vision() {
+                for loader in &loaders {
+                    encoders.push((loader.backend(), vision.load(loader, capacity.context)?));
+                }
             }
+            catalog.check_all_used(scheme.unused_tensors())?;
         }
-        catalog.check_all_used(scheme.unused_tensors())?;
 
         let mut footprints = Vec::new();
         for (rank, pass) in passes.iter().enumerate() {
