@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from reference.server import BINARY
 from tests.support.checkpoints import TINY
 from tests.support.launch import CHAT, HELLO, LIMIT_SECONDS, failure, launch, ok, run, unfinished_request, wait_for
 from tests.support.mock_hub import NAME, WEIGHTS, Cut, mock_hub
@@ -115,6 +116,23 @@ def test_a_model_that_has_no_room_waits_for_a_busy_one(tmp_path):
             assert not waiting.done()
         ok(waiting.result())
         assert re.findall(r"unloading (\w+)", server.log) == ["busy"]
+
+
+def test_models_that_wait_for_room_leave_the_threads_to_requests(tmp_path):
+    """Under this limit on addresses, only four threads prepare requests."""
+    limited = ["-c", f'ulimit -v {2 << 20} && exec "$0" "$@"', BINARY]
+    advice = failure(run(*limited, "run", TINY, "Hello", "--max-batch-total-tokens", "900g", program="sh"))
+    most = int(re.search(r"--max-batch-total-tokens (\d+)", advice)[1])
+    others = [f"other{number}" for number in range(5)]
+    write_models(tmp_path, **dict.fromkeys(["busy", *others], TINY))
+    flags = ["--models-path", tmp_path, "--max-batch-total-tokens", most * 6 // 10, *PATIENT_FETCHES]
+    with launch(*limited, *flags, program="sh") as server, contextlib.ExitStack() as stack:
+        with held_request(server, model="busy"):
+            clients = [stack.enter_context(connect(server, SHORT | {"model": name})) for name in others]
+            wait_for(lambda: "waits for room" in server.log and arrivals(server) == 1 + len(others))
+            ok(server.chat(model="busy"))
+            assert "unloading" not in server.log
+        assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
 
 
 def test_requests_that_wait_for_a_picture_host_take_no_thread(many_files):

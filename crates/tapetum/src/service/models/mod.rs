@@ -9,13 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::ensure;
 use tapetum_engine::EngineOptions;
 use tapetum_kernels::Device;
-use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use self::loader::{Loader, ReadSpec};
 pub use self::served::{ModelConfig, Served};
 use super::error::{Error, Kind, Result};
-use super::runtime::prepare_on;
+use super::runtime::load_apart;
 
 /// The error for each name whose model is known, but is not served.
 pub type Refusals = HashMap<String, Error>;
@@ -173,7 +172,7 @@ async fn run_load(
         move || pending.is_awaited(&load)
     };
     let work = move || load_for_request(&loader, index, &is_awaited);
-    let outcome = prepare_on(&Handle::current(), work).await.flatten();
+    let outcome = load_apart(work).await.flatten();
     pending.remove(&load);
     load.send_replace(Some(outcome));
 }
