@@ -9,7 +9,7 @@ import pytest
 from tests.support.checkpoints import TINY
 from tests.support.launch import CHAT, launch, ok, wait_for
 from tests.support.openai_api import TEXT, chat, refusal
-from tests.support.probes import connect
+from tests.support.probes import connect, metric
 
 COMPLETIONS = "/v1/completions"
 
@@ -65,10 +65,40 @@ def test_a_reply_that_does_not_fit_is_refused_but_may_be_streamed():
     large = SCORED | {"n": 8, "max_tokens": 200}
     with launch("serve", TINY, *LITTLE_MEMORY) as server:
         refused = server.http.post(CHAT, json=large)
-        assert refused.status_code == 503 and "--max-waiting-bytes" in refused.text
+        assert refused.status_code == 400 and "lower `n`, `max_tokens`" in refused.text
         streamed = server.http.post(CHAT, json=large | {"stream": True})
         assert len(streamed.content) > 2e6 and "--max-waiting-bytes" not in streamed.text
         assert len(server.http.post(CHAT, json=large | {"n": 2}).content) > 4e5
+
+
+@pytest.mark.parametrize(
+    "route, body, is_sure",
+    [
+        (CHAT, SCORED | {"n": 8, "max_tokens": 200}, True),
+        (CHAT, SCORED | {"n": 8, "max_tokens": 200, "min_tokens": 200, "ignore_eos": False}, True),
+        (COMPLETIONS, {"prompt": ["a"] * 64, "max_tokens": 500, "ignore_eos": True}, True),
+        (CHAT, SCORED | {"n": 8, "max_tokens": 200, "stop": "This text never comes."}, False),
+    ],
+)
+def test_a_reply_that_can_never_fit_is_refused_as_soon_as_that_is_sure(route, body, is_sure):
+    with launch("serve", TINY, *LITTLE_MEMORY) as server:
+        refused = server.http.post(route, json=body)
+        assert refused.status_code == 400 and "--max-waiting-bytes" in refused.text
+        wait_for(lambda: "generated=" in server.log)
+        assert (set(re.findall(r"generated=(\d+)", server.log)) == {"0"}) == is_sure
+
+
+def test_a_stream_of_many_prompts_starts_before_all_have_begun():
+    """The prompts run one at a time, so the last begins after 229,500 steps."""
+    body = {"prompt": ["a"] * 256, "max_tokens": 900, "ignore_eos": True, "stream": True}
+    with (
+        launch("serve", TINY, "--max-num-seqs", 1, *LITTLE_MEMORY) as server,
+        server.http.stream("POST", COMPLETIONS, json=body) as reply,
+    ):
+        assert reply.status_code == 200
+        lines = reply.iter_lines()
+        assert json.loads(next(lines).removeprefix("data:"))["choices"]
+        assert metric(server, "iteration_tokens_total_count") < 255 * 900
 
 
 def test_a_stream_that_is_never_read_is_ended_and_gives_its_memory_back():

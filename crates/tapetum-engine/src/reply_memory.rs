@@ -12,6 +12,14 @@ const FREE_BYTES: usize = 64 << 10;
 /// read slowly keeps no ordinary one out.
 const LARGE_BYTES: usize = 1 << 20;
 
+fn spare_beside(claimed: usize) -> usize {
+    if claimed > LARGE_BYTES {
+        claimed / 8
+    } else {
+        0
+    }
+}
+
 /// One reply's part of a budget that all replies share. It keeps the most that it has held at one
 /// time, until it is dropped.
 pub struct ReplyMemory {
@@ -31,16 +39,27 @@ impl ReplyMemory {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Fails if a reply of this size would not fit even alone, so that trying again is of no use.
+    pub fn check_possible(&self, bytes: usize) -> Result<(), Error> {
+        let claimed = bytes.saturating_sub(FREE_BYTES);
+        let budget = self.claim.whole_budget();
+        if claimed.saturating_add(spare_beside(claimed)) <= budget {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "the reply is too large for the {} MiB that this server keeps for unread replies (a \
+             quarter of --max-waiting-bytes); lower `n`, `max_tokens` or the number of \
+             log-probabilities, or ask for a stream and read it as it comes",
+            budget.div_ceil(1 << 20)
+        )))
+    }
+
     pub fn hold(&self, bytes: usize) -> Result<(), Error> {
         let mut held = self.held();
         let missing = (*held + bytes).saturating_sub(FREE_BYTES + self.claim.bytes());
         if missing > 0 {
-            let claimed = self.claim.bytes() + missing;
-            let spare = if claimed > LARGE_BYTES {
-                claimed / 8
-            } else {
-                0
-            };
+            self.check_possible(*held + bytes)?;
+            let spare = spare_beside(self.claim.bytes() + missing);
             self.claim
                 .grow_leaving(missing, spare)
                 .ok_or(Error::NoRoomForReply)?;
@@ -65,7 +84,7 @@ impl Default for ReplyMemory {
 mod tests {
     use tapetum_media::Budget;
 
-    use super::{FREE_BYTES, ReplyMemory};
+    use super::{Error, FREE_BYTES, ReplyMemory};
 
     #[test]
     fn a_very_large_reply_leaves_room_for_ordinary_ones() {
@@ -81,13 +100,13 @@ mod tests {
         let budget = Budget::new(1000);
         let large = ReplyMemory::new(budget.claim());
         large.hold(FREE_BYTES + 1000).unwrap();
-        assert!(large.hold(1).is_err());
+        assert!(matches!(large.hold(1), Err(Error::Invalid(_))));
         large.release(10);
         large.hold(10).unwrap();
 
         let other = ReplyMemory::new(budget.claim());
         other.hold(FREE_BYTES).unwrap();
-        assert!(other.hold(1).is_err());
+        assert!(matches!(other.hold(1), Err(Error::NoRoomForReply)));
         drop(large);
         other.hold(1000).unwrap();
     }

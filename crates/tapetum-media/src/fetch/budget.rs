@@ -4,13 +4,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// This counts the bytes that are left.
 #[derive(Clone)]
-pub struct Budget(Arc<AtomicUsize>);
+pub struct Budget {
+    whole: usize,
+    left: Arc<AtomicUsize>,
+}
 
 impl Budget {
     pub fn new(bytes: usize) -> Self {
-        Self(Arc::new(bytes.into()))
+        Self {
+            whole: bytes,
+            left: Arc::new(bytes.into()),
+        }
     }
 
     pub fn claim(&self) -> Claim {
@@ -41,17 +46,22 @@ impl Claim {
     /// Like [`Claim::grow`], but only if the budget then still has `spare` bytes for others.
     pub fn grow_leaving(&self, bytes: usize, spare: usize) -> Option<usize> {
         let take = |left: usize| left.checked_sub(bytes).filter(|&left| left >= spare);
-        self.budget.0.fetch_update(Relaxed, Relaxed, take).ok()?;
+        self.budget.left.fetch_update(Relaxed, Relaxed, take).ok()?;
         Some(self.bytes.fetch_add(bytes, Relaxed) + bytes)
     }
 
     pub fn bytes(&self) -> usize {
         self.bytes.load(Relaxed)
     }
+
+    /// What it could grow to if there were no other claim.
+    pub fn whole_budget(&self) -> usize {
+        self.budget.whole
+    }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.budget.0.fetch_add(self.bytes(), Relaxed);
+        self.budget.left.fetch_add(self.bytes(), Relaxed);
     }
 }

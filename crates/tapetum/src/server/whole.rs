@@ -8,10 +8,10 @@ use axum::body::Bytes;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use tapetum_engine::ReplyMemory;
+use tapetum_engine::{Error, ReplyMemory, Token};
 use tokio::runtime::Handle;
 
-use crate::service::{Result, prepare_on};
+use crate::service::{Generation, Result, prepare_on};
 
 /// Memory is claimed this many bytes at a time.
 const CLAIM_BYTES: usize = 16 << 10;
@@ -26,8 +26,11 @@ pub struct JsonBody {
 impl JsonBody {
     pub fn write(mut self, reply: &impl Serialize) -> Result<Self> {
         // A reply's keys are all strings or numbers, so only the claim can fail.
-        serde_json::to_writer(&mut self, reply)
-            .map_err(|_| tapetum_engine::Error::NoRoomForReply)?;
+        let refusal = |error| {
+            let cause = io::Error::from(error).downcast::<Error>();
+            cause.unwrap_or_else(|other| Error::Internal(other.to_string()))
+        };
+        serde_json::to_writer(&mut self, reply).map_err(refusal)?;
         Ok(self)
     }
 }
@@ -52,6 +55,26 @@ impl AsRef<[u8]> for JsonBody {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
+}
+
+/// Refuses a reply that is sure to be too large, before its tokens are generated. One log-probability takes at least
+/// `score_text_bytes` of its body.
+pub fn check_size(generations: &[Generation], score_text_bytes: usize) -> Result<()> {
+    let mut bytes: usize = 0;
+    for generation in generations {
+        let scoring = generation.scoring;
+        // Filters may leave fewer of the likeliest tokens than were asked for.
+        let likeliest = match scoring.answer {
+            Some(count) if !scoring.processed => count,
+            _ => 0,
+        };
+        let score_bytes = size_of::<(u32, f32)>() + score_text_bytes;
+        let token_bytes = size_of::<Token>() + likeliest * score_bytes;
+        let tokens = generation.choices() * generation.fewest_tokens;
+        bytes = bytes.saturating_add(tokens.saturating_mul(token_bytes));
+        generation.memory.check_possible(bytes)?;
+    }
+    Ok(())
 }
 
 /// Runs `write` on a thread where it may take its time.

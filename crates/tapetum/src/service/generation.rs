@@ -10,6 +10,7 @@ use tapetum_models::ModelSpec;
 
 use super::admission::Admission;
 use super::error::Result;
+use super::fewest_tokens::fewest_tokens;
 use super::metrics::{self, Outcome};
 use super::models::Served;
 use super::output::{Delta, Output};
@@ -49,6 +50,8 @@ pub struct Generation {
     pub reasoning_tokens: usize,
     /// What has become of the tokens that were drafted from predictions, so far and of all choices.
     pub prediction: PredictionCounts,
+    /// Each choice is sure to have this many tokens.
+    pub fewest_tokens: usize,
     /// What the whole reply holds, with the answers to its other prompts.
     pub memory: Arc<ReplyMemory>,
     /// It keeps the model loaded.
@@ -81,6 +84,7 @@ impl Generation {
             generated: 0,
             reasoning_tokens: 0,
             prediction: PredictionCounts::default(),
+            fewest_tokens: fewest_tokens(&request, model.engine.prompts().context()),
             memory: Arc::clone(&request.reply_memory),
             model: Some(Arc::clone(model)),
             model_name: model.name().to_owned(),

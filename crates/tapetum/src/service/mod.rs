@@ -8,6 +8,7 @@ mod admission;
 mod backlog;
 mod downloads;
 mod error;
+mod fewest_tokens;
 mod generation;
 mod go_templates;
 mod input;

@@ -13,6 +13,9 @@ use tapetum_models::tokenizer::Tokenizer;
 
 use crate::service::{Generation, finite_logprob, ranked_tokens};
 
+/// The shortest text of a [`TokenLogprob`].
+pub const LEAST_ENTRY_BYTES: usize = r#"{"token":"","logprob":0.0,"bytes":[]}"#.len();
+
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct TokenLogprob<'a> {
     token: Cow<'a, str>,

@@ -8,13 +8,14 @@ use serde_json::Value;
 
 pub use self::reply::{ChatChunk, ChatCompletion, ChatWriter};
 pub use self::request::{ChatPrompt, ChatRequest};
+use super::logprobs::LEAST_ENTRY_BYTES;
 use super::reply::{ReplySettings, chunk_stream};
 use crate::fields::AnswerLength;
 use crate::server::call::Call;
 use crate::server::events::data;
 use crate::server::settings::Dialect;
 use crate::server::shrinking::Shrinking;
-use crate::server::whole::whole_reply;
+use crate::server::whole::{check_size, whole_reply};
 use crate::service::{Conversation, Generation, Input, Request, Result, Role};
 
 pub struct Prepared {
@@ -74,6 +75,9 @@ pub async fn respond(prepared: Prepared) -> Result<Response> {
         writer,
         dialect,
     } = prepared;
+    if !writer.settings.is_streamed {
+        check_size(std::slice::from_ref(&generation), LEAST_ENTRY_BYTES)?;
+    }
     generation.begin().await?;
     let headers = Shrinking::of(&generation.prompt).headers();
     if !writer.settings.is_streamed {

@@ -1,15 +1,16 @@
 //! `/v1/completions`
 
+mod merged;
 mod reply;
 mod request;
 
 use std::slice;
 
 use axum::response::Response;
-use futures_util::future::{select_all, try_join_all};
+use futures_util::future::try_join_all;
 use serde_json::Value;
-use tapetum_engine::Token;
 
+use self::merged::Merged;
 pub use self::reply::Completion;
 use self::reply::{CompletionWriter, Echo};
 pub use self::request::{CompletionPrompts, CompletionRequest};
@@ -18,7 +19,8 @@ use crate::fields::AnswerLength;
 use crate::server::call::Call;
 use crate::server::events::data;
 use crate::server::settings::Dialect;
-use crate::server::whole::whole_reply;
+use crate::server::shrinking::Shrinking;
+use crate::server::whole::{check_size, whole_reply};
 use crate::service::{Generation, Result, Served};
 
 /// vLLM's default, and OpenAI's. TGI and LocalAI have none.
@@ -67,71 +69,72 @@ pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
         .admission
         .submit_each(&model, inputs, &media, options)?;
     let choices = generations.iter().map(Generation::choices).sum();
+    let shrinking = Shrinking::of_last(generations.iter().map(|generation| &*generation.prompt));
     Ok(Prepared {
         generations,
         writer: CompletionWriter {
             settings: ReplySettings::new(request.reply, "cmpl-", model_name, is_streamed),
             echo,
             has_prompt_logprobs,
+            shrinking,
             offsets: vec![None; choices],
         },
         dialect: call.dialect(),
     })
 }
 
-/// Waits for the next token of any prompt, and gives that prompt's index with it. `None` means that all have finished.
-async fn next_token(generations: &mut [Generation]) -> Result<Option<(usize, Token)>> {
-    let mut running = Vec::new();
-    for (prompt, generation) in generations.iter_mut().enumerate() {
-        if !generation.is_finished() {
-            running.push(Box::pin(async move {
-                let token = generation.next().await?;
-                Ok(token.map(|token| (prompt, token)))
-            }));
-        }
+pub async fn respond(prepared: Prepared) -> Result<Response> {
+    if prepared.writer.settings.is_streamed {
+        stream(prepared).await
+    } else {
+        whole(prepared).await
     }
-    if running.is_empty() {
-        return Ok(None);
-    }
-    let (first, _, _) = select_all(running).await;
-    first
 }
 
-pub async fn respond(prepared: Prepared) -> Result<Response> {
+async fn whole(prepared: Prepared) -> Result<Response> {
     let Prepared {
         mut generations,
         mut writer,
-        dialect,
+        ..
     } = prepared;
+    // Tokens with the same text share an entry, so no text is sure.
+    check_size(&generations, 0)?;
     try_join_all(generations.iter_mut().map(Generation::begin)).await?;
-    let headers = reply::shrinking(&generations).headers();
-    if !writer.settings.is_streamed {
-        let mut answers = Vec::new();
-        for generation in &mut generations {
-            answers.push(generation.collect().await?);
-        }
-        let memory = generations.first().map(|first| first.memory.clone());
-        return whole_reply(headers, memory.unwrap_or_default(), move |body| {
-            let mut choices = Vec::new();
-            for (generation, answers) in generations.iter().zip(&answers) {
-                for answer in answers {
-                    choices.push(writer.choice(generation, choices.len(), &answer.tokens));
-                }
-            }
-            body.write(&writer.completion(&generations, choices))
-        })
-        .await;
+    let mut answers = Vec::new();
+    for generation in &mut generations {
+        answers.push(generation.collect().await?);
     }
+    let headers = writer.shrinking.headers();
+    let memory = generations.first().map(|first| first.memory.clone());
+    whole_reply(headers, memory.unwrap_or_default(), move |body| {
+        let mut choices = Vec::new();
+        for (generation, answers) in generations.iter().zip(&answers) {
+            for answer in answers {
+                choices.push(writer.choice(generation, choices.len(), &answer.tokens));
+            }
+        }
+        body.write(&writer.completion(&generations, choices))
+    })
+    .await
+}
+
+async fn stream(prepared: Prepared) -> Result<Response> {
+    let mut writer = prepared.writer;
+    let headers = writer.shrinking.headers();
+    let mut merged = Merged::new(prepared.generations);
+    // All prompts have the same pictures, so one that cannot be decoded still decides the status.
+    let mut next = merged.next().await?;
     let chunks = async_stream::try_stream! {
-        while let Some((prompt, token)) = next_token(&mut generations).await? {
-            let generation = &generations[prompt];
+        while let Some((prompt, token)) = next {
+            let generation = &merged.generations[prompt];
             let index = prompt * generation.choices() + token.choice;
             let choice = writer.choice(generation, index, slice::from_ref(&token));
-            yield data(&writer.completion(&generations, vec![choice]));
+            yield data(&writer.completion(&merged.generations, vec![choice]));
+            next = merged.next().await?;
         }
         if writer.settings.usage_at_end {
-            yield data(&writer.completion(&generations, Vec::new()));
+            yield data(&writer.completion(&merged.generations, Vec::new()));
         }
     };
-    Ok(chunk_stream(headers, dialect, chunks))
+    Ok(chunk_stream(headers, prepared.dialect, chunks))
 }

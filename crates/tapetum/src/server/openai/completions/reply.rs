@@ -46,12 +46,9 @@ pub struct CompletionWriter {
     pub settings: ReplySettings,
     pub echo: Echo,
     pub has_prompt_logprobs: bool,
+    pub shrinking: Shrinking,
     /// For each choice of each prompt, the characters that have been sent. It is `None` before the choice's first part.
     pub offsets: Vec<Option<usize>>,
-}
-
-pub fn shrinking(generations: &[Generation]) -> Shrinking {
-    Shrinking::of_last(generations.iter().map(|generation| &*generation.prompt))
 }
 
 impl CompletionWriter {
@@ -107,15 +104,15 @@ impl CompletionWriter {
     ) -> Completion<'a> {
         let settings = &self.settings;
         let has_usage = !settings.is_streamed || settings.usage_in_each || choices.is_empty();
-        let mut usage = Usage::of(generations);
-        if self.echo == Echo::WithoutAnswer {
-            usage = usage.without_answers();
-        }
+        let usage = || match self.echo {
+            Echo::WithoutAnswer => Usage::of(generations).without_answers(),
+            Echo::Off | Echo::BeforeAnswer => Usage::of(generations),
+        };
         Completion {
             envelope: settings.envelope("text_completion"),
             choices,
-            usage: has_usage.then_some(usage),
-            shrinking: shrinking(generations),
+            usage: has_usage.then(usage),
+            shrinking: self.shrinking,
         }
     }
 }
