@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
+use crate::pooling::{self, Pooled};
 use crate::queue::Queue;
 use crate::request::{Request, Submitted};
 use crate::update::{AnswerPart, Prefill, Prompt, Update};
@@ -77,10 +78,7 @@ impl Engine {
             pending: Update::default(),
         };
         let task = runtime.spawn(async move {
-            let outcome = match prepare(&service, request, permits).await {
-                Ok(submitted) => answer(submitted, streams, &mut reporter).await,
-                Err(error) => Err(error),
-            };
+            let outcome = run(&service, request, permits, streams, &mut reporter).await;
             if let Err(error) = outcome {
                 reporter.fail(error);
             }
@@ -144,16 +142,33 @@ impl Drop for Reporter {
     }
 }
 
-async fn prepare(
+async fn run(
     service: &Arc<Service>,
     request: Request,
     permits: Arc<Semaphore>,
-) -> Result<Submitted> {
+    streams: bool,
+    reporter: &mut Reporter,
+) -> Result<()> {
+    if request.pools {
+        let pooling = prepare(service, permits, request, pooling::submit).await?;
+        reporter.pending.pooled = Some(Pooled::of(&pooling.collect().await?));
+        return Ok(());
+    }
+    let submitted = prepare(service, permits, request, Request::submit).await?;
+    answer(submitted, streams, reporter).await
+}
+
+async fn prepare<T: Send + 'static>(
+    service: &Arc<Service>,
+    permits: Arc<Semaphore>,
+    request: Request,
+    submit: fn(Request, &Admission) -> Result<T>,
+) -> Result<T> {
     let (admission, _waiting) = Admission::new(service)?;
     let permit = permits.acquire_owned().await;
     let work = move || {
         let _permit = permit;
-        request.submit(&admission)
+        submit(request, &admission)
     };
     prepare_on(&Handle::current(), work).await?
 }

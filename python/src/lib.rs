@@ -1,6 +1,7 @@
 //! The native module `tapetum._native`, whose calls `_native.pyi` documents.
 
 mod engine;
+mod pooling;
 mod queue;
 mod request;
 mod routes;
@@ -39,6 +40,8 @@ fn fetch_pixels(py: Python<'_>, url: String) -> PyResult<(usize, usize, Bound<'_
 mod _native {
     #[pymodule_export]
     use super::engine::{Engine, Submission};
+    #[pymodule_export]
+    use super::pooling::Pooled;
     #[pymodule_export]
     use super::queue::Queue;
     #[pymodule_export]

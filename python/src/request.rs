@@ -5,9 +5,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use serde_json::Value;
 use tapetum::internal::{
-    self, Admission, AnswerLength, Conversation, ConversationFields, Count, Error, Formatting,
-    Generation, GenerationFields, GenerationOptions, Input, Limits, PictureFields, Piece,
-    RawPrompt, Result, Served, Source, TextRule, check_unread_input, read_fields,
+    self, Admission, AnswerLength, ConversationFields, Count, Error, Formatting, Generation,
+    GenerationFields, GenerationOptions, Input, Limits, PictureFields, Piece, RawPrompt, Result,
+    Served, Source, TextRule, check_unread_input, read_fields,
 };
 
 use crate::sources::to_sources;
@@ -25,15 +25,17 @@ const ANSWER_LENGTH: AnswerLength = AnswerLength {
 /// It holds no Python object, so the service's threads never need the interpreter.
 pub struct Request {
     /// The parameters and the messages, under the names of OpenAI's and vLLM's APIs.
-    fields: Value,
-    prompt: Prompt,
-    pictures: Vec<Source>,
-    videos: Vec<Source>,
+    pub fields: Value,
+    pub prompt: Prompt,
+    pub pictures: Vec<Source>,
+    pub videos: Vec<Source>,
+    /// Whether it asks for an embedding or a score.
+    pub pools: bool,
 }
 
-enum Prompt {
-    /// The messages are in the request's fields.
-    Chat,
+pub enum Prompt {
+    /// The messages, or a pooling model's parts, are in the request's fields.
+    InFields,
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -48,7 +50,7 @@ pub struct Submitted {
 impl Prompt {
     fn extract(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         if object.is_none() {
-            return Ok(Self::Chat);
+            return Ok(Self::InFields);
         }
         if object.is_instance_of::<PyString>() {
             return object.extract().map(Self::Text);
@@ -70,13 +72,15 @@ impl Request {
             prompt,
             pictures: to_sources(&object.getattr("pictures")?)?,
             videos: to_sources(&object.getattr("videos")?)?,
+            pools: object.getattr("pools")?.extract()?,
         })
     }
 
     /// Whether its prompt has a link, which may be a picture's URL or mere text.
     pub fn may_download(&self) -> bool {
         let prompt_has_link = match &self.prompt {
-            Prompt::Chat => holds_link(&self.fields["messages"]),
+            Prompt::InFields if self.pools => holds_link(&self.fields),
+            Prompt::InFields => holds_link(&self.fields["messages"]),
             Prompt::Text(text) => has_link(text),
             Prompt::Tokens(_) => false,
         };
@@ -117,7 +121,7 @@ impl Request {
         let logprobs: Count = read_fields(&self.fields["logprobs"])?;
         // An error has the name that the server's route has for this count.
         let name = match self.prompt {
-            Prompt::Chat => "top_logprobs",
+            Prompt::InFields => "top_logprobs",
             Prompt::Text(_) | Prompt::Tokens(_) => "logprobs",
         };
         if !logprobs.is_false() {
@@ -131,16 +135,19 @@ impl Request {
             return Err(Error::invalid("the fields of a request must be a dict"));
         };
         let input_field = match self.prompt {
-            Prompt::Chat => "messages",
+            Prompt::InFields => "messages",
             Prompt::Text(_) | Prompt::Tokens(_) => "prompt",
         };
         check_unread_input(fields, &[input_field])?;
 
         match self.prompt {
-            Prompt::Chat => {
+            Prompt::InFields => {
                 let fields = ConversationFields::read(&self.fields)?;
                 let mut conversation = fields.into_conversation(TextRule::Verbatim)?;
-                attach(&mut conversation, self.pictures);
+                let mut attachments: Vec<_> = self.pictures.into_iter().map(Some).collect();
+                for turn in &mut conversation.turns {
+                    attach(&mut turn.pieces, &mut attachments);
+                }
                 Ok(Input::Chat(conversation))
             }
             Prompt::Text(text) => Ok(Input::Raw(raw_prompt(text, self.pictures, self.videos))),
@@ -189,15 +196,13 @@ fn raw_prompt(text: String, pictures: Vec<Source>, videos: Vec<Source>) -> RawPr
 }
 
 /// Puts each attachment in the place of the URL that stands for it.
-fn attach(conversation: &mut Conversation, attachments: Vec<Source>) {
-    let mut attachments: Vec<_> = attachments.into_iter().map(Some).collect();
-    let turns = conversation.turns.iter_mut();
-    for piece in turns.flat_map(|turn| &mut turn.pieces) {
+pub fn attach(pieces: &mut [Piece], attachments: &mut [Option<Source>]) {
+    for piece in pieces {
         let Piece::Medium(medium) = piece else {
             continue;
         };
         for source in medium.source.files_mut() {
-            if let Some(attachment) = take_attachment(source, &mut attachments) {
+            if let Some(attachment) = take_attachment(source, attachments) {
                 *source = attachment;
             }
         }

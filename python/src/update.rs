@@ -5,6 +5,8 @@ use pyo3::prelude::*;
 use tapetum::internal::{Error, Generation, Kind, ranked_tokens};
 use tapetum_engine::{Finish, Score, Token};
 
+use crate::pooling::Pooled;
+
 /// For each reported token at one position: its id, its log-probability, its rank and its text.
 type Position = Vec<(u32, f64, usize, String)>;
 
@@ -32,6 +34,8 @@ pub struct Update {
     pub prefill: Option<Prefill>,
     #[pyo3(get)]
     pub answers: Vec<AnswerPart>,
+    #[pyo3(get)]
+    pub pooled: Option<Pooled>,
     #[pyo3(get)]
     pub is_last: bool,
     pub error: Option<Error>,

@@ -1,5 +1,6 @@
 """Turns keywords into the flags of `tapetum serve`."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 
@@ -10,6 +11,8 @@ def _word(name: str, value: object) -> str:
     if name == "worker_use_ray":
         # It is a switch, but scripts give it a number of workers.
         return json.dumps(bool(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
     return json.dumps(value) if isinstance(value, bool | dict) else str(value)
 
 

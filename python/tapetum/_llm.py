@@ -7,15 +7,26 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeAlias, TypeVar, cast
 
-from tapetum import _requests
+from tapetum import _pooling, _requests
+from tapetum._pooling import Content
 from tapetum._progress import progress_bar
 from tapetum._requests import Conversation, Prompt, Request
-from tapetum._runner import Runner
-from tapetum.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from tapetum._runner import Reader, Runner, answer_reader
+from tapetum.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from tapetum.pooling_params import PoolingParams
 from tapetum.sampling_params import BeamSearchParams, SamplingParams
 
 _Item = TypeVar("_Item")
+_Output = TypeVar("_Output")
+_OwnParams = TypeVar("_OwnParams", SamplingParams, PoolingParams)
 _Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+_PoolingParams: TypeAlias = PoolingParams | Sequence[PoolingParams] | None
 
 
 @contextlib.contextmanager
@@ -30,12 +41,15 @@ def _errors_with_index(index: int, total: int | None) -> Iterator[None]:
         raise kind(f"prompt at index {index}: {error}") from None
 
 
-def _with_params(items: Iterable[_Item], params: _Params) -> Iterator[tuple[_Item, SamplingParams | None]]:
+def _with_params(
+    items: Iterable[_Item], params: _OwnParams | Sequence[_OwnParams] | None
+) -> Iterator[tuple[_Item, _OwnParams | None]]:
     """Pairs each prompt with its own parameters, or with those for all."""
     if not isinstance(params, Sequence):
         return zip(items, itertools.repeat(params))
     if isinstance(items, Sized) and len(items) != len(params):
-        counts = f"there are {len(items)} prompts and {len(params)} `sampling_params`"
+        name = "pooling_params" if any(isinstance(own, PoolingParams) for own in params) else "sampling_params"
+        counts = f"there are {len(items)} prompts and {len(params)} `{name}`"
         raise ValueError(f"{counts}; give one, or one each")
     return zip(items, params, strict=True)
 
@@ -89,7 +103,7 @@ class LLM:
             return _requests.completion(item, params)
 
         items = cast(Iterable[Prompt], [given] if isinstance(given, str | Mapping) else given)
-        return self._answer(items, sampling_params, build, use_tqdm)
+        return self._answer(items, sampling_params, build, answer_reader, use_tqdm)
 
     def chat(
         self,
@@ -125,7 +139,7 @@ class LLM:
         is_one = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], Mapping)
         items = cast(Iterable[Conversation], [messages] if is_one else messages)
         build = functools.partial(_requests.chat, template_fields=fields)
-        return self._answer(items, sampling_params, build, use_tqdm)
+        return self._answer(items, sampling_params, build, answer_reader, use_tqdm)
 
     def beam_search(
         self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams, use_tqdm: bool = False
@@ -140,13 +154,72 @@ class LLM:
         )
         return [_beam_search_output(result) for result in self.generate(prompts, sampling, use_tqdm)]
 
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: _PoolingParams = None,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embeds each prompt. It needs an embedding model, or `runner="pooling"`.
+
+        A prompt has a form that `generate` or `score` takes. It is written into the checkpoint's own prompt, unless it
+        begins with a special token.
+        """
+        shared = _pooling.shared_fields(
+            tokenization_kwargs,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            mm_processor_kwargs=mm_processor_kwargs,
+            media_io_kwargs=media_io_kwargs,
+        )
+        items = cast(Iterable[Prompt], [prompts] if isinstance(prompts, str | Mapping) else prompts)
+        build = functools.partial(_pooling.embedding, shared=shared)
+        return self._answer(items, pooling_params, build, _pooling.embedding_reader, use_tqdm)
+
+    def score(
+        self,
+        queries: Content | Iterable[Content],
+        documents: Content | Iterable[Content],
+        /,
+        *,
+        pooling_params: _PoolingParams = None,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document against the one query, or against its own. An embedding model gives the cosine.
+
+        Each is a text, `{"content": parts}` with the parts that `chat` takes, or a dict of `"text"` and `"image"`,
+        `"file"` or `"video"`.
+        """
+        shared = _pooling.shared_fields(
+            tokenization_kwargs,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
+            media_io_kwargs=media_io_kwargs,
+        )
+        pairs = _pooling.pairs(queries, documents)
+        build = functools.partial(_pooling.scoring, shared=shared)
+        return self._answer(pairs, pooling_params, build, _pooling.score_reader, use_tqdm)
+
     def _answer(
         self,
         items: Iterable[_Item],
-        params: _Params,
-        build: Callable[[_Item, SamplingParams | None], Request],
+        params: _OwnParams | Sequence[_OwnParams] | None,
+        build: Callable[[_Item, _OwnParams | None], Request],
+        reader: Reader[_Output],
         use_tqdm: bool,
-    ) -> list[RequestOutput]:
+    ) -> list[_Output]:
         total = len(items) if isinstance(items, Sized) else None
         pairs = _with_params(items, params)
 
@@ -156,11 +229,11 @@ class LLM:
                     request = build(item, own_params)
                 yield index, request
 
-        results: dict[int, RequestOutput] = {}
+        results: dict[int, _Output] = {}
         try:
             with (
                 progress_bar(total, use_tqdm) as bar,
-                contextlib.closing(self._runner.run(requests())) as outcomes,
+                contextlib.closing(self._runner.run(requests(), reader)) as outcomes,
             ):
                 for index, outcome in outcomes:
                     if isinstance(outcome, Exception):

@@ -65,6 +65,8 @@ class Update:
     prefill: Prefill | None
     """Only the first update has it, unless the request has ended before its first token."""
     answers: list[AnswerPart]
+    pooled: Pooled | None
+    """A request to a pooling model has one update, with this in place of the three fields above."""
     is_last: bool
     """If the last update leaves an answer unfinished and has no error, the request was cancelled."""
 
@@ -100,6 +102,14 @@ class AnswerPart:
     """One for each token if they are scored, as beams and `best_of` also need, and otherwise none."""
     finish_reason: str | None
     stop_reason: int | str | None
+
+class Pooled:
+    values: list[float]
+    """An embedding, or one score."""
+    token_ids: list[int]
+    cached_tokens: int
+    images_shrunk_to_tokens: int | None
+    videos_cut_to_frames: int | None
 
 class Routes:
     """The routes of `tapetum serve` without a socket. Dropping it frees the model."""

@@ -34,6 +34,8 @@ class Request:
     """Those of a raw prompt, in order. A message refers to the one with the index N by the URL `attachment:N`."""
     videos: list[Attachment] = dataclasses.field(default_factory=list)
     """Those of a raw prompt, in order."""
+    pools: bool = False
+    """Whether it asks for an embedding or, if its fields have a `query` and a `document`, for a score."""
 
     def picture_bytes(self) -> int:
         return sum(map(byte_count, self.pictures + self.videos))
@@ -91,7 +93,7 @@ def _token_ids(tokens: Any) -> list[Any]:
     return list(tokens)
 
 
-def completion(prompt: Prompt, params: SamplingParams | None) -> Request:
+def raw_request(prompt: Prompt, fields: Fields) -> Request:
     entries = _prompt_entries(prompt)
     media = entries.pop("multi_modal_data", {})
     _check_media(media)
@@ -100,11 +102,15 @@ def completion(prompt: Prompt, params: SamplingParams | None) -> Request:
     if tokens is None and not isinstance(text, str):
         raise ValueError("a prompt must have a string as `prompt`, or `prompt_token_ids`")
     return Request(
-        fields=_sampling_fields(params) | entries,
+        fields=fields | entries,
         prompt=text if tokens is None else _token_ids(tokens),
         pictures=[to_attachment(picture) for picture in _as_list(media.get("image"))],
         videos=[to_video(video) for video in split_videos(media.get("video"))],
     )
+
+
+def completion(prompt: Prompt, params: SamplingParams | None) -> Request:
+    return raw_request(prompt, _sampling_fields(params))
 
 
 def _attach(attachment: Attachment, attachments: list[Attachment]) -> str:
@@ -124,7 +130,7 @@ def _video_source(video: Any, attachments: list[Attachment]) -> str | list[str]:
     return _attach(to_video(video), attachments)
 
 
-def _part(part: Any, attachments: list[Attachment]) -> Any:
+def with_attachments(part: Any, attachments: list[Attachment]) -> Any:
     """Moves the objects in a part to `attachments`. The engine itself reads a string, as the server does."""
     if not isinstance(part, Mapping):
         return part
@@ -156,7 +162,7 @@ def _message(message: Any, attachments: list[Attachment]) -> Any:
     content = message.get("content")
     if not parts and not isinstance(content, list | tuple):
         return message
-    parts += [_part(part, attachments) for part in _as_list(content)]
+    parts += [with_attachments(part, attachments) for part in _as_list(content)]
     return message | {"content": parts}
 
 

@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import random
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from tapetum import _native
 from tapetum._flags import to_flags
@@ -14,6 +14,10 @@ from tapetum.outputs import RequestOutput
 
 Outcome: TypeAlias = RequestOutput | TypeError | ValueError
 """A request's output, or why it was refused."""
+
+_Output = TypeVar("_Output")
+Reader: TypeAlias = Callable[[str], Callable[[_native.Update], _Output]]
+"""It is given a request's id when that arrives, and what it returns makes the output from the request's one update."""
 
 _DEFAULT_MAX_NUM_SEQS = 256
 # This many requests wait beyond those that run, so that a place in the batch is filled as soon as it is free.
@@ -30,10 +34,20 @@ def window_size(keywords: Mapping[str, Any]) -> int:
     return running + _WAITING_REQUESTS
 
 
+def answer_reader(request_id: str) -> Callable[[_native.Update], RequestOutput]:
+    builder = OutputBuilder(request_id)
+
+    def read(update: _native.Update) -> RequestOutput:
+        builder.add(update)
+        return builder.whole()
+
+    return read
+
+
 @dataclasses.dataclass
-class _Running:
+class _Running(Generic[_Output]):
     submission: _native.Submission
-    builder: OutputBuilder
+    read: Callable[[_native.Update], _Output]
     picture_bytes: int
 
 
@@ -55,18 +69,20 @@ class Runner:
     def shutdown(self) -> None:
         self._engine.shutdown()
 
-    def run(self, requests: Iterable[tuple[int, Request]]) -> Generator[tuple[int, Outcome], None, None]:
+    def run(
+        self, requests: Iterable[tuple[int, Request]], reader: Reader[_Output]
+    ) -> Generator[tuple[int, _Output | TypeError | ValueError], None, None]:
         """Gives each request's key with its outcome, as it finishes. Closing this cancels those that have not.
 
         `requests` is read as there is room, so the next pictures are prepared while the model works. A failure of the
         engine raises `RuntimeError`.
         """
         queue = _native.Queue()
-        running: dict[int, _Running] = {}
+        running: dict[int, _Running[_Output]] = {}
         try:
             for key, request in requests:
                 try:
-                    running[key] = self._start(request, queue, key)
+                    running[key] = self._start(request, queue, key, reader)
                 except (TypeError, ValueError) as error:
                     yield key, error
                 yield from _outcomes(queue.take(), running)
@@ -78,25 +94,26 @@ class Runner:
             for unfinished in running.values():
                 unfinished.submission.cancel()
 
-    def _start(self, request: Request, queue: _native.Queue, key: int) -> _Running:
+    def _start(self, request: Request, queue: _native.Queue, key: int, reader: Reader[_Output]) -> _Running[_Output]:
         if request.fields.get("seed") is None:
             request.fields["seed"] = self.next_seed()
-        builder = OutputBuilder(str(next(self._request_ids)))
+        read = reader(str(next(self._request_ids)))
         submission = self.submit(request, queue, key, streams=False)
-        return _Running(submission, builder, request.picture_bytes())
+        return _Running(submission, read, request.picture_bytes())
 
-    def _is_full(self, running: Mapping[int, _Running]) -> bool:
+    def _is_full(self, running: Mapping[int, _Running[_Output]]) -> bool:
         picture_bytes = sum(request.picture_bytes for request in running.values())
         return len(running) >= self._window or picture_bytes >= _WINDOW_BYTES
 
 
-def _outcomes(updates: list[_native.Update], running: dict[int, _Running]) -> Iterator[tuple[int, Outcome]]:
+def _outcomes(
+    updates: list[_native.Update], running: dict[int, _Running[_Output]]
+) -> Iterator[tuple[int, _Output | ValueError]]:
     """Each update is the only one of its request, which it removes from `running`."""
     for update in updates:
-        builder = running.pop(update.key).builder
         try:
-            builder.add(update)
+            output = running.pop(update.key).read(update)
         except ValueError as error:
             yield update.key, error
         else:
-            yield update.key, builder.whole()
+            yield update.key, output

@@ -2,7 +2,19 @@
 
 from dataclasses import dataclass
 
-__all__ = ["BeamSearchOutput", "BeamSearchSequence", "CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput"]
+__all__ = [
+    "BeamSearchOutput",
+    "BeamSearchSequence",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "Logprob",
+    "PoolingRequestOutput",
+    "RequestMetrics",
+    "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+]
 
 
 @dataclass(kw_only=True)
@@ -74,3 +86,40 @@ class BeamSearchOutput:
     sequences: list[BeamSearchSequence]
     """The best comes first."""
     images_shrunk_to_tokens: int | None = None
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass(kw_only=True)
+class PoolingRequestOutput:
+    """What the results of `embed` and `score` share. The fields are those of `RequestOutput`."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    """For a score by cosine, these are the query's tokens and then the document's."""
+    num_cached_tokens: int
+    finished: bool = True
+    images_shrunk_to_tokens: int | None = None
+    videos_cut_to_frames: int | None = None
+
+
+@dataclass(kw_only=True)
+class EmbeddingRequestOutput(PoolingRequestOutput):
+    outputs: EmbeddingOutput
+
+
+@dataclass(kw_only=True)
+class ScoringRequestOutput(PoolingRequestOutput):
+    outputs: ScoringOutput

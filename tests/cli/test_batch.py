@@ -82,7 +82,7 @@ def test_a_bad_line_gets_an_error_and_the_rest_go_on(tmp_path, output, tiny):
     broken = user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])
     lines = [line("first"), line("hot", temperature=2.5), line("picture", messages=broken)]
     lines += ['{"custom_id": "cut', "[1]", json.dumps({"custom_id": "no body", "method": "POST", "url": CHAT})]
-    source = write(tmp_path / "in.jsonl", [*lines, line("route", "/v1/embeddings")])
+    source = write(tmp_path / "in.jsonl", [*lines, line("route", "/v1/moderations")])
     source.write_bytes(source.read_bytes() + b"\xff\xfe not UTF-8\n" + line("last").encode())
     first, hot, bad_picture, *malformed, last = records = batch(source, output)
     assert choice(first)["token_ids"] == choice(last)["token_ids"]
@@ -341,7 +341,7 @@ def test_the_limit_on_a_lines_pictures_can_be_raised(tmp_path, output):
         (b"\n{,}", "line 2 .* at column 2"),
         (b"name,prompt\r\na.png,What is it?\r\n", "line 1 is not valid JSON"),
         (b'{"prompt": "Hello"}', "`body`"),
-        (line("a", "/v1/embeddings").encode(), "must POST"),
+        (line("a", "/v1/moderations").encode(), "must POST"),
         (PNG, "neither a folder nor"),
         (b"\n", "no requests"),
     ],

@@ -151,12 +151,38 @@ impl Engine {
     }
 
     pub fn generate(&self, request: Request) -> Result<Generation, Error> {
+        self.check_generates()?;
         self.prompts.check_length(&request.prompt)?;
         self.check_tokens(&request)?;
         let room = self.prompts.context() - request.prompt.tokens.len();
         let max_tokens = request.stopping.max_tokens.unwrap_or(room).clamp(1, room);
         self.check_beams(&request, max_tokens)?;
+        self.submit(request, max_tokens)
+    }
 
+    /// Refuses to generate with a model that pools.
+    pub fn check_generates(&self) -> Result<(), Error> {
+        let Some(pooling) = &self.prompts.spec().pooling else {
+            return Ok(());
+        };
+        let (result, route) = if pooling.is_reranker() {
+            ("scores", "/v1/rerank or /v1/score")
+        } else {
+            ("embeddings", "/v1/embeddings")
+        };
+        Err(Error::Invalid(format!(
+            "this model gives {result} ({route}), and generates no text; for that, load it with --runner generate"
+        )))
+    }
+
+    /// Runs a prompt through a pooling model. Nothing is drawn, so the request's options for that are not read.
+    pub fn pool(&self, request: Request) -> Result<Generation, Error> {
+        assert!(self.prompts.spec().pooling.is_some());
+        self.prompts.check_length(&request.prompt)?;
+        self.submit(request, 0)
+    }
+
+    fn submit(&self, request: Request, max_tokens: usize) -> Result<Generation, Error> {
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
         let generation = Generation {
             events,

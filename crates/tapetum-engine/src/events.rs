@@ -90,6 +90,9 @@ pub enum Event {
     /// This comes once, just before the first token.
     Start(Start),
     Token(Token),
+    /// All that a pooling model gives, in place of tokens: its pooled state, or the logits that make its score. It
+    /// stays counted in the reply's memory.
+    Pooled(Vec<f32>),
 }
 
 /// A running request. Dropping it cancels the request.
@@ -112,8 +115,8 @@ impl Generation {
                 self.memory.release(token.bytes());
                 self.unfinished -= usize::from(token.finish.is_some());
             }
-            Ok(_) => {}
-            Err(_) => self.unfinished = 0,
+            Ok(Event::Progress { .. } | Event::Start(_)) => {}
+            Ok(Event::Pooled(_)) | Err(_) => self.unfinished = 0,
         }
         Some(event)
     }

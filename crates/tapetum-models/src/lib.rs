@@ -14,6 +14,7 @@ mod hidden_tokens;
 mod layout;
 mod model;
 mod options;
+pub mod pooling;
 mod processor_kwargs;
 mod rope;
 mod spec;

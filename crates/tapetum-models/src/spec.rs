@@ -3,16 +3,20 @@
 use std::collections::HashSet;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Map;
 use tapetum_media::Clip;
 
 use crate::checkpoint::{Checkpoint, Scheme, Settings};
 use crate::families::{self, Family, Slot};
+use crate::pooling::{PairTemplate, Placeholders, PoolingOverrides, PoolingSpec, writes_any_role};
 use crate::template::ChatTemplate;
 use crate::tokenizer::{self, BOUNDARY, Tokenizer};
 use crate::video::{SampledClip, Video, VideoForm};
 use crate::{DecoderConfig, GenerationDefaults, LayoutOptions, Vision, end_tokens, hidden_tokens};
+
+const SHOWS_NO_PAIR: &str =
+    "a reranker's template must show the messages whose roles are `query` and `document`";
 
 /// What the user gives in place of the checkpoint's own files.
 #[derive(Default)]
@@ -23,6 +27,7 @@ pub struct SpecOverrides {
     pub chat_template: Option<String>,
     /// It replaces the sampling defaults. The end tokens stay the checkpoint's.
     pub generation: Option<Settings>,
+    pub pooling: PoolingOverrides,
 }
 
 pub struct ModelSpec {
@@ -33,6 +38,8 @@ pub struct ModelSpec {
     pub tokenizer: Tokenizer,
     pub template: Option<ChatTemplate>,
     pub defaults: GenerationDefaults,
+    /// It is `None` for a model that generates.
+    pub pooling: Option<PoolingSpec>,
     /// The token that fills each of a picture's slots. A text model has `u32::MAX`, which is no token.
     pub slot: u32,
     /// The tokens that end an answer.
@@ -43,7 +50,7 @@ pub struct ModelSpec {
 impl ModelSpec {
     /// Reads only the small files, the settings first, so that a model we cannot run is refused at once.
     pub fn read(checkpoint: Checkpoint, overrides: SpecOverrides) -> Result<Self> {
-        let (family, config) = families::read(&checkpoint)?;
+        let (mut family, config) = families::read(&checkpoint)?;
         let scheme = Scheme::read(&checkpoint, &config)?;
 
         let tokenizer_files = overrides.tokenizer.as_ref().unwrap_or(&checkpoint);
@@ -57,7 +64,23 @@ impl ModelSpec {
         let generation = checkpoint.settings("generation_config.json")?;
         let defaults =
             GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
+        let mut pooling = PoolingSpec::read(
+            &checkpoint,
+            &config,
+            &overrides.pooling,
+            &tokenizer,
+            &family.decoder,
+        )?;
+        if let Some(pooling) = &mut pooling {
+            adapt_to_pooling(&mut family, pooling, &overrides);
+        }
         let source = template_source(&checkpoint, &overrides, &family, is_tekken)?;
+        if let Some(pooling) = &mut pooling
+            && pooling.is_reranker()
+        {
+            let source = source.as_deref();
+            pooling.pairs = choose_pair_template(pooling, source, &overrides, &family, &tokenizer)?;
+        }
         let end_tokens =
             end_tokens::read(&generation, &config, &family, &tokenizer, source.as_deref())?;
         let template = match &source {
@@ -73,6 +96,7 @@ impl ModelSpec {
             tokenizer,
             template,
             defaults,
+            pooling,
             slot,
             end_tokens,
             hidden_tokens: OnceLock::new(),
@@ -81,6 +105,12 @@ impl ModelSpec {
 
     pub fn compile_template(&self, source: &str) -> Result<ChatTemplate> {
         compile_template(source, &self.tokenizer)
+    }
+
+    /// Compiles a template for a reranker's prompts.
+    pub fn compile_pair_template(&self, source: &str) -> Result<PairTemplate> {
+        let template = self.compile_template(source)?;
+        PairTemplate::of_jinja(template, placeholders(&self.family)).context(SHOWS_NO_PAIR)
     }
 
     pub fn decoder(&self) -> &DecoderConfig {
@@ -138,6 +168,61 @@ impl ModelSpec {
             }
         }
     }
+}
+
+/// A pooling model has no use for the head over the vocabulary, which its checkpoint may have or lack.
+fn adapt_to_pooling(family: &mut Family, pooling: &mut PoolingSpec, overrides: &SpecOverrides) {
+    family.decoder.head = pooling.head.clone();
+    family.decoder.draft = None;
+    let unused = ["lm_head.", "score.weight"];
+    family.names.ignored.extend(unused.map(str::to_owned));
+    if let Some(source) = pooling.prompts.template.take() {
+        family.own_template = Some(source);
+    }
+    // The user's template decides the whole prompt, as it does in vLLM.
+    if overrides.chat_template.is_some() {
+        pooling.prompts.default_instruction = None;
+    }
+}
+
+fn placeholders(family: &Family) -> Placeholders {
+    let vision = family.vision.as_ref();
+    Placeholders {
+        markers: vision.map(|vision| vision.markers().clone()),
+        clip: match &family.video {
+            VideoForm::Own(video) => Some(video.placeholder().to_owned()),
+            VideoForm::Pictures | VideoForm::Unusable(_) => None,
+        },
+    }
+}
+
+/// A reranker's checkpoint may have only the chat template of the model that it was trained from.
+fn choose_pair_template(
+    pooling: &PoolingSpec,
+    source: Option<&str>,
+    overrides: &SpecOverrides,
+    family: &Family,
+    tokenizer: &Tokenizer,
+) -> Result<Option<PairTemplate>> {
+    if let Some(source) = source {
+        let template = compile_template(source, tokenizer)?;
+        let is_named = overrides.chat_template.is_some() || pooling.prompts.uses_template;
+        if (is_named || !writes_any_role(&template))
+            && let Some(pairs) = PairTemplate::of_jinja(template, placeholders(family))
+        {
+            return Ok(Some(pairs));
+        }
+    }
+    ensure!(
+        overrides.chat_template.is_none(),
+        "--chat-template is refused: {SHOWS_NO_PAIR}"
+    );
+    Ok(match family.pair_format {
+        Some(format) if pooling.answers_with(format.answers, tokenizer) => {
+            Some(PairTemplate::of_format(format, placeholders(family)))
+        }
+        _ => None,
+    })
 }
 
 fn has_only_tekken(files: &Checkpoint) -> Result<bool> {

@@ -1,13 +1,13 @@
-//! The Rust API: load, chat, stream.
+//! The Rust API: load, chat, stream, embed, score.
 
 use serde_json::Value;
-use tapetum_engine::{Constraint, Finish};
+use tapetum_engine::{Constraint, End, Finish};
 
 use crate::fields::MediaIoKwargs;
 use crate::json::Within;
 use crate::service::{
-    self, Conversation, Format, Generation, Input, LocalService, Piece, Request, Role, SentAs,
-    Source, Turn, block_on,
+    self, Conversation, Format, Generation, Input, Instruction, Item, LocalService, MediaOptions,
+    Pairs, Piece, Request, Role, SentAs, Source, Truncation, Turn, block_on,
 };
 
 /// What went wrong and what to do about it, in the words of the command or the server.
@@ -94,6 +94,16 @@ impl Message {
         pieces.push(Piece::Text(self.text.clone()));
         Turn::parts(self.role, pieces)
     }
+
+    /// Its content, as an input of a pooling model.
+    fn pieces(&self) -> service::Result<Vec<Piece>> {
+        if self.role != Role::User {
+            return Err(service::Error::invalid(
+                "an input must be made with `Message::user`; an instruction goes in `PoolingOptions`",
+            ));
+        }
+        Ok(self.turn().pieces)
+    }
 }
 
 /// How an answer is made. By default it is greedy, and as long as the model makes it.
@@ -159,11 +169,7 @@ impl Options {
     }
 
     fn apply_to(&self, request: &mut Request) -> service::Result<()> {
-        if let Some(text) = &self.media_io_kwargs {
-            let sent = parse_json("media_io_kwargs", text)?;
-            let kwargs = MediaIoKwargs::read(&sent).within("media_io_kwargs")?;
-            kwargs.apply_to(&mut request.media);
-        }
+        apply_media_io_kwargs(self.media_io_kwargs.as_deref(), &mut request.media)?;
         let options = &mut request.options;
         if self.max_tokens == Some(0) {
             return Err(service::Error::in_field(
@@ -191,6 +197,72 @@ impl Options {
         }
         Ok(())
     }
+}
+
+/// How embeddings and scores are made. By default, the checkpoint's files decide.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct PoolingOptions {
+    instruction: Option<String>,
+    dimensions: Option<usize>,
+    max_prompt_tokens: Option<usize>,
+    media_io_kwargs: Option<String>,
+}
+
+impl PoolingOptions {
+    /// Tells the model its task, in place of the checkpoint's default instruction.
+    pub fn instruction(self, text: impl Into<String>) -> Self {
+        Self {
+            instruction: Some(text.into()),
+            ..self
+        }
+    }
+
+    /// Keeps this many of an embedding's first values, before it is normalised.
+    pub fn dimensions(self, count: usize) -> Self {
+        Self {
+            dimensions: Some(count),
+            ..self
+        }
+    }
+
+    /// Cuts the end off a text whose prompt would have more tokens than this, or than the model takes. Otherwise such
+    /// a text is an error.
+    pub fn truncate(self, tokens: usize) -> Self {
+        Self {
+            max_prompt_tokens: Some(tokens),
+            ..self
+        }
+    }
+
+    /// Says how files are read, as [`Options::media_io_kwargs`] does.
+    pub fn media_io_kwargs(self, kwargs: &str) -> Self {
+        Self {
+            media_io_kwargs: Some(kwargs.to_owned()),
+            ..self
+        }
+    }
+
+    fn for_service(&self) -> service::PoolingOptions {
+        let keep = End::First;
+        service::PoolingOptions {
+            instruction: self.instruction.clone().map(Instruction::Text),
+            dimensions: self.dimensions,
+            truncation: self
+                .max_prompt_tokens
+                .map(|tokens| Truncation { tokens, keep }),
+            ..service::PoolingOptions::default()
+        }
+    }
+}
+
+fn apply_media_io_kwargs(text: Option<&str>, media: &mut MediaOptions) -> service::Result<()> {
+    if let Some(text) = text {
+        let sent = parse_json("media_io_kwargs", text)?;
+        let kwargs = MediaIoKwargs::read(&sent).within("media_io_kwargs")?;
+        kwargs.apply_to(media);
+    }
+    Ok(())
 }
 
 fn parse_json(field: &str, text: &str) -> service::Result<Value> {
@@ -249,6 +321,59 @@ impl Model {
         let mut generation = self.begin(messages, options).map_err(Error::new)?;
         generation.release_model();
         Ok(Stream(Some(generation)))
+    }
+
+    /// Gives an embedding for each input. It needs an embedding model, or the flags `["--runner", "pooling"]`.
+    pub fn embed(
+        &self,
+        inputs: &[Message],
+        options: &PoolingOptions,
+    ) -> Result<Vec<Vec<f32>>, Error> {
+        self.pool(None, inputs, options).map_err(Error::new)
+    }
+
+    /// Says how well each document answers the query: a reranker gives a probability, and an embedding model a cosine.
+    pub fn score(
+        &self,
+        query: &Message,
+        documents: &[Message],
+        options: &PoolingOptions,
+    ) -> Result<Vec<f32>, Error> {
+        let scores = self.pool(Some(query), documents, options);
+        Ok(scores.map_err(Error::new)?.concat())
+    }
+
+    /// Embeds the inputs or, if there is a query, scores them.
+    fn pool(
+        &self,
+        query: Option<&Message>,
+        inputs: &[Message],
+        options: &PoolingOptions,
+    ) -> service::Result<Vec<Vec<f32>>> {
+        if inputs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let query = query.map(Message::pieces).transpose()?;
+        let inputs = inputs.iter().map(Message::pieces);
+        let inputs: Vec<Vec<Piece>> = inputs.collect::<service::Result<_>>()?;
+        let model = self.0.service().models.get(None)?;
+        let mut media = self.0.service().settings.media.clone();
+        apply_media_io_kwargs(options.media_io_kwargs.as_deref(), &mut media)?;
+        let options = options.for_service();
+        let pooling = block_on(self.0.pool(move |admission| match query {
+            Some(query) => {
+                let pairs = Pairs {
+                    queries: vec![query],
+                    documents: inputs,
+                };
+                admission.score(&model, pairs, &media, &options)
+            }
+            None => {
+                let items = inputs.into_iter().map(Item::Content).collect();
+                admission.embed(&model, items, &media, &options)
+            }
+        }))?;
+        Ok(block_on(pooling.collect())?.outputs)
     }
 
     /// Returns once the prompt has been read.

@@ -22,7 +22,7 @@ mod json;
 mod server;
 mod service;
 
-pub use api::{Answer, Error, Message, Model, Options, Stream};
+pub use api::{Answer, Error, Message, Model, Options, PoolingOptions, Stream};
 
 /// What the command and the Python package are built on. It is no part of the API, and may change in any release.
 #[doc(hidden)]
@@ -30,14 +30,14 @@ pub mod internal {
     pub use crate::cli::{embed, fetch, reserve_closed_streams, run_command, start_service};
     pub use crate::fields::unsupported::check_unread_input;
     pub use crate::fields::{
-        AnswerLength, ConversationFields, GenerationFields, PictureFields, TextRule,
-        read_clip_metadata,
+        AnswerLength, ConversationFields, GenerationFields, PictureFields, PoolingFields, TextRule,
+        read_clip_metadata, read_content,
     };
-    pub use crate::json::{Count, read as read_fields};
+    pub use crate::json::{Count, Within, read as read_fields};
     pub use crate::server::{Embedded, Part, Reply};
     pub use crate::service::{
         Admission, Conversation, Delta, Error, Formatting, Generation, GenerationOptions, Input,
-        Kind, Limits, LocalService, Output, Piece, RankedToken, RawPrompt, Request, Result, Served,
-        Service, Source, prepare_on, ranked_tokens,
+        Item, Kind, Limits, LocalService, Output, Pairs, Piece, Pooled, Pooling, RankedToken,
+        RawPrompt, Request, Result, Served, Service, Source, prepare_on, ranked_tokens,
     };
 }

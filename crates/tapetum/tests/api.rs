@@ -1,7 +1,7 @@
 //! The Rust API, on a tiny checkpoint, against what `transformers` recorded for it.
 
 use serde_json::Value;
-use tapetum::{Message, Model, Options};
+use tapetum::{Message, Model, Options, PoolingOptions};
 
 const FIXTURE: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
@@ -167,4 +167,38 @@ fn a_stream_ends_when_its_model_is_dropped() {
         stream.last().unwrap().unwrap_err().to_string(),
         "the engine has stopped"
     );
+}
+
+#[test]
+fn embeddings_are_the_recorded_states_and_scores_are_their_cosines() {
+    let read = |path: &str| -> Value {
+        serde_json::from_slice(&std::fs::read(format!("{FIXTURE}/{path}")).unwrap()).unwrap()
+    };
+    let recorded = &read("../../pooling.json")["plain text"];
+    let state: Vec<f32> = serde_json::from_value(recorded["last"].clone()).unwrap();
+    let norm = state.iter().map(|value| value * value).sum::<f32>().sqrt();
+
+    let flags = ["--dtype", "float32", "--runner", "pooling"];
+    let model = Model::load_with(&format!("{FIXTURE}/../qwen3_vl/checkpoint"), &flags).unwrap();
+    let inputs = [
+        Message::user(recorded["text"].as_str().unwrap()),
+        Message::user("").picture(std::fs::read(PICTURE).unwrap()),
+    ];
+    let options = PoolingOptions::default();
+    let embeddings = model.embed(&inputs, &options).unwrap();
+    assert_eq!(embeddings[0].len(), state.len());
+    for (value, expected) in embeddings[0].iter().zip(&state) {
+        assert!((value - expected / norm).abs() < 1e-4);
+    }
+    let products = embeddings[0].iter().zip(&embeddings[1]).map(|(a, b)| a * b);
+    let scores = model.score(&inputs[0], &inputs[1..], &options).unwrap();
+    assert!((scores[0] - products.sum::<f32>()).abs() < 1e-4);
+
+    let short = model
+        .embed(&inputs, &options.clone().dimensions(8))
+        .unwrap();
+    assert_eq!(short[1].len(), 8);
+    assert!(model.embed(&[Message::system("Hi")], &options).is_err());
+    let refusal = load().embed(&inputs, &options).unwrap_err();
+    assert!(refusal.to_string().contains("--runner pooling"));
 }

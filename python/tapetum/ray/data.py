@@ -11,7 +11,7 @@ from ray.data.block import BlockAccessor
 
 from tapetum import _requests
 from tapetum._requests import Conversation, Request
-from tapetum._runner import Outcome, Runner
+from tapetum._runner import Outcome, Runner, answer_reader
 from tapetum.ray._resources import engine_keywords
 from tapetum.sampling_params import SamplingParams
 
@@ -79,7 +79,7 @@ class _Chat:
                 else:
                     yield index, request
 
-        with contextlib.closing(self._runner.run(requests())) as outcomes:
+        with contextlib.closing(self._runner.run(requests(), answer_reader)) as outcomes:
             for index, outcome in outcomes:
                 added[index] = _added_columns(outcome)
         return _with_columns(batch, added)

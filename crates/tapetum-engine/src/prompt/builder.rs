@@ -46,10 +46,10 @@ impl PromptBuilder {
         self.context
     }
 
-    /// The most tokens in a prompt. It always leaves room for one token of the answer.
+    /// The most tokens in a prompt. It leaves room for one token of the answer, if the model gives any.
     pub fn longest_prompt(&self) -> usize {
         let own_limit = self.limits.tokens.unwrap_or(usize::MAX);
-        own_limit.min(self.context - 1)
+        own_limit.min(self.context - usize::from(self.spec.pooling.is_none()))
     }
 
     pub fn spec(&self) -> &Arc<ModelSpec> {
@@ -129,7 +129,7 @@ impl PromptBuilder {
                 prompt,
                 self.limits.tokens,
                 self.context,
-                self.spec.decoder().context,
+                &self.spec,
             ));
         }
         Ok(())

@@ -226,9 +226,31 @@ impl Prompt {
             );
             return Err(Error::medium(self.media[cut.medium].name, problem));
         }
-        self.tokens.truncate(kept.end);
-        self.tokens.drain(..kept.start);
-        let shifted = |range: &Range<usize>| range.start - kept.start..range.end - kept.start;
+        self.remove(kept.end..total)?;
+        self.remove(0..kept.start)
+    }
+
+    /// Removes a run of tokens. It fails if a picture has any of them.
+    pub fn remove(&mut self, removed: Range<usize>) -> Result<(), Error> {
+        if removed.is_empty() {
+            return Ok(());
+        }
+        let is_cut = |picture: &&PlacedPicture| {
+            picture.span.start < removed.end && removed.start < picture.span.end
+        };
+        if let Some(cut) = self.pictures.iter().find(is_cut) {
+            let total = self.tokens.len();
+            let problem = format!(
+                "would be cut by keeping {} of {total} tokens; keep more, send fewer pictures, or set \
+                 max_image_tokens",
+                total - removed.len()
+            );
+            return Err(Error::medium(self.media[cut.medium].name, problem));
+        }
+        self.tokens.drain(removed.clone());
+        let moved =
+            |index: usize| index - (index.clamp(removed.start, removed.end) - removed.start);
+        let shifted = |range: &Range<usize>| moved(range.start)..moved(range.end);
         for picture in &mut self.pictures {
             picture.span = shifted(&picture.span);
             for run in &mut picture.runs {

@@ -1,5 +1,7 @@
 //! Says where the tokens of a prompt that is too long went, and what would make it fit.
 
+use tapetum_models::ModelSpec;
+
 use super::tokenized::{PictureCost, Prompt, Remedies};
 use crate::error::Error;
 
@@ -8,18 +10,20 @@ const LISTED_PICTURES: usize = 16;
 /// No word is this long, so such a run of base64's letters is taken for a picture.
 const MIN_BASE64_RUN: usize = 500;
 
-/// `context` is the one in use, and `model_context` is the longest that the model allows.
+/// `context` is the one in use, which may be shorter than the model allows.
 pub fn explain(
     prompt: &Prompt,
     prompt_limit: Option<usize>,
     context: usize,
-    model_context: usize,
+    spec: &ModelSpec,
 ) -> Error {
+    let model_context = spec.decoder().context;
     let total = prompt.tokens.len();
     let (limit, flag) = match prompt_limit {
         Some(limit) if limit < context => {
             (format!("a prompt may have {limit}"), "--max-input-tokens")
         }
+        _ if spec.pooling.is_some() => (format!("the context holds {context}"), "--max-model-len"),
         _ => (
             format!("the context holds {context}, the answer included"),
             "--max-model-len",

@@ -304,6 +304,7 @@ impl<R: Runner> EngineCore<R> {
                 let mut logits = self.runner.read_logits(row.wanted.row);
                 task.take_beam_logits(id, &mut logits)
             }
+            Purpose::Pool => task.take_pooled_row(id, &self.runner.read_logits(row.wanted.row)),
         });
         outcome.is_some()
     }

@@ -138,7 +138,7 @@ fn read(mut events: Events) -> Result<Reply, Error> {
     let mut reply = Reply::default();
     while let Ok(event) = events.try_recv() {
         match event? {
-            Event::Progress { .. } => {}
+            Event::Progress { .. } | Event::Pooled(_) => {}
             Event::Start(start) => reply
                 .prompt_logprobs
                 .extend(start.prompt_scores.iter().map(|score| score.logprob)),

@@ -4,6 +4,7 @@
 mod beam_search;
 mod context;
 mod features;
+mod pooler;
 mod reporter;
 mod sampler;
 mod sequence;
@@ -18,6 +19,7 @@ use tapetum_models::ModelSpec;
 
 use self::beam_search::{BeamSearch, Round};
 use self::context::Context;
+use self::pooler::Pooler;
 pub use self::reporter::Reporter;
 use self::sequence::Sequence;
 pub use self::view::SequenceView;
@@ -44,6 +46,8 @@ pub enum Purpose {
     Generate,
     /// A beam reads the whole row, and has no draw.
     Search,
+    /// A pooling model's row is read whole too.
+    Pool,
 }
 
 /// A new sequence, which begins with what has been computed for another.
@@ -62,6 +66,8 @@ pub struct Task {
     /// The scheduler has not been told of these yet.
     forks: Vec<Fork>,
     search: Option<BeamSearch>,
+    /// Every request to a pooling model has one, and draws nothing.
+    pooler: Option<Pooler>,
 }
 
 fn explain_failure(result: DrawResult) -> Result<Drawn, Error> {
@@ -89,6 +95,8 @@ impl Task {
             max_tokens,
         } = submission;
         let keys = RequestKeys::new(&request.cache_salt, &request.prompt);
+        let pooling = spec.pooling.as_ref();
+        let pooler = pooling.map(|pooling| Pooler::new(pooling.mode, request.prompt.tokens.len()));
         let mut task = Self {
             id,
             context: Context {
@@ -103,6 +111,7 @@ impl Task {
             sequence_count: 0,
             forks: Vec::new(),
             search: None,
+            pooler,
         };
         let first = task.add_sequence(Sequence::new(&task.context));
         if let Some(settings) = task.context.request.beams {
@@ -144,7 +153,8 @@ impl Task {
         SequenceView {
             context: &self.context,
             sequence: &self.sequences[&id],
-            scores_prompt: self.scores_prompt(),
+            reads_whole_prompt: self.scores_prompt()
+                || self.pooler.as_ref().is_some_and(Pooler::reads_whole_prompt),
         }
     }
 
@@ -197,7 +207,9 @@ impl Task {
 
     /// The index of the sequence's first token whose logits are still wanted.
     pub fn first_wanted_logits(&self, id: SequenceId) -> usize {
-        if self.scores_prompt() {
+        if let Some(pooler) = &self.pooler {
+            pooler.next_wanted()
+        } else if self.scores_prompt() {
             self.reporter.prompt_scores.len()
         } else {
             self.sequences[&id].tokens.len() - 1
@@ -221,6 +233,9 @@ impl Task {
         index: usize,
         row: u32,
     ) -> Result<(Purpose, Vec<Draw>), Error> {
+        if self.pooler.is_some() {
+            return Ok((Purpose::Pool, Vec::new()));
+        }
         if let Some(&next) = self.sequences[&id].tokens.get(index + 1) {
             let draw = Draw {
                 given: Some(next),
@@ -253,6 +268,19 @@ impl Task {
                 memory.hold(score_bytes(&score))?;
                 self.reporter.prompt_scores.push(score);
             }
+        }
+        Ok(())
+    }
+
+    /// Takes the next row of a pooling model's outputs. The last one ends the request.
+    pub fn take_pooled_row(&mut self, id: SequenceId, row: &[f32]) -> Result<(), Error> {
+        let pooler = self.pooler.as_mut().expect("only a pooling model pools");
+        if let Some(values) = pooler.add(row)? {
+            let memory = &self.context.request.reply_memory;
+            memory.hold(size_of_val(values.as_slice()))?;
+            self.reporter.pooled(values);
+            let (sequence, _) = self.sequence_mut(id);
+            sequence.is_finished = true;
         }
         Ok(())
     }

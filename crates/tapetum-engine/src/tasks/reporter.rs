@@ -71,6 +71,10 @@ impl Reporter {
         self.send(Ok(Event::Token(token)));
     }
 
+    pub fn pooled(&self, values: Vec<f32>) {
+        self.send(Ok(Event::Pooled(values)));
+    }
+
     pub fn fail(&mut self, error: Error) {
         self.has_failed = true;
         self.send(Err(error));

@@ -19,7 +19,7 @@ pub struct SequenceView<'a> {
     pub(super) context: &'a Context,
     pub(super) sequence: &'a Sequence,
     /// Whether the logits of the prompt's tokens are still wanted.
-    pub(super) scores_prompt: bool,
+    pub(super) reads_whole_prompt: bool,
 }
 
 impl<'a> SequenceView<'a> {
@@ -127,7 +127,7 @@ impl Schedulable for SequenceView<'_> {
     }
 
     fn may_use_cache(&self) -> bool {
-        !self.scores_prompt
+        !self.reads_whole_prompt
     }
 
     /// Another question may follow any picture or clip, and the same prompt or its next turn may come.

@@ -82,6 +82,18 @@ pub struct DraftConfig {
     pub output_norm: &'static str,
 }
 
+/// What a row of the decoder's outputs holds. They are called logits whatever they are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HeadKind {
+    Vocabulary,
+    /// The logits of these tokens alone.
+    Tokens(Vec<u32>),
+    /// The one output of a layer named `score`.
+    Score,
+    /// The final state itself, after its norm.
+    States,
+}
+
 #[derive(Clone, Debug)]
 pub struct DecoderConfig {
     pub(crate) block: BlockConfig,
@@ -92,6 +104,7 @@ pub struct DecoderConfig {
     pub(crate) query_scaling: Option<QueryScaling>,
     /// Whether the layers without a sliding window are causal even among a picture's tokens.
     pub(crate) global_layers_are_causal: bool,
+    pub(crate) head: HeadKind,
     /// With this cap, a logit `x` becomes `cap * tanh(x / cap)`.
     pub(crate) logit_cap: Option<f32>,
     /// Whether the output head is the embedding table.
@@ -109,6 +122,11 @@ pub struct DecoderConfig {
 }
 
 impl DecoderConfig {
+    /// The length of a token's state, and so of an embedding.
+    pub fn width(&self) -> usize {
+        self.block.width
+    }
+
     /// Returns which set of rotary frequencies a sequence has, where that depends on its length. If the number changes
     /// during an answer, the whole sequence must be prefilled again.
     pub fn frequency_set(&self, prompt_length: usize, length: usize) -> usize {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tapetum_kernels::{Accelerator, Backend, Draw, DrawResult, Pending};
 
 use super::batch::{Batch, PoolKind, Spares};
-use super::config::{AttentionKind, DecoderConfig};
+use super::config::{AttentionKind, DecoderConfig, HeadKind};
 use super::head::{Head, StateSource};
 use super::shard::Shard;
 use crate::block::{Branch, FeedForwardSpec, MixerSpec};
@@ -42,7 +42,11 @@ impl Decoder {
         config: &DecoderConfig,
         capacity: Capacity,
     ) -> Result<Self> {
-        let graph_rows = needed_graph_rows(&*loaders[0].backend(), capacity);
+        let graph_rows = match config.head {
+            HeadKind::Vocabulary => needed_graph_rows(&*loaders[0].backend(), capacity),
+            // A model that pools has no decode steps.
+            _ => &[],
+        };
         let logit_rows = LOGIT_ROWS.max(graph_rows.last().copied().unwrap_or(0));
         let capacity = Capacity {
             step_tokens: capacity.step_tokens.max(logit_rows),

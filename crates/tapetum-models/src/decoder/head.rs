@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tapetum_kernels::{Finish, Matrix, Norm, Pointwise, Weights};
 
-use super::config::DecoderConfig;
+use super::config::{DecoderConfig, HeadKind};
 use super::loading::load_table;
 use super::shard::Shard;
 use crate::block::Workspace;
@@ -16,11 +16,42 @@ pub enum StateSource {
     DraftLayer,
 }
 
+/// What the normalised states are multiplied by.
+enum Projection {
+    Own(Weights),
+    EmbeddingTable,
+    Nothing,
+}
+
+impl Projection {
+    /// Also returns the number of outputs.
+    fn load(loader: &Loader<'_>, config: &DecoderConfig) -> Result<(Self, usize)> {
+        let width = config.block.width;
+        let is_tied = config.is_tied(loader);
+        Ok(match &config.head {
+            HeadKind::Vocabulary if is_tied => (Self::EmbeddingTable, config.vocabulary),
+            HeadKind::Vocabulary => {
+                let quantizing = loader.quantizing(loader.quantization().head);
+                let table = load_table(&quantizing, config, "lm_head", "additional_fc")?;
+                (Self::Own(table), config.vocabulary)
+            }
+            HeadKind::Tokens(tokens) => {
+                let scope = loader.at(if is_tied { "embed_tokens" } else { "lm_head" });
+                let shape = [config.vocabulary - config.added_vocabulary, width];
+                let rows = tokens.iter().map(|&token| token as usize);
+                let chosen = scope.tensor("weight", &shape)?.select_rows(rows);
+                (Self::Own(loader.pack(&chosen, None)?), tokens.len())
+            }
+            HeadKind::Score => (Self::Own(loader.linear("score", 1, width, false)?), 1),
+            HeadKind::States => (Self::Nothing, width),
+        })
+    }
+}
+
 pub struct Head {
     /// It is `None` in a model with several residual streams, whose mixing normalises them.
     norm: Option<Norm>,
-    /// It is `None` if the head is the embedding table.
-    weights: Option<Weights>,
+    projection: Projection,
     cap: Option<f32>,
     /// The rows of the final states whose logits are wanted.
     chosen: Matrix,
@@ -37,19 +68,17 @@ impl Head {
             None => Some(config.block.norm.load(loader, "norm", width)?),
             Some(_) => None,
         };
-        let weights = if config.is_tied(loader) {
-            None
-        } else {
-            let quantizing = loader.quantizing(loader.quantization().head);
-            Some(load_table(&quantizing, config, "lm_head", "additional_fc")?)
-        };
+        let (projection, outputs) = Projection::load(loader, config)?;
         Ok(Self {
             norm,
-            weights,
-            cap: config.logit_cap,
+            projection,
+            cap: match config.head {
+                HeadKind::Vocabulary | HeadKind::Tokens(_) => config.logit_cap,
+                HeadKind::Score | HeadKind::States => None,
+            },
             chosen: loader.matrix(rows * width)?,
-            logits: loader.matrix(rows * config.vocabulary)?,
-            outgoing: loader.matrix(config.vocabulary)?,
+            logits: loader.matrix(rows * outputs)?,
+            outgoing: loader.matrix(outputs)?,
         })
     }
 
@@ -66,11 +95,21 @@ impl Head {
             backend.gather_rows(hidden, rows, &mut self.chosen);
             states = &self.chosen;
         }
+        let weights = match (&self.projection, norm) {
+            (Projection::Own(weights), _) => weights,
+            (Projection::EmbeddingTable, _) => &shard.embedding,
+            (Projection::Nothing, Some(norm)) => {
+                return backend.norm(states, norm, &mut self.logits);
+            }
+            (Projection::Nothing, None) => {
+                let all: Vec<u32> = (0..states.rows() as u32).collect();
+                return backend.gather_rows(states, &all, &mut self.logits);
+            }
+        };
         if let Some(norm) = norm {
             backend.norm(states, norm, narrow);
             states = narrow;
         }
-        let weights = self.weights.as_ref().unwrap_or(&shard.embedding);
         backend.linear(states, weights, Finish::Store, &mut self.logits);
         if let Some(cap) = self.cap {
             backend.map(Pointwise::SoftCap(cap), &mut self.logits);

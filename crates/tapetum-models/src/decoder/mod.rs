@@ -21,7 +21,7 @@ mod text_models;
 
 pub use self::batch::{Batch, FeatureRows, PoolKind};
 pub use self::config::{
-    AttentionKind, CrossConfig, DecoderConfig, DraftConfig, QueryScaling, TokenAliases,
+    AttentionKind, CrossConfig, DecoderConfig, DraftConfig, HeadKind, QueryScaling, TokenAliases,
 };
 pub use self::cross::CrossKeys;
 pub use self::forward::Decoder;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tapetum_kernels::{Heads, MAX_EXPERTS};
 
-use super::config::{AttentionKind, DecoderConfig, QueryScaling};
+use super::config::{AttentionKind, DecoderConfig, HeadKind, QueryScaling};
 use crate::block::{
     BlockConfig, BlockNames, HeadNormKind, HeadNorms, LayerSpec, MixerSpec, MlpConfig, MlpNames,
     NormConfig, QkvNames,
@@ -104,6 +104,7 @@ impl DecoderConfig {
             aliases: None,
             query_scaling: None,
             global_layers_are_causal: false,
+            head: HeadKind::Vocabulary,
             logit_cap: None,
             cross: None,
             indexer: None,

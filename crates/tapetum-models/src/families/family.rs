@@ -5,6 +5,7 @@ use tapetum_media::Size;
 
 use super::markers::Markers;
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
+use crate::pooling::PairFormat;
 use crate::video::VideoForm;
 use crate::{DecoderConfig, Encoder, Layout, LayoutOptions, ProcessorOption};
 
@@ -35,6 +36,8 @@ pub struct Family {
     pub writes_bos: bool,
     /// Whether `transformers` rebuilds the tokenizer's pipeline from `tokenizer_class` for this family.
     pub obeys_tokenizer_class: bool,
+    /// A reranker's prompt, for checkpoints that have no template for it.
+    pub pair_format: Option<PairFormat>,
 }
 
 impl Family {
@@ -50,6 +53,7 @@ impl Family {
             calls_in_tags: false,
             writes_bos: false,
             obeys_tokenizer_class: true,
+            pair_format: None,
         }
     }
 

@@ -26,6 +26,7 @@ mod phi3;
 mod pixtral;
 mod qwen2_vl;
 mod qwen3_5;
+mod qwen_rerankers;
 mod qwen_video;
 mod qwen_vl;
 mod smolvlm_video;

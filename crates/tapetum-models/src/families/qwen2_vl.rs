@@ -8,6 +8,7 @@ use tapetum_media::{Filter, Size};
 
 use super::family::{Family, Registration, Vision};
 use super::markers::Markers;
+use super::qwen_rerankers;
 use super::qwen_video::{Clock, QwenVideo};
 use crate::block::{BlockConfig, BlockNames, MlpConfig, MlpNames, NormConfig, QkvNames};
 use crate::checkpoint::{Checkpoint, Loader, Settings, TensorNames};
@@ -74,12 +75,11 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
             let decoder = read_qwen3_decoder(&text, model_type == "qwen3_vl_moe")?;
             let vision = config.section("vision_config");
             let deepstack_layers = vision.or("deepstack_visual_indexes", vec![8, 16, 24])?;
-            return with_qwen3_tower(
-                checkpoint,
-                config,
-                decoder.tied_by(config)?,
-                deepstack_layers,
-            );
+            let decoder = decoder.tied_by(config)?;
+            return Ok(Family {
+                pair_format: Some(qwen_rerankers::WITH_PICTURES),
+                ..with_qwen3_tower(checkpoint, config, decoder, deepstack_layers)?
+            });
         }
     };
     let decoder = read_qwen2_decoder(&text)?.tied_by(config)?;

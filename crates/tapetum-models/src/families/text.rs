@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::family::{Family, Registration};
+use super::qwen_rerankers;
 use crate::DecoderConfig;
 use crate::checkpoint::{Checkpoint, Settings, TensorNames};
 
@@ -31,6 +32,7 @@ fn read(_: &Checkpoint, config: &Settings) -> Result<Family> {
     };
     Ok(Family {
         obeys_tokenizer_class: !["mistral", "ministral3"].contains(&model_type.as_str()),
+        pair_format: (model_type == "qwen3").then_some(qwen_rerankers::TEXT_ONLY),
         ..Family::text(decoder, names)
     })
 }

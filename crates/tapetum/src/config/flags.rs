@@ -12,6 +12,7 @@ use tapetum_models::checkpoint::{Checkpoint, HubOptions, Settings, read_text};
 use tapetum_models::{LayoutOptions, ModelSpec, SpecOverrides};
 
 use super::group::flags;
+use super::pooling::PoolingFlags;
 use super::values::{self, ContextLength, MediaLimits, Precision};
 use crate::fields::MediaIoKwargs;
 use crate::service::MediaOptions;
@@ -45,6 +46,9 @@ flags! {
         #[arg(long, value_name = "SOURCE", default_value = "auto")]
         generation_config: String => values::text(),
     }
+    groups {
+        pooling: PoolingFlags,
+    }
 }
 
 impl FileFlags {
@@ -54,6 +58,7 @@ impl FileFlags {
             generation: self.read_generation_config()?,
             tokenizer: self.open_tokenizer(model)?,
             tekken: self.tokenizer_mode == "mistral",
+            pooling: self.pooling.overrides()?,
         };
         let checkpoint = self.open(model, self.revision.clone())?;
         ModelSpec::read(checkpoint, overrides)

@@ -22,6 +22,7 @@ mod localai_access;
 mod meaning;
 mod model_files;
 mod names;
+mod pooling;
 mod serve;
 mod settings;
 mod sources;

@@ -152,9 +152,9 @@ flags! {
         /// `n`, `best_of` and beams
         #[arg(long, value_name = "COUNT", default_value = "128")]
         pub max_best_of: usize => values::count,
-        /// Prompts in one completions request
-        #[arg(long, value_name = "COUNT", default_value = "256")]
-        pub max_client_batch_size: usize => values::count,
+        /// Prompts in one completions request, and inputs to embed or score [default: 256, and 2048]
+        #[arg(long, value_name = "COUNT")]
+        pub max_client_batch_size: Option<usize> => values::count,
         /// Stop texts in a request
         #[arg(long, value_name = "COUNT", default_value_t = 32)]
         pub max_stop_sequences: u16 => value_parser!(u16),

@@ -48,6 +48,14 @@ impl Config {
         Ok((settings, models.refusing(refusals)))
     }
 
+    /// Whether the one model that is given pools. It reads only that model's small files.
+    pub fn has_pooling_model(&self) -> Result<bool> {
+        match self.single_model() {
+            Some(model) => Ok(self.files.read_spec(model)?.pooling.is_some()),
+            None => Ok(false),
+        }
+    }
+
     fn single_model(&self) -> Option<&String> {
         self.positional_model.as_ref().or(self.model.as_ref())
     }
@@ -162,7 +170,9 @@ impl Config {
         service::Limits {
             json_depth: limits.max_json_depth.into(),
             choices: limits.max_best_of,
-            prompts: limits.max_client_batch_size,
+            prompts: limits.max_client_batch_size.unwrap_or(256),
+            // This is the limit of OpenAI's API, to which clients cut their batches.
+            pooled_inputs: limits.max_client_batch_size.unwrap_or(2048),
             stop_texts: limits.max_stop_sequences.into(),
             top_logprobs: limits.max_logprobs as usize,
         }

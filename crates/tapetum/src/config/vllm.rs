@@ -28,8 +28,6 @@ pub const CURRENT: &[Aliases] = &[
     ),
     ("pipeline-parallel-size nnodes", Only(&["1"])),
     ("node-rank ssl-cert-reqs", Only(&["0"])),
-    ("runner", Only(&["auto", "generate"])),
-    ("convert", Only(&["auto", "none"])),
     ("config-format", Only(&["auto", "hf", "mistral"])),
     (
         "load-format",
@@ -40,7 +38,7 @@ pub const CURRENT: &[Aliases] = &[
         "mamba-cache-dtype mamba-ssm-cache-dtype",
         Only(&["auto", "float32"]),
     ),
-    ("hf-overrides model-class-overrides", Only(&["{}"])),
+    ("model-class-overrides", Only(&["{}"])),
     ("logprobs-mode", Only(&["raw_logprobs"])),
     ("response-role", Only(&["assistant"])),
     ("tool-strict-level", Only(&["auto"])),
@@ -57,7 +55,7 @@ pub const CURRENT: &[Aliases] = &[
     (
         "aux-output-config default-mm-loras device-ids diffusion-config ec-transfer-config grpc-port
          headless-client-handshake-address hf-config-path io-processor-plugin kv-transfer-config logits-processors
-         lora-modules masked-token-ids middleware mm-encoder-attn-dtype mm-tensor-refs-config pooler-config
+         lora-modules masked-token-ids middleware mm-encoder-attn-dtype mm-tensor-refs-config
          quantization-config reasoning-config reasoning-effort-map reasoning-parser reasoning-parser-plugin
          ssl-ciphers tool-parser-plugin tool-server uds watermark-config weight-transfer-config worker-extension-cls",
         Refused,
@@ -222,7 +220,7 @@ pub const CURRENT: &[Aliases] = &[
 
 /// Flags that vLLM has dropped, and that launch lines still have. They make no abbreviation ambiguous.
 pub const FORMER: &[Aliases] = &[
-    ("task", Only(&["auto", "generate"])),
+    ("override-pooler-config", Ours("pooler-config")),
     ("calculate-kv-scales enable-reasoning", RefusedSwitch),
     ("rope-theta", Refused),
     ("disable-cascade-attn", IdleSwitch(GRAPHS)),

@@ -61,7 +61,7 @@ struct PromptFields {
 
 #[derive(Clone, Copy, JsonSchema)]
 #[schemars(inline)]
-struct KeptTokens(#[schemars(with = "Whole<-1>")] usize);
+pub struct KeptTokens(#[schemars(with = "Whole<-1>")] pub usize);
 
 impl<'de> Deserialize<'de> for KeptTokens {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -82,7 +82,7 @@ enum TruncationMode {
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Side {
+pub enum Side {
     Left,
     Right,
 }
@@ -100,15 +100,15 @@ impl PromptFields {
         };
         Some(Truncation { tokens, keep })
     }
+}
 
-    fn cache_salt(&self) -> FieldResult<String> {
-        let salt = self.cache_salt.as_deref().unwrap_or_default();
-        if salt.len() > MAX_SALT_BYTES {
-            let allowed = format!("at most {MAX_SALT_BYTES} bytes");
-            return Err(FieldError::wrong("cache_salt", &salt.into(), allowed));
-        }
-        Ok(salt.to_owned())
+pub fn checked_salt(salt: Option<&str>) -> FieldResult<String> {
+    let salt = salt.unwrap_or_default();
+    if salt.len() > MAX_SALT_BYTES {
+        let allowed = format!("at most {MAX_SALT_BYTES} bytes");
+        return Err(FieldError::wrong("cache_salt", &salt.into(), allowed));
     }
+    Ok(salt.to_owned())
 }
 
 impl GenerationFields {
@@ -168,7 +168,7 @@ impl GenerationFields {
             best_of,
             length_penalty: uses_beams.then_some(length_penalty),
             truncation: prompt.truncation(),
-            cache_salt: prompt.cache_salt()?,
+            cache_salt: checked_salt(prompt.cache_salt.as_deref())?,
             prediction: prediction.transpose().within("prediction")?,
             format: self.format.into_format(limits)?,
         })

@@ -28,5 +28,6 @@ pub use self::embedded::{Embedded, Part, Reply};
 pub use self::error::OpenAiError;
 pub use self::listen::serve;
 pub use self::openai::chat::ChatWriter;
+pub use self::openai::pooling::{EmbeddingList, Encoding, ScoreList};
 pub use self::settings::{Dialect, Limits, Settings};
 pub use self::tls::Tls;

@@ -82,6 +82,11 @@ impl Admission {
         self.downloads.run(fetcher, &self.lease.fetched).await;
     }
 
+    /// Counts something that is kept for the reply against the memory for replies.
+    pub fn hold_for_reply(&self, bytes: usize) -> Result<()> {
+        Ok(self.reply_memory.hold(bytes)?)
+    }
+
     /// Fails if the caller has left. Work that blocks asks this between its steps.
     pub fn check_caller(&self) -> Result<()> {
         self.block_on(async { Ok(()) })

@@ -150,7 +150,7 @@ impl Generation {
                     metrics::record_first_token(&self.model_name, self.first_token);
                     break;
                 }
-                Event::Token(_) => {}
+                Event::Token(_) | Event::Pooled(_) => {}
             }
         }
         Ok(())

@@ -9,6 +9,7 @@ use super::error::Result;
 use super::generation::Generation;
 use super::instance::Service;
 use super::models::Models;
+use super::pooling::Pooling;
 use super::request::Request;
 use super::runtime::{OwnRuntime, prepare_on};
 use super::settings::Settings;
@@ -47,6 +48,19 @@ impl LocalService {
         async move {
             let (admission, _waiting) = Admission::new(&service)?;
             prepare_on(&runtime, move || admission.submit(request)).await?
+        }
+    }
+
+    /// Like [`LocalService::submit`], for a call to a pooling model. `call` runs on a thread where it may block.
+    pub fn pool<F>(&self, call: F) -> impl Future<Output = Result<Pooling>> + use<F>
+    where
+        F: FnOnce(&Admission) -> Result<Pooling> + Send + 'static,
+    {
+        let service = Arc::clone(&self.service);
+        let runtime = self.runtime().clone();
+        async move {
+            let (admission, _waiting) = Admission::new(&service)?;
+            prepare_on(&runtime, move || call(&admission)).await?
         }
     }
 }

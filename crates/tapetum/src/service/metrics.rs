@@ -135,12 +135,13 @@ pub fn record_outcome(outcome: &Outcome<'_>) {
     for reason in &outcome.reasons {
         finished_choices(model, reason).increment(1);
     }
-    if generated > 0 {
+    let is_aborted = outcome.reasons.contains(&"abort");
+    if generated > 0 || !is_aborted {
         counter!("vllm:prompt_tokens_total", labels(model)).increment(prompt_tokens as u64);
         counter!("vllm:prefix_cache_queries_total", labels(model)).increment(prompt_tokens as u64);
         counter!("vllm:prefix_cache_hits_total", labels(model)).increment(cached_tokens as u64);
     }
-    if outcome.reasons.contains(&"abort") {
+    if is_aborted {
         return;
     }
     let inference = total.saturating_sub(queued);

@@ -22,6 +22,7 @@ mod options;
 mod output;
 mod placeholders;
 mod plan;
+mod pooling;
 mod predictions;
 mod prompts;
 mod request;
@@ -47,6 +48,9 @@ pub use self::models::{ModelConfig, Models, Refusals, Served};
 pub use self::options::{Format, GenerationOptions, MediaOptions, SamplingOptions, Truncation};
 pub use self::output::{Delta, Output, ToolCall};
 pub use self::placeholders::{MAX_SPLITS, split_markdown};
+pub use self::pooling::{
+    Instruction, Item, Pairs, Pooled, Pooling, PoolingOptions, check_shared_bytes,
+};
 pub use self::request::Request;
 pub use self::runtime::{OwnRuntime, new_runtime, prepare_on};
 pub use self::scores::{RankedToken, finite_logprob, ranked_tokens};

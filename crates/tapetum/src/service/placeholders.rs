@@ -164,8 +164,17 @@ pub fn split_raw(
     videos: Vec<Source>,
     spec: &ModelSpec,
 ) -> Result<Vec<Piece>> {
+    place_media(split_markdown(text), pictures, videos, spec)
+}
+
+/// Splits texts at those placeholders alone.
+pub fn place_media(
+    pieces: Vec<Piece>,
+    pictures: Vec<Source>,
+    videos: Vec<Source>,
+    spec: &ModelSpec,
+) -> Result<Vec<Piece>> {
     let markers = spec.vision().map(|vision| vision.markers());
-    let pieces =
-        Placeholders::Videos(spec.clip_placeholder()).fill(split_markdown(text), videos)?;
+    let pieces = Placeholders::Videos(spec.clip_placeholder()).fill(pieces, videos)?;
     Placeholders::Pictures(markers).fill(pieces, pictures)
 }

@@ -96,6 +96,7 @@ impl<'a> Plan<'a> {
         mut options: GenerationOptions,
         tools: &Tools,
     ) -> Result<Self> {
+        model.engine.check_generates()?;
         let sampling = with_defaults(admission, model, std::mem::take(&mut options.sampling))?;
         let stop_texts = options
             .stopping

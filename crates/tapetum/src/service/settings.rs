@@ -13,6 +13,8 @@ pub struct Limits {
     /// Answers or beams for one prompt.
     pub choices: usize,
     pub prompts: usize,
+    /// Inputs to embed, or documents to score.
+    pub pooled_inputs: usize,
     pub stop_texts: usize,
     /// Likeliest tokens to report at one position.
     pub top_logprobs: usize,

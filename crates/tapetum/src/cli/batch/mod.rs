@@ -17,6 +17,7 @@ mod outline;
 mod output;
 mod pages;
 mod pipeline;
+mod pooling;
 mod question;
 mod record;
 mod response;
@@ -39,6 +40,7 @@ use self::model_settings::SettingsByModel;
 use self::output::Output;
 use self::pages::{Per, Splitter};
 use self::pipeline::{MAX_PICTURES_AHEAD_ON_CPU, MAX_REQUESTS_AHEAD, Pipeline};
+use self::pooling::PoolingJob;
 use self::question::{Question, read_schema};
 use self::resume::EarlierRecords;
 use self::route_request::{RouteRequest, with_pictures};
@@ -63,7 +65,7 @@ flags! {
         /// Discard what the output file holds, and start again
         #[arg(long)]
         overwrite: bool => values::boolean(),
-        /// For a folder: what to ask about each picture, page or clip
+        /// For a folder: what to ask about each picture, page or clip; a reranker's query; an embedding's instruction
         #[arg(long, value_name = "TEXT")]
         prompt: Option<String> => values::text(),
         /// For a folder: what each record of a PDF or a multi-page TIFF answers
@@ -154,6 +156,9 @@ pub fn batch(arguments: BatchArgs, notices: &[String]) -> Result<()> {
     match (&arguments.prompt, is_media) {
         (Some(prompt), true) => answer_folder(&arguments, &arguments.question(prompt)?),
         (None, false) => answer_lines(&arguments),
+        (None, true) if arguments.serve.has_pooling_model()? => {
+            answer_folder(&arguments, &arguments.question("")?)
+        }
         (None, true) => {
             bail!("{name} is no file of requests, so give the question about it with --prompt")
         }
@@ -185,10 +190,16 @@ fn answer_folder(arguments: &BatchArgs, question: &Question) -> Result<()> {
     earlier.check_settings(&mut settings)?;
     earlier.check_same_folder(&folder)?;
     earlier.warn_of_missing_fingerprints();
-    question.check(&local)?;
+    let pooling = PoolingJob::new(&local, question)?;
+    if pooling.is_none() {
+        question.check(&local)?;
+    }
 
     let pipeline = Pipeline {
-        send: &|medium| question.send(&local, medium),
+        send: &|medium| match &pooling {
+            Some(job) => Ok(job.send(medium)),
+            None => question.send(&local, medium),
+        },
         settings,
         earlier,
         total: Some(folder.count()),

@@ -67,6 +67,16 @@ fn with_model(shared: &AnswerSettings, model: &Served) -> Result<AnswerSettings>
     if let Some(template) = &overrides.chat_template {
         settings.set_digest("--chat-template", &json!(template));
     }
+    if spec.pooling.is_some() {
+        let flags = &overrides.pooling;
+        let kind = flags.conversion.map(|kind| format!("{kind:?}"));
+        let mut values = json!([kind, flags.pooler, flags.config]);
+        values.sort_all_objects();
+        settings.set_digest(
+            "pooling (--runner, --convert, --pooler-config, --hf-overrides)",
+            &values,
+        );
+    }
     for (flag, value) in model.config.overrides() {
         settings.set_digest(flag, &value);
     }

@@ -17,6 +17,16 @@ pub struct ReplyOutline {
     status: Option<String>,
     incomplete_details: Option<IncompleteDetails>,
     output: Vec<OutputItem>,
+    /// A pooling model's replies have one of these two.
+    data: Vec<PooledItem>,
+    results: Vec<PooledItem>,
+}
+
+#[derive(Deserialize)]
+struct PooledItem {
+    index: usize,
+    #[serde(alias = "embedding", alias = "score", alias = "relevance_score")]
+    value: Box<RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -92,8 +102,17 @@ impl ReplyOutline {
         })
     }
 
-    /// The text of its first answer, or the arguments of the tool that it calls.
+    /// The text of its first answer, or the arguments of the tool that it calls. Embeddings and scores are JSON, with
+    /// several in a list in the order of their inputs.
     pub fn first_answer(&self) -> String {
+        let mut pooled: Vec<&PooledItem> = self.data.iter().chain(&self.results).collect();
+        pooled.sort_by_key(|item| item.index);
+        let values: Vec<&str> = pooled.iter().map(|item| item.value.get()).collect();
+        match values[..] {
+            [] => {}
+            [value] => return value.to_owned(),
+            _ => return format!("[{}]", values.join(",")),
+        }
         if let Some(choice) = self.choices.first() {
             return choice.answer().to_owned();
         }

@@ -45,6 +45,15 @@ pub fn read_schema(path: &Path) -> Result<Value> {
     Ok(schema)
 }
 
+pub fn piece_of(medium: Medium) -> Piece {
+    let sent_as = match medium {
+        Medium::Picture(_) => SentAs::Picture,
+        Medium::Document(_) => SentAs::File,
+        Medium::Clip(_) => SentAs::Video,
+    };
+    Piece::medium(sent_as, Source::Opened(medium))
+}
+
 impl Question {
     pub fn format(&self) -> FormatKind {
         match self.schema {
@@ -109,12 +118,7 @@ impl Question {
     /// Returns once the engine has the request. So one process reads a document's text layers in turn, where a hundred
     /// requests that were prepared side by side would wait for one, and then do without.
     pub fn send(&self, local: &LocalService, medium: Medium) -> Result<PendingResponse> {
-        let sent_as = match medium {
-            Medium::Picture(_) => SentAs::Picture,
-            Medium::Document(_) => SentAs::File,
-            Medium::Clip(_) => SentAs::Video,
-        };
-        let turn = self.turn_about(Piece::medium(sent_as, Source::Opened(medium)));
+        let turn = self.turn_about(piece_of(medium));
         let request = self.request(local, turn);
         let request = request.map_err(|error| anyhow!(error.message))?;
         let model = Arc::clone(&request.model);

@@ -13,7 +13,17 @@ use crate::fields::file_url_of;
 use crate::server::Embedded;
 
 /// A line with no `url` goes to the first.
-const ROUTES: [&str; 3] = ["/v1/chat/completions", "/v1/completions", "/v1/responses"];
+const ROUTES: [&str; 9] = [
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
+    "/v1/score",
+    "/score",
+];
 /// These point to the fields of a body that ask for JSON.
 const JSON_FIELDS: [&str; 3] = [
     "/guided_json",

@@ -55,6 +55,7 @@ impl RunArgs {
                 json_depth: 0,
                 choices: 1,
                 prompts: 1,
+                pooled_inputs: 1,
                 stop_texts: 0,
                 top_logprobs: 0,
             },

@@ -4,6 +4,7 @@ pub mod chat;
 pub mod completions;
 mod logprobs;
 mod models;
+pub mod pooling;
 mod reply;
 mod responses;
 pub mod tokens;
@@ -58,5 +59,6 @@ pub fn routes() -> Vec<Route> {
         )
         .replying::<tokens::Detokenized>(),
     ]);
+    routes.extend(pooling::routes());
     routes
 }
