@@ -75,10 +75,25 @@ pub struct Weights {
     /// A gated layer holds two matrices of `outputs` rows each: the gate and the up projection.
     pub(crate) gated: bool,
     pub(crate) bytes: usize,
+    pub(crate) site: Option<usize>,
     pub(crate) storage: Storage,
 }
 
 impl Weights {
+    /// Gives the layer a *site*, which is its index among those that adapters may change.
+    pub fn at_site(mut self, site: usize) -> Self {
+        self.site = Some(site);
+        self
+    }
+
+    pub fn site(&self) -> Option<usize> {
+        self.site
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.gated
+    }
+
     pub fn inputs(&self) -> usize {
         self.inputs
     }

@@ -22,11 +22,11 @@ mod simd;
 mod tensor;
 
 pub use backend::{
-    Accelerator, Activation, Backend, Bounds, Capabilities, ChosenGroups, ClampSpace,
+    Accelerator, Activation, AdapterRows, Backend, Bounds, Capabilities, ChosenGroups, ClampSpace,
     ClampedLinear, Columns, Convolution, DeltaHeads, DeltaRule, DryRun, Finish, Fused, Heads,
-    Indexer, KEPT_DRAWS, MAX_DELTA_HEAD_SIZE, MAX_EXPERTS, MAX_TAPS, Memory, Mixture, MixtureSpace,
-    Operations, PagedBatch, PagedRun, Placement, Pointwise, Router, Segment, Stack, StateSegment,
-    States, ZERO_ROW,
+    Indexer, KEPT_DRAWS, LayerTerms, LowRank, MAX_DELTA_HEAD_SIZE, MAX_EXPERTS, MAX_TAPS, Memory,
+    Mixture, MixtureSpace, Operations, PackedAdapter, PagedBatch, PagedRun, Placement, Pointwise,
+    Router, Segment, Stack, StateSegment, States, ZERO_ROW,
 };
 pub use device::{Choice, Device};
 pub use draw::{Draw, DrawFailure, DrawResult, Drawn, Edits, Filters, Score};

@@ -14,6 +14,7 @@ fn shape_only_weights(inputs: usize, outputs: usize, gated: bool) -> Weights {
         outputs,
         gated,
         bytes: 0,
+        site: None,
         storage: Storage::new(()),
     }
 }

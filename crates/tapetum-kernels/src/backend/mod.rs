@@ -1,6 +1,7 @@
 //! What a device offers to models, by job: memory, operations, and sums across ranks.
 
 mod accelerator;
+mod adapters;
 mod arguments;
 mod clamped;
 mod dry_run;
@@ -10,7 +11,11 @@ mod operations;
 mod recurrent;
 mod sparse;
 
+use std::sync::Arc;
+
 pub use self::accelerator::{Accelerator, KEPT_DRAWS};
+pub(crate) use self::adapters::NO_ADAPTER;
+pub use self::adapters::{AdapterRows, LayerTerms, LowRank, PackedAdapter};
 pub use self::arguments::{
     Activation, ChosenGroups, Columns, Finish, Fused, Heads, PagedBatch, PagedRun, Placement,
     Pointwise, Segment, ZERO_ROW,
@@ -25,8 +30,8 @@ pub use self::recurrent::{
     Convolution, DeltaHeads, DeltaRule, MAX_DELTA_HEAD_SIZE, MAX_TAPS, StateSegment, States,
 };
 pub use self::sparse::Indexer;
-use crate::DType;
 use crate::handles::Matrix;
+use crate::{DType, Error};
 
 /// What the engine must know of a device to keep it busy, and to keep its promises.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +59,14 @@ pub trait Backend: Memory + Operations + std::any::Any + Send + Sync {
     fn accelerator(&self) -> Option<&dyn Accelerator> {
         None
     }
+
+    /// Packs an adapter, which has an entry for each [site](crate::Weights::at_site). It may be
+    /// called while another thread computes.
+    fn pack_adapter(&self, layers: &[LayerTerms]) -> Result<PackedAdapter, Error>;
+
+    /// Returns this same rank, with the same memory and queue of work, whose linear layers add
+    /// these adapters' terms in place of any that its own do.
+    fn with_adapters(&self, adapters: AdapterRows) -> Arc<dyn Backend>;
 
     /// Replaces each part with the sum of all. There is one from each rank of this backend's
     /// device, in order.

@@ -31,7 +31,8 @@ pub trait Operations {
     /// Writes the given rows of an embedding table, times `scale`.
     fn lookup(&self, table: &Weights, rows: &[u32], scale: f32, out: &mut Matrix);
 
-    /// Multiplies `input` by the weights, adds their bias, and then does what `finish` says.
+    /// Multiplies `input` by the weights, adds their bias and the terms of any adapters, and then
+    /// does what `finish` says.
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix);
 
     /// Clamps the inputs, multiplies them, and clamps the results. The shape of `out` stays as it is.

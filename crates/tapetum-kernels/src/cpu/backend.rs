@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::adapters::{self, Terms};
 use super::attention::paged::Paged;
 use super::attention::segments::{CacheLine, Segments};
 use super::attention::{PageLayout, indexer};
@@ -22,22 +23,24 @@ use crate::handles::Storage;
 use crate::sampling::Sampler;
 use crate::simd::Simd;
 use crate::{
-    Activation, Backend, Capabilities, ClampSpace, ClampedLinear, Columns, Convolution, DType,
-    DeltaRule, Draw, DrawResult, Error, Finish, Fused, Heads, Indexer, KvCache, KvShape, Matrix,
-    Memory, Mixture, MixtureSpace, Norm, Operations, PAGE_TOKENS, PagedBatch, PatchFormat,
-    PatchSource, Pending, Placement, Pointwise, Position, Precision, Rotary, Segment, States, Tap,
-    Tensor, Weights, ZERO_ROW,
+    Activation, AdapterRows, Backend, Capabilities, ClampSpace, ClampedLinear, Columns,
+    Convolution, DType, DeltaRule, Draw, DrawResult, Error, Finish, Fused, Heads, Indexer, KvCache,
+    KvShape, LayerTerms, Matrix, Memory, Mixture, MixtureSpace, Norm, Operations, PAGE_TOKENS,
+    PackedAdapter, PagedBatch, PatchFormat, PatchSource, Pending, Placement, Pointwise, Position,
+    Precision, Rotary, Segment, States, Tap, Tensor, Weights, ZERO_ROW,
 };
 
+#[derive(Clone)]
 pub struct CpuBackend<S> {
     simd: S,
     name: &'static str,
     dtype: DType,
     pool: Arc<Pool>,
-    arena: Arena,
+    arena: Arc<Arena>,
     /// The buffer in which attention without a cache packs its keys and values.
-    packed_keys: Mutex<Vec<CacheLine>>,
-    sampler: Mutex<Sampler>,
+    packed_keys: Arc<Mutex<Vec<CacheLine>>>,
+    sampler: Arc<Mutex<Sampler>>,
+    adapters: AdapterRows,
 }
 
 impl<S: Simd> CpuBackend<S> {
@@ -47,9 +50,10 @@ impl<S: Simd> CpuBackend<S> {
             name,
             dtype,
             pool,
-            arena: Arena::default(),
-            packed_keys: Mutex::default(),
-            sampler: Mutex::default(),
+            arena: Arc::default(),
+            packed_keys: Arc::default(),
+            sampler: Arc::default(),
+            adapters: AdapterRows::default(),
         }
     }
 
@@ -115,6 +119,7 @@ impl<S: Simd> CpuBackend<S> {
             outputs,
             gated,
             bytes,
+            site: None,
             storage: Storage::new(packed),
         })
     }
@@ -145,6 +150,17 @@ impl<S: Simd> Backend for CpuBackend<S> {
 
     fn dtype(&self) -> DType {
         self.dtype
+    }
+
+    fn pack_adapter(&self, layers: &[LayerTerms]) -> Result<PackedAdapter, Error> {
+        adapters::pack::<S>(self.dtype, layers)
+    }
+
+    fn with_adapters(&self, adapters: AdapterRows) -> Arc<dyn Backend> {
+        Arc::new(Self {
+            adapters,
+            ..self.clone()
+        })
     }
 
     fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
@@ -293,6 +309,7 @@ impl<S: Simd> Operations for CpuBackend<S> {
 
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix) {
         weights.shape_output(input, finish, out);
+        let terms = Terms::reduce(self.simd, &self.pool, &self.adapters, input, weights);
         let linear = Linear {
             simd: self.simd,
             dtype: self.dtype,
@@ -300,6 +317,7 @@ impl<S: Simd> Operations for CpuBackend<S> {
             weights,
             finish,
             bounds: None,
+            terms: terms.as_ref(),
             out: Disjoint::new(values_mut(out)),
             out_stride: weights.outputs,
         };
@@ -314,7 +332,11 @@ impl<S: Simd> Operations for CpuBackend<S> {
         out: &mut Matrix,
     ) {
         let weights = &layer.weights;
-        if let Encoding::Codes(..) = weights.storage.get::<Packed>().encoding {
+        let is_quantized = matches!(
+            weights.storage.get::<Packed>().encoding,
+            Encoding::Codes(..)
+        );
+        if is_quantized || adapters::changes(&self.adapters, input, weights) {
             return clamp_in_passes(self, input, layer, space, out);
         }
         assert!(input.width() == weights.inputs && input.rows() == out.rows() && !weights.gated);
@@ -326,6 +348,7 @@ impl<S: Simd> Operations for CpuBackend<S> {
             weights,
             finish: Finish::Store,
             bounds: Some([layer.input_bounds, layer.output_bounds]),
+            terms: None,
             out_stride: out.width(),
             out: Disjoint::new(&mut values_mut(out)[layer.first_column..]),
         };

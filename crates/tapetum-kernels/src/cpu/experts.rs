@@ -131,6 +131,7 @@ impl<S: Simd> Experts<'_, S> {
                 weights,
                 finish,
                 bounds: None,
+                terms: None,
                 out_stride: weights.outputs,
                 out: Disjoint::new(&mut own_rows[..rows.len() * weights.outputs]),
             };

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::adapters::Terms;
 use super::format::{Format, strip_width, uses_pairs, with_format};
 use super::memory::Disjoint;
 use super::pool::Pool;
@@ -57,6 +58,8 @@ pub struct Linear<'a, S> {
     pub finish: Finish,
     /// The bounds of the inputs and of the outputs. They need weights of floats, and a plain store.
     pub bounds: Option<[Bounds; 2]>,
+    /// What the rows' adapters add to the sums.
+    pub terms: Option<&'a Terms<'a>>,
     pub out: Disjoint<'a, f32>,
     /// The values from one row of `out` to the next.
     pub out_stride: usize,
@@ -133,6 +136,9 @@ impl<S: Simd> Linear<'_, S> {
                 };
                 with_arithmetic!(kind, |A| product.run::<S, A>(self.simd))
             }
+        }
+        if let Some(terms) = self.terms {
+            terms.add(self.simd, rows.clone(), strips.clone(), sums);
         }
         self.finish_block(rows, strips, sums);
     }

@@ -1,5 +1,6 @@
 //! The CPU backend. Kernels are chosen at run time, so a stock build runs at full speed.
 
+mod adapters;
 mod attention;
 mod backend;
 mod convolution;

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use half::bf16;
 
-use super::attention;
 use super::builder::{Builder, Scratch};
 use super::card::Card;
 use super::compile::Compiler;
@@ -17,14 +16,15 @@ use super::program::{Command, Module};
 use super::queue::{Download, Queue};
 use super::stack;
 use super::weights::{self, PIECE_TERMS};
+use super::{adapters, attention};
 use crate::blocks::Blocks;
 use crate::handles::Storage;
 use crate::{
-    Accelerator, Activation, Backend, Capabilities, Columns, Convolution, DType, DeltaRule, Draw,
-    DrawResult, Error, Finish, Fused, Heads, Indexer, KEPT_DRAWS, KvCache, KvShape, Matrix, Memory,
-    Mixture, MixtureSpace, Norm, Operations, PagedBatch, PatchFormat, PatchSource, Pending,
-    Placement, Pointwise, Position, Precision, Rotary, Segment, Stack, States, Tap, Tensor,
-    Weights, ZERO_ROW,
+    Accelerator, Activation, AdapterRows, Backend, Capabilities, Columns, Convolution, DType,
+    DeltaRule, Draw, DrawResult, Error, Finish, Fused, Heads, Indexer, KEPT_DRAWS, KvCache,
+    KvShape, LayerTerms, Matrix, Memory, Mixture, MixtureSpace, Norm, Operations, PackedAdapter,
+    PagedBatch, PatchFormat, PatchSource, Pending, Placement, Pointwise, Position, Precision,
+    Rotary, Segment, Stack, States, Tap, Tensor, Weights, ZERO_ROW,
 };
 
 /// A larger download goes in parts, which bounds the pinned memory.
@@ -32,6 +32,7 @@ const DOWNLOAD_VALUES: usize = 1 << 20;
 /// The share of a card's memory that the default `--gpu-memory-utilization` leaves free.
 const DEFAULT_MARGIN: f64 = 0.08;
 
+#[derive(Clone)]
 pub struct CudaBackend {
     queue: Arc<Queue>,
     compiler: Arc<Compiler>,
@@ -39,7 +40,8 @@ pub struct CudaBackend {
     dtype: DType,
     /// Whether this card is the model's only rank.
     is_alone: bool,
-    builder: Mutex<Builder>,
+    builder: Arc<Mutex<Builder>>,
+    adapters: AdapterRows,
 }
 
 fn are_rows_of(rows: &[u32], matrix: &Matrix) -> bool {
@@ -61,7 +63,8 @@ impl CudaBackend {
             card,
             dtype,
             is_alone,
-            builder,
+            builder: Arc::new(builder),
+            adapters: AdapterRows::default(),
         })
     }
 
@@ -116,6 +119,17 @@ impl Backend for CudaBackend {
 
     fn accelerator(&self) -> Option<&dyn Accelerator> {
         Some(self)
+    }
+
+    fn pack_adapter(&self, layers: &[LayerTerms]) -> Result<PackedAdapter, Error> {
+        adapters::pack(&self.queue, self.dtype, layers)
+    }
+
+    fn with_adapters(&self, adapters: AdapterRows) -> Arc<dyn Backend> {
+        Arc::new(Self {
+            adapters,
+            ..self.clone()
+        })
     }
 
     fn all_reduce(&self, parts: &mut [(&dyn Backend, &mut Matrix)]) {
@@ -260,7 +274,10 @@ impl Operations for CudaBackend {
 
     fn linear(&self, input: &Matrix, weights: &Weights, finish: Finish, out: &mut Matrix) {
         weights.shape_output(input, finish, out);
-        self.submit(|builder| builder.linear(input, weights, finish, out));
+        self.submit(|builder| {
+            let terms = builder.list_terms(&self.adapters, input, weights);
+            builder.linear(input, weights, terms, finish, out);
+        });
     }
 
     fn mix_experts(

@@ -25,6 +25,7 @@ const GENERAL: &[(&str, &str)] = sources!(
     "inputs.cuh",
     "linear.cuh",
     "quantized.cuh",
+    "adapters.cuh",
     "experts.cuh",
     "pages.cuh",
     "attention.cuh",

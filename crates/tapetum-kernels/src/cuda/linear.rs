@@ -4,6 +4,7 @@
 //! product. In f16, whose range is too small for some models, they are f32, and each row of inputs
 //! is scaled to fit while it is rounded.
 
+use super::adapters::Terms;
 use super::builder::Builder;
 use super::libraries::{Address, NULL};
 use super::memory::values;
@@ -58,6 +59,26 @@ impl Epilogue {
     fn needs_scratch(&self) -> bool {
         self.gated || (self.add && self.factors != NULL)
     }
+
+    /// Returns what comes before the activation and, if there is one, what is left. A gated layer's
+    /// sums wait at `scratch` in between.
+    fn split_at_activation(self, scratch: Address) -> (Self, Option<Self>) {
+        let mut before = Self {
+            outputs: self.width(),
+            gated: false,
+            activation: None,
+            ..self
+        };
+        if self.gated {
+            before.out.address = scratch;
+        }
+        let after = Self {
+            factors: NULL,
+            bias: Values::NULL,
+            ..self
+        };
+        (before, self.activation.is_some().then_some(after))
+    }
 }
 
 /// How a row of inputs becomes the terms of a product.
@@ -80,7 +101,14 @@ impl Builder {
     }
 
     /// Multiplies the rows in as many passes as the scratch buffers need.
-    pub fn linear(&mut self, input: &Matrix, weights: &Weights, finish: Finish, out: &Matrix) {
+    pub fn linear(
+        &mut self,
+        input: &Matrix,
+        weights: &Weights,
+        terms: Option<Terms>,
+        finish: Finish,
+        out: &Matrix,
+    ) {
         let packed: &Packed = weights.storage.get();
         let source = values(input);
         let epilogue = Epilogue {
@@ -100,7 +128,7 @@ impl Builder {
         let needs_rounding = source.dtype() != self.dtype
             || packed.terms != weights.inputs
             || packed.order() != NULL;
-        let pass_rows = self.rows_per_pass(input.rows(), packed, needs_rounding, epilogue);
+        let pass_rows = self.rows_per_pass(input.rows(), packed, needs_rounding, terms, epilogue);
 
         for first in (0..input.rows()).step_by(pass_rows) {
             let rows = pass_rows.min(input.rows() - first);
@@ -119,11 +147,24 @@ impl Builder {
                 out: epilogue.out.skip(first * weights.outputs),
                 ..epilogue
             };
-            if rows <= STREAMING_ROWS && packed.codes.is_none() && self.dtype != DType::F32 {
-                self.multiply_streaming(packed, inputs, rows, epilogue);
-            } else {
-                self.multiply_and_finish(packed, inputs, rows, epilogue);
+            let Some(terms) = terms else {
+                self.multiply_pass(packed, inputs, rows, epilogue);
+                continue;
+            };
+            let (before, after) = epilogue.split_at_activation(self.scratch.sums.address);
+            self.multiply_pass(packed, inputs, rows, before);
+            self.add_terms(terms.skip(first), weights, source, rows, before.out);
+            if let Some(after) = after {
+                self.finish_product(before.out, rows, after);
             }
+        }
+    }
+
+    fn multiply_pass(&mut self, packed: &Packed, inputs: Address, rows: usize, epilogue: Epilogue) {
+        if rows <= STREAMING_ROWS && packed.codes.is_none() && self.dtype != DType::F32 {
+            self.multiply_streaming(packed, inputs, rows, epilogue);
+        } else {
+            self.multiply_and_finish(packed, inputs, rows, epilogue);
         }
     }
 
@@ -133,6 +174,7 @@ impl Builder {
         rows: usize,
         packed: &Packed,
         needs_rounding: bool,
+        terms: Option<Terms>,
         epilogue: Epilogue,
     ) -> usize {
         let mut max_rows = rows.max(1);
@@ -142,6 +184,9 @@ impl Builder {
         }
         if epilogue.factors != NULL {
             max_rows = max_rows.min(self.scratch.factors.bytes / size_of::<f32>());
+        }
+        if let Some(terms) = terms {
+            max_rows = max_rows.min(self.scratch.slab.bytes / terms.row_bytes());
         }
         if epilogue.needs_scratch() {
             let row_bytes = epilogue.width() * epilogue.out.dtype().bytes();

@@ -1,6 +1,7 @@
 //! The CUDA backend: cuBLASLt for dense products, our own kernels for the rest, and NCCL between
 //! cards.
 
+mod adapters;
 mod attention;
 mod backend;
 mod blas;

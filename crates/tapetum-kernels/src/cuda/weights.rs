@@ -132,6 +132,7 @@ pub fn pack(
         outputs: if gated { rows / 2 } else { rows },
         gated,
         bytes,
+        site: None,
         storage: Storage::new(packed),
     })
 }

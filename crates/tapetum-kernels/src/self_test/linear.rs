@@ -24,7 +24,7 @@ const SHAPES: [(usize, usize, usize); 10] = [
 
 /// A sum of `terms` products in f32 drifts by about `sqrt(terms)` roundings of a value of size
 /// `sqrt(terms)`.
-fn drift(terms: usize) -> f32 {
+pub fn drift(terms: usize) -> f32 {
     2.0 * f32::EPSILON * (terms + 4) as f32
 }
 

@@ -1,5 +1,6 @@
 //! Runs each operation against the reference, on the very backends that will serve.
 
+mod adapters;
 mod attention;
 mod draws;
 mod experts;
@@ -20,7 +21,7 @@ use crate::{Backend, DType, Heads};
 
 type Check = fn(&Trial<'_>) -> Outcome;
 
-const CHECKS: [(&str, Check); 23] = [
+const CHECKS: [(&str, Check); 24] = [
     ("moving rows", rows::moving),
     ("gating", rows::gating),
     ("residual streams", rows::streams),
@@ -36,6 +37,7 @@ const CHECKS: [(&str, Check); 23] = [
     ("clamped linear", linear::clamped),
     ("activations", linear::activations),
     ("quantized linear", linear::quantized),
+    ("adapters", adapters::mixed_rows),
     ("experts", experts::mixture),
     ("embedding lookup", linear::lookup),
     ("attention", attention::segments),
