@@ -36,7 +36,7 @@ fn into_item(mut request: Request, model: &Served) -> Result<Item> {
 
 /// Checks the fields, and blocks until the engine has the request. One with a `query` asks for a score.
 pub fn submit(mut request: Request, admission: &Admission) -> Result<Pooling> {
-    let model = admission.service.models.get(None)?;
+    let model = request.model(admission)?;
     let mut options = PoolingFields::read(&request.fields)?.into_options()?;
     let media = read_fields::<PictureFields>(&request.fields)?;
     let media = media.options(&admission.service.settings.media)?;

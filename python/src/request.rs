@@ -1,13 +1,15 @@
 //! A request as Python has made it, and its conversion to the service's types.
 
 use pyo3::exceptions::PyValueError;
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use serde_json::Value;
 use tapetum::internal::{
-    self, Admission, AnswerLength, ConversationFields, Count, Error, Formatting, Generation,
-    GenerationFields, GenerationOptions, Input, Limits, PictureFields, Piece, RawPrompt, Result,
-    Served, Source, TextRule, check_unread_input, read_fields,
+    self, AdapterRequest, Admission, AnswerLength, ConversationFields, Count, Error, Formatting,
+    Generation, GenerationFields, GenerationOptions, Input, Limits, PictureFields, Piece,
+    RawPrompt, Result, Served, Source, TextRule, check_unread_input, read_fields,
 };
 
 use crate::sources::to_sources;
@@ -31,6 +33,7 @@ pub struct Request {
     pub videos: Vec<Source>,
     /// Whether it asks for an embedding or a score.
     pub pools: bool,
+    adapter: Option<AdapterRequest>,
 }
 
 pub enum Prompt {
@@ -67,13 +70,28 @@ impl Request {
     pub fn extract(object: &Bound<'_, PyAny>, limits: &Limits) -> PyResult<Self> {
         let fields = to_value(&object.getattr("fields")?, limits.json_depth)?;
         let prompt = Prompt::extract(&object.getattr("prompt")?)?;
+        let adapter: Option<(String, String, String)> = object.getattr("adapter")?.extract()?;
         Ok(Self {
             fields,
             prompt,
             pictures: to_sources(&object.getattr("pictures")?)?,
             videos: to_sources(&object.getattr("videos")?)?,
             pools: object.getattr("pools")?.extract()?,
+            adapter: adapter.map(|(name, source, version)| AdapterRequest {
+                name,
+                source,
+                version,
+            }),
         })
+    }
+
+    /// Blocks while its adapter loads, if it has one.
+    pub fn model(&self, admission: &Admission) -> Result<Arc<Served>> {
+        let models = &admission.service.models;
+        match &self.adapter {
+            Some(adapter) => models.with_adapter(adapter),
+            None => models.get(None),
+        }
     }
 
     /// Whether its prompt has a link, which may be a picture's URL or mere text.
@@ -90,7 +108,7 @@ impl Request {
     /// Checks the fields, and blocks until the engine has the request.
     pub fn submit(self, admission: &Admission) -> Result<Submitted> {
         let settings = &admission.service.settings;
-        let model = admission.service.models.get(None)?;
+        let model = self.model(admission)?;
         let options = self.generation_options(&settings.limits)?;
         let media = read_fields::<PictureFields>(&self.fields)?.options(&settings.media)?;
         let picks_best = options.drawn_choices() > options.choices;

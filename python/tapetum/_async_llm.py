@@ -14,6 +14,7 @@ from tapetum._output_builder import OutputBuilder
 from tapetum._requests import Conversation, Prompt, Request
 from tapetum._runner import Runner
 from tapetum.engine.arg_utils import AsyncEngineArgs
+from tapetum.lora.request import LoRARequest, describe
 from tapetum.outputs import RequestOutput
 from tapetum.sampling_params import RequestOutputKind, SamplingParams
 
@@ -66,11 +67,16 @@ class AsyncLLM:
         return cls(**vars(engine_args))
 
     def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None, request_id: str
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams the answers to one raw prompt, as `LLM.generate` takes it."""
         build = functools.partial(_requests.completion, prompt, sampling_params)
-        return self._stream(build, _output_kind(sampling_params), request_id)
+        return self._stream(build, lora_request, _output_kind(sampling_params), request_id)
 
     def chat(
         self,
@@ -78,6 +84,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
@@ -99,7 +106,7 @@ class AsyncLLM:
             "media_io_kwargs": media_io_kwargs,
         }
         build = functools.partial(_requests.chat, messages, sampling_params, fields)
-        return self._stream(build, _output_kind(sampling_params), request_id)
+        return self._stream(build, lora_request, _output_kind(sampling_params), request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Stops one request or several. Each stream then ends with an output whose `finish_reason` is `abort`.
@@ -137,13 +144,16 @@ class AsyncLLM:
                 if self._running.get(request_id) is cancellation:
                     self._running.pop(request_id, None)
 
-    async def _submit(self, build: Callable[[], Request], inbox: Inbox, cancellation: _Cancellation) -> None:
+    async def _submit(
+        self, build: Callable[[], Request], adapter: LoRARequest | None, inbox: Inbox, cancellation: _Cancellation
+    ) -> None:
         """Reads and converts the pictures on the loop's pool of threads."""
         # The seed is drawn here, so that the draws do not depend on the order of those threads.
         seed = self._runner.next_seed()
 
         def build_and_submit() -> None:
             request = build()
+            request.adapter = describe(adapter)
             if request.fields.get("seed") is None:
                 request.fields["seed"] = seed
             cancellation.attach(self._runner.submit(request, inbox.queue, inbox.key, streams=True))
@@ -151,11 +161,11 @@ class AsyncLLM:
         await asyncio.to_thread(build_and_submit)
 
     async def _stream(
-        self, build: Callable[[], Request], kind: RequestOutputKind, request_id: str
+        self, build: Callable[[], Request], adapter: LoRARequest | None, kind: RequestOutputKind, request_id: str
     ) -> AsyncGenerator[RequestOutput, None]:
         builder = OutputBuilder(request_id)
         with self._register(request_id) as cancellation, open_inbox() as inbox:
-            await self._submit(build, inbox, cancellation)
+            await self._submit(build, adapter, inbox, cancellation)
             while True:
                 # A reader that has fallen behind gets several tokens in one output.
                 for update in await inbox.take():

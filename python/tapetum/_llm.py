@@ -12,6 +12,7 @@ from tapetum._pooling import Content
 from tapetum._progress import progress_bar
 from tapetum._requests import Conversation, Prompt, Request
 from tapetum._runner import Reader, Runner, answer_reader
+from tapetum.lora.request import LoRARequest, describe
 from tapetum.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -24,8 +25,10 @@ from tapetum.sampling_params import BeamSearchParams, SamplingParams
 
 _Item = TypeVar("_Item")
 _Output = TypeVar("_Output")
+_Own = TypeVar("_Own", SamplingParams, PoolingParams, LoRARequest)
 _OwnParams = TypeVar("_OwnParams", SamplingParams, PoolingParams)
 _Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+_Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 _PoolingParams: TypeAlias = PoolingParams | Sequence[PoolingParams] | None
 
 
@@ -41,17 +44,15 @@ def _errors_with_index(index: int, total: int | None) -> Iterator[None]:
         raise kind(f"prompt at index {index}: {error}") from None
 
 
-def _with_params(
-    items: Iterable[_Item], params: _OwnParams | Sequence[_OwnParams] | None
-) -> Iterator[tuple[_Item, _OwnParams | None]]:
-    """Pairs each prompt with its own parameters, or with those for all."""
-    if not isinstance(params, Sequence):
-        return zip(items, itertools.repeat(params))
-    if isinstance(items, Sized) and len(items) != len(params):
-        name = "pooling_params" if any(isinstance(own, PoolingParams) for own in params) else "sampling_params"
-        counts = f"there are {len(items)} prompts and {len(params)} `{name}`"
-        raise ValueError(f"{counts}; give one, or one each")
-    return zip(items, params, strict=True)
+def _with_own(
+    items: Iterable[_Item], total: int | None, given: _Own | Sequence[_Own | None] | None, name: str
+) -> Iterator[tuple[_Item, _Own | None]]:
+    """Pairs each prompt with its own value of the argument `name`, or with the one for all."""
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return zip(items, itertools.repeat(given))
+    if total is not None and total != len(given):
+        raise ValueError(f"there are {total} prompts and {len(given)} `{name}`; give one, or one each")
+    return zip(items, given, strict=True)
 
 
 def _beam_search_output(result: RequestOutput) -> BeamSearchOutput:
@@ -83,6 +84,7 @@ class LLM:
         sampling_params: _Params = None,
         use_tqdm: bool = True,
         *,
+        lora_request: _Adapters = None,
         prompt: str | None = None,
         multi_modal_data: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
@@ -103,13 +105,14 @@ class LLM:
             return _requests.completion(item, params)
 
         items = cast(Iterable[Prompt], [given] if isinstance(given, str | Mapping) else given)
-        return self._answer(items, sampling_params, build, answer_reader, use_tqdm)
+        return self._answer(items, sampling_params, build, answer_reader, use_tqdm, lora_request)
 
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
         sampling_params: _Params = None,
         use_tqdm: bool = True,
+        lora_request: _Adapters = None,
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -139,10 +142,15 @@ class LLM:
         is_one = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], Mapping)
         items = cast(Iterable[Conversation], [messages] if is_one else messages)
         build = functools.partial(_requests.chat, template_fields=fields)
-        return self._answer(items, sampling_params, build, answer_reader, use_tqdm)
+        return self._answer(items, sampling_params, build, answer_reader, use_tqdm, lora_request)
 
     def beam_search(
-        self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams, use_tqdm: bool = False
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        use_tqdm: bool = False,
+        *,
+        lora_request: _Adapters = None,
     ) -> list[BeamSearchOutput]:
         """Finds the likeliest answers to raw prompts, by the search of `generate` in `transformers`."""
         sampling = SamplingParams(
@@ -152,7 +160,8 @@ class LLM:
             ignore_eos=params.ignore_eos,
             length_penalty=params.length_penalty,
         )
-        return [_beam_search_output(result) for result in self.generate(prompts, sampling, use_tqdm)]
+        results = self.generate(prompts, sampling, use_tqdm, lora_request=lora_request)
+        return [_beam_search_output(result) for result in results]
 
     def embed(
         self,
@@ -160,6 +169,7 @@ class LLM:
         *,
         pooling_params: _PoolingParams = None,
         use_tqdm: bool = True,
+        lora_request: _Adapters = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -178,7 +188,7 @@ class LLM:
         )
         items = cast(Iterable[Prompt], [prompts] if isinstance(prompts, str | Mapping) else prompts)
         build = functools.partial(_pooling.embedding, shared=shared)
-        return self._answer(items, pooling_params, build, _pooling.embedding_reader, use_tqdm)
+        return self._answer(items, pooling_params, build, _pooling.embedding_reader, use_tqdm, lora_request)
 
     def score(
         self,
@@ -188,6 +198,7 @@ class LLM:
         *,
         pooling_params: _PoolingParams = None,
         use_tqdm: bool = True,
+        lora_request: _Adapters = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
@@ -210,7 +221,7 @@ class LLM:
         )
         pairs = _pooling.pairs(queries, documents)
         build = functools.partial(_pooling.scoring, shared=shared)
-        return self._answer(pairs, pooling_params, build, _pooling.score_reader, use_tqdm)
+        return self._answer(pairs, pooling_params, build, _pooling.score_reader, use_tqdm, lora_request)
 
     def _answer(
         self,
@@ -219,14 +230,18 @@ class LLM:
         build: Callable[[_Item, _OwnParams | None], Request],
         reader: Reader[_Output],
         use_tqdm: bool,
+        adapters: _Adapters,
     ) -> list[_Output]:
         total = len(items) if isinstance(items, Sized) else None
-        pairs = _with_params(items, params)
+        pools = isinstance(params, Sequence) and any(isinstance(own, PoolingParams) for own in params)
+        with_params = _with_own(items, total, params, "pooling_params" if pools else "sampling_params")
+        with_both = _with_own(with_params, total, adapters, "lora_request")
 
         def requests() -> Iterator[tuple[int, Request]]:
-            for index, (item, own_params) in enumerate(pairs):
+            for index, ((item, own_params), adapter) in enumerate(with_both):
                 with _errors_with_index(index, total):
                     request = build(item, own_params)
+                    request.adapter = describe(adapter)
                 yield index, request
 
         results: dict[int, _Output] = {}

@@ -36,6 +36,8 @@ class Request:
     """Those of a raw prompt, in order."""
     pools: bool = False
     """Whether it asks for an embedding or, if its fields have a `query` and a `document`, for a score."""
+    adapter: tuple[str, str, str] | None = None
+    """The name, the source and the version of its LoRA adapter."""
 
     def picture_bytes(self) -> int:
         return sum(map(byte_count, self.pictures + self.videos))

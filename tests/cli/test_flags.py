@@ -240,8 +240,6 @@ def test_idle_flags_share_one_notice():
         "--reasoning-parser qwen3",
         "--rope-scaling linear",
         "--rope-factor 2",
-        "--lora-adapters a",
-        "--lora-modules a=b",
         "--watermark-gamma 0.5",
         "--watermark-delta 2",
         "--ngrok",

@@ -56,7 +56,7 @@ def test_abbreviations_and_negations(tmp_path):
         "--logprobs-mode processed_logprobs",
         "--disable-sliding-window",
         "--middleware auth.check",
-        "--lora-modules a=b c=d",
+        "--logits-processors a.B c.D",
         "--load-format dummy",
         "--structured-outputs-config.disable_any_whitespace true",
         "--ssl-cert-reqs 2",

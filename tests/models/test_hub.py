@@ -218,8 +218,8 @@ def test_a_missing_or_garbled_file_is_named(tmp_path, file):
 
 @pytest.mark.parametrize("has_base", [True, False], ids=["beside the weights", "alone"])
 @pytest.mark.parametrize("place", ["folder", "hub"])
-def test_a_peft_adapter_is_refused_by_name(hub, tmp_path, place, has_base):
-    adapter = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "some/base", "r": 8})
+def test_an_adapter_that_cannot_be_applied_is_refused_before_any_download(hub, tmp_path, place, has_base):
+    adapter = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "some/base", "use_dora": True})
     if place == "folder":
         folder = copy_of_tiny(tmp_path, without=[] if has_base else ["*"])
         (folder / "adapter_config.json").write_text(adapter)
@@ -227,7 +227,7 @@ def test_a_peft_adapter_is_refused_by_name(hub, tmp_path, place, has_base):
     else:
         hub.files = (hub.files if has_base else {}) | {"adapter_config.json": adapter.encode()}
         message = failure(hub.ask())
-    assert "PEFT adapter" in message and "adapter_config.json" in message and "merge" in message
+    assert "adapter_config.json: use_dora" in message and "merge" in message
     assert WEIGHTS not in hub.fetched()
 
 

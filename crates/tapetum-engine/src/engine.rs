@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 use tapetum_kernels::{Device, PAGE_TOKENS};
 use tapetum_models::ModelSpec;
 
+use crate::adapters::Adapters;
 use crate::error::Error;
 use crate::events::Generation;
 use crate::grammar::GrammarCompiler;
@@ -82,6 +83,7 @@ fn serve(mut core: EngineCore<impl Runner>, commands: &mpsc::Receiver<Command>, 
 pub struct Engine {
     prompts: PromptBuilder,
     grammars: GrammarCompiler,
+    adapters: Adapters,
     policy: Policy,
     planned_bytes: usize,
     commands: mpsc::Sender<Command>,
@@ -101,6 +103,7 @@ impl Engine {
         let wake = Arc::new(move || drop(waker.send(Command::Wake)));
         let Started {
             runner,
+            adapters,
             policy,
             memory,
         } = startup::start(&spec, device, options, wake.clone())?;
@@ -119,6 +122,7 @@ impl Engine {
         Ok(Self {
             prompts: PromptBuilder::new(Arc::clone(&spec), memory.context, options.limits.clone()),
             grammars: GrammarCompiler::new(spec).with_budgets(wake),
+            adapters,
             policy,
             planned_bytes: memory.host_bytes(),
             commands,
@@ -133,6 +137,10 @@ impl Engine {
 
     pub fn grammars(&self) -> &GrammarCompiler {
         &self.grammars
+    }
+
+    pub fn adapters(&self) -> &Adapters {
+        &self.adapters
     }
 
     /// The most of the host's memory that the model will take.

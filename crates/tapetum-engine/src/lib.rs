@@ -3,6 +3,7 @@
 //!
 //! Internal to tapetum: nothing here is a stable API.
 
+mod adapters;
 mod banned;
 mod cache;
 mod engine;
@@ -27,6 +28,7 @@ mod startup;
 mod step;
 mod tasks;
 
+pub use adapters::{AdapterOptions, Adapters};
 pub use banned::BannedSequences;
 pub use engine::{Engine, Load};
 pub use error::Error;

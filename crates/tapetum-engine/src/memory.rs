@@ -62,6 +62,7 @@ impl Demand<'_> {
         let mut joint = Footprint::default();
         for rank in self.footprints {
             joint.weights = join(joint.weights, rank.weights);
+            joint.adapters = join(joint.adapters, rank.adapters);
             joint.workspace = join(joint.workspace, rank.workspace);
             joint.page = join(joint.page, rank.page);
             joint.sliding_page = join(joint.sliding_page, rank.sliding_page);
@@ -226,6 +227,9 @@ fn advice_without_room_for_a_page(demand: &Demand<'_>, plan: &MemoryPlan) -> Str
     if weights_fit && demand.workspace_follows_context {
         advice += "lower --max-model-len, which bounds the workspace, or ";
     }
+    if weights_fit && plan.footprint.adapters > 0 {
+        advice += "load fewer adapters, lower --max-loras or --max-lora-rank, or ";
+    }
     advice += "use a smaller model";
     let is_quantized = demand.footprints.iter().any(|rank| rank.quantized[1] > 0);
     if !is_quantized {
@@ -259,7 +263,7 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     pub fn new(demand: Demand<'_>) -> Result<Self, MemoryShort> {
         let footprint = demand.joint_footprint();
-        let model_bytes = footprint.weights + footprint.workspace;
+        let model_bytes = footprint.weights + footprint.adapters + footprint.workspace;
         let free = demand.device_bytes().saturating_sub(model_bytes);
         let state_slots = demand.state_slots(free, footprint);
         let free = free.saturating_sub(state_slots * footprint.state);
@@ -311,17 +315,20 @@ impl MemoryPlan {
             return self.feature_cache;
         }
         let caches = self.kv_bytes + self.state_bytes() + self.feature_cache;
-        self.footprint.weights + self.footprint.workspace + caches
+        self.footprint.weights + self.footprint.adapters + self.footprint.workspace + caches
     }
 }
 
 impl std::fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mib = |bytes: usize| bytes.div_ceil(MIB);
+        write!(f, "weights {} MiB, ", mib(self.footprint.weights))?;
+        if self.footprint.adapters > 0 {
+            write!(f, "adapters {} MiB, ", mib(self.footprint.adapters))?;
+        }
         write!(
             f,
-            "weights {} MiB, workspace {} MiB, KV cache {} MiB ({} tokens)",
-            mib(self.footprint.weights),
+            "workspace {} MiB, KV cache {} MiB ({} tokens)",
             mib(self.footprint.workspace),
             mib(self.kv_bytes),
             self.pages * PAGE_TOKENS,
@@ -364,6 +371,7 @@ mod tests {
 
     const RANK: Footprint = Footprint {
         weights: 900 * MIB,
+        adapters: 0,
         workspace: 100 * MIB,
         page: MIB,
         sliding_page: 0,

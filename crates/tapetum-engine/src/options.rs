@@ -2,6 +2,7 @@
 
 use tapetum_kernels::DType;
 
+use crate::adapters::AdapterOptions;
 use crate::prompt::PromptLimits;
 
 #[derive(Clone, Debug)]
@@ -34,6 +35,7 @@ pub struct EngineOptions {
     pub is_single_pass: bool,
     /// By default, speculation is on wherever speculative tokens cannot change an answer.
     pub speculation: Option<bool>,
+    pub adapters: AdapterOptions,
 }
 
 impl Default for EngineOptions {
@@ -53,6 +55,7 @@ impl Default for EngineOptions {
             caching: true,
             is_single_pass: false,
             speculation: None,
+            adapters: AdapterOptions::default(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tapetum_models::GenerationDefaults;
+use tapetum_models::{Adapter, GenerationDefaults};
 
 use crate::banned::BannedSequences;
 use crate::grammar::Grammar;
@@ -114,6 +114,8 @@ pub struct Request {
     pub choices: usize,
     /// Requests share cached work only if this is equal.
     pub cache_salt: String,
+    /// It must have been loaded by the engine that gets the request.
+    pub adapter: Option<Arc<Adapter>>,
     pub grammar: Option<Grammar>,
     /// If this is set, the engine searches for the likeliest answers instead of drawing tokens.
     pub beams: Option<Beams>,
@@ -137,6 +139,7 @@ impl Request {
             scoring: Scoring::default(),
             choices: 1,
             cache_salt: String::new(),
+            adapter: None,
             grammar: None,
             beams: None,
             predictions: None,

@@ -6,9 +6,11 @@ use anyhow::{Result, anyhow};
 use tapetum_kernels::self_test::{self, Depth};
 use tapetum_kernels::{Backend, Capabilities, Device, KEPT_DRAWS};
 use tapetum_models::{
-    Attachment, CacheSize, Capacity, Decoder, Footprint, Model, ModelSpec, Needs, Weights,
+    AdaptableLayers, Attachment, CacheSize, Capacity, Decoder, Footprint, Model, ModelSpec, Needs,
+    Weights,
 };
 
+use crate::adapters::Adapters;
 use crate::host_limits::available_bytes;
 use crate::memory::{Demand, MemoryPlan, MemoryShort};
 use crate::options::EngineOptions;
@@ -49,6 +51,7 @@ impl StepSize {
 
 pub struct Started {
     pub runner: ModelRunner,
+    pub adapters: Adapters,
     pub policy: Policy,
     pub memory: MemoryPlan,
 }
@@ -123,7 +126,7 @@ fn load_within_memory(
     capacity: Capacity,
     mut footprints: Vec<Footprint>,
     options: &EngineOptions,
-) -> Result<(Model, MemoryPlan)> {
+) -> Result<(Model, AdaptableLayers, MemoryPlan)> {
     let free_before = free_on_cards(ranks, options)?;
     let mut demand = demand_without_model(spec, &free_before, capacity, options);
     if plan(demand, &footprints).is_err() {
@@ -137,7 +140,7 @@ fn load_within_memory(
         plan(demand, &footprints)?;
     }
 
-    let model = weights.load(ranks, capacity)?;
+    let (model, layers) = weights.load(ranks, capacity)?;
     // A card rounds allocations up, and act-order's groups are padded, so a dry run may count too
     // little. The caches are therefore planned again, from what the weights have really taken.
     let free_after = free_on_cards(ranks, options)?;
@@ -146,7 +149,7 @@ fn load_within_memory(
         let taken_by_weights = taken.saturating_sub(footprint.workspace);
         footprint.weights = footprint.weights.max(taken_by_weights);
     }
-    Ok((model, plan(demand, &footprints)?))
+    Ok((model, layers, plan(demand, &footprints)?))
 }
 
 fn plan(demand: Demand<'_>, footprints: &[Footprint]) -> Result<MemoryPlan, MemoryShort> {
@@ -276,7 +279,7 @@ fn feature_cache_limit(memory: &MemoryPlan, options: &EngineOptions) -> usize {
 
 /// Loads the model. `wake` is called from another thread whenever a picture's pixels are ready.
 pub fn start(
-    spec: &ModelSpec,
+    spec: &Arc<ModelSpec>,
     device: &Device,
     options: &EngineOptions,
     wake: Arc<dyn Fn() + Send + Sync>,
@@ -296,13 +299,19 @@ pub fn start(
         drafts: speculates(&ranks, options),
     };
 
-    let Needs { footprints, heads } = dry_run(&weights, &ranks, &mut capacity)?;
+    let Needs {
+        mut footprints,
+        heads,
+        layers,
+    } = dry_run(&weights, &ranks, &mut capacity)?;
+    Adapters::plan(spec, &layers, options.adapters, &mut footprints)?;
     for (operation, outcome) in self_test::run(&ranks, Depth::Quick, &heads) {
         outcome.map_err(|problem| anyhow!("the self-test of {operation} failed: {problem}"))?;
     }
-    let (model, memory) =
+    let (model, layers, memory) =
         load_within_memory(spec, &weights, &ranks, capacity, footprints, options)?;
     drop(weights);
+    let adapters = Adapters::load_listed(spec, layers, options.adapters)?;
 
     let mut decoder = model.decoder;
     let store = decoder.reserve_features(memory.feature_store)?;
@@ -331,6 +340,7 @@ pub fn start(
     let pictures = PictureQueue::new(model.encoders, store, limits, wake);
     Ok(Started {
         runner: ModelRunner::new(decoder, pictures),
+        adapters,
         policy,
         memory,
     })

@@ -2,6 +2,8 @@
 
 use tapetum_kernels::Heads;
 
+use crate::AdaptableLayers;
+
 /// The limits that the workspace is sized for.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -28,6 +30,8 @@ pub struct CacheSize {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
     pub weights: usize,
+    /// What is set aside for adapters. A dry run leaves it at 0.
+    pub adapters: usize,
     pub workspace: usize,
     /// The size of one page of the KV cache, in the layers that keep all their tokens.
     pub page: usize,
@@ -45,4 +49,5 @@ pub struct Needs {
     pub footprints: Vec<Footprint>,
     /// The head shape of each attention in the model.
     pub heads: Vec<Heads>,
+    pub layers: AdaptableLayers,
 }

@@ -2,6 +2,7 @@
 //!
 //! Internal to tapetum: nothing here is a stable API.
 
+mod adapter;
 mod block;
 pub mod checkpoint;
 mod decoder;
@@ -23,13 +24,14 @@ pub mod tokenizer;
 mod video;
 mod vision;
 
+pub use adapter::{AdaptableLayers, Adapter, AdapterFiles, AdapterNeeds};
 pub use decoder::{Batch, Decoder, DecoderConfig, FeatureRows, PoolKind};
 pub use families::{Attachment, Markers, Vision, processor_options};
 pub use features::{FeatureMatrix, FeatureStore, Features};
 pub use footprint::{CacheSize, Capacity, Footprint, Needs};
 pub use generation_defaults::GenerationDefaults;
 pub use layout::{GridPositions, Layout, Piece, Tile, View};
-pub use model::{Model, Weights};
+pub use model::{Model, Weights, load_adapter};
 pub use options::{LayoutOptions, OptionKind, OptionValue, ProcessorOption, VideoOptions};
 pub use processor_kwargs::OptionError;
 pub use spec::{ModelSpec, SpecOverrides};

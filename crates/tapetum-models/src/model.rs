@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
 use tapetum_kernels::{Backend, DType, DryRun, Memory};
 
+use crate::adapter::RankSites;
 use crate::checkpoint::{LoadPass, Quantization, TensorCatalog, TensorFiles};
-use crate::{Capacity, Decoder, Encoder, Footprint, ModelSpec, Needs, PoolKind};
+use crate::{
+    AdaptableLayers, Adapter, AdapterFiles, Capacity, Decoder, Encoder, Footprint, ModelSpec,
+    Needs, PoolKind,
+};
 
 pub struct Model {
     pub decoder: Decoder,
@@ -15,12 +19,29 @@ pub struct Model {
     pub encoders: Vec<(Arc<dyn Backend>, Box<dyn Encoder>)>,
 }
 
-/// A checkpoint's weights files, downloaded if need be.
+/// Loads an adapter for the model of `spec`. Its `layers` must not be a dry run's, which has read none of the factors
+/// that are folded into weights.
+pub fn load_adapter(
+    spec: &ModelSpec,
+    layers: &AdaptableLayers,
+    files: &Arc<AdapterFiles>,
+) -> Result<Adapter> {
+    files.warn_of_other_template(spec.template.as_ref())?;
+    let stem = spec.family.names.stem;
+    let open_base = || TensorFiles::open(&spec.checkpoint, stem, &spec.scheme.file_names);
+    layers
+        .load(files, open_base)
+        .with_context(|| files.cannot_use())
+}
+
+/// A checkpoint's weights files and those of its adapters, downloaded if need be.
 pub struct Weights<'a> {
     spec: &'a ModelSpec,
     files: TensorFiles,
     quantization: Quantization,
     skips_vision: bool,
+    /// The names of the layers that are left out with it, for which an adapter may have tensors.
+    skipped_layers: Vec<String>,
 }
 
 impl<'a> Weights<'a> {
@@ -36,27 +57,37 @@ impl<'a> Weights<'a> {
                 files,
                 quantization,
                 skips_vision: false,
+                skipped_layers: Vec::new(),
             };
             index.check_names()?;
         }
         let files = TensorFiles::open(checkpoint, stem, other_stems)?;
+        for adapter in &spec.adapters {
+            adapter.tensors()?;
+        }
         Ok(Self {
             spec,
             files,
             quantization,
             skips_vision: false,
+            skipped_layers: Vec::new(),
         })
     }
 
     /// Leaves the vision encoder out. The names are checked first, since its tensors then count as unused.
     pub fn skip_vision(&mut self) -> Result<()> {
-        self.check_names()?;
+        self.skipped_layers = self
+            .check_names()?
+            .layers
+            .picture_layers()
+            .map(str::to_owned)
+            .collect();
         self.skips_vision = true;
         Ok(())
     }
 
     /// Makes the smallest dry run, since the names depend on neither the device nor the capacity.
-    fn check_names(&self) -> Result<()> {
+    fn check_names(&self) -> Result<Needs> {
         let backend = Cpu::new(InstructionSet::Portable, 1)?.backend(DType::Bf16);
         let capacity = Capacity {
             step_tokens: 1,
@@ -64,8 +95,7 @@ impl<'a> Weights<'a> {
             sequences: 1,
             drafts: false,
         };
-        self.dry_run(&[backend], capacity)?;
-        Ok(())
+        self.dry_run(&[backend], capacity)
     }
 
     pub fn stored_dtype(&self) -> DType {
@@ -83,11 +113,15 @@ impl<'a> Weights<'a> {
         Ok(needs)
     }
 
-    pub fn load(&self, ranks: &[Arc<dyn Backend>], capacity: Capacity) -> Result<Model> {
+    pub fn load(
+        &self,
+        ranks: &[Arc<dyn Backend>],
+        capacity: Capacity,
+    ) -> Result<(Model, AdaptableLayers)> {
         let memories = ranks.iter().map(|rank| &**rank as &dyn Memory).collect();
         let (model, needs) = self.read(&self.files, ranks, memories, capacity)?;
         log_quantized_size(&needs.footprints);
-        Ok(model)
+        Ok((model, needs.layers))
     }
 
     /// `memories` has one entry for each rank.
@@ -113,6 +147,7 @@ impl<'a> Weights<'a> {
         let loaders: Vec<_> = passes.iter().map(LoadPass::loader).collect();
 
         let decoder = Decoder::load(&loaders, self.spec.decoder(), capacity)?;
+        let decoder_sites: Vec<usize> = passes.iter().map(LoadPass::site_count).collect();
         let mut encoders = Vec::new();
         if !self.skips_vision {
             if let Some(vision) = self.spec.vision() {
@@ -133,8 +168,28 @@ impl<'a> Weights<'a> {
                 decoder.spares() * (footprint.page + footprint.sliding_page + footprint.state);
             footprints.push(footprint);
         }
-        let heads = passes[0].heads();
-        Ok((Model { decoder, encoders }, Needs { footprints, heads }))
+        let mut layers = AdaptableLayers {
+            names: self
+                .spec
+                .family
+                .names
+                .clone()
+                .ignoring(&self.skipped_layers),
+            ranks: Vec::new(),
+        };
+        for (pass, in_decoder) in passes.iter().zip(decoder_sites) {
+            layers.ranks.push(RankSites {
+                backend: pass.loader().backend(),
+                sites: pass.take_sites(),
+                in_decoder,
+            });
+        }
+        let needs = Needs {
+            footprints,
+            heads: passes[0].heads(),
+            layers,
+        };
+        Ok((Model { decoder, encoders }, needs))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Everything about a model but its weights: enough to build and count prompts.
 
 use std::collections::HashSet;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Map;
@@ -9,11 +9,16 @@ use tapetum_media::Clip;
 
 use crate::checkpoint::{Checkpoint, Scheme, Settings};
 use crate::families::{self, Family, Slot};
-use crate::pooling::{PairTemplate, Placeholders, PoolingOverrides, PoolingSpec, writes_any_role};
+use crate::pooling::{
+    PairTemplate, Placeholders, PoolingOverrides, PoolingSpec, lists_modules, writes_any_role,
+};
 use crate::template::ChatTemplate;
 use crate::tokenizer::{self, BOUNDARY, Tokenizer};
 use crate::video::{SampledClip, Video, VideoForm};
-use crate::{DecoderConfig, GenerationDefaults, LayoutOptions, Vision, end_tokens, hidden_tokens};
+use crate::{
+    AdapterFiles, DecoderConfig, GenerationDefaults, LayoutOptions, Vision, end_tokens,
+    hidden_tokens,
+};
 
 const SHOWS_NO_PAIR: &str =
     "a reranker's template must show the messages whose roles are `query` and `document`";
@@ -32,6 +37,8 @@ pub struct SpecOverrides {
 
 pub struct ModelSpec {
     pub checkpoint: Checkpoint,
+    /// The adapters that are loaded with it. If one was named as the model, `checkpoint` is its base.
+    pub adapters: Vec<Arc<AdapterFiles>>,
     pub overrides: SpecOverrides,
     pub(crate) family: Family,
     pub(crate) scheme: Scheme,
@@ -50,6 +57,7 @@ pub struct ModelSpec {
 impl ModelSpec {
     /// Reads only the small files, the settings first, so that a model we cannot run is refused at once.
     pub fn read(checkpoint: Checkpoint, overrides: SpecOverrides) -> Result<Self> {
+        let (checkpoint, adapter) = AdapterFiles::split_from_base(checkpoint)?;
         let (mut family, config) = families::read(&checkpoint)?;
         let scheme = Scheme::read(&checkpoint, &config)?;
 
@@ -64,8 +72,13 @@ impl ModelSpec {
         let generation = checkpoint.settings("generation_config.json")?;
         let defaults =
             GenerationDefaults::read(overrides.generation.as_ref().unwrap_or(&generation))?;
+        // sentence-transformers saves its own files with an adapter, whose base may not pool at all.
+        let pooling_files = match &adapter {
+            Some(adapter) if lists_modules(&adapter.checkpoint)? => &adapter.checkpoint,
+            _ => &checkpoint,
+        };
         let mut pooling = PoolingSpec::read(
-            &checkpoint,
+            pooling_files,
             &config,
             &overrides.pooling,
             &tokenizer,
@@ -90,6 +103,7 @@ impl ModelSpec {
         };
         Ok(Self {
             checkpoint,
+            adapters: adapter.into_iter().map(Arc::new).collect(),
             overrides,
             family,
             scheme,

@@ -35,7 +35,7 @@ fn load(variant: &str, ranks: usize) -> Decoder {
         drafts: true,
     };
     let weights = Weights::open(&spec, None).unwrap();
-    let mut decoder = weights.load(&ranks, capacity).unwrap().decoder;
+    let mut decoder = weights.load(&ranks, capacity).unwrap().0.decoder;
     let size = CacheSize {
         pages: PAGES.len(),
         sliding_pages: 0,

@@ -36,8 +36,9 @@ pub mod internal {
     pub use crate::json::{Count, Within, read as read_fields};
     pub use crate::server::{Embedded, Part, Reply};
     pub use crate::service::{
-        Admission, Conversation, Delta, Error, Formatting, Generation, GenerationOptions, Input,
-        Item, Kind, Limits, LocalService, Output, Pairs, Piece, Pooled, Pooling, RankedToken,
-        RawPrompt, Request, Result, Served, Service, Source, prepare_on, ranked_tokens,
+        AdapterRequest, Admission, Conversation, Delta, Error, Formatting, Generation,
+        GenerationOptions, Input, Item, Kind, Limits, LocalService, Output, Pairs, Piece, Pooled,
+        Pooling, RankedToken, RawPrompt, Request, Result, Served, Service, Source, prepare_on,
+        ranked_tokens,
     };
 }

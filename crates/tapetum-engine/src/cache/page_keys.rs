@@ -6,7 +6,7 @@ use blake3::Hash;
 use tapetum_kernels::PAGE_TOKENS;
 
 use super::key::key;
-use crate::prompt::Prompt;
+use crate::request::Request;
 
 pub struct PictureKey {
     /// The tokens whose keys and values depend directly on the picture.
@@ -17,19 +17,31 @@ pub struct PictureKey {
 
 /// What the keys of all of a request's sequences are made from.
 pub struct RequestKeys {
-    pub salt: Hash,
+    /// The keys of pages and of recurrent states start from this. It covers the adapter.
+    salt: Hash,
+    /// It covers the adapter only if that changes how pictures are encoded.
+    pub picture_salt: Hash,
     pub pictures: Vec<PictureKey>,
 }
 
 impl RequestKeys {
-    pub fn new(cache_salt: &str, prompt: &Prompt) -> Self {
-        let salt = blake3::hash(cache_salt.as_bytes());
-        let pictures = prompt.pictures.iter().map(|placed| PictureKey {
+    pub fn new(request: &Request) -> Self {
+        let base_salt = blake3::hash(request.cache_salt.as_bytes());
+        let salt = match &request.adapter {
+            Some(adapter) => key(base_salt, adapter.id),
+            None => base_salt,
+        };
+        let picture_salt = match &request.adapter {
+            Some(adapter) if adapter.changes_pictures => salt,
+            _ => base_salt,
+        };
+        let pictures = request.prompt.pictures.iter().map(|placed| PictureKey {
             tokens: placed.dependent_tokens(),
-            key: key(salt, (placed.source.identity(), &placed.layout)),
+            key: key(picture_salt, (placed.source.identity(), &placed.layout)),
         });
         Self {
             salt,
+            picture_salt,
             pictures: pictures.collect(),
         }
     }

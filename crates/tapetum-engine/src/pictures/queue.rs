@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use blake3::Hash;
 use tapetum_kernels::Backend;
-use tapetum_models::{Encoder, FeatureStore, Tile};
+use tapetum_models::{Adapter, Encoder, FeatureStore, Tile};
 
 use super::cache::{Cached, FeatureCache};
 use super::decoding::{DecodingLimits, LARGEST_AT_ONCE};
@@ -18,6 +18,34 @@ struct RankEncoder {
     encoder: Box<dyn Encoder>,
     /// The keys of the tiles in its current forward pass. It is idle when there are none.
     pass: Vec<Hash>,
+    /// The backend with the adapter of those tiles, if they have one.
+    adapted: Option<Arc<dyn Backend>>,
+}
+
+struct WaitingTile<'a> {
+    key: Hash,
+    tile: &'a Tile,
+    adapter: Option<&'a Adapter>,
+}
+
+impl RankEncoder {
+    /// Starts a pass over the first of `waiting`, and as many of the next as fit and have the same adapter. Returns
+    /// their number. `rank` is its own index.
+    fn start_pass(&mut self, rank: usize, waiting: &[WaitingTile<'_>]) -> usize {
+        let id_of = |waiting: &WaitingTile<'_>| waiting.adapter.map(|adapter| adapter.id);
+        let first = &waiting[0];
+        let alike = waiting
+            .iter()
+            .take_while(|other| id_of(other) == id_of(first));
+        let offered: Vec<&Tile> = alike.map(|waiting| waiting.tile).collect();
+        self.adapted = first
+            .adapter
+            .map(|adapter| adapter.apply_to(&*self.backend, rank));
+        let backend = self.adapted.as_ref().unwrap_or(&self.backend);
+        let taken = self.encoder.start(&**backend, &offered);
+        self.pass = waiting[..taken].iter().map(|waiting| waiting.key).collect();
+        taken
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +98,7 @@ impl PictureQueue {
                 backend,
                 encoder,
                 pass: Vec::new(),
+                adapted: None,
             });
         }
         // An accelerator leaves the cores free to decode, and needs many tiles to fill a pass. The
@@ -172,12 +201,16 @@ impl PictureQueue {
     /// Starts a pass on each idle rank, over the first tiles that are wanted and in no other pass.
     fn start_passes(&mut self) {
         let mut wanted_keys = HashSet::new();
-        let mut waiting: Vec<(Hash, &Tile)> = Vec::new();
+        let mut waiting: Vec<WaitingTile<'_>> = Vec::new();
         for queued in self.queue.iter().filter(|queued| queued.is_wanted()) {
             for (key, tile) in queued.pending_tiles() {
                 let is_new = wanted_keys.insert(key);
                 if is_new {
-                    waiting.push((key, tile));
+                    waiting.push(WaitingTile {
+                        key,
+                        tile,
+                        adapter: queued.adapter(),
+                    });
                 }
             }
         }
@@ -185,23 +218,23 @@ impl PictureQueue {
             // A pass is given up when nobody wants any of its tiles.
             if !rank.pass.iter().any(|key| wanted_keys.contains(key)) {
                 rank.pass.clear();
+                rank.adapted = None;
             }
-            waiting.retain(|(key, _)| !rank.pass.contains(key));
+            waiting.retain(|waiting| !rank.pass.contains(&waiting.key));
         }
 
-        let idle_ranks = self.ranks.iter_mut().filter(|rank| rank.pass.is_empty());
-        let idle_ranks: Vec<&mut RankEncoder> = idle_ranks.collect();
+        let ranks = self.ranks.iter_mut().enumerate();
+        let idle_ranks: Vec<_> = ranks.filter(|(_, rank)| rank.pass.is_empty()).collect();
         let idle_count = idle_ranks.len();
-        for (served, rank) in idle_ranks.into_iter().enumerate() {
+        for (served, (index, rank)) in idle_ranks.into_iter().enumerate() {
             if waiting.is_empty() {
                 break;
             }
             // Each rank is offered an even share of what is left, and takes as much as fits a pass.
             let share = waiting.len().div_ceil(idle_count - served);
-            let offered: Vec<&Tile> = waiting[..share].iter().map(|&(_, tile)| tile).collect();
-            let taken = rank.encoder.start(&*rank.backend, &offered);
+            let taken = rank.start_pass(index, &waiting[..share]);
             tracing::debug!("encoding {taken} tile(s)");
-            rank.pass = waiting.drain(..taken).map(|(key, _)| key).collect();
+            waiting.drain(..taken);
         }
     }
 
@@ -210,7 +243,8 @@ impl PictureQueue {
         self.start_passes();
         let mut largest_cost = None;
         for rank in self.ranks.iter_mut().filter(|rank| !rank.pass.is_empty()) {
-            let (cost, finished) = rank.encoder.advance(&*rank.backend, &self.store);
+            let backend = rank.adapted.as_ref().unwrap_or(&rank.backend);
+            let (cost, finished) = rank.encoder.advance(&**backend, &self.store);
             largest_cost = largest_cost.max(Some(cost));
             let Some(finished) = finished else {
                 continue;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak, mpsc};
 
 use blake3::Hash;
 use tapetum_media::Error;
-use tapetum_models::{Features, Layout, Tile};
+use tapetum_models::{Adapter, Features, Layout, Tile};
 
 use super::request::{FeatureHandle, FeatureRequest};
 use super::source::{self, Source};
@@ -54,6 +54,12 @@ impl QueuedPicture {
             reserved_bytes: 0,
             stage: Stage::Waiting,
         }
+    }
+
+    /// The adapter that its tiles are encoded with, if they need one.
+    pub fn adapter(&self) -> Option<&Adapter> {
+        let adapter = self.request.adapter.as_deref();
+        adapter.filter(|adapter| adapter.changes_pictures)
     }
 
     /// Whether anyone still waits for its result.

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use blake3::Hash;
 use tapetum_media::Error;
-use tapetum_models::{Features, Layout};
+use tapetum_models::{Adapter, Features, Layout};
 
 use super::source::Source;
 use crate::owner::Owner;
@@ -14,6 +14,8 @@ use crate::owner::Owner;
 pub struct FeatureRequest {
     pub source: Source,
     pub layout: Arc<Layout>,
+    /// That of the request. The salt and the key cover it if it changes the features.
+    pub adapter: Option<Arc<Adapter>>,
     /// Requests share cached tiles only if their salts are equal.
     pub salt: Hash,
     /// The key of the picture's bytes and its layout.

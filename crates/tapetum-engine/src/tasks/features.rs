@@ -59,7 +59,8 @@ impl FeatureClaims {
                 runner.request_features(FeatureRequest {
                     source: placed.source.clone(),
                     layout: Arc::clone(&placed.layout),
-                    salt: context.keys.salt,
+                    adapter: context.request.adapter.clone(),
+                    salt: context.keys.picture_salt,
                     key: context.keys.pictures[index].key,
                     requester: context.request.owner,
                 })

@@ -94,7 +94,7 @@ impl Task {
             reporter,
             max_tokens,
         } = submission;
-        let keys = RequestKeys::new(&request.cache_salt, &request.prompt);
+        let keys = RequestKeys::new(&request);
         let pooling = spec.pooling.as_ref();
         let pooler = pooling.map(|pooling| Pooler::new(pooling.mode, request.prompt.tokens.len()));
         let mut task = Self {

@@ -57,6 +57,7 @@ impl<'a> SequenceView<'a> {
             .extend(all_tokens.skip(tokens.start).take(tokens.len()));
         for index in tokens {
             batch.positions.push(prompt.position(index));
+            batch.adapters.push(self.context.request.adapter.as_ref());
             batch.frequency_sets.push(sequence.frequency_set);
             // A token attends to those up to itself or, in a two-way picture, up to that one's end.
             let visible_end = match prompt.two_way_span(index) {

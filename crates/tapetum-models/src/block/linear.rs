@@ -8,7 +8,7 @@ use tapetum_kernels::{Backend, DType, Finish, Matrix, Tensor, Weights};
 
 use super::clipped::Clipped;
 use super::workspace::LinearSpace;
-use crate::checkpoint::Loader;
+use crate::checkpoint::{Loader, Origin};
 
 /// Some rows of a stored layer.
 pub struct Source {
@@ -126,10 +126,25 @@ impl<'a> LinearPlan<'a> {
         }
         let bias = self.bias(loader)?;
         // A LoRA is added before the gate is applied, so the gate cannot then be fused into the product.
-        if self.gated && self.lora_rank.is_none() {
-            loader.pack_gated(&parts[0], &parts[1], bias.as_deref())
+        let weights = if self.gated && self.lora_rank.is_none() {
+            loader.pack_gated(&parts[0], &parts[1], bias.as_deref())?
         } else {
-            loader.pack_all(&parts, bias.as_deref())
+            loader.pack_all(&parts, bias.as_deref())?
+        };
+        // A duplicate adds nothing, whatever the adapter.
+        if self.is_duplicate {
+            return Ok(weights);
+        }
+        let origin = |source| self.origin(loader, source);
+        Ok(loader.adaptable(weights, self.sources.iter().map(origin).collect()))
+    }
+
+    fn origin(&self, loader: &Loader<'_>, source: &Source) -> Origin {
+        Origin {
+            rows: source.rows.iter().copied().collect(),
+            columns: self.columns.clone().collect(),
+            scales: self.scales.map(<[f32]>::to_vec),
+            ..loader.origin(source.name, source.stored_rows, self.stored_columns)
         }
     }
 

@@ -8,7 +8,7 @@ use tapetum_kernels::{
 
 use super::config::{BlockConfig, StreamsConfig};
 use super::workspace::StreamSpace;
-use crate::checkpoint::Loader;
+use crate::checkpoint::{Loader, Origin};
 
 /// Mixes the streams into one input. A low-rank layer gives a gate for each of their values.
 pub struct StreamReader {
@@ -28,7 +28,12 @@ fn load_averaging(
 ) -> Result<Weights> {
     let stored = scope.at(name).tensor("weight", &[outputs, count * width])?;
     let factors = vec![(count as f32).recip(); outputs];
-    scope.pack(&stored.scale_rows(&factors), None)
+    let weights = scope.pack(&stored.scale_rows(&factors), None)?;
+    let origin = Origin {
+        scales: Some(factors),
+        ..scope.origin(name, outputs, count * width)
+    };
+    Ok(scope.adaptable(weights, vec![origin]))
 }
 
 impl StreamReader {

@@ -46,8 +46,7 @@ impl<'a> TensorCatalog<'a> {
     pub fn check_all_used(&self, also_ignored: &[&str]) -> Result<()> {
         let used = self.used.borrow();
         let is_ignored = |name: &str| {
-            self.names.ignored.iter().any(|part| name.contains(part))
-                || also_ignored.iter().any(|part| name.contains(part))
+            self.names.ignores(name) || also_ignored.iter().any(|part| name.contains(part))
         };
         let mut unused = Vec::new();
         for (canonical, stored) in &self.stored_names {
@@ -118,7 +117,7 @@ impl<'a> TensorScope<'a> {
         }
     }
 
-    fn canonical(&self, name: &str) -> String {
+    pub fn canonical(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
 

@@ -18,6 +18,7 @@ enum Source {
 pub struct Checkpoint {
     name: String,
     source: Source,
+    options: HubOptions,
     used: Mutex<BTreeMap<String, PathBuf>>,
 }
 
@@ -45,8 +46,18 @@ impl Checkpoint {
         Ok(Self {
             name: name.to_owned(),
             source,
+            options: options.clone(),
             used: Mutex::default(),
         })
+    }
+
+    /// Opens another checkpoint with this one's cache and token.
+    pub fn open_another(&self, name: &str, revision: Option<String>) -> Result<Self> {
+        let options = HubOptions {
+            revision,
+            ..self.options.clone()
+        };
+        Self::open(name, &options)
     }
 
     pub fn name(&self) -> &str {

@@ -10,6 +10,7 @@ use tapetum_kernels::{
 
 use super::catalog::{TensorCatalog, TensorScope};
 use super::quantized::{self, Quantization, Scheme, StackEntry};
+use super::sites::{Origin, Site};
 use super::stored::Stored;
 use crate::Footprint;
 
@@ -23,6 +24,7 @@ pub struct LoadPass<'a> {
     quantization: Quantization,
     footprint: RefCell<Footprint>,
     heads: RefCell<Vec<Heads>>,
+    sites: RefCell<Vec<Site>>,
 }
 
 impl<'a> LoadPass<'a> {
@@ -41,6 +43,7 @@ impl<'a> LoadPass<'a> {
             quantization,
             footprint: RefCell::default(),
             heads: RefCell::default(),
+            sites: RefCell::default(),
         }
     }
 
@@ -60,6 +63,15 @@ impl<'a> LoadPass<'a> {
     /// Returns the head shape of each attention that has been loaded.
     pub fn heads(&self) -> Vec<Heads> {
         self.heads.borrow().clone()
+    }
+
+    /// Returns how many of the layers so far adapters may change.
+    pub fn site_count(&self) -> usize {
+        self.sites.borrow().len()
+    }
+
+    pub fn take_sites(&self) -> Vec<Site> {
+        self.sites.take()
     }
 }
 
@@ -217,11 +229,29 @@ impl Loader<'_> {
         has_bias: bool,
     ) -> Result<Weights> {
         let mut parts = Vec::new();
+        let mut origins = Vec::new();
         for &(name, outputs) in layers {
             parts.push(self.at(name).tensor("weight", &[outputs, inputs])?);
+            origins.push(self.origin(name, outputs, inputs));
         }
         let bias = self.biases(layers, has_bias)?;
-        self.pack_all(&parts, bias.as_deref())
+        Ok(self.adaptable(self.pack_all(&parts, bias.as_deref())?, origins))
+    }
+
+    /// Describes the whole of a stored layer, for [`Self::adaptable`].
+    pub fn origin(&self, name: &str, outputs: usize, inputs: usize) -> Origin {
+        Origin::whole(self.scope.at(name).canonical(""), outputs, inputs)
+    }
+
+    /// Lets adapters change a layer, whose outputs come from `origins` in their order. An adapter that has a tensor
+    /// for any other layer is refused.
+    pub fn adaptable(&self, weights: Weights, origins: Vec<Origin>) -> Weights {
+        let mut sites = self.pass.sites.borrow_mut();
+        sites.push(Site {
+            origins,
+            gates: weights.is_gated().then_some(weights.outputs()),
+        });
+        weights.at_site(sites.len() - 1)
     }
 
     /// Loads a layer that is stored as one tensor of shape `[inputs, outputs]`.
@@ -292,8 +322,11 @@ impl Loader<'_> {
         Ok(weights)
     }
 
-    /// Joins one layer of each expert of a mixture.
+    /// Joins one layer of each expert of a mixture. A mixture adds no adapter's terms.
     pub fn stack(&self, layers: Vec<Weights>) -> Result<Stack> {
+        for site in layers.iter().filter_map(Weights::site) {
+            self.pass.sites.borrow_mut()[site] = Site::default();
+        }
         Ok(self.pass.memory.stack(layers)?)
     }
 

@@ -30,7 +30,11 @@ impl TensorNames {
         self
     }
 
-    pub(super) fn canonical(&self, stored_name: &str) -> String {
+    pub fn ignores(&self, canonical: &str) -> bool {
+        self.ignored.iter().any(|part| canonical.contains(part))
+    }
+
+    pub fn canonical(&self, stored_name: &str) -> String {
         let mut name = stored_name.to_owned();
         for (stored, canonical) in &self.prefixes {
             if let Some(rest) = name.strip_prefix(stored) {

@@ -45,14 +45,21 @@ impl TensorFiles {
             let path = checkpoint
                 .file(&name)?
                 .with_context(|| format!("{} has no {name}", checkpoint.describe()))?;
-            let file = File::open(&path).with_context(|| path.display().to_string())?;
-            let added = if name.ends_with(".bin") {
-                tensors.add_torch_file(&path)
-            } else {
-                tensors.add_safetensors_file(file)
-            };
-            added.map_err(|error| with_advice(error, &path))?;
+            tensors.0.extend(Self::open_one(&name, &path)?.0);
         }
+        Ok(tensors)
+    }
+
+    /// Reads the header of the file at `path`, whose `name` in its checkpoint tells its format.
+    pub fn open_one(name: &str, path: &Path) -> Result<Self> {
+        let mut tensors = Self(BTreeMap::new());
+        let file = File::open(path).with_context(|| path.display().to_string())?;
+        let added = if name.ends_with(".bin") {
+            tensors.add_torch_file(path)
+        } else {
+            tensors.add_safetensors_file(file)
+        };
+        added.map_err(|error| with_advice(error, path))?;
         Ok(tensors)
     }
 
@@ -141,6 +148,12 @@ impl TensorFiles {
 
     pub fn get(&self, name: &str) -> Option<&Stored> {
         self.0.get(name)?.as_ref()
+    }
+
+    /// Like [`Self::get`], but also returns the name as this list holds it.
+    pub fn entry(&self, name: &str) -> Option<(&str, &Stored)> {
+        let (name, stored) = self.0.get_key_value(name)?;
+        Some((name, stored.as_ref()?))
     }
 
     /// Returns the type of the largest tensor of floats.

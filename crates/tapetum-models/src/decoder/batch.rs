@@ -1,10 +1,11 @@
 //! The rows of one step.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use tapetum_kernels::{Backend, Matrix, PagedRun, StateSegment, Weights};
 
-use crate::Features;
+use crate::{Adapter, Features};
 
 /// The pages of the KV cache come from two pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +53,8 @@ pub struct Batch<'a> {
     /// The rows' way through the recurrent states. It is empty for a model that has none.
     pub states: Vec<StateSegment>,
     pub features: Vec<FeatureRows<'a>>,
+    /// The adapter of each row. It may be empty if no row has one.
+    pub adapters: Vec<Option<&'a Arc<Adapter>>>,
     /// The only rows whose logits may be asked for, in order. A decode step has those of all its rows anyway.
     pub wanted_rows: Vec<u32>,
 }
@@ -71,6 +74,10 @@ impl<'a> Batch<'a> {
     /// Whether each sequence has one row, and none reads features.
     pub(super) fn is_decode(&self) -> bool {
         self.features.is_empty() && self.runs.len() == self.rows()
+    }
+
+    pub(super) fn has_adapters(&self) -> bool {
+        self.adapters.iter().any(Option::is_some)
     }
 
     /// Writes each token's row of an embedding table, times `scale`.
@@ -99,6 +106,7 @@ impl<'a> Batch<'a> {
                 wanted.positions.push(self.positions[row]);
                 wanted.frequency_sets.push(self.frequency_sets[row]);
                 wanted.visible.push(self.visible[row].clone());
+                wanted.adapters.extend(self.adapters.get(row));
             }
             if wanted.rows() == first {
                 continue;

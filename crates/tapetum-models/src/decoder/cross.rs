@@ -9,7 +9,7 @@ use super::batch::FeatureRows;
 use super::config::{CrossConfig, DecoderConfig};
 use super::loading::load_layers;
 use crate::block::{BlockConfig, Mlp, MlpOptions, Workspace};
-use crate::checkpoint::Loader;
+use crate::checkpoint::{Loader, Origin};
 use crate::features::{FeatureScatter, FeatureStore, Features};
 
 /// The most pictures that are attended to in one call, which bounds the workspace.
@@ -106,6 +106,11 @@ impl Layer {
             .tensor("weight", &[width, query_width])?;
         let out_bias = attention.biases(&[("o_proj", width)], false)?;
         let attention_gate = load_gate(scope, "alpha_cross_attn", width, cross)?;
+        let out = scope.pack(&out.scale_rows(&attention_gate), out_bias.as_deref())?;
+        let out_origin = Origin {
+            scales: Some(attention_gate),
+            ..attention.origin("o_proj", width, query_width)
+        };
         let mlp_gate = load_gate(scope, "alpha_dense", width, cross)?;
         let mlp_options = MlpOptions {
             scales: Some(&mlp_gate),
@@ -115,7 +120,7 @@ impl Layer {
             norm: block.norm.load(scope, block.names.attention_norm, width)?,
             queries: attention.linear("q_proj", query_width, width, false)?,
             query_norm: load_head_norm(&attention, "q_layer_norm", block, cross)?,
-            out: scope.pack(&out.scale_rows(&attention_gate), out_bias.as_deref())?,
+            out: scope.adaptable(out, vec![out_origin]),
             mlp_norm: block.norm.load(scope, block.names.mlp_norm, width)?,
             mlp: Mlp::load_with(scope, block.mlp, width, width, mlp_options)?,
         })

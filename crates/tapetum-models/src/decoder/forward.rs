@@ -1,7 +1,7 @@
 //! Runs a flat batch of tokens from any number of sequences over the paged cache, on one rank or several.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use tapetum_kernels::{Accelerator, Backend, Draw, DrawResult, Pending};
@@ -12,7 +12,7 @@ use super::head::{Head, StateSource};
 use super::shard::Shard;
 use crate::block::{Branch, FeedForwardSpec, MixerSpec};
 use crate::checkpoint::Loader;
-use crate::{CacheSize, Capacity, FeatureStore};
+use crate::{Adapter, CacheSize, Capacity, FeatureStore};
 
 /// Rows of logits that are computed at once, unless a graph has more. It bounds the workspace when a prompt is scored.
 const LOGIT_ROWS: usize = 48;
@@ -33,6 +33,8 @@ pub struct Decoder {
     has_all_logits: bool,
     /// The rows of the last step that have final states, if the others were dropped on the way.
     kept_rows: Option<Vec<u32>>,
+    /// The adapter of each row of the last step, for the head. It keeps none of them in memory.
+    row_adapters: Vec<Weak<Adapter>>,
 }
 
 impl Decoder {
@@ -69,6 +71,7 @@ impl Decoder {
             spares: Spares::default(),
             has_all_logits: false,
             kept_rows: None,
+            row_adapters: Vec::new(),
             config,
         })
     }
@@ -146,15 +149,26 @@ impl Decoder {
     /// Fills the cache for the batch's tokens, and keeps what [`Decoder::logits`] needs.
     pub fn forward(&mut self, mut batch: Batch<'_>) {
         self.replace_aliases(&mut batch);
+        let weak = |adapter: &Option<&Arc<Adapter>>| adapter.map_or(Weak::new(), Arc::downgrade);
+        self.row_adapters = batch.adapters.iter().map(weak).collect();
         match self.graph_rows.iter().find(|&&rows| rows >= batch.rows()) {
-            Some(&rows) if batch.is_decode() => {
+            // The graphs have no kernels for adapters.
+            Some(&rows) if batch.is_decode() && !batch.has_adapters() => {
                 self.record(batch, rows, |accelerator| accelerator.replay())
             }
             _ => {
                 self.embed(&batch);
+                self.use_adapters(&batch);
                 self.run_layers(&batch);
+                self.shards.iter_mut().for_each(Shard::drop_adapters);
                 self.has_all_logits = false;
             }
+        }
+    }
+
+    fn use_adapters(&mut self, batch: &Batch<'_>) {
+        for (rank, shard) in self.shards.iter_mut().enumerate() {
+            shard.use_adapters(rank, &batch.adapters);
         }
     }
 
@@ -221,7 +235,9 @@ impl Decoder {
             shard.keep_rows(&batch.wanted_rows);
         }
         self.kept_rows = Some(batch.wanted_rows.clone());
-        self.run_range(stateful..layers, &batch.of_wanted_rows());
+        let wanted = batch.of_wanted_rows();
+        self.use_adapters(&wanted);
+        self.run_range(stateful..layers, &wanted);
     }
 
     fn run_range(&mut self, layers: Range<usize>, batch: &Batch<'_>) {
@@ -291,8 +307,13 @@ impl Decoder {
             None => *row,
         };
         let places: Vec<u32> = rows.iter().map(place).collect();
+        let adapter_of = |&row: &u32| self.row_adapters.get(row as usize)?.upgrade();
+        let adapters: Vec<_> = rows.iter().map(adapter_of).collect();
+        let shard = &mut self.shards[0];
+        shard.use_adapters(0, &Vec::from_iter(adapters.iter().map(Option::as_ref)));
         self.head
-            .project(&mut self.shards[0], StateSource::Decoder, Some(&places));
+            .project(shard, StateSource::Decoder, Some(&places));
+        shard.drop_adapters();
         (0..rows.len() as u32).collect()
     }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tapetum_kernels::{Finish, Matrix, Norm, Pointwise, Weights};
 
 use super::config::{DecoderConfig, HeadKind};
-use super::loading::load_table;
+use super::loading::{adaptable_head, load_table};
 use super::shard::Shard;
 use crate::block::Workspace;
 use crate::checkpoint::Loader;
@@ -33,14 +33,17 @@ impl Projection {
             HeadKind::Vocabulary => {
                 let quantizing = loader.quantizing(loader.quantization().head);
                 let table = load_table(&quantizing, config, "lm_head", "additional_fc")?;
+                let table = adaptable_head(loader, config, table);
                 (Self::Own(table), config.vocabulary)
             }
             HeadKind::Tokens(tokens) => {
                 let scope = loader.at(if is_tied { "embed_tokens" } else { "lm_head" });
                 let shape = [config.vocabulary - config.added_vocabulary, width];
                 let rows = tokens.iter().map(|&token| token as usize);
-                let chosen = scope.tensor("weight", &shape)?.select_rows(rows);
-                (Self::Own(loader.pack(&chosen, None)?), tokens.len())
+                let chosen = scope.tensor("weight", &shape)?.select_rows(rows.clone());
+                let origin = loader.origin("lm_head", shape[0], width).with_rows(rows);
+                let weights = loader.adaptable(loader.pack(&chosen, None)?, vec![origin]);
+                (Self::Own(weights), tokens.len())
             }
             HeadKind::Score => (Self::Own(loader.linear("score", 1, width, false)?), 1),
             HeadKind::States => (Self::Nothing, width),

@@ -5,6 +5,8 @@
 //! mean and those angles as if the row ended a group. So the tokens of an unfinished group wait in the recurrent state,
 //! and are resumed, forked and rolled back with it.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use tapetum_kernels::{
     Backend, ChosenGroups, Columns, Convolution, Finish, Heads, Indexer, Matrix, Norm, PagedBatch,
@@ -67,13 +69,16 @@ impl Layer {
             .tensor("weight", &[stored_rows, block.width])?;
         let rows_of = |head: usize| order.iter().map(move |value| head * size + value);
         let norm = |name| block.norm.load_values(&scope, name, &[size], &order, size);
+        let project = |heads: Range<usize>| -> Result<Weights> {
+            let rows = heads.flat_map(rows_of);
+            let weights = scope.pack(&stored.select_rows(rows.clone()), None)?;
+            let origin = scope.origin("index_qk_proj", stored_rows, block.width);
+            Ok(scope.adaptable(weights, vec![origin.with_rows(rows)]))
+        };
         Ok(Self {
             index,
-            queries: scope.pack(
-                &stored.select_rows((0..config.heads).flat_map(rows_of)),
-                None,
-            )?,
-            keys: scope.pack(&stored.select_rows(rows_of(config.heads)), None)?,
+            queries: project(0..config.heads)?,
+            keys: project(config.heads..config.heads + 1)?,
             query_norm: norm("q_layernorm")?,
             key_norm: norm("k_layernorm")?,
         })

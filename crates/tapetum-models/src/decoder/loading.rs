@@ -41,6 +41,17 @@ pub fn load_table(
     loader.pack_all(&parts, Some(&bias))
 }
 
+/// Lets adapters change a table where it serves as the output head. A lookup in it adds none of their terms.
+pub fn adaptable_head(loader: &Loader<'_>, config: &DecoderConfig, table: Weights) -> Weights {
+    let width = config.block.width;
+    let added_rows = config.added_vocabulary;
+    let mut origins = vec![loader.origin("lm_head", config.vocabulary - added_rows, width)];
+    if added_rows > 0 {
+        origins.push(loader.origin("lm_head.additional_fc", added_rows, width));
+    }
+    loader.adaptable(table, origins)
+}
+
 /// Returns each rank's layers. All ranks read a layer before the next, so that the page cache still has it for the
 /// others.
 ///

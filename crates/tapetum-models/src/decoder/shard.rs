@@ -5,21 +5,22 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tapetum_kernels::{
-    Backend, Fused, Matrix, PagedBatch, Placement, Position, Rotary, States, Weights, ZERO_ROW,
+    AdapterRows, Backend, Fused, Matrix, PagedBatch, Placement, Position, Rotary, States, Weights,
+    ZERO_ROW,
 };
 
 use super::batch::{Batch, PoolKind};
 use super::caches::Caches;
-use super::config::{DecoderConfig, QueryScaling};
+use super::config::{DecoderConfig, HeadKind, QueryScaling};
 use super::cross::CrossLayers;
 use super::draft::DraftLayer;
 use super::indexers::Indexers;
 use super::layer_inputs::LayerInputs;
-use super::loading::{load_layers, load_table};
+use super::loading::{adaptable_head, load_layers, load_table};
 use crate::block::{Block, LayerSpec, Rank, StreamReader, Workspace};
 use crate::checkpoint::Loader;
 use crate::features::FeatureScatter;
-use crate::{CacheSize, Capacity};
+use crate::{Adapter, CacheSize, Capacity};
 
 /// The rotary embedding of one kind of attention, with its angles for the rows of the current step.
 struct Rotation {
@@ -28,7 +29,9 @@ struct Rotation {
 }
 
 pub struct Shard {
+    /// During a step it has the adapters of that step's rows.
     pub backend: Arc<dyn Backend>,
+    plain_backend: Arc<dyn Backend>,
     pub embedding: Weights,
     /// The block of the layer for multi-token prediction comes after the decoder's own.
     pub blocks: Vec<Block>,
@@ -66,8 +69,12 @@ impl Shard {
         }
         let mut layer_inputs = layer_inputs.into_iter();
         let mut embeddings = Vec::new();
-        for loader in loaders {
-            embeddings.push(load_embedding(loader, config)?);
+        for (rank, loader) in loaders.iter().enumerate() {
+            let mut table = load_embedding(loader, config)?;
+            if rank == 0 && config.head == HeadKind::Vocabulary && config.is_tied(loader) {
+                table = adaptable_head(loader, config, table);
+            }
+            embeddings.push(table);
         }
         let load_block = |scope: &Loader<'_>, layer: usize, rank: Rank| {
             Block::load(scope, &config.block, config.layers[layer], rank)
@@ -110,6 +117,7 @@ impl Shard {
             };
             shards.push(Self {
                 backend: loader.backend(),
+                plain_backend: loader.backend(),
                 embedding,
                 caches: Caches::plan(&specs, &blocks, pool_of),
                 blocks,
@@ -175,6 +183,21 @@ impl Shard {
             self.states = Some(states);
         }
         Ok(())
+    }
+
+    /// Its products give their rows these adapters, until [`Shard::drop_adapters`].
+    pub fn use_adapters(&mut self, rank: usize, rows: &[Option<&Arc<Adapter>>]) {
+        if rows.iter().all(Option::is_none) {
+            return self.drop_adapters();
+        }
+        let packed = rows
+            .iter()
+            .map(|row| row.map(|adapter| &adapter.ranks[rank]));
+        self.backend = self.plain_backend.with_adapters(AdapterRows::each(packed));
+    }
+
+    pub fn drop_adapters(&mut self) {
+        self.backend = Arc::clone(&self.plain_backend);
     }
 
     /// Puts the embeddings of the batch's tokens into the residual stream.

@@ -199,6 +199,8 @@ impl Merger {
         let convolution = loader.at("downsample");
         let kernel = convolution.tensor("weight", &[width, channels, merge, merge])?;
         let bias = convolution.values("bias", &[width])?;
+        let downsample = loader.pack(&to_channels_last(&kernel, channels), Some(&bias))?;
+        let origin = loader.origin("downsample", width, kernel.width());
         let scope = loader.at("merger");
         let mlp = MlpConfig {
             names: MlpNames::gated("gate_proj", "up_proj", "down_proj"),
@@ -208,7 +210,7 @@ impl Merger {
         };
         Ok(Self {
             patches_per_token: merge * merge,
-            downsample: loader.pack(&to_channels_last(&kernel, channels), Some(&bias))?,
+            downsample: loader.adaptable(downsample, vec![origin.with_inputs_transposed(channels)]),
             projection: scope.linear("proj", width, width, false)?,
             norm: NormConfig::layer(1e-5).load(&scope, "post_projection_norm", width)?,
             ones: loader.constant(&vec![1.0; width], width)?,

@@ -33,7 +33,7 @@ mod smolvlm_video;
 mod text;
 mod xcomposer;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use self::family::Registration;
 pub use self::family::{Family, Vision};
@@ -89,7 +89,6 @@ fn supported_model_types() -> Vec<&'static str> {
 /// Returns the checkpoint's family, and the settings file that named it.
 pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
     let config = checkpoint.optional_settings("config.json")?;
-    refuse_adapter(checkpoint)?;
     let Some(config) = config else {
         let params = checkpoint.optional_settings("params.json")?;
         let params = params.with_context(|| {
@@ -115,53 +114,4 @@ pub fn read(checkpoint: &Checkpoint) -> Result<(Family, Settings)> {
     };
     let family = (registration.read)(checkpoint, &config)?;
     Ok((family, config))
-}
-
-/// `transformers` applies an adapter that lies beside the weights, so to run them without it gives another model.
-fn refuse_adapter(checkpoint: &Checkpoint) -> Result<()> {
-    let mut files = vec!["adapter_config.json"];
-    // On the hub, each further name would cost a request, and a file that is found is downloaded.
-    if checkpoint.is_folder() {
-        files.extend(["adapter_model.safetensors", "adapter_model.bin"]);
-    }
-    for file in files {
-        ensure!(
-            checkpoint.file(file)?.is_none(),
-            "{} holds a PEFT adapter ({file}), which tapetum does not apply; merge it into its \
-             base model with PEFT's merge_and_unload() and save the result to a new folder or, if \
-             the weights include it already, give a folder without that file",
-            checkpoint.name()
-        );
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use std::fs;
-
-    use super::*;
-    use crate::checkpoint::HubOptions;
-
-    #[test]
-    fn a_folder_with_any_file_of_an_adapter_is_refused() -> Result<()> {
-        let folder = std::env::temp_dir().join(format!("tapetum-adapter-{}", std::process::id()));
-        fs::create_dir_all(&folder)?;
-        fs::write(folder.join("config.json"), r#"{"model_type": "llama"}"#)?;
-        let checkpoint = Checkpoint::open(&folder.to_string_lossy(), &HubOptions::default())?;
-        assert!(read(&checkpoint).is_ok());
-
-        for file in [
-            "adapter_config.json",
-            "adapter_model.safetensors",
-            "adapter_model.bin",
-        ] {
-            fs::write(folder.join(file), "{}")?;
-            let error = read(&checkpoint).err().context("it was not refused")?;
-            let message = error.to_string();
-            assert!(message.contains(&format!("holds a PEFT adapter ({file})")));
-            fs::remove_file(folder.join(file))?;
-        }
-        Ok(fs::remove_dir_all(folder)?)
-    }
 }

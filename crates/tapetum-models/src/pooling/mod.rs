@@ -8,6 +8,7 @@ mod overrides;
 mod pairs;
 mod spec;
 
+pub(crate) use self::modules::lists_modules;
 pub use self::modules::{PoolingMode, PromptSettings};
 pub use self::overrides::{Conversion, PoolingOverrides, Runner};
 pub use self::pairs::PairTemplate;

@@ -61,6 +61,10 @@ pub struct Modules {
     pub prompts: PromptSettings,
 }
 
+pub fn lists_modules(checkpoint: &Checkpoint) -> Result<bool> {
+    Ok(checkpoint.file(MODULES_FILE)?.is_some())
+}
+
 impl Modules {
     /// Returns `None` if the checkpoint lists no modules.
     pub fn read(checkpoint: &Checkpoint) -> Result<Option<Self>> {

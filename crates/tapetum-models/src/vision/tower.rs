@@ -147,6 +147,10 @@ impl Tower {
         let width = config.block.width;
         let kernel = load_patch_kernel(loader, config)?;
         let bias = loader.biases(&[(names.patch_embedding, width)], config.patch_bias)?;
+        let mut origin = loader.origin(names.patch_embedding, width, kernel.width());
+        if config.has_linear_patch_embedding {
+            origin = origin.with_inputs_transposed(patch * patch);
+        }
         let format = config
             .pixels
             .patch_format(patch, config.frames.unwrap_or(1));
@@ -169,7 +173,7 @@ impl Tower {
             |merger| WindowMerger::load(&quantizing, merger, &config.block, window_rows, rows);
         Ok(Box::new(Self {
             positions: load_positions(loader, config, bias.as_deref())?,
-            projection: loader.pack(&kernel, bias.as_deref())?,
+            projection: loader.adaptable(loader.pack(&kernel, bias.as_deref())?, vec![origin]),
             rotary: config.rope.as_ref().map(Rope::rotary),
             first_norm: optional_norm(config.first_norm)?,
             blocks: load_blocks(&quantizing, config)?,

@@ -44,7 +44,7 @@ pub const TGI: &[Aliases] = &[
     ("num-shard", Ours("tensor-parallel-size")),
     ("rope-scaling", Refused),
     ("rope-factor", Refused),
-    ("lora-adapters", Refused),
+    ("lora-adapters", Ours("lora-adapters")),
     ("watermark-gamma", Refused),
     ("watermark-delta", Refused),
     ("ngrok", RefusedSwitch),

@@ -44,7 +44,7 @@ impl Meaning {
 /// The names of some flags, with white space between them, and what they all mean.
 pub type Aliases = (&'static str, Meaning);
 
-pub const ADAPTERS: &str = "no adapter is loaded";
+pub const ADAPTERS: &str = "an adapter is applied whole, in one way";
 pub const ALWAYS: &str = "that is always on";
 pub const CACHES: &str = "--max-batch-total-tokens and --feature-cache-bytes size the caches";
 pub const GRAMMARS: &str = "there is one grammar engine";

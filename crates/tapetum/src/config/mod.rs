@@ -7,6 +7,7 @@
 //! A flag of ours is one field in `flags.rs` or `serve.rs`. Another server's flag is a name in `vllm.rs` or
 //! `aliases.rs`.
 
+mod adapters;
 mod aliases;
 mod command_line;
 mod entry;

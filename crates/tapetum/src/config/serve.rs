@@ -9,6 +9,7 @@ use clap::{ArgAction, value_parser};
 use serde_json::{Map, Value};
 use tracing::level_filters::LevelFilter;
 
+use super::adapters::AdapterFlags;
 use super::flags::{EngineFlags, FileFlags, PictureFlags};
 use super::generation::GenerationOverrides;
 use super::group::flags;
@@ -43,6 +44,7 @@ flags! {
         pub pictures: PictureFlags,
         pub engine: EngineFlags,
         pub files: FileFlags,
+        pub adapters: AdapterFlags,
     }
 }
 

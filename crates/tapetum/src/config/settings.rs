@@ -33,6 +33,7 @@ impl Config {
     ) -> Result<(Settings, Models)> {
         let (model_configs, refusals) = self.model_configs()?;
         let mut settings = self.server_settings()?;
+        options.adapters = self.adapters.options(trusted);
         if trusted {
             lift_guards(&mut settings);
         } else {
@@ -72,8 +73,15 @@ impl Config {
             configs.push(ModelConfig {
                 names,
                 source: source.clone(),
+                adapters: self.adapters.listed(),
                 ..ModelConfig::default()
             });
+        } else {
+            let has_no_adapters = self.adapters.listed().is_empty();
+            ensure!(
+                has_no_adapters,
+                "adapters need their base to be named as MODEL"
+            );
         }
         let folder = self.models_path.as_deref();
         let file = self.config_file.as_deref();

@@ -45,9 +45,9 @@ pub const CURRENT: &[Aliases] = &[
     ("video-pruning-rate", Only(&["0", "0.0"])),
     ("allowed-methods allowed-headers", Only(&[r#"["*"]"#, "*"])),
     (
-        "checkpoint-prepare-on-startup disable-sliding-window enable-force-include-usage enable-lora enable-mm-embeds
+        "checkpoint-prepare-on-startup disable-sliding-window enable-force-include-usage enable-mm-embeds
          enable-prompt-embeds enable-prompt-token-ids enable-return-routed-experts enable-scale-out
-         enable-ssl-refresh enable-tower-connector-lora enable-trace-replay exclude-tools-when-tool-choice-none grpc
+         enable-ssl-refresh enable-trace-replay exclude-tools-when-tool-choice-none grpc
          headless interleave-mm-strings mm-encoder-only return-sampling-mask return-tokens-as-token-ids
          skip-tokenizer-init tokens-only",
         RefusedSwitch,
@@ -55,13 +55,14 @@ pub const CURRENT: &[Aliases] = &[
     (
         "aux-output-config default-mm-loras device-ids diffusion-config ec-transfer-config grpc-port
          headless-client-handshake-address hf-config-path io-processor-plugin kv-transfer-config logits-processors
-         lora-modules masked-token-ids middleware mm-encoder-attn-dtype mm-tensor-refs-config
+         masked-token-ids middleware mm-encoder-attn-dtype mm-tensor-refs-config
          quantization-config reasoning-config reasoning-effort-map reasoning-parser reasoning-parser-plugin
          ssl-ciphers tool-parser-plugin tool-server uds watermark-config weight-transfer-config worker-extension-cls",
         Refused,
     ),
     (
-        "enable-auto-tool-choice enable-chunked-prefill enable-prompt-tokens-details kv-sharing-fast-prefill",
+        "enable-auto-tool-choice enable-chunked-prefill enable-prompt-tokens-details enable-tower-connector-lora
+         kv-sharing-fast-prefill",
         IdleSwitch(ALWAYS),
     ),
     ("trust-request-mm-kwargs", IdleSwitch(SIZES)),
@@ -94,8 +95,7 @@ pub const CURRENT: &[Aliases] = &[
         IdleSwitch(ADAPTERS),
     ),
     (
-        "lora-dtype lora-split-k-reduction max-cpu-loras max-expert-lora-rank max-lora-cls-labels max-lora-rank
-         max-loras",
+        "lora-dtype lora-split-k-reduction max-cpu-loras max-expert-lora-rank max-lora-cls-labels",
         Idle(ADAPTERS),
     ),
     ("lora-target-modules", IdleList(ADAPTERS)),

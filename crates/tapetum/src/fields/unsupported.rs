@@ -53,7 +53,6 @@ const GENERATION: &[&str] = &[
 
 /// Of TGI's `parameters`: its own, and those that its clients bring from other servers.
 const TGI_PARAMETERS: &[&str] = &[
-    "adapter_id",
     "bad_words",
     "guided_choice",
     "guided_grammar",

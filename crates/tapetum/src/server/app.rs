@@ -58,7 +58,9 @@ impl App {
         let models = &self.service.models;
         let name = name?;
         // TGI takes any name, and its clients send one of these two.
-        let is_placeholder = dialect == Dialect::Tgi || matches!(name, "tgi" | "dummy");
+        // A misspelt adapter must not be answered by the base, though.
+        let is_placeholder = dialect == Dialect::Tgi && models.has_no_choice()
+            || matches!(name, "tgi" | "dummy") && !models.has_adapter(name);
         let means_first = name.is_empty()
             || is_placeholder && models.configs().len() == 1 && !models.refuses(name);
         (!means_first).then_some(name)

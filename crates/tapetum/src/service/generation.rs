@@ -69,9 +69,10 @@ impl Generation {
     pub(super) fn start(
         admission: &Admission,
         model: &Arc<Served>,
-        request: Request,
+        mut request: Request,
         readers: Vec<CallReader>,
     ) -> Result<Self> {
+        request.adapter = model.adapter.clone();
         Ok(Self {
             spec: Arc::clone(model.engine.prompts().spec()),
             prompt: Arc::clone(&request.prompt),

@@ -52,10 +52,12 @@ impl Merger {
         let stored = loader
             .at(config.layer_name)
             .tensor("weight", &[width, inputs])?;
+        let layer = loader.pack(&with_inputs_by_patch(&stored, patches), None)?;
+        let origin = loader.origin(config.layer_name, width, inputs);
         Ok(Self {
             side: config.side,
             norm: config.norm.load(loader, config.norm_name, width)?,
-            layer: loader.pack(&with_inputs_by_patch(&stored, patches), None)?,
+            layer: loader.adaptable(layer, vec![origin.with_inputs_transposed(width)]),
             projector,
             gathered: loader.matrix(max_tokens * inputs)?,
             normed: loader.activations(max_tokens * inputs)?,

@@ -34,7 +34,8 @@ impl<'a> SettingsByModel<'a> {
     /// uses.
     pub fn get(&mut self, name: Option<&str>) -> Result<Rc<AnswerSettings>> {
         // The only model is meant by every name, since it may have had another one in an earlier run.
-        let has_one_model = self.models.configs().len() == 1;
+        let names_adapter = name.is_some_and(|name| self.models.has_adapter(name));
+        let has_one_model = self.models.configs().len() == 1 && !names_adapter;
         let name = if has_one_model { None } else { name };
         let key = name.map(str::to_owned);
         if let Some(settings) = self.by_name.get(&key) {
@@ -55,6 +56,9 @@ fn with_model(shared: &AnswerSettings, model: &Served) -> Result<AnswerSettings>
     let overrides = &spec.overrides;
     let mut settings = shared.clone();
     settings.set_digest("model", &describe_files(&spec.checkpoint)?);
+    if let Some(adapter) = &model.adapter {
+        settings.set_digest("adapter", &describe_files(&adapter.files.checkpoint)?);
+    }
     if model.config.from_file {
         settings.set_digest("model file", &describe_config(&model.config));
     }

@@ -16,7 +16,7 @@ use crate::service::{Error, Kind};
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList {
     object: &'static str,
-    /// A model is listed once for each of its names.
+    /// A model is listed once for each of its names, and then its adapters are.
     data: Vec<ModelCard>,
 }
 
@@ -28,6 +28,7 @@ pub struct ModelCard {
     owned_by: &'static str,
     /// Its hub name or its folder.
     root: String,
+    /// For an adapter, the model that it is applied to.
     parent: Option<String>,
     /// It may be unknown until the model is loaded.
     max_model_len: Option<usize>,
@@ -43,16 +44,22 @@ fn cards(app: &App) -> Vec<ModelCard> {
             .iter()
             .find(|served| Arc::ptr_eq(&served.config, config));
         let context = served.map(|served| served.engine.prompts().context());
-        data.extend(config.names.iter().map(|name| ModelCard {
-            id: name.clone(),
+        let card = |name: &str, root: &str, parent: Option<&String>| ModelCard {
+            id: name.to_owned(),
             object: "model",
             created: app.started,
             owned_by: "tapetum",
-            root: config.source.clone(),
-            parent: None,
+            root: root.to_owned(),
+            parent: parent.cloned(),
             max_model_len: context.or(config.context),
             permission: [],
-        }));
+        };
+        for name in &config.names {
+            data.push(card(name, &config.source, None));
+        }
+        for adapter in &config.adapters {
+            data.push(card(&adapter.name, &adapter.source, config.names.first()));
+        }
     }
     data
 }

@@ -1,5 +1,7 @@
 //! `/generate`, `/generate_stream` and `/`.
 
+use std::sync::Arc;
+
 use axum::http::HeaderMap;
 use axum::response::{Response, sse};
 use futures_util::StreamExt;
@@ -8,13 +10,16 @@ use serde_json::Value;
 use super::headers;
 use super::reply::ReplyWriter;
 use super::request::{GenerateRequest, Parameters, StreamField};
-use crate::json::{self, Within};
-use crate::server::call::Call;
+use crate::json::{self, FieldError, Within};
+use crate::server::call::{Call, ModelField};
 use crate::server::error::{ErrorBody, Refusal};
 use crate::server::events::{data, event_stream};
 use crate::server::settings::Dialect;
 use crate::server::whole::whole_reply;
 use crate::service::{Error, Formatting, Input, Kind, RawPrompt, Request, Result, Served};
+
+/// TGI's own `adapter_id` for the model without an adapter.
+const BASE_MODEL_ID: &str = "__base_model__";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ReplyForm {
@@ -65,13 +70,25 @@ fn in_tgis_words(error: Error, model: &Served) -> Error {
     Error::invalid(format!("{rule}. Given: {}", error.message))
 }
 
+fn choose_model(call: &Call, field: &ModelField, adapter: Option<&str>) -> Result<Arc<Served>> {
+    let models = &call.app.service.models;
+    match adapter {
+        None | Some("" | BASE_MODEL_ID) => call.model(field, Dialect::Tgi),
+        Some(name) if models.has_adapter(name) => models.get(Some(name)),
+        Some(name) => {
+            let allowed = "an adapter that the server was started with (--lora-adapters)";
+            Err(FieldError::wrong("parameters.adapter_id", &name.into(), allowed).into())
+        }
+    }
+}
+
 fn prepare(call: &Call, body: Value, form: ReplyForm) -> Result<Prepared> {
     let request = GenerateRequest::read(body)?;
-    let model = call.model(&request.model, Dialect::Tgi)?;
     let Parameters {
         generation: mut parameters,
         pictures,
     } = request.parameters.unwrap_or_else(Parameters::when_absent);
+    let model = choose_model(call, &request.model, parameters.adapter_id.as_deref())?;
 
     let options = parameters.options(call, &model, form == ReplyForm::Stream);
     let mut options = options.within("parameters")?;

@@ -77,6 +77,8 @@ pub struct GenerationParameters {
     pub return_full_text: Option<bool>,
     /// Inputs that have a picture and no turn markers run as written, and do not become a user's turn.
     pub raw: Option<bool>,
+    /// The name of one of the adapters that the server was started with.
+    pub adapter_id: Option<String>,
 }
 
 impl GenerateRequest {

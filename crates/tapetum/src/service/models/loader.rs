@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tapetum_engine::{Engine, EngineOptions, MemoryShort, available_bytes};
 use tapetum_kernels::Device;
-use tapetum_models::{ModelSpec, Weights};
+use tapetum_models::{AdapterFiles, ModelSpec, Weights};
 
 use super::served::{ModelConfig, Served};
 
@@ -125,6 +125,16 @@ impl Loader {
         if let Some(template) = &mut spec.template {
             template.apply(&config.template_overrides);
         }
+        for adapter in &config.adapters {
+            let files = spec
+                .checkpoint
+                .open_another(&adapter.source, adapter.revision.clone());
+            let files =
+                files.with_context(|| format!("the adapter {} is not found", adapter.name))?;
+            let name = Some(adapter.name.clone());
+            spec.adapters
+                .push(Arc::new(AdapterFiles::read(name, files)?));
+        }
         // The engine would download the weights too, but no other model could load meanwhile.
         if self.configs.len() > 1 {
             Weights::open(&spec, self.options.quantization.as_deref())?;
@@ -192,8 +202,10 @@ impl Loader {
 
     /// Unloads the least recently used of the models that no request holds. Returns false if there is none.
     fn unload_idle_model(&self) -> bool {
-        let is_idle = |served: &mut Arc<Served>| Arc::strong_count(served) == 1;
-        let idle = self.loaded().extract_if(.., is_idle).next();
+        let idle = self
+            .loaded()
+            .extract_if(.., |served| served.is_idle())
+            .next();
         if let Some(served) = &idle {
             tracing::info!("unloading {}, which is idle, to make room", served.name());
         }

@@ -1,5 +1,6 @@
 //! The models that are served, by their names. Each is loaded on first use.
 
+mod later_adapters;
 mod loader;
 mod served;
 
@@ -11,8 +12,10 @@ use tapetum_engine::EngineOptions;
 use tapetum_kernels::Device;
 use tokio::sync::watch;
 
+pub use self::later_adapters::AdapterRequest;
+use self::later_adapters::LaterAdapters;
 use self::loader::{Loader, ReadSpec};
-pub use self::served::{ModelConfig, Served};
+pub use self::served::{AdapterConfig, ModelConfig, Served};
 use super::error::{Error, Kind, Result};
 use super::runtime::load_apart;
 
@@ -51,6 +54,8 @@ pub struct Models {
     loader: Arc<Loader>,
     pending: Arc<PendingLoads>,
     refusals: Refusals,
+    /// They belong to the first model.
+    later_adapters: LaterAdapters,
 }
 
 impl Models {
@@ -61,13 +66,14 @@ impl Models {
         read_spec: Box<ReadSpec>,
     ) -> anyhow::Result<Self> {
         let mut seen = HashSet::new();
-        for name in configs.iter().flat_map(|config| &config.names) {
+        for name in configs.iter().flat_map(ModelConfig::all_names) {
             ensure!(seen.insert(name), "two models are named {name:?}");
         }
         Ok(Self {
             loader: Arc::new(Loader::new(configs, device, options, read_spec)),
             pending: Arc::default(),
             refusals: Refusals::new(),
+            later_adapters: LaterAdapters::default(),
         })
     }
 
@@ -95,9 +101,19 @@ impl Models {
     pub fn names(&self) -> String {
         self.configs()
             .iter()
-            .flat_map(|config| config.names.clone())
+            .flat_map(|config| config.all_names())
             .collect::<Vec<_>>()
             .join(", ")
+    }
+
+    pub fn has_adapter(&self, name: &str) -> bool {
+        let mut adapters = self.configs().iter().flat_map(|config| &config.adapters);
+        adapters.any(|adapter| adapter.name == name)
+    }
+
+    /// Whether a request has nothing to choose from: there is one model, and it has no adapter.
+    pub fn has_no_choice(&self) -> bool {
+        matches!(self.configs(), [only] if only.adapters.is_empty())
     }
 
     /// Whether the name is that of a model which is disabled, or whose file is bad.
@@ -109,7 +125,7 @@ impl Models {
         let Some(name) = name else {
             return Ok(0);
         };
-        let has_name = |config: &Arc<ModelConfig>| config.names.iter().any(|known| known == name);
+        let has_name = |config: &Arc<ModelConfig>| config.all_names().any(|known| known == name);
         if let Some(index) = self.configs().iter().position(has_name) {
             return Ok(index);
         }
@@ -124,13 +140,19 @@ impl Models {
         self.loader.load(index, &|| true)
     }
 
-    /// The model of that name, or with no name the first. Blocks while it loads.
+    /// The model or the adapter of that name, or with no name the first model. Blocks while it loads.
     pub fn get(&self, name: Option<&str>) -> Result<Arc<Served>> {
         let index = self.index_of(name)?;
-        match self.loader.peek(index) {
-            Some(served) => Ok(served),
-            None => load_for_request(&self.loader, index, &|| true),
-        }
+        let served = match self.loader.peek(index) {
+            Some(served) => served,
+            None => load_for_request(&self.loader, index, &|| true)?,
+        };
+        Ok(served.named(name))
+    }
+
+    /// The first model with an adapter that a request brings. Blocks while that loads or waits for room.
+    pub fn with_adapter(&self, request: &AdapterRequest) -> Result<Arc<Served>> {
+        self.later_adapters.get(&*self.get(None)?, request)
     }
 
     /// Like [`Models::get`], but all the tasks that wait for a model share one thread, and the outcome of one load. They
@@ -138,12 +160,13 @@ impl Models {
     pub async fn wait_for(&self, name: Option<&str>) -> Result<Arc<Served>> {
         let index = self.index_of(name)?;
         if let Some(served) = self.loader.find(index) {
-            return Ok(served);
+            return Ok(served.named(name));
         }
         let mut load = self.join_load(index);
         let outcome = load.wait_for(Option::is_some).await;
         let outcome = outcome.ok().and_then(|outcome| outcome.clone());
-        outcome.unwrap_or_else(|| Err(Error::new(Kind::Unavailable, "the server is stopping")))
+        let stopping = || Error::new(Kind::Unavailable, "the server is stopping");
+        Ok(outcome.ok_or_else(stopping)??.named(name))
     }
 
     /// Begins the load unless it is under way.

@@ -5,18 +5,28 @@ use std::sync::{Arc, Once, OnceLock};
 use serde_json::{Map, Value};
 use tapetum_engine::{Chat, Content, Engine, Message};
 use tapetum_models::template::{ContentFormat, TemplateOverrides};
-use tapetum_models::{GenerationDefaults, ModelSpec};
+use tapetum_models::{Adapter, GenerationDefaults, ModelSpec};
 
 use crate::service::error::Error;
 use crate::service::go_templates::Templates;
 use crate::service::turn_format::TurnFormat;
 
-#[derive(Default)]
+/// An adapter that is loaded with a model, and that requests name as their model.
+#[derive(Clone)]
+pub struct AdapterConfig {
+    pub name: String,
+    /// A hub name or a folder.
+    pub source: String,
+    pub revision: Option<String>,
+}
+
+#[derive(Clone, Default)]
 pub struct ModelConfig {
     /// Logs and metrics give the first.
     pub names: Vec<String>,
     /// A hub name or a folder.
     pub source: String,
+    pub adapters: Vec<AdapterConfig>,
     /// Whether it comes from a LocalAI model file.
     pub from_file: bool,
     pub context: Option<usize>,
@@ -38,6 +48,12 @@ pub struct ModelConfig {
 }
 
 impl ModelConfig {
+    /// Its own names, and then those of its adapters.
+    pub fn all_names(&self) -> impl Iterator<Item = &str> {
+        let of_adapters = self.adapters.iter().map(|adapter| &adapter.name);
+        self.names.iter().chain(of_adapters).map(String::as_str)
+    }
+
     /// The most tokens in an answer whose request has asked for at most `asked`.
     pub fn limit_answer(&self, asked: Option<usize>) -> Option<usize> {
         asked.into_iter().chain(self.most_new_tokens).min()
@@ -68,9 +84,14 @@ impl ModelConfig {
     }
 }
 
+/// A loaded model, or one of its adapters, which shares its engine.
 pub struct Served {
     pub config: Arc<ModelConfig>,
-    pub engine: Engine,
+    pub engine: Arc<Engine>,
+    /// It is applied to all its requests.
+    pub adapter: Option<Arc<Adapter>>,
+    /// It has one for each of `config.adapters`.
+    adapted: Vec<Arc<Served>>,
     pub defaults: GenerationDefaults,
     raw_prompt_warning: Once,
     turn_format: OnceLock<Option<TurnFormat>>,
@@ -78,6 +99,18 @@ pub struct Served {
 
 impl Served {
     pub(super) fn new(config: Arc<ModelConfig>, engine: Engine) -> Self {
+        let engine = Arc::new(engine);
+        let mut served = Self::plain(config, Arc::clone(&engine));
+        for adapter in engine.adapters().listed().iter().cloned() {
+            match adapter.files.name {
+                Some(_) => served.adapted.push(Arc::new(served.with_adapter(adapter))),
+                None => served.adapter = Some(adapter),
+            }
+        }
+        served
+    }
+
+    fn plain(config: Arc<ModelConfig>, engine: Arc<Engine>) -> Self {
         Self {
             defaults: config
                 .defaults
@@ -85,9 +118,37 @@ impl Served {
                 .or(&engine.prompts().spec().defaults),
             config,
             engine,
+            adapter: None,
+            adapted: Vec::new(),
             raw_prompt_warning: Once::new(),
             turn_format: OnceLock::new(),
         }
+    }
+
+    /// The same model under the adapter's name. The adapter takes the place of any that the model has itself.
+    pub(super) fn with_adapter(&self, adapter: Arc<Adapter>) -> Self {
+        let config = ModelConfig {
+            names: adapter.files.name.iter().cloned().collect(),
+            source: adapter.files.checkpoint.name().to_owned(),
+            adapters: Vec::new(),
+            ..ModelConfig::clone(&self.config)
+        };
+        Self {
+            adapter: Some(adapter),
+            ..Self::plain(Arc::new(config), Arc::clone(&self.engine))
+        }
+    }
+
+    /// Its adapter of that name, or else itself.
+    pub(super) fn named(self: Arc<Self>, name: Option<&str>) -> Arc<Self> {
+        let mut adapted = self.adapted.iter();
+        let found = adapted.find(|served| Some(served.name()) == name);
+        found.cloned().unwrap_or(self)
+    }
+
+    /// Whether no request holds it, or one of its adapters.
+    pub(super) fn is_idle(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) == 1 && self.adapted.iter().all(Self::is_idle)
     }
 
     pub fn name(&self) -> &str {

@@ -105,6 +105,7 @@ impl<'a> Prompts<'a> {
         for (label, prompt) in self.made {
             let mut request = Request::new(prompt, Sampling::new(&model.defaults));
             request.owner = owner;
+            request.adapter = model.adapter.clone();
             request.cache_salt = format!("{} {}", admission.key.0, self.drafter.options.cache_salt);
             request.reply_memory = Arc::clone(&admission.reply_memory);
             request.lease = Some(Arc::clone(&admission.lease) as _);

@@ -1,0 +1,1 @@
+"""The place where vLLM has its requests for adapters."""
