@@ -23,7 +23,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from reference import oracle
 from reference.cases import Json, step_gaps
-from reference.families import chameleon, idefics
+from reference.families import chameleon, idefics, lfm2_vl
 from reference.families.kit.answers import LEAST_LEAD, STEPS, Prepare
 from reference.families.kit.checkpoint import load_model, save_weights
 from reference.families.kit.files import FIXTURES, compact, read_json, write_files
@@ -43,6 +43,8 @@ MIXED = ["idefics3", "qwen3_5", "gemma4"]
 # `load_model` reads only the resaved copies of these, which have the same weights.
 READ_RESAVED = ["glm_ocr", "lighton_ocr"]
 CASES = ["text alone", "two pictures between text"]
+# Those pictures have a side of 20 patches, whose positions in Idefics2 depend on how a build of torch rounds.
+OTHER_CASES = {"idefics2": ["text alone", "two adjacent pictures"]}
 # An adapter must move the first step's log-probabilities by this much, 100 times the gap that the tests allow.
 LEAST_EFFECT = 0.01
 SEEDS = 20
@@ -100,7 +102,8 @@ def preparer(checkpoint: Path, family: str) -> Prepare:
         options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
         return lambda messages: dict(tokenizer.apply_chat_template(messages, **options))
     if family == "lfm2_vl":
-        return partial(oracle.prepare, AutoProcessor.from_pretrained(checkpoint))
+        with_pillow = lfm2_vl.resizing_with(lfm2_vl.resize_with_pillow)
+        return with_pillow(lambda messages: oracle.prepare(AutoProcessor.from_pretrained(checkpoint), messages))
     if family == "chameleon":
         return partial(chameleon.prepare, chameleon.load_processor(checkpoint))
     prepare = idefics.prepare if family == "idefics" else oracle.prepare
@@ -136,7 +139,7 @@ def has_near_tie(cases: list[Json]) -> bool:
 def build(name: str, checkpoint: Path, recorded: Path, configure: Callable[[Any], LoraConfig]) -> None:
     """`recorded` has the base's own cases, whose messages the adapter's do not repeat."""
     folder = ADAPTERS / name / configure.__name__
-    base_cases = [case for case in read_json(recorded)["cases"] if case["name"] in CASES]
+    base_cases = [case for case in read_json(recorded)["cases"] if case["name"] in OTHER_CASES.get(name, CASES)]
     prepare = preparer(checkpoint, name)
     for seed in range(SEEDS):
         save(checkpoint, configure, seed, folder)
