@@ -31,7 +31,7 @@ LENGTH_BYTES = 8  # A safetensors file starts with its header's length.
 def decoder_linears(model: str) -> dict[str, list[int]]:
     """The outputs and the inputs of each, by its module's name."""
     folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.safetensors"])
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in Path(folder).glob("*.safetensors"):
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))

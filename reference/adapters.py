@@ -40,6 +40,8 @@ FAMILIES = [
 ]
 # These have further adapters, which share batches in the tests. One is plain, one recurrent, and one skips rows.
 MIXED = ["idefics3", "qwen3_5", "gemma4"]
+# This one is the base of the embedding model and the reranker.
+POOLED = "qwen3_vl"
 # `load_model` reads only the resaved copies of these, which have the same weights.
 READ_RESAVED = ["glm_ocr", "lighton_ocr"]
 CASES = ["text alone", "two pictures between text"]
@@ -96,16 +98,20 @@ def randomize(model: Any, seed: int) -> None:
             parameter.data.copy_(values.bfloat16())
 
 
+def prepare_with_pillow(processor: Any, messages: list[Json]) -> oracle.Inputs:
+    with lfm2_vl.resizing_with(lfm2_vl.resize_with_pillow):
+        return oracle.prepare(processor, messages)
+
+
 def preparer(checkpoint: Path, family: str) -> Prepare:
     if family == "llama":
         tokenizer = AutoTokenizer.from_pretrained(checkpoint)
         options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
         return lambda messages: dict(tokenizer.apply_chat_template(messages, **options))
     if family == "lfm2_vl":
-        with_pillow = lfm2_vl.resizing_with(lfm2_vl.resize_with_pillow)
-        return with_pillow(lambda messages: oracle.prepare(AutoProcessor.from_pretrained(checkpoint), messages))
+        return partial(prepare_with_pillow, AutoProcessor.from_pretrained(checkpoint))
     if family == "chameleon":
-        return partial(chameleon.prepare, chameleon.load_processor(checkpoint))
+        return partial(chameleon.prepare, oracle.load_processor(checkpoint))
     prepare = idefics.prepare if family == "idefics" else oracle.prepare
     return partial(prepare, oracle.load_processor(checkpoint))
 
@@ -183,7 +189,12 @@ def main() -> None:
             build_on_quantized(name)
             continue
         checkpoint = FIXTURES / (f"{name}_resaved" if name in READ_RESAVED else name) / "checkpoint"
-        for configure in [everything, decoder, pictures] if name in MIXED else [everything]:
+        kinds = [everything]
+        if name in [*MIXED, POOLED]:
+            kinds.append(decoder)
+        if name in MIXED:
+            kinds.append(pictures)
+        for configure in kinds:
             build(name, checkpoint, FIXTURES / name / "cases.json", configure)
 
 

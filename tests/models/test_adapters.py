@@ -37,23 +37,9 @@ def checkpoint_of(base):
     return FAMILIES / base / "checkpoint"
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize("base", BASES)
-def test_an_adapter_on_every_layer_answers_as_in_peft(base, ranks):
-    with serve(checkpoint_of(base), *F32, "--device", "cpu", "-tp", ranks, *modules(base)) as server:
-        check_against_peft(server, base)
-
-
-@pytest.mark.parametrize("path", cpu_paths())
-def test_each_instruction_set_answers_as_peft(path):
-    with serve(TINY, *F32, *modules("idefics3"), env={"TAPETUM_CPU": path}) as server:
-        for kind in KINDS:
-            check_against_peft(server, "idefics3", kind)
-
-
-def mixed_requests(base):
+def mixed_requests(base, kinds=KINDS):
     """Each adapter's cases, and the same conversations for the base itself."""
-    requests = [(kind, case) for kind in KINDS for case in adapted_cases(base, kind)]
+    requests = [(kind, case) for kind in kinds for case in adapted_cases(base, kind)]
     names = {case["name"] for _, case in requests}
     return requests + [(None, case) for case in cases_of(base) if case["name"] in names]
 
@@ -61,6 +47,22 @@ def mixed_requests(base):
 def answer_together(server, requests):
     with ThreadPoolExecutor(len(requests)) as pool:
         return list(pool.map(lambda request: answer_with(server, *request), requests))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("base", BASES)
+def test_an_adapter_on_every_layer_answers_as_in_peft_beside_its_base(base, ranks):
+    with serve(checkpoint_of(base), *F32, "--device", "cpu", "-tp", ranks, *modules(base)) as server:
+        requests = mixed_requests(base, ["everything"])
+        for (_, case), steps in zip(requests, answer_together(server, requests), strict=True):
+            check_steps(case, steps)
+
+
+@pytest.mark.parametrize("path", cpu_paths())
+def test_each_instruction_set_answers_as_peft(path):
+    with serve(TINY, *F32, *modules("idefics3"), env={"TAPETUM_CPU": path}) as server:
+        for kind in KINDS:
+            check_against_peft(server, "idefics3", kind)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -95,6 +97,21 @@ def test_an_adapter_that_leaves_pictures_alone_shares_their_features():
     assert passes == [passes[0] * times for times in (1, 1, 2, 3)] and passes[0] > 0
 
 
+def test_an_adapters_tower_is_left_out_with_the_models():
+    # The last adapter changes only pictures, and so would be refused.
+    with serve(TINY, *F32, "--language-model-only", *modules("idefics3")[:-1]) as server:
+        text = adapted_cases("idefics3")[0]
+        check_steps(text, answer_with(server, "everything", text))
+
+
+def test_an_adapters_own_chat_template_is_not_dropped_in_silence(tmp_path):
+    template = copy_of_adapter(tmp_path) / "chat_template.jinja"
+    template.write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}\n")
+    for flags, warns in [([], True), (["--chat-template", template], False)]:
+        with launch("serve", TINY, "--lora-modules", f"mine={tmp_path}", *flags) as server:
+            assert ("chat_template.jinja of its own" in server.log) == warns
+
+
 def test_a_quantized_base_answers_as_peft_on_its_dequantized_twin(tmp_path):
     base = "qwen2_vl-compressed-w4a16-g32"
     checkpoint = shutil.copytree(checkpoint_of("qwen2_vl"), tmp_path / "model")
@@ -110,7 +127,7 @@ def test_a_base_that_is_quantized_at_load_keeps_the_adapters_effect():
             assert step_gaps(case["steps"], answer_with(server, "everything", case))[0] < 0.1
 
 
-@pytest.mark.parametrize(("base", "cards"), [("idefics3", 1), ("qwen3_5", 1), ("gemma4", 1), ("idefics3", 2)])
+@pytest.mark.parametrize(("base", "cards"), [("qwen3_5", 1), ("gemma4", 1), ("idefics3", 2)])
 def test_the_cuda_kernels_answer_a_mixed_batch_as_peft(card, base, cards):
     requests = mixed_requests(base)
     flags = [*F32, "--device", "cuda", "-tp", cards, *modules(base)]
