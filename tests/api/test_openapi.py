@@ -50,6 +50,7 @@ WHOLE = [
     ("/chat_tokenize", {"messages": HELLO}),
     ("/ui/preview", {"messages": WITH_PICTURE}),
     ("/ui/preview", WITH_MEDIA),
+    ("/ui/markdown", {"text": "1. *One*"}),
 ]
 
 

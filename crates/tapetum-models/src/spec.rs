@@ -147,6 +147,10 @@ impl ModelSpec {
         self.family.calls_in_tags
     }
 
+    pub fn locates_in_pixels(&self) -> bool {
+        self.family.locates_in_pixels
+    }
+
     pub fn writes_bos(&self) -> bool {
         self.family.writes_bos
     }

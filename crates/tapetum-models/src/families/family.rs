@@ -32,6 +32,8 @@ pub struct Family {
     pub own_template: Option<String>,
     /// Whether the models write tool calls in `<tool_call>` tags, even where their files do not show it.
     pub calls_in_tags: bool,
+    /// Whether the models write boxes and points in the pixels of the resized picture, and not in shares of its sides.
+    pub locates_in_pixels: bool,
     /// Whether the processor writes the BOS token into the text, so that SentencePiece adds no space after it.
     pub writes_bos: bool,
     /// Whether `transformers` rebuilds the tokenizer's pipeline from `tokenizer_class` for this family.
@@ -51,6 +53,7 @@ impl Family {
             template: None,
             own_template: None,
             calls_in_tags: false,
+            locates_in_pixels: false,
             writes_bos: false,
             obeys_tokenizer_class: true,
             pair_format: None,

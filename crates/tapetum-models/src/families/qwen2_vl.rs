@@ -148,6 +148,7 @@ fn with_tower(
     Ok(Family {
         stop_tokens: STOP_TOKENS,
         calls_in_tags: true,
+        locates_in_pixels: version == Version::TwoAndAHalf,
         video,
         ..Family::new(decoder, names, vision)
     })

@@ -1,6 +1,8 @@
-//! The chat page at `/ui`: its files, which are in the binary, and the route that shows pictures as the model sees
-//! them.
+//! The chat page at `/ui`: its files, which are in the binary, and the routes that preview a prompt and format an
+//! answer.
 
+mod budgets;
+mod markdown;
 mod preview;
 
 use axum::Router;
@@ -8,8 +10,8 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 
-use self::preview::{Preview, preview};
-use super::openai::chat::ChatPrompt;
+use self::markdown::{Markdown, MarkdownRequest, markdown};
+use self::preview::{Preview, PreviewRequest, preview};
 use super::route::{Route, immediate};
 
 /// No script or style comes from anywhere else, or from within the page.
@@ -25,21 +27,38 @@ macro_rules! assets {
 }
 
 const ASSETS: &[(&str, &str)] = &assets!(
+    "answer.css",
     "answer.js",
     "api.js",
     "app.js",
+    "attachment.js",
+    "boxes.js",
     "budget.js",
     "clipboard.js",
+    "composer.css",
+    "composer.js",
+    "confidence.js",
     "context.js",
+    "conversation.js",
+    "counting.js",
+    "doctags.js",
     "dom.js",
+    "drawings.js",
     "files.js",
+    "formatting.js",
+    "json.js",
     "key.js",
-    "picture.js",
+    "overlay.js",
+    "pictures.css",
     "preview.js",
     "problem.js",
     "request.js",
+    "schema.js",
+    "settings.js",
     "snippets.js",
-    "style.css"
+    "storage.js",
+    "style.css",
+    "timings.js"
 );
 
 pub fn is_file(path: &str) -> bool {
@@ -62,6 +81,8 @@ fn file(path: &str, text: &'static str) -> Response {
     let headers = [
         (header::CONTENT_TYPE, content_type),
         (header::CONTENT_SECURITY_POLICY, POLICY),
+        // A browser would otherwise look up the host of each link in an answer, before any click.
+        (header::X_DNS_PREFETCH_CONTROL, "off"),
         (header::CACHE_CONTROL, "no-cache"),
     ];
     (headers, text).into_response()
@@ -70,12 +91,18 @@ fn file(path: &str, text: &'static str) -> Response {
 pub fn routes() -> Vec<Route> {
     vec![
         Route::get("/ui", "The playground", async || file("/ui", PAGE)),
-        Route::post::<ChatPrompt>(
+        Route::post::<PreviewRequest>(
             "/ui/preview",
             "A conversation's pictures as the model will see them",
             immediate(preview),
         )
         .replying::<Preview>(),
+        Route::post::<MarkdownRequest>(
+            "/ui/markdown",
+            "An answer's Markdown as a tree of elements",
+            immediate(markdown),
+        )
+        .replying::<Markdown>(),
     ]
 }
 

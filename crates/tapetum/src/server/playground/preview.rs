@@ -5,13 +5,16 @@ use std::sync::{Mutex, PoisonError};
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tapetum_engine::{MediumName, MediumView, PictureCost, PictureOptions, Prompt};
 use tapetum_media::{Filter, Reframe, Size};
 
+use super::budgets::Budgets;
+use crate::json::{self, FieldResult};
 use crate::server::call::Call;
 use crate::server::openai::chat::ChatPrompt;
+use crate::server::shrinking::Shrinking;
 use crate::service::Result;
 
 /// Views are scaled down to this many pixels a side, and to fewer if there are many.
@@ -25,13 +28,50 @@ const MAX_DRAWN_FRAMES: usize = 32;
 /// Previews decode one picture at a time, however many are asked for.
 static DECODING: Mutex<()> = Mutex::new(());
 
+#[derive(JsonSchema)]
+pub struct PreviewRequest {
+    #[schemars(flatten)]
+    prompt: ChatPrompt,
+    #[schemars(flatten)]
+    reply: PreviewFields,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct PreviewFields {
+    /// The reply has no views and no `budgets`. Only the files' headers are read.
+    count_only: Option<bool>,
+}
+
+impl PreviewRequest {
+    fn read(body: &Value) -> FieldResult<Self> {
+        Ok(Self {
+            prompt: ChatPrompt::read(body)?,
+            reply: json::read(body)?,
+        })
+    }
+}
+
 #[derive(Serialize, JsonSchema)]
 pub struct Preview {
     /// The tokens of the whole prompt.
     count: usize,
     max_model_len: usize,
+    /// The longest prompt that is answered.
+    max_prompt_tokens: usize,
     /// One for each picture, page or clip, in the prompt's order.
     pictures: Vec<PicturePreview>,
+    /// Values of `max_image_tokens` that differ in their effect, from the lowest that is allowed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    budgets: Option<Vec<usize>>,
+    /// The server's `--max-image-tokens`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default_budget: Option<usize>,
+    /// Whether the server runs with `--fit-images`.
+    fits_images: bool,
+    #[serde(flatten)]
+    shrinking: Shrinking,
+    /// Whether the model writes boxes in the pixels of a view, and not in thousandths of the picture.
+    locates_in_pixels: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -122,20 +162,29 @@ fn draw(
     Ok(views.into_iter().map(describe).collect())
 }
 
+fn page_numbers(name: MediumName) -> Option<PageNumbers> {
+    match name {
+        MediumName::Page { document, number } => Some(PageNumbers {
+            document: document + 1,
+            page: number,
+        }),
+        MediumName::Picture(_) | MediumName::Clip(_) => None,
+    }
+}
+
 pub fn preview(call: &Call, body: Value) -> Result<Response> {
-    let request = ChatPrompt::read(&body)?;
+    let request = PreviewRequest::read(&body)?;
     drop(body);
+    let counts_only = request.reply.count_only.unwrap_or(false);
+    let server_options = &call.app.service.settings.media.pictures;
     let largest = PictureOptions {
-        max_tokens: call.app.service.settings.media.pictures.max_tokens,
-        ..call.media_options(&request.pictures)?.pictures
+        max_tokens: server_options.max_tokens,
+        ..call.media_options(&request.prompt.pictures)?.pictures
     };
-    let smallest = PictureOptions {
-        layout: largest.layout.clone().with_side_limit(Some(1)),
-        max_tokens: None,
-        fit: largest.fit,
-    };
-    let (model, prompt) = request.build(call, call.dialect())?;
+    let (model, prompt) = request.prompt.build(call, call.dialect())?;
     let prompts = model.engine.prompts();
+    let budgets = Budgets { prompts, largest };
+    let ranges = budgets.ranges(&prompt);
     let drawn = drawn_counts(&prompt);
     let pixels_each = MAX_PIXELS / drawn.iter().sum::<usize>().max(1);
     let largest_side = pixels_each.isqrt().clamp(1, LARGEST_SIDE);
@@ -143,37 +192,32 @@ pub fn preview(call: &Call, body: Value) -> Result<Response> {
     let mut pictures = Vec::new();
     for (index, cost) in prompt.picture_costs().enumerate() {
         let is_clip = matches!(cost.name, MediumName::Clip(_));
-        let tokens_with = |options| match prompts.picture_cost(cost.size, index, options) {
-            _ if is_clip => None,
-            Ok(other) => Some(other.tokens),
-            Err(_) => Some(cost.tokens),
-        };
-        let page = match cost.name {
-            MediumName::Page { document, number } => Some(PageNumbers {
-                document: document + 1,
-                page: number,
-            }),
-            MediumName::Picture(_) | MediumName::Clip(_) => None,
-        };
-        let views = match drawn[index] {
-            0 => Vec::new(),
-            _ => draw(call, &prompt, index, largest_side)?,
+        let views = if counts_only || drawn[index] == 0 {
+            Vec::new()
+        } else {
+            draw(call, &prompt, index, largest_side)?
         };
         pictures.push(PicturePreview {
             width: cost.size.width,
             height: cost.size.height,
             tokens: cost.tokens,
-            page,
+            page: page_numbers(cost.name),
             frames: is_clip.then_some(cost.frames),
-            min_tokens: tokens_with(&smallest),
-            max_tokens: tokens_with(&largest),
+            min_tokens: ranges[index].map(|range| range.least),
+            max_tokens: ranges[index].map(|range| range.most),
             views,
         });
     }
     let preview = Preview {
         count: prompt.tokens().len(),
         max_model_len: prompts.context(),
+        max_prompt_tokens: prompts.longest_prompt(),
         pictures,
+        budgets: (!counts_only).then(|| budgets.steps(&ranges)),
+        default_budget: server_options.max_tokens,
+        fits_images: server_options.fit,
+        shrinking: Shrinking::of(&prompt),
+        locates_in_pixels: model.spec().locates_in_pixels(),
     };
     Ok(Json(preview).into_response())
 }

@@ -1,76 +1,166 @@
-// An answer as it streams: its text, the confidence of its tokens, and its timings.
+// An answer as it streams: its reasoning, its text, its boxes and its timings.
 
-import { counted, grouped, html } from "./dom.js";
+import { copyText } from "./clipboard.js";
+import { Source, scoredPiece } from "./confidence.js";
+import { button, html, updateChildren } from "./dom.js";
+import { format } from "./formatting.js";
+import { Overlay } from "./overlay.js";
+import { Timings } from "./timings.js";
 
-/** The least probability of each shade but the darkest. The legend in index.html gives the same. */
-const SHADES = [0.9, 0.6, 0.3];
+const FORMAT_PAUSE_MS = 100;
+const COPIED_MS = 1500;
 
-const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
-
-const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
-
-/** A character can take several tokens, so `text` has as many `scores`. */
-function shaded(text, scores) {
-  const logprob = scores.reduce((sum, score) => sum + score.logprob, 0);
-  const doubt = SHADES.filter((least) => Math.exp(logprob) < least).length;
-  const likeliest = scores[0].top_logprobs.map((top) => `${percent(top.logprob)}  ${JSON.stringify(top.token)}`);
-  const title = [`${percent(logprob)} likely`, "", ...likeliest].join("\n");
-  return html("span", { "data-doubt": doubt, title }, text);
-}
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export class Answer {
   role = "assistant";
+  attachments = [];
+  reasoning = "";
   text = "";
-  pictures = [];
 
-  #words = html("p", { class: "words", dir: "auto" });
-  #figures = html("p", { class: "figures" });
+  #isJson;
+  #isStreaming = true;
+  /** The text as it came, with the score of each piece if there are any. */
+  #pieces = [];
   #unshownScores = [];
-  #tokens = 0;
-  #notes = [];
-  #sentAt = performance.now();
-  #firstAt;
-  #lastAt;
+  #timings = new Timings();
+  #isFormatting = false;
+  #isFormatted = false;
+  /** The user's choice. Without one, shaded tokens are shown as they were written. */
+  #wantsSource;
 
-  constructor(isJson) {
-    this.#words.classList.toggle("json", isJson);
-    const attributes = { class: "assistant", "aria-label": "Answer", "aria-busy": true };
-    this.article = html("article", attributes, this.#words, this.#figures);
+  #thoughts = html("p", { dir: "auto" });
+  #summary = html("summary", {}, "Reasoning…");
+  #fold = html("details", { class: "reasoning", hidden: "" }, this.#summary, this.#thoughts);
+  #source = new Source();
+  #formatted = html("div", { class: "formatted" });
+  #words = html("div", { class: "words" });
+  #overlay;
+  #figures = html("p", { class: "figures" });
+  #sourceButton = button("Source", () => this.#toggleSource(), { class: "quiet" });
+  #copyButton = button("Copy", () => this.#copy(), { class: "quiet", "aria-label": "Copy the answer" });
+
+  /** `isJson` says that a schema was sent. Any boxes are drawn on `pictures`. */
+  constructor({ isJson, pictures }) {
+    this.#isJson = isJson;
+    this.#overlay = new Overlay(pictures);
+    this.article = html(
+      "article",
+      { class: "assistant", "aria-label": "Answer", "aria-busy": true },
+      this.#fold,
+      html("div", { class: "content" }, this.#overlay.node, this.#words),
+      this.#source.details,
+      html("footer", {}, this.#figures, this.#sourceButton, this.#copyButton),
+    );
+    this.#showWords();
   }
 
-  take({ choices: [choice], usage, images_shrunk_to_tokens: shrunkTo, videos_cut_to_frames: cutTo }) {
-    if (choice && !choice.delta.role) this.#takeToken(choice); // The chunk with the role comes before any token.
-    if (shrunkTo) this.#notes.push(`pictures shrunk to ${counted(shrunkTo, "token")}`);
-    if (cutTo) this.#notes.push(`videos cut to ${counted(cutTo, "frame")}`);
-    const cached = usage?.prompt_tokens_details.cached_tokens;
-    if (cached) this.#notes.push(`${grouped(cached)} of ${counted(usage.prompt_tokens, "prompt token")} cached`);
-    this.#showFigures();
+  static restore(saved) {
+    const answer = new Answer(saved);
+    answer.#addReasoning(saved.reasoning);
+    for (const piece of saved.pieces) answer.#addPiece(piece);
+    answer.#figures.textContent = saved.figures;
+    answer.#finish();
+    return answer;
   }
 
-  #takeToken({ delta: { content }, logprobs, finish_reason: reason }) {
-    this.#lastAt = performance.now();
-    this.#firstAt ??= this.#lastAt;
-    this.#tokens += 1;
-    if (reason === "length") this.#notes.push("cut off at the token limit");
-    this.#unshownScores.push(...(logprobs?.content ?? []));
-    if (!content) return;
-    const shown = this.text ? content : content.replace(/^ /, ""); // Many models open with a space.
-    const scores = this.#unshownScores.splice(0);
-    this.text += content;
-    this.#words.append(scores.length ? shaded(shown, scores) : shown);
+  toJSON() {
+    const figures = this.#figures.textContent;
+    return {
+      role: this.role,
+      isJson: this.#isJson,
+      pictures: this.#overlay.usedPictures,
+      reasoning: this.reasoning,
+      pieces: this.#source.hasScores ? this.#pieces : [{ text: this.text }],
+      figures: this.#isStreaming ? `${figures} · stopped` : figures,
+    };
   }
 
-  #showFigures() {
-    if (this.#tokens === 0) return;
-    const decodingSeconds = (this.#lastAt - this.#firstAt) / 1000;
-    const speed = decodingSeconds > 0 ? [`${((this.#tokens - 1) / decodingSeconds).toFixed(1)} tokens/s`] : [];
-    const first = `First token in ${duration(this.#firstAt - this.#sentAt)}`;
-    this.#figures.textContent = [first, ...speed, counted(this.#tokens, "token"), ...this.#notes].join(" · ");
+  get isEmpty() {
+    return !this.text && !this.reasoning;
   }
 
+  take(chunk) {
+    this.#timings.take(chunk);
+    this.#figures.textContent = this.#timings;
+    const [choice] = chunk.choices;
+    if (!choice) return;
+    this.#unshownScores.push(...(choice.logprobs?.content ?? []));
+    this.#addReasoning(choice.delta.reasoning);
+    if (!choice.delta.content) return;
+    this.#addPiece(scoredPiece(choice.delta.content, this.#unshownScores.splice(0)));
+    this.#summary.textContent = "Reasoning";
+    this.#format();
+  }
+
+  /** `note` says why it ended early, if it did. */
   end(note) {
-    if (note) this.#notes.push(note);
-    this.#showFigures();
-    this.article.ariaBusy = false;
+    if (note) this.#timings.note(note);
+    this.#figures.textContent = this.#timings;
+    this.#finish();
+  }
+
+  #finish() {
+    this.#isStreaming = false;
+    this.#summary.textContent = "Reasoning";
+    this.#format();
+  }
+
+  #addReasoning(text) {
+    if (!text) return;
+    this.#thoughts.append(this.reasoning ? text : text.trimStart());
+    this.reasoning += text;
+    this.#fold.hidden = false;
+  }
+
+  #addPiece(piece) {
+    // Many models open with a space.
+    this.#source.add(this.text ? piece : { ...piece, text: piece.text.replace(/^ /, "") });
+    this.#pieces.push(piece);
+    this.text += piece.text;
+  }
+
+  /** One request runs at a time, and the last has the whole text. A text that cannot be formatted shows as it is. */
+  async #format() {
+    if (this.#isFormatting) return;
+    this.#isFormatting = true;
+    let isFinal;
+    let text;
+    do {
+      isFinal = !this.#isStreaming;
+      text = this.text;
+      this.#overlay.update(text);
+      const blocks = text ? await format(text, this.#isJson).catch(() => null) : null;
+      if (blocks) updateChildren(this.#formatted, blocks);
+      this.#isFormatted = Boolean(blocks?.length);
+      this.#showWords();
+      if (this.#isStreaming) await pause(FORMAT_PAUSE_MS);
+    } while (text !== this.text || (!isFinal && !this.#isStreaming));
+    this.#isFormatting = false;
+    this.article.setAttribute("aria-busy", this.#isStreaming);
+  }
+
+  get #showsSource() {
+    return !this.#isFormatted || (this.#wantsSource ?? this.#source.hasScores);
+  }
+
+  #showWords() {
+    const shown = this.#showsSource ? this.#source.node : this.#formatted;
+    if (!shown.parentNode) this.#words.replaceChildren(shown);
+    this.#source.details.hidden = !this.#showsSource;
+    this.#sourceButton.setAttribute("aria-pressed", this.#showsSource);
+    this.#sourceButton.hidden = !this.#isFormatted;
+    this.#copyButton.hidden = !this.text;
+  }
+
+  #toggleSource() {
+    this.#wantsSource = !this.#showsSource;
+    this.#showWords();
+  }
+
+  async #copy() {
+    this.#copyButton.textContent = copyText(this.text.trim()) ? "Copied" : "Not allowed";
+    await pause(COPIED_MS);
+    this.#copyButton.textContent = "Copy";
   }
 }

@@ -1,6 +1,12 @@
 // Calling the server. Paths are relative to the page, so that a proxy may put it under a prefix.
 
+import { writeExactly } from "./json.js";
 import { askForKey, savedKey } from "./key.js";
+
+const BAD_REQUEST_STATUSES = [400, 413, 422];
+
+/** The server has found fault with the request itself, so it would refuse it again. */
+export class Refusal extends Error {}
 
 /** `error` is an object in OpenAI's dialect, and a string in TGI's. */
 const messageOf = (reply) => reply?.error?.message ?? reply?.error;
@@ -13,7 +19,7 @@ async function request(path, body, signal) {
     "X-Tapetum-Playground": "1",
     ...(key && { Authorization: `Bearer ${key}` }),
   };
-  const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
+  const options = { method: body ? "POST" : "GET", headers, body: body && writeExactly(body), signal };
   const response = await fetch(path, options).catch((cause) => {
     throw new Error("The server cannot be reached.", { cause });
   });
@@ -23,7 +29,8 @@ async function request(path, body, signal) {
   }
   if (!response.ok) {
     const reply = await response.json().catch(() => null); // A proxy's error is not JSON.
-    throw new Error(messageOf(reply) ?? `The server answered with status ${response.status}.`);
+    const message = messageOf(reply) ?? `The server answered with status ${response.status}.`;
+    throw BAD_REQUEST_STATUSES.includes(response.status) ? new Refusal(message) : new Error(message);
   }
   return response;
 }
@@ -32,7 +39,7 @@ export const call = async (path, body) => (await request(path, body)).json();
 
 /** The chunks of a chat answer, as they arrive. */
 export async function* streamChat(body, signal) {
-  const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
+  const streamed = { ...body, stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   const response = await request("v1/chat/completions", streamed, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinishedLine = "";

@@ -1,162 +1,182 @@
-// The conversation, and what each control does to it.
+// Starts the page, and says what each control does.
 
 import { Answer } from "./answer.js";
 import { call, streamChat } from "./api.js";
-import { forgetBudget, onBudgetChange } from "./budget.js";
+import { hideBudget, onBudgetChange, restoreBudgets, savedBudgets } from "./budget.js";
 import { copyText } from "./clipboard.js";
-import { byId, html } from "./dom.js";
-import { kindOf, onFiles, readFile } from "./files.js";
+import * as composer from "./composer.js";
+import * as conversation from "./conversation.js";
+import { byId } from "./dom.js";
 import { savedKey } from "./key.js";
-import { Picture } from "./picture.js";
 import { Preview } from "./preview.js";
-import { clearProblem, showProblem } from "./problem.js";
+import { attempt, clearProblem, showProblem } from "./problem.js";
 import { chatBody } from "./request.js";
+import { restoreSettings, savedSettings } from "./settings.js";
 import { KEY_VARIABLE, asCurl, asPython } from "./snippets.js";
+import { loadState, saveState } from "./storage.js";
 
-const message = byId("message");
+const { message } = composer;
+const { turns } = conversation;
+const preview = new Preview(() => turns);
 
-let turns = [];
-let attached = [];
-let answering = null; // The AbortController of the answer that is streaming.
+/** The AbortController of the question that is on its way or being answered. */
+let asking = null;
 
-const draft = () => ({ role: "user", text: message.value, pictures: attached });
-const hasDraft = () => message.value.trim() !== "" || attached.length > 0;
-const preview = new Preview(() => [...turns, draft()]);
-
-function setAttached(pictures) {
-  attached = pictures;
-  byId("tray").replaceChildren(...pictures.map((picture) => picture.figure));
-}
-
-function detach(picture) {
-  setAttached(attached.filter((other) => other !== picture));
-  clearProblem("action");
-  preview.redraw();
-  message.focus();
-}
-
-async function attach(files) {
-  clearProblem("action");
-  for (const file of files) {
-    try {
-      const picture = new Picture(file.name, kindOf(file), await readFile(file), detach);
-      setAttached([...attached, picture]);
-      preview.redraw();
-    } catch (error) {
-      showProblem("action", error.message);
-    }
-  }
-  message.focus();
-}
-
-function setAnswering(controller) {
-  answering = controller;
+function setAsking(controller) {
+  asking = controller;
   if ([byId("send"), byId("stop")].includes(document.activeElement)) message.focus();
-  byId("send").hidden = controller !== null;
+  byId("send").disabled = controller !== null;
   byId("stop").hidden = controller === null;
 }
 
-async function send() {
-  if (answering || !hasDraft()) return;
-  const question = draft();
-  const body = chatBody([...turns, question]);
-  const answer = new Answer(body.response_format !== undefined);
-  const asked = html(
-    "article",
-    { class: "user", "aria-label": "Question" },
-    html("div", { class: "pictures" }, ...question.pictures.map((picture) => picture.figure)),
-    html("p", { dir: "auto" }, question.text),
-  );
+function save() {
+  try {
+    const model = byId("model").value;
+    saveState({ model, settings: savedSettings(), budgets: savedBudgets(), turns, draft: composer.savedDraft() });
+    clearProblem("storage");
+  } catch {
+    showProblem("storage", "The browser has no room to keep this conversation, so a reload would lose its end.");
+  }
+}
 
-  turns.push(question, answer);
-  byId("transcript").append(asked, answer.article);
-  byId("scroller").scrollTop = 0; // It is laid out from the bottom, and so follows the answer from here.
-  message.value = "";
-  setAttached([]);
-  setAnswering(new AbortController());
-  const { signal } = answering;
+/** Nothing came of the last question, so it goes back to be edited. */
+function takeBackQuestion() {
+  const question = turns.at(-2);
+  conversation.removeLastExchange();
+  composer.giveBack(question);
+  preview.redraw();
+}
+
+async function waitForFiles(signal) {
+  message.readOnly = true;
+  const stopped = new Promise((resolve) => signal.addEventListener("abort", resolve));
+  await Promise.race([preview.settle(), stopped]);
+  message.readOnly = false;
+}
+
+async function ask(signal) {
+  const question = composer.draft();
+  const body = chatBody([...turns, question]);
+  const answer = new Answer({ isJson: body.response_format !== undefined, pictures: preview.latestPictures() });
+  composer.clearDraft();
+  conversation.addExchange(question, answer);
+  save();
   try {
     for await (const chunk of streamChat(body, signal)) answer.take(chunk);
     answer.end();
   } catch (error) {
     answer.end(signal.aborted ? "stopped" : "failed");
-    if (!answer.text && turns.includes(answer)) {
-      // Nothing came of the question, so it goes back to be edited.
-      turns.splice(-2);
-      asked.remove();
-      answer.article.remove();
-      message.value = [question.text, message.value].filter(Boolean).join("\n");
-      setAttached([...question.pictures, ...attached]);
-    }
+    if (answer.isEmpty && turns.includes(answer)) takeBackQuestion();
     if (!signal.aborted) throw error;
+  }
+}
+
+async function send() {
+  if (asking || !composer.hasDraft()) return;
+  const knownRefusals = composer.refusedFiles().length;
+  setAsking(new AbortController());
+  const { signal } = asking;
+  try {
+    if (preview.isPending) await waitForFiles(signal);
+    if (signal.aborted || !composer.hasDraft()) return;
+    const { attachments, leftOut } = composer.draft();
+    if (leftOut.length > 0 && attachments.length === 0) throw new Error("Remove what was left out to ask without it.");
+    if (leftOut.length > knownRefusals) throw new Error("Send again to ask without what was left out.");
+    await ask(signal);
   } finally {
-    setAnswering(null);
+    setAsking(null);
     preview.recount();
+    save();
   }
 }
 
 function newChat() {
-  answering?.abort();
-  turns = [];
-  byId("transcript").replaceChildren();
+  asking?.abort();
+  conversation.clearConversation();
   preview.redraw();
+  save();
   message.focus();
 }
 
-function copy(language, write) {
-  const copied = hasDraft() || turns.length === 0 ? [...turns, draft()] : turns.slice(0, -1);
+async function copyRequest(language, write) {
+  const status = byId("copied");
+  const draft = composer.draft();
+  const copied = composer.hasDraft() || turns.length === 0 ? [...turns, draft] : turns.slice(0, -1);
   const needsKey = savedKey() !== null;
-  if (!copyText(write(new URL("v1", location.href).href, chatBody(copied), needsKey))) {
-    throw new Error("The browser did not allow the copy.");
+  await Promise.all(draft.attachments.map(({ whenRead }) => whenRead));
+  try {
+    const code = write(new URL("v1", location.href).href, chatBody(copied), needsKey);
+    if (!copyText(code)) throw new Error("The browser did not allow the copy.");
+    status.textContent = `Copied as ${language}.${needsKey ? ` It reads the key from ${KEY_VARIABLE}.` : ""}`;
+  } catch (error) {
+    status.textContent = error.message;
   }
-  byId("copied").textContent = `Copied as ${language}.${needsKey ? ` It reads the key from ${KEY_VARIABLE}.` : ""}`;
+}
+
+function readFilesAgain() {
+  clearProblem("action");
+  composer.eraseDrawings();
+  preview.redraw();
+}
+
+async function filesChanged() {
+  preview.redraw();
+  await Promise.all(composer.draft().attachments.map(({ whenRead }) => whenRead));
+  save();
+}
+
+function listen() {
+  byId("composer").addEventListener("submit", (event) => {
+    event.preventDefault();
+    attempt(send);
+  });
+  message.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    attempt(send);
+  });
+  addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !byId("viewer").open) asking?.abort();
+  });
+  byId("stop").addEventListener("click", () => asking?.abort());
+  byId("new-chat").addEventListener("click", () => attempt(newChat));
+  byId("copy-curl").addEventListener("click", () => copyRequest("curl", asCurl));
+  byId("copy-python").addEventListener("click", () => copyRequest("Python", asPython));
+  byId("model").addEventListener("change", () => {
+    hideBudget();
+    readFilesAgain();
+  });
+  for (const id of ["pages", "fps"]) byId(id).addEventListener("change", readFilesAgain);
+  for (const field of [message, byId("system"), byId("reasoning")]) {
+    // While an answer streams the conversation is not whole, and its end brings a count anyway.
+    field.addEventListener("input", () => asking || preview.recount());
+  }
+  onBudgetChange(() => preview.redraw());
+  composer.onFilesChange(filesChanged);
+  // A phone may drop a hidden tab with no further event.
+  for (const type of ["pagehide", "visibilitychange"]) addEventListener(type, save);
+  byId("send").disabled = false;
+}
+
+function restore(state) {
+  byId("model").replaceChildren(new Option(state.model, state.model));
+  restoreSettings(state.settings);
+  restoreBudgets(state.budgets);
+  conversation.restoreConversation(state.turns);
+  composer.giveBack(conversation.restoreQuestion(state.draft));
+  if (turns.at(-1)?.isEmpty) takeBackQuestion();
 }
 
 async function listModels() {
+  const menu = byId("model");
   const { data } = await call("v1/models");
-  byId("model").replaceChildren(...data.map(({ id }) => new Option(id, id)));
+  menu.replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === menu.value)));
   preview.redraw();
 }
 
-/** Runs an action of the user's, and shows why it failed. */
-async function attempt(action) {
-  clearProblem("action");
-  try {
-    await action();
-  } catch (error) {
-    showProblem("action", error.message);
-  }
-}
-
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  attempt(send);
+await attempt(async () => {
+  const state = await loadState();
+  if (state) restore(state);
 });
-message.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  attempt(send);
-});
-addEventListener("keydown", (event) => {
-  if (event.key === "Escape") answering?.abort();
-});
-byId("stop").addEventListener("click", () => answering?.abort());
-byId("new-chat").addEventListener("click", () => attempt(newChat));
-byId("copy-curl").addEventListener("click", () => attempt(() => copy("curl", asCurl)));
-byId("copy-python").addEventListener("click", () => attempt(() => copy("Python", asPython)));
-byId("show-settings").addEventListener("click", ({ currentTarget: button }) => {
-  button.ariaExpanded = button.ariaExpanded !== "true";
-});
-byId("model").addEventListener("change", () => {
-  clearProblem("action");
-  forgetBudget();
-  preview.redraw();
-});
-for (const id of ["pages", "fps"]) byId(id).addEventListener("change", () => preview.redraw());
-for (const field of [message, byId("system")]) {
-  // While an answer streams the conversation is not whole, and its end brings a count anyway.
-  field.addEventListener("input", () => answering || preview.recount());
-}
-onBudgetChange(() => preview.redraw());
-onFiles(attach);
-attempt(listModels);
+listen();
+listModels().catch((error) => showProblem("action", error.message));

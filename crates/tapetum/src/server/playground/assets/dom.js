@@ -16,3 +16,19 @@ export const svg = (tag, attributes = {}, ...children) =>
 export const grouped = (number) => number.toLocaleString("en");
 
 export const counted = (number, noun) => `${grouped(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export function button(label, onClick, attributes = {}) {
+  const node = html("button", { type: "button", ...attributes }, label);
+  node.addEventListener("click", onClick);
+  return node;
+}
+
+/** Keeps the children that have not changed, so that a selection or a scrolled table survives the next token. */
+export function updateChildren(parent, children) {
+  const old = [...parent.childNodes];
+  for (const [index, child] of children.entries()) {
+    if (index >= old.length) parent.append(child);
+    else if (!old[index].isEqualNode(child)) old[index].replaceWith(child);
+  }
+  for (const child of old.slice(children.length)) child.remove();
+}

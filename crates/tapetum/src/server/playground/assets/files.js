@@ -3,9 +3,9 @@
 import { byId } from "./dom.js";
 
 /** The server judges a file by its bytes. This only keeps an archive or the like from being read into memory. */
-const mayBeRead = (file) => /^(image\/|video\/|application\/(pdf|octet-stream)$|$)/.test(file.type);
+export const mayBeRead = (file) => /^(image\/|video\/|application\/(pdf|octet-stream)$|$)/.test(file.type);
 
-/** The word by which the server's errors know the file. It also decides the type of its part. */
+/** It decides the type of the file's part in a message. */
 export function kindOf(file) {
   if (file.type === "application/pdf") return "file";
   return file.type.startsWith("video/") ? "video" : "picture";
@@ -13,12 +13,21 @@ export function kindOf(file) {
 
 export function readFile(file) {
   return new Promise((resolve, reject) => {
-    if (!mayBeRead(file)) throw new Error(`${file.name} is not a picture, a PDF or a video.`);
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
     reader.onerror = () => reject(new Error(`${file.name} could not be read.`));
     reader.readAsDataURL(file);
   });
+}
+
+/** Word and Excel put a picture of what was copied beside its text. */
+function isPastedText(clipboard) {
+  const text = clipboard.getData("text/plain").trim();
+  const markup = clipboard.getData("text/html");
+  // A file manager adds the names of the files, and a browser may add the address of a picture.
+  const namesTheFiles = [...clipboard.files].every((file) => text.includes(file.name));
+  const isPictureAddress = /^\w+:\S+$/.test(text) && /<img\b/i.test(markup);
+  return text !== "" && !namesTheFiles && !isPictureAddress;
 }
 
 export function onFiles(take) {
@@ -35,7 +44,9 @@ export function onFiles(take) {
     take([...files]);
   };
   const highlight = (isOn) => document.body.classList.toggle("dropping", isOn);
-  addEventListener("paste", (event) => intercept(event, event.clipboardData));
+  addEventListener("paste", (event) => {
+    if (!isPastedText(event.clipboardData)) intercept(event, event.clipboardData);
+  });
   addEventListener("dragover", (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
