@@ -379,7 +379,7 @@ def test_help_shows_our_own_names_in_groups():
     assert "--max-model-len" in text and "--max-total-tokens" not in text
 
 
-@pytest.mark.parametrize("command", ["run", "serve", "count"])
+@pytest.mark.parametrize("command", ["run", "serve", "count", "pull", "list", "rm"])
 def test_the_flags_page_has_every_flag(command):
     flags = set(re.findall(r"^ +(?:-\w, )?(--[a-z-]+)", run(command, "--help").stdout, re.MULTILINE))
     assert flags and flags <= set(re.findall("--[a-z-]+", (ROOT / "docs/flags.md").read_text()))

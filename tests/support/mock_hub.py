@@ -85,7 +85,7 @@ class Handler(BaseHTTPRequestHandler):
     def list_files(self):
         if not self.server.has_listing:
             return self.answer(404)
-        listing = {"sha": COMMIT, "siblings": [{"rfilename": file} for file in self.server.files]}
+        listing = {"sha": self.server.commit, "siblings": [{"rfilename": file} for file in self.server.files]}
         self.answer(200, body=json.dumps(listing).encode())
 
     @property
@@ -128,20 +128,20 @@ class Handler(BaseHTTPRequestHandler):
         # The hub answers for a name that it does not know as it does for a private one.
         if name != NAME or not self.is_authorized():
             return self.answer(401)
-        if revision not in ["main", "v2", COMMIT]:
+        if revision not in ["main", "v2", hub.commit]:
             return self.not_found("RevisionNotFound")
         if file not in hub.files:
-            return self.not_found("EntryNotFound", {"X-Repo-Commit": COMMIT})
+            return self.not_found("EntryNotFound", {"X-Repo-Commit": hub.commit})
 
         whole = hub.files[file]
         etag = hub.etag or f'"{etag_of(file, whole)}"'
         if is_redirected:
-            linked = {"X-Repo-Commit": COMMIT, "X-Linked-Etag": etag, "X-Linked-Size": len(whole)}
+            linked = {"X-Repo-Commit": hub.commit, "X-Linked-Etag": etag, "X-Linked-Size": len(whole)}
             location = f"http://localhost:{hub.server_port}{path}?Signature={SIGNATURE}"
             return self.answer(302, linked | {"Location": location})
         # As on some mirrors, only HEAD describes a file.
         if self.command == "HEAD":
-            return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f"W/{etag}", "Content-Length": len(whole)})
+            return self.answer(200, {"X-Repo-Commit": hub.commit, "ETag": f"W/{etag}", "Content-Length": len(whole)})
         self.send_file(whole, start, fault)
 
     do_HEAD = do_GET
@@ -159,6 +159,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
+    commit = COMMIT
     token = None
     etag = None
     has_ranges = True

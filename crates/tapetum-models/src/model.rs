@@ -86,6 +86,11 @@ impl<'a> Weights<'a> {
         Ok(())
     }
 
+    /// Checks every tensor's name and shape against the settings, and reads none.
+    pub fn check(&self) -> Result<()> {
+        self.check_names().map(drop)
+    }
+
     /// Makes the smallest dry run, since the names depend on neither the device nor the capacity.
     fn check_names(&self) -> Result<Needs> {
         let backend = Cpu::new(InstructionSet::Portable, 1)?.backend(DType::Bf16);

@@ -14,7 +14,7 @@ mod text_file;
 
 pub(crate) use self::catalog::TensorCatalog;
 pub use self::files::Checkpoint;
-pub use self::hub::HubOptions;
+pub use self::hub::{CachedModel, DiskUse, HubOptions, Update};
 pub(crate) use self::loader::{LoadPass, Loader};
 pub(crate) use self::names::TensorNames;
 pub use self::quantized::is_quantization;

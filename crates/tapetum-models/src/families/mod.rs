@@ -77,7 +77,7 @@ pub fn processor_options() -> Vec<ProcessorOption> {
     options
 }
 
-fn supported_model_types() -> Vec<&'static str> {
+pub fn supported_model_types() -> Vec<&'static str> {
     let mut model_types = Vec::new();
     for family in REGISTRY {
         model_types.extend(family.model_types);

@@ -11,6 +11,7 @@ use tapetum_media::{Medium, Picture};
 use tracing::level_filters::LevelFilter;
 
 use super::files::{display_name, read_medium};
+use super::folder::files_in;
 use super::logging;
 use super::streams::Stdout;
 use crate::config::{FileFlags, PictureFlags};
@@ -20,7 +21,7 @@ use crate::service::MediaOptions;
 pub struct CountArgs {
     /// A hub name or a folder
     model: String,
-    /// Pictures, PDFs or clips, as files or URLs
+    /// Pictures, PDFs or clips, as files, folders or URLs
     #[arg(required = true, value_name = "FILES")]
     media: Vec<PathBuf>,
     #[command(flatten)]
@@ -37,11 +38,18 @@ pub fn count(arguments: &CountArgs) -> Result<()> {
     let options = arguments.picture_flags.options();
     let mut out = Stdout::open()?;
 
-    let file_count = arguments.media.len();
+    let mut files = Vec::new();
+    for path in &arguments.media {
+        match files_in(path) {
+            Ok(found) => files.extend(found.into_iter().map(Ok)),
+            Err(error) => files.push(Err(error)),
+        }
+    }
+    let file_count = files.len();
     let mut costs = Vec::new();
     let mut failures = 0;
-    for path in &arguments.media {
-        match measure(path, &prompts, &options) {
+    for file in files {
+        match file.and_then(|path| measure(&path, &prompts, &options)) {
             Ok(items) => {
                 for (name, cost) in items {
                     writeln!(out, "{name}: {}", describe(cost))?;

@@ -8,6 +8,7 @@ use tapetum_media::{Claim, Fetcher, Medium};
 use url::{Position, Url};
 
 use crate::config::own_pictures;
+use crate::service::{Piece, SentAs, Source};
 
 const URL_PREFIXES: [&str; 4] = ["http://", "https://", "file://", "data:"];
 const MAX_NAME_CHARACTERS: usize = 1024;
@@ -89,4 +90,13 @@ pub fn read_medium(path: &Path, max_pixels: u64) -> Result<Medium> {
         None => std::fs::read(path).with_context(|| format!("could not read {name:?}"))?,
     };
     Medium::open(bytes, max_pixels).map_err(|error| anyhow!("{name:?} {error}"))
+}
+
+pub fn piece_of(medium: Medium) -> Piece {
+    let sent_as = match medium {
+        Medium::Picture(_) => SentAs::Picture,
+        Medium::Document(_) => SentAs::File,
+        Medium::Clip(_) => SentAs::Video,
+    };
+    Piece::medium(sent_as, Source::Opened(medium))
 }

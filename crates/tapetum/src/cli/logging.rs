@@ -28,7 +28,7 @@ pub fn note(message: impl Display) {
     if JSON.load(Relaxed) {
         tracing::warn!("{message}")
     } else {
-        show(&format!("{message}\n"))
+        show(&without_control_characters(&format!("{message}\n")))
     }
 }
 
@@ -36,8 +36,15 @@ pub fn report_error(error: &anyhow::Error) {
     if JSON.load(Relaxed) {
         tracing::error!("{error:#}")
     } else {
-        show(&format!("error: {error:#}\n"))
+        note(format_args!("error: {error:#}"))
     }
+}
+
+/// A picture can make a model say anything, a checkpoint's files reach errors, and a terminal obeys control characters.
+pub fn without_control_characters(text: &str) -> String {
+    let is_harmless =
+        |character: &char| !character.is_control() || matches!(character, '\n' | '\t');
+    text.chars().filter(is_harmless).collect()
 }
 
 /// Gives a slow reader a last moment to take what is left of the log.

@@ -1,12 +1,17 @@
 //! The `tapetum` command: it chooses a subcommand, runs it, and turns the outcome into an exit status.
 
 mod batch;
+mod completions;
 mod count;
 mod doctor;
 mod files;
+mod folder;
+mod help;
 mod invocation;
 mod logging;
+mod models;
 mod run;
+mod schema;
 mod serve;
 mod streams;
 
@@ -36,6 +41,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Answer a question about pictures, or chat
+    #[command(mut_args = help::for_run)]
     Run(Box<run::RunArgs>),
     /// Serve the OpenAI, TGI and LocalAI APIs over HTTP
     #[command(
@@ -43,12 +49,24 @@ enum Command {
     )]
     Serve(Box<Config>),
     /// Answer a file of requests, or one question about each picture in a folder
-    #[command(visible_alias = "run-batch")]
+    #[command(visible_alias = "run-batch", mut_args = help::for_batch)]
+    #[command(after_help = "The other flags of `tapetum serve` are accepted too.")]
     Batch(Box<batch::BatchArgs>),
     /// Print each picture's size, tiles and token cost, without loading weights
+    #[command(mut_args = help::for_count)]
     Count(Box<count::CountArgs>),
+    /// Download a model, or move a cached one to its newest commit
+    #[command(mut_args = help::for_pull)]
+    Pull(Box<models::PullArgs>),
+    /// Print the models in the cache: their family, their size, and whether they run
+    #[command(visible_alias = "ls")]
+    List(models::ListArgs),
+    /// Remove models from the cache
+    Rm(models::RemoveArgs),
     /// Print the devices and their libraries, and test every operation
     Doctor(doctor::DoctorArgs),
+    /// Print a shell's script for completing commands, flags and models
+    Completions(completions::CompletionsArgs),
 }
 
 /// The first argument is the program's name. Returns the exit status.
@@ -112,6 +130,10 @@ fn dispatch_other(words: &[OsString]) -> Result<()> {
             run::run(*arguments, run_matches, ends_with_question)
         }
         Command::Count(arguments) => count::count(&arguments),
+        Command::Pull(arguments) => models::pull(&arguments),
+        Command::List(arguments) => models::list(&arguments),
+        Command::Rm(arguments) => models::remove(&arguments),
+        Command::Completions(arguments) => completions::completions(&arguments, &Cli::command()),
         Command::Doctor(arguments) => doctor::doctor(&arguments),
         Command::Serve(_) | Command::Batch(_) => bail!("the command must be the first argument"),
     }

@@ -42,6 +42,10 @@ impl Stdout {
     pub fn is_terminal(&self) -> bool {
         self.0.is_terminal()
     }
+
+    pub fn into_file(self) -> File {
+        self.0
+    }
 }
 
 fn name_stdout(error: io::Error) -> io::Error {

@@ -13,6 +13,7 @@ use tapetum_models::{LayoutOptions, ModelSpec, SpecOverrides};
 
 use super::group::flags;
 use super::pooling::PoolingFlags;
+use super::suggestion::with_suggestion;
 use super::values::{self, ContextLength, MediaLimits, Precision};
 use crate::fields::MediaIoKwargs;
 use crate::service::MediaOptions;
@@ -60,16 +61,31 @@ impl FileFlags {
             tekken: self.tokenizer_mode == "mistral",
             pooling: self.pooling.overrides()?,
         };
-        let checkpoint = self.open(model, self.revision.clone())?;
-        ModelSpec::read(checkpoint, overrides)
+        self.open(model, self.revision.clone())
+            .and_then(|checkpoint| ModelSpec::read(checkpoint, overrides))
+            .map_err(|error| with_suggestion(error, model, &self.hub_options().cache_root()))
+    }
+
+    pub fn hub_options(&self) -> HubOptions {
+        HubOptions {
+            revision: self.revision.clone(),
+            cache: self.download_dir.clone(),
+            token: self.hf_token.clone(),
+        }
+    }
+
+    pub fn at_revision(&self, revision: &str) -> Self {
+        Self {
+            revision: Some(revision.to_owned()),
+            ..self.clone()
+        }
     }
 
     /// `--revision` applies to the model alone, so each checkpoint is given its own.
     fn open(&self, name: &str, revision: Option<String>) -> Result<Checkpoint> {
         let hub = HubOptions {
             revision,
-            cache: self.download_dir.clone(),
-            token: self.hf_token.clone(),
+            ..self.hub_options()
         };
         Checkpoint::open(name, &hub)
     }

@@ -39,6 +39,22 @@ pub enum Entry {
     Unknown,
 }
 
+pub fn is_repository_name(name: &str) -> bool {
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && word
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_word)
+}
+
+/// The model that a folder in the cache belongs to. Returns `None` for a data set's folder, or any other.
+pub fn repository_name(folder_name: &str) -> Option<String> {
+    let name = folder_name.strip_prefix("models--")?.replace("--", "/");
+    is_repository_name(&name).then_some(name)
+}
+
 pub struct Cache {
     root: PathBuf,
     folder_name: String,
@@ -56,8 +72,16 @@ impl Cache {
         &self.root
     }
 
-    fn folder(&self, name: &str) -> PathBuf {
-        self.root.join(&self.folder_name).join(name)
+    pub fn repository_folder(&self) -> PathBuf {
+        self.root.join(&self.folder_name)
+    }
+
+    pub fn folder(&self, name: &str) -> PathBuf {
+        self.repository_folder().join(name)
+    }
+
+    pub fn lock_folder(&self) -> PathBuf {
+        self.root.join(".locks").join(&self.folder_name)
     }
 
     pub fn commit(&self, revision: &str) -> Option<String> {
@@ -73,6 +97,10 @@ impl Cache {
         if self.commit(revision).is_some() {
             return Ok(());
         }
+        self.write_reference(revision, commit)
+    }
+
+    pub fn write_reference(&self, revision: &str, commit: &str) -> Result<()> {
         let reference = self.folder("refs").join(revision);
         create_parent(&reference)?;
         // It is renamed into place, so that another process never reads half of it.
@@ -95,11 +123,7 @@ impl Cache {
 
     /// Takes the lock that `huggingface_hub` holds while it writes this blob. Closing the file releases it.
     pub fn lock(&self, etag: &str, file: &str) -> Result<File> {
-        let path = self
-            .root
-            .join(".locks")
-            .join(&self.folder_name)
-            .join(format!("{etag}.lock"));
+        let path = self.lock_folder().join(format!("{etag}.lock"));
         create_parent(&path)?;
         let lock = File::create(&path).with_context(|| path.display().to_string())?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {

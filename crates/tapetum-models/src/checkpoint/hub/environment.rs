@@ -1,4 +1,5 @@
-//! The variables that configure downloads. Those that start with `HF_` mean what they do to `huggingface_hub`.
+//! The options and variables that configure downloads. Those that start with `HF_` mean what they do to
+//! `huggingface_hub`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,6 +10,19 @@ use reqwest::Url;
 /// `huggingface_hub` allows 10 seconds, but a mirror may fetch a whole file before it answers.
 const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
 const DEFAULT_RETRIES: u32 = 8;
+
+#[derive(Clone, Default)]
+pub struct HubOptions {
+    pub revision: Option<String>,
+    pub cache: Option<PathBuf>,
+    pub token: Option<String>,
+}
+
+impl HubOptions {
+    pub fn cache_root(&self) -> PathBuf {
+        self.cache.clone().unwrap_or_else(cache)
+    }
+}
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
@@ -42,7 +56,7 @@ fn home() -> PathBuf {
     user_cache.join("huggingface")
 }
 
-pub fn cache() -> PathBuf {
+fn cache() -> PathBuf {
     let folder = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
     folder.map_or_else(|| home().join("hub"), PathBuf::from)
 }

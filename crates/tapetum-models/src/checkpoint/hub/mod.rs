@@ -8,8 +8,10 @@ mod client;
 mod download;
 mod environment;
 mod hash;
+mod inventory;
 mod lookup;
 mod retry;
+mod update;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -17,28 +19,15 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub use self::cache::is_repository_name;
 use self::cache::{Cache, Entry};
 use self::client::Client;
 use self::download::download;
+pub use self::environment::HubOptions;
+pub use self::inventory::{CachedModel, DiskUse};
 use self::lookup::{Finder, Lookup};
 use self::retry::RetryPolicy;
-
-#[derive(Clone, Default)]
-pub struct HubOptions {
-    pub revision: Option<String>,
-    pub cache: Option<PathBuf>,
-    pub token: Option<String>,
-}
-
-pub fn is_repository_name(name: &str) -> bool {
-    let is_word = |word: &str| {
-        word.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && word
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split('/').count() <= 2 && name.split('/').all(is_word)
-}
+pub use self::update::Update;
 
 pub struct Hub {
     name: String,
@@ -57,8 +46,7 @@ pub struct Hub {
 impl Hub {
     pub fn new(name: &str, options: &HubOptions) -> Self {
         let revision = options.revision.as_deref().unwrap_or("main");
-        let cache_root = options.cache.clone().unwrap_or_else(environment::cache);
-        let cache = Cache::new(cache_root, name);
+        let cache = Cache::new(options.cache_root(), name);
         let commit = match cache.commit(revision) {
             Some(commit) => OnceLock::from(commit),
             None => OnceLock::new(),

@@ -51,3 +51,16 @@ pub fn trim(line: &[u8]) -> &[u8] {
     let unmarked = line.strip_prefix("\u{feff}".as_bytes());
     unmarked.unwrap_or(line).trim_ascii()
 }
+
+/// JSON's strings may hold the control characters from U+007F to U+009F as they are, and some terminals obey those.
+pub fn with_escaped_controls(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for character in json.chars() {
+        if ('\u{7f}'..='\u{9f}').contains(&character) {
+            escaped += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}

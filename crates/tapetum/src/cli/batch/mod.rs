@@ -5,8 +5,8 @@
 
 mod digest;
 mod ending;
+mod file_content;
 mod fingerprint;
-mod folder;
 mod input;
 mod journal;
 mod jsonl;
@@ -27,36 +27,44 @@ mod side_file;
 mod table;
 mod tally;
 
+use std::fs::Metadata;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use tracing::level_filters::LevelFilter;
 
+use self::file_content::FileContent;
 use self::fingerprint::AnswerSettings;
-use self::folder::Folder;
 use self::lines::Lines;
 use self::model_settings::SettingsByModel;
 use self::output::Output;
 use self::pages::{Per, Splitter};
 use self::pipeline::{MAX_PICTURES_AHEAD_ON_CPU, MAX_REQUESTS_AHEAD, Pipeline};
 use self::pooling::PoolingJob;
-use self::question::{Question, read_schema};
+use self::question::Question;
 use self::resume::EarlierRecords;
 use self::route_request::{RouteRequest, with_pictures};
 use self::table::{Answers, Table};
 use super::files::{has_media_extension, is_same_file};
+use super::folder::Folder;
+use super::schema::Schema;
+use super::streams::Stdout;
 use crate::config::group::flags;
 use crate::config::{Config, values};
 use crate::server::Embedded;
 use crate::service::LocalService;
 
+/// In place of a file, it names stdin or stdout.
+const STANDARD_STREAM: &str = "-";
+
 flags! {
     pub struct BatchArgs {
-        /// A file of requests in OpenAI's batch format, or a folder of pictures, documents and clips, or one such file
+        /// A file of requests in OpenAI's batch format, or a folder of pictures, documents and clips, or one such file; - is stdin
         #[arg(long, short, value_name = "PATH")]
         input_file: PathBuf => values::path(),
-        /// Where the records go. If it has this job's already, only failed, changed and new inputs are answered
+        /// Where the records go; - is stdout. If it has this job's already, only failed, changed and new inputs are answered
         #[arg(long, short, value_name = "FILE")]
         output_file: PathBuf => values::path(),
         /// Also write a CSV file, with a row for each record and a column for each field of the answers
@@ -71,8 +79,8 @@ flags! {
         /// For a folder: what each record of a PDF or a multi-page TIFF answers
         #[arg(long, default_value = "page")]
         per: Per => value_parser!(Per),
-        /// For a folder: a JSON Schema that each answer follows
-        #[arg(long, value_name = "FILE")]
+        /// For a folder: a JSON Schema that each answer follows, as a file or the JSON itself
+        #[arg(long, value_name = "SCHEMA")]
         json_schema: Option<PathBuf> => values::path(),
         /// For a folder: the most tokens in an answer
         #[arg(long, value_name = "TOKENS")]
@@ -91,7 +99,7 @@ flags! {
 
 impl BatchArgs {
     fn question(&self, prompt: &str) -> Result<Question> {
-        let schema = self.json_schema.as_deref().map(read_schema).transpose()?;
+        let schema = self.json_schema.as_deref().map(Schema::read).transpose()?;
         let temperature = self.temperature.unwrap_or(0.0);
         ensure!(
             (0.0..=2.0).contains(&temperature),
@@ -129,8 +137,20 @@ impl BatchArgs {
         files
     }
 
+    fn output_metadata(&self) -> io::Result<Metadata> {
+        if self.output_file == Path::new(STANDARD_STREAM) {
+            Stdout::open()?.into_file().metadata()
+        } else {
+            self.output_file.metadata()
+        }
+    }
+
     fn open_output(&self) -> Result<(Output, EarlierRecords)> {
-        let mut output = Output::open(&self.output_file)?;
+        let mut output = if self.output_file == Path::new(STANDARD_STREAM) {
+            Output::stdout()?
+        } else {
+            Output::open(&self.output_file)?
+        };
         let earlier = if self.overwrite {
             EarlierRecords::default()
         } else {
@@ -141,13 +161,16 @@ impl BatchArgs {
 }
 
 /// Nothing in the output changes until the input, the flags and the model have all been checked.
-pub fn batch(arguments: BatchArgs, notices: &[String]) -> Result<()> {
+pub fn batch(mut arguments: BatchArgs, notices: &[String]) -> Result<()> {
     arguments.serve.start_log(LevelFilter::WARN, notices);
+    if arguments.input_file == Path::new(STANDARD_STREAM) {
+        arguments.input_file = PathBuf::from("/dev/stdin");
+    }
     let name = arguments.input_file.display();
     let input = arguments.input_file.metadata();
     let input = input.with_context(|| format!("could not read {name}"))?;
     if input.is_file()
-        && let Ok(output) = arguments.output_file.metadata()
+        && let Ok(output) = arguments.output_metadata()
         && is_same_file(&input, &output) == Some(true)
     {
         bail!("{name} is both the input and the output; give another --output-file");
@@ -209,11 +232,12 @@ fn answer_folder(arguments: &BatchArgs, question: &Question) -> Result<()> {
             MAX_PICTURES_AHEAD_ON_CPU
         },
     };
-    let inputs = folder.files().flat_map(|file| splitter.inputs(file));
+    let inputs = FileContent::each(&folder).flat_map(|file| splitter.inputs(file));
     let tally = pipeline.run(inputs.map(Ok), &mut output)?;
     let answers = question
         .schema
         .as_ref()
+        .map(Schema::unwrapped)
         .map_or(Answers::Texts, Answers::OfSchema);
     let tabled = table.map(|table| table.write(&output, &tally.in_input_order(), answers));
     // A folder has no order of its own, so each record stays where it is, and the file is seldom rewritten.

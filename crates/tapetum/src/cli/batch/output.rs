@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::fs::{File, Permissions, TryLockError};
-use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -18,6 +18,7 @@ use super::jsonl::{self, Span};
 use super::record::{self, NewRecord, StoredRecord};
 use super::side_file::{self, COPY_SUFFIX};
 use crate::cli::files::is_same_file;
+use crate::cli::streams::Stdout;
 
 /// After a merge, the next one waits this many times as long as it took, so merging costs a large file about 2%.
 const MERGE_PAUSE_FACTOR: u32 = 50;
@@ -37,6 +38,7 @@ pub struct Output {
     /// Links are resolved, so that a rename replaces the file and not a link to it. A pipe or a device has no path.
     path: Option<PathBuf>,
     name: String,
+    is_terminal: bool,
     journal: Option<Journal>,
     /// The records, in the file's order. Others refer to one by its index here.
     entries: Vec<Entry>,
@@ -67,15 +69,30 @@ impl Output {
             );
             resolved_path = path.canonicalize().ok();
         }
-        Ok(Self {
+        Ok(Self::new(file, resolved_path, name))
+    }
+
+    /// It is a stream even where it leads to a file, which is then neither read nor emptied.
+    pub fn stdout() -> Result<Self> {
+        let file = Stdout::open()?.into_file();
+        Ok(Self::new(file, None, "to stdout".to_owned()))
+    }
+
+    fn new(file: File, path: Option<PathBuf>, name: String) -> Self {
+        Self {
+            is_terminal: file.is_terminal(),
             file,
-            path: resolved_path,
+            path,
             name,
             journal: None,
             entries: Vec::new(),
             has_gaps: false,
             next_merge: Instant::now(),
-        })
+        }
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.is_terminal
     }
 
     pub fn name(&self) -> &str {
@@ -162,7 +179,11 @@ impl Output {
             Some(index) => self.replace(index, record).map(|()| index),
             None => self.append(record),
         };
-        outcome.with_context(|| self.unwritable())
+        match outcome {
+            // Without a context, it ends the command in silence, as `head` expects.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(error.into()),
+            outcome => outcome.with_context(|| self.unwritable()),
+        }
     }
 
     /// Leaves the records with these indices in the file, in this order.
@@ -214,7 +235,11 @@ impl Output {
     }
 
     fn append(&mut self, record: &NewRecord<'_>) -> io::Result<usize> {
-        let span = jsonl::append(&self.file, serde_json::to_vec(record)?)?;
+        let mut line = serde_json::to_string(record)?;
+        if self.is_terminal {
+            line = jsonl::with_escaped_controls(&line);
+        }
+        let span = jsonl::append(&self.file, line.into_bytes())?;
         self.entries.push(Entry {
             id: record.id_digest(),
             span,

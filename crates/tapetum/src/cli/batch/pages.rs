@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use tapetum_media::{Document, Medium, PdfOptions};
 
 use super::ending::FormatKind;
-use super::folder::FileContent;
+use super::file_content::FileContent;
 use super::input::{Description, Input};
 
 const PAGE_MARK: &str = "#page=";

@@ -55,7 +55,12 @@ impl<Request> Pipeline<'_, Request> {
         output: &mut Output,
     ) -> Result<Tally> {
         output.begin()?;
-        let bar = &progress_bar(self.total)?;
+        // Records on a terminal show the progress themselves, and a bar would be drawn among them.
+        let bar = &if output.is_terminal() {
+            ProgressBar::hidden()
+        } else {
+            progress_bar(self.total)?
+        };
         let (in_flight_sender, in_flight) = mpsc::sync_channel(self.requests_ahead);
         let (freed_sender, freed) = mpsc::channel();
         let (kept, written) = std::thread::scope(|scope| {

@@ -8,8 +8,9 @@ use serde_json::value::to_raw_value;
 use tapetum_media::{Medium, Rgb, Size};
 
 use super::ending::{Ending, FormatKind};
-use super::question::{Question, piece_of};
+use super::question::Question;
 use super::response::{PendingResponse, Response};
+use crate::cli::files::piece_of;
 use crate::server::{EmbeddingList, Encoding, ScoreList};
 use crate::service::{
     self, Conversation, Instruction, Item, LocalService, Pairs, Piece, Pooled, Pooling,

@@ -1,57 +1,34 @@
 //! What is asked about each picture, page, document or clip in a folder. It goes to the service as a typed request.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::Value;
 use serde_json::value::to_raw_value;
-use tapetum_engine::{Choice, Constraint, Finish};
+use tapetum_engine::{Choice, Finish};
 use tapetum_media::{Medium, Rgb, Size};
-use tapetum_models::checkpoint::read_text;
 
 use super::ending::{Ending, FormatKind};
 use super::fingerprint::{AnswerSettings, PAGES_SETTING};
 use super::loops;
 use super::pages::Per;
 use super::response::{PendingResponse, Response};
+use crate::cli::files::piece_of;
+use crate::cli::schema::{SCHEMA_FLAG, Schema};
 use crate::json;
 use crate::server::ChatWriter;
 use crate::service::{
-    self, Admission, Conversation, Format, Generation, Input, LocalService, Piece, Request, Role,
-    SentAs, Source, Turn, block_on, prepare_on,
+    self, Admission, Conversation, Generation, Input, LocalService, Piece, Request, Role, Source,
+    Turn, block_on, prepare_on,
 };
-
-const SCHEMA_FLAG: &str = "--json-schema";
 
 pub struct Question {
     pub prompt: String,
-    pub schema: Option<Value>,
+    pub schema: Option<Schema>,
     /// If it is not set, the model's default applies, as in chat.
     pub max_tokens: Option<usize>,
     pub temperature: f64,
     pub per: Per,
     pub finds_loops: bool,
-}
-
-pub fn read_schema(path: &Path) -> Result<Value> {
-    let name = path.display();
-    let schema: Value = serde_json::from_str(&read_text(path)?)
-        .with_context(|| format!("{SCHEMA_FLAG} {name} is not valid JSON"))?;
-    ensure!(
-        schema.is_object() || schema == true,
-        "{SCHEMA_FLAG} {name} must hold an object"
-    );
-    Ok(schema)
-}
-
-pub fn piece_of(medium: Medium) -> Piece {
-    let sent_as = match medium {
-        Medium::Picture(_) => SentAs::Picture,
-        Medium::Document(_) => SentAs::File,
-        Medium::Clip(_) => SentAs::Video,
-    };
-    Piece::medium(sent_as, Source::Opened(medium))
 }
 
 impl Question {
@@ -67,7 +44,7 @@ impl Question {
         match &self.schema {
             // With a schema, an answer is whole or it is an error. So the limit changes none that is kept, and may be
             // raised.
-            Some(schema) => settings.set_digest(SCHEMA_FLAG, schema),
+            Some(schema) => settings.set_digest(SCHEMA_FLAG, &schema.as_written),
             None => settings.set_optional("--max-tokens", self.max_tokens),
         }
         settings.set("--temperature", self.temperature);
@@ -86,7 +63,7 @@ impl Question {
         if let Some(schema) = &self.schema {
             let most = local.service().settings.limits.json_depth;
             ensure!(
-                json::depth(schema) <= most,
+                json::depth(schema.unwrapped()) <= most,
                 "{SCHEMA_FLAG} nests more than {most} levels deep (--max-json-depth)"
             );
         }
@@ -151,10 +128,7 @@ impl Question {
         options.stopping.max_tokens = self.max_tokens.or(options.stopping.max_tokens);
         options.stopping.repetition = self.finds_loops.then_some(loops::WHILE_ANSWERING);
         options.sampling.temperature = Some(self.temperature as f32);
-        options.format = self.schema.clone().map(|schema| Format {
-            constraint: Constraint::JsonSchema(schema),
-            field: SCHEMA_FLAG.to_owned(),
-        });
+        options.format = self.schema.as_ref().map(Schema::format);
         Ok(request)
     }
 }

@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::digest::Digest;
 use super::ending::Ending;
+use super::file_content::FileContent;
 use super::fingerprint::AnswerSettings;
-use super::folder::Folder;
 use super::input::{Description, Input};
 use super::model_settings::SettingsByModel;
 use super::output::Output;
@@ -19,6 +19,7 @@ use super::pages::file_name;
 use super::record::StoredRecord;
 use super::route_request::RouteRequest;
 use crate::cli::files::has_media_extension;
+use crate::cli::folder::Folder;
 use crate::service::ModelConfig;
 
 const ADVICE: &str =
@@ -381,7 +382,7 @@ fn may_hold_answered_picture(folder: &Folder, answers: &[&Record]) -> bool {
         .filter_map(|answer| answer.picture())
         .collect();
     let mut has_readable_picture = false;
-    for file in folder.files() {
+    for file in FileContent::each(folder) {
         let mut digests = file.digest().into_iter().chain(file.short_digest());
         if digests.any(|digest| answered.contains(&digest)) {
             return true;

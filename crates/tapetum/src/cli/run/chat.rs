@@ -1,73 +1,72 @@
-//! The chat: each line of stdin is a message or a command.
+//! The chat: each message or command comes from the line editor, or from a line of stdin.
 
-use std::io::{self, BufRead, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufRead};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::commands::{Command, HELP};
+use super::editor::Editor;
+use super::interrupt::Interrupted;
+use super::mentions::{self, Kind, Mention};
 use super::piped::as_text;
 use super::session::Session;
-use crate::cli::files::{display_name, read_medium};
+use crate::cli::files::{as_url, display_name};
 use crate::cli::logging::{self, note};
 
-const HELP: &str = "Type a message. /image FILE adds a picture, a PDF or a clip to it, /clear starts again, and /exit or Ctrl-D leaves.";
+const GREETING: &str = "Type a message, and drag in a picture, a PDF or a clip, or add it with /image FILE. /help says more.";
 
-/// A line that fails does not end the chat. If the lines come from a script, it makes the chat fail at its end.
-pub fn chat(session: &mut Session) -> Result<()> {
-    let mut stdin = io::stdin().lock();
-    let is_terminal = stdin.is_terminal();
+#[derive(PartialEq, Eq)]
+enum Next {
+    Continue,
+    Leave,
+}
+
+/// Neither a line that fails nor Ctrl-C ends the chat.
+pub fn at_terminal(session: &mut Session) -> Result<()> {
+    let mut editor = Editor::open()?;
+    session.catch_interrupt()?;
+    note(GREETING);
+    while let Some(line) = editor.read()? {
+        session.catch_interrupt()?;
+        match take_line(session, &line) {
+            Ok(Next::Continue) => {}
+            Ok(Next::Leave) => break,
+            Err(error) if is_failure_of_stdout(&error) => return Err(error),
+            Err(error) if error.is::<Interrupted>() => {
+                note("\nStopped. That line and its files are left out of the conversation.");
+            }
+            Err(error) => logging::report_error(&error),
+        }
+    }
+    Ok(())
+}
+
+/// A line that fails makes the chat fail at its end.
+pub fn from_script(session: &mut Session) -> Result<()> {
     let mut failures = 0;
-    note(HELP);
-    loop {
-        if is_terminal {
-            logging::show("> ");
-        }
-        let mut line = Vec::new();
-        if stdin.read_until(b'\n', &mut line)? == 0 {
-            break;
-        }
+    for line in io::stdin().lock().split(b'\n') {
+        let line = line?;
         // A PDF may be text throughout, and each of its lines would be answered.
         ensure!(
-            is_terminal || !line.starts_with(b"%PDF-"),
+            !line.starts_with(b"%PDF-"),
             "stdin holds a PDF; give a question about it"
         );
-        let Some(line) = as_text(&line) else {
-            ensure!(
-                is_terminal,
-                "stdin is not text in UTF-8; if it is a picture or a clip, give a question about it"
-            );
-            note("error: the line is not text in UTF-8");
-            continue;
-        };
-        let line = line.trim();
-        let (command, argument) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
-        let outcome = match (command, argument) {
-            ("", _) => continue,
-            ("/exit" | "/quit" | "/bye", _) => break,
-            ("/help", _) | ("/image" | "/file" | "/video", "") => {
-                note(HELP);
-                continue;
+        let line = as_text(&line).context(
+            "stdin is not text in UTF-8; if it is a picture or a clip, give a question about it",
+        )?;
+        match take_line(session, line) {
+            Ok(Next::Continue) => {}
+            Ok(Next::Leave) => break,
+            Err(error) if is_failure_of_stdout(&error) => return Err(error),
+            Err(error) => {
+                logging::report_error(&error);
+                failures += 1;
             }
-            ("/clear", _) => {
-                session.clear();
-                continue;
-            }
-            ("/image" | "/file" | "/video", typed) => add_medium(session, typed.trim()),
-            _ => session.ask(line),
-        };
-        if let Err(error) = outcome {
-            if is_failure_of_stdout(&error) {
-                return Err(error);
-            }
-            logging::report_error(&error);
-            failures += 1;
         }
     }
-    if !is_terminal {
-        ensure!(failures == 0, "{failures} line(s) of the input failed");
-        let unasked = session.media.len();
-        ensure!(unasked == 0, "no question came for {unasked} file(s)");
-    }
+    ensure!(failures == 0, "{failures} line(s) of the input failed");
+    let unasked = session.media.len();
+    ensure!(unasked == 0, "no question came for {unasked} file(s)");
     Ok(())
 }
 
@@ -76,30 +75,76 @@ fn is_failure_of_stdout(error: &anyhow::Error) -> bool {
     error.is::<io::Error>() && error.chain().count() == 1
 }
 
-fn add_medium(session: &mut Session, typed: &str) -> Result<()> {
-    let name = unquote(typed);
-    let medium = read_medium(&expand_home(&name), session.max_pixels())?;
-    session.media.push(medium);
-    note(format_args!("Added {:?}.", display_name(Path::new(&name))));
-    Ok(())
+fn take_line(session: &mut Session, line: &str) -> Result<Next> {
+    let line = line.trim();
+    match Command::parse(line)? {
+        Some((Command::Exit, _)) => return Ok(Next::Leave),
+        Some((Command::Help, _)) => note(HELP),
+        Some((Command::Clear, _)) => {
+            session.clear();
+            note("The conversation is forgotten.");
+        }
+        Some((Command::Attach, argument)) => take_files(session, argument)?,
+        None => take_message(session, line)?,
+    }
+    Ok(Next::Continue)
 }
 
-/// A terminal quotes or escapes the name of a file that is dropped on it.
-fn unquote(typed: &str) -> String {
-    if !Path::new(typed).exists()
-        && let Some(words) = shlex::split(typed)
-        && let [word] = words.as_slice()
-    {
-        return word.clone();
+/// `argument` is one path or URL, or else several paths, which a message may follow.
+fn take_files(session: &mut Session, argument: &str) -> Result<()> {
+    let mut readings = mentions::readings(argument);
+    let is_usable = |path: &std::path::PathBuf| path.exists() || as_url(path).is_some();
+    if let Some(whole) = readings.iter().position(is_usable) {
+        return session.attach(vec![readings.swap_remove(whole)]);
     }
-    typed.to_owned()
+    let found = mentions::find(argument);
+    if found.iter().any(|mention| mention.kind == Kind::Medium) {
+        return take_message(session, argument);
+    }
+    session.attach(vec![readings.swap_remove(0)])
 }
 
-fn expand_home(name: &str) -> PathBuf {
-    if let Some(rest) = name.strip_prefix("~/")
-        && let Some(home) = std::env::home_dir()
+/// A line that has only paths adds their files to the next message.
+fn take_message(session: &mut Session, line: &str) -> Result<()> {
+    let found = mentions::find(line);
+    if let [only] = found.as_slice()
+        && only.span.len() == line.len()
     {
-        return home.join(rest);
+        return session.attach(vec![only.path.clone()]);
     }
-    PathBuf::from(name)
+    let text = attach_mentioned(session, line, &found)?;
+    if text.is_empty() {
+        return Ok(());
+    }
+    session.ask(&text)
+}
+
+/// Returns the text that is left of the message.
+pub fn attach_mentioned(session: &mut Session, message: &str, found: &[Mention]) -> Result<String> {
+    let mut paths = Vec::new();
+    for mention in found {
+        let name = display_name(&mention.path);
+        match mention.kind {
+            Kind::Medium if !paths.contains(&mention.path) => paths.push(mention.path.clone()),
+            // Elsewhere it may be what the message is about, as in "Why does /static/logo.png give a 404?".
+            Kind::Missing if mention.span.start == 0 => {
+                bail!("there is no file {name:?}, so the message was not sent")
+            }
+            _ => {}
+        }
+    }
+    session.attach(paths)?;
+    // A pasted log may have hundreds.
+    if let Some(unread) = found.iter().find(|mention| mention.kind != Kind::Medium) {
+        let name = display_name(&unread.path);
+        let reason = match unread.kind {
+            Kind::Missing => "does not exist",
+            _ if unread.path.is_dir() => "is a folder",
+            _ => "is no picture, PDF or clip",
+        };
+        note(format_args!(
+            "{name:?} {reason}, so the model gets only its path."
+        ));
+    }
+    Ok(mentions::without_media(message, found))
 }

@@ -1,26 +1,33 @@
 //! `tapetum run`: one answer, or a chat.
 
+mod attachments;
 mod chat;
+mod commands;
 mod concatenated;
+mod editor;
+mod interrupt;
+mod mentions;
 mod piped;
+mod printer;
+mod sampling;
 mod session;
 mod words;
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{ArgMatches, Args};
-use tapetum_media::Medium;
 use tracing::level_filters::LevelFilter;
 
+use self::mentions::Kind;
 use self::piped::Piped;
-use self::session::Session;
+use self::sampling::AnswerFlags;
+use self::session::{Preferences, Session};
 use self::words::Words;
-use super::files::read_medium;
 use super::logging;
-use crate::config::{EngineFlags, FileFlags, PictureFlags, own_pictures, values};
+use crate::config::{EngineFlags, FileFlags, PictureFlags, own_pictures};
 use crate::service::{Limits, LocalService, ModelConfig, Models, Settings};
 
 #[derive(Args)]
@@ -30,15 +37,14 @@ pub struct RunArgs {
     /// The question, and further files. What is piped in goes before the question. Without one, a chat begins
     #[arg(value_name = "QUESTION")]
     words: Vec<OsString>,
-    /// A picture, a PDF or a clip: a file, a URL, or - for stdin. More may follow it
+    /// A picture, a PDF or a clip: a file, a folder, a URL, or - for stdin. More may follow it
     #[arg(long = "image", short, visible_aliases = ["file", "video"], value_name = "FILE")]
     images: Vec<PathBuf>,
     /// A system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
-    /// The most tokens in an answer [default: the rest of the context]
-    #[arg(long, value_name = "TOKENS", value_parser = values::count)]
-    max_tokens: Option<usize>,
+    #[command(flatten)]
+    answers: AnswerFlags,
     #[command(flatten)]
     pictures: PictureFlags,
     #[command(flatten)]
@@ -48,7 +54,7 @@ pub struct RunArgs {
 }
 
 impl RunArgs {
-    /// Blocks while the model loads. The service gets plain questions, and its media are open already.
+    /// Blocks while the model loads. The limits are for fields that it is never sent, and its media are open already.
     fn start_service(&self) -> Result<LocalService> {
         let settings = Settings {
             limits: Limits {
@@ -66,7 +72,7 @@ impl RunArgs {
             paces_fetches: false,
             media: self.pictures.options(),
             trusts_templates: false,
-            grammars: false,
+            grammars: true,
             tool_format: None,
             seed: None,
             logs_answers: false,
@@ -95,54 +101,56 @@ pub fn run(arguments: RunArgs, matches: &ArgMatches, ends_with_question: bool) -
         matches,
         ends_with_question,
     )?;
-    let max_pixels = arguments.pictures.limits().picture_pixels;
-    let mut media = Vec::new();
-    for path in &words.media {
-        media.push(read_named_medium(path, max_pixels)?);
-    }
+    let preferences = Preferences {
+        system: arguments.system.clone(),
+        options: arguments.answers.options()?,
+        thinking: arguments.answers.thinking(),
+    };
+    let media = attachments::read(&words.media, &arguments.pictures.limits())?;
 
+    let is_terminal = std::io::stdin().is_terminal();
     let names_stdin = words.media.iter().any(|path| piped::is_stdin(path));
-    let is_piped = !std::io::stdin().is_terminal() && !names_stdin;
     // Without a question, stdin holds the lines of a chat.
-    let reader = if is_piped && words.question.is_some() {
+    let reader = if !is_terminal && !names_stdin && words.question.is_some() {
         Some(piped::Reader::start())
     } else {
         None
     };
 
-    let local = arguments.start_service()?;
-    let mut session = Session::new(local, arguments.system, arguments.max_tokens);
+    let mut session = Session::new(arguments.start_service()?, preferences);
     session.media = media;
-    match (words.question, reader) {
-        (None, _) => chat::chat(&mut session),
-        (Some(question), None) => session.ask(&question),
-        (Some(question), Some(reader)) => ask_with_piped_input(&mut session, &question, reader),
+    match words.question {
+        Some(question) => ask_once(&mut session, question, reader, ends_with_question),
+        None if is_terminal => chat::at_terminal(&mut session),
+        None => chat::from_script(&mut session),
     }
 }
 
-fn read_named_medium(path: &Path, max_pixels: u64) -> Result<Medium> {
-    if piped::is_stdin(path) {
-        piped::read_medium(max_pixels)
-    } else {
-        read_medium(path, max_pixels)
-    }
-}
-
-fn ask_with_piped_input(
+/// Unless the question `is_literal`, a path in it adds its file where there is no other input.
+fn ask_once(
     session: &mut Session,
-    question: &str,
-    reader: piped::Reader,
+    mut question: String,
+    reader: Option<piped::Reader>,
+    is_literal: bool,
 ) -> Result<()> {
-    if reader.is_idle() {
-        session.ask(question)?;
-        return reader.check_still_idle();
+    let mut idle_reader = None;
+    let mut input = Piped::Nothing;
+    match reader {
+        Some(reader) if reader.is_idle() => idle_reader = Some(reader),
+        Some(reader) => input = reader.finish(session.limits().picture_pixels)?,
+        None => {}
     }
-    match reader.finish(session.max_pixels())? {
-        Piped::Nothing => session.ask(question),
-        Piped::Text(text) => session.ask(&format!("{text}\n\n{question}")),
-        Piped::Medium(medium) => {
-            session.media.push(medium);
-            session.ask(question)
+    match input {
+        Piped::Text(text) => question = format!("{text}\n\n{question}"),
+        Piped::Medium(medium) => session.media.push(medium),
+        Piped::Nothing if session.media.is_empty() && !is_literal => {
+            let found = mentions::find(&question);
+            if found.iter().any(|mention| mention.kind == Kind::Medium) {
+                question = chat::attach_mentioned(session, &question, &found)?;
+            }
         }
+        Piped::Nothing => {}
     }
+    session.ask(&question)?;
+    idle_reader.map_or(Ok(()), |reader| reader.check_still_idle())
 }

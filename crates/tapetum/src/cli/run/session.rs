@@ -1,163 +1,216 @@
-//! A conversation with the model, whose answers go to stdout as they come.
+//! A conversation with the model.
 
-use std::io::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tapetum_engine::Finish;
+use tapetum_engine::{Finish, PromptLimits};
 use tapetum_media::Medium;
 
+use super::attachments;
+use super::interrupt::Interrupt;
+use super::printer::Printer;
+use crate::cli::files::{display_name, piece_of};
 use crate::cli::logging::note;
-use crate::cli::streams::Stdout;
 use crate::service::{
-    self, Conversation, Generation, Input, LocalService, Piece, PromptProgress, Role, SentAs,
-    Source, Turn, block_on,
+    self, Conversation, Delta, Generation, GenerationOptions, Input, Kind, LocalService, Piece,
+    PromptProgress, Role, Thinking, Turn, prepare_on,
 };
 
 const PROGRESS_TEMPLATE: &str = "{msg} {bar:24} {pos}/{len} {elapsed}";
 
+/// What holds for every message.
+pub struct Preferences {
+    pub system: Option<String>,
+    pub options: GenerationOptions,
+    pub thinking: Thinking,
+}
+
 pub struct Session {
+    interrupt: Interrupt,
     local: LocalService,
-    /// If it is not set, an answer may fill the context, whatever the checkpoint's own limit is.
-    max_tokens: Option<usize>,
+    preferences: Preferences,
+    /// The questions and the answers so far.
     history: Vec<Turn>,
     /// The media for the next message.
     pub media: Vec<Medium>,
-}
-
-#[derive(Default)]
-struct Answer {
-    text: String,
-    is_cut_off: bool,
 }
 
 fn to_anyhow(error: service::Error) -> anyhow::Error {
     anyhow!(error.message)
 }
 
-fn to_piece(medium: Medium) -> Piece {
-    let sent_as = match medium {
-        Medium::Picture(_) => SentAs::Picture,
-        Medium::Document(_) => SentAs::File,
-        Medium::Clip(_) => SentAs::Video,
-    };
-    Piece::medium(sent_as, Source::Opened(medium))
-}
-
 impl Session {
-    pub fn new(local: LocalService, system: Option<String>, max_tokens: Option<usize>) -> Self {
-        let system_turn = system.map(|text| Turn::text(Role::System, text));
+    pub fn new(local: LocalService, preferences: Preferences) -> Self {
         Self {
+            interrupt: Interrupt::default(),
             local,
-            max_tokens,
-            history: Vec::from_iter(system_turn),
+            preferences,
+            history: Vec::new(),
             media: Vec::new(),
         }
     }
 
-    /// The most pixels that a picture may have.
-    pub fn max_pixels(&self) -> u64 {
-        self.local.service().models.options().limits.picture_pixels
+    pub fn limits(&self) -> PromptLimits {
+        self.local.service().models.options().limits.clone()
     }
 
-    /// Forgets all but the system message.
-    pub fn clear(&mut self) {
-        self.history.retain(|turn| turn.role == Role::System);
-        self.media.clear();
-    }
-
-    /// A message that fails is left out of the history, with its media.
-    pub fn ask(&mut self, question: &str) -> Result<()> {
-        let mut pieces: Vec<Piece> = self.media.drain(..).map(to_piece).collect();
-        pieces.push(Piece::Text(question.to_owned()));
-        let mut turns = self.history.clone();
-        turns.push(Turn::parts(Role::User, pieces));
-
-        let mut generation = self.submit(turns.clone()).map_err(to_anyhow)?;
-        if let Some(budget) = generation.prompt.shrunk_to() {
-            note(format_args!(
-                "Each picture was shrunk to at most {budget} tokens, so that the prompt fits."
-            ));
-        }
-        if let Some(frames) = generation.prompt.frames_to_fit() {
-            note(format_args!(
-                "At most {frames} frames were taken from each video, so that the prompt fits."
-            ));
-        }
-        let stdout = Stdout::open()?;
-        wait_for_prefill(&mut generation)?;
-        let first_token = generation.submitted.elapsed();
-        let answer = print_answer(&mut generation, stdout)?;
-        note_timings(&generation, first_token, answer.is_cut_off);
-
-        turns.push(Turn::text(Role::Assistant, answer.text));
-        self.history = turns;
+    /// Makes the next Ctrl-C stop only what the session is waiting for.
+    pub fn catch_interrupt(&mut self) -> Result<()> {
+        self.interrupt = Interrupt::catching(self.local.runtime())?;
         Ok(())
     }
 
-    fn submit(&self, turns: Vec<Turn>) -> service::Result<Generation> {
-        let input = Input::Chat(Conversation::new(turns));
-        let mut request = self.local.service().request(input)?;
-        request.options.sampling.temperature = Some(0.0);
-        request.options.stopping.max_tokens = self.max_tokens;
-        block_on(self.local.submit(request))
+    pub fn clear(&mut self) {
+        self.history.clear();
+        self.media.clear();
     }
-}
 
-/// Shows a progress bar meanwhile, first for the pictures' tiles and then for the prompt's tokens.
-fn wait_for_prefill(generation: &mut Generation) -> Result<()> {
-    let prompt = &generation.prompt;
-    let all_tokens = prompt.tokens().len();
-    let all_tiles: usize = prompt.picture_costs().map(|cost| cost.tiles).sum();
-    let bar = ProgressBar::new(1)
-        .with_style(ProgressStyle::with_template(PROGRESS_TEMPLATE)?)
-        .with_finish(ProgressFinish::AndClear);
-    let show = |stage: &'static str, done: usize, all: usize| {
-        bar.set_length(all as u64);
-        bar.set_position(done as u64);
-        bar.set_message(stage);
-    };
-    let report = |done: PromptProgress| {
-        if done.tiles < all_tiles {
-            show("tiles", done.tiles, all_tiles);
-        } else {
-            show("prompt", done.tokens, all_tokens);
+    /// Adds files, folders or URLs to the next message: all of them, or none.
+    pub fn attach(&mut self, paths: Vec<PathBuf>) -> Result<()> {
+        let names: Vec<String> = paths.iter().map(|path| display_name(path)).collect();
+        let limits = self.limits();
+        let read = move || attachments::read(&paths, &limits);
+        let media = self
+            .interrupt
+            .wait(prepare_on(self.local.runtime(), read))?;
+        self.media.extend(media.map_err(to_anyhow)??);
+        for name in names {
+            note(format_args!("Added {name:?}."));
         }
-    };
-    block_on(generation.begin_reporting(report)).map_err(to_anyhow)
-}
+        Ok(())
+    }
 
-/// Leaves out the white space with which many models begin.
-fn print_answer(generation: &mut Generation, mut stdout: Stdout) -> Result<Answer> {
-    let is_terminal = stdout.is_terminal();
-    let mut answer = Answer::default();
-    while let Some(token) = block_on(generation.next()).map_err(to_anyhow)? {
-        let text = if answer.text.is_empty() {
-            token.text.trim_start()
-        } else {
-            &token.text
+    /// A message that fails, or is stopped before its answer begins, is left out of the history with its media. An
+    /// answer that is stopped stays as far as it has come.
+    pub fn ask(&mut self, question: &str) -> Result<()> {
+        let mut pieces: Vec<Piece> = self.media.drain(..).map(piece_of).collect();
+        pieces.push(Piece::Text(question.to_owned()));
+        let question = Turn::parts(Role::User, pieces);
+
+        let mut generation = self.submit(question.clone())?;
+        note_fitting(&generation);
+        let mut printer = Printer::open()?;
+        self.wait_for_prefill(&mut generation)?;
+        let first_token = generation.submitted.elapsed();
+        let finish = self.print_answer(&mut generation, &mut printer)?;
+        note_timings(&generation, first_token, finish.as_ref());
+
+        let mut answer = Turn::text(Role::Assistant, &printer.text);
+        if !printer.reasoning.is_empty() {
+            answer.reasoning = Some(printer.reasoning);
+        }
+        self.history.extend([question, answer]);
+        self.check_whole(&printer.text, finish.as_ref())
+    }
+
+    fn submit(&mut self, question: Turn) -> Result<Generation> {
+        let system = self.preferences.system.iter();
+        let mut turns: Vec<Turn> = system.map(|text| Turn::text(Role::System, text)).collect();
+        turns.extend_from_slice(&self.history);
+        turns.push(question);
+        let mut conversation = Conversation::new(turns);
+        conversation.thinking = self.preferences.thinking.clone();
+        let request = self.local.service().request(Input::Chat(conversation));
+        let mut request = request.map_err(to_anyhow)?;
+        request.options = self.preferences.options.clone();
+
+        let submitted = self.interrupt.wait(self.local.submit(request))?;
+        submitted.map_err(|error| match error.kind {
+            Kind::PromptLength { .. } if !self.history.is_empty() => {
+                anyhow!("{}; /clear starts a new conversation", error.message)
+            }
+            _ => to_anyhow(error),
+        })
+    }
+
+    /// Shows a progress bar meanwhile, first for the pictures' tiles and then for the prompt's tokens.
+    fn wait_for_prefill(&mut self, generation: &mut Generation) -> Result<()> {
+        let prompt = &generation.prompt;
+        let all_tokens = prompt.tokens().len();
+        let all_tiles: usize = prompt.picture_costs().map(|cost| cost.tiles).sum();
+        let bar = ProgressBar::new(1)
+            .with_style(ProgressStyle::with_template(PROGRESS_TEMPLATE)?)
+            .with_finish(ProgressFinish::AndClear);
+        let show = |stage: &'static str, done: usize, all: usize| {
+            bar.set_length(all as u64);
+            bar.set_position(done as u64);
+            bar.set_message(stage);
         };
-        if is_terminal {
-            stdout.write_all(without_control_characters(text).as_bytes())?;
-        } else {
-            stdout.write_all(text.as_bytes())?;
-        }
-        answer.text.push_str(text);
-        answer.is_cut_off = token.finish == Some(Finish::Length);
+        let report = |done: PromptProgress| {
+            if done.tiles < all_tiles {
+                show("tiles", done.tiles, all_tiles);
+            } else {
+                show("prompt", done.tokens, all_tokens);
+            }
+        };
+        let begun = self.interrupt.wait(generation.begin_reporting(report))?;
+        begun.map_err(to_anyhow)
     }
-    writeln!(stdout)?;
-    Ok(answer)
+
+    /// Returns `None` if Ctrl-C has stopped it.
+    fn print_answer(
+        &mut self,
+        generation: &mut Generation,
+        printer: &mut Printer,
+    ) -> Result<Option<Finish>> {
+        let mut finish = None;
+        loop {
+            let token = match self.interrupt.wait(generation.next()) {
+                Ok(token) => token.map_err(to_anyhow)?,
+                Err(interrupted) if printer.is_empty() => return Err(interrupted.into()),
+                Err(_) => None,
+            };
+            let Some(token) = token else {
+                break;
+            };
+            for delta in generation.read_deltas(0, std::slice::from_ref(&token)) {
+                match delta {
+                    Delta::Reasoning(piece) => printer.add_reasoning(&piece),
+                    Delta::Text(piece) => printer.add_text(&piece)?,
+                    // The model is offered no tools.
+                    Delta::Call { .. } | Delta::Arguments { .. } => {}
+                }
+            }
+            finish = token.finish;
+        }
+        printer.end_line()?;
+        Ok(finish)
+    }
+
+    /// A script that asks for JSON must not take half of it for a success.
+    fn check_whole(&self, text: &str, finish: Option<&Finish>) -> Result<()> {
+        if self.preferences.options.format.is_none() {
+            return Ok(());
+        }
+        let cause = match finish {
+            Some(Finish::Length) => "at the limit on tokens",
+            Some(Finish::StopText(_)) => "by --stop",
+            _ => return Ok(()),
+        };
+        ensure!(
+            serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok(),
+            "the answer's JSON was cut off {cause}"
+        );
+        Ok(())
+    }
 }
 
-/// A picture can make a model say anything, and a terminal obeys control characters.
-fn without_control_characters(text: &str) -> String {
-    let is_harmless =
-        |character: &char| !character.is_control() || matches!(character, '\n' | '\t');
-    text.chars().filter(is_harmless).collect()
+fn note_fitting(generation: &Generation) {
+    if let Some(budget) = generation.prompt.shrunk_to() {
+        note(format_args!(
+            "Each picture was shrunk to at most {budget} tokens, so that the prompt fits."
+        ));
+    }
+    if let Some(frames) = generation.prompt.frames_to_fit() {
+        note(format_args!(
+            "At most {frames} frames were taken from each video, so that the prompt fits."
+        ));
+    }
 }
 
-fn note_timings(generation: &Generation, first_token: Duration, is_cut_off: bool) {
+fn note_timings(generation: &Generation, first_token: Duration, finish: Option<&Finish>) {
     let prompt_tokens = generation.prompt.tokens().len();
     let tokens = generation.generated;
     let mut answer = format!("{tokens} tokens");
@@ -167,9 +220,11 @@ fn note_timings(generation: &Generation, first_token: Duration, is_cut_off: bool
         let rate = (tokens - 1) as f64 / decoding.as_secs_f64();
         answer += &format!(" at {rate:.1} tokens/s");
     }
-    if is_cut_off {
-        answer += ", cut off at the limit";
-    }
+    answer += match finish {
+        Some(Finish::Length) => ", cut off at the limit",
+        Some(_) => "",
+        None => ", stopped by Ctrl-C",
+    };
     note(format_args!(
         "[prompt: {prompt_tokens} tokens; first token after {first_token:.2?}; answer: {answer}]"
     ));

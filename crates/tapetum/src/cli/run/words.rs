@@ -27,10 +27,12 @@ impl Words {
         let mut media: Vec<(usize, PathBuf)> =
             indices("images").zip(images.iter().cloned()).collect();
         let last_word = indices("words").last();
+        // A lone word such as `test` is the question, even where a folder has that name.
+        let is_alone = images.is_empty() && words.len() == 1;
         let mut texts = Vec::new();
         for (index, word) in indices("words").zip(words) {
             let must_be_question = ends_with_question && Some(index) == last_word;
-            if !must_be_question && names_medium(word) {
+            if !must_be_question && (names_medium(word) || names_folder(word, is_alone)) {
                 media.push((index, word.into()));
             } else {
                 texts.push(word.as_os_str());
@@ -62,6 +64,11 @@ fn only_question(texts: &[&OsStr]) -> Result<Option<String>> {
             )
         }
     }
+}
+
+fn names_folder(word: &OsStr, is_alone: bool) -> bool {
+    let has_slash = word.as_encoded_bytes().contains(&b'/');
+    Path::new(word).is_dir() && (has_slash || !is_alone)
 }
 
 /// A file that is missing or is no medium counts too if it looks like a file's name, so that it is refused by name.

@@ -1,18 +1,16 @@
-//! A folder of pictures, documents and clips, as the input of a batch.
+//! Finds the pictures, documents and clips in a folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::digest::Digest;
-use crate::cli::files::has_media_extension;
+use super::files::{display_name, has_media_extension};
+use super::logging::note;
 
 /// The summary names this many of the entries that were skipped for each reason.
 const SKIPPED_EXAMPLES: usize = 3;
-/// A picture's short digest covers its length and this much of its start.
-const SHORT_DIGEST_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Folder {
@@ -22,24 +20,48 @@ pub struct Folder {
     skipped: BTreeMap<&'static str, BTreeSet<String>>,
 }
 
-pub struct FileContent {
-    /// Its path within the folder.
-    pub name: String,
-    /// It holds the reason if the file could not be read.
-    pub bytes: Result<Vec<u8>, String>,
+/// The files that a path stands for: those in a folder and its subfolders, with numbers in their names in the order of
+/// their values, or else the path itself. It tells the user what is skipped.
+pub fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let folder = Folder::search(path, &[])?;
+    let root = path.canonicalize()?;
+    let mut found: Vec<_> = folder.found().collect();
+    found.sort_by_cached_key(|(name, _)| with_padded_numbers(name));
+    let mut files = Vec::new();
+    for (name, file) in found {
+        match file {
+            Ok(file) => files.push(path.join(file.strip_prefix(&root)?)),
+            Err(problem) => bail!("{:?}: {problem}", display_name(&path.join(name))),
+        }
+    }
+    if !folder.skipped.is_empty() {
+        note(format_args!(
+            "{:?} holds {} picture(s), document(s) or clip(s){}",
+            display_name(path),
+            files.len(),
+            folder.describe_skipped()
+        ));
+    }
+    Ok(files)
 }
 
-impl FileContent {
-    pub fn digest(&self) -> Option<Digest> {
-        self.bytes.as_deref().ok().map(Digest::of)
+/// A key by which `page2` comes before `page10`.
+fn with_padded_numbers(name: &str) -> Vec<u8> {
+    const DIGITS: usize = 20;
+    let runs = name
+        .as_bytes()
+        .chunk_by(|one, next| one.is_ascii_digit() == next.is_ascii_digit());
+    let mut key = Vec::new();
+    for run in runs {
+        if run[0].is_ascii_digit() {
+            key.extend(std::iter::repeat_n(b'0', DIGITS.saturating_sub(run.len())));
+        }
+        key.extend(run);
     }
-
-    pub fn short_digest(&self) -> Option<Digest> {
-        let bytes = self.bytes.as_deref().ok()?;
-        let length = (bytes.len() as u64).to_le_bytes();
-        let start = &bytes[..bytes.len().min(SHORT_DIGEST_BYTES)];
-        Some(Digest::of(&[&length, start].concat()).shortened())
-    }
+    key
 }
 
 impl Folder {
@@ -130,12 +152,9 @@ impl Folder {
         self.found.keys().map(String::as_str)
     }
 
-    /// Each file is read when its turn comes.
-    pub fn files(&self) -> impl Iterator<Item = FileContent> {
-        self.found.iter().map(|(name, path)| FileContent {
-            name: name.clone(),
-            bytes: path.clone().and_then(|path| read_file(&path)),
-        })
+    /// Each of those names, with the file's whole path, or the reason why a subfolder could not be read.
+    pub fn found(&self) -> impl Iterator<Item = (&str, &Result<PathBuf, String>)> {
+        self.found.iter().map(|(name, path)| (name.as_str(), path))
     }
 }
 
@@ -145,8 +164,4 @@ fn name_as_text(name: &OsStr) -> String {
         Some(text) => text.to_owned(),
         None => name.as_encoded_bytes().escape_ascii().to_string(),
     }
-}
-
-fn read_file(path: &Path) -> Result<Vec<u8>, String> {
-    std::fs::read(path).map_err(|error| format!("the file could not be read: {error}"))
 }
