@@ -57,6 +57,9 @@ TOWER = {
     "patch_size": 16,
 }
 PROCESSOR = {"patch_size": 16, "size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 1280 * 32 * 32}}
+# Each is one token in the published vocabulary. The tiny one would spell them out, and so lengthen the prefix that
+# tapetum computes only once.
+PROMPT_WORDS = ["system", "user", "assistant", "Represent", " the", " user", "'s", " input"]
 
 
 def write_model(folder: Path, depth: float) -> None:
@@ -65,6 +68,8 @@ def write_model(folder: Path, depth: float) -> None:
     tower_layers = round(depth * TOWER_LAYERS)
     taps = [tower_layers * quarter // 4 - 1 for quarter in (1, 2, 3)]
     config["text_config"] |= DECODER | {"num_hidden_layers": round(depth * DECODER_LAYERS)}
+    config["text_config"]["vocab_size"] += len(PROMPT_WORDS)
+    checkpoints.add_words(folder, PROMPT_WORDS)
     config["vision_config"] |= TOWER | {"depth": tower_layers, "deepstack_visual_indexes": taps}
     checkpoints.write_json(folder / "config.json", config)
     processor = folder / "preprocessor_config.json"

@@ -94,19 +94,25 @@ def embedder(folder: Path) -> Path:
     return folder
 
 
-def reranker(folder: Path, *, has_modules: bool) -> Path:
-    """The first release had no files of sentence-transformers. Two spare rows of the table become the answers."""
-    shutil.copytree(BASE, folder)
+def add_words(folder: Path, words: list[str]) -> dict[str, int]:
+    """Makes each word one token, after those that the tokenizer has, and returns their ids."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     last = tokenizer["added_tokens"][-1]
-    answers = {"no": last["id"] + 1, "yes": last["id"] + 2}
-    for word, token in answers.items():
+    ids = {word: token for token, word in enumerate(words, last["id"] + 1)}
+    for word, token in ids.items():
         tokenizer["added_tokens"].append(last | {"id": token, "content": word, "special": False})
     write_json(folder / "tokenizer.json", tokenizer)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
-    for token in tokenizer["added_tokens"][-len(answers) :]:
+    for token in tokenizer["added_tokens"][-len(words) :]:
         settings["added_tokens_decoder"][str(token["id"])] = {key: token[key] for key in token if key != "id"}
     write_json(folder / "tokenizer_config.json", settings)
+    return ids
+
+
+def reranker(folder: Path, *, has_modules: bool) -> Path:
+    """The first release had no files of sentence-transformers. Two spare rows of the table become the answers."""
+    shutil.copytree(BASE, folder)
+    answers = add_words(folder, ["no", "yes"])
     if not has_modules:
         return folder
 
