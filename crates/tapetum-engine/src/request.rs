@@ -21,6 +21,8 @@ pub struct Sampling {
     /// These two apply to tokens of the answer.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    /// If set, all three apply instead to this many of the latest tokens, as in llama.cpp.
+    pub penalty_window: Option<usize>,
     pub allowed_tokens: Option<Arc<[u32]>>,
     /// Token sequences that the answer never completes.
     pub banned_sequences: Arc<BannedSequences>,
@@ -43,6 +45,7 @@ impl Sampling {
             repetition_penalty: defaults.repetition_penalty.unwrap_or(1.0),
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            penalty_window: None,
             allowed_tokens: None,
             banned_sequences: Arc::default(),
             temperature: defaults.temperature.unwrap_or(1.0),

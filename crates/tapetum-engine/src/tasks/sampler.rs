@@ -60,6 +60,15 @@ fn token_mask(tokens: &[u32], words: usize) -> Vec<u32> {
     mask
 }
 
+/// Counts each token among a sequence's last `window`.
+fn count_latest(prompt: &[u32], answer: &[u32], window: usize) -> HashMap<u32, u32> {
+    let mut counts = HashMap::new();
+    for &token in prompt.iter().chain(answer).rev().take(window) {
+        *counts.entry(token).or_default() += 1;
+    }
+    counts
+}
+
 impl SamplerState {
     pub fn new(context: &Context) -> Self {
         // Only the repetition penalty looks at the prompt.
@@ -107,7 +116,10 @@ impl SamplerState {
             || edits.presence_penalty != 0.0
             || edits.frequency_penalty != 0.0;
         if has_penalties {
-            let counts = self.counts.iter().map(|(&token, &count)| (token, count));
+            let count = |window| count_latest(context.prompt().tokens(), answer, window);
+            let latest = sampling.penalty_window.map(count);
+            let counts = latest.as_ref().unwrap_or(&self.counts);
+            let counts = counts.iter().map(|(&token, &count)| (token, count));
             edits.counts.extend(counts);
         }
         if let Some(grammar) = &mut self.grammar {

@@ -79,6 +79,7 @@ impl SamplingFields {
             repetition_penalty: repetition_penalty.map(Positive::get),
             presence_penalty: self.presence_penalty.map(Number::get),
             frequency_penalty: self.frequency_penalty.map(Number::get),
+            penalty_window: None,
             allowed_tokens: self.allowed_token_ids.map(token_ids),
             bad_words: check_bad_words(&self.bad_words)?,
             temperature: self.temperature.map(Number::get),

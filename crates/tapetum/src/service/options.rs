@@ -21,6 +21,8 @@ pub struct SamplingOptions {
     pub repetition_penalty: Option<f32>,
     pub presence_penalty: Option<f32>,
     pub frequency_penalty: Option<f32>,
+    /// If set, the three penalties count this many of the latest tokens, of the prompt or the answer.
+    pub penalty_window: Option<usize>,
     pub allowed_tokens: Option<Vec<u32>>,
     pub bad_words: Vec<String>,
     pub temperature: Option<f32>,

@@ -67,6 +67,7 @@ fn with_defaults(
             .unwrap_or(defaults.repetition_penalty),
         presence_penalty: presence_penalty.unwrap_or(0.0),
         frequency_penalty: frequency_penalty.unwrap_or(0.0),
+        penalty_window: asked.penalty_window,
         allowed_tokens: asked.allowed_tokens.map(without_repeats),
         banned_sequences: banned_sequences(model, &asked.bad_words)?.into(),
         temperature: asked.temperature.unwrap_or(defaults.temperature),
