@@ -29,6 +29,14 @@ GRAMMARS = [
 CHAT = {"messages": [{"role": "user", "content": [{"image_url": {"url": URL}}, {"text": "Hi"}]}], "max_tokens": 2}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 TEMPLATE = "{% for m in messages %}{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}{% endfor %}"
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+IMAGE = {"type": "image", "source": {"type": "url", "url": URL}}
+BLOCKS = [
+    {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": [IMAGE]}}]},
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, USE]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE], "is_error": True}]},
+]
+OLLAMA = {"options": {"num_predict": 2, "repeat_last_n": 3, "repeat_penalty": 1.1}, "think": "low", "logprobs": True}
 REQUESTS = [
     ("/v1/chat/completions", CHAT | {"stream": True, "logprobs": True, "top_logprobs": 2, "stop": ["a"], "n": 2}),
     ("/v1/chat/completions", CHAT | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 30}),
@@ -37,6 +45,9 @@ REQUESTS = [
     ("/v1/completions", {"prompt": [[1, 2]], "use_beam_search": True, "n": 2, "truncate_prompt_tokens": 1}),
     ("/v1/responses", {"input": [{"role": "user", "content": "Hi"}], "max_output_tokens": 2}),
     ("/generate", {"inputs": f"![]({URL})a", "parameters": {"grammar": {"type": "regex", "value": "a+"}}}),
+    ("/v1/messages", {"messages": BLOCKS, "tools": [{"name": "f", "input_schema": SCHEMA}], "max_tokens": 2}),
+    ("/api/chat", OLLAMA | {"messages": [{"role": "user", "content": "a[img]", "images": [URL]}], "tools": TOOLS}),
+    ("/api/generate", OLLAMA | {"prompt": "a", "context": [0x110001, 97], "format": SCHEMA}),
     ("/tokenize", {"inputs": f"é![]({URL})"}),
     ("/ui/preview", CHAT | {"mm_processor_kwargs": {"max_pixels": 900}}),
 ]

@@ -4,6 +4,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tests.support.attachments import PAGES, asking, file_part, film, scan, video_part
+from tests.support.clients import MESSAGES, image_block, lines
 from tests.support.launch import HELLO, PICTURE_PART, PICTURE_URL, events, ok
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -27,7 +28,24 @@ WITH_MEDIA = {
 }
 LOOP = {"allowed_token_ids": [70], "repetition_detection": {"max_pattern_size": 1, "min_count": 2}}
 TGI_DETAILS = {"max_new_tokens": 2, "details": True, "top_n_tokens": 2}
+CALL_BLOCKS = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [image_block(PICTURE_URL)]}]},
+]
+FORCED = {
+    "tools": [{"name": "f", "input_schema": FUNCTION["parameters"]}],
+    "tool_choice": {"type": "tool", "name": "f"},
+}
+OLLAMA = {"options": {"num_predict": 2}, "logprobs": True, "top_logprobs": 1, "think": "low", "stream": False}
+IN_LINES = [
+    ("/api/chat", {"messages": [{"role": "user", "content": "What?", "images": [PICTURE_URL]}]} | OLLAMA),
+    ("/api/chat", {"messages": HELLO, "tools": [{"function": FUNCTION}], "tool_choice": "f", "stream": False}),
+    ("/api/generate", {"prompt": "Hello", "format": "json"} | OLLAMA),
+]
 STREAMABLE = [
+    (MESSAGES, {"messages": HELLO, "max_tokens": 2, "thinking": {"type": "disabled"}}),
+    (MESSAGES, {"messages": CALL_BLOCKS, "max_tokens": 60} | FORCED),
     (CHAT, {"messages": WITH_PICTURE, "max_tokens": 2, "n": 2, "logprobs": True, "top_logprobs": 2} | EXTRAS),
     (CHAT, {"messages": HELLO, "max_tokens": 40, "tools": [{"function": FUNCTION}], "tool_choice": "required"}),
     (COMPLETIONS, {"prompt": ["a", "b"], "max_tokens": 2, "logprobs": 1, "echo": True, "stop": "c"} | EXTRAS),
@@ -38,6 +56,10 @@ STREAMABLE = [
     ("/invocations", {"messages": HELLO, "prediction": {"type": "content", "content": "Hi"}} | LOOP),
 ]
 WHOLE = [
+    (f"{MESSAGES}/count_tokens", {"messages": CALL_BLOCKS}),
+    ("/api/generate", {}),
+    ("/api/show", {"model": "tiny"}),
+    ("/api/pull", {"model": "tiny"}),
     (CHAT, {"messages": HELLO, "max_tokens": 1, "prompt_logprobs": 1, "response_format": {"type": "json_object"}}),
     (CHAT, {"messages": HELLO, "max_tokens": 1, "mm_processor_kwargs": {"size": {"longest_edge": 64}}}),
     (COMPLETIONS, {"prompt": [5, 6], "max_tokens": 1, "prompt_logprobs": 1, "logit_bias": {"5": 1.5}}),
@@ -91,7 +113,7 @@ def reply_validator(document, route, method="post", status="200", media_type="ap
     return validator(closed(document, document["components"]["schemas"]), content, media_type)
 
 
-@pytest.mark.parametrize("route, body", STREAMABLE + WHOLE)
+@pytest.mark.parametrize("route, body", STREAMABLE + IN_LINES + WHOLE)
 def test_a_request_and_its_reply_are_described(tiny, document, route, body):
     request_validator(document, route).validate(body)
     reply_validator(document, route).validate(ok(tiny.http.post(route, json=body)))
@@ -106,7 +128,14 @@ def test_each_event_of_a_stream_is_described(tiny, document, route, body):
         described.validate(event)
 
 
-@pytest.mark.parametrize("route", ["/v1/models", "/info", "/version"])
+@pytest.mark.parametrize("route, body", IN_LINES)
+def test_each_line_of_a_stream_is_described(tiny, document, route, body):
+    described = reply_validator(document, route, media_type="application/x-ndjson")
+    for line in lines(tiny.http.post(route, json=body | {"stream": True})):
+        described.validate(line)
+
+
+@pytest.mark.parametrize("route", ["/v1/models", "/info", "/version", "/api/tags", "/api/ps", "/api/version"])
 def test_the_get_routes_are_described(tiny, document, route):
     reply_validator(document, route, method="get").validate(ok(tiny.http.get(route)))
 
@@ -126,6 +155,8 @@ def test_the_get_routes_are_described(tiny, document, route):
         (RESPONSES, {"input": "a", "include": ["everything"]}),
         ("/generate", {"inputs": "a", "parameters": {"top_k": 0}}),
         ("/detokenize", {"tokens": [-1]}),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "audio"}]}], "max_tokens": 1}),
+        ("/api/chat", {"messages": HELLO, "options": {"top_p": 2}}),
     ],
 )
 def test_what_the_server_refuses_the_document_refuses(tiny, document, route, body):

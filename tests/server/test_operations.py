@@ -34,6 +34,9 @@ GUARDED = [
     *(("POST", path) for path in ["/v1/chat/completions", "/chat/completions", "/v1/completions", "/completions"]),
     *(("POST", path) for path in ["/v1/responses", "/tokenize", "/detokenize"]),
     *(("POST", path) for path in ["/", "/generate", "/generate_stream", "/chat_tokenize"]),
+    *(("POST", path) for path in ["/v1/messages", "/v1/messages/count_tokens"]),
+    *(("GET", f"/api/{name}") for name in ["tags", "ps", "version"]),
+    *(("POST", f"/api/{name}") for name in ["chat", "generate", "embed", "embeddings", "show", "pull"]),
 ]
 BODIES = {"GET": None, "POST": {}}
 LONG = {"messages": HELLO, "max_tokens": 500, "ignore_eos": True}

@@ -31,3 +31,4 @@ pub use self::messages::{FunctionCall, Message, check_markdown_pictures};
 pub use self::pictures::PictureFields;
 pub use self::pooling::{PoolingContent, PoolingFields, read_content, read_contents, take_items};
 pub use self::stopping::{AnswerLength, check_stop_texts};
+pub use self::tools::ToolFields;

@@ -103,6 +103,10 @@ impl<const MIN: i64, const MAX: i64> Whole<MIN, MAX> {
     pub fn count(self) -> usize {
         self.0.try_into().unwrap_or(0)
     }
+
+    pub fn is_negative(self) -> bool {
+        self.0 < 0
+    }
 }
 
 impl<'de, const MIN: i64, const MAX: i64> Deserialize<'de> for Whole<MIN, MAX> {

@@ -6,7 +6,7 @@ use super::lobby::Lobby;
 use super::metrics::Metrics;
 use super::settings::{Dialect, Settings};
 use crate::json::FieldError;
-use crate::service::{Kind, Models, Result, Served, Service};
+use crate::service::{Error, Kind, Models, Profile, Result, Served, Service};
 
 const TGI_ROUTES: [&str; 5] = [
     "/",
@@ -48,6 +48,10 @@ impl App {
     pub fn dialect_of(&self, path: &str) -> Dialect {
         if TGI_ROUTES.contains(&path) {
             Dialect::Tgi
+        } else if path.starts_with("/v1/messages") {
+            Dialect::Anthropic
+        } else if path.starts_with("/api/") {
+            Dialect::Ollama
         } else {
             self.settings.dialect
         }
@@ -56,7 +60,11 @@ impl App {
     /// The name that a request's `model` field means, or `None` for the first model.
     fn meant_name<'a>(&self, name: Option<&'a str>, dialect: Dialect) -> Option<&'a str> {
         let models = &self.service.models;
-        let name = name?;
+        let mut name = name?;
+        // Ollama's clients add its default tag to a name that has none.
+        if dialect == Dialect::Ollama && !models.has(name) {
+            name = name.strip_suffix(":latest").unwrap_or(name);
+        }
         // TGI takes any name, and its clients send one of these two.
         // A misspelt adapter must not be answered by the base, though.
         let is_placeholder = dialect == Dialect::Tgi && models.has_no_choice()
@@ -87,14 +95,28 @@ impl App {
 
     /// The model that a request's `model` field means. Blocks while it loads.
     pub fn model(&self, name: Option<&str>, dialect: Dialect) -> Result<Arc<Served>> {
-        let models = &self.service.models;
-        models.get(self.meant_name(name, dialect)).map_err(|error| {
-            if error.kind != Kind::NotFound {
-                return error;
-            }
-            let allowed = format!("a model that is served: {}", models.names());
-            let unknown = FieldError::wrong("model", &name.into(), allowed);
-            unknown.with_kind(Kind::NotFound).into()
-        })
+        let model = self.service.models.get(self.meant_name(name, dialect));
+        model.map_err(|error| self.blame_field(error, name, dialect))
+    }
+
+    /// What that model is. It is not loaded for this.
+    pub async fn profile(&self, name: Option<&str>, dialect: Dialect) -> Result<&Profile> {
+        let profile = self.service.models.profile(self.meant_name(name, dialect));
+        let profile = profile.await;
+        profile.map_err(|error| self.blame_field(error, name, dialect))
+    }
+
+    fn blame_field(&self, error: Error, name: Option<&str>, dialect: Dialect) -> Error {
+        if error.kind != Kind::NotFound {
+            return error;
+        }
+        let allowed = format!("a model that is served: {}", self.service.models.names());
+        let unknown = FieldError::wrong("model", &name.into(), allowed);
+        let mut error = Error::from(unknown.with_kind(Kind::NotFound));
+        // Ollama's clients look for these words.
+        if dialect == Dialect::Ollama {
+            error.message.insert_str(0, "model not found: ");
+        }
+        error
     }
 }

@@ -27,6 +27,10 @@ pub struct ModelField {
     pub model: Option<String>,
 }
 
+/// Marks a request that only describes a model, and so does not wait until it is loaded.
+#[derive(Clone, Copy)]
+pub struct NeedsNoWeights;
+
 /// A request that has been admitted.
 pub struct Call {
     pub app: Arc<App>,
@@ -92,13 +96,18 @@ impl Call {
         }
         let key = request.extensions_mut().remove().unwrap_or_default();
         let dialect = app.dialect_of(request.uri().path());
+        let needs_weights = request.extensions().get::<NeedsNoWeights>().is_none();
         let claim = app.service.waiting_bytes.claim();
         let (bytes, model) = {
             let stay = app.lobby.enter();
             let bytes = stay
                 .wait(body::receive(request, limits, &claim, &stay))
                 .await?;
-            stay.wait(with_model(&app, bytes, dialect)).await?
+            if needs_weights {
+                stay.wait(with_model(&app, bytes, dialect)).await?
+            } else {
+                (bytes, None)
+            }
         };
         let (mut admission, _waiting) = Admission::new(&app.service)?;
         admission.key = key;
@@ -139,8 +148,8 @@ impl Call {
 
     pub fn text_rule(&self) -> TextRule {
         match self.dialect() {
-            Dialect::Vllm => TextRule::Verbatim,
             Dialect::Tgi => TextRule::MarkdownPictures,
+            _ => TextRule::Verbatim,
         }
     }
 

@@ -39,8 +39,50 @@ impl Class {
         let (status, name) = match dialect {
             Dialect::Vllm => vllm,
             Dialect::Tgi => tgi,
+            Dialect::Anthropic => anthropic_class(error.kind, vllm.0),
+            // Its errors have no type.
+            Dialect::Ollama if error.kind == Kind::Unfetchable => (400, ""),
+            Dialect::Ollama => (vllm.0, ""),
         };
         Self { status, name }
+    }
+}
+
+/// `status` is the one that HTTP has for this kind.
+fn anthropic_class(kind: Kind, status: u16) -> (u16, &'static str) {
+    match kind {
+        Kind::Unauthorized => (status, "authentication_error"),
+        Kind::Forbidden => (status, "permission_error"),
+        Kind::NotFound => (status, "not_found_error"),
+        Kind::TooLarge => (status, "request_too_large"),
+        Kind::TooSlow => (status, "timeout_error"),
+        Kind::Overloaded => (529, "overloaded_error"),
+        Kind::Unavailable | Kind::Internal => (status, "api_error"),
+        Kind::Unfetchable => (400, "invalid_request_error"),
+        _ => (status, "invalid_request_error"),
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AnthropicError {
+    #[serde(rename = "type")]
+    kind: &'static str,
+    message: String,
+}
+
+impl AnthropicError {
+    pub fn new(error: &Error) -> Self {
+        // Agents look for these words, and then shorten their conversation.
+        let prefix = match error.kind {
+            Kind::PromptLength {
+                fills_context: true,
+            } => "prompt is too long: ",
+            _ => "",
+        };
+        Self {
+            kind: Class::of(error, Dialect::Anthropic).name,
+            message: format!("{prefix}{}", error.message),
+        }
     }
 }
 
@@ -77,16 +119,35 @@ pub enum ErrorBody {
         error: String,
         error_type: &'static str,
     },
+    Anthropic {
+        #[serde(rename = "type")]
+        kind: &'static str,
+        error: AnthropicError,
+    },
+    Ollama {
+        error: String,
+    },
 }
 
 impl ErrorBody {
     pub fn new(error: &Error, dialect: Dialect) -> Self {
-        if dialect == Dialect::Vllm {
-            return Self::OpenAi {
+        match dialect {
+            Dialect::Vllm => Self::OpenAi {
                 error: OpenAiError::new(error),
-            };
+            },
+            Dialect::Tgi => Self::tgi(error),
+            Dialect::Anthropic => Self::Anthropic {
+                kind: "error",
+                error: AnthropicError::new(error),
+            },
+            Dialect::Ollama => Self::Ollama {
+                error: error.message.clone(),
+            },
         }
-        let class = Class::of(error, dialect);
+    }
+
+    fn tgi(error: &Error) -> Self {
+        let class = Class::of(error, Dialect::Tgi);
         let prefix = match class {
             Class {
                 status: 422,

@@ -65,7 +65,7 @@ pub async fn check_key(State(app): State<Arc<App>>, mut request: Request, next: 
     let is_open = HEALTH_ROUTES.contains(&path)
         || ["/healthz", "/metrics"].contains(&path)
         || playground::is_file(path)
-        || path == "/" && request.method() == Method::GET;
+        || path == "/" && [Method::GET, Method::HEAD].contains(request.method());
     if let Some(number) = access.key_number(request.headers()) {
         request.extensions_mut().insert(number);
     } else if !is_open && !access.keys.is_empty() {

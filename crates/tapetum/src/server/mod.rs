@@ -1,6 +1,7 @@
 //! The HTTP server. Each dialect only translates to and from the service's types.
 
 mod access;
+mod anthropic;
 mod app;
 mod body;
 mod call;
@@ -11,9 +12,11 @@ mod guards;
 mod listen;
 mod lobby;
 mod metrics;
+mod ollama;
 mod openai;
 mod openapi;
 mod playground;
+mod prefill;
 mod route;
 mod routes;
 mod settings;

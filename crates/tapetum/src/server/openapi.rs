@@ -28,9 +28,10 @@ impl Schemas {
         if let Some(reply) = route.reply {
             success["content"]["application/json"]["schema"] = reply(&mut self.replies).into();
         }
-        if let Some(event) = route.event {
-            success["content"]["text/event-stream"]["schema"] = event(&mut self.replies).into();
-            success["description"] = "The schema of a stream is that of each event's data".into();
+        if let Some((media_type, event)) = route.event {
+            success["content"][media_type]["schema"] = event(&mut self.replies).into();
+            success["description"] =
+                "The schema of a stream is that of each line, or each event's data".into();
         }
         let error = self.replies.subschema_for::<ErrorBody>();
         let failure = json!({
@@ -72,8 +73,11 @@ pub fn document(routes: &[Route], root_path: &str) -> Value {
         "paths": paths,
         "components": {
             "schemas": definitions,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
-        "security": [{}, {"key": []}],
+        "security": [{}, {"key": []}, {"x-api-key": []}],
     })
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::middleware::map_request;
@@ -11,8 +12,9 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::app::App;
-use super::call::Call;
+use super::call::{Call, NeedsNoWeights};
 use super::error::Refusal;
+use super::events::{EVENTS_TYPE, LINES_TYPE};
 use crate::service::{Result, record_arrival};
 
 pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
@@ -25,8 +27,8 @@ pub struct Route {
     pub body: Option<SchemaOf>,
     /// `None` if the reply is not JSON.
     pub reply: Option<SchemaOf>,
-    /// The data of each server-sent event, if the reply may be a stream.
-    pub event: Option<SchemaOf>,
+    /// If the reply may be a stream: its media type, and each of its lines or events' data.
+    pub event: Option<(&'static str, SchemaOf)>,
 }
 
 impl Route {
@@ -69,7 +71,14 @@ impl Route {
 
     pub fn streaming<Event: JsonSchema>(self) -> Self {
         Self {
-            event: Some(SchemaGenerator::subschema_for::<Event>),
+            event: Some((EVENTS_TYPE, SchemaGenerator::subschema_for::<Event>)),
+            ..self
+        }
+    }
+
+    pub fn streaming_lines<Line: JsonSchema>(self) -> Self {
+        Self {
+            event: Some((LINES_TYPE, SchemaGenerator::subschema_for::<Line>)),
             ..self
         }
     }
@@ -112,6 +121,18 @@ where
             reply.unwrap_or_else(|refusal| refusal.respond(dialect))
         },
     )
+}
+
+/// A handler in two stages, for which the model is not loaded.
+pub fn describing<Prepared, Reply>(
+    prepare: fn(&Call, Value) -> Result<Prepared>,
+    respond: fn(Prepared) -> Reply,
+) -> MethodRouter<Arc<App>>
+where
+    Prepared: Send + 'static,
+    Reply: Future<Output = Result<Response>> + Send + 'static,
+{
+    in_two_stages(prepare, respond).route_layer(Extension(NeedsNoWeights))
 }
 
 /// A handler that may block, and does not run the model.

@@ -17,7 +17,7 @@ use super::error::{self, Refusal};
 use super::guards::{self, HEALTH_ROUTES};
 use super::route::{Route, immediate};
 use super::settings::{Dialect, Settings};
-use super::{openai, openapi, playground, tgi};
+use super::{anthropic, ollama, openai, openapi, playground, tgi};
 use crate::service::{Error, Kind, Result};
 
 /// A value of either type. It is only ever described.
@@ -83,6 +83,8 @@ async fn describe_api(State(app): State<Arc<App>>) -> Json<Value> {
 
 fn table(settings: &Settings) -> Vec<Route> {
     let mut routes = openai::routes();
+    routes.extend(anthropic::routes());
+    routes.extend(ollama::routes());
     routes.extend(tgi::routes());
     routes.push(
         Route::post::<Either<openai::tokens::TokenizeRequest, tgi::tokens::TokenizeRequest>>(

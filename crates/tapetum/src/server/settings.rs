@@ -10,6 +10,11 @@ use crate::service;
 pub enum Dialect {
     Vllm,
     Tgi,
+    // These two have routes of their own, and no launch.
+    #[value(skip)]
+    Anthropic,
+    #[value(skip)]
+    Ollama,
 }
 
 /// The limits on a request's body. The service has those on what it asks for.

@@ -44,7 +44,9 @@ pub use self::input::{
 pub use self::instance::Service;
 pub use self::local::{LocalService, block_on};
 pub use self::metrics::{labels, record_arrival, record_refusal, register_metrics};
-pub use self::models::{AdapterConfig, AdapterRequest, ModelConfig, Models, Refusals, Served};
+pub use self::models::{
+    AdapterConfig, AdapterRequest, ModelConfig, Models, Profile, Refusals, Served,
+};
 pub use self::options::{Format, GenerationOptions, MediaOptions, SamplingOptions, Truncation};
 pub use self::output::{Delta, Output, ToolCall};
 pub use self::placeholders::{MAX_SPLITS, split_markdown};

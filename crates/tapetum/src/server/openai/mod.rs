@@ -2,13 +2,14 @@
 
 pub mod chat;
 pub mod completions;
-mod logprobs;
+pub mod logprobs;
 mod models;
 pub mod pooling;
 mod reply;
 mod responses;
 pub mod tokens;
 
+pub use self::reply::new_id;
 use super::route::{Route, immediate, staged};
 
 /// All but `/tokenize`, which it shares with TGI.

@@ -237,13 +237,13 @@ struct TgiStreamErrorFields<'a> {
 
 fn error_event(error: &Error, dialect: Dialect) -> sse::Event {
     match dialect {
-        Dialect::Vllm => data(&ErrorBody::new(error, dialect)),
         Dialect::Tgi => data(&TgiStreamError {
             error: TgiStreamErrorFields {
                 message: &error.message,
                 http_status_code: Class::of(error, dialect).status,
             },
         }),
+        _ => data(&ErrorBody::new(error, dialect)),
     }
 }
 

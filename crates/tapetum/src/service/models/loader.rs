@@ -9,6 +9,7 @@ use tapetum_engine::{Engine, EngineOptions, MemoryShort, available_bytes};
 use tapetum_kernels::Device;
 use tapetum_models::{AdapterFiles, ModelSpec, Weights};
 
+use super::profile::Profile;
 use super::served::{ModelConfig, Served};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -118,6 +119,16 @@ impl Loader {
         let served = Arc::new(Served::new(Arc::clone(config), engine));
         self.loaded().push(Arc::clone(&served));
         Ok(served)
+    }
+
+    /// Blocks while it reads the model's small files.
+    pub fn profile(&self, index: usize) -> Result<Profile> {
+        if let Some(served) = self.peek(index) {
+            return Profile::read(served.spec(), Some(served.engine.prompts().context()));
+        }
+        let config = &self.configs[index];
+        let spec = (self.read_spec)(&config.source)?;
+        Profile::read(&spec, config.context.or(self.options.context))
     }
 
     fn download(&self, config: &ModelConfig) -> Result<Arc<ModelSpec>> {

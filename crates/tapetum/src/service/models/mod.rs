@@ -2,6 +2,7 @@
 
 mod later_adapters;
 mod loader;
+mod profile;
 mod served;
 
 use std::collections::{HashMap, HashSet};
@@ -15,6 +16,7 @@ use tokio::sync::watch;
 pub use self::later_adapters::AdapterRequest;
 use self::later_adapters::LaterAdapters;
 use self::loader::{Loader, ReadSpec};
+pub use self::profile::Profile;
 pub use self::served::{AdapterConfig, ModelConfig, Served};
 use super::error::{Error, Kind, Result};
 use super::runtime::load_apart;
@@ -133,6 +135,26 @@ impl Models {
             let message = format!("no model has that name; there are: {}", self.names());
             Error::new(Kind::NotFound, message)
         }))
+    }
+
+    /// Whether a request may name it.
+    pub fn has(&self, name: &str) -> bool {
+        self.index_of(Some(name)).is_ok()
+    }
+
+    /// What the model of that name is. If it is not loaded, only its small files are read.
+    pub async fn profile(&self, name: Option<&str>) -> Result<&Profile> {
+        let index = self.index_of(name)?;
+        let config = &self.configs()[index];
+        let loader = Arc::clone(&self.loader);
+        let read = async || {
+            let profile = load_apart(move || loader.profile(index)).await?;
+            profile.map_err(|error| {
+                let message = format!("{} could not be read: {error:#}", config.names[0]);
+                Error::new(Kind::Unavailable, message)
+            })
+        };
+        config.profile.get_or_try_init(read).await
     }
 
     /// Blocks while the model loads, and gives the whole error.

@@ -6,7 +6,9 @@ use serde_json::{Map, Value};
 use tapetum_engine::{Chat, Content, Engine, Message};
 use tapetum_models::template::{ContentFormat, TemplateOverrides};
 use tapetum_models::{Adapter, GenerationDefaults, ModelSpec};
+use tokio::sync::OnceCell;
 
+use super::profile::Profile;
 use crate::service::error::Error;
 use crate::service::go_templates::Templates;
 use crate::service::turn_format::TurnFormat;
@@ -45,6 +47,8 @@ pub struct ModelConfig {
     pub most_new_tokens: Option<usize>,
     /// `--override-generation-config` as it was given. The other fields have taken its values.
     pub generation_overrides: Map<String, Value>,
+    /// It is read when it is first asked for.
+    pub profile: OnceCell<Profile>,
 }
 
 impl ModelConfig {
