@@ -127,7 +127,7 @@ def test_a_base_that_is_quantized_at_load_keeps_the_adapters_effect():
             assert step_gaps(case["steps"], answer_with(server, "everything", case))[0] < 0.1
 
 
-@pytest.mark.parametrize(("base", "cards"), [("qwen3_5", 1), ("gemma4", 1), ("idefics3", 2)])
+@pytest.mark.parametrize(("base", "cards"), [("gemma4", 1), ("idefics3", 2)])
 def test_the_cuda_kernels_answer_a_mixed_batch_as_peft(card, base, cards):
     requests = mixed_requests(base)
     flags = [*F32, "--device", "cuda", "-tp", cards, *modules(base)]

@@ -64,8 +64,9 @@ def test_an_adapters_own_modules_make_its_base_pool(embedder_folder, tmp_path):
     """The base generates. Only the embedder's tokenizer ends a text with the token that is pooled."""
     base = shutil.copytree(FAMILIES / BASE / "checkpoint", tmp_path / "base")
     shutil.copy(embedder_folder / "tokenizer.json", base)
-    of_base = shutil.ignore_patterns(*(file.name for file in base.iterdir()))
-    adapter = shutil.copytree(embedder_folder, tmp_path / "adapter", ignore=of_base)
+    adapter = shutil.copytree(embedder_folder, tmp_path / "adapter")
+    for file in base.iterdir():
+        (adapter / file.name).unlink()
     copy_of_adapter(adapter, BASE, base_model_name_or_path=str(base))
     with serve(adapter, *F32) as server:
         assert_close(embed(server, input=LONG_TEXT), [expected_with("everything", LONG)])
