@@ -399,7 +399,7 @@ def test_a_wrong_call_says_what_is_wrong(llm, call, error, words):
         call(llm)
 
 
-@pytest.mark.parametrize("name, value", [("max_model_lem", "64"), ("lora_modules", "a"), ("tokenizer", "/no/where")])
+@pytest.mark.parametrize("name, value", [("max_model_lem", "64"), ("middleware", "a"), ("tokenizer", "/no/where")])
 def test_a_bad_keyword_raises_the_commands_words(name, value):
     with pytest.raises(ValueError) as raised:
         LLM(TINY, **{name: value})
