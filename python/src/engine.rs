@@ -183,7 +183,7 @@ async fn answer(submitted: Submitted, streams: bool, reporter: &mut Reporter) ->
         return stream_tokens(&mut generation, reporter).await;
     }
     for (index, choice) in generation.collect().await?.iter().enumerate() {
-        let whole = AnswerPart::of(&generation, index, &choice.tokens);
+        let whole = AnswerPart::of(&mut generation, index, &choice.tokens);
         reporter.pending.answers.push(whole);
     }
     Ok(())

@@ -123,6 +123,7 @@ enum StopReason {
 pub struct AnswerPart {
     index: usize,
     text: String,
+    reasoning: String,
     token_ids: Vec<u32>,
     logprobs: Vec<Position>,
     finish_reason: Option<&'static str>,
@@ -131,7 +132,7 @@ pub struct AnswerPart {
 
 impl AnswerPart {
     /// `tokens` are the next of the answer with this index.
-    pub fn of(generation: &Generation, index: usize, tokens: &[Token]) -> Self {
+    pub fn of(generation: &mut Generation, index: usize, tokens: &[Token]) -> Self {
         let mut logprobs = Vec::new();
         for token in tokens {
             if let Some(score) = &token.score {
@@ -150,9 +151,11 @@ impl AnswerPart {
             Some(Finish::Repetition) => Some(StopReason::Text("repetition_detected".to_owned())),
             Some(Finish::Length | Finish::End) | None => None,
         };
+        let output = generation.read_output(index, tokens);
         Self {
             index,
-            text: tokens.iter().map(|token| token.text.as_str()).collect(),
+            text: output.text,
+            reasoning: output.reasoning,
             token_ids: tokens.iter().map(|token| token.id).collect(),
             logprobs,
             finish_reason,

@@ -97,6 +97,7 @@ class AnswerPart:
 
     index: int
     text: str
+    reasoning: str
     token_ids: list[int]
     logprobs: list[Position]
     """One for each token if they are scored, as beams and `best_of` also need, and otherwise none."""

@@ -18,6 +18,7 @@ def _by_token_id(position: "_native.Position") -> _Logprobs:
 @dataclasses.dataclass
 class _Answer:
     text: str = ""
+    reasoning: str = ""
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[_Logprobs] = dataclasses.field(default_factory=list)
     cumulative_logprob: float | None = None
@@ -26,6 +27,7 @@ class _Answer:
 
     def extend(self, part: _native.AnswerPart) -> None:
         self.text += part.text
+        self.reasoning += part.reasoning
         self.token_ids += part.token_ids
         self.finish_reason = part.finish_reason
         self.stop_reason = part.stop_reason
@@ -36,6 +38,7 @@ class _Answer:
 
     def forget_tokens(self) -> None:
         self.text = ""
+        self.reasoning = ""
         self.token_ids.clear()
         self.logprobs.clear()
 
@@ -115,6 +118,7 @@ class OutputBuilder:
         return CompletionOutput(
             index=index,
             text=answer.text,
+            reasoning=answer.reasoning,
             token_ids=list(answer.token_ids),
             cumulative_logprob=answer.cumulative_logprob,
             logprobs=list(answer.logprobs) if self._reports_logprobs else None,

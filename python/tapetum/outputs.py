@@ -40,6 +40,8 @@ class CompletionOutput:
     """`stop`, `length`, `repetition` or `abort`. In a stream it is `None` until the answer ends."""
     stop_reason: int | str | None
     """The entry of `stop` or `stop_token_ids` that ended the answer, or `repetition_detected`."""
+    reasoning: str = ""
+    """What a chat's model has thought before it answered. It is not in `text`, but its tokens are in `token_ids`."""
 
 
 @dataclass(kw_only=True)

@@ -74,6 +74,8 @@ class SamplingParams:
     max_tokens: int | None = 16
     """`None` is the rest of the context."""
     min_tokens: int = 0
+    thinking_token_budget: int | None = None
+    """The most tokens of reasoning in a chat."""
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False

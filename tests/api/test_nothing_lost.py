@@ -277,7 +277,6 @@ def test_a_refusal_is_an_assistants_text(templated):
     [
         ("logprob_token_ids", [1, 2], []),
         ("media_io_kwargs", {"image": {"image_mode": "L"}}, {"video": {"num_frames": 4}}),
-        ("thinking_token_budget", 0, -1),
         ("vllm_xargs", {"ngram_size": 30}, {}),
         ("verbosity", "low", "medium"),
         ("tool_prompt", "Call one.", ""),
@@ -311,13 +310,14 @@ def test_tgis_names_for_the_length_and_the_stop_texts_work_in_chat(tiny):
     assert choice["message"]["content"] == "abc"
 
 
-def test_a_reasoning_item_is_accepted_only_if_it_holds_nothing(tiny):
-    def respond(summary):
-        items = [{"type": "reasoning", "id": "rs_1", "summary": summary}, *HELLO]
+def test_a_reasoning_item_is_refused_if_it_is_only_encrypted(tiny):
+    def respond(**fields):
+        items = [{"type": "reasoning", "id": "rs_1", "summary": []} | fields, *HELLO]
         return tiny.http.post("/v1/responses", json={"input": items, "max_output_tokens": 1})
 
-    ok(respond([]))
-    assert "`input[0].summary`" in refusal(respond([{"type": "summary_text", "text": "Hm."}]))
+    ok(respond())
+    ok(respond(summary=[{"type": "summary_text", "text": "Hm."}], encrypted_content="gAAA"))
+    assert "`input[0].encrypted_content`" in refusal(respond(encrypted_content="gAAA"))
 
 
 def test_responses_include_log_probabilities(tiny):

@@ -115,6 +115,23 @@ def test_a_tool_s_result_may_hold_a_picture(tiny):
     assert tokens.count(IMAGE) == 2 * PROMPTS["picture"]["token_ids"].count(IMAGE)
 
 
+@pytest.mark.parametrize("alternates", [False, True])
+def test_a_result_s_picture_follows_it_if_the_template_shows_only_its_text(alternates):
+    template = (
+        "{% for turn in messages %}"
+        "{% if alternates and turn.role == 'user' and loop.previtem and loop.previtem.role == 'tool' %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}"
+        "|{{ turn.role }}{{ '!' if turn.tool_calls else '' }}:{% for part in turn.content %}"
+        "{{ '<image>' if part.type == 'image' and turn.role == 'user' else part.text }}{% endfor %}{% endfor %}"
+    )
+    result = HISTORY[-1] | {"content": [text("Closer:"), PICTURED[0]["content"][0]]}
+    fields = {"chat_template_kwargs": {"alternates": alternates}, "return_prompt_text": True}
+    with serve(TINY, "--chat-template", template) as server:
+        prompt = chat(server, [*TEXT, HISTORY[1], result], tools=TOOLS, **fields).prompt_text
+    answer = "|assistant:I have the result." if alternates else ""
+    assert prompt.endswith(f"|assistant!:|tool:Closer:{answer}|user:<image>")
+
+
 def test_none_gives_text(tiny):
     [choice] = chat(tiny, tools=TOOLS, tool_choice="none").choices
     assert choice.message.content and not choice.message.tool_calls
@@ -178,19 +195,20 @@ BROKEN = ["I see. <tool", '_call>\n{"name": oops']
     [
         (QWEN, ["<tool_call>"], [], "I see. ", BOTH),
         (QWEN, [], ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"], "I see. ", BOTH),
+        (QWEN, [], [], "I see. ", BOTH),
         (["[TOOL_CALLS]", f"[{LABEL},", f" {WAIT}]"], [], [], "", BOTH),
         (["No need: 1 <", " 2 <tool"], ["<tool_call>"], [], "No need: 1 < 2 <tool", []),
         (BROKEN, ["<tool_call>"], [], "".join(BROKEN), []),
     ],
-    ids=["qwen", "by flag", "mistral", "no call", "malformed"],
+    ids=["qwen", "by flag", "plain", "mistral", "no call", "malformed"],
 )
 def test_auto_reads_the_model_s_own_format(tmp_path, pieces, marker, flags, content, calls):
-    # An earlier call would put Mistral's marker into the prompt, where the repetition penalty rules it out.
-    messages = PICTURED if "[TOOL_CALLS]" in pieces else HISTORY
+    # An earlier call would put the pieces into the prompt, where the repetition penalty rules them out.
+    messages = PICTURED
     with scripted(tmp_path, pieces, marker, *flags) as (server, fields):
         [choice] = chat(server, messages, **fields).choices
         parts = [chunk.choices[0] for chunk in chat(server, messages, stream=True, tool_choice="auto", **fields)]
-    assert choice.token_ids == list(range(VOCABULARY, VOCABULARY + len(pieces) + 1))
+    assert choice.token_ids[: len(pieces)] == list(range(VOCABULARY, VOCABULARY + len(pieces)))
     streamed = [call for part in parts for call in part.delta.tool_calls or []]
     for found in (choice.message.tool_calls or [], streamed):
         assert [(call.function.name, json.loads(call.function.arguments)) for call in found] == calls
@@ -211,7 +229,6 @@ def test_mistral_s_prompt_holds_tools_calls_and_results():
 @pytest.mark.parametrize(
     ("fields", "piece"),
     [
-        ({"tools": TOOLS, "tool_choice": "auto"}, "--tool-call-parser"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": named("absent")}, "absent"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),

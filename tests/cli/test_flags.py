@@ -237,7 +237,7 @@ def test_idle_flags_share_one_notice():
         "--pipeline-parallel-size 2",
         "-n 2",
         "--tokenizer-config-path x.json",
-        "--reasoning-parser qwen3",
+        "--reasoning-parser-plugin x.py",
         "--rope-scaling linear",
         "--rope-factor 2",
         "--watermark-gamma 0.5",

@@ -87,7 +87,8 @@ def test_the_openai_client_parses_sets_and_unions(tiny):
     reply = completions.parse(model="tiny", messages=TEXT, response_format=Page, seed=0)
     assert isinstance(reply.choices[0].message.parsed, Page)
     tools = [openai.pydantic_function_tool(Page)]
-    reply = completions.parse(model="tiny", messages=TEXT, tools=tools, tool_choice="required", seed=0)
+    fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    reply = completions.parse(model="tiny", messages=TEXT, seed=0, **fields)
     assert isinstance(reply.choices[0].message.tool_calls[0].function.parsed_arguments, Page)
 
 

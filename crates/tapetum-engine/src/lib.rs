@@ -33,7 +33,7 @@ pub use banned::BannedSequences;
 pub use engine::{Engine, Load};
 pub use error::Error;
 pub use events::{Choice, Event, Finish, Generation, PredictionCounts, Start, Token};
-pub use grammar::{Constraint, Grammar, GrammarCompiler};
+pub use grammar::{Callable, Calls, Constraint, Grammar, GrammarCompiler, Guidance};
 pub use host_limits::{addresses_for_stacks, available_bytes};
 pub use input::{Attached, AttachedClip, Chat, Content, Frame, Input, Message, OwnSize, Part};
 pub use medium::MediumName;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tapetum_models::{Adapter, GenerationDefaults};
 
 use crate::banned::BannedSequences;
-use crate::grammar::Grammar;
+use crate::grammar::Guidance;
 use crate::owner::Owner;
 use crate::prompt::Prompt;
 use crate::reply_memory::ReplyMemory;
@@ -85,6 +85,8 @@ pub struct Stopping {
     /// By default, special tokens are left out, except those that the model writes as content, such
     /// as markup.
     pub skip_special_tokens: Option<bool>,
+    /// These stay in any case, for a reader that takes the text apart by them.
+    pub markers: Vec<u32>,
 }
 
 /// Which log-probabilities to report. A number says how many of the likeliest tokens to give beside
@@ -119,7 +121,7 @@ pub struct Request {
     pub cache_salt: String,
     /// It must have been loaded by the engine that gets the request.
     pub adapter: Option<Arc<Adapter>>,
-    pub grammar: Option<Grammar>,
+    pub guidance: Arc<Guidance>,
     /// If this is set, the engine searches for the likeliest answers instead of drawing tokens.
     pub beams: Option<Beams>,
     /// Texts that the answer may copy from, in the order in which it is likely to. They are guesses
@@ -143,7 +145,7 @@ impl Request {
             choices: 1,
             cache_salt: String::new(),
             adapter: None,
-            grammar: None,
+            guidance: Arc::default(),
             beams: None,
             predictions: None,
             reply_memory: Arc::default(),

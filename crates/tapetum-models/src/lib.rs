@@ -4,6 +4,7 @@
 
 mod adapter;
 mod block;
+pub mod chat;
 pub mod checkpoint;
 mod decoder;
 mod end_tokens;

@@ -274,8 +274,10 @@ fn parse_json(field: &str, text: &str) -> service::Result<Value> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Answer {
-    /// As the model wrote it, with any leading space.
+    /// As the model wrote it, with any leading space, but without its reasoning.
     pub text: String,
+    /// What the model has thought before it answered. It is empty if there is none.
+    pub reasoning: String,
     /// Whether it ran into `max_tokens` or the end of the context.
     pub is_cut_off: bool,
     /// Pictures included.
@@ -308,8 +310,10 @@ impl Model {
     pub fn chat(&self, messages: &[Message], options: &Options) -> Result<Answer, Error> {
         let mut generation = self.begin(messages, options).map_err(Error::new)?;
         let choices = block_on(generation.collect()).map_err(Error::new)?;
+        let output = generation.read_output(0, &choices[0].tokens);
         Ok(Answer {
-            text: choices[0].text(),
+            text: output.text,
+            reasoning: output.reasoning,
             is_cut_off: choices[0].finish() == Some(&Finish::Length),
             prompt_tokens: generation.prompt.tokens().len(),
             answer_tokens: generation.generated,
@@ -391,7 +395,7 @@ impl Model {
     }
 }
 
-/// The pieces of an answer's text. Dropping it stops the work.
+/// The pieces of an answer's text, without its reasoning. Dropping it stops the work.
 pub struct Stream(
     /// `None` after the end, or an error.
     Option<Generation>,
@@ -407,9 +411,10 @@ impl Iterator for Stream {
                 Ok(token) => token?,
                 Err(error) => return Some(Err(Error::new(error))),
             };
-            if !token.text.is_empty() {
+            let text = generation.read_output(0, &[token]).text;
+            if !text.is_empty() {
                 self.0 = Some(generation);
-                return Some(Ok(token.text));
+                return Some(Ok(text));
             }
         }
     }

@@ -2,9 +2,12 @@
 //! tokenizer.
 
 mod budget;
+mod calls;
 mod gbnf;
+mod guide;
 mod progress;
 mod schema;
+mod spelling;
 #[cfg(test)]
 mod tests;
 
@@ -16,8 +19,11 @@ use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokR
 use llguidance::{Logger, Matcher, ParserFactory};
 use serde_json::Value;
 use tapetum_models::ModelSpec;
+use tapetum_models::chat::ArgumentTypes;
 
 use self::budget::{Budget, Wake};
+pub use self::calls::{Callable, Calls};
+pub use self::guide::{Guidance, Guide};
 pub use self::progress::Grammar;
 use crate::error::Error;
 
@@ -65,21 +71,8 @@ impl Constraint {
         })
     }
 
-    /// llguidance's limits bound the work of each mask, and fail a request that goes past them.
-    fn limits(&self) -> ParserLimits {
-        let limits = ParserLimits {
-            verbose_errors: false,
-            ..ParserLimits::default()
-        };
-        match self {
-            // A schema's long rows come from its many optional keys, and do not grow with the answer.
-            Self::JsonSchema(_) => ParserLimits {
-                max_items_in_row: 10 * limits.max_items_in_row,
-                step_max_items: 10 * limits.step_max_items,
-                ..limits
-            },
-            _ => limits,
-        }
+    fn is_schema(&self) -> bool {
+        matches!(self, Self::JsonSchema(_))
     }
 
     /// llguidance's message is of use only if it is about text that the caller wrote.
@@ -116,13 +109,46 @@ fn refused(reason: &str) -> Error {
     Error::Invalid(format!("the output format cannot be enforced: {reason}"))
 }
 
+/// llguidance's limits bound the work of each mask, and fail a request that goes past them.
+fn limits(is_from_schemas: bool) -> ParserLimits {
+    let limits = ParserLimits {
+        verbose_errors: false,
+        ..ParserLimits::default()
+    };
+    if !is_from_schemas {
+        return limits;
+    }
+    // A schema's long rows come from its many optional keys, and do not grow with the answer.
+    ParserLimits {
+        max_items_in_row: 10 * limits.max_items_in_row,
+        step_max_items: 10 * limits.step_max_items,
+        ..limits
+    }
+}
+
+fn check_size(bytes: usize) -> Result<(), Error> {
+    if bytes > MAX_SOURCE_BYTES {
+        return Err(Error::Invalid(format!(
+            "the output format is over the limit of {MAX_SOURCE_BYTES} bytes"
+        )));
+    }
+    Ok(())
+}
+
+struct Compiled {
+    key: String,
+    matcher: Matcher,
+    /// A grammar of calls has these for each function.
+    types: Vec<ArgumentTypes>,
+}
+
 /// This compiles on the caller's thread, and holds no lock meanwhile.
 pub struct GrammarCompiler {
     spec: Arc<ModelSpec>,
     factory: OnceLock<Result<ParserFactory, Error>>,
     /// Compiled grammars are found by their text, in which the order of keys counts. The latest
     /// come last.
-    cache: Mutex<VecDeque<(String, Matcher)>>,
+    cache: Mutex<VecDeque<Compiled>>,
     wake: Option<Wake>,
 }
 
@@ -148,38 +174,102 @@ impl GrammarCompiler {
     /// Callers share compiled grammars only if `owner` is equal, since a quick reply would show
     /// what another has sent.
     pub fn compile(&self, constraint: &Constraint, owner: usize) -> Result<Grammar, Error> {
-        if constraint.source_bytes() > MAX_SOURCE_BYTES {
-            return Err(Error::Invalid(format!(
-                "the output format is over the limit of {MAX_SOURCE_BYTES} bytes"
-            )));
-        }
-        let key = format!("{owner} {constraint:?}");
+        check_size(constraint.source_bytes())?;
+        let (grammar, _) = self.cached(format!("{owner} {constraint:?}"), || {
+            let grammar = constraint.grammar().map_err(|reason| refused(&reason))?;
+            let matcher = self.matcher(grammar, limits(constraint.is_schema()))?;
+            Ok((
+                matcher.map_err(|error| constraint.explain(error))?,
+                Vec::new(),
+            ))
+        })?;
+        Ok(grammar)
+    }
+
+    /// Like [`Self::compile`], for calls, or else an `answer` that compiles by itself. Also returns the
+    /// types of each function's arguments.
+    pub fn compile_calls(
+        &self,
+        calls: &Calls,
+        answer: Option<&Constraint>,
+        owner: usize,
+    ) -> Result<(Grammar, Vec<ArgumentTypes>), Error> {
+        check_size(calls.source_bytes())?;
+        self.cached(format!("{owner} {calls:?} {answer:?}"), || {
+            let spelling = calls.spelling(&self.spec.tokenizer);
+            let written = calls.to_lark(&spelling, answer.is_some());
+            let (lark, types) = written.map_err(|reason| refused(&reason))?;
+            let mut grammar = TopLevelGrammar::from_lark(lark);
+            if let Some(answer) = answer {
+                let mut answer = answer.grammar().map_err(|reason| refused(&reason))?;
+                answer.grammars[0].name = Some(calls::ANSWER.to_owned());
+                grammar.grammars.append(&mut answer.grammars);
+            }
+            let matcher =
+                self.matcher(grammar, limits(answer.is_none_or(Constraint::is_schema)))?;
+            let matcher = matcher.map_err(|reason| {
+                tracing::debug!(?reason, "a grammar of calls does not compile");
+                refused("the functions' schemas are too large or too complex")
+            })?;
+            Ok((matcher, types))
+        })
+    }
+
+    /// The types that [`Self::compile_calls`] gives, without a grammar.
+    pub fn argument_types(&self, calls: &Calls) -> Result<Vec<ArgumentTypes>, Error> {
+        check_size(calls.source_bytes())?;
+        let written = calls.to_lark(&calls.spelling(&self.spec.tokenizer), false);
+        let (_, types) = written.map_err(|reason| refused(&reason))?;
+        Ok(types)
+    }
+
+    fn cached(
+        &self,
+        key: String,
+        compile: impl FnOnce() -> Result<(Matcher, Vec<ArgumentTypes>), Error>,
+    ) -> Result<(Grammar, Vec<ArgumentTypes>), Error> {
         let budget = self.wake.clone().map(Budget::new);
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, matcher)) = cache().iter().find(|(known, _)| *known == key) {
-            return Ok(Grammar::new(matcher.deep_clone(), budget));
+        if let Some(known) = cache().iter().find(|known| known.key == key) {
+            let grammar = Grammar::new(known.matcher.deep_clone(), budget);
+            return Ok((grammar, known.types.clone()));
         }
-        let factory = self.factory.get_or_init(|| self.build_factory());
-        let factory = factory.as_ref().map_err(Clone::clone)?;
-        let grammar = constraint.grammar().map_err(|reason| refused(&reason))?;
-        let parser = factory.create_parser_from_init_ext(
-            GrammarInit::Serialized(grammar),
-            Logger::new(0, 0),
-            InferenceCapabilities::default(),
-            constraint.limits(),
-        );
-        let parser = parser.map_err(|error| constraint.explain(error))?;
-        let mut matcher = Matcher::new(Ok(parser));
-        // The first mask builds most of the lexer, which should not happen on the engine's thread.
-        matcher
-            .compute_mask_or_eos()
-            .map_err(|error| constraint.explain(error))?;
+        let (matcher, types) = compile()?;
         let mut cache = cache();
         if cache.len() == CACHED_GRAMMARS {
             cache.pop_front();
         }
-        cache.push_back((key, matcher.deep_clone()));
-        Ok(Grammar::new(matcher, budget))
+        cache.push_back(Compiled {
+            key,
+            matcher: matcher.deep_clone(),
+            types: types.clone(),
+        });
+        Ok((Grammar::new(matcher, budget), types))
+    }
+
+    /// The outer error is the model's fault, and the inner one is llguidance's message about the grammar.
+    fn matcher(
+        &self,
+        grammar: TopLevelGrammar,
+        limits: ParserLimits,
+    ) -> Result<Result<Matcher, String>, Error> {
+        let factory = self.factory.get_or_init(|| self.build_factory());
+        let parser = factory
+            .as_ref()
+            .map_err(Clone::clone)?
+            .create_parser_from_init_ext(
+                GrammarInit::Serialized(grammar),
+                Logger::new(0, 0),
+                InferenceCapabilities::default(),
+                limits,
+            );
+        let matcher = parser.and_then(|parser| {
+            let mut matcher = Matcher::new(Ok(parser));
+            // The first mask builds most of the lexer, which should not happen on the engine's thread.
+            matcher.compute_mask_or_eos()?;
+            Ok(matcher)
+        });
+        Ok(matcher.map_err(|error| error.to_string()))
     }
 
     fn build_factory(&self) -> Result<ParserFactory, Error> {

@@ -91,9 +91,15 @@ impl Grammar {
             .is_some_and(|budget| budget.is_exceeded())
     }
 
-    /// Narrows the allowed tokens, of which a mask has `words` words, to those that may come next.
-    pub(crate) fn restrict(&mut self, edits: &mut Edits, words: usize) -> Result<(), Error> {
-        let mask = match &mut self.state {
+    /// Narrows the allowed tokens, of which a mask has `words` words, to those that may come next and
+    /// `others`.
+    pub(crate) fn restrict(
+        &mut self,
+        edits: &mut Edits,
+        words: usize,
+        others: &[u32],
+    ) -> Result<(), Error> {
+        let mut mask = match &mut self.state {
             State::Here(matcher) => next_mask(matcher, self.budget.as_deref())?,
             State::Aside(promise) => {
                 let Advanced { matcher, mask } = wait(promise)?;
@@ -105,11 +111,43 @@ impl Grammar {
                 mask.clone()
             }
         };
+        for &token in others {
+            if (token as usize) < mask.len() {
+                mask.allow_token(token);
+            }
+        }
         let allowed = edits.allowed.get_or_insert_with(|| vec![u32::MAX; words]);
         for (word, grammar_word) in allowed.iter_mut().zip(mask.as_slice()) {
             *word &= grammar_word;
         }
         Ok(())
+    }
+
+    /// Some tokens that spell `bytes`, if it has not begun.
+    pub(crate) fn tokenize(&self, bytes: &[u8]) -> Vec<u32> {
+        let State::Here(matcher) = &self.state else {
+            return Vec::new();
+        };
+        let environment = matcher.tok_env();
+        environment.map_or(Vec::new(), |environment| {
+            environment.tok_trie().greedy_tokenize(bytes)
+        })
+    }
+
+    /// Moves past what was written before the grammar applied: a marker, and the rest of its last token.
+    /// Returns whether nothing more may follow, or `None`, without moving, if it does not allow them.
+    pub(crate) fn begin_with(&mut self, marker: &str, rest: &[u8]) -> Option<bool> {
+        let mut matcher = self.state.clone().into_matcher().ok()?;
+        let special = matcher.tok_env().ok()?.tok_trie().get_special_token(marker);
+        let mut tokens =
+            special.map_or_else(|| self.tokenize(marker.as_bytes()), |token| vec![token]);
+        tokens.extend(self.tokenize(rest));
+        if matcher.try_consume_tokens(&tokens).ok()? < tokens.len() {
+            return None;
+        }
+        let is_stopped = matcher.is_stopped();
+        self.state = State::Here(Box::new(matcher));
+        Some(is_stopped)
     }
 
     /// Moves past a token. Returns whether it is known that nothing more may follow.

@@ -180,7 +180,7 @@ fn tokens_set_aside(constraint: &Constraint, text: &str) -> usize {
     for byte in text.bytes() {
         let [budgeted, plain] = grammars.each_mut().map(|grammar| {
             let mut edits = Edits::NONE;
-            grammar.restrict(&mut edits, 9).unwrap();
+            grammar.restrict(&mut edits, 9, &[]).unwrap();
             grammar.accept(byte.into()).unwrap();
             edits.allowed
         });

@@ -31,6 +31,7 @@ impl Output {
         self.length += 1;
         let stop_token = stop_by_token(token, spec, stopping);
         let is_skipped = match stopping.skip_special_tokens {
+            _ if stopping.markers.contains(&token) => false,
             Some(skips) => skips && spec.tokenizer.is_special(token),
             None => spec.hides(token),
         };

@@ -7,7 +7,7 @@ use serde_json::json;
 use tapetum_models::template::ChatTemplate;
 use tapetum_models::{Markers, ModelSpec};
 
-use super::repair::{Pictures, REPAIRS};
+use super::repair::{Pictures, REPAIRS, RESULT_REPAIRS};
 use super::shields::Shields;
 use super::text::PromptText;
 use super::writer::{Turn, Writer};
@@ -117,10 +117,29 @@ fn arrange(writer: Writer<'_>) -> Result<Cow<'_, [Message]>, Error> {
     if !user_forms.string && !user_forms.list {
         return Ok(Cow::Borrowed(original));
     }
-    let Err(mut problem) = check_complete(writer, original) else {
+    let Err(problem) = check_complete(writer, original) else {
         return Ok(Cow::Borrowed(original));
     };
     let mut messages = original.to_vec();
+    let mut outcome = repaired(writer, messages.clone(), problem);
+    // These change what the model is told, so each is tried only where all the others fail.
+    for repair in RESULT_REPAIRS {
+        if outcome.is_err() && repair(&mut messages) {
+            outcome = match check_complete(writer, &messages) {
+                Ok(()) => Ok(messages.clone()),
+                Err(problem) => repaired(writer, messages.clone(), problem),
+            };
+        }
+    }
+    outcome.map(Cow::Owned)
+}
+
+/// `problem` is what the template has against the messages as they are.
+fn repaired(
+    writer: Writer<'_>,
+    mut messages: Vec<Message>,
+    mut problem: Error,
+) -> Result<Vec<Message>, Error> {
     let pictures = if moves_pictures(writer) {
         Pictures::Moved
     } else {
@@ -130,7 +149,7 @@ fn arrange(writer: Writer<'_>) -> Result<Cow<'_, [Message]>, Error> {
         let has_changed = repair(&mut messages, pictures);
         if has_changed {
             match check_complete(writer, &messages) {
-                Ok(()) => return Ok(Cow::Owned(messages)),
+                Ok(()) => return Ok(messages),
                 Err(remaining) => problem = remaining,
             }
         }

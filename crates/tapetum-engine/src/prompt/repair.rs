@@ -27,6 +27,14 @@ pub const REPAIRS: [Repair; 6] = [
     |messages, _| start_with_user(messages),
 ];
 
+/// These are for templates that have no place for what a tool's result holds, or for what follows it.
+pub const RESULT_REPAIRS: [fn(&mut Vec<Message>) -> bool; 2] =
+    [move_media_out_of_results, answer_results];
+
+/// It stands for a result that has nothing but pictures.
+const RESULT_FOLLOWS: &str = "The result is in the next message.";
+const RESULT_RECEIVED: &str = "I have the result.";
+
 fn into_parts(content: Content) -> Vec<Part> {
     match content {
         Content::Text(text) => vec![Part::Text(text)],
@@ -180,4 +188,42 @@ fn start_with_user(messages: &mut Vec<Message>) -> bool {
         messages.insert(0, Message::new("user", Content::Text(String::new())));
     }
     is_greeting
+}
+
+/// Gives the pictures and clips of each run of results to a user's turn after it, for templates that
+/// show only a result's text.
+fn move_media_out_of_results(messages: &mut Vec<Message>) -> bool {
+    let count = messages.len();
+    let mut media = Vec::new();
+    let mut originals = std::mem::take(messages).into_iter().peekable();
+    while let Some(mut message) = originals.next() {
+        if message.role == "tool" && !message.parts().iter().all(Part::is_text) {
+            let mut parts = into_parts(take_content(&mut message));
+            media.extend(parts.extract_if(.., |part| !part.is_text()));
+            if parts.is_empty() {
+                parts.push(Part::Text(RESULT_FOLLOWS.to_owned()));
+            }
+            message.content = Content::Parts(parts);
+        }
+        messages.push(message);
+        if !media.is_empty() && originals.peek().is_none_or(|next| next.role != "tool") {
+            let content = Content::Parts(std::mem::take(&mut media));
+            messages.push(Message::new("user", content));
+        }
+    }
+    messages.len() > count
+}
+
+/// Puts a turn of the assistant's between a result and a user's turn, for templates in which the
+/// user may not speak before the assistant has answered.
+fn answer_results(messages: &mut Vec<Message>) -> bool {
+    let count = messages.len();
+    for message in std::mem::take(messages) {
+        if message.role == "user" && messages.last().is_some_and(|last| last.role == "tool") {
+            let content = Content::Text(RESULT_RECEIVED.to_owned());
+            messages.push(Message::new("assistant", content));
+        }
+        messages.push(message);
+    }
+    messages.len() > count
 }

@@ -1,12 +1,13 @@
 //! Describes a sequence's next draw from its request's settings. The backend makes the draw itself.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use tapetum_kernels::{Draw, Edits, Filters};
 
 use super::context::Context;
 use crate::error::Error;
-use crate::grammar::Grammar;
+use crate::grammar::{Grammar, Guide};
 
 /// Returns a random number in [0, 1). It does not depend on earlier draws, so neither preemption
 /// nor speculation can change an answer.
@@ -24,7 +25,7 @@ pub fn uniform(seed: u64, choice: usize, position: usize) -> f64 {
 pub struct SamplerState {
     /// For each token that the sequence holds, how often its answer has it.
     counts: HashMap<u32, u32>,
-    grammar: Option<Grammar>,
+    guide: Guide,
 }
 
 /// Returns the request's own biases, with minus infinity for the tokens that may not follow
@@ -79,21 +80,18 @@ impl SamplerState {
         };
         Self {
             counts: counted.iter().map(|&token| (token, 0)).collect(),
-            grammar: context.request.grammar.clone(),
+            guide: Guide::new(Arc::clone(&context.request.guidance)),
         }
     }
 
     pub fn grammar(&self) -> Option<&Grammar> {
-        self.grammar.as_ref()
+        self.guide.grammar()
     }
 
     /// Records a token of the answer. Returns whether the grammar allows nothing after it.
-    pub fn accept(&mut self, token: u32) -> Result<bool, Error> {
+    pub fn accept(&mut self, context: &Context, token: u32) -> Result<bool, Error> {
         *self.counts.entry(token).or_default() += 1;
-        match &mut self.grammar {
-            Some(grammar) => grammar.accept(token),
-            None => Ok(false),
-        }
+        self.guide.accept(&context.spec, token)
     }
 
     /// Returns the edits to the logits that come before the temperature, for the token after
@@ -122,9 +120,7 @@ impl SamplerState {
             let counts = counts.iter().map(|(&token, &count)| (token, count));
             edits.counts.extend(counts);
         }
-        if let Some(grammar) = &mut self.grammar {
-            grammar.restrict(&mut edits, mask_words)?;
-        }
+        self.guide.restrict(&context.spec, &mut edits, mask_words)?;
         Ok(edits)
     }
 

@@ -99,7 +99,7 @@ impl Sequence {
     ) -> Result<Token, Error> {
         self.tokens.push(id);
         self.update_page_keys(context);
-        let grammar_has_ended = self.sampler.accept(id)?;
+        let grammar_has_ended = self.sampler.accept(context, id)?;
         let is_loop = self.watch_for_loop(context);
         let limit = if grammar_has_ended {
             Some(Finish::End)

@@ -20,7 +20,7 @@ use crate::vision::{
 };
 use crate::{DecoderConfig, Encoder, Features, Layout, LayoutOptions};
 
-const STOP_TOKENS: &[&str] = &["<turn|>"];
+const STOP_TOKENS: &[&str] = &["<turn|>", "<|tool_response>"];
 
 pub const REGISTRATION: Registration = Registration {
     model_types: &["gemma4", "gemma4_text"],

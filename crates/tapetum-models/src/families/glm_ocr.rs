@@ -67,7 +67,7 @@ fn read(checkpoint: &Checkpoint, config: &Settings) -> Result<Family> {
     let names = TensorNames::new(&[("model.", ""), ("language_model.", "")])
         .ignoring(predicting.map(|layer| format!("layers.{layer}.")));
     Ok(Family {
-        stop_tokens: &["<|endoftext|>", "<|user|>"],
+        stop_tokens: &["<|endoftext|>", "<|user|>", "<|observation|>"],
         ..Family::new(decoder, names, vision)
     })
 }

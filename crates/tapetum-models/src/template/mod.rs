@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use self::jinja::Jinja;
 pub use self::overrides::{ContentFormat, TemplateOverrides};
+pub(crate) use self::python_json::dumps;
 use crate::checkpoint::{Checkpoint, Settings};
 use crate::tokenizer::{TekkenVersion, Tokenizer};
 

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use clap::{ArgAction, value_parser};
 use serde_json::{Map, Value};
+use tapetum_models::chat::CallFormat;
 use tracing::level_filters::LevelFilter;
 
 use super::adapters::AdapterFlags;
 use super::flags::{EngineFlags, FileFlags, PictureFlags};
 use super::generation::GenerationOverrides;
 use super::group::flags;
-use super::values::{self, ContentChoice};
+use super::values::{self, ContentChoice, ReasoningChoice};
 use crate::server::Dialect;
-use crate::service::ToolFormat;
 
 flags! {
     pub struct Config {
@@ -111,7 +111,10 @@ flags! {
         pub disable_grammar_support: bool => values::boolean(),
         /// How the model writes tool calls [default: found from the checkpoint]
         #[arg(long, value_name = "FORMAT")]
-        pub tool_call_parser: Option<ToolFormat> => value_parser!(ToolFormat),
+        pub tool_call_parser: Option<&'static CallFormat> => values::call_format(),
+        /// How the model marks its reasoning; auto finds it from the checkpoint
+        #[arg(long, value_name = "FORMAT", default_value = "auto")]
+        pub reasoning_parser: ReasoningChoice => values::reasoning_format(),
         /// Seeds the requests that bring no seed
         #[arg(long)]
         pub seed: Option<u64> => value_parser!(u64),

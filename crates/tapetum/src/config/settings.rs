@@ -118,6 +118,8 @@ impl Config {
             }
         }
         for config in configs {
+            config.formats.calls = flags.tool_call_parser;
+            config.formats.reasoning = flags.reasoning_parser.0;
             let template = &mut config.template_overrides;
             template.variables.extend(
                 flags
@@ -197,7 +199,6 @@ impl Config {
             media: self.pictures.options(),
             trusts_templates: flags.trust_request_chat_template,
             grammars: !flags.disable_grammar_support,
-            tool_format: flags.tool_call_parser,
             seed: flags.seed,
             logs_answers: !flags.disable_log_stats,
             loads_at_start: self.single_model().is_some(),

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, PathBufValueParser, StringValueParser};
+use clap::builder::{
+    BoolishValueParser, PathBufValueParser, PossibleValue, PossibleValuesParser, StringValueParser,
+    TypedValueParser,
+};
 use serde_json::{Map, Value};
 use tapetum_kernels::{Choice, DType};
 use tapetum_models::LayoutOptions;
+use tapetum_models::chat::{CallFormat, ReasoningFormat};
 use tapetum_models::checkpoint::is_quantization;
 use tapetum_models::template::ContentFormat;
 use tracing::level_filters::LevelFilter;
@@ -27,6 +31,26 @@ const SUFFIXES: [(char, f64); 6] = [
 
 pub fn text() -> StringValueParser {
     StringValueParser::new()
+}
+
+pub fn call_format() -> impl TypedValueParser<Value = &'static CallFormat> {
+    let names = CallFormat::NAMED.iter().flat_map(|format| format.names);
+    PossibleValuesParser::new(names)
+        .try_map(|name| CallFormat::named(&name).ok_or("it is not known"))
+}
+
+/// A format of reasoning, or `None` for the checkpoint's.
+#[derive(Clone, Copy)]
+pub struct ReasoningChoice(pub Option<&'static ReasoningFormat>);
+
+pub fn reasoning_format() -> impl TypedValueParser<Value = ReasoningChoice> {
+    let names = ReasoningFormat::NAMED
+        .iter()
+        .flat_map(|format| format.names);
+    // vLLM's launch lines leave the flag unset with either alias.
+    let auto = PossibleValue::new("auto").aliases(["None", ""]);
+    PossibleValuesParser::new([auto].into_iter().chain(names.map(PossibleValue::new)))
+        .map(|name| ReasoningChoice(ReasoningFormat::named(&name)))
 }
 
 pub fn path() -> PathBufValueParser {

@@ -56,7 +56,7 @@ pub const CURRENT: &[Aliases] = &[
         "aux-output-config default-mm-loras device-ids diffusion-config ec-transfer-config grpc-port
          headless-client-handshake-address hf-config-path io-processor-plugin kv-transfer-config logits-processors
          masked-token-ids middleware mm-encoder-attn-dtype mm-tensor-refs-config
-         quantization-config reasoning-config reasoning-effort-map reasoning-parser reasoning-parser-plugin
+         quantization-config reasoning-config reasoning-effort-map reasoning-parser-plugin
          ssl-ciphers tool-parser-plugin tool-server uds watermark-config weight-transfer-config worker-extension-cls",
         Refused,
     ),

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::content::TextRule;
 use super::messages::{Message, check_markdown_pictures};
 use super::tools::ToolFields;
-use crate::json::{self, FieldError, FieldResult, Within, convert_each};
+use crate::json::{self, FieldError, FieldResult, Whole, Within, convert_each};
 use crate::service::{Conversation, Thinking, Turn};
 
 #[derive(JsonSchema)]
@@ -68,7 +68,12 @@ struct TemplateSettings {
     chat_template_kwargs: Option<Map<String, Value>>,
     /// A variable of the template.
     documents: Option<Value>,
-    /// A variable of the template. It also sets `enable_thinking`, unless that is given.
+    /// Whether the model reasons before it answers. The template's variable of this name comes first.
+    enable_thinking: Option<bool>,
+    /// The most tokens of reasoning, or -1 for no limit.
+    thinking_token_budget: Option<Whole<-1>>,
+    /// A variable of the template. `none` turns reasoning off and any other turns it on, unless `enable_thinking` is
+    /// given.
     reasoning_effort: Option<String>,
     /// Its `effort` is another name for `reasoning_effort`.
     reasoning: Value,
@@ -87,7 +92,8 @@ impl TemplateSettings {
         let nested_effort = json::read(&self.reasoning["effort"]).within("reasoning.effort")?;
         Ok(Thinking {
             effort: self.reasoning_effort.take().or(nested_effort),
-            ..Thinking::default()
+            enabled: self.enable_thinking,
+            budget: self.thinking_token_budget.and_then(Whole::unless_negative),
         })
     }
 }

@@ -125,6 +125,7 @@ impl StoppingFields {
             keep_stop_text: keeps_stop,
             keep_stop_token: keeps_stop,
             skip_special_tokens: self.skip_special_tokens,
+            markers: Vec::new(),
             repetition: repetition.into_detection().within("repetition_detection")?,
         })
     }

@@ -77,7 +77,6 @@ const NUMBERS: &[(&str, f64)] = &[
     ("rope_freq_base", 0.0),
     ("rope_freq_scale", 0.0),
     ("tfz", 1.0),
-    ("thinking_token_budget", -1.0),
     ("top_a", 0.0),
     ("xtc_probability", 0.0),
 ];

@@ -99,6 +99,10 @@ impl<const MAX: i64> JsonSchema for Positive<MAX> {
 pub struct Whole<const MIN: i64, const MAX: i64 = { i64::MAX }>(i64);
 
 impl<const MIN: i64, const MAX: i64> Whole<MIN, MAX> {
+    pub fn unless_negative(self) -> Option<usize> {
+        self.0.try_into().ok()
+    }
+
     /// A negative number counts as 0.
     pub fn count(self) -> usize {
         self.0.try_into().unwrap_or(0)

@@ -4,7 +4,7 @@ use tapetum_engine::Request;
 
 /// `context` is the model's. A grammar or a beam search may end an answer at any token.
 pub fn fewest_tokens(request: &Request, context: usize) -> usize {
-    if request.grammar.is_some() || request.beams.is_some() {
+    if request.guidance.grammar.is_some() || request.beams.is_some() {
         return 0;
     }
     let stopping = &request.stopping;

@@ -7,14 +7,13 @@ use tapetum_engine::{
     Choice, Event, Finish, PredictionCounts, Prompt, ReplyMemory, Request, Scoring, Start, Token,
 };
 use tapetum_models::ModelSpec;
+use tapetum_models::chat::{Delta, Output, Reader};
 
 use super::admission::Admission;
 use super::error::Result;
 use super::fewest_tokens::fewest_tokens;
 use super::metrics::{self, Outcome};
 use super::models::Served;
-use super::output::{Delta, Output};
-use super::tools::CallReader;
 
 /// How much of a prompt is done.
 #[derive(Clone, Copy)]
@@ -36,6 +35,8 @@ pub struct Generation {
     pub prompt: Arc<Prompt>,
     /// Whether a raw prompt has been made a user's turn.
     pub is_wrapped_in_turn: bool,
+    /// Whether the request has named the function to call.
+    pub is_call_named: bool,
     /// The log-probabilities that the request has asked for.
     pub scoring: Scoring,
     /// It is known once [`Generation::begin`] has returned.
@@ -58,11 +59,12 @@ pub struct Generation {
     model: Option<Arc<Served>>,
     model_name: String,
     logs_answer: bool,
+    reasons: bool,
     events: tapetum_engine::Generation,
     /// One for each choice that is drawn.
     progress: Vec<ChoiceProgress>,
     /// One for each choice that is returned.
-    readers: Vec<CallReader>,
+    readers: Vec<Reader>,
 }
 
 impl Generation {
@@ -70,13 +72,14 @@ impl Generation {
         admission: &Admission,
         model: &Arc<Served>,
         mut request: Request,
-        readers: Vec<CallReader>,
+        readers: Vec<Reader>,
     ) -> Result<Self> {
         request.adapter = model.adapter.clone();
         Ok(Self {
             spec: Arc::clone(model.engine.prompts().spec()),
             prompt: Arc::clone(&request.prompt),
             is_wrapped_in_turn: false,
+            is_call_named: false,
             scoring: request.scoring,
             start: Start::default(),
             arrived: admission.arrived,
@@ -90,6 +93,7 @@ impl Generation {
             model: Some(Arc::clone(model)),
             model_name: model.name().to_owned(),
             logs_answer: admission.service.settings.logs_answers,
+            reasons: request.guidance.reasoning.is_some(),
             progress: vec![ChoiceProgress::default(); request.choices],
             readers,
             events: model.engine.generate(request)?,
@@ -107,12 +111,20 @@ impl Generation {
 
     /// Whether its answers are read for reasoning.
     pub fn reasons(&self) -> bool {
-        false
+        self.reasons
     }
 
     /// Splits the next tokens of a returned choice into reasoning, text and calls. Each token is read once, in order.
     pub fn read_deltas(&mut self, choice: usize, tokens: &[Token]) -> Vec<Delta> {
-        self.readers[choice].read(tokens, &self.spec.tokenizer)
+        let reader = &mut self.readers[choice];
+        let mut deltas = Vec::new();
+        for token in tokens {
+            let was_reasoning = reader.is_reasoning();
+            deltas.extend(reader.read(&token.text, token.finish.is_some()));
+            // The markers at its ends do not count.
+            self.reasoning_tokens += usize::from(was_reasoning && reader.is_reasoning());
+        }
+        deltas
     }
 
     /// Like [`Generation::read_deltas`], for all the tokens of a choice.
@@ -122,12 +134,7 @@ impl Generation {
 
     /// Whether a call has begun in what has been read of a choice.
     pub fn has_calls(&self, choice: usize) -> bool {
-        self.readers[choice].has_calls
-    }
-
-    /// Whether the request has named the function to call.
-    pub fn is_call_named(&self) -> bool {
-        self.readers[0].is_named()
+        self.readers[choice].has_calls()
     }
 
     /// From now on it does not keep the model loaded, and ends with an error if the model is dropped.

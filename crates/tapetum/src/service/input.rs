@@ -212,6 +212,17 @@ impl Conversation {
             ..Self::default()
         }
     }
+
+    /// Whether the answer goes on with the last turn's text.
+    pub(super) fn continues_last_turn(&self) -> bool {
+        if let Some(continues) = self.continue_final_message {
+            return continues;
+        }
+        let last_role = self.turns.last().map(|turn| turn.role);
+        self.continues_assistant
+            && last_role == Some(Role::Assistant)
+            && self.add_generation_prompt != Some(true)
+    }
 }
 
 /// Text to which no chat template applies. `![](source)` in it is a picture.

@@ -9,9 +9,8 @@ use tokio::sync::Semaphore;
 use super::backlog::Backlog;
 use super::error::{Error, Kind, Result};
 use super::lease::Lease;
-use super::models::{Models, Served};
+use super::models::Models;
 use super::settings::Settings;
-use super::tools::ToolFormat;
 
 pub struct Service {
     pub settings: Settings,
@@ -90,11 +89,5 @@ impl Service {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .u64(..)
-    }
-
-    pub(super) fn tool_format(&self, model: &Served) -> Option<ToolFormat> {
-        self.settings
-            .tool_format
-            .or_else(|| ToolFormat::of(model.spec()))
     }
 }

@@ -19,7 +19,6 @@ mod media;
 mod metrics;
 mod models;
 mod options;
-mod output;
 mod placeholders;
 mod plan;
 mod pooling;
@@ -30,8 +29,12 @@ mod runtime;
 mod scores;
 mod settings;
 mod sprig;
+mod steering;
+mod thinking;
 mod tools;
 mod turn_format;
+
+pub use tapetum_models::chat::{Delta, Output, ToolCall};
 
 pub use self::admission::{Admission, KeyNumber};
 pub use self::error::{Error, Kind, Result};
@@ -48,7 +51,6 @@ pub use self::models::{
     AdapterConfig, AdapterRequest, ModelConfig, Models, Profile, Refusals, Served,
 };
 pub use self::options::{Format, GenerationOptions, MediaOptions, SamplingOptions, Truncation};
-pub use self::output::{Delta, Output, ToolCall};
 pub use self::placeholders::{MAX_SPLITS, split_markdown};
 pub use self::pooling::{
     Instruction, Item, Pairs, Pooled, Pooling, PoolingOptions, check_shared_bytes,
@@ -57,4 +59,4 @@ pub use self::request::Request;
 pub use self::runtime::{OwnRuntime, new_runtime, prepare_on};
 pub use self::scores::{RankedToken, finite_logprob, ranked_tokens};
 pub use self::settings::{Limits, Settings};
-pub use self::tools::{Function, ToolChoice, ToolFormat, Tools};
+pub use self::tools::{Function, ToolChoice, Tools};

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use tapetum_engine::{BannedSequences, Beams, Grammar, Owner, Prompt, Sampling};
+use tapetum_engine::{BannedSequences, Beams, Owner, Prompt, Sampling};
 
 use super::admission::Admission;
 use super::error::{Error, Kind, Result};
 use super::generation::Generation;
+use super::input::Conversation;
 use super::models::Served;
-use super::options::{Format, GenerationOptions, SamplingOptions, Truncation};
+use super::options::{GenerationOptions, SamplingOptions, Truncation};
 use super::predictions::Predictions;
 use super::prompts::Origin;
-use super::tools::{CallReader, Tools};
+use super::steering::Steering;
 
 /// It may be submitted with any number of prompts.
 pub struct Plan<'a> {
@@ -22,8 +23,7 @@ pub struct Plan<'a> {
     owner: Owner,
     sampling: Sampling,
     predictions: Predictions,
-    grammar: Option<Grammar>,
-    call_reader: CallReader,
+    steering: Steering,
 }
 
 /// A word is tokenized differently at the start of a text and after a space.
@@ -79,23 +79,13 @@ fn with_defaults(
     })
 }
 
-fn compile(admission: &Admission, model: &Served, format: &Format) -> Result<Grammar> {
-    if !admission.service.settings.grammars {
-        let problem = "needs structured output, which is turned off (--disable-grammar-support)";
-        return Err(Error::in_field(&format.field, problem));
-    }
-    let compiler = model.engine.grammars();
-    let grammar = compiler.compile(&format.constraint, admission.key.0);
-    grammar.map_err(|error| Error::in_field(&format.field, format!("is refused: {error}")))
-}
-
 impl<'a> Plan<'a> {
-    /// Blocks while it compiles the format, or that of a call which `tools` forces.
+    /// Blocks while it compiles the format, and the calls that the `conversation` allows.
     pub fn new(
         admission: &'a Admission,
         model: &Arc<Served>,
         mut options: GenerationOptions,
-        tools: &Tools,
+        conversation: Option<&Conversation>,
     ) -> Result<Self> {
         model.engine.check_generates()?;
         let sampling = with_defaults(admission, model, std::mem::take(&mut options.sampling))?;
@@ -109,16 +99,8 @@ impl<'a> Plan<'a> {
             .cloned()
             .collect();
         let predictions = Predictions::new(options.prediction.take());
-        let tool_format = admission.service.tool_format(model);
-        let (forced, call_reader) = tools.plan(tool_format, options.format.is_some())?;
-        let forced = forced.map(|constraint| Format {
-            constraint,
-            field: "tools".to_owned(),
-        });
-        let grammar = match options.format.take().or(forced) {
-            Some(format) => Some(compile(admission, model, &format)?),
-            None => None,
-        };
+        let format = options.format.take();
+        let steering = Steering::new(admission, model, conversation, format.as_ref())?;
         Ok(Self {
             options,
             admission,
@@ -129,8 +111,7 @@ impl<'a> Plan<'a> {
             },
             sampling,
             predictions,
-            grammar,
-            call_reader,
+            steering,
         })
     }
 
@@ -173,7 +154,7 @@ impl<'a> Plan<'a> {
             width: options.best_of,
             length_penalty,
         });
-        request.grammar = self.grammar.clone();
+        let reader = self.steering.apply(&self.model, &mut request);
         if self.speculates() {
             request.predictions = self.predictions.gather(self.admission, &request.prompt)?;
         }
@@ -181,8 +162,9 @@ impl<'a> Plan<'a> {
         request.reply_memory = Arc::clone(&self.admission.reply_memory);
         request.lease = Some(Arc::clone(&self.admission.lease) as _);
 
-        let readers = vec![self.call_reader.clone(); options.choices];
+        let readers = vec![reader; options.choices];
         let mut generation = Generation::start(self.admission, &self.model, request, readers)?;
+        generation.is_call_named = self.steering.is_call_named;
         generation.scoring = options.scoring;
         generation.is_wrapped_in_turn = origin == Origin::WrappedInTurn;
         Ok(generation)

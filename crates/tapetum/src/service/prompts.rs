@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use tapetum_engine::{Content, Message, Part, Prompt};
+use tapetum_models::chat::ReasoningFormat;
 use tapetum_models::template::ChatTemplate;
 
 use super::admission::Admission;
@@ -13,7 +14,7 @@ use super::models::Served;
 use super::options::MediaOptions;
 use super::placeholders::split_raw;
 use super::turn_format::TurnFormat;
-use super::{media, tools};
+use super::{media, thinking, tools};
 
 /// How a prompt has come about.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,12 +29,13 @@ pub enum Origin {
 
 /// What the template is given beside a message's role and content.
 fn template_fields(turn: &Turn) -> Map<String, Value> {
-    // Templates read reasoning under either name.
+    // Templates read reasoning under any of three names.
     let texts = [
         ("name", &turn.name),
         ("tool_call_id", &turn.tool_call_id),
         ("reasoning_content", &turn.reasoning),
         ("reasoning", &turn.reasoning),
+        ("thinking", &turn.reasoning),
     ];
     let mut fields = Map::new();
     for (key, text) in texts {
@@ -68,14 +70,15 @@ fn to_message(turn: &Turn, parts: Vec<Part>) -> Message {
     }
 }
 
-fn continues_last_turn(conversation: &Conversation) -> bool {
-    if let Some(continues) = conversation.continue_final_message {
-        return continues;
+/// Mistral's templates have no field for reasoning, and expect it before the text.
+fn put_reasoning_in_text(turn: &mut Turn, format: &ReasoningFormat) {
+    if let Some(reasoning) = turn.reasoning.take().filter(|text| !text.is_empty()) {
+        let marked = format!("{}{reasoning}{}", format.open, format.close);
+        match turn.pieces.first_mut() {
+            Some(Piece::Text(text)) => text.insert_str(0, &marked),
+            _ => turn.pieces.insert(0, Piece::Text(marked)),
+        }
     }
-    let last_role = conversation.turns.last().map(|turn| turn.role);
-    conversation.continues_assistant
-        && last_role == Some(Role::Assistant)
-        && conversation.add_generation_prompt != Some(true)
 }
 
 /// The model's turn format, if the pieces hold a picture and none of its markers.
@@ -151,10 +154,10 @@ impl Admission {
     fn chat_prompt(
         &self,
         model: &Served,
-        conversation: Conversation,
+        mut conversation: Conversation,
         options: &MediaOptions,
     ) -> Result<Prompt> {
-        let continues = continues_last_turn(&conversation);
+        let continues = conversation.continues_last_turn();
         let opens_turn = conversation.add_generation_prompt.unwrap_or(!continues);
         if continues && opens_turn {
             return Err(Error::invalid(
@@ -165,17 +168,18 @@ impl Admission {
             Some(source) => Some(self.compile_template(model, source)?),
             None => None,
         };
-        let mut chat = model.chat(self.load_messages(model, conversation.turns, options)?);
+        let format = model.chat_format();
+        let mut turns = std::mem::take(&mut conversation.turns);
+        tools::pair_results(&mut turns, format.calls);
+        if format.reasoning == Some(&ReasoningFormat::MISTRAL) {
+            for turn in &mut turns {
+                put_reasoning_in_text(turn, &ReasoningFormat::MISTRAL);
+            }
+        }
+        let mut chat = model.chat(self.load_messages(model, turns, options)?);
 
-        let mut variables = conversation.variables;
-        let thinking = conversation.thinking;
-        let by_effort = thinking.effort.as_ref().map(|effort| effort != "none");
-        if let Some(thinks) = thinking.enabled.or(by_effort) {
-            variables.entry("enable_thinking").or_insert(thinks.into());
-        }
-        if let Some(effort) = thinking.effort {
-            variables.insert("reasoning_effort".to_owned(), effort.into());
-        }
+        let template = own_template.as_ref().or(model.spec().template.as_ref());
+        let mut variables = thinking::template_variables(&conversation, template);
         if let Some(template) = own_template {
             chat.template = Some(Arc::new(template));
             chat.add_special_tokens = false;
@@ -189,8 +193,7 @@ impl Admission {
         chat.continue_final_message = continues;
         chat.add_generation_prompt = opens_turn;
 
-        let tool_format = self.service.tool_format(model);
-        tools::show_to_model(&conversation.tools, tool_format, &mut chat, model.spec());
+        tools::show_to_model(&conversation.tools, format.calls, &mut chat, model.spec());
         let input = tapetum_engine::Input::Chat(chat);
         Ok(model.engine.prompts().build(&input, &options.pictures)?)
     }

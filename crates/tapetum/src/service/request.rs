@@ -10,7 +10,6 @@ use super::instance::Service;
 use super::models::Served;
 use super::options::{GenerationOptions, MediaOptions};
 use super::plan::Plan;
-use super::tools::Tools;
 
 /// These two bound what the prompts and choices of one request multiply to.
 const MAX_ANSWERS: usize = 2048;
@@ -43,8 +42,8 @@ impl Admission {
     pub fn submit(&self, request: Request) -> Result<Generation> {
         let model = &request.model;
         let plan = match &request.input {
-            Input::Chat(chat) => Plan::new(self, model, request.options, &chat.tools)?,
-            _ => Plan::new(self, model, request.options, &Tools::default())?,
+            Input::Chat(chat) => Plan::new(self, model, request.options, Some(chat))?,
+            _ => Plan::new(self, model, request.options, None)?,
         };
         let (mut prompt, origin) = self.prompt_with_origin(model, request.input, &request.media)?;
         plan.fit(&mut prompt)?;
@@ -60,7 +59,7 @@ impl Admission {
         options: GenerationOptions,
     ) -> Result<Vec<Generation>> {
         self.check_answer_count(inputs.len(), &options)?;
-        let plan = Plan::new(self, model, options, &Tools::default())?;
+        let plan = Plan::new(self, model, options, None)?;
         let scores_per_token = match plan.options.scoring.prompt {
             Some(top) => plan.options.choices * (top + 1),
             None => 0,

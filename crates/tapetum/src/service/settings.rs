@@ -3,7 +3,6 @@
 use tapetum_media::FetchPolicy;
 
 use super::options::MediaOptions;
-use super::tools::ToolFormat;
 
 /// The most that one request may ask for.
 #[derive(Clone)]
@@ -32,7 +31,6 @@ pub struct Settings {
     pub media: MediaOptions,
     pub trusts_templates: bool,
     pub grammars: bool,
-    pub tool_format: Option<ToolFormat>,
     pub seed: Option<u64>,
     pub logs_answers: bool,
     /// Whether the first model is loaded before the service is ready.

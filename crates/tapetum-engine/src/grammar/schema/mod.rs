@@ -16,6 +16,7 @@ mod language;
 mod lark;
 mod numbers;
 mod pattern;
+mod raw;
 mod read;
 mod rules;
 mod shape;
@@ -24,16 +25,34 @@ mod viable;
 
 use serde_json::Value;
 
+use self::fault::Fault;
+pub use self::lark::{Arguments, PREAMBLE};
 use self::read::Document;
+use self::rules::Rules;
 use self::viable::Values;
+use super::spelling::Spelling;
 
 /// An error says why the schema cannot be enforced, and names the place in it.
 pub fn to_lark(schema: &Value) -> Result<String, String> {
+    translate(schema, lark::write)
+}
+
+/// Like [`to_lark`], for a part of a grammar of calls. The names of its definitions have `prefix`.
+pub fn arguments(schema: &Value, spelling: &Spelling, prefix: &str) -> Result<Arguments, String> {
+    translate(schema, |rules, values| {
+        lark::write_arguments(rules, values, spelling, prefix)
+    })
+}
+
+fn translate<T>(
+    schema: &Value,
+    write: impl FnOnce(&Rules, &Values) -> Result<T, Fault>,
+) -> Result<T, String> {
     let document = Document::new(schema)?;
     let explain = |fault| document.explain(&fault);
     let rules = document.read().map_err(explain)?;
     let values = Values::find(&rules).map_err(explain)?;
-    let grammar = lark::write(&rules, &values).map_err(explain)?;
+    let grammar = write(&rules, &values).map_err(explain)?;
     if let Some(fault) = rules.first_omission() {
         let reason = explain(fault);
         tracing::warn!(

@@ -127,7 +127,7 @@ impl Translator {
             Expr::Assertion(Assertion::EndText) => {
                 let end = match reading {
                     Reading::Sure => Language::Literal(String::new()),
-                    Reading::Possible => Language::Regex(r"(?:\\n)?".to_owned()),
+                    Reading::Possible => Language::Regex(r"(?:\\[n])?".to_owned()),
                 };
                 Ok(both(rest, end))
             }

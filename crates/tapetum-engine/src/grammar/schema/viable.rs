@@ -6,7 +6,8 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::constants::spell;
 use super::fault::{Cause, Fault, any_of};
-use super::form::{ArrayForm, Form, ObjectForm};
+use super::form::{ArrayForm, Form, Member, ObjectForm};
+use super::language::Language;
 use super::rules::{Claim, Claims, ROOT, Rules};
 use super::solve::{Forms, Solver};
 
@@ -80,6 +81,19 @@ impl<'a> Values<'a> {
     pub fn viable_forms(&self, claims: &Claims) -> impl Iterator<Item = &Form> {
         let forms = self.forms[claims].as_deref().unwrap_or_default();
         forms.iter().filter(|form| self.obstacle(form).is_none())
+    }
+
+    pub fn viable_members<'f>(&self, object: &'f ObjectForm) -> impl Iterator<Item = &'f Member> {
+        let members = object.members.iter();
+        members.filter(|member| self.is_viable(&member.value))
+    }
+
+    pub fn viable_others<'f>(
+        &self,
+        object: &'f ObjectForm,
+    ) -> impl Iterator<Item = &'f (Language, Claims)> {
+        let others = object.others.iter();
+        others.filter(|(_, value)| self.is_viable(value))
     }
 
     /// The different items of an array, if they are a list of choices.

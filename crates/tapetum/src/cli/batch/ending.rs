@@ -22,6 +22,8 @@ pub enum Ending {
     AtLimit,
     /// The limit came in the middle of what is plainly JSON, whether or not a format was asked for.
     InJson,
+    /// The limit came while the model was reasoning, so there is no answer at all.
+    InReasoning,
     InLoop,
 }
 
@@ -56,6 +58,9 @@ impl Ending {
             (Self::InLoop, _) => Some(
                 "the answer fell into a loop, and was cut off; if the input really repeats itself so, give \
                  --no-repetition-detection",
+            ),
+            (Self::InReasoning, _) => Some(
+                "the limit on tokens came while the model was reasoning; raise --max-tokens, or the request's own limit",
             ),
             (Self::InJson, _) | (Self::AtLimit, FormatKind::Json) => Some(
                 "the answer's JSON was cut off at the limit on tokens; raise --max-tokens, or the request's own limit",

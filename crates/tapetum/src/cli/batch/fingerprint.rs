@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tapetum_media::{ClipMetadata, PdfOptions};
@@ -56,11 +55,6 @@ impl AnswerSettings {
             settings.set("--fit-images", true);
             // Pictures are shrunk to fit this limit.
             settings.set_optional("--max-input-tokens", engine.limits.tokens);
-        }
-        if let Some(format) = service.tool_format
-            && let Some(value) = format.to_possible_value()
-        {
-            settings.set("--tool-call-parser", value.get_name());
         }
         for (name, value) in pictures.layout.iter() {
             settings.set(&format!("--mm-processor-kwargs.{name}"), value);

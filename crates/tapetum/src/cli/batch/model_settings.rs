@@ -81,6 +81,15 @@ fn with_model(shared: &AnswerSettings, model: &Served) -> Result<AnswerSettings>
             &values,
         );
     }
+    let formats = model.config.formats;
+    settings.set_optional(
+        "--tool-call-parser",
+        formats.calls.map(|format| format.names[0]),
+    );
+    settings.set_optional(
+        "--reasoning-parser",
+        formats.reasoning.map(|format| format.names[0]),
+    );
     for (flag, value) in model.config.overrides() {
         settings.set_digest(flag, &value);
     }

@@ -49,6 +49,7 @@ struct Choice {
 #[serde(default)]
 struct Message {
     content: Option<String>,
+    reasoning: Option<IgnoredAny>,
     tool_calls: Vec<ToolCall>,
 }
 
@@ -121,7 +122,8 @@ impl ReplyOutline {
     }
 
     fn output_text(&self) -> String {
-        let parts = self.output.iter().flat_map(|item| &item.content);
+        let messages = self.output.iter().filter(|item| item.kind == "message");
+        let parts = messages.flat_map(|item| &item.content);
         parts.map(|part| part.text.as_str()).collect()
     }
 
@@ -132,6 +134,13 @@ impl ReplyOutline {
         }
         if self.output.iter().any(|item| item.kind == "function_call") {
             return Ending::InJson;
+        }
+        if self
+            .output
+            .last()
+            .is_some_and(|item| item.kind == "reasoning")
+        {
+            return Ending::InReasoning;
         }
         Ending::at_limit(&self.output_text())
     }
@@ -147,8 +156,12 @@ impl Choice {
     }
 
     fn ending(&self) -> Ending {
+        let message = &self.message;
+        let has_only_reasoning =
+            message.reasoning.is_some() && message.content.as_deref() == Some("");
         match self.finish_reason.as_deref() {
             Some("repetition") => Ending::InLoop,
+            Some("length") if has_only_reasoning => Ending::InReasoning,
             Some("length") if self.message.tool_calls.is_empty() => Ending::at_limit(self.answer()),
             Some("length") => Ending::InJson,
             _ if self.stop_reason.is_some() => Ending::at_stop(self.answer()),

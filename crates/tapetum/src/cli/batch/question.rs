@@ -10,6 +10,7 @@ use tapetum_media::{Medium, Rgb, Size};
 use super::ending::{Ending, FormatKind};
 use super::fingerprint::{AnswerSettings, PAGES_SETTING};
 use super::loops;
+use super::outline::ReplyOutline;
 use super::pages::Per;
 use super::response::{PendingResponse, Response};
 use crate::cli::files::piece_of;
@@ -109,7 +110,8 @@ impl Question {
             };
             let writer = ChatWriter::plain(model.name());
             let body = to_raw_value(&writer.whole(&mut generation, &answers))?;
-            Response::answer(body, ending(&answers[0], finds_loops), format)
+            let ending = ending(&answers[0], &ReplyOutline::read(&body)?, finds_loops);
+            Response::answer(body, ending, format)
         });
         Ok(Box::new(|| {
             block_on(task).context("the engine has stopped")?
@@ -142,13 +144,11 @@ async fn whole_answers(
     Ok((generation, answers))
 }
 
-fn ending(answer: &Choice, finds_loops: bool) -> Ending {
-    let text = answer.text();
-    match answer.finish() {
-        Some(Finish::Repetition) => Ending::InLoop,
-        Some(Finish::Length) if finds_loops && loops::was_cut_off_in_loop(&text) => Ending::InLoop,
-        Some(Finish::Length) => Ending::at_limit(&text),
-        Some(Finish::StopText(_) | Finish::StopToken(_)) => Ending::at_stop(&text),
-        Some(Finish::End) | None => Ending::Whole,
+/// The reply has the text without the reasoning, but a loop may be in either.
+fn ending(answer: &Choice, reply: &ReplyOutline, finds_loops: bool) -> Ending {
+    let is_cut_off = answer.finish() == Some(&Finish::Length);
+    if is_cut_off && finds_loops && loops::was_cut_off_in_loop(&answer.text()) {
+        return Ending::InLoop;
     }
+    reply.ending()
 }

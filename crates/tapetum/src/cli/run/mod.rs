@@ -73,7 +73,6 @@ impl RunArgs {
             media: self.pictures.options(),
             trusts_templates: false,
             grammars: true,
-            tool_format: None,
             seed: None,
             logs_answers: false,
             loads_at_start: true,

@@ -186,9 +186,10 @@ pub struct Usage {
     completion_tokens_details: CompletionTokensDetails,
 }
 
-/// These count the tokens that were drafted from `prediction`, and from the text layers of pages.
 #[derive(Default, Serialize, JsonSchema)]
 struct CompletionTokensDetails {
+    reasoning_tokens: usize,
+    /// This and the next count the tokens that were drafted from `prediction`, and from the text layers of pages.
     accepted_prediction_tokens: usize,
     /// They are not among the `completion_tokens`.
     rejected_prediction_tokens: usize,
@@ -207,6 +208,7 @@ impl Usage {
             usage.prompt_tokens_details.cached_tokens += generation.start.cached_tokens;
             usage.completion_tokens += generation.generated;
             let details = &mut usage.completion_tokens_details;
+            details.reasoning_tokens += generation.reasoning_tokens;
             details.accepted_prediction_tokens += generation.prediction.accepted;
             details.rejected_prediction_tokens += generation.prediction.rejected;
         }

@@ -124,11 +124,16 @@ impl Loader {
     /// Blocks while it reads the model's small files.
     pub fn profile(&self, index: usize) -> Result<Profile> {
         if let Some(served) = self.peek(index) {
-            return Profile::read(served.spec(), Some(served.engine.prompts().context()));
+            let context = served.engine.prompts().context();
+            return Profile::read(served.spec(), Some(context), served.config.formats);
         }
         let config = &self.configs[index];
         let spec = (self.read_spec)(&config.source)?;
-        Profile::read(&spec, config.context.or(self.options.context))
+        Profile::read(
+            &spec,
+            config.context.or(self.options.context),
+            config.formats,
+        )
     }
 
     fn download(&self, config: &ModelConfig) -> Result<Arc<ModelSpec>> {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tapetum_models::ModelSpec;
+use tapetum_models::chat::{ChatFormat, FormatOverrides};
 
 #[derive(Clone)]
 pub struct Profile {
@@ -24,7 +25,11 @@ pub struct Profile {
 
 impl Profile {
     /// `context` is the most that the model is served with, if that is limited.
-    pub(super) fn read(spec: &ModelSpec, context: Option<usize>) -> Result<Self> {
+    pub(super) fn read(
+        spec: &ModelSpec,
+        context: Option<usize>,
+        formats: FormatOverrides,
+    ) -> Result<Self> {
         let config = spec.checkpoint.settings("config.json")?;
         let method = config.section("quantization_config");
         let storages = [
@@ -41,10 +46,7 @@ impl Profile {
             width: decoder.width(),
             sees: spec.vision().is_some(),
             chats: spec.template.is_some(),
-            reasons: spec
-                .template
-                .as_ref()
-                .is_some_and(|template| template.mentions("think")),
+            reasons: ChatFormat::of(spec, formats).reasoning.is_some(),
             pools: spec.pooling.is_some(),
             embeds: spec
                 .pooling

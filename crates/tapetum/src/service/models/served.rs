@@ -4,6 +4,7 @@ use std::sync::{Arc, Once, OnceLock};
 
 use serde_json::{Map, Value};
 use tapetum_engine::{Chat, Content, Engine, Message};
+use tapetum_models::chat::{ChatFormat, FormatOverrides};
 use tapetum_models::template::{ContentFormat, TemplateOverrides};
 use tapetum_models::{Adapter, GenerationDefaults, ModelSpec};
 use tokio::sync::OnceCell;
@@ -43,6 +44,7 @@ pub struct ModelConfig {
     pub system_prompt: Option<String>,
     pub templates: Arc<Templates>,
     pub template_overrides: TemplateOverrides,
+    pub formats: FormatOverrides,
     /// The most tokens in an answer, whatever its request asks for.
     pub most_new_tokens: Option<usize>,
     /// `--override-generation-config` as it was given. The other fields have taken its values.
@@ -172,8 +174,11 @@ impl Served {
 
     /// Whether its answers may have reasoning.
     pub fn reasons(&self) -> bool {
-        let template = self.spec().template.as_ref();
-        template.is_some_and(|template| template.mentions("think"))
+        self.chat_format().reasoning.is_some()
+    }
+
+    pub(in crate::service) fn chat_format(&self) -> ChatFormat {
+        ChatFormat::of(self.spec(), self.config.formats)
     }
 
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {

@@ -1,11 +1,9 @@
-//! The tools that a request offers: how the model is shown them, made to call them, and understood.
+//! The tools that a request offers, and how the model is shown them and its earlier calls.
 
-mod calls;
-mod format;
+mod ids;
 mod offer;
 mod prompting;
 
-pub use self::calls::CallReader;
-pub use self::format::ToolFormat;
+pub use self::ids::pair_results;
 pub use self::offer::{Function, ToolChoice, Tools};
 pub use self::prompting::show_to_model;

@@ -1,11 +1,8 @@
-//! The tools that a request offers, and the grammar that forces a call.
+//! The tools that a request offers, and the calls that its answers may make.
 
 use serde_json::{Map, Value, json};
-use tapetum_engine::Constraint;
-
-use super::calls::{CallReader, Expect};
-use super::format::ToolFormat;
-use crate::service::error::{Error, Kind, Result};
+use tapetum_engine::{Callable, Calls};
+use tapetum_models::chat::CallFormat;
 
 #[derive(Clone)]
 pub struct Function {
@@ -63,80 +60,28 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// Returns the constraint that forces a call, if one is forced, and the reader of an answer. `has_format` says
-    /// whether the request has an output format of its own.
-    pub(in crate::service) fn plan(
-        &self,
-        format: Option<ToolFormat>,
-        has_format: bool,
-    ) -> Result<(Option<Constraint>, CallReader)> {
-        let (schema, expect) = match self.choice {
-            ToolChoice::None => (None, Expect::Text),
-            ToolChoice::Auto if has_format => (None, Expect::Text),
-            _ if has_format => {
-                let problem = "a forced `tool_choice` and an output format cannot be used together";
-                return Err(Error::new(Kind::Tool, problem));
+    /// `format` is the model's. Returns `None` if no call may be made.
+    pub(in crate::service) fn calls(&self, format: &'static CallFormat) -> Option<Calls> {
+        let is_plain = *format == CallFormat::PLAIN;
+        let (functions, format) = match self.choice {
+            ToolChoice::None => return None,
+            ToolChoice::Required if is_plain => (&self.functions[..], &CallFormat::BARE_LIST),
+            ToolChoice::Auto | ToolChoice::Required => (&self.functions[..], format),
+            ToolChoice::Named(index) if is_plain => {
+                (&self.functions[index..=index], &CallFormat::BARE_ARGUMENTS)
             }
-            ToolChoice::Auto => {
-                let advice = "`tool_choice` is auto, but this model has no known way to write a call; use required or a \
-                              named function, or start with --tool-call-parser";
-                let format = format.ok_or_else(|| Error::new(Kind::Tool, advice))?;
-                (None, Expect::Marked(format))
-            }
-            ToolChoice::Named(index) => {
-                let function = &self.functions[index];
-                let expect = Expect::Arguments(function.name.clone());
-                (Some(function.arguments_schema()), expect)
-            }
-            ToolChoice::Required => (Some(self.calls_schema()), Expect::List),
+            ToolChoice::Named(index) => (&self.functions[index..=index], format),
         };
-        let reader = CallReader::new(expect, self.parallel);
-        Ok((schema.map(Constraint::JsonSchema), reader))
+        // An agent offers whatever tools it has, and one that the model may never call should not cost it the request.
+        let callable = |function: &Function| Callable {
+            name: function.name.clone(),
+            schema: function.arguments_schema(),
+            is_strict: self.choice != ToolChoice::Auto || function.definition["strict"] == true,
+        };
+        (!functions.is_empty()).then(|| Calls {
+            format,
+            functions: functions.iter().map(callable).collect(),
+            parallel: self.parallel && !matches!(self.choice, ToolChoice::Named(_)),
+        })
     }
-
-    /// The schema of a list of one or more calls.
-    fn calls_schema(&self) -> Value {
-        let mut calls = Vec::new();
-        for (index, function) in self.functions.iter().enumerate() {
-            let mut arguments = function.arguments_schema();
-            let place = format!("#/items/anyOf/{index}/properties/arguments");
-            move_references(&mut arguments, &place);
-            calls.push(json!({
-                "type": "object",
-                "properties": {"name": {"const": function.name}, "arguments": arguments},
-                "required": ["name", "arguments"],
-            }));
-        }
-        let mut schema = json!({"type": "array", "items": {"anyOf": calls}, "minItems": 1});
-        if !self.parallel {
-            schema["maxItems"] = 1.into();
-        }
-        schema
-    }
-}
-
-/// Local references count from the root, which is another once a schema is nested.
-fn move_references(schema: &mut Value, root: &str) {
-    match schema {
-        Value::Array(items) => {
-            for item in items {
-                move_references(item, root);
-            }
-        }
-        Value::Object(entries) => {
-            for (key, value) in entries {
-                match value {
-                    Value::String(path) if key == "$ref" && is_local(path) => {
-                        path.replace_range(..1, root);
-                    }
-                    _ => move_references(value, root),
-                }
-            }
-        }
-        _ => {}
-    }
-}
-
-fn is_local(reference: &str) -> bool {
-    reference == "#" || reference.starts_with("#/")
 }

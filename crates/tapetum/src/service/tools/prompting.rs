@@ -3,20 +3,27 @@
 use serde_json::{Value, json};
 use tapetum_engine::{Chat, Content, Message, Part};
 use tapetum_models::ModelSpec;
+use tapetum_models::chat::CallFormat;
 
-use super::format::ToolFormat;
 use super::offer::{Function, ToolChoice, Tools};
 
 /// Most vision models' templates know nothing of tools. For those, tools, calls and results are written as plain
 /// messages, so that none of them is lost.
-pub fn show_to_model(tools: &Tools, format: Option<ToolFormat>, chat: &mut Chat, spec: &ModelSpec) {
+pub fn show_to_model(tools: &Tools, format: &CallFormat, chat: &mut Chat, spec: &ModelSpec) {
     let template = chat.template.as_deref().or(spec.template.as_ref());
     if template.is_none_or(|template| template.knows_tools) {
         pass_to_template(tools, chat);
         return;
     }
+    // LFM2's first templates show tools and results, and expect calls in the assistant's text.
+    let lacks_only_calls =
+        template.is_some_and(|template| template.mentions("<|tool_list_start|>"));
     for message in &mut chat.messages {
         write_calls(message, format);
+    }
+    if lacks_only_calls {
+        pass_to_template(tools, chat);
+        return;
     }
     chat.messages = with_results_as_user_turns(std::mem::take(&mut chat.messages));
     if tools.choice != ToolChoice::None
@@ -43,22 +50,18 @@ fn append(message: &mut Message, text: String) {
     }
 }
 
-/// A call's JSON as the model would write it.
-fn with_markers(call: &str, format: Option<ToolFormat>) -> String {
-    match format {
-        Some(ToolFormat::Hermes) => format!("<tool_call>\n{call}\n</tool_call>"),
-        Some(ToolFormat::Mistral) => format!("[TOOL_CALLS][{call}]"),
-        None => call.to_owned(),
-    }
-}
-
-fn write_calls(message: &mut Message, format: Option<ToolFormat>) {
+fn write_calls(message: &mut Message, format: &CallFormat) {
     let Some(Value::Array(calls)) = message.fields.shift_remove("tool_calls") else {
         return;
     };
-    for call in calls {
-        append(message, with_markers(&call["function"].to_string(), format));
-    }
+    let functions = calls.iter().map(|call| &call["function"]);
+    let calls = functions.map(|function| {
+        (
+            function["name"].as_str().unwrap_or_default(),
+            &function["arguments"],
+        )
+    });
+    append(message, format.write(calls));
 }
 
 fn into_parts(content: Content) -> Vec<Part> {
@@ -95,7 +98,7 @@ fn with_results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
     joined
 }
 
-fn instructions(tools: &Tools, format: Option<ToolFormat>) -> String {
+fn instructions(tools: &Tools, format: &CallFormat) -> String {
     let definition = |function: &Function| function.definition.to_string();
     let definitions: Vec<String> = tools.functions.iter().map(definition).collect();
     let mut text = format!(
@@ -103,8 +106,8 @@ fn instructions(tools: &Tools, format: Option<ToolFormat>) -> String {
         definitions.join("\n")
     );
     if tools.choice == ToolChoice::Auto {
-        let example = with_markers(r#"{"name": "...", "arguments": {...}}"#, format);
-        text += &format!("\nTo call one, write:\n{example}");
+        let example = format.write([("function_name", &json!({"argument_name": "value"}))]);
+        text += &format!("\nIf you need one, call it like this, and else just answer:\n{example}");
     }
     text
 }

@@ -1,5 +1,6 @@
 //! `/v1/chat/completions`
 
+mod message;
 mod reply;
 mod request;
 
@@ -63,6 +64,7 @@ pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
         writer: ChatWriter {
             settings,
             echo,
+            has_reasoning: request.chat.include_reasoning.unwrap_or(true),
             has_prompt_text: request.chat.return_prompt_text.unwrap_or(false),
         },
         dialect: call.dialect(),

@@ -6,12 +6,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tapetum_engine::{Choice, Token};
 
+use super::message::{AnswerMessage, MessageDelta};
 use crate::server::openai::logprobs::{ChatLogprob, ChatLogprobs, PromptLogprobs};
 use crate::server::openai::reply::{
     ChoiceSummary, Envelope, FinishReason, ReplyFields, ReplySettings, Usage,
 };
 use crate::server::shrinking::Shrinking;
-use crate::service::{Generation, Output, ToolCall};
+use crate::service::Generation;
 
 pub const ID_PREFIX: &str = "chatcmpl-";
 
@@ -61,7 +62,7 @@ struct ChatChoice<'a> {
 
 #[derive(Serialize, JsonSchema)]
 struct ChunkChoice<'a> {
-    delta: Delta,
+    delta: MessageDelta,
     logprobs: Option<ChoiceLogprobs<'a>>,
     #[serde(flatten)]
     summary: ChoiceSummary<'a>,
@@ -73,75 +74,12 @@ struct ChoiceLogprobs<'a> {
     content: ChatLogprobs<'a>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct AnswerMessage {
-    role: &'static str,
-    /// It is null if the answer has only calls.
-    content: Option<String>,
-    reasoning: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    tool_calls: Vec<MessageToolCall>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct Delta {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    role: Option<&'static str>,
-    content: String,
-    /// Calls come whole, in the last chunk of their choice.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    tool_calls: Vec<ToolCallDelta>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct MessageToolCall {
-    id: String,
-    #[serde(rename = "type")]
-    kind: &'static str,
-    function: CalledFunction,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct CalledFunction {
-    name: String,
-    /// JSON text.
-    arguments: String,
-}
-
-impl From<ToolCall> for MessageToolCall {
-    fn from(call: ToolCall) -> Self {
-        Self {
-            id: call.id,
-            kind: "function",
-            function: CalledFunction {
-                name: call.name,
-                arguments: call.arguments,
-            },
-        }
-    }
-}
-
-#[derive(Serialize, JsonSchema)]
-struct ToolCallDelta {
-    #[serde(flatten)]
-    call: MessageToolCall,
-    index: usize,
-}
-
-impl ToolCallDelta {
-    fn new((index, call): (usize, ToolCall)) -> Self {
-        Self {
-            call: call.into(),
-            index,
-        }
-    }
-}
-
 /// Writes the reply to one request.
 pub struct ChatWriter {
     pub(super) settings: ReplySettings,
     /// It goes before each answer.
     pub(super) echo: String,
+    pub(super) has_reasoning: bool,
     pub(super) has_prompt_text: bool,
 }
 
@@ -151,6 +89,7 @@ impl ChatWriter {
         Self {
             settings: ReplySettings::new(ReplyFields::default(), ID_PREFIX, model, false),
             echo: String::new(),
+            has_reasoning: true,
             has_prompt_text: false,
         }
     }
@@ -169,7 +108,7 @@ impl ChatWriter {
             choices.push(ChatChoice {
                 summary: self.summary(generation, index, &answer.tokens),
                 logprobs: self.logprobs(generation, &answer.tokens),
-                message: self.message(output),
+                message: AnswerMessage::new(output, &self.echo, self.has_reasoning),
             });
         }
         ChatCompletion {
@@ -186,11 +125,7 @@ impl ChatWriter {
         index: usize,
     ) -> ChatChunk<'a> {
         let choice = ChunkChoice {
-            delta: Delta {
-                role: Some("assistant"),
-                content: self.echo.clone(),
-                tool_calls: Vec::new(),
-            },
+            delta: MessageDelta::opening(&self.echo),
             logprobs: None,
             summary: self.settings.summary(generation, index, &[]),
         };
@@ -206,15 +141,10 @@ impl ChatWriter {
         token: &'a Token,
     ) -> ChatChunk<'a> {
         let tokens = slice::from_ref(token);
-        let output = generation.read_output(token.choice, tokens);
+        let deltas = generation.read_deltas(token.choice, tokens);
         let summary = self.summary(generation, token.choice, tokens);
-        let calls = output.calls.into_iter().enumerate();
         let choice = ChunkChoice {
-            delta: Delta {
-                role: None,
-                content: output.text,
-                tool_calls: calls.map(ToolCallDelta::new).collect(),
-            },
+            delta: MessageDelta::new(deltas, self.has_reasoning),
             logprobs: self.logprobs(generation, tokens),
             summary,
         };
@@ -239,16 +169,6 @@ impl ChatWriter {
         }
     }
 
-    fn message(&self, output: Output) -> AnswerMessage {
-        let has_content = output.calls.is_empty() || !output.text.trim().is_empty();
-        AnswerMessage {
-            role: "assistant",
-            content: has_content.then(|| format!("{}{}", self.echo, output.text)),
-            reasoning: None,
-            tool_calls: output.calls.into_iter().map(Into::into).collect(),
-        }
-    }
-
     /// A call to a function that the request has named finishes with `stop`, as in OpenAI's API.
     fn summary<'a>(
         &self,
@@ -257,7 +177,7 @@ impl ChatWriter {
         tokens: &'a [Token],
     ) -> ChoiceSummary<'a> {
         let mut summary = self.settings.summary(generation, index, tokens);
-        let has_chosen_calls = generation.has_calls(index) && !generation.is_call_named();
+        let has_chosen_calls = generation.has_calls(index) && !generation.is_call_named;
         if has_chosen_calls && summary.finish_reason == Some(FinishReason::Stop) {
             summary.finish_reason = Some(FinishReason::ToolCalls);
         }

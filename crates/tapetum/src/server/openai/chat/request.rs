@@ -88,6 +88,8 @@ pub struct ChatFields {
     modalities: Texts,
     /// A last message of the assistant's is repeated before each answer.
     pub echo: Option<bool>,
+    /// If it is false, the reply leaves out the model's reasoning.
+    pub include_reasoning: Option<bool>,
     /// The reply has `prompt_text`.
     pub return_prompt_text: Option<bool>,
 }

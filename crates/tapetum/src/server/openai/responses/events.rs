@@ -4,7 +4,8 @@ use axum::response::sse;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::reply::{Answer, OutputCall, OutputItem, OutputText, ResponseObject, Status};
+use super::answer::{Answer, Growth, ItemKind};
+use super::reply::{OutputItem, OutputPart, ResponseObject, Status};
 use crate::server::events::data;
 use crate::server::openai::logprobs::ChatLogprob;
 use crate::service::Error;
@@ -29,21 +30,21 @@ enum Subject<'a> {
         output_index: usize,
         item: &'a OutputItem<'a>,
     },
-    /// A message is the first item, and has one part.
+    /// A message or reasoning has one part.
     Text {
         item_id: &'a str,
         output_index: usize,
         content_index: usize,
         logprobs: &'a [ChatLogprob<'a>],
         #[serde(flatten)]
-        change: TextChange<'a>,
+        change: Change<'a>,
     },
     Arguments {
         output_index: usize,
         item_id: &'a str,
         name: &'a str,
         #[serde(flatten)]
-        change: ArgumentsChange<'a>,
+        change: Change<'a>,
     },
     Error {
         code: Option<&'a str>,
@@ -54,30 +55,34 @@ enum Subject<'a> {
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum TextChange<'a> {
-    Part(&'a OutputText<'a>),
+enum Change<'a> {
+    Part(&'a OutputPart<'a>),
     Delta(&'a str),
     Text(&'a str),
-}
-
-#[derive(Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum ArgumentsChange<'a> {
-    Delta(&'a str),
     Arguments(&'a str),
 }
 
-fn about_text<'a>(
+fn about<'a>(
     answer: &'a Answer,
-    change: TextChange<'a>,
+    output_index: usize,
+    change: Change<'a>,
     logprobs: &'a [ChatLogprob<'a>],
 ) -> Subject<'a> {
-    Subject::Text {
-        item_id: &answer.message_id,
-        output_index: 0,
-        content_index: 0,
-        logprobs,
-        change,
+    let item = &answer.items[output_index];
+    match &item.kind {
+        ItemKind::Reasoning | ItemKind::Message => Subject::Text {
+            item_id: &item.id,
+            output_index,
+            content_index: 0,
+            logprobs,
+            change,
+        },
+        ItemKind::Call { name, .. } => Subject::Arguments {
+            output_index,
+            item_id: &item.id,
+            name,
+            change,
+        },
     }
 }
 
@@ -86,9 +91,8 @@ fn about_text<'a>(
 pub struct EventWriter {
     pending: Vec<sse::Event>,
     count: usize,
-    is_message_open: bool,
-    /// How many tokens have had their log-probabilities sent.
-    reported_tokens: usize,
+    /// The item that has been announced, and is not done.
+    open_item: Option<usize>,
 }
 
 impl EventWriter {
@@ -106,82 +110,80 @@ impl EventWriter {
         self.count += 1;
     }
 
-    pub fn open(&mut self, answer: &Answer) {
-        let response = &answer.opening();
+    pub fn open(&mut self, response: &ResponseObject<'_>) {
         self.push("response.created", Subject::Response { response });
         self.push("response.in_progress", Subject::Response { response });
     }
 
-    /// The message is announced only once it is certain that there is one.
-    fn open_message(&mut self, answer: &Answer) {
-        if self.is_message_open {
+    pub fn add(&mut self, answer: &Answer, growth: Growth) {
+        if self.open_item != Some(growth.item) {
+            self.close_item(answer);
+            self.begin_item(answer, growth.item);
+        }
+        if growth.text.is_empty() {
             return;
         }
-        self.is_message_open = true;
-        let added = Subject::Item {
-            output_index: 0,
-            item: &answer.message(Status::InProgress, Vec::new()),
+        let (kind, logprobs) = match answer.items[growth.item].kind {
+            ItemKind::Reasoning => ("response.reasoning_text.delta", Vec::new()),
+            ItemKind::Message => ("response.output_text.delta", answer.logprobs(growth.tokens)),
+            ItemKind::Call { .. } => ("response.function_call_arguments.delta", Vec::new()),
         };
-        self.push("response.output_item.added", added);
-        let part = OutputText::new("", Vec::new());
-        let added = about_text(answer, TextChange::Part(&part), &[]);
-        self.push("response.content_part.added", added);
+        self.push(
+            kind,
+            about(answer, growth.item, Change::Delta(&growth.text), &logprobs),
+        );
     }
 
-    pub fn add_text(&mut self, answer: &Answer, text: &str) {
-        if text.is_empty() {
-            return;
-        }
-        self.open_message(answer);
-        let logprobs = answer.logprobs(self.reported_tokens);
-        self.reported_tokens = answer.tokens.len();
-        let delta = about_text(answer, TextChange::Delta(text), &logprobs);
-        self.push("response.output_text.delta", delta);
-    }
-
-    fn close_text(&mut self, answer: &Answer, part: &OutputText<'_>) {
-        self.open_message(answer);
-        let text = about_text(answer, TextChange::Text(part.text), &part.logprobs);
-        self.push("response.output_text.done", text);
-        let part = about_text(answer, TextChange::Part(part), &[]);
-        self.push("response.content_part.done", part);
-    }
-
-    /// A call is known only when the answer has ended, so its arguments come in one piece.
-    fn add_call(&mut self, output_index: usize, call: &OutputCall<'_>) {
-        let mut begun = call.clone();
-        begun.arguments = "";
-        begun.status = Status::InProgress;
-        let item = &OutputItem::FunctionCall(begun);
+    fn begin_item(&mut self, answer: &Answer, output_index: usize) {
+        self.open_item = Some(output_index);
+        let begun = &answer.items[output_index];
+        let item = &OutputItem::new(answer, begun, Status::InProgress);
         self.push(
             "response.output_item.added",
             Subject::Item { output_index, item },
         );
-
-        let about_call = |change| Subject::Arguments {
-            output_index,
-            item_id: &call.id,
-            name: call.name,
-            change,
-        };
-        let delta = about_call(ArgumentsChange::Delta(call.arguments));
-        self.push("response.function_call_arguments.delta", delta);
-        let done = about_call(ArgumentsChange::Arguments(call.arguments));
-        self.push("response.function_call_arguments.done", done);
+        if let Some(part) = OutputPart::new(answer, begun, Status::InProgress) {
+            let added = about(answer, output_index, Change::Part(&part), &[]);
+            self.push("response.content_part.added", added);
+        }
     }
 
-    pub fn close(&mut self, answer: &Answer) {
-        let response = &answer.finished();
-        for (output_index, item) in response.output.iter().enumerate() {
-            match item {
-                OutputItem::Message(message) => self.close_text(answer, &message.content[0]),
-                OutputItem::FunctionCall(call) => self.add_call(output_index, call),
+    fn close_item(&mut self, answer: &Answer) {
+        let Some(output_index) = self.open_item.take() else {
+            return;
+        };
+        let ended = &answer.items[output_index];
+        let status = Status::of_item(answer, output_index);
+        let part = OutputPart::new(answer, ended, status);
+        let (kind, change, logprobs) = match &part {
+            Some(OutputPart::ReasoningText { text }) => {
+                ("response.reasoning_text.done", Change::Text(text), &[][..])
             }
-            self.push(
-                "response.output_item.done",
-                Subject::Item { output_index, item },
-            );
+            Some(OutputPart::OutputText { text, logprobs, .. }) => (
+                "response.output_text.done",
+                Change::Text(text),
+                &logprobs[..],
+            ),
+            None => (
+                "response.function_call_arguments.done",
+                Change::Arguments(&ended.text),
+                &[][..],
+            ),
+        };
+        self.push(kind, about(answer, output_index, change, logprobs));
+        if let Some(part) = &part {
+            let done = about(answer, output_index, Change::Part(part), &[]);
+            self.push("response.content_part.done", done);
         }
+        let item = &OutputItem::new(answer, ended, status);
+        self.push(
+            "response.output_item.done",
+            Subject::Item { output_index, item },
+        );
+    }
+
+    pub fn close(&mut self, answer: &Answer, response: &ResponseObject<'_>) {
+        self.close_item(answer);
         let kind = match response.status {
             Status::Incomplete => "response.incomplete",
             Status::InProgress | Status::Completed => "response.completed",

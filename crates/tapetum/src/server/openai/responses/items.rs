@@ -1,4 +1,4 @@
-//! The `input` of a responses request: a text, or a list of messages, calls and their results.
+//! The `input` of a responses request: a text, or a list of messages, reasoning, calls and their results.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
@@ -64,8 +64,35 @@ enum ItemBody {
     Message(Box<Message>),
     Call(FunctionCall),
     CallOutput(CallOutput),
-    /// Clients send back the reasoning items of other servers. One that holds no text is accepted.
-    Reasoning {},
+    Reasoning(EarlierReasoning),
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct EarlierReasoning {
+    content: Option<Vec<ReasoningPart>>,
+    /// It stands for the content if there is none.
+    summary: Option<Vec<ReasoningPart>>,
+    /// It cannot be read, so it is accepted only beside a text.
+    #[serde(default)]
+    encrypted_content: Value,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ReasoningPart {
+    text: String,
+    #[serde(flatten)]
+    _other: OtherFields,
+}
+
+impl EarlierReasoning {
+    fn into_paragraphs(self) -> FieldResult<Vec<String>> {
+        let mut lists = [self.content, self.summary].into_iter().flatten();
+        let parts = lists.find(|parts| !parts.is_empty()).unwrap_or_default();
+        if parts.is_empty() && !is_off(&self.encrypted_content) {
+            return Err(FieldError::unimplemented("encrypted_content"));
+        }
+        Ok(parts.into_iter().map(|part| part.text).collect())
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -80,13 +107,7 @@ impl InputItem {
             None | Some(Keyword(ItemType::Message)) => ItemBody::Message(json::read(&sent)?),
             Some(Keyword(ItemType::FunctionCall)) => ItemBody::Call(json::read(&sent)?),
             Some(Keyword(ItemType::FunctionCallOutput)) => ItemBody::CallOutput(json::read(&sent)?),
-            Some(Keyword(ItemType::Reasoning)) => {
-                let mut texts = ["summary", "content", "encrypted_content"].into_iter();
-                if let Some(key) = texts.find(|&key| !is_off(&sent[key])) {
-                    return Err(FieldError::unimplemented(key));
-                }
-                ItemBody::Reasoning {}
-            }
+            Some(Keyword(ItemType::Reasoning)) => ItemBody::Reasoning(json::read(&sent)?),
         };
         Ok(Self { tag, body })
     }
@@ -101,7 +122,13 @@ impl InputItem {
         }
     }
 
-    fn add_to(self, turns: &mut Vec<Turn>, rule: TextRule) -> FieldResult<()> {
+    /// `reasoning` has the paragraphs that wait for the assistant's next message or call.
+    fn add_to(
+        self,
+        turns: &mut Vec<Turn>,
+        reasoning: &mut Vec<String>,
+        rule: TextRule,
+    ) -> FieldResult<()> {
         let call_id = self.tag.call_id;
         match self.body {
             ItemBody::Message(message) => turns.push(message.into_turn(rule)?),
@@ -120,7 +147,18 @@ impl InputItem {
                 turn.tool_call_id = Some(json::required(call_id, "call_id", "a string")?);
                 turns.push(turn);
             }
-            ItemBody::Reasoning {} => {}
+            ItemBody::Reasoning(earlier) => {
+                reasoning.extend(earlier.into_paragraphs()?);
+                return Ok(());
+            }
+        }
+        let mut paragraphs = std::mem::take(reasoning);
+        if let Some(turn) = turns.last_mut()
+            && turn.role == Role::Assistant
+            && !paragraphs.is_empty()
+        {
+            paragraphs.splice(..0, turn.reasoning.take());
+            turn.reasoning = Some(paragraphs.join("\n\n"));
         }
         Ok(())
     }
@@ -148,7 +186,8 @@ impl ResponseInput {
             Self::Items(items) => {
                 let items = convert_each(items, InputItem::read)?;
                 check_markdown_pictures(items.iter().flat_map(InputItem::texts), rule)?;
-                convert_each(items, |item| item.add_to(turns, rule))?;
+                let mut reasoning = Vec::new();
+                convert_each(items, |item| item.add_to(turns, &mut reasoning, rule))?;
             }
         }
         Ok(())

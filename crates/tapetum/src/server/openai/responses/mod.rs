@@ -1,5 +1,6 @@
 //! `/v1/responses`, without stored state.
 
+mod answer;
 mod events;
 mod items;
 mod reply;
@@ -9,10 +10,11 @@ use axum::response::{Response, sse};
 use futures_util::Stream;
 use serde_json::Value;
 
+use self::answer::Answer;
 use self::events::EventWriter;
 pub use self::events::ResponseEvent;
-use self::reply::Answer;
 pub use self::reply::ResponseObject;
+use self::reply::ResponseWriter;
 pub use self::request::ResponseRequest;
 use crate::fields::AnswerLength;
 use crate::server::call::Call;
@@ -24,6 +26,7 @@ use crate::service::{Input, Request, Result};
 
 pub struct Prepared {
     answer: Answer,
+    response: ResponseWriter,
     is_streamed: bool,
 }
 
@@ -50,29 +53,31 @@ pub fn prepare(call: &Call, body: Value) -> Result<Prepared> {
         options,
     })?;
     Ok(Prepared {
-        answer: Answer::new(generation, model_name, request.repeated),
+        answer: Answer::new(generation),
+        response: ResponseWriter::new(model_name, request.repeated),
         is_streamed,
     })
 }
 
 /// Waits for one more token, and writes its events. Returns false once the stream has ended.
-async fn advance(answer: &mut Answer, writer: &mut EventWriter) -> bool {
+async fn advance(answer: &mut Answer, response: &ResponseWriter, writer: &mut EventWriter) -> bool {
     match answer.generation.next().await {
         Ok(Some(token)) => {
-            let text = answer.extend(vec![token]);
-            writer.add_text(answer, &text);
+            for growth in answer.push(token) {
+                writer.add(answer, growth);
+            }
             return true;
         }
-        Ok(None) => writer.close(answer),
+        Ok(None) => writer.close(answer, &response.finished(answer)),
         Err(error) => writer.fail(&error),
     }
     false
 }
 
-fn stream(mut answer: Answer) -> impl Stream<Item = sse::Event> {
+fn stream(mut answer: Answer, response: ResponseWriter) -> impl Stream<Item = sse::Event> {
     async_stream::stream! {
         let mut writer = EventWriter::default();
-        writer.open(&answer);
+        writer.open(&response.opening(&answer));
         let mut goes_on = true;
         loop {
             for event in writer.take() {
@@ -81,22 +86,28 @@ fn stream(mut answer: Answer) -> impl Stream<Item = sse::Event> {
             if !goes_on {
                 break;
             }
-            goes_on = advance(&mut answer, &mut writer).await;
+            goes_on = advance(&mut answer, &response, &mut writer).await;
         }
     }
 }
 
 pub async fn respond(prepared: Prepared) -> Result<Response> {
-    let mut answer = prepared.answer;
+    let Prepared {
+        mut answer,
+        response,
+        is_streamed,
+    } = prepared;
     answer.generation.begin().await?;
     let headers = Shrinking::of(&answer.generation.prompt).headers();
-    if prepared.is_streamed {
-        return Ok(event_stream(headers, stream(answer)));
+    if is_streamed {
+        return Ok(event_stream(headers, stream(answer, response)));
     }
     let mut choices = answer.generation.collect().await?;
     whole_reply(headers, answer.generation.memory.clone(), move |body| {
-        answer.extend(choices.remove(0).tokens);
-        body.write(&answer.finished())
+        for token in choices.remove(0).tokens {
+            answer.push(token);
+        }
+        body.write(&response.finished(&answer))
     })
     .await
 }

@@ -2,14 +2,14 @@
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use tapetum_engine::{Finish, Token};
 
+use super::answer::{Answer, Item, ItemKind};
 use super::request::RepeatedFields;
 use crate::server::app::now;
-use crate::server::openai::logprobs::{ChatLogprob, Logprobs};
+use crate::server::openai::logprobs::ChatLogprob;
 use crate::server::openai::reply::new_id;
 use crate::server::shrinking::Shrinking;
-use crate::service::{Generation, ToolCall};
+use crate::service::Generation;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -26,7 +26,7 @@ pub struct ResponseObject<'a> {
     created_at: u64,
     model: &'a str,
     pub(super) status: Status,
-    pub(super) output: Vec<OutputItem<'a>>,
+    output: Vec<OutputItem<'a>>,
     error: (),
     incomplete_details: Option<IncompleteDetails>,
     usage: Option<ResponseUsage>,
@@ -45,45 +45,92 @@ struct IncompleteDetails {
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum OutputItem<'a> {
-    Message(OutputMessage<'a>),
-    FunctionCall(OutputCall<'a>),
+    Reasoning {
+        id: &'a str,
+        status: Status,
+        summary: [(); 0],
+        /// It has one part, or none when it has only just been added.
+        content: Vec<OutputPart<'a>>,
+    },
+    Message {
+        id: &'a str,
+        role: &'static str,
+        status: Status,
+        /// It has one part, or none when it has only just been added.
+        content: Vec<OutputPart<'a>>,
+    },
+    FunctionCall {
+        id: &'a str,
+        call_id: &'a str,
+        name: &'a str,
+        /// JSON text.
+        arguments: &'a str,
+        status: Status,
+    },
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct OutputMessage<'a> {
-    id: &'a str,
-    role: &'static str,
-    status: Status,
-    /// It has one part, or none when it has only just been added.
-    pub content: Vec<OutputText<'a>>,
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum OutputPart<'a> {
+    ReasoningText {
+        text: &'a str,
+    },
+    OutputText {
+        text: &'a str,
+        annotations: [(); 0],
+        logprobs: Vec<ChatLogprob<'a>>,
+    },
 }
 
-#[derive(Clone, Serialize, JsonSchema)]
-pub struct OutputCall<'a> {
-    pub id: String,
-    call_id: &'a str,
-    pub name: &'a str,
-    /// JSON text.
-    pub arguments: &'a str,
-    pub status: Status,
+impl<'a> OutputPart<'a> {
+    /// While its item is in progress, it is shown as it began. A call has no part.
+    pub fn new(answer: &'a Answer, item: &'a Item, status: Status) -> Option<Self> {
+        let (text, tokens) = match status {
+            Status::InProgress => ("", 0..0),
+            Status::Completed | Status::Incomplete => (item.text.as_str(), item.tokens.clone()),
+        };
+        match item.kind {
+            ItemKind::Reasoning => Some(Self::ReasoningText { text }),
+            ItemKind::Message => Some(Self::OutputText {
+                text,
+                annotations: [],
+                logprobs: answer.logprobs(tokens),
+            }),
+            ItemKind::Call { .. } => None,
+        }
+    }
 }
 
-#[derive(Serialize, JsonSchema)]
-pub struct OutputText<'a> {
-    #[serde(rename = "type")]
-    kind: &'static str,
-    pub text: &'a str,
-    annotations: [(); 0],
-    pub logprobs: Vec<ChatLogprob<'a>>,
-}
-
-impl<'a> OutputText<'a> {
-    pub fn new(text: &'a str, logprobs: Vec<ChatLogprob<'a>>) -> Self {
-        Self {
-            kind: "output_text",
-            text,
-            annotations: [],
-            logprobs,
+impl<'a> OutputItem<'a> {
+    /// While it is in progress, it is shown as it began.
+    pub fn new(answer: &'a Answer, item: &'a Item, status: Status) -> Self {
+        let id = &item.id;
+        let mut content = Vec::new();
+        let mut arguments = "";
+        if status != Status::InProgress {
+            content.extend(OutputPart::new(answer, item, status));
+            arguments = &item.text;
+        }
+        match &item.kind {
+            ItemKind::Reasoning => Self::Reasoning {
+                id,
+                status,
+                summary: [],
+                content,
+            },
+            ItemKind::Message => Self::Message {
+                id,
+                role: "assistant",
+                status,
+                content,
+            },
+            ItemKind::Call { call_id, name } => Self::FunctionCall {
+                id,
+                call_id,
+                name,
+                arguments,
+                status,
+            },
         }
     }
 }
@@ -108,27 +155,47 @@ struct OutputTokensDetails {
     reasoning_tokens: usize,
 }
 
-/// One request's answer, as far as it has come.
-pub struct Answer {
-    pub generation: Generation,
-    pub message_id: String,
-    pub text: String,
-    pub tokens: Vec<Token>,
-    calls: Vec<ToolCall>,
+impl ResponseUsage {
+    fn of(generation: &Generation) -> Self {
+        let input_tokens = generation.prompt.tokens().len();
+        let output_tokens = generation.generated;
+        Self {
+            input_tokens,
+            output_tokens,
+            total_tokens: input_tokens + output_tokens,
+            input_tokens_details: InputTokensDetails {
+                cached_tokens: generation.start.cached_tokens,
+                cache_write_tokens: 0,
+            },
+            output_tokens_details: OutputTokensDetails {
+                reasoning_tokens: generation.reasoning_tokens,
+            },
+        }
+    }
+}
+
+impl Status {
+    /// That of an item which is over. Only the last can have been cut off.
+    pub fn of_item(answer: &Answer, index: usize) -> Self {
+        if index + 1 == answer.items.len() && answer.cut_off_by().is_some() {
+            Self::Incomplete
+        } else {
+            Self::Completed
+        }
+    }
+}
+
+/// What a response has apart from its answer.
+pub struct ResponseWriter {
     id: String,
     created_at: u64,
     model: String,
     repeated: RepeatedFields,
 }
 
-impl Answer {
-    pub fn new(generation: Generation, model: String, repeated: RepeatedFields) -> Self {
+impl ResponseWriter {
+    pub fn new(model: String, repeated: RepeatedFields) -> Self {
         Self {
-            generation,
-            message_id: new_id("msg_"),
-            text: String::new(),
-            tokens: Vec::new(),
-            calls: Vec::new(),
             id: new_id("resp_"),
             created_at: now(),
             model,
@@ -136,35 +203,8 @@ impl Answer {
         }
     }
 
-    /// Returns the text that the tokens have added.
-    pub fn extend(&mut self, tokens: Vec<Token>) -> String {
-        let output = self.generation.read_output(0, &tokens);
-        self.tokens.extend(tokens);
-        self.calls.extend(output.calls);
-        self.text += &output.text;
-        output.text
-    }
-
-    /// Those of the tokens from `first` on. There are none unless the request has asked for them.
-    pub fn logprobs(&self, first: usize) -> Vec<ChatLogprob<'_>> {
-        let logprobs = Logprobs {
-            tokenizer: &self.generation.spec.tokenizer,
-            as_ids: false,
-        };
-        logprobs.chat(&self.tokens[first..])
-    }
-
-    pub fn message<'a>(&'a self, status: Status, content: Vec<OutputText<'a>>) -> OutputItem<'a> {
-        OutputItem::Message(OutputMessage {
-            id: &self.message_id,
-            role: "assistant",
-            status,
-            content,
-        })
-    }
-
     /// The response before any output.
-    pub fn opening(&self) -> ResponseObject<'_> {
+    pub fn opening(&self, answer: &Answer) -> ResponseObject<'_> {
         ResponseObject {
             id: &self.id,
             object: "response",
@@ -177,62 +217,23 @@ impl Answer {
             usage: None,
             store: false,
             repeated: &self.repeated,
-            shrinking: Shrinking::of(&self.generation.prompt),
+            shrinking: Shrinking::of(&answer.generation.prompt),
         }
     }
 
-    pub fn finished(&self) -> ResponseObject<'_> {
-        let finish = self.tokens.last().and_then(|token| token.finish.as_ref());
-        let reason = match finish {
-            Some(Finish::Length) => Some("max_output_tokens"),
-            Some(Finish::Repetition) => Some("repetition"),
-            _ => None,
-        };
-        let status = match reason {
-            Some(_) => Status::Incomplete,
-            None => Status::Completed,
-        };
+    pub fn finished<'a>(&'a self, answer: &'a Answer) -> ResponseObject<'a> {
+        let reason = answer.cut_off_by();
+        let describe =
+            |(index, item)| OutputItem::new(answer, item, Status::of_item(answer, index));
         ResponseObject {
-            status,
-            output: self.output(status),
+            status: match reason {
+                Some(_) => Status::Incomplete,
+                None => Status::Completed,
+            },
+            output: answer.items.iter().enumerate().map(describe).collect(),
             incomplete_details: reason.map(|reason| IncompleteDetails { reason }),
-            usage: Some(self.usage()),
-            ..self.opening()
-        }
-    }
-
-    fn output(&self, status: Status) -> Vec<OutputItem<'_>> {
-        let mut items = Vec::new();
-        if self.calls.is_empty() || !self.text.is_empty() {
-            let text = OutputText::new(&self.text, self.logprobs(0));
-            items.push(self.message(status, vec![text]));
-        }
-        for call in &self.calls {
-            items.push(OutputItem::FunctionCall(OutputCall {
-                id: format!("fc_{}", call.id),
-                call_id: &call.id,
-                name: &call.name,
-                arguments: &call.arguments,
-                status,
-            }));
-        }
-        items
-    }
-
-    fn usage(&self) -> ResponseUsage {
-        let input_tokens = self.generation.prompt.tokens().len();
-        let output_tokens = self.generation.generated;
-        ResponseUsage {
-            input_tokens,
-            output_tokens,
-            total_tokens: input_tokens + output_tokens,
-            input_tokens_details: InputTokensDetails {
-                cached_tokens: self.generation.start.cached_tokens,
-                cache_write_tokens: 0,
-            },
-            output_tokens_details: OutputTokensDetails {
-                reasoning_tokens: 0,
-            },
+            usage: Some(ResponseUsage::of(&answer.generation)),
+            ..self.opening(answer)
         }
     }
 }
