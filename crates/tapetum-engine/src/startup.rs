@@ -339,7 +339,7 @@ pub fn start(
     };
     let pictures = PictureQueue::new(model.encoders, store, limits, wake);
     Ok(Started {
-        runner: ModelRunner::new(decoder, pictures),
+        runner: ModelRunner::new(decoder, pictures, device.host_threads()?),
         adapters,
         policy,
         memory,

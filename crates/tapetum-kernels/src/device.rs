@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::cpu::Cpu;
+use crate::cpu::{Cpu, Threads};
 use crate::cuda::{self, Cuda, Search};
 use crate::{Backend, DType, Error};
+
+/// Beside a card, the engine's own work gets at most this many threads. They spin while they wait.
+const MAX_THREADS_BESIDE_CARD: usize = 8;
 
 /// The device that the user asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +67,17 @@ impl Device {
 
     pub fn is_gpu(&self) -> bool {
         matches!(self, Self::Cuda(_))
+    }
+
+    /// Threads for the engine's own work on a step's rows. Beside a card they are a new pool.
+    pub fn host_threads(&self) -> Result<Threads, Error> {
+        match self {
+            Self::Cpu { cpu, .. } => Ok(cpu.host_threads()),
+            Self::Cuda(_) => {
+                let cores = std::thread::available_parallelism().map_or(1, usize::from);
+                Threads::new((cores / 2).clamp(1, MAX_THREADS_BESIDE_CARD))
+            }
+        }
     }
 
     /// The types that the device can compute in.

@@ -101,13 +101,15 @@ impl PictureQueue {
                 adapted: None,
             });
         }
-        // An accelerator leaves the cores free to decode, and needs many tiles to fill a pass. The
-        // CPU encodes one tile at a time.
-        let mut pictures_at_once = LARGEST_AT_ONCE;
+        // Each core may decode a picture. An accelerator leaves them all free for that, even while
+        // it encodes others, and needs many tiles to fill a pass.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let is_accelerator = |rank: &RankEncoder| rank.backend.capabilities().is_asynchronous;
-        if ranks.iter().any(is_accelerator) {
-            pictures_at_once += std::thread::available_parallelism().map_or(1, usize::from);
-        }
+        let pictures_at_once = if ranks.iter().any(is_accelerator) {
+            cores + LARGEST_AT_ONCE
+        } else {
+            cores.max(LARGEST_AT_ONCE)
+        };
         Self {
             ranks,
             store,

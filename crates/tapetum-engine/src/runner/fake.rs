@@ -3,8 +3,9 @@
 //! a recurrent state too, and if it is given a window, in the pages of a sliding layer. It panics if
 //! either is ever another.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use tapetum_kernels::cpu::Threads;
 use tapetum_kernels::sampling::{Sampler, top};
 use tapetum_kernels::{Draw, DrawResult, PAGE_TOKENS, PagedRun, Pending, StateSegment};
 use tapetum_models::{Batch, PoolKind};
@@ -183,6 +184,11 @@ impl Runner for FakeRunner {
             .map(|result| result.as_ref().map_or(0, |drawn| drawn.token))
             .collect();
         Pending::ready(results)
+    }
+
+    fn threads(&self) -> &Threads {
+        static THREADS: LazyLock<Threads> = LazyLock::new(|| Threads::new(3).unwrap());
+        &THREADS
     }
 
     fn read_logits(&mut self, row: u32) -> Vec<f32> {

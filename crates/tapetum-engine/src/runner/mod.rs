@@ -5,6 +5,7 @@ pub mod fake;
 
 use std::sync::Arc;
 
+use tapetum_kernels::cpu::Threads;
 use tapetum_kernels::{Draw, DrawResult, Pending};
 use tapetum_models::{Batch, Decoder};
 
@@ -24,6 +25,9 @@ pub trait Runner {
 
     /// Draws from the latest logits.
     fn draw(&mut self, draws: &[Draw]) -> Pending<Vec<DrawResult>>;
+
+    /// The threads on which a step's draws may be planned.
+    fn threads(&self) -> &Threads;
 
     /// Copies a whole row of the latest logits to the host.
     fn read_logits(&mut self, row: u32) -> Vec<f32>;
@@ -52,15 +56,17 @@ pub trait Runner {
 pub struct ModelRunner {
     decoder: Decoder,
     pictures: PictureQueue,
+    threads: Threads,
     /// For each accelerator, this marks the end of the previous step.
     previous_step: Vec<Pending<()>>,
 }
 
 impl ModelRunner {
-    pub fn new(decoder: Decoder, pictures: PictureQueue) -> Self {
+    pub fn new(decoder: Decoder, pictures: PictureQueue, threads: Threads) -> Self {
         Self {
             decoder,
             pictures,
+            threads,
             previous_step: Vec::new(),
         }
     }
@@ -81,6 +87,10 @@ impl Runner for ModelRunner {
 
     fn draw(&mut self, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
         self.decoder.draw(draws)
+    }
+
+    fn threads(&self) -> &Threads {
+        &self.threads
     }
 
     fn read_logits(&mut self, row: u32) -> Vec<f32> {

@@ -265,17 +265,20 @@ impl<R: Runner> EngineCore<R> {
         chunks: &[RunningChunk],
         round: &[WantedRow],
     ) -> (Vec<PlannedRow>, Vec<Draw>) {
-        let mut planned = Vec::new();
-        let mut draws = Vec::new();
-        for &wanted in round {
+        let ids: Vec<_> = round.iter().map(|wanted| wanted.sequence).collect();
+        let plans = self.tasks.map(&ids, self.runner.threads(), |task, place| {
+            let wanted = round[place];
             let id = wanted.sequence;
-            let task = &mut self.tasks[id];
             // The row of a speculative token is of use only if that token has really been drawn.
             let gained = chunks[wanted.chunk].gained;
             if gained > 0 && !task.has_accepted(id, wanted.index, gained - 1) {
-                continue;
+                return None;
             }
-            let plan = task.guarded(|task| task.plan_draws(id, wanted.index, wanted.row));
+            task.guarded(|task| task.plan_draws(id, wanted.index, wanted.row))
+        });
+        let mut planned = Vec::new();
+        let mut draws = Vec::new();
+        for (&wanted, plan) in round.iter().zip(plans) {
             let Some((purpose, row_draws)) = plan else {
                 continue;
             };

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use tapetum_kernels::cpu::Threads;
 use tapetum_models::ModelSpec;
 
 use crate::scheduler::{RequestId, Schedulable, SequenceId, Sequences};
@@ -41,6 +42,41 @@ impl Tasks {
         self.by_id
             .get(&id.request)
             .is_some_and(|task| task.has_sequence(id))
+    }
+
+    /// Calls `work(task, place)` for each place in `ids`, and returns the results in that order.
+    ///
+    /// Grammars' masks are what takes time here, so where several requests have one, they go to
+    /// `threads`. One request's sequences stay together, since they share a lexer and its lock.
+    pub fn map<T: Send>(
+        &mut self,
+        ids: &[SequenceId],
+        threads: &Threads,
+        work: impl Fn(&mut Task, usize) -> T + Sync,
+    ) -> Vec<T> {
+        let mut results: Vec<Option<T>> = ids.iter().map(|_| None).collect();
+        let mut places: BTreeMap<RequestId, Vec<_>> = BTreeMap::new();
+        for (place, (id, result)) in ids.iter().zip(&mut results).enumerate() {
+            places.entry(id.request).or_default().push((place, result));
+        }
+        let requests = self.by_id.iter_mut();
+        let requests = requests.filter_map(|(id, task)| Some((task, places.remove(id)?)));
+        let (mut masked, mut plain): (Vec<_>, Vec<_>) =
+            requests.partition(|(task, _)| task.has_grammar());
+
+        let run = |(task, places): &mut (&mut Task, Vec<(usize, &mut Option<T>)>)| {
+            for (place, result) in places {
+                **result = Some(work(task, *place));
+            }
+        };
+        if masked.len() > 1 {
+            threads.for_each(&mut masked, run);
+        } else {
+            plain.append(&mut masked);
+        }
+        plain.iter_mut().for_each(run);
+        let expect = |result: Option<T>| result.expect("the request has not been retired");
+        results.into_iter().map(expect).collect()
     }
 
     pub fn any_is_closed(&self) -> bool {

@@ -1,7 +1,8 @@
 //! The whole engine on a fake model. However its steps are cut and overlapped, each request must
 //! get the answer that it gets alone.
 
-use std::sync::{Arc, LazyLock};
+use std::collections::HashSet;
+use std::sync::{Arc, Barrier, LazyLock};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -11,6 +12,8 @@ use tapetum_models::{GenerationDefaults, ModelSpec, SpecOverrides};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::{EngineCore, Policy};
+use crate::grammar::{Constraint, GrammarCompiler, Guidance};
+use crate::runner::Runner;
 use crate::runner::fake::{FakeRunner, logits_after};
 use crate::scheduler::{Budget, Usage, Window};
 use crate::tasks::{Reporter, Submission};
@@ -341,6 +344,53 @@ fn a_request_that_fails_costs_its_neighbour_nothing() {
     assert_eq!(finish(&mut core), Usage::default());
     assert!(matches!(read(impossible), Err(Error::Invalid(_))));
     assert_eq!(read(neighbour).unwrap(), alone(&GREEDY, PLAIN).0);
+}
+
+/// Submits a request whose answer has `length` digits.
+fn submit_digits(core: &mut EngineCore<FakeRunner>, length: usize) -> Events {
+    let case = Case {
+        choices: 2,
+        temperature: 1.0,
+        ..GREEDY
+    };
+    let pattern = Constraint::Regex(format!("[0-9]{{{length}}}"));
+    let grammar = GrammarCompiler::new(Arc::clone(&SPEC)).compile(&pattern, 0);
+    submit(core, &case, |request| {
+        request.guidance = Arc::new(Guidance {
+            grammar: Some(grammar.unwrap()),
+            ..Guidance::default()
+        });
+    })
+}
+
+#[test]
+fn masks_of_several_requests_are_made_at_once_and_reach_their_own_rows() {
+    let mut core = new_core(PLAIN);
+    let lengths = [9, 4, 12];
+    let together = lengths.map(|length| submit_digits(&mut core, length));
+    let plain = submit(&mut core, &GREEDY, |_| {});
+
+    core.schedule();
+    let ids = core.scheduler.running().to_vec();
+    let all_three = Barrier::new(3);
+    let threads = core.tasks.map(&ids, core.runner.threads(), |task, _| {
+        if task.has_grammar() {
+            all_three.wait();
+        }
+        std::thread::current().id()
+    });
+    assert_eq!(HashSet::<_>::from_iter(threads).len(), 3);
+
+    finish(&mut core);
+    assert_eq!(read(plain).unwrap(), alone(&GREEDY, PLAIN).0);
+    for (events, length) in together.into_iter().zip(lengths) {
+        let mut core = new_core(PLAIN);
+        let single = submit_digits(&mut core, length);
+        finish(&mut core);
+        let reply = read(events).unwrap();
+        assert_eq!(SPEC.tokenizer.decode(&reply.answers[1]).len(), length);
+        assert_eq!(reply, read(single).unwrap());
+    }
 }
 
 prop_compose! {

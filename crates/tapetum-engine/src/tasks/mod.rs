@@ -162,6 +162,10 @@ impl Task {
         self.sequences.contains_key(&id)
     }
 
+    pub fn has_grammar(&self) -> bool {
+        self.context.request.guidance.grammar.is_some()
+    }
+
     pub fn is_closed(&self) -> bool {
         self.reporter.is_closed()
     }

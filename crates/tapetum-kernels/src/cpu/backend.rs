@@ -2,25 +2,24 @@
 //! kernels.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::adapters::{self, Terms};
 use super::attention::paged::Paged;
-use super::attention::segments::{CacheLine, Segments};
+use super::attention::segments::Segments;
 use super::attention::{PageLayout, indexer};
 use super::experts::Experts;
 use super::format::{Bfloat16Pairs, Float32, uses_pairs, with_format};
 use super::linear::Linear;
-use super::memory::{Arena, Disjoint, Region, values, values_mut};
+use super::memory::{Arena, Buffer, Disjoint, Region, values, values_mut};
 use super::pool::Pool;
 use super::quantized::arithmetic::{Kind, with_arithmetic};
-use super::rows::{self, for_each_row};
+use super::rows::{self, for_each_piece, for_each_row};
 use super::weights::{self, Column, Encoding, Packed};
-use super::{convolution, delta_rule, quantized};
+use super::{convolution, delta_rule, draws, quantized};
 use crate::backend::clamp_in_passes;
 use crate::blocks::Blocks;
 use crate::handles::Storage;
-use crate::sampling::Sampler;
 use crate::simd::Simd;
 use crate::{
     Activation, AdapterRows, Backend, Capabilities, ClampSpace, ClampedLinear, Columns,
@@ -37,9 +36,9 @@ pub struct CpuBackend<S> {
     dtype: DType,
     pool: Arc<Pool>,
     arena: Arc<Arena>,
-    /// The buffer in which attention without a cache packs its keys and values.
-    packed_keys: Arc<Mutex<Vec<CacheLine>>>,
-    sampler: Arc<Mutex<Sampler>>,
+    /// It holds the packed keys and values of attention without a cache, or the partials of
+    /// attention with one.
+    attention_buffer: Arc<Mutex<Buffer>>,
     adapters: AdapterRows,
 }
 
@@ -51,10 +50,14 @@ impl<S: Simd> CpuBackend<S> {
             dtype,
             pool,
             arena: Arc::default(),
-            packed_keys: Arc::default(),
-            sampler: Arc::default(),
+            attention_buffer: Arc::default(),
             adapters: AdapterRows::default(),
         }
+    }
+
+    fn attention_buffer(&self) -> MutexGuard<'_, Buffer> {
+        let buffer = self.attention_buffer.lock();
+        buffer.unwrap_or_else(PoisonError::into_inner)
     }
 
     fn rotate_fused(&self, fused: &mut Fused<'_>) {
@@ -398,9 +401,8 @@ impl<S: Simd> Operations for CpuBackend<S> {
     }
 
     fn map(&self, function: Pointwise, matrix: &mut Matrix) {
-        let width = matrix.width();
-        for_each_row(&self.pool, values_mut(matrix), width, |_, row| {
-            rows::map(self.simd, function, row);
+        for_each_piece(&self.pool, values_mut(matrix), |piece| {
+            rows::map(self.simd, function, piece);
         });
     }
 
@@ -446,7 +448,7 @@ impl<S: Simd> Operations for CpuBackend<S> {
     ) {
         let width = input.width();
         assert!(width == norm.scale.width() && width.is_multiple_of(groups));
-        let (factors, offsets) = rows::group_transform(values(input), groups, norm);
+        let (factors, offsets) = rows::group_transform(&self.pool, values(input), groups, norm);
         out.reshape(input.rows(), width);
         for_each_row(&self.pool, values_mut(out), width, |index, row| {
             let input = &values(input)[index * width..];
@@ -485,10 +487,7 @@ impl<S: Simd> Operations for CpuBackend<S> {
             heads,
             segments,
         };
-        let buffer = &mut self
-            .packed_keys
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let buffer = &mut self.attention_buffer();
         if uses_pairs::<S>(self.dtype) {
             attention.run::<Bfloat16Pairs>(&self.pool, buffer, out);
         } else {
@@ -540,8 +539,9 @@ impl<S: Simd> Operations for CpuBackend<S> {
             batch,
             layer,
         };
+        let buffer = &mut self.attention_buffer();
         with_format!(self.dtype, false, |F| attention
-            .run::<F>(&self.pool, cache, out));
+            .run::<F>(&self.pool, cache, buffer, out));
     }
 
     fn choose_groups(
@@ -607,13 +607,17 @@ impl<S: Simd> Operations for CpuBackend<S> {
     fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix) {
         let width = out.width();
         assert_eq!((input.rows(), input.width()), (rows.len(), width));
+        let mut sources = vec![None; out.rows()];
         for (source, &row) in values(input).chunks(width).zip(rows) {
-            let target = &mut values_mut(out)[row as usize * width..][..width];
-            match placement {
-                Placement::Replace => target.copy_from_slice(source),
-                Placement::Add => rows::add(source, target),
-            }
+            sources[row as usize] = Some(source);
         }
+        for_each_row(&self.pool, values_mut(out), width, |index, target| {
+            match (sources[index], placement) {
+                (Some(source), Placement::Replace) => target.copy_from_slice(source),
+                (Some(source), Placement::Add) => rows::add(source, target),
+                (None, _) => {}
+            }
+        });
     }
 
     fn add(&self, input: &Matrix, out: &mut Matrix) {
@@ -635,10 +639,6 @@ impl<S: Simd> Operations for CpuBackend<S> {
     }
 
     fn draw(&self, logits: &Matrix, draws: &[Draw]) -> Pending<Vec<DrawResult>> {
-        let mut sampler = self.sampler.lock().unwrap_or_else(PoisonError::into_inner);
-        let row_of =
-            |draw: &Draw| &values(logits)[draw.row as usize * logits.width()..][..logits.width()];
-        let results = draws.iter().map(|draw| sampler.draw(row_of(draw), draw));
-        Pending::ready(results.collect())
+        Pending::ready(draws::draw(&self.pool, logits, draws))
     }
 }

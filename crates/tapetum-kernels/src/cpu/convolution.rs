@@ -2,15 +2,18 @@
 
 use std::ops::Range;
 
+use super::census::VALUE_COST;
 use super::memory::{Disjoint, values, values_mut};
 use super::pool::Pool;
 use crate::simd::Simd;
 use crate::simd::math::activate;
 use crate::{Columns, Convolution, Matrix, StateSegment, States};
 
-/// One task takes this many channels of one sequence. Their taps and inputs stay in the first-level
-/// cache.
-const TASK_CHANNELS: usize = 512;
+/// One task takes up to this many channels of one sequence. Their taps and inputs stay in the
+/// first-level cache.
+const MAX_TASK_CHANNELS: usize = 512;
+/// With many threads a task takes fewer, but a multiple of this, which fills two cache lines.
+const MIN_TASK_CHANNELS: usize = 32;
 
 struct Task<'a, S> {
     simd: S,
@@ -75,11 +78,25 @@ pub fn convolve<S: Simd>(
     let slots = Disjoint::new(values_mut(states.slots));
     let out = Disjoint::new(values_mut(out));
     let sequences: Vec<_> = states.segments.chunk_by(|a, b| b.follows(a)).collect();
-    let tasks_per_sequence = all_channels.div_ceil(TASK_CHANNELS);
+    let channels_per_thread = (sequences.len() * all_channels).div_ceil(pool.threads());
+    let task_channels = channels_per_thread
+        .next_multiple_of(MIN_TASK_CHANNELS)
+        .clamp(MIN_TASK_CHANNELS, MAX_TASK_CHANNELS);
+    let tasks_per_sequence = all_channels.div_ceil(task_channels);
+    let channels_of = |task: usize| {
+        let first = task % tasks_per_sequence * task_channels;
+        first..all_channels.min(first + task_channels)
+    };
+    let cost = |task: usize| {
+        let segments = sequences[task / tasks_per_sequence].iter();
+        let rows: usize = segments.map(|segment| segment.rows.len()).sum();
+        rows * channels_of(task).len() * VALUE_COST
+    };
 
-    pool.run(sequences.len() * tasks_per_sequence, |task, scratch| {
-        let first = task % tasks_per_sequence * TASK_CHANNELS;
-        let width = TASK_CHANNELS.min(all_channels - first);
+    let tasks = sequences.len() * tasks_per_sequence;
+    pool.run_costed("convolution", tasks, cost, |task, scratch| {
+        let first = channels_of(task).start;
+        let width = channels_of(task).len();
         let work = Task {
             simd,
             input,

@@ -5,13 +5,27 @@
 //! other. They are kept in strips, and one strip stays in the first-level cache while all of a
 //! segment's tokens pass over it.
 
+use std::ops::Range;
+
 use super::memory::{Disjoint, values, values_mut};
 use super::pool::Pool;
 use crate::simd::Simd;
 use crate::{Columns, DeltaHeads, DeltaRule, Matrix, StateSegment, States};
 
-/// A strip is this many vectors wide, which gives a pass over it eight sums to interleave.
+/// A strip is up to this many vectors wide, which gives a pass over it eight sums to interleave.
 const STRIP_VECTORS: usize = 4;
+/// With fewer heads than this for each thread, each strip is a task of its own.
+const HEADS_PER_THREAD: usize = 4;
+
+/// The columns in a strip. They are fewer where one sequence would not have a strip for each thread.
+/// This is the same for every call on one pool, since it decides how a state is stored.
+fn strip_width<S: Simd>(heads: DeltaHeads, threads: usize) -> usize {
+    let mut width = STRIP_VECTORS * S::LANES;
+    while width > S::LANES && heads.value * heads.value_size.div_ceil(width) < threads {
+        width /= 2;
+    }
+    width
+}
 
 /// The numbers that one token has for one head, beside its vectors.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -27,13 +41,16 @@ struct Factors {
     overlap: f32,
 }
 
-/// One value head's inputs for a batch.
+/// One value head's inputs for a batch, and the strips of its state that a task takes.
 struct Head<'a, S> {
     simd: S,
     fused: &'a Matrix,
     gates: Columns<'a>,
     rule: &'a DeltaRule,
     index: usize,
+    /// The columns of those strips.
+    columns: Range<usize>,
+    strip_width: usize,
 }
 
 #[inline(always)]
@@ -146,7 +163,7 @@ impl<S: Simd> Head<'_, S> {
         }
     }
 
-    /// Takes a segment's tokens through the head's state, in place.
+    /// Takes a segment's tokens through the task's strips, in place.
     #[inline(always)]
     fn advance(
         &self,
@@ -161,13 +178,13 @@ impl<S: Simd> Head<'_, S> {
         for (row, factors) in segment.rows.clone().zip(&mut *all_factors) {
             *factors = self.factors(row);
         }
-        let full_width = STRIP_VECTORS * S::LANES;
+        let full_width = self.strip_width;
         for (index, strip) in state.chunks_mut(heads.key_size * full_width).enumerate() {
-            let first = index * full_width;
+            let first = self.columns.start + index * full_width;
             let width = strip.len() / heads.key_size;
             for (row, &factors) in segment.rows.clone().zip(&*all_factors) {
                 let column = self.index * heads.value_size + first;
-                // SAFETY: this head's columns of the row belong to this task.
+                // SAFETY: this strip's columns of the row belong to this task.
                 let out = unsafe { out.part(row * heads.value_width() + column, width) };
                 match width.div_ceil(S::LANES) {
                     1 => self.step::<1>(row, factors, first, strip, out),
@@ -180,7 +197,7 @@ impl<S: Simd> Head<'_, S> {
     }
 }
 
-/// One task takes one value head of one sequence.
+/// One task takes one value head of one sequence, or one strip of it.
 pub fn run<S: Simd>(
     simd: S,
     pool: &Pool,
@@ -197,31 +214,59 @@ pub fn run<S: Simd>(
     let out = Disjoint::new(values_mut(out));
     let sequences: Vec<_> = states.segments.chunk_by(|a, b| b.follows(a)).collect();
 
-    pool.run(sequences.len() * heads.value, |task, scratch| {
-        let head = Head {
-            simd,
-            fused,
-            gates,
-            rule,
-            index: task % heads.value,
-        };
-        let start =
-            |slot: u32| slot as usize * slot_width + states.first + head.index * head_values;
-        for segment in sequences[task / heads.value] {
-            // SAFETY: no other task touches this head of the slot.
-            let state = unsafe { slots.part(start(segment.to), head_values) };
-            match segment.from {
-                None => state.fill(0.0),
-                Some(slot) if slot == segment.to => {}
-                // SAFETY: it is another slot, and no other task writes this head of it.
-                Some(slot) => {
-                    state.copy_from_slice(unsafe { slots.read(start(slot), head_values) })
+    let strip_width = strip_width::<S>(heads, pool.threads());
+    let num_heads = sequences.len() * heads.value;
+    let task_width = if num_heads < HEADS_PER_THREAD * pool.threads() {
+        strip_width
+    } else {
+        heads.value_size
+    };
+    let tasks_per_head = heads.value_size.div_ceil(task_width);
+    let sequence_of = |task: usize| sequences[task / tasks_per_head / heads.value];
+    let columns_of = |task: usize| {
+        let first = task % tasks_per_head * task_width;
+        first..heads.value_size.min(first + task_width)
+    };
+    let cost = |task: usize| {
+        let rows: usize = sequence_of(task)
+            .iter()
+            .map(|segment| segment.rows.len())
+            .sum();
+        // A value of the state goes into two products, and takes two steps to update.
+        4 * rows * heads.key_size * columns_of(task).len()
+    };
+
+    pool.run_costed(
+        "delta rule",
+        num_heads * tasks_per_head,
+        cost,
+        |task, scratch| {
+            let head = Head {
+                simd,
+                fused,
+                gates,
+                rule,
+                index: task / tasks_per_head % heads.value,
+                columns: columns_of(task),
+                strip_width,
+            };
+            let offset = head.index * head_values + head.columns.start * heads.key_size;
+            let start = |slot: u32| slot as usize * slot_width + states.first + offset;
+            let length = head.columns.len() * heads.key_size;
+            for segment in sequence_of(task) {
+                // SAFETY: no other task touches these strips of the slot.
+                let state = unsafe { slots.part(start(segment.to), length) };
+                match segment.from {
+                    None => state.fill(0.0),
+                    Some(slot) if slot == segment.to => {}
+                    // SAFETY: it is another slot, and no other task writes these strips of it.
+                    Some(slot) => state.copy_from_slice(unsafe { slots.read(start(slot), length) }),
                 }
+                simd.enter(
+                    #[inline(always)]
+                    || head.advance(segment, state, scratch, &out),
+                );
             }
-            simd.enter(
-                #[inline(always)]
-                || head.advance(segment, state, scratch, &out),
-            );
-        }
-    });
+        },
+    );
 }

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::census::VALUE_COST;
 use super::linear::{Grid, Linear};
 use super::memory::{Disjoint, values, values_mut};
 use super::pool::Pool;
@@ -12,6 +13,8 @@ use crate::{DType, Finish, Matrix, Mixture, MixtureSpace, Router, Stack, Tap};
 
 /// The products of all the experts are cut into at least this many tasks for each thread.
 const TASKS_PER_THREAD: usize = 4;
+/// One task chooses the experts of this many rows.
+const ROUTED_ROWS: usize = 8;
 
 /// Returns a row's experts and their weights, in the order of their logits, the shared one last.
 fn choose(logits: &[f32], router: Router, scales: &[f32]) -> Vec<(usize, f32)> {
@@ -47,11 +50,28 @@ struct Routes {
 }
 
 impl Routes {
-    fn new(logits: &Matrix, mixture: &Mixture) -> Self {
+    fn new(pool: &Pool, logits: &Matrix, mixture: &Mixture) -> Self {
         let router = mixture.router;
         let scales = values(&mixture.scales);
-        let rows = values(logits).chunks(router.experts());
-        let choices: Vec<_> = rows.flat_map(|row| choose(row, router, scales)).collect();
+        let blocks: Vec<_> = values(logits)
+            .chunks(ROUTED_ROWS * router.experts())
+            .collect();
+        let mut choices = vec![Vec::new(); blocks.len()];
+        let route = |block: usize, choices: &mut Vec<_>| {
+            let rows = blocks[block].chunks(router.experts());
+            choices.extend(rows.flat_map(|row| choose(row, router, scales)));
+        };
+        // A few rows are routed at once, so that even a counting pool learns their experts.
+        match &mut choices[..] {
+            [only] => route(0, only),
+            many => pool.for_each(
+                "routing",
+                many,
+                |block| blocks[block].len() * VALUE_COST,
+                route,
+            ),
+        }
+        let choices = choices.concat();
         let expert_of = |route: usize| choices[route].0;
         let mut order: Vec<usize> = (0..choices.len()).collect();
         order.sort_by_key(|&route| expert_of(route));
@@ -87,7 +107,7 @@ impl<S: Simd> Experts<'_, S> {
     /// that depends on nothing but a row's own logits.
     pub fn run(&self, input: &Matrix, logits: &Matrix, space: &mut MixtureSpace<'_>) -> Vec<Tap> {
         let mixture = self.mixture;
-        let routes = Routes::new(logits, mixture);
+        let routes = Routes::new(self.pool, logits, mixture);
         // The outputs' rows are free until the second product, so they hold the first one's inputs.
         let width = input.width();
         for_each_row(self.pool, values_mut(space.outputs), width, |index, row| {
@@ -143,9 +163,17 @@ impl<S: Simd> Experts<'_, S> {
         for (linear, grid) in &products {
             tasks.extend((0..grid.blocks()).map(|block| (linear, *grid, block)));
         }
-        self.pool.run(tasks.len(), |task, scratch| {
+        // A thread holds the same part of every expert's weights, so the parts go in order.
+        let position = |&(_, grid, block): &(_, Grid, usize)| block * threads / grid.blocks();
+        tasks.sort_by_key(position);
+        let cost = |task: usize| {
             let (linear, grid, block) = tasks[task];
-            linear.run_block(grid, block, scratch);
-        });
+            linear.cost(grid, block)
+        };
+        self.pool
+            .run_costed("product", tasks.len(), cost, |task, scratch| {
+                let (linear, grid, block) = tasks[task];
+                linear.run_block(grid, block, scratch);
+            });
     }
 }

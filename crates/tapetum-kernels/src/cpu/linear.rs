@@ -76,7 +76,8 @@ impl<S: Simd> Linear<'_, S> {
 
     pub fn run(&self, pool: &Pool) {
         let grid = self.grid(pool.threads());
-        pool.run(grid.blocks(), |block, scratch| {
+        let cost = |block| self.cost(grid, block);
+        pool.run_costed("product", grid.blocks(), cost, |block, scratch| {
             self.run_block(grid, block, scratch)
         });
     }
@@ -96,8 +97,9 @@ impl<S: Simd> Linear<'_, S> {
         if row_parts == 1 {
             strip_parts = strip_parts.next_multiple_of(threads);
         }
-        // Tiles of several rows take strips in twos.
-        let strip_unit = rows.clamp(1, 2);
+        // Tiles of several rows take strips in twos, unless that would leave threads without any.
+        let has_few_strips = row_parts * strips < 4 * threads;
+        let strip_unit = if has_few_strips { 1 } else { rows.clamp(1, 2) };
         Grid {
             row_parts,
             strip_parts: strip_parts.min(strips.div_ceil(strip_unit)),
@@ -105,16 +107,34 @@ impl<S: Simd> Linear<'_, S> {
         }
     }
 
-    /// Accumulates one block's sums, and then finishes them.
-    pub fn run_block(&self, grid: Grid, block: usize, scratch: &mut [f32]) {
+    /// The rows and the strips of one block. Consecutive blocks have the same strips or the next.
+    fn block(&self, grid: Grid, block: usize) -> [Range<usize>; 2] {
         let Grid {
             row_parts,
             strip_parts,
             strip_unit,
         } = grid;
+        [
+            split_evenly(self.rows(), TILE_ROWS, row_parts, block % row_parts),
+            split_evenly(
+                self.packed().strips,
+                strip_unit,
+                strip_parts,
+                block / row_parts,
+            ),
+        ]
+    }
+
+    /// The multiply-adds of one block.
+    pub fn cost(&self, grid: Grid, block: usize) -> usize {
+        let [rows, strips] = self.block(grid, block);
+        rows.len() * strips.len() * strip_width::<S>() * self.weights.inputs
+    }
+
+    /// Accumulates one block's sums, and then finishes them.
+    pub fn run_block(&self, grid: Grid, block: usize, scratch: &mut [f32]) {
         let packed = self.packed();
-        let rows = split_evenly(self.rows(), TILE_ROWS, row_parts, block % row_parts);
-        let strips = split_evenly(packed.strips, strip_unit, strip_parts, block / row_parts);
+        let [rows, strips] = self.block(grid, block);
         // `left` is room for the prepared left-hand side.
         let (left, sums) = scratch.split_at_mut(rows.len() * LEFT_STRIDE);
         match &packed.encoding {

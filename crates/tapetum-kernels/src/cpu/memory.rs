@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::{Error, Matrix};
@@ -108,6 +108,23 @@ impl Arena {
             bytes: free.bytes - bytes,
         });
         Ok(Region { bytes, ..free })
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; CACHE_LINE]);
+
+/// Room that is kept from one call of a kernel to the next, and grows as needed.
+#[derive(Default)]
+pub struct Buffer(Vec<CacheLine>);
+
+impl Buffer {
+    /// The values start on a cache line, and hold whatever earlier calls have left.
+    pub fn room<T: Pod>(&mut self, length: usize) -> &mut [T] {
+        let lines = (length * size_of::<T>()).div_ceil(CACHE_LINE);
+        self.0.resize(self.0.len().max(lines), CacheLine::zeroed());
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..length]
     }
 }
 

@@ -3,30 +3,39 @@
 mod adapters;
 mod attention;
 mod backend;
+mod census;
 mod convolution;
 mod delta_rule;
+mod draws;
 mod experts;
 mod format;
 mod instruction_set;
 mod limits;
 mod linear;
 mod memory;
+mod placement;
 mod pool;
 mod prefetch;
 mod product;
 mod quantized;
 mod rows;
+mod shares;
 #[cfg(test)]
 mod tests;
+mod threads;
+mod topology;
 mod weights;
 
 use std::sync::Arc;
 
 use self::backend::CpuBackend;
+pub use self::census::LoopCount;
 use self::instruction_set::with_simd;
 pub use self::instruction_set::{INSTRUCTION_SET_VARIABLE, InstructionSet};
 pub use self::memory::bound_allocator_growth;
+use self::placement::Placement;
 use self::pool::Pool;
+pub use self::threads::Threads;
 use crate::{Backend, DType, Error};
 
 /// One pool of threads, shared by every model that is loaded on it.
@@ -46,12 +55,30 @@ impl Cpu {
         }
         Ok(Self {
             set,
-            pool: Arc::new(Pool::new(threads)?),
+            pool: Arc::new(Pool::placed(threads, Placement::choose(threads))?),
         })
+    }
+
+    /// Makes a CPU that cuts its work for `threads` threads, but counts it and computes nothing.
+    pub fn counting(set: InstructionSet, threads: usize) -> Result<Self, Error> {
+        Ok(Self {
+            pool: Arc::new(Pool::counting(threads)?),
+            ..Self::new(set, 1)?
+        })
+    }
+
+    /// The parallel loops that a counting CPU has been asked for since the last call.
+    pub fn take_counts(&self) -> Vec<LoopCount> {
+        self.pool.take_counts()
     }
 
     pub fn threads(&self) -> usize {
         self.pool.threads()
+    }
+
+    /// The same threads, for work that is no operation of a backend.
+    pub fn host_threads(&self) -> Threads {
+        Threads(Arc::clone(&self.pool))
     }
 
     /// What `--dtype auto` means for weights stored as `stored`.

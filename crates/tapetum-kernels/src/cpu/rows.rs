@@ -1,49 +1,51 @@
 //! Operations on one row at a time: norms and rotary embedding.
 
+use super::census::VALUE_COST;
 use super::memory::{Disjoint, values};
 use super::pool::Pool;
 use crate::simd::Simd;
 use crate::simd::math::{activate, clamp};
 use crate::{Activation, Bounds, Norm, NormKind, Pointwise};
 
-/// Fewer values than this are not worth handing to another thread.
+/// Fewer values than this are not worth a parallel loop, and a task never needs more.
 const TASK_VALUES: usize = 16 * 1024;
+/// Once there is a loop, its tasks may be this small, so that there are enough for many threads.
+const MIN_TASK_VALUES: usize = 1024;
+const TASKS_PER_THREAD: usize = 4;
+/// Sums over a picture's rows are taken in blocks of this many, and then added up in order.
+const SUMMED_ROWS: usize = 64;
 
-/// Calls `work(index, row)` for each row of `out`, on the pool.
+/// Calls `work(index, row)` for each row of `out`, on the pool. The last row may be short.
 pub fn for_each_row(
     pool: &Pool,
     out: &mut [f32],
     width: usize,
     work: impl Fn(usize, &mut [f32]) + Sync,
 ) {
-    in_tasks_of(TASK_VALUES.div_ceil(width), pool, out, width, work);
-}
-
-/// Like [`for_each_row`], where one row is work enough for a task.
-pub fn for_each_costly_row(
-    pool: &Pool,
-    out: &mut [f32],
-    width: usize,
-    work: impl Fn(usize, &mut [f32]) + Sync,
-) {
-    in_tasks_of(1, pool, out, width, work);
-}
-
-fn in_tasks_of(
-    rows_per_task: usize,
-    pool: &Pool,
-    out: &mut [f32],
-    width: usize,
-    work: impl Fn(usize, &mut [f32]) + Sync,
-) {
-    let rows = out.len() / width;
+    let length = out.len();
+    let rows = length.div_ceil(width);
+    let rows_per_task = if length <= TASK_VALUES {
+        rows.max(1)
+    } else {
+        let for_threads = rows / (TASKS_PER_THREAD * pool.threads());
+        for_threads.clamp(MIN_TASK_VALUES.div_ceil(width), TASK_VALUES.div_ceil(width))
+    };
+    let task_values = rows_per_task * width;
+    let size_of_task = |task: usize| task_values.min(length - task * task_values);
+    let cost = |task| size_of_task(task) * VALUE_COST;
     let out = Disjoint::new(out);
-    pool.run(rows.div_ceil(rows_per_task), |task, _| {
-        for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
-            // SAFETY: each row belongs to one task.
-            work(row, unsafe { out.part(row * width, width) });
+    pool.run_costed("rows", rows.div_ceil(rows_per_task), cost, |task, _| {
+        // SAFETY: each row belongs to one task.
+        let own_rows = unsafe { out.part(task * task_values, size_of_task(task)) };
+        for (index, row) in (task * rows_per_task..).zip(own_rows.chunks_mut(width)) {
+            work(index, row);
         }
     });
+}
+
+/// Calls `work` on pieces of `out`, whatever its rows, so that one wide row is shared too.
+pub fn for_each_piece(pool: &Pool, out: &mut [f32], work: impl Fn(&mut [f32]) + Sync) {
+    for_each_row(pool, out, MIN_TASK_VALUES, |_, piece| work(piece));
 }
 
 /// The sum of `(x - centre)^2`, or of `x - centre`, in four interleaved chains.
@@ -89,20 +91,42 @@ pub fn normalize<S: Simd>(simd: S, row: &mut [f32], norm: &Norm, head: usize) {
     );
 }
 
-/// For each column, the factor and the offset that normalise it within its group of columns, over
-/// all rows.
-pub fn group_transform(input: &[f32], groups: usize, norm: &Norm) -> (Vec<f32>, Vec<f32>) {
-    let scale = values(&norm.scale);
-    let count = (input.len() / groups) as f64;
-    let mut sums = vec![0.0; scale.len()];
-    let mut squares = vec![0.0; scale.len()];
-    for row in input.chunks(scale.len()) {
-        for ((sum, square), &x) in sums.iter_mut().zip(&mut squares).zip(row) {
-            let x = f64::from(x);
-            *sum += x;
-            *square += x * x;
+/// For each column, the sum of its values and the sum of their squares.
+fn column_sums(pool: &Pool, input: &[f32], width: usize) -> (Vec<f64>, Vec<f64>) {
+    let blocks: Vec<_> = input.chunks(SUMMED_ROWS * width).collect();
+    let zeros = (vec![0.0; width], vec![0.0; width]);
+    let mut parts = vec![zeros.clone(); blocks.len()];
+    let cost = |block: usize| blocks[block].len() * VALUE_COST;
+    pool.for_each("column sums", &mut parts, cost, |block, (sums, squares)| {
+        for row in blocks[block].chunks(width) {
+            for ((sum, square), &x) in sums.iter_mut().zip(&mut *squares).zip(row) {
+                let x = f64::from(x);
+                *sum += x;
+                *square += x * x;
+            }
+        }
+    });
+    let (mut sums, mut squares) = zeros;
+    for (part_sums, part_squares) in parts {
+        for column in 0..width {
+            sums[column] += part_sums[column];
+            squares[column] += part_squares[column];
         }
     }
+    (sums, squares)
+}
+
+/// For each column, the factor and the offset that normalise it within its group of columns, over
+/// all rows.
+pub fn group_transform(
+    pool: &Pool,
+    input: &[f32],
+    groups: usize,
+    norm: &Norm,
+) -> (Vec<f32>, Vec<f32>) {
+    let scale = values(&norm.scale);
+    let count = (input.len() / groups) as f64;
+    let (sums, squares) = column_sums(pool, input, scale.len());
     let size = scale.len() / groups;
     let column = |column: usize| {
         let first_in_group = column / size * size;

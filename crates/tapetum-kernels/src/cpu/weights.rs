@@ -83,11 +83,10 @@ pub fn for_each_strip<S: Simd>(
     columns: &[Option<Column<'_>>],
     fill: impl Fn(usize, &[Option<Column<'_>>], &mut [f32]) + Sync,
 ) {
-    // Each thread takes one long run of strips, so that two do not fault in the same huge page.
+    // Each thread writes the strips that it will read, which puts them on its own memory node.
     let strips = columns.chunks(strip_width::<S>()).enumerate();
-    let per_task = strips.len().div_ceil(pool.threads());
-    pool.run(strips.len().div_ceil(per_task), |task, scratch| {
-        for (strip, columns) in strips.clone().skip(task * per_task).take(per_task) {
+    pool.run_shares(strips.len(), |share, scratch| {
+        for (strip, columns) in strips.clone().skip(share.start).take(share.len()) {
             fill(strip, columns, scratch);
         }
     });

@@ -2,7 +2,6 @@
 
 use crate::cpu::memory::{values, values_mut};
 use crate::cpu::pool::Pool;
-use crate::cpu::rows::for_each_costly_row;
 use crate::simd::Simd;
 use crate::{Indexer, Matrix, PagedBatch};
 
@@ -65,7 +64,9 @@ pub fn choose<S: Simd>(
     out: &mut Matrix,
 ) {
     let budget = indexer.budget;
-    for_each_costly_row(pool, values_mut(out), budget, |row, numbers| {
+    let cost = |row: usize| batch.visible[row].end / indexer.group * queries.width();
+    let mut rows: Vec<_> = values_mut(out).chunks_mut(budget).collect();
+    pool.for_each("choosing groups", &mut rows, cost, |row, numbers| {
         let run = &batch.runs[batch.runs.partition_point(|run| run.rows.end <= row)];
         let whole_groups = (run.start + row - run.rows.start + 1) / indexer.group;
         let mut groups: Vec<usize> = (0..whole_groups).collect();

@@ -5,6 +5,8 @@ mod flash;
 pub mod indexer;
 pub mod paged;
 mod pages;
+mod partial;
+mod plan;
 mod queries;
 pub mod segments;
 mod selection;

@@ -2,19 +2,24 @@
 
 use std::ops::Range;
 
-use super::flash::{Flash, KEY_BLOCK, QUERY_BLOCK};
+use super::flash::Flash;
 use super::pages::PageLayout;
-use super::queries::query_block;
+use super::queries::{QueryBlock, block_size};
+use crate::cpu::census::VALUE_COST;
 use crate::cpu::format::{Format, strip_width};
-use crate::cpu::memory::{Disjoint, values, values_mut};
+use crate::cpu::memory::{Buffer, Disjoint, values, values_mut};
 use crate::cpu::pool::Pool;
 use crate::cpu::prefetch::request;
 use crate::simd::Simd;
 use crate::{Columns, Heads, Matrix, Segment};
 
+/// The most keys in a page, which here is also a block of keys.
+const KEY_BLOCK: usize = 256;
 /// Heads are packed a few at a time, up to this size, so that a large picture needs little more
 /// than one head's room.
 const PACKED_BYTES: usize = 8 << 20;
+/// Many threads need more heads in a pass to have enough tasks, so they get this much each.
+const PACKED_BYTES_PER_THREAD: usize = 1 << 20;
 /// Rows lie too far apart for the hardware to prefetch, so packing prefetches this many ahead.
 const ROWS_AHEAD: usize = 4;
 
@@ -30,7 +35,7 @@ fn head_of<'a>(columns: Columns<'a>, row: usize, head: usize, size: usize) -> &'
 struct UnitShape {
     layout: PageLayout,
     num_pages: usize,
-    num_query_blocks: usize,
+    num_queries: usize,
 }
 
 /// One call of attention over segments. `inputs` are the queries, the keys and the values.
@@ -42,8 +47,8 @@ pub struct Segments<'a, S> {
 }
 
 impl<S: Simd> Segments<'_, S> {
-    /// `buffer` holds the packed keys and values. It is kept between calls, and grows as needed.
-    pub fn run<F: Format>(&self, pool: &Pool, buffer: &mut Vec<CacheLine>, out: &mut Matrix) {
+    /// `buffer` holds the packed keys and values.
+    pub fn run<F: Format>(&self, pool: &Pool, buffer: &mut Buffer, out: &mut Matrix) {
         let segments = self.segments;
         assert!(segments.is_sorted_by(|a, b| a.queries.end <= b.queries.start));
         assert!(
@@ -62,11 +67,12 @@ impl<S: Simd> Segments<'_, S> {
         };
 
         let num_units = segments.len() * self.heads.key_value;
-        let unit_bytes = shape.num_pages * shape.layout.length * size_of::<F::Value>();
-        let units_per_pass = (PACKED_BYTES / unit_bytes).clamp(1, num_units);
-        let num_lines = (units_per_pass * unit_bytes).div_ceil(size_of::<CacheLine>());
-        buffer.resize(buffer.len().max(num_lines), bytemuck::Zeroable::zeroed());
-        let packed: &mut [F::Value] = bytemuck::cast_slice_mut(buffer);
+        let unit_length = shape.num_pages * shape.layout.length;
+        let room = PACKED_BYTES.max(pool.threads() * PACKED_BYTES_PER_THREAD);
+        let units_that_fit = (room / (unit_length * size_of::<F::Value>())).max(1);
+        // The passes are made even, since a short last one would have few tasks.
+        let units_per_pass = num_units.div_ceil(num_units.div_ceil(units_that_fit));
+        let packed = buffer.room::<F::Value>(units_per_pass * unit_length);
 
         for first_unit in (0..num_units).step_by(units_per_pass) {
             let units = first_unit..num_units.min(first_unit + units_per_pass);
@@ -84,7 +90,7 @@ impl<S: Simd> Segments<'_, S> {
         Some(UnitShape {
             layout: PageLayout::new::<S, F>(page_tokens, self.heads.size),
             num_pages: max_keys.div_ceil(page_tokens),
-            num_query_blocks: (max_rows * self.heads.group_size()).div_ceil(QUERY_BLOCK),
+            num_queries: max_rows * self.heads.group_size(),
         })
     }
 
@@ -106,10 +112,15 @@ impl<S: Simd> Segments<'_, S> {
         let layout = shape.layout;
         let size = self.heads.size;
         let packed = Disjoint::new(packed);
-        pool.run(units.len() * shape.num_pages, |task, _| {
-            let (segment, head) = self.unit(units.start + task / shape.num_pages);
+        let unit_of = |task: usize| self.unit(units.start + task / shape.num_pages);
+        let rows_of = |task: usize| {
+            let (segment, _) = unit_of(task);
             let first_token = task % shape.num_pages * layout.tokens;
-            let rows = segment.keys.clone().skip(first_token).take(layout.tokens);
+            segment.keys.clone().skip(first_token).take(layout.tokens)
+        };
+        let cost = |task: usize| rows_of(task).len() * 2 * size * VALUE_COST;
+        pool.run_costed("packing", units.len() * shape.num_pages, cost, |task, _| {
+            let (segment, head) = unit_of(task);
             // SAFETY: each page belongs to one task.
             let page = unsafe { packed.part(task * layout.length, layout.length) };
             if F::TERMS > 1 {
@@ -117,7 +128,7 @@ impl<S: Simd> Segments<'_, S> {
                 // finite.
                 page.fill(F::round(0.0));
             }
-            for (token, row) in rows.enumerate() {
+            for (token, row) in rows_of(task).enumerate() {
                 let later_row = (row + ROWS_AHEAD).min(segment.keys.end - 1);
                 let [key, value] = [keys, values].map(|columns| {
                     request(self.simd, head_of(columns, later_row, head, size));
@@ -141,35 +152,45 @@ impl<S: Simd> Segments<'_, S> {
         let heads = self.heads;
         let layout = shape.layout;
         let out = Disjoint::new(out);
-        pool.run(units.len() * shape.num_query_blocks, |task, scratch| {
-            let packed_unit = task / shape.num_query_blocks;
-            let (segment, key_head) = self.unit(units.start + packed_unit);
-            let first = task % shape.num_query_blocks * QUERY_BLOCK;
-            let block = query_block(&segment.queries, key_head, heads.group_size(), first);
-            let mut flash = Flash::new(self.simd, heads, layout, scratch);
-            for (row, head) in block.clone() {
-                request(self.simd, head_of(queries, row, head, heads.size));
-            }
-            for (row, head) in block.clone() {
-                let query = head_of(queries, row, head, heads.size);
-                flash.push_query::<F>(query, 0..segment.keys.len(), None);
-            }
-            let first_page = packed_unit * shape.num_pages;
-            flash.run::<F>(|page| &packed[(first_page + page) * layout.length..][..layout.length]);
-            for (query, (row, head)) in block.enumerate() {
-                // SAFETY: segments do not overlap, so each head of each row belongs to one task.
-                let out = unsafe { out.part((row * heads.query + head) * heads.size, heads.size) };
-                flash.write_row(query, out);
-            }
-        });
+        let size = block_size(units.len() * shape.num_queries, pool.threads());
+        let num_blocks = shape.num_queries.div_ceil(size);
+        let block_of = |task: usize| {
+            let (segment, key_head) = self.unit(units.start + task / num_blocks);
+            let index = task % num_blocks;
+            let block =
+                QueryBlock::new(&segment.queries, key_head, heads.group_size(), size, index);
+            (segment, block)
+        };
+        let cost = |task: usize| {
+            let (segment, block) = block_of(task);
+            block.queries().len() * segment.keys.len() * 2 * heads.size
+        };
+        pool.run_costed(
+            "attention",
+            units.len() * num_blocks,
+            cost,
+            |task, scratch| {
+                let packed_unit = task / num_blocks;
+                let (segment, block) = block_of(task);
+                let mut flash = Flash::new(self.simd, heads, layout, layout.tokens, scratch);
+                for (row, head) in block.queries() {
+                    request(self.simd, head_of(queries, row, head, heads.size));
+                }
+                for (row, head) in block.queries() {
+                    let query = head_of(queries, row, head, heads.size);
+                    flash.push_query::<F>(query, 0..segment.keys.len(), None);
+                }
+                let first_page = packed_unit * shape.num_pages;
+                flash.run::<F>(&|page| {
+                    &packed[(first_page + page) * layout.length..][..layout.length]
+                });
+                for (query, (row, head)) in block.queries().enumerate() {
+                    // SAFETY: segments do not overlap, so each head of each row belongs to one task.
+                    let out =
+                        unsafe { out.part((row * heads.query + head) * heads.size, heads.size) };
+                    flash.write_row(query, out);
+                }
+            },
+        );
     }
 }
-
-/// The element of a buffer that must be aligned to a cache line.
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-pub struct CacheLine([u8; 64]);
-
-// SAFETY: plain bytes, with no padding.
-unsafe impl bytemuck::Zeroable for CacheLine {}
-unsafe impl bytemuck::Pod for CacheLine {}

@@ -240,6 +240,30 @@ fn paged_attention_matches_the_reference_under_each_mask() {
     }
 }
 
+#[test]
+fn keys_that_many_threads_split_give_the_bits_of_one_pass() {
+    type Mask = fn(usize) -> Range<usize>;
+    let masks: [Mask; 2] = [
+        |token| 0..token + 1,
+        |token| token.saturating_sub(300)..token + 1,
+    ];
+    // One key head for two threads is always split. Chunks of five rows straddle blocks of keys.
+    let heads = heads((3, 1, 40));
+    let fused = noise(1, 650 * heads.fused_width(), DType::F32);
+    for mask in masks {
+        let expected = expected(&fused, heads, |token| Some(mask(token)));
+        for (threads, chunk) in [(2, 1), (7, 5), (7, 650)] {
+            let crowds = subjects(DType::F32, threads);
+            for (alone, crowd) in subjects(DType::F32, 1).iter().zip(crowds) {
+                let whole = attend_paged(alone, &[&fused], heads, 650, mask);
+                let split = attend_paged(&crowd, &[&fused], heads, chunk, mask);
+                assert!(bits(&whole[0]) == bits(&split[0]), "{threads}, {chunk}");
+                crowd.assert_close(&split[0], &expected, TOLERANCE, (threads, chunk));
+            }
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(16))]
 

@@ -4,14 +4,25 @@
 mod attention;
 mod linear;
 mod subject;
+mod threads;
 
-use self::subject::{Subject, every_subject};
+use self::subject::{Subject, every_subject, subjects};
 use super::pool::Pool;
+use crate::DType;
 use crate::self_test::{self, Depth};
 
 #[test]
 fn every_operation_matches_the_reference() {
     for Subject { backend, .. } in every_subject() {
+        for (name, outcome) in self_test::run(&[backend], Depth::Thorough, &[]) {
+            assert_eq!(outcome, Ok(()), "{name}");
+        }
+    }
+}
+
+#[test]
+fn every_operation_matches_the_reference_when_it_is_cut_for_many_threads() {
+    for Subject { backend, .. } in subjects(DType::F32, 24) {
         for (name, outcome) in self_test::run(&[backend], Depth::Thorough, &[]) {
             assert_eq!(outcome, Ok(()), "{name}");
         }
