@@ -6,23 +6,25 @@ The raw figures are saved after every measurement, and `--report` prints the tab
 A round takes these measurements, each on its engines in turn:
 
   limits   the multiply-add peak and the memory bandwidth, at least once
-  photo    a new photo's first token and decode, then a second question     tapetum, int8, the peers
+  shares   the longest of 64 threads' share of the work, counted once
+  photo    a new photo's first token and decode, then a second question     tapetum, int8, before, the peers
   pause    another stream's longest pause while a new photo is encoded      no-drafts
   decode   a new answer about the first round's photo                       tapetum, no-drafts, int8-no-drafts
-  prefill  1,024 new text tokens                                            tapetum
-  streams  one stream, then 16, on short prompts                            tapetum, no-drafts
+  prefill  1,024 new text tokens                                            tapetum, before
+  streams  one stream, then 16, on short prompts                            tapetum, no-drafts, before
   copy     an answer that copies 200 tokens of its prompt                   tapetum, no-drafts
   launch   the time until a new process can answer                          tapetum, transformers
   gap      log-probabilities against the recorded ones, once                int8
   batch    16 requests at once, each with a new photo                       tapetum, the peers
 
 Drafts are speculative tokens. `no-drafts` is tapetum with `--no-speculation`, and `int8` is tapetum with
-`--quantization int8`.
+`--quantization int8`. `before` is the earlier build that `--before` names.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -34,10 +36,10 @@ from pathlib import Path
 import httpx
 from huggingface_hub import snapshot_download
 
-from bench import client
+from bench import client, shares
 from bench.chart import chart
 from bench.costs import Costs
-from bench.figures import INT8, INT8_NO_DRAFTS, LABELS, NO_DRAFTS, OWN, Figures, load, save
+from bench.figures import BEFORE, INT8, INT8_NO_DRAFTS, LABELS, NO_DRAFTS, OWN, Figures, load, save
 from bench.limits import CARGO_COMMAND, measure_limits
 from bench.peers import PEERS, measure_transformers_launch, start_peer
 from bench.report import report
@@ -64,11 +66,11 @@ SERVER_FLAGS = {
 }
 # The engines of each measurement. `Bench` has a method of each name.
 MEASUREMENTS = {
-    "photo": [OWN, INT8, *PEERS],
+    "photo": [OWN, INT8, BEFORE, *PEERS],
     "pause": [NO_DRAFTS],
     "decode": [OWN, NO_DRAFTS, INT8_NO_DRAFTS],
-    "prefill": [OWN],
-    "streams": [OWN, NO_DRAFTS],
+    "prefill": [OWN, BEFORE],
+    "streams": [OWN, NO_DRAFTS, BEFORE],
     "copy": [OWN, NO_DRAFTS],
     "launch": [OWN, "transformers"],
     "gap": [INT8],
@@ -181,16 +183,25 @@ def plan(options: argparse.Namespace, model: str, engines: list[str]) -> dict[tu
     return runs
 
 
+def start_server(options: argparse.Namespace, name: str, folder: Path) -> contextlib.AbstractContextManager[Server]:
+    if name != BEFORE:
+        return serve(folder, *SERVER_FLAGS[name])
+    # A build that multiplies floats has no use for VNNI, and no name for doing without it.
+    instruction_set = os.environ.get("TAPETUM_CPU", "").removesuffix("-novnni")
+    return serve(folder, binary=options.before, env={"TAPETUM_CPU": instruction_set})
+
+
 def measure(options: argparse.Namespace, figures: Figures, folder: Path, on_progress: Callable[[], None]) -> None:
     peers = peer_commands(options, figures.model, folder)
-    runs = plan(options, figures.model, [*SERVER_FLAGS, *peers])
+    earlier = [BEFORE] if options.before else []
+    runs = plan(options, figures.model, [*SERVER_FLAGS, *earlier, *peers])
     bench = Bench(figures, options.transformers)
     with contextlib.ExitStack() as running:
         for name in dict.fromkeys(name for _, name in runs):
             if name in peers:
                 engine = running.enter_context(start_peer(name, figures.limits[0].threads, *peers[name]))
             else:
-                server = running.enter_context(serve(folder, *SERVER_FLAGS[name]))
+                server = running.enter_context(start_server(options, name, folder))
                 bench.servers[name] = server
                 version = server.http.get("/version").json()["version"]
                 engine = Engine(version, partial(client.time_requests, server.http))
@@ -220,6 +231,7 @@ def run(options: argparse.Namespace) -> list[Figures]:
         costs = Costs.of(folder)
         limits = measure_limits(options.limits)
         figures = Figures(model, costs, options.photo_tiles, options.batch_tiles, [limits])
+        figures.shares = shares.count_shares(options.shares)
         models.append(figures)
         measure(options, figures, folder, on_progress=partial(save, options.output, models))
     return models
@@ -248,6 +260,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--photo-tiles", type=int, default=FULL_TILES, choices=TILES_ACROSS, help="in photo, pause and decode")
     add("--batch-tiles", type=int, default=FULL_TILES, choices=TILES_ACROSS, help="of each photo in batch")
     add("--limits", nargs=1, type=absolute, default=CARGO_COMMAND, metavar="PROGRAM", help="the built `limits` example")
+    add("--shares", nargs=1, type=absolute, default=shares.CARGO_COMMAND, metavar="PROGRAM", help="and `shares`")
+    add("--before", type=absolute, metavar="PROGRAM", help="an earlier build of tapetum, to compare with")
     add = parser.add_argument_group("peers, each by the Python of an environment that has it, and httpx").add_argument
     add("--transformers", type=absolute, default=sys.executable, metavar="PYTHON", help="(default: this one)")
     add(

@@ -14,11 +14,13 @@ OWN = "tapetum"
 NO_DRAFTS = "no-drafts"
 INT8 = "int8"
 INT8_NO_DRAFTS = "int8-no-drafts"
+BEFORE = "before"
 LABELS = {
     OWN: "tapetum",
     NO_DRAFTS: "tapetum without drafts",
     INT8: "tapetum int8",
     INT8_NO_DRAFTS: "tapetum int8 without drafts",
+    BEFORE: "the earlier build",
     **PEERS,
 }
 
@@ -39,6 +41,7 @@ class Figures:
     engines: dict[str, str] = field(default_factory=dict)  # Descriptions, by name.
     samples: dict[str, dict[str, list[Sample]]] = field(default_factory=dict)  # By measurement, then by engine.
     failures: list[str] = field(default_factory=list)
+    shares: dict[str, float] = field(default_factory=dict)  # Of the longest of 64 threads, by stage.
 
     def add(self, measurement: str, engine: str, sample: Sample) -> None:
         by_engine = self.samples.setdefault(measurement, {})

@@ -26,7 +26,7 @@ def measure_limits(command: list[str]) -> Limits:
     cpuinfo = Path("/proc/cpuinfo").read_text()
     return Limits(
         cpu=re.findall(r"model name\s*: (.*)", cpuinfo)[0],
-        has_vnni="_vnni" in cpuinfo,
+        has_vnni=measured["has_vnni"],
         instruction_set=measured["instruction_set"],
         threads=measured["threads"],
         peak_gflops=measured["peak_gflops"],

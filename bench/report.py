@@ -23,8 +23,8 @@ def rows(figures: Figures) -> list[tuple[str, str, Callable[[], Outcome]]]:
     judge = Targets(figures)
     ahead = "ahead of every peer"
     has_vnni = figures.limits[0].has_vnni
-    int8_target = 1.5 if has_vnni else 1.2
-    int8_set = "VNNI" if has_vnni else "AVX2"
+    int8_target = 1.4 if has_vnni else 1
+    int8_set = "with VNNI" if has_vnni else "without VNNI"
     first = "first_token_seconds"
     speed = "tokens_per_second"
     second = "second_question_seconds"
@@ -40,7 +40,7 @@ def rows(figures: Figures) -> list[tuple[str, str, Callable[[], Outcome]]]:
             "70% of the peak",
             lambda: judge.first_token("prefill", "seconds", 0, 0.7),
         ),
-        ("Decode after that photo, sampled and streamed", "80% of the bandwidth", lambda: judge.bandwidth(0.8)),
+        ("Decode after that photo, sampled and streamed", "85% of the bandwidth", lambda: judge.bandwidth(0.85)),
         ("", ahead, lambda: judge.against_peers("photo", speed, RATE, 1)),
         (
             f"Decode, {AT_ONCE} streams on short prompts",
@@ -58,10 +58,36 @@ def rows(figures: Figures) -> list[tuple[str, str, Callable[[], Outcome]]]:
         (f"An answer that copies {COPIED_TOKENS} tokens of its prompt", "2× with drafts", lambda: judge.copy(2)),
         ("Drafts in decode after the photo", "at least 0.98×", lambda: judge.drafts("decode", 0.98)),
         (f"Drafts in {AT_ONCE} streams", "at least 0.98×", lambda: judge.drafts("streams", 0.98)),
-        ("int8, first token", f"{int8_target}× with {int8_set}", lambda: judge.int8_first_token(int8_target)),
-        ("int8, decode without drafts", "1.5×", lambda: judge.int8_decode(1.5)),
+        ("int8, first token", f"{int8_target}× {int8_set}", lambda: judge.int8_first_token(int8_target)),
+        ("int8, decode without drafts", "1.6×", lambda: judge.int8_decode(1.6)),
         ("int8 log-probability gap from transformers in f32, worst case", "at most 3×", lambda: judge.gap(3)),
         ("Launch to `/health`, model cached", "1 s, or 10× sooner than transformers", lambda: judge.launch(1, 10)),
+        (
+            "First token against transformers",
+            "2× without BF16",
+            lambda: judge.against("transformers", "photo", first, TIME, 2),
+        ),
+        (
+            "First token against the earlier build",
+            "1.35× without BF16",
+            lambda: judge.against_before("photo", first, TIME, 1.35),
+        ),
+        (
+            "Prefill against the earlier build",
+            "1.3× without BF16",
+            lambda: judge.against_before("prefill", "seconds", TIME, 1.3),
+        ),
+        (
+            f"{AT_ONCE} streams against the earlier build",
+            "1.25×",
+            lambda: judge.against_before("streams", speed, RATE, 1.25),
+        ),
+        (
+            "Longest of 64 threads at Qwen2-VL-2B's shape, in decode at 4,096 tokens",
+            "1/45 of the work",
+            lambda: judge.longest_thread("decode", 45),
+        ),
+        ("The same, in the tower", "1/45 of the work", lambda: judge.longest_thread("tower", 45)),
     ]
 
 

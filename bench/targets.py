@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bench.figures import INT8, INT8_NO_DRAFTS, LABELS, NO_DRAFTS, OWN, Figures, Unmeasured
+from bench.figures import BEFORE, INT8, INT8_NO_DRAFTS, LABELS, NO_DRAFTS, OWN, Figures, Unmeasured
 from bench.peers import PEERS
 from bench.units import RATE, TIME, Unit, rate, seconds
 from bench.workload import ANSWER_TOKENS, COPIED_TOKENS
@@ -56,6 +56,20 @@ class Targets:
         by_name = self.figures.medians(measurement, figure, list(PEERS))
         by_label = {LABELS[name]: value for name, value in by_name.items()}
         return speed_up(own, by_label, unit, target)
+
+    def against(self, engine: str, measurement: str, figure: str, unit: Unit, target: float) -> Outcome:
+        own = self.figures.median(measurement, OWN, figure)
+        other = self.figures.median(measurement, engine, figure)
+        return speed_up(own, {LABELS[engine]: other}, unit, target)
+
+    def against_before(self, measurement: str, figure: str, unit: Unit, target: float) -> Outcome:
+        return self.against(BEFORE, measurement, figure, unit, target)
+
+    def longest_thread(self, stage: str, parts: int) -> Outcome:
+        if stage not in self.figures.shares:
+            raise Unmeasured
+        own_parts = 1 / self.figures.shares[stage]
+        return Outcome("counted", "an even share, 1/64", f"1/{own_parts:.1f}", own_parts >= parts)
 
     def first_token(self, measurement: str, figure: str, tiles: int, target: float) -> Outcome:
         time = self.figures.median(measurement, OWN, figure)

@@ -7,6 +7,8 @@ from statistics import fmean
 # `tapetum serve` flags, by the name of the dtype that they give.
 DTYPE_FLAGS = {"float32": ["--dtype", "float32"], "default": []}
 FLOAT32_LIMIT = 1e-3
+# Any other dtype may have this share of the gap of `transformers` in bf16.
+DEFAULT_SHARE = 0.5
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Result:
     def limit(self) -> float:
         if self.dtype == "float32":
             return FLOAT32_LIMIT
-        return fmean(self.bf16_gaps[: len(self.gaps)])
+        return DEFAULT_SHARE * fmean(self.bf16_gaps[: len(self.gaps)])
 
     def misses(self) -> list[str]:
         is_exact = self.dtype == "float32"

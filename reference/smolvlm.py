@@ -14,14 +14,23 @@ from collections.abc import Iterator
 
 from reference.cases import ask_case, step_gaps
 from reference.gaps import DTYPE_FLAGS, Result, report
-from reference.server import serve
+from reference.server import instruction_sets, integer_set, serve
 from reference.smolvlm_cases import FIXTURE, MODELS
+
+
+def launches() -> Iterator[tuple[str, list[str], dict[str, str]]]:
+    """Each dtype's name, flags and variables. A CPU with BF16 also checks the default of one without."""
+    for dtype, flags in DTYPE_FLAGS.items():
+        yield dtype, flags, {}
+    without_bf16 = integer_set()
+    if without_bf16 and without_bf16 != instruction_sets()[0]:
+        yield "int16", [], {"TAPETUM_CPU": without_bf16}
 
 
 def check(name: str) -> Iterator[Result]:
     cases = json.loads(FIXTURE.read_text())["models"][name]
-    for dtype, flags in DTYPE_FLAGS.items():
-        with serve(name, *flags) as server:
+    for dtype, flags, variables in launches():
+        with serve(name, *flags, env=variables) as server:
             for case in cases:
                 expected = case["steps"]
                 answer = ask_case(server.http, case)

@@ -47,11 +47,12 @@ def figures():
             "int8": [photo(16, 150, 0.1)],
             "transformers": [photo(40, 10, 0.5)],
             "openvino": [photo(18, 40)],
+            "before": [photo(26, 80, 0.1)],
         },
         "pause": {"no-drafts": [{"pause_seconds": 0.5, "photo_seconds": 25}]},
         "decode": {"tapetum": [photo(0.1, 77)], "no-drafts": [photo(0.1, 80)], "int8-no-drafts": [photo(0.1, 112)]},
-        "prefill": {"tapetum": [{"prompt_tokens": 1024, "seconds": 2}]},
-        "streams": {"tapetum": [streams(495)], "no-drafts": [streams(500)]},
+        "prefill": {"tapetum": [{"prompt_tokens": 1024, "seconds": 2}], "before": [{"seconds": 3}]},
+        "streams": {"tapetum": [streams(495)], "no-drafts": [streams(500)], "before": [streams(330)]},
         "copy": {
             "tapetum": [{"copied_tokens": 200, "tokens_per_second": 240}],
             "no-drafts": [{"copied_tokens": 200, "tokens_per_second": 80}],
@@ -60,7 +61,8 @@ def figures():
         "gap": {"int8": [{"gap": 0.16, "bf16_gap": 0.05}]},
         "batch": {"tapetum": [{"seconds": 40}], "transformers": [{"seconds": 80}], "openvino": [{"seconds": 50}]},
     }
-    return Figures("a/<model>", Costs(SMOLVLM_256M, 1), 13, 1, [LIMITS], {"openvino": "1.0"}, samples)
+    shares = {"decode": 1 / 40, "tower": 1 / 50}
+    return Figures("a/<model>", Costs(SMOLVLM_256M, 1), 13, 1, [LIMITS], {"openvino": "1.0"}, samples, shares=shares)
 
 
 def verdicts(text):
@@ -88,12 +90,18 @@ def test_each_row_is_judged_by_its_target(figures):
         ("1.40×", "missed"),
         ("3.20×", "missed"),
         ("5.00×", "met"),  # By being under a second.
+        ("2.00×", "met"),
+        ("1.30×", "missed"),
+        ("1.50×", "met"),
+        ("1.50×", "met"),
+        ("1/40.0", "missed"),
+        ("1/50.0", "met"),
     ]
 
 
 def test_int8_has_a_higher_target_with_vnni(figures):
     figures.limits = [Limits("Some CPU", True, "avx512", 2, 200, 30)]
-    assert "| 1.25× | 1.5× with VNNI | missed |" in report.report(figures)
+    assert "| 1.25× | 1.4× with VNNI | missed |" in report.report(figures)
 
 
 def test_an_answer_that_does_not_copy_misses_its_target(figures):
@@ -104,12 +112,13 @@ def test_an_answer_that_does_not_copy_misses_its_target(figures):
 def test_the_table_says_where_it_departs_from_the_full_run(figures):
     text = report.report(figures)
     assert "a photo (1 tile in place of 13)" in text
-    assert "photo (tapetum 3, tapetum int8 1, transformers 1, OpenVINO 1); pause 1;" in text
+    assert "photo (tapetum 3, tapetum int8 1, transformers 1, OpenVINO 1, the earlier build 1); pause 1;" in text
     assert "OpenVINO 1.0. It keeps no prompt" in text
 
 
 def test_a_run_that_was_cut_off_at_once_has_a_table_and_a_chart(figures):
     figures.samples = {}
+    figures.shares = {}
     assert set(verdicts(report.report(figures))) == {("", "not measured")}
     assert ElementTree.fromstring(chart([figures])).findall(f"{SVG}g") == []
 
@@ -168,13 +177,14 @@ def test_a_run_saves_each_measurement_and_reports_from_the_file(tmp_path, monkey
 
     monkeypatch.setattr(cpu, "save", save_and_count)
     monkeypatch.setattr(cpu, "measure_limits", lambda command: LIMITS)  # It takes ten seconds.
+    monkeypatch.setattr(cpu.shares, "count_shares", lambda command: {})  # It needs a build of its own.
     arguments = ["--models", str(TINY), "--repeats", "1", "--batch-tiles", "1", "--output", str(output)]
     assert cpu.main([*arguments, "--at-most", "transformers=0", "int8=0", "int8-no-drafts=0"]) == 0
     table = capsys.readouterr().out
     assert saved_counts == list(range(12))
-    # The rows that need a peer or int8.
+    # The rows that need a peer, int8, an earlier build or the shares.
     unmeasured = [row for row, (_, result) in enumerate(verdicts(table)) if result == "not measured"]
-    assert unmeasured == [1, 4, 6, 8, 13, 14, 15]
+    assert unmeasured == [1, 4, 6, 8, 13, 14, 15, *range(17, 23)]
     [figures] = load(output)
     assert figures.median("batch", "tapetum", "prompt_tokens") < 16 * figures.median(
         "photo", "tapetum", "prompt_tokens"

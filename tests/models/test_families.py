@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from reference.cases import image, request_messages, step_gaps, text
-from reference.server import BINARY, serve
+from reference.server import BINARY, integer_set, serve
 from tests.support.checkpoints import FAMILIES, patched
 from tests.support.families import MAX_GAP, VARIANTS, answer, cases_of, cpu_paths, gap
 from tests.support.launch import launch
@@ -30,9 +30,11 @@ def test_prompt_tokens_and_log_probabilities_are_those_of_transformers(variant, 
             assert mean(step_gaps(case["steps"], actual.steps)) < MAX_GAP, case["name"]
 
 
-@pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_same_bits_alone_batched_chunked_and_cached(variant, dtype):
+def test_same_bits_alone_batched_chunked_and_cached(variant, dtype, monkeypatch):
+    if dtype == "auto":  # With BF16 it would be the same as bfloat16.
+        monkeypatch.setenv("TAPETUM_CPU", integer_set() or "")
     checkpoint = FAMILIES / variant / "checkpoint"
     cases = cases_of(variant)
     with serve(checkpoint, "--dtype", dtype, "--no-enable-prefix-caching", "--threads", "1") as server:

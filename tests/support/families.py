@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import json
-import subprocess
 from statistics import mean
 
 from reference.cases import ask, step_gaps
-from reference.server import BINARY, serve
+from reference.server import instruction_sets, serve
 from tests.support.checkpoints import FAMILIES
 
 VARIANTS = sorted(folder.name for folder in FAMILIES.iterdir())
@@ -40,7 +39,5 @@ def family_servers(*common_flags):
 
 
 def cpu_paths():
-    """The instruction sets that this CPU has, which the error for an unknown one lists."""
-    command = [BINARY, "run", FAMILIES / "llama/checkpoint", "Hi"]
-    refused = subprocess.run(command, env={"TAPETUM_CPU": "list"}, capture_output=True, text=True)
-    return refused.stderr.strip().split("this CPU has: ")[1].split(", ")
+    """The instruction sets that this CPU has. VNNI makes no difference in f32, so those without it are left out."""
+    return [name for name in instruction_sets() if not name.endswith("-novnni")]

@@ -289,8 +289,10 @@ pub fn start(
     if spec.vision().is_some() && !takes_media(spec, options) {
         weights.skip_vision()?;
     }
-    let preferred_dtype = device.preferred_dtype(weights.stored_dtype());
-    let ranks = device.backends(options.dtype.unwrap_or(preferred_dtype))?;
+    let ranks = match options.dtype {
+        Some(dtype) => device.backends(dtype)?,
+        None => device.automatic_backends(weights.stored_dtype())?,
+    };
     let step_size = StepSize::of(ranks[0].capabilities());
     let mut capacity = Capacity {
         step_tokens: step_tokens(step_size, options) + longest_indivisible_span(spec),

@@ -129,7 +129,7 @@ fn main() -> Result<(), Error> {
         set,
         std::thread::available_parallelism().map_or(1, usize::from),
     )?;
-    let backend = &*cpu.backend(DType::Bf16);
+    let backend = &*cpu.automatic_backend(DType::Bf16);
     let gelu = Finish::Activate(Activation::GeluTanh);
     let silu = Finish::Activate(Activation::Silu);
     let linear = |inputs, outputs, finish| Linear {
@@ -170,8 +170,9 @@ fn main() -> Result<(), Error> {
         .map(|(name, figure)| format!("\"{name}\": {figure:.1}"))
         .join(", ");
     println!(
-        "{{\"instruction_set\": \"{}\", \"threads\": {}, {fields}}}",
+        "{{\"instruction_set\": \"{}\", \"has_vnni\": {}, \"threads\": {}, {fields}}}",
         set.name(),
+        backend.describe().contains("with VNNI"),
         cpu.threads()
     );
     Ok(())

@@ -88,12 +88,16 @@ impl Device {
         }
     }
 
-    /// What `--dtype auto` means for weights stored as `stored`.
-    pub fn preferred_dtype(&self, stored: DType) -> DType {
+    /// Makes the backends of `--dtype auto`, for weights that are stored as `stored`.
+    pub fn automatic_backends(&self, stored: DType) -> Result<Vec<Arc<dyn Backend>>, Error> {
         match self {
-            Self::Cpu { cpu, .. } => cpu.preferred_dtype(stored),
-            Self::Cuda(cuda) if cuda.has_bf16() && stored != DType::F16 => DType::Bf16,
-            Self::Cuda(_) => DType::F16,
+            Self::Cpu { cpu, ranks } => {
+                Ok((0..*ranks).map(|_| cpu.automatic_backend(stored)).collect())
+            }
+            Self::Cuda(cuda) if cuda.has_bf16() && stored != DType::F16 => {
+                cuda.backends(DType::Bf16)
+            }
+            Self::Cuda(cuda) => cuda.backends(DType::F16),
         }
     }
 

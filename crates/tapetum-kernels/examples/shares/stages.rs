@@ -77,7 +77,7 @@ impl Stage {
     fn new(set: InstructionSet, threads: usize) -> Result<Self, Error> {
         let cpu = Cpu::counting(set, threads)?;
         Ok(Self {
-            backend: cpu.backend(DType::Bf16),
+            backend: cpu.automatic_backend(DType::Bf16),
             cpu,
             entries: Vec::new(),
             calls: 1,

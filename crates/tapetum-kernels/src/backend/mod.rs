@@ -43,6 +43,8 @@ pub struct Capabilities {
     /// Up to this many rows, a product is bound by reading the weights, so more rows add little
     /// time.
     pub memory_bound_rows: usize,
+    /// Whether both sides of a product are rounded to 16-bit integers, with a scale for each block.
+    pub rounds_to_integers: bool,
 }
 
 /// One rank of a device.

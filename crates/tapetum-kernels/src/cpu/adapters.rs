@@ -300,7 +300,8 @@ impl<'a> Terms<'a> {
         let input_values = values(input);
         let mut reduced = vec![0.0; input.rows() * width];
         let out = Disjoint::new(&mut reduced);
-        pool.run(tasks.len(), |task, _| {
+        let cost = |task: usize| tasks[task].1.len() * inputs * S::LANES;
+        pool.run_costed("adapters", tasks.len(), cost, |task, _| {
             let (Group { adapter, layer, .. }, rows, vector) = tasks[task];
             let panel = adapter.panel(layer.down, vector);
             simd.enter(

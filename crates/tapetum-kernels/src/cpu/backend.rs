@@ -7,16 +7,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::adapters::{self, Terms};
 use super::attention::paged::Paged;
 use super::attention::segments::Segments;
-use super::attention::{PageLayout, indexer};
+use super::attention::{FloatPages, IntegerPages, PageLayout, indexer};
 use super::experts::Experts;
 use super::format::{Bfloat16Pairs, Float32, uses_pairs, with_format};
 use super::linear::Linear;
 use super::memory::{Arena, Buffer, Disjoint, Region, values, values_mut};
 use super::pool::Pool;
-use super::quantized::arithmetic::{Kind, with_arithmetic};
+use super::quantized::Kind;
 use super::rows::{self, for_each_piece, for_each_row};
 use super::weights::{self, Column, Encoding, Packed};
-use super::{convolution, delta_rule, draws, quantized};
+use super::{convolution, delta_rule, draws, integers, quantized};
 use crate::backend::clamp_in_passes;
 use crate::blocks::Blocks;
 use crate::handles::Storage;
@@ -34,6 +34,8 @@ pub struct CpuBackend<S> {
     simd: S,
     name: &'static str,
     dtype: DType,
+    /// Whether products that would take floats take 16-bit integers.
+    uses_integers: bool,
     pool: Arc<Pool>,
     arena: Arc<Arena>,
     /// It holds the packed keys and values of attention without a cache, or the partials of
@@ -48,10 +50,18 @@ impl<S: Simd> CpuBackend<S> {
             simd,
             name,
             dtype,
+            uses_integers: false,
             pool,
             arena: Arc::default(),
             attention_buffer: Arc::default(),
             adapters: AdapterRows::default(),
+        }
+    }
+
+    pub fn with_integers(self, uses_integers: bool) -> Self {
+        Self {
+            uses_integers,
+            ..self
         }
     }
 
@@ -93,15 +103,11 @@ impl<S: Simd> CpuBackend<S> {
                 let byte_inputs = parts[0]
                     .quantized()
                     .is_some_and(|quantized| quantized.byte_inputs);
-                let kind = Kind::choose(
-                    blocks.code,
-                    self.dtype,
-                    simd.multiplies_bytes(),
-                    byte_inputs,
-                );
-                with_arithmetic!(kind, |A| quantized::pack::<S, A>(
-                    pool, arena, columns, blocks, kind
-                ))
+                let kind = Kind::choose(simd, blocks.code, self.dtype, byte_inputs);
+                quantized::pack::<S>(pool, arena, columns, blocks, kind)
+            }
+            None if self.uses_integers => {
+                integers::pack(simd.without_pairs(), pool, arena, columns, inputs)
             }
             None => {
                 with_format!(
@@ -131,14 +137,19 @@ impl<S: Simd> CpuBackend<S> {
 impl<S: Simd> Backend for CpuBackend<S> {
     fn describe(&self) -> String {
         let threads = self.pool.threads();
-        let vnni = if self.simd.multiplies_bytes() {
-            " with VNNI"
+        let dot = match self.simd.multiplies_bytes() {
+            true if cfg!(target_arch = "aarch64") => " with dot products",
+            true => " with VNNI",
+            false => "",
+        };
+        let plural = if threads == 1 { "" } else { "s" };
+        let products = if self.uses_integers {
+            "int16 products, KV cache in "
         } else {
             ""
         };
-        let plural = if threads == 1 { "" } else { "s" };
         format!(
-            "CPU ({}{vnni}, {threads} thread{plural}), {}",
+            "CPU ({}{dot}, {threads} thread{plural}), {products}{}",
             self.name, self.dtype
         )
     }
@@ -148,6 +159,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
             is_asynchronous: false,
             is_batch_invariant: true,
             memory_bound_rows: 6,
+            rounds_to_integers: self.uses_integers,
         }
     }
 
@@ -186,6 +198,9 @@ impl<S: Simd> Memory for CpuBackend<S> {
     fn packed_bytes(&self, tensor: &Tensor) -> usize {
         let count = tensor.rows() * tensor.width();
         match tensor.precision() {
+            Precision::Float(_) if self.uses_integers => {
+                integers::packed_bytes(tensor.rows(), tensor.width())
+            }
             Precision::Float(dtype) => count * dtype.bytes().min(self.dtype.bytes()),
             Precision::Codes(code, group) => {
                 // A row that is not a whole number of the largest blocks often takes blocks of half
@@ -301,10 +316,11 @@ impl<S: Simd> Operations for CpuBackend<S> {
                         packed, row, scale, out
                     ));
                 }
+                Encoding::Integers { factors } => {
+                    integers::read_row::<S>(packed, factors, row, scale, out);
+                }
                 Encoding::Codes(blocks, kind) => {
-                    with_arithmetic!(kind, |A| quantized::read_row::<S, A>(
-                        packed, blocks, row, scale, out
-                    ));
+                    quantized::read_row::<S>(packed, blocks, *kind, row, scale, out);
                 }
             }
         });
@@ -488,10 +504,12 @@ impl<S: Simd> Operations for CpuBackend<S> {
             segments,
         };
         let buffer = &mut self.attention_buffer();
-        if uses_pairs::<S>(self.dtype) {
-            attention.run::<Bfloat16Pairs>(&self.pool, buffer, out);
+        if self.uses_integers {
+            attention.run::<IntegerPages<S>>(&self.pool, buffer, out);
+        } else if uses_pairs::<S>(self.dtype) {
+            attention.run::<FloatPages<S, Bfloat16Pairs>>(&self.pool, buffer, out);
         } else {
-            attention.run::<Float32>(&self.pool, buffer, out);
+            attention.run::<FloatPages<S, Float32>>(&self.pool, buffer, out);
         }
     }
 

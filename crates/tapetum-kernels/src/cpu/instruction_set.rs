@@ -10,6 +10,11 @@ pub enum InstructionSet {
     Avx512Bf16,
     Avx512,
     Avx2,
+    /// These two run the kernels of a CPU without VNNI on one that has it.
+    Avx512NoVnni,
+    Avx2NoVnni,
+    NeonBf16,
+    Neon,
     Portable,
 }
 
@@ -24,8 +29,19 @@ macro_rules! with_simd {
             InstructionSet::Avx512 => $crate::simd::Avx512::<false>::detect().map(|$simd| $body),
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2 => $crate::simd::Avx2::detect().map(|$simd| $body),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512NoVnni => $crate::simd::Avx512::<false>::detect()
+                .and_then(|set| set.without_vnni())
+                .map(|$simd| $body),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2NoVnni => $crate::simd::Avx2::detect()
+                .and_then(|set| set.without_vnni())
+                .map(|$simd| $body),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::NeonBf16 => $crate::simd::Neon::<true>::detect().map(|$simd| $body),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon => $crate::simd::Neon::<false>::detect().map(|$simd| $body),
             InstructionSet::Portable => Some($crate::simd::Portable::<8, false>).map(|$simd| $body),
-            #[cfg(not(target_arch = "x86_64"))]
             _ => None,
         }
     };
@@ -36,7 +52,16 @@ pub(super) use with_simd;
 impl InstructionSet {
     /// The instruction sets that this CPU has, the fastest first.
     pub fn available() -> Vec<Self> {
-        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+        let all = [
+            Self::Avx512Bf16,
+            Self::Avx512,
+            Self::Avx512NoVnni,
+            Self::Avx2,
+            Self::Avx2NoVnni,
+            Self::NeonBf16,
+            Self::Neon,
+            Self::Portable,
+        ];
         all.into_iter()
             .filter(|set| with_simd!(set, |_| ()).is_some())
             .collect()
@@ -60,11 +85,27 @@ impl InstructionSet {
         )))
     }
 
+    pub fn multiplies_bf16(self) -> bool {
+        matches!(self, Self::Avx512Bf16 | Self::NeonBf16)
+    }
+
+    /// Whether it multiplies 16-bit integers faster than any type of float.
+    pub fn prefers_integers(self) -> bool {
+        matches!(
+            self,
+            Self::Avx512 | Self::Avx2 | Self::Avx512NoVnni | Self::Avx2NoVnni
+        )
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Avx512Bf16 => "avx512bf16",
             Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
+            Self::Avx512NoVnni => "avx512-novnni",
+            Self::Avx2NoVnni => "avx2-novnni",
+            Self::NeonBf16 => "neon-bf16",
+            Self::Neon => "neon",
             Self::Portable => "portable",
         }
     }

@@ -8,10 +8,12 @@ use super::format::{Format, strip_width, uses_pairs, with_format};
 use super::memory::Disjoint;
 use super::pool::Pool;
 use super::prefetch::Upcoming;
-use super::product::{LEFT_STRIDE, MAX_TERMS, Product, TILE_ROWS, WIDENED_STEPS, keeps_widened};
-use super::quantized::QuantizedProduct;
-use super::quantized::arithmetic::with_arithmetic;
+use super::product::{
+    LEFT_STRIDE, MAX_TERMS, Product, STREAMING_ROWS, TILE_ROWS, WIDENED_STEPS, keeps_widened,
+};
+use super::scaled::ScaledLinear;
 use super::weights::{Encoding, Packed};
+use super::{integers, quantized};
 use crate::simd::Simd;
 use crate::simd::math::{activate, clamp};
 use crate::{Activation, Bounds, DType, Finish, Weights};
@@ -21,9 +23,6 @@ use crate::{Activation, Bounds, DType, Finish, Weights};
 const BLOCK_ROWS: usize = 16 * TILE_ROWS;
 const BLOCK_STEPS: usize = 384;
 const BLOCK_COLUMNS: usize = 768;
-/// Up to this many rows a product is bound by memory, and long unbroken runs of weights matter more
-/// than the caches do.
-const STREAMING_ROWS: usize = 4 * TILE_ROWS;
 /// Above [`STREAMING_ROWS`], the work is cut into small tasks so that the threads end together.
 const TASKS_PER_THREAD: usize = 8;
 
@@ -56,7 +55,8 @@ pub struct Linear<'a, S> {
     pub input: &'a [f32],
     pub weights: &'a Weights,
     pub finish: Finish,
-    /// The bounds of the inputs and of the outputs. They need weights of floats, and a plain store.
+    /// The bounds of the inputs and of the outputs. They need weights that are not quantized, and a
+    /// plain store.
     pub bounds: Option<[Bounds; 2]>,
     /// What the rows' adapters add to the sums.
     pub terms: Option<&'a Terms<'a>>,
@@ -142,25 +142,39 @@ impl<S: Simd> Linear<'_, S> {
                 with_format!(stored, uses_pairs::<S>(self.dtype), |F| self
                     .accumulate::<F>(rows.clone(), strips.clone(), left, sums))
             }
+            Encoding::Integers { factors } => {
+                let linear = self.scaled(&rows, &strips, left, sums);
+                let bounds = self.bounds.map(|[inputs, _]| inputs);
+                integers::multiply(self.simd, linear, factors, bounds);
+            }
             Encoding::Codes(blocks, kind) => {
-                let width = self.weights.inputs;
-                let product = QuantizedProduct {
-                    input: &self.input[rows.start * width..rows.end * width],
-                    width,
-                    packed,
-                    blocks,
-                    outputs: self.upcoming_outputs(&rows, &strips),
-                    strips: strips.clone(),
-                    left,
-                    sums,
-                };
-                with_arithmetic!(kind, |A| product.run::<S, A>(self.simd))
+                let linear = self.scaled(&rows, &strips, left, sums);
+                quantized::multiply(self.simd, linear, blocks, *kind);
             }
         }
         if let Some(terms) = self.terms {
             terms.add(self.simd, rows.clone(), strips.clone(), sums);
         }
         self.finish_block(rows, strips, sums);
+    }
+
+    fn scaled<'b>(
+        &'b self,
+        rows: &Range<usize>,
+        strips: &Range<usize>,
+        left: &'b mut [f32],
+        sums: &'b mut [f32],
+    ) -> ScaledLinear<'b> {
+        let width = self.weights.inputs;
+        ScaledLinear {
+            input: &self.input[rows.start * width..rows.end * width],
+            width,
+            right: self.packed().values.values(),
+            strips: strips.clone(),
+            left,
+            sums,
+            outputs: self.upcoming_outputs(rows, strips),
+        }
     }
 
     /// Writes the products of some rows with some strips of floats to `sums`. It goes through the

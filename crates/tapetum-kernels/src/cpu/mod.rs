@@ -10,6 +10,7 @@ mod draws;
 mod experts;
 mod format;
 mod instruction_set;
+mod integers;
 mod limits;
 mod linear;
 mod memory;
@@ -19,6 +20,7 @@ mod prefetch;
 mod product;
 mod quantized;
 mod rows;
+mod scaled;
 mod shares;
 #[cfg(test)]
 mod tests;
@@ -81,22 +83,27 @@ impl Cpu {
         Threads(Arc::clone(&self.pool))
     }
 
-    /// What `--dtype auto` means for weights stored as `stored`.
-    pub fn preferred_dtype(&self, stored: DType) -> DType {
-        if stored == DType::F16 && self.set != InstructionSet::Avx512Bf16 {
+    pub fn backend(&self, dtype: DType) -> Arc<dyn Backend> {
+        self.make_backend(dtype, false)
+    }
+
+    /// The backend of `--dtype auto`, for weights that are stored as `stored`.
+    pub fn automatic_backend(&self, stored: DType) -> Arc<dyn Backend> {
+        let dtype = if stored == DType::F16 && !self.set.multiplies_bf16() {
             DType::F16
         } else {
             DType::Bf16
-        }
+        };
+        self.make_backend(dtype, self.set.prefers_integers())
     }
 
-    pub fn backend(&self, dtype: DType) -> Arc<dyn Backend> {
+    fn make_backend(&self, dtype: DType, uses_integers: bool) -> Arc<dyn Backend> {
         let name = self.set.name();
         let pool = Arc::clone(&self.pool);
-        with_simd!(
-            self.set,
-            |simd| Arc::new(CpuBackend::new(simd, name, dtype, pool)) as Arc<dyn Backend>
-        )
+        with_simd!(self.set, |simd| {
+            let backend = CpuBackend::new(simd, name, dtype, pool);
+            Arc::new(backend.with_integers(uses_integers)) as Arc<dyn Backend>
+        })
         .expect("checked in `new`")
     }
 

@@ -91,7 +91,7 @@ pub fn request<S: Simd, T>(simd: S, values: &[T]) {
 /// bandwidth in eight streams than in one, so the count is as large as the registers allow.
 macro_rules! with_streams {
     ($simd:ty, $left:expr, |$count:ident| $body:expr) => {
-        if const { <$simd>::LANES == 16 && !<$simd>::IS_PORTABLE } {
+        if const { <$simd>::TILES.streams == 9 } {
             with_streams!(@among [9, 8, 7, 6, 5, 4, 3, 2], $left.div_ceil($left.div_ceil(9)), $count, $body)
         } else {
             with_streams!(@among [4, 2], $left, $count, $body)

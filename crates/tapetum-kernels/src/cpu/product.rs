@@ -8,8 +8,12 @@ use super::memory::CACHE_LINE;
 use super::prefetch::{Cursor, STREAM_AHEAD, Upcoming, with_streams};
 use crate::simd::Simd;
 
-/// The rows of a full tile. Its accumulators take 12 of AVX2's 16 registers, or 24 of AVX-512's 32.
+/// The rows of a full tile. Its accumulators take 12 of AVX2's 16 registers, or 24 of the 32 that
+/// AVX-512 and NEON have.
 pub const TILE_ROWS: usize = 6;
+/// Up to this many rows a product is bound by memory, and long unbroken runs of weights matter more
+/// than the caches do.
+pub const STREAMING_ROWS: usize = 4 * TILE_ROWS;
 /// The most values in a row of the left-hand side.
 pub const MAX_TERMS: usize = 4096;
 /// The stride of the left-hand side's rows. A constant saves the inner loop an address register for
@@ -19,10 +23,9 @@ pub const LEFT_STRIDE: usize = MAX_TERMS + 13 * 16;
 pub const WIDENED_STEPS: usize = 128;
 
 /// Whether the first tile that goes down a strip keeps the 16-bit values that it has widened, for
-/// the other tiles. That pays with AVX-512, where widening takes a seventh of the time of the two
-/// multiply-add ports. AVX2 widens on other ports.
+/// the other tiles.
 pub const fn keeps_widened<S: Simd, F: Format>() -> bool {
-    S::LANES == 16 && F::TERMS == 1 && size_of::<F::Value>() == 2
+    S::TILES.keeps_widened && F::TERMS == 1 && size_of::<F::Value>() == 2
 }
 
 /// The number of steps in one round of a tile's loop.
@@ -90,14 +93,14 @@ impl<F: Format> Product<'_, F> {
                         match self.rows {
                             1 => with_streams!(S, remaining, |N| self
                                 .tile::<S, 1, N, PLAIN>(simd, 0, strip, stream)),
-                            2 if const { S::LANES == 16 } && remaining >= 4 => {
+                            2 if const { S::TILES.strips == 2 } && remaining >= 4 => {
                                 self.tile::<S, 2, 4, PLAIN>(simd, 0, strip, stream)
                             }
                             2 if remaining >= 2 => {
                                 self.tile::<S, 2, 2, PLAIN>(simd, 0, strip, stream)
                             }
                             2 => self.tile::<S, 2, 1, PLAIN>(simd, 0, strip, stream),
-                            _ if const { S::LANES == 16 } && remaining >= 2 => {
+                            _ if const { S::TILES.strips == 2 } && remaining >= 2 => {
                                 self.all_rows::<S, 2>(simd, strip, stream)
                             }
                             _ => self.all_rows::<S, 1>(simd, strip, stream),

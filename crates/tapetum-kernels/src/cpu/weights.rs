@@ -4,13 +4,17 @@ use super::format::{Format, strip_width};
 use super::memory::{Arena, Disjoint, Region};
 use super::pool::Pool;
 use super::prefetch::request;
-use super::quantized::arithmetic::Kind;
+use super::quantized::Kind;
 use crate::blocks::Blocks;
 use crate::simd::Simd;
 use crate::{DType, Error, Tensor};
 
 pub enum Encoding {
     Floats(DType),
+    /// 16-bit integers, with a factor for each input.
+    Integers {
+        factors: Vec<f32>,
+    },
     Codes(Blocks, Kind),
 }
 
@@ -148,7 +152,7 @@ fn fill_strip<S: Simd, F: Format>(
 /// Transposes `[strip_width, steps]` to `[steps, strip_width]` by perfect shuffles, which the
 /// compiler vectorises. Each shuffle halves the number of rows. The input is the first half of
 /// `rows`, and the second half is scratch space.
-fn transpose<S: Simd, T: Copy>(simd: S, rows: &mut [T], out: &mut [T]) {
+pub fn transpose<S: Simd, T: Copy>(simd: S, rows: &mut [T], out: &mut [T]) {
     let (mut from, mut spare) = rows.split_at_mut(out.len());
     simd.enter(
         #[inline(always)]

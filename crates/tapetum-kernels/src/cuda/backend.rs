@@ -110,6 +110,7 @@ impl Backend for CudaBackend {
             is_asynchronous: true,
             is_batch_invariant: false,
             memory_bound_rows: 64,
+            rounds_to_integers: false,
         }
     }
 

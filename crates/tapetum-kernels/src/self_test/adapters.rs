@@ -95,6 +95,8 @@ pub fn mixed_rows(trial: &Trial<'_>) -> Outcome {
         let mut tolerance = 4.0 * drift(inputs + 20) + 3.0 * trial.storage_error() * largest;
         if is_quantized {
             tolerance += 2.0 * trial.rounding_error() * (inputs as f32).sqrt();
+        } else {
+            tolerance += trial.integer_error(inputs);
         }
 
         let input = trial.matrix(&x, inputs);

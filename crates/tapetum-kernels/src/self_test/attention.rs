@@ -173,7 +173,10 @@ fn check_segments(trial: &Trial<'_>, heads: Heads, segments: &[Segment]) -> Outc
         Some(segment.keys.clone())
     };
     let expected = expected(&rows.rotated, heads, 0..count, keys_of);
-    trial.compare(&out, &expected, tolerance(trial), (heads, segments))
+    // An error in a score is the same relative error in its weight, and the values are within 1.
+    let score_error = heads.scale * trial.integer_error(heads.size);
+    let tolerance = tolerance(trial) + score_error;
+    trial.compare(&out, &expected, tolerance, (heads, segments))
 }
 
 /// Gives the tokens that a token sees.

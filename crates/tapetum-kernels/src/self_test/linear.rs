@@ -3,8 +3,8 @@
 use super::kit::{Kit, noise};
 use super::trial::{Outcome, Trial};
 use crate::{
-    Activation, Bounds, ClampSpace, ClampedLinear, Code, DType, Finish, Norm, NormKind, Quantized,
-    Scale, Tensor, reference,
+    Activation, Bounds, ClampSpace, ClampedLinear, Code, DType, Finish, Norm, NormKind, Precision,
+    Quantized, Scale, Tensor, reference,
 };
 
 /// Each case gives the rows, the inputs and the outputs. The later ones are too large for a small
@@ -82,7 +82,8 @@ pub fn dense(trial: &Trial<'_>) -> Outcome {
         let layers = [4, 5]
             .map(|seed| Tensor::from_f32(DType::F32, &trial.noise(seed, outputs * inputs), inputs));
         let x = trial.noise(1, rows * inputs);
-        products(trial, &x, layers.each_ref(), drift(inputs), shape)?;
+        let tolerance = drift(inputs) + trial.integer_error(inputs);
+        products(trial, &x, layers.each_ref(), tolerance, shape)?;
     }
     beyond_float16(trial)?;
     after_a_norm(trial)
@@ -144,7 +145,7 @@ fn beyond_float16(trial: &Trial<'_>) -> Outcome {
         trial.compare(
             &scaled_back,
             &expected,
-            drift(inputs),
+            drift(inputs) + trial.integer_error(inputs),
             ("large inputs", rows),
         )?;
     }
@@ -191,7 +192,8 @@ pub fn clamped(trial: &Trial<'_>) -> Outcome {
         trial
             .backend
             .clamped_linear(&input, &layer, &mut space, &mut out);
-        trial.compare(&out, &expected, drift(inputs), shape)?;
+        let tolerance = drift(inputs) + trial.integer_error(inputs);
+        trial.compare(&out, &expected, tolerance, shape)?;
     }
     Ok(())
 }
@@ -308,7 +310,11 @@ pub fn lookup(trial: &Trial<'_>) -> Outcome {
         trial.backend.lookup(&packed, &rows, 3.0, &mut out);
         let selected = table.select_rows(rows.map(|row| row as usize)).to_f32();
         let expected: Vec<f32> = selected.iter().map(|x| 3.0 * x).collect();
-        trial.compare(&out, &expected, 0.0, table.precision())?;
+        let tolerance = match table.precision() {
+            Precision::Float(_) => 3.0 * trial.integer_error(1),
+            Precision::Codes(..) => 0.0,
+        };
+        trial.compare(&out, &expected, tolerance, table.precision())?;
     }
     Ok(())
 }

@@ -84,6 +84,17 @@ impl Trial<'_> {
         }
     }
 
+    /// The error that rounding to integers adds to a sum of `terms` products of values within (-1, 1).
+    /// A weight moves by half a step of 1/4,095, which the channels' factors may double, and the
+    /// errors add up at random.
+    pub fn integer_error(&self, terms: usize) -> f32 {
+        if self.backend.capabilities().rounds_to_integers {
+            2.0 / 4095.0 * (terms as f32).sqrt()
+        } else {
+            0.0
+        }
+    }
+
     /// The relative error of writing a value to one of the trial's matrices.
     pub fn storage_error(&self) -> f32 {
         if self.is_narrow {

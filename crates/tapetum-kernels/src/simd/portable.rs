@@ -4,9 +4,9 @@ use std::array::from_fn;
 
 use bytemuck::cast;
 
-use super::vector::Simd;
+use super::vector::{Simd, TileShape};
 
-/// The default shape suits Arm. Tests use 16 lanes, with and without bf16 pairs and bytes, to run
+/// The default shape suits 128-bit registers. Tests use 16 lanes, with and without bf16 pairs and bytes, to run
 /// the AVX-512 shapes on any CPU.
 #[derive(Clone, Copy)]
 pub struct Portable<const LANES: usize = 8, const DOT_PAIRS: bool = false>;
@@ -27,9 +27,21 @@ macro_rules! lane_by_lane {
 
 impl<const LANES: usize, const DOT_PAIRS: bool> Simd for Portable<LANES, DOT_PAIRS> {
     type Vector = [f32; LANES];
+    type WithoutPairs = Self;
     const LANES: usize = LANES;
     const DOT_PAIRS: bool = DOT_PAIRS;
-    const IS_PORTABLE: bool = true;
+    const MULTIPLIES_WORDS: bool = true;
+    const TILES: TileShape = TileShape {
+        strips: LANES / 8,
+        streams: 4,
+        // Larger tiles of arrays take minutes to compile.
+        scaled_rows: 1,
+        keeps_widened: LANES == 16,
+    };
+
+    fn without_pairs(self) -> Self {
+        self
+    }
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -135,18 +147,25 @@ impl<const LANES: usize, const DOT_PAIRS: bool> Simd for Portable<LANES, DOT_PAI
     #[inline(always)]
     unsafe fn dot_bytes(
         self,
-        unsigned: Self::Vector,
-        signed: Self::Vector,
+        codes: Self::Vector,
+        inputs: Self::Vector,
         sums: Self::Vector,
     ) -> Self::Vector {
         from_fn(|lane| {
-            let terms = cast::<f32, [u8; 4]>(unsigned[lane])
+            let terms = cast::<f32, [u8; 4]>(codes[lane])
                 .into_iter()
-                .zip(cast::<f32, [i8; 4]>(signed[lane]));
+                .zip(cast::<f32, [i8; 4]>(inputs[lane]));
             cast(terms.fold(cast::<f32, i32>(sums[lane]), |sum, (a, b)| {
                 sum + i32::from(a) * i32::from(b)
             }))
         })
+    }
+
+    #[inline(always)]
+    fn round_to_words(self, first: Self::Vector, second: Self::Vector) -> Self::Vector {
+        let values = [first, second];
+        let pairs: &[[f32; 2]] = values.as_flattened().as_chunks().0;
+        from_fn(|lane| cast(pairs[lane].map(|value| value.round_ties_even() as i16)))
     }
 
     #[inline(always)]

@@ -2,6 +2,19 @@
 
 pub const MAX_LANES: usize = 16;
 
+/// The register tiles that suit an instruction set. A strip is two vectors wide.
+pub struct TileShape {
+    /// How many strips a tile of three rows or more takes: 1 or 2.
+    pub strips: usize,
+    /// The most strips that a single row reads side by side: 4 or 9.
+    pub streams: usize,
+    /// The rows of a full tile of a scaled product: 5 or 6, or 1 for no tiles.
+    pub scaled_rows: usize,
+    /// Whether the first tile that goes down a strip of 16-bit floats keeps the values that it has
+    /// widened, for the other tiles.
+    pub keeps_widened: bool,
+}
+
 /// A value of this type proves that the CPU has the instructions, so the arithmetic is safe to
 /// call.
 ///
@@ -9,18 +22,27 @@ pub const MAX_LANES: usize = 16;
 /// and these methods must be `#[inline(always)]`.
 pub trait Simd: Copy + Send + Sync + 'static {
     type Vector: Copy;
+    /// The same instruction set without bf16 pairs. Kernels that never use pairs are compiled only
+    /// for that one.
+    type WithoutPairs: Simd;
     const LANES: usize;
     /// Whether products multiply bf16 pairs with [`Simd::dot_pairs`].
     const DOT_PAIRS: bool;
-    const IS_PORTABLE: bool = false;
+    /// Whether [`Simd::dot_words`] is faster than two multiply-adds.
+    const MULTIPLIES_WORDS: bool;
+    /// Whether [`Simd::dot_bytes`] reads its codes as signed, so that they are packed less 128.
+    const SIGNED_BYTE_CODES: bool = false;
+    const TILES: TileShape;
+
+    fn without_pairs(self) -> Self::WithoutPairs;
 
     /// Runs `kernel` in a function that is compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
-    /// Whether the CPU has VNNI, which makes [`Simd::dot_bytes`] one instruction.
+    /// Whether the CPU has x86's VNNI or Arm's dot product, which [`Simd::dot_bytes`] needs.
     fn multiplies_bytes(self) -> bool;
 
-    /// Like [`Simd::enter`], with VNNI enabled too. Panics if the CPU lacks it.
+    /// Like [`Simd::enter`], with those instructions too. Panics if the CPU lacks them.
     fn enter_with_bytes<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Vector;
@@ -78,16 +100,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
     ) -> Self::Vector {
         self.dot_words(a, b, sums)
     }
-    /// Adds the dot product of each lane's four bytes to `sums`.
+    /// Adds the dot product of each lane's four bytes to `sums`. The inputs are signed.
     ///
     /// # Safety
     /// Only inside [`Simd::enter_with_bytes`].
     unsafe fn dot_bytes(
         self,
-        unsigned: Self::Vector,
-        signed: Self::Vector,
+        codes: Self::Vector,
+        inputs: Self::Vector,
         sums: Self::Vector,
     ) -> Self::Vector;
+
+    #[inline(always)]
+    fn abs(self, vector: Self::Vector) -> Self::Vector {
+        self.and(vector, 0x7fff_ffff)
+    }
+
+    /// Rounds two vectors to the nearest 16-bit integers, in order, so that neighbours share a lane.
+    fn round_to_words(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
 
     /// Rounds two vectors to bf16, in order, so that neighbours share a lane.
     #[inline(always)]
@@ -101,8 +131,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.read(&words, 0.0)
     }
 
-    /// Adds the dot product of each lane's bf16 pairs to `sums`, the high halves first, as
-    /// `VDPBF16PS` does.
+    /// Adds the dot product of each lane's bf16 pairs to `sums`. How it rounds is the
+    /// instruction's own.
     #[inline(always)]
     fn dot_pairs(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector {
         let a = self.split_bf16(a);

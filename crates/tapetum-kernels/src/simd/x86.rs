@@ -1,10 +1,11 @@
 //! AVX2 and AVX-512. Each `unsafe` block is sound because a value of these types can only be made
 //! by `detect`, which checks the CPU.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::vector::Simd;
+use super::vector::{Simd, TileShape};
 
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 
@@ -31,9 +32,48 @@ macro_rules! prefetches {
     };
 }
 
+/// Defines two functions that add the dot product of each lane's two signed halves to `sums`, without
+/// VNNI and with it. They are assembly because the compiler may reorder integer sums: it splits
+/// `VPDPWSSD` in two, makes all of a tile's products first, and then spills them.
+macro_rules! word_products {
+    ($vector:ty, $register:ident, $plain:ident: $features:literal, $vnni:ident: $vnni_features:literal, $prefix:literal) => {
+        #[target_feature(enable = $features)]
+        #[inline]
+        fn $plain(a: $vector, b: $vector, mut sums: $vector) -> $vector {
+            // Without a type, the compiler gives this a register of the wrong class.
+            let _products: $vector;
+            unsafe {
+                asm!(
+                    "vpmaddwd {products}, {a}, {b}",
+                    "vpaddd {sums}, {sums}, {products}",
+                    a = in($register) a, b = in($register) b,
+                    sums = inout($register) sums, products = out($register) _products,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+
+        #[target_feature(enable = $vnni_features)]
+        #[inline]
+        fn $vnni(a: $vector, b: $vector, mut sums: $vector) -> $vector {
+            unsafe {
+                asm!(
+                    concat!($prefix, "vpdpwssd {sums}, {a}, {b}"),
+                    a = in($register) a, b = in($register) b, sums = inout($register) sums,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+    };
+}
+word_products!(__m256, ymm_reg, words_256: "avx2", vnni_words_256: "avx2,avxvnni", "{{vex}} ");
+word_products!(__m512, zmm_reg, words_512: "avx512bw", vnni_words_512: "avx512vnni", "");
+
 /// The operations on integer lanes, from one instruction set's intrinsics.
 macro_rules! integer_intrinsics {
-    ($ints:ident, $floats:ident, $splat:ident, $and:ident, $left:ident, $right:ident, $convert:ident, $add:ident,
+    ($ints:ident, $floats:ident, $splat:ident, $and:ident, $left:ident, $right:ident, $convert:ident,
      $words:ident, $words_at_once:ident, $bytes:ident, $features:literal) => {
         fn multiplies_bytes(self) -> bool {
             self.vnni
@@ -72,7 +112,7 @@ macro_rules! integer_intrinsics {
 
         #[inline(always)]
         fn dot_words(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector {
-            unsafe { $floats($add($ints(sums), $words($ints(a), $ints(b)))) }
+            unsafe { $words(a, b, sums) }
         }
 
         #[inline(always)]
@@ -82,17 +122,17 @@ macro_rules! integer_intrinsics {
             b: Self::Vector,
             sums: Self::Vector,
         ) -> Self::Vector {
-            unsafe { $floats($words_at_once($ints(sums), $ints(a), $ints(b))) }
+            unsafe { $words_at_once(a, b, sums) }
         }
 
         #[inline(always)]
         unsafe fn dot_bytes(
             self,
-            unsigned: Self::Vector,
-            signed: Self::Vector,
+            codes: Self::Vector,
+            inputs: Self::Vector,
             sums: Self::Vector,
         ) -> Self::Vector {
-            unsafe { $floats($bytes($ints(sums), $ints(unsigned), $ints(signed))) }
+            unsafe { $floats($bytes($ints(sums), $ints(codes), $ints(inputs))) }
         }
     };
 }
@@ -110,6 +150,11 @@ impl Avx2 {
         is_supported.then_some(Self {
             vnni: is_x86_feature_detected!("avxvnni"),
         })
+    }
+
+    /// The same CPU as if it lacked VNNI, or `None` if it does.
+    pub fn without_vnni(self) -> Option<Self> {
+        self.vnni.then_some(Self { vnni: false })
     }
 
     /// The mask of at most the first `count` lanes.
@@ -138,8 +183,23 @@ macro_rules! fold_lanes {
 
 impl Simd for Avx2 {
     type Vector = __m256;
+    type WithoutPairs = Self;
     const LANES: usize = 8;
     const DOT_PAIRS: bool = false;
+    const MULTIPLIES_WORDS: bool = true;
+    const TILES: TileShape = TileShape {
+        strips: 1,
+        streams: 4,
+        // The sums take 12 registers, the codes two, the inputs one and the products the last.
+        scaled_rows: 6,
+        // Widening uses other ports than the multiply-adds do.
+        keeps_widened: false,
+    };
+
+    #[inline(always)]
+    fn without_pairs(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -201,8 +261,17 @@ impl Simd for Avx2 {
 
     integer_intrinsics! {
         _mm256_castps_si256, _mm256_castsi256_ps, _mm256_set1_epi32, _mm256_and_si256, _mm256_sll_epi32,
-        _mm256_sra_epi32, _mm256_cvtepi32_ps, _mm256_add_epi32, _mm256_madd_epi16, _mm256_dpwssd_avx_epi32,
+        _mm256_sra_epi32, _mm256_cvtepi32_ps, words_256, vnni_words_256,
         _mm256_dpbusd_avx_epi32, "avx2,fma,f16c,avxvnni"
+    }
+
+    #[inline(always)]
+    fn round_to_words(self, first: __m256, second: __m256) -> __m256 {
+        unsafe {
+            // Packing takes four values from each operand in turn.
+            let mixed = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+            _mm256_castsi256_ps(_mm256_permute4x64_epi64::<0b11_01_10_00>(mixed))
+        }
     }
 
     #[inline(always)]
@@ -250,12 +319,31 @@ impl<const BF16: bool> Avx512<BF16> {
             vnni: is_x86_feature_detected!("avx512vnni"),
         })
     }
+
+    /// The same CPU as if it lacked VNNI, or `None` if it does.
+    pub fn without_vnni(self) -> Option<Self> {
+        self.vnni.then_some(Self { vnni: false })
+    }
 }
 
 impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = __m512;
+    type WithoutPairs = Avx512<false>;
     const LANES: usize = 16;
     const DOT_PAIRS: bool = BF16;
+    const MULTIPLIES_WORDS: bool = true;
+    const TILES: TileShape = TileShape {
+        strips: 2,
+        streams: 9,
+        scaled_rows: 6,
+        // Widening takes a seventh of the time of the two multiply-add ports.
+        keeps_widened: true,
+    };
+
+    #[inline(always)]
+    fn without_pairs(self) -> Avx512<false> {
+        Avx512 { vnni: self.vnni }
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -270,7 +358,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             kernel()
         }
         unsafe {
-            if BF16 {
+            if const { BF16 } {
                 compiled_with_bf16(kernel)
             } else {
                 compiled(kernel)
@@ -326,8 +414,18 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     integer_intrinsics! {
         _mm512_castps_si512, _mm512_castsi512_ps, _mm512_set1_epi32, _mm512_and_si512, _mm512_sll_epi32,
-        _mm512_sra_epi32, _mm512_cvtepi32_ps, _mm512_add_epi32, _mm512_madd_epi16, _mm512_dpwssd_epi32,
+        _mm512_sra_epi32, _mm512_cvtepi32_ps, words_512, vnni_words_512,
         _mm512_dpbusd_epi32, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
+    }
+
+    #[inline(always)]
+    fn round_to_words(self, first: __m512, second: __m512) -> __m512 {
+        unsafe {
+            // Packing takes four values from each operand in turn.
+            let mixed = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+            let order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+            _mm512_castsi512_ps(_mm512_permutexvar_epi64(order, mixed))
+        }
     }
 
     #[inline(always)]

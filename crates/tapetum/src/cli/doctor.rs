@@ -1,13 +1,14 @@
 //! `tapetum doctor` prints the devices and their libraries, and tests every operation against its reference.
 
 use std::io::Write;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use tapetum_kernels::cpu::InstructionSet;
 use tapetum_kernels::cuda::{self, Search};
 use tapetum_kernels::self_test::{self, Depth};
-use tapetum_kernels::{DType, Device};
+use tapetum_kernels::{Backend, DType};
 use tracing::level_filters::LevelFilter;
 
 use super::logging;
@@ -38,7 +39,14 @@ pub fn doctor(arguments: &DoctorArgs) -> Result<()> {
     };
     let mut failures = Vec::new();
     for dtype in dtypes {
-        failures.extend(test_operations(&mut out, &device, dtype)?);
+        let ranks = device.backends(dtype)?;
+        failures.extend(test_operations(&mut out, &ranks, &dtype.to_string())?);
+    }
+    if let Precision(None) = arguments.dtype {
+        let ranks = device.automatic_backends(DType::Bf16)?;
+        if ranks[0].capabilities().rounds_to_integers {
+            failures.extend(test_operations(&mut out, &ranks, "int16")?);
+        }
     }
     ensure!(
         failures.is_empty(),
@@ -84,11 +92,14 @@ fn describe_gpus(out: &mut Stdout) -> Result<()> {
 }
 
 /// Prints a line for each operation, and returns the names of those that failed.
-fn test_operations(out: &mut Stdout, device: &Device, dtype: DType) -> Result<Vec<String>> {
-    let ranks = device.backends(dtype)?;
+fn test_operations(
+    out: &mut Stdout,
+    ranks: &[Arc<dyn Backend>],
+    dtype: &str,
+) -> Result<Vec<String>> {
     writeln!(out, "self-test on {}:", ranks[0].describe())?;
     let mut failures = Vec::new();
-    for (operation, outcome) in self_test::run(&ranks, Depth::Thorough, &[]) {
+    for (operation, outcome) in self_test::run(ranks, Depth::Thorough, &[]) {
         match outcome {
             Ok(()) => writeln!(out, "  {operation}: ok")?,
             Err(problem) => {

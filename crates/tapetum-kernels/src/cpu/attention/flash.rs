@@ -62,7 +62,7 @@ impl<'a, S: Simd> Flash<'a, S> {
         key_block: usize,
         scratch: &'a mut [f32],
     ) -> Self {
-        let stride = partial::length::<S>(layout);
+        let stride = partial::length::<S>(layout.value_strips);
         let (queries, rest) = scratch.split_at_mut(QUERY_BLOCK * LEFT_STRIDE);
         let (scores, rest) = rest.split_at_mut(QUERY_BLOCK * LEFT_STRIDE);
         let (partials, rest) = rest.split_at_mut(QUERY_BLOCK * stride);
@@ -126,15 +126,8 @@ impl<'a, S: Simd> Flash<'a, S> {
         let keys = self.keys();
         for block in keys.start / self.key_block..keys.end.div_ceil(self.key_block) {
             self.attend_block::<F>(block, page);
-            let partials = self.partials[..self.rows * stride].chunks_exact(stride);
-            simd.enter(
-                #[inline(always)]
-                || {
-                    for (so_far, next) in self.merged.chunks_exact_mut(stride).zip(partials) {
-                        partial::merge(simd, so_far, next);
-                    }
-                },
-            );
+            let partials = &self.partials[..self.rows * stride];
+            partial::merge_rows(simd, self.merged, partials, stride);
         }
     }
 
@@ -275,7 +268,7 @@ fn weigh<S: Simd, F: Format>(
         || {
             let mut maxima = [0.0; QUERY_BLOCK];
             for (row, maximum) in maxima[..rows].iter_mut().enumerate() {
-                *maximum = largest(simd, &scores[row * LEFT_STRIDE..][..width]);
+                *maximum = partial::largest(simd, &scores[row * LEFT_STRIDE..][..width]);
             }
             for (row, partial) in partials.chunks_exact_mut(stride).enumerate() {
                 let scores = &mut scores[row * LEFT_STRIDE..][..width];
@@ -284,19 +277,6 @@ fn weigh<S: Simd, F: Format>(
             }
         },
     );
-}
-
-/// The largest of the scores in `strips`.
-#[inline(always)]
-fn largest<S: Simd>(simd: S, strips: &[f32]) -> f32 {
-    let mut pair = [simd.splat(partial::NO_SCORE); 2];
-    for strip in strips.chunks_exact(2 * S::LANES) {
-        pair = [
-            simd.max(simd.read(strip, 0.0), pair[0]),
-            simd.max(simd.read(&strip[S::LANES..], 0.0), pair[1]),
-        ];
-    }
-    simd.largest(simd.max(pair[0], pair[1]))
 }
 
 /// Replaces whole strips of scores with their weights, prepared for a product. Returns each lane's

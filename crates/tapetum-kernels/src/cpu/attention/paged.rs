@@ -52,7 +52,7 @@ impl<S: Simd> Paged<'_, S> {
         let index = self.index::<F>(cache);
         out.reshape(self.fused.rows(), self.heads.query_width());
         let stored = cache.storage.get::<Region>().values::<F::Value>();
-        let length = partial::length::<S>(index.layout);
+        let length = partial::length::<S>(index.layout.value_strips);
         let plan = Plan::new(
             self.batch,
             self.heads,
@@ -159,7 +159,7 @@ impl<S: Simd> Paged<'_, S> {
                 &stored[index.offset(task.pages[page], task.block.key_head)..][..layout.length]
             };
             if let Some(first_partial) = task.first_partial {
-                let mut offset = first_partial * partial::length::<S>(layout);
+                let mut offset = first_partial * partial::length::<S>(layout.value_strips);
                 for key_block in task.key_blocks() {
                     let results = flash.attend_block::<F>(key_block, &page);
                     // SAFETY: the plan gives each task partials of its own.

@@ -4,7 +4,6 @@
 //! up to the sum of the weights; and then one vector that has the largest score in every lane.
 //! Scores are scaled by log2(e), and a key's weight is `exp2(its score - the largest)`.
 
-use super::pages::PageLayout;
 use crate::cpu::format::strip_width;
 use crate::simd::Simd;
 use crate::simd::math::exp2;
@@ -13,8 +12,8 @@ use crate::simd::math::exp2;
 pub const NO_SCORE: f32 = f32::MIN;
 
 /// The number of f32 values in a partial.
-pub fn length<S: Simd>(layout: PageLayout) -> usize {
-    layout.value_strips * strip_width::<S>() + 2 * S::LANES
+pub fn length<S: Simd>(value_strips: usize) -> usize {
+    value_strips * strip_width::<S>() + 2 * S::LANES
 }
 
 /// Makes it the result over no keys.
@@ -23,6 +22,19 @@ pub fn clear<S: Simd>(partial: &mut [f32]) {
     let (sums, largest) = partial.split_at_mut(partial.len() - S::LANES);
     sums.fill(0.0);
     largest.fill(NO_SCORE);
+}
+
+/// The largest of the scores in `strips`.
+#[inline(always)]
+pub fn largest<S: Simd>(simd: S, strips: &[f32]) -> f32 {
+    let mut pair = [simd.splat(NO_SCORE); 2];
+    for strip in strips.chunks_exact(2 * S::LANES) {
+        pair = [
+            simd.max(simd.read(strip, 0.0), pair[0]),
+            simd.max(simd.read(&strip[S::LANES..], 0.0), pair[1]),
+        ];
+    }
+    simd.largest(simd.max(pair[0], pair[1]))
 }
 
 /// Writes the two vectors that follow the sum of the values.
@@ -51,6 +63,21 @@ pub fn merge<S: Simd>(simd: S, so_far: &mut [f32], next: &[f32]) {
         let merged = simd.mul_add(simd.read(next_sum, 0.0), next_factor, rescaled);
         simd.write(sum, merged);
     }
+}
+
+/// Merges each row's partial in `next` into its own in `so_far`. `length` is that of a partial.
+pub fn merge_rows<S: Simd>(simd: S, so_far: &mut [f32], next: &[f32], length: usize) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            for (so_far, next) in so_far
+                .chunks_exact_mut(length)
+                .zip(next.chunks_exact(length))
+            {
+                merge(simd, so_far, next);
+            }
+        },
+    );
 }
 
 /// Writes the weighted mean of the values.

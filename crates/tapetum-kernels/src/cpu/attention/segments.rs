@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::flash::Flash;
-use super::pages::PageLayout;
 use super::queries::{QueryBlock, block_size};
+use super::segment_kernel::{Query, SegmentKernel};
 use crate::cpu::census::VALUE_COST;
-use crate::cpu::format::{Format, strip_width};
+use crate::cpu::format::strip_width;
 use crate::cpu::memory::{Buffer, Disjoint, values, values_mut};
 use crate::cpu::pool::Pool;
 use crate::cpu::prefetch::request;
@@ -20,8 +19,6 @@ const KEY_BLOCK: usize = 256;
 const PACKED_BYTES: usize = 8 << 20;
 /// Many threads need more heads in a pass to have enough tasks, so they get this much each.
 const PACKED_BYTES_PER_THREAD: usize = 1 << 20;
-/// Rows lie too far apart for the hardware to prefetch, so packing prefetches this many ahead.
-const ROWS_AHEAD: usize = 4;
 
 #[inline(always)]
 fn head_of<'a>(columns: Columns<'a>, row: usize, head: usize, size: usize) -> &'a [f32] {
@@ -33,7 +30,7 @@ fn head_of<'a>(columns: Columns<'a>, row: usize, head: usize, size: usize) -> &'
 /// largest segment.
 #[derive(Clone, Copy)]
 struct UnitShape {
-    layout: PageLayout,
+    page_tokens: usize,
     num_pages: usize,
     num_queries: usize,
 }
@@ -48,7 +45,7 @@ pub struct Segments<'a, S> {
 
 impl<S: Simd> Segments<'_, S> {
     /// `buffer` holds the packed keys and values.
-    pub fn run<F: Format>(&self, pool: &Pool, buffer: &mut Buffer, out: &mut Matrix) {
+    pub fn run<K: SegmentKernel<S>>(&self, pool: &Pool, buffer: &mut Buffer, out: &mut Matrix) {
         let segments = self.segments;
         assert!(segments.is_sorted_by(|a, b| a.queries.end <= b.queries.start));
         assert!(
@@ -62,33 +59,34 @@ impl<S: Simd> Segments<'_, S> {
         if covered_rows < out.rows() {
             values_mut(out).fill(0.0);
         }
-        let Some(shape) = self.unit_shape::<F>() else {
+        let Some(shape) = self.unit_shape() else {
             return;
         };
 
         let num_units = segments.len() * self.heads.key_value;
-        let unit_length = shape.num_pages * shape.layout.length;
+        let kernel = K::new(self.simd, self.heads, shape.page_tokens);
+        let unit_length = shape.num_pages * kernel.page_length();
         let room = PACKED_BYTES.max(pool.threads() * PACKED_BYTES_PER_THREAD);
-        let units_that_fit = (room / (unit_length * size_of::<F::Value>())).max(1);
+        let units_that_fit = (room / (unit_length * size_of::<f32>())).max(1);
         // The passes are made even, since a short last one would have few tasks.
         let units_per_pass = num_units.div_ceil(num_units.div_ceil(units_that_fit));
-        let packed = buffer.room::<F::Value>(units_per_pass * unit_length);
+        let packed = buffer.room::<f32>(units_per_pass * unit_length);
 
         for first_unit in (0..num_units).step_by(units_per_pass) {
             let units = first_unit..num_units.min(first_unit + units_per_pass);
-            self.pack::<F>(pool, shape, units.clone(), packed);
-            self.attend::<F>(pool, shape, units, packed, values_mut(out));
+            self.pack(pool, &kernel, shape, units.clone(), packed);
+            self.attend(pool, &kernel, shape, units, packed, values_mut(out));
         }
     }
 
     /// Returns `None` if there are no segments.
-    fn unit_shape<F: Format>(&self) -> Option<UnitShape> {
+    fn unit_shape(&self) -> Option<UnitShape> {
         let segments = self.segments;
         let max_keys = segments.iter().map(|segment| segment.keys.len()).max()?;
         let max_rows = segments.iter().map(|segment| segment.queries.len()).max()?;
         let page_tokens = max_keys.next_multiple_of(strip_width::<S>()).min(KEY_BLOCK);
         Some(UnitShape {
-            layout: PageLayout::new::<S, F>(page_tokens, self.heads.size),
+            page_tokens,
             num_pages: max_keys.div_ceil(page_tokens),
             num_queries: max_rows * self.heads.group_size(),
         })
@@ -101,56 +99,55 @@ impl<S: Simd> Segments<'_, S> {
     }
 
     /// Packs the keys and values of some units, with one task for each page.
-    fn pack<F: Format>(
+    fn pack(
         &self,
         pool: &Pool,
+        kernel: &impl SegmentKernel<S>,
         shape: UnitShape,
         units: Range<usize>,
-        packed: &mut [F::Value],
+        packed: &mut [f32],
     ) {
         let [_, keys, values] = self.inputs;
-        let layout = shape.layout;
         let size = self.heads.size;
+        let page_length = kernel.page_length();
         let packed = Disjoint::new(packed);
         let unit_of = |task: usize| self.unit(units.start + task / shape.num_pages);
         let rows_of = |task: usize| {
             let (segment, _) = unit_of(task);
-            let first_token = task % shape.num_pages * layout.tokens;
-            segment.keys.clone().skip(first_token).take(layout.tokens)
+            let first_token = task % shape.num_pages * shape.page_tokens;
+            segment
+                .keys
+                .clone()
+                .skip(first_token)
+                .take(shape.page_tokens)
         };
         let cost = |task: usize| rows_of(task).len() * 2 * size * VALUE_COST;
-        pool.run_costed("packing", units.len() * shape.num_pages, cost, |task, _| {
-            let (segment, head) = unit_of(task);
+        let tasks = units.len() * shape.num_pages;
+        pool.run_costed("packing", tasks, cost, |task, scratch| {
+            let (_, head) = unit_of(task);
+            let [keys, values] = [keys, values].map(|columns| {
+                let head_of_row = |row| head_of(columns, row, head, size);
+                rows_of(task).map(head_of_row).collect::<Vec<_>>()
+            });
             // SAFETY: each page belongs to one task.
-            let page = unsafe { packed.part(task * layout.length, layout.length) };
-            if F::TERMS > 1 {
-                // An odd count of terms leaves half a pair, which is multiplied by zero and must be
-                // finite.
-                page.fill(F::round(0.0));
-            }
-            for (token, row) in rows_of(task).enumerate() {
-                let later_row = (row + ROWS_AHEAD).min(segment.keys.end - 1);
-                let [key, value] = [keys, values].map(|columns| {
-                    request(self.simd, head_of(columns, later_row, head, size));
-                    head_of(columns, row, head, size)
-                });
-                layout.write::<S, F>(self.simd, page, token, key, value);
-            }
+            let page = unsafe { packed.part(task * page_length, page_length) };
+            kernel.pack([&keys, &values], scratch, page);
         });
     }
 
     /// Attends over the units that have been packed, with one task for each block of queries.
-    fn attend<F: Format>(
+    fn attend(
         &self,
         pool: &Pool,
+        kernel: &impl SegmentKernel<S>,
         shape: UnitShape,
         units: Range<usize>,
-        packed: &[F::Value],
+        packed: &[f32],
         out: &mut [f32],
     ) {
         let [queries, ..] = self.inputs;
         let heads = self.heads;
-        let layout = shape.layout;
+        let unit_length = shape.num_pages * kernel.page_length();
         let out = Disjoint::new(out);
         let size = block_size(units.len() * shape.num_queries, pool.threads());
         let num_blocks = shape.num_queries.div_ceil(size);
@@ -165,32 +162,21 @@ impl<S: Simd> Segments<'_, S> {
             let (segment, block) = block_of(task);
             block.queries().len() * segment.keys.len() * 2 * heads.size
         };
-        pool.run_costed(
-            "attention",
-            units.len() * num_blocks,
-            cost,
-            |task, scratch| {
-                let packed_unit = task / num_blocks;
-                let (segment, block) = block_of(task);
-                let mut flash = Flash::new(self.simd, heads, layout, layout.tokens, scratch);
-                for (row, head) in block.queries() {
-                    request(self.simd, head_of(queries, row, head, heads.size));
-                }
-                for (row, head) in block.queries() {
-                    let query = head_of(queries, row, head, heads.size);
-                    flash.push_query::<F>(query, 0..segment.keys.len(), None);
-                }
-                let first_page = packed_unit * shape.num_pages;
-                flash.run::<F>(&|page| {
-                    &packed[(first_page + page) * layout.length..][..layout.length]
-                });
-                for (query, (row, head)) in block.queries().enumerate() {
-                    // SAFETY: segments do not overlap, so each head of each row belongs to one task.
-                    let out =
-                        unsafe { out.part((row * heads.query + head) * heads.size, heads.size) };
-                    flash.write_row(query, out);
-                }
-            },
-        );
+        let tasks = units.len() * num_blocks;
+        pool.run_costed("attention", tasks, cost, |task, scratch| {
+            let (segment, block) = block_of(task);
+            let query = |(row, head)| {
+                let values = head_of(queries, row, head, heads.size);
+                request(self.simd, values);
+                // SAFETY: segments do not overlap, so each head of each row belongs to one task.
+                let out = unsafe { out.part((row * heads.query + head) * heads.size, heads.size) };
+                Query { values, out }
+            };
+            let mut queries: Vec<_> = block.queries().map(query).collect();
+            if !queries.is_empty() {
+                let pages = &packed[task / num_blocks * unit_length..][..unit_length];
+                kernel.attend(&mut queries, segment.keys.len(), pages, scratch);
+            }
+        });
     }
 }

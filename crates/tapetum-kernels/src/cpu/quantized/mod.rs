@@ -1,8 +1,9 @@
-//! Products with quantized weights, which are unpacked in registers and never in memory.
+//! Linear layers with quantized weights, which stay packed in main memory.
 
-pub mod arithmetic;
-mod product;
+mod inputs;
+mod kind;
 mod weights;
 
-pub use self::product::QuantizedProduct;
+pub use self::inputs::multiply;
+pub use self::kind::Kind;
 pub use self::weights::{pack, read_row};

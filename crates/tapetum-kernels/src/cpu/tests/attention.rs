@@ -31,7 +31,7 @@ fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
     }
 }
 
-fn expected(
+pub fn expected(
     fused: &[f32],
     heads: Heads,
     visible: impl Fn(usize) -> Option<Range<usize>>,
@@ -54,7 +54,7 @@ fn expected(
     rows().enumerate().flat_map(attend).collect()
 }
 
-fn attend_segments(
+pub fn attend_segments(
     subject: &Subject,
     fused: &[f32],
     heads: Heads,

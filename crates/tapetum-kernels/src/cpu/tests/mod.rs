@@ -1,32 +1,56 @@
 //! Every kernel against the reference, on every instruction set that this CPU has. Two portable
-//! types with AVX-512's width run its tile shapes and its bf16 pairs everywhere.
+//! types with AVX-512's width run its tile shapes and its bf16 pairs on every x86 CPU.
 
 mod attention;
+mod integers;
 mod linear;
 mod subject;
 mod threads;
 
-use self::subject::{Subject, every_subject, subjects};
+use self::subject::{Subject, integer_subjects, subjects};
 use super::pool::Pool;
+use super::{Cpu, InstructionSet};
 use crate::DType;
 use crate::self_test::{self, Depth};
 
-#[test]
-fn every_operation_matches_the_reference() {
-    for Subject { backend, .. } in every_subject() {
+fn check_every_operation(subjects: Vec<Subject>) {
+    for Subject { backend, .. } in subjects {
+        let description = backend.describe();
         for (name, outcome) in self_test::run(&[backend], Depth::Thorough, &[]) {
-            assert_eq!(outcome, Ok(()), "{name}");
+            assert_eq!(outcome, Ok(()), "{description}: {name}");
         }
     }
 }
 
 #[test]
+fn every_operation_matches_the_reference_in_f32() {
+    check_every_operation(subjects(DType::F32, 2));
+}
+
+#[test]
+fn every_operation_matches_the_reference_in_bf16() {
+    check_every_operation(subjects(DType::Bf16, 2));
+}
+
+#[test]
+fn every_operation_matches_the_reference_in_f16() {
+    check_every_operation(subjects(DType::F16, 2));
+}
+
+#[test]
+fn every_operation_matches_the_reference_in_integers() {
+    check_every_operation(integer_subjects(2));
+}
+
+#[test]
 fn every_operation_matches_the_reference_when_it_is_cut_for_many_threads() {
-    for Subject { backend, .. } in subjects(DType::F32, 24) {
-        for (name, outcome) in self_test::run(&[backend], Depth::Thorough, &[]) {
-            assert_eq!(outcome, Ok(()), "{name}");
-        }
-    }
+    let backend = Cpu::new(InstructionSet::available()[0], 24)
+        .unwrap()
+        .backend(DType::F32);
+    check_every_operation(vec![Subject {
+        backend,
+        pairs: false,
+    }]);
 }
 
 #[test]

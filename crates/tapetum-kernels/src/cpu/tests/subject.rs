@@ -21,11 +21,18 @@ pub struct Subject {
 pub fn subjects(dtype: DType, threads: usize) -> Vec<Subject> {
     let is_bf16 = dtype == DType::Bf16;
     let mut all = Vec::new();
-    for set in InstructionSet::available() {
+    // Arm's tests run under an emulator, which is slow. The portable kernels are left to x86's.
+    let is_arm = cfg!(target_arch = "aarch64");
+    let mut sets = InstructionSet::available();
+    sets.retain(|&set| !is_arm || set != InstructionSet::Portable);
+    for set in sets {
         all.push(Subject {
             backend: Cpu::new(set, threads).unwrap().backend(dtype),
-            pairs: is_bf16 && set == InstructionSet::Avx512Bf16,
+            pairs: is_bf16 && set.multiplies_bf16(),
         });
+    }
+    if is_arm {
+        return all;
     }
     let pool = Arc::new(Pool::new(threads).unwrap());
     let wide = CpuBackend::new(Portable::<16, false>, "16 lanes", dtype, pool.clone());
@@ -39,6 +46,24 @@ pub fn subjects(dtype: DType, threads: usize) -> Vec<Subject> {
         pairs: is_bf16,
     });
     all
+}
+
+/// The backends whose products take 16-bit integers. A portable one is among them on every CPU.
+pub fn integer_subjects(threads: usize) -> Vec<Subject> {
+    let pool = Arc::new(Pool::new(threads).unwrap());
+    let portable = CpuBackend::new(Portable::<8, false>, "portable", DType::F16, pool);
+    let mut backends: Vec<Arc<dyn Backend>> = vec![Arc::new(portable.with_integers(true))];
+    for set in InstructionSet::available() {
+        if set.prefers_integers() {
+            let cpu = Cpu::new(set, threads).unwrap();
+            backends.push(cpu.automatic_backend(DType::Bf16));
+        }
+    }
+    let subject = |backend| Subject {
+        backend,
+        pairs: false,
+    };
+    backends.into_iter().map(subject).collect()
 }
 
 pub const DTYPES: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
