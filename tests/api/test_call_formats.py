@@ -136,18 +136,16 @@ def test_an_answer_may_be_a_call_or_in_its_format(spelled):
     assert parsed(forced.message.tool_calls) == CALLS
 
 
-@pytest.mark.parametrize("tool_choice", ["auto", "required"])
-def test_random_weights_write_valid_calls_whole_or_streamed(special, tool_choice):
+@pytest.mark.parametrize(("name", "tool_choice"), [("look", "auto"), ("look", "required"), ("look_up", "auto")])
+def test_random_weights_write_valid_calls_whole_or_streamed(special, name, tool_choice):
     server, marker = special
-    fields = {"model": "dummy", "messages": TEXT, "tools": TOOLS, "tool_choice": tool_choice, "n": 8, "seed": 0}
-    # The weights would rather wait than look.
-    [letter] = server.http.post("/tokenize", json={"prompt": "l"}).json()["tokens"]
-    fields |= {"temperature": 2, "max_tokens": 900, "logit_bias": {str(marker): 60, str(letter): 3}}
-    fields |= {"parallel_tool_calls": False}
+    tools = [tool for tool in TOOLS if tool["function"]["name"] == name]
+    fields = {"model": "dummy", "messages": TEXT, "tools": tools, "tool_choice": tool_choice, "n": 4, "seed": 0}
+    fields |= {"temperature": 2, "max_tokens": 900, "logit_bias": {str(marker): 60}, "parallel_tool_calls": False}
     whole = client(server).chat.completions.create(**fields).choices
-    calls = [call for choice in whole for call in parsed(choice.message.tool_calls)]
-    assert len(calls) == len(whole) and len({name for name, _ in calls}) > 1
-    for name, arguments in calls:
+    for choice in whole:
+        [(called, arguments)] = parsed(choice.message.tool_calls)
+        assert called == name
         jsonschema.validate(arguments, PARAMETERS[name])
 
     pieces = [[] for _ in whole]
@@ -156,7 +154,7 @@ def test_random_weights_write_valid_calls_whole_or_streamed(special, tool_choice
         assert not part.delta.content
         pieces[part.index] += [call.function.arguments for call in part.delta.tool_calls or []]
     assert ["".join(own) for own in pieces] == [choice.message.tool_calls[0].function.arguments for choice in whole]
-    assert max(map(len, pieces)) > 4
+    assert name != "look" or min(map(len, pieces)) > 4
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(tiny):

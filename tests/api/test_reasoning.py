@@ -5,6 +5,7 @@ import json
 import pytest
 
 from reference.server import serve
+from tests.support import batch
 from tests.support.markers import in_order, with_tokens
 from tests.support.openai_api import END, TEXT, chat, client
 
@@ -142,3 +143,13 @@ def test_the_parser_can_be_turned_off(tmp_path):
     with serve(tmp_path, "--chat-template", TEMPLATE, "--reasoning-parser", "off") as server:
         message = chat(server, **in_order([*ids.values(), END])).choices[0].message
     assert (message.reasoning, message.content) == (None, THOUGHT + CLOSE + ANSWER)
+
+
+def test_a_batch_keeps_reasoning_apart_and_fails_an_answer_that_has_nothing_else(tmp_path):
+    whole = batch.line("whole", thinking_token_budget=4, guided_choice=["yes"], max_tokens=40)
+    source = batch.write(tmp_path / "in.jsonl", [whole, batch.line("cut", max_tokens=4)])
+    records = batch.batch(source, tmp_path / "out.jsonl", "--chat-template", TEMPLATE)
+    by_id = {record["custom_id"]: record for record in records}
+    message = batch.choice(by_id["whole"])["message"]
+    assert message["reasoning"] and message["content"] == "yes"
+    assert "while the model was reasoning" in batch.message(by_id["cut"])
