@@ -186,6 +186,7 @@ fn checkpoint(place: &str, data: &[u8]) -> Option<()> {
             step_tokens: 1,
             context: 64,
             sequences: 1,
+            drafts: true,
         };
         // The engine would refuse what does not fit.
         let footprint = weights.dry_run(&ranks, capacity).ok()?.footprints[0];
