@@ -1,6 +1,7 @@
 """What the engine does with clips and pages: sampling, fitting, caching, and sharing the picture queue."""
 
 import base64
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,6 +83,16 @@ def test_a_request_chooses_the_number_of_frames(qwen, options, frames):
     # Two frames of this size are 2 by 2 tokens, and a clip has a marker at each end.
     count = prompt_tokens(qwen, user(video(16, 16, 100, 10), "Hi"), mm_processor_kwargs=options)
     assert count - prompt_tokens(qwen, user("Hi")) == 2 + 4 * frames // 2
+
+
+@pytest.mark.parametrize("edges", [(16, 256), (1 << 14, 1 << 15)], ids=["smaller", "larger"])
+def test_a_size_for_clips_leaves_pictures_alone(qwen, edges):
+    size = dict(zip(["shortest_edge", "longest_edge"], edges, strict=True))
+    for_clips = {"videos_kwargs": {"size": size}}
+    for part, same in [(video(64, 48, 2, 1), {"size": size}), (PICTURE_PART, {})]:
+        count = functools.partial(prompt_tokens, qwen, user(part))
+        assert count(mm_processor_kwargs={"size": size}) != count()
+        assert count(mm_processor_kwargs=for_clips) == count(mm_processor_kwargs=same)
 
 
 def test_equal_frames_are_encoded_once_and_a_second_question_decodes_nothing():

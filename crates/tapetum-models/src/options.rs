@@ -83,6 +83,11 @@ pub const NUM_FRAMES: ProcessorOption = ProcessorOption::frames("num_frames");
 pub const MIN_FRAMES: ProcessorOption = ProcessorOption::frames("min_frames");
 pub const MAX_FRAMES: ProcessorOption = ProcessorOption::frames("max_frames");
 pub const DO_SAMPLE_FRAMES: ProcessorOption = ProcessorOption::flag("do_sample_frames");
+/// For a clip, these two come before [`LONGEST_EDGE`] and [`SHORTEST_EDGE`].
+pub const CLIP_LONGEST_EDGE: ProcessorOption =
+    ProcessorOption::size("videos_kwargs.size.longest_edge");
+pub const CLIP_SHORTEST_EDGE: ProcessorOption =
+    ProcessorOption::size("videos_kwargs.size.shortest_edge");
 
 /// Any family may read these without listing them.
 pub const SHARED_OPTIONS: &[ProcessorOption] = &[
@@ -96,6 +101,8 @@ pub const SHARED_OPTIONS: &[ProcessorOption] = &[
     MIN_FRAMES,
     MAX_FRAMES,
     DO_SAMPLE_FRAMES,
+    CLIP_LONGEST_EDGE,
+    CLIP_SHORTEST_EDGE,
 ];
 
 /// Which of a clip's frames a model is shown. What is not set is left to the checkpoint.
@@ -209,6 +216,14 @@ impl LayoutOptions {
             OptionValue::Count(count) => Some(*count),
             _ => None,
         }
+    }
+
+    pub(crate) fn clip_longest_edge(&self) -> Option<usize> {
+        self.count(CLIP_LONGEST_EDGE).or(self.count(LONGEST_EDGE))
+    }
+
+    pub(crate) fn clip_shortest_edge(&self) -> Option<usize> {
+        self.count(CLIP_SHORTEST_EDGE).or(self.count(SHORTEST_EDGE))
     }
 
     pub(crate) fn rate(&self, option: ProcessorOption) -> Option<f64> {

@@ -5,7 +5,7 @@ use tapetum_media::{Filter, Size};
 
 use crate::checkpoint::Settings;
 use crate::layout::GridPositions;
-use crate::options::{LONGEST_EDGE, MAX_PIXELS, MIN_PIXELS, SHORTEST_EDGE};
+use crate::options::{MAX_PIXELS, MIN_PIXELS};
 use crate::video::{
     Amount, SampledClip, Sampling, Timeline, Video, equal_steps, linspace, read_filter,
     resize_frame,
@@ -109,8 +109,8 @@ impl QwenVideo {
     /// Returns the bounds on the area for a clip of `frames` frames.
     fn bounds(&self, frames: usize, options: &LayoutOptions) -> SmartResize {
         let mut resize = self.resize;
-        resize.min_pixels = options.count(SHORTEST_EDGE).unwrap_or(resize.min_pixels);
-        resize.max_pixels = options.count(LONGEST_EDGE).unwrap_or(resize.max_pixels);
+        resize.min_pixels = options.clip_shortest_edge().unwrap_or(resize.min_pixels);
+        resize.max_pixels = options.clip_longest_edge().unwrap_or(resize.max_pixels);
         let max_frame_pixels = options.count(MAX_PIXELS);
         if self.clock == Clock::Text {
             resize.frames = frames.next_multiple_of(self.group_frames);

@@ -6,7 +6,6 @@ use tapetum_media::{Filter, Size};
 
 use super::idefics3_parts::{MAX_EDGE, WRAPPER, with_long_side};
 use crate::checkpoint::Settings;
-use crate::options::LONGEST_EDGE;
 use crate::video::{
     Amount, SampledClip, Sampling, Timeline, Video, clock_time, linspace, read_filter, resize_frame,
 };
@@ -102,7 +101,7 @@ impl Video for SmolVlmVideo {
     }
 
     fn layouts(&self, clip: &SampledClip, options: &LayoutOptions) -> Vec<Layout> {
-        let longest_edge = options.count(LONGEST_EDGE).unwrap_or(self.longest_edge);
+        let longest_edge = options.clip_longest_edge().unwrap_or(self.longest_edge);
         let even = |side: usize| side.next_multiple_of(2);
         let scaled = with_long_side(clip.size, longest_edge.min(MAX_EDGE), even);
         let mut layouts = Vec::new();
