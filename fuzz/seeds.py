@@ -95,7 +95,9 @@ def more_pictures() -> Iterator[bytes]:
     yield save(RGBA, "ICO", bitmap_format="bmp")
     yield save(RGB, "PPM")
     yield save(RGB, "JPEG", progressive=True)[:-2]
-    for options in [{}, {"chroma": 444}, {"mode": "L"}, {"mode": "RGBA"}, {"deep": True}, {"exif": exif(6).tobytes()}]:
+    variants: list[dict[str, object]] = [{}, {"chroma": 444}, {"mode": "L"}, {"mode": "RGBA"}, {"deep": True}]
+    variants.append({"exif": exif(6).tobytes()})
+    for options in variants:
         yield test_heic.heic((33, 21), **options)
     yield test_heic.heic((100, 70), tile_size=64)
 
