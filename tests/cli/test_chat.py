@@ -10,6 +10,7 @@ import stat
 
 import pytest
 
+from tests.support import puppet
 from tests.support.checkpoints import TINY, copy_of_tiny, edit_json, patched
 from tests.support.launch import LIMIT_SECONDS, PICTURE, PICTURE_PART, QUESTION, ok, run
 from tests.support.terminal import ALT_ENTER, CTRL_C, CTRL_D, ENTER, LEFT, READY, UP, pasted, terminal
@@ -227,6 +228,30 @@ def test_the_prompt_stays_out_of_a_file_where_lines_cannot_be_edited(tmp_path, o
         chat.type(QUESTION + ENTER + CTRL_D)
         chat.finish()
     assert file.read_text() == run("run", TINY, QUESTION, *SHORT).stdout
+
+
+@pytest.fixture
+def reasoning(tmp_path):
+    """A command whose model reasons before it answers."""
+    PICTURE.save(photo := tmp_path / "a.png")
+    return ["run", puppet.write(tmp_path / "model"), "--dtype", "float32", "-i", photo, QUESTION]
+
+
+@pytest.mark.parametrize("env", [{}, {"NO_COLOR": 1}], ids=str)
+def test_reasoning_is_dimmed_and_goes_to_stderr(reasoning, tmp_path, env):
+    file = tmp_path / "answer.txt"
+    with open(file, "wb") as answer, terminal(*reasoning, env={"NO_COLOR": ""} | env, stdout=answer) as single:
+        shown = single.finish()
+    assert file.read_text() == puppet.ANSWER + "\n"
+    dimmed = "".join(re.findall(rf"{ESCAPE}\[2m(.*?){ESCAPE}\[0m", shown))
+    assert dimmed == ("" if env else puppet.THOUGHT)
+    assert puppet.THOUGHT in re.sub(rf"{ESCAPE}\[\dm", "", shown) and "think>" not in shown
+
+
+def test_reasoning_in_a_log_is_plain_and_can_be_turned_off(reasoning):
+    assert run(*reasoning).stderr.startswith(puppet.THOUGHT + "\n")
+    direct = run(*reasoning, "--no-think")
+    assert direct.stdout == puppet.ANSWER + "\n" and puppet.THOUGHT not in direct.stderr
 
 
 @pytest.fixture

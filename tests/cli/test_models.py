@@ -8,6 +8,8 @@ import shutil
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
+from reference.pooling.checkpoints import embedder
+from tests.support.adapters import copy_of_adapter
 from tests.support.checkpoints import TINY
 from tests.support.launch import PICTURE, failure, run
 from tests.support.mock_hub import COMMIT, NAME, WEIGHTS, Status, mock_hub, tiny_answer
@@ -108,6 +110,23 @@ def test_pull_takes_a_revision_and_a_cache(hub, tmp_path):
     assert output(hub, "list", "--names", *elsewhere) == f"{NAME}\n"
     output(hub, "rm", NAME, *elsewhere)
     assert output(hub, "list", "--names", *elsewhere) == "" and NAME in listed(hub)
+
+
+def publish(hub, folder):
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_adapter_that_is_pulled_runs_without_the_hub(hub, tmp_path):
+    publish(hub, adapter := copy_of_adapter(tmp_path, base_model_name_or_path=str(TINY)))
+    output(hub, "pull", NAME)
+    assert listed(hub)[NAME][-1] == "on its base model"
+    assert hub.ask(HF_HUB_OFFLINE="1").stdout == hub.ask(name=adapter).stdout != tiny_answer()
+
+
+def test_an_embedding_model_is_pulled_with_its_subfolders(hub, tmp_path):
+    publish(hub, embedder(tmp_path / "embedder"))
+    output(hub, "pull", NAME)
+    assert (hub.snapshot / "1_Pooling/config.json").is_file() and listed(hub)[NAME][-1] == "yes"
 
 
 def test_what_cannot_be_pulled_is_named(hub):
