@@ -51,6 +51,15 @@ REQUESTS = [
     ("/tokenize", {"inputs": f"é![]({URL})"}),
     ("/ui/preview", CHAT | {"mm_processor_kwargs": {"max_pixels": 900}}),
 ]
+ANSWERS = [
+    '<think>a</think>b<tool_call>{"name": "f", "arguments": {"a": [1, "\\u00e9"]}}</tool_call>',
+    "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
+    '<|channel>thought\na<channel|><|tool_call>call:f{a:[<|"|>b<|"|>,{c:1}]}<tool_call|>',
+    '[THINK]a[/THINK][TOOL_CALLS]f[CALL_ID]a[ARGS]{"a": 1}',
+    '[TOOL_CALLS][{"name": "f", "arguments": {}}]',
+    "<tool_call>f<arg_key>a</arg_key><arg_value>b</arg_value></tool_call>",
+    "<|tool_call_start|>[f(a='b', c=[None, True]), f()]<|tool_call_end|>",
+]
 FLAGS = [
     "--model-id\nnone\n--max-total-tokens=1k\n--hostname\nx\n--num-shard\n1\n--sharded\nfalse\n--device\ncpu",
     'none\n--limit-mm-per-prompt.image\n4\n--mm_processor_kwargs={"size":{"longest_edge":9}}\n-q\nint8\n-tp=2',
@@ -127,6 +136,7 @@ def main(parser: str, folder: Path) -> None:
         "data-url": [URL, URL.split(",")[1], "data:,%89PNG%0D", "data:;base64,AA-_\r\n%3D"],
         "grammar": GRAMMARS,
         "request": [f"{route}\n{json.dumps(body)}" for route, body in REQUESTS],
+        "answer": [chr(calls) + chr(2 * (calls % 3)) + answer for answer in ANSWERS for calls in range(10)],
         "flags": FLAGS,
         "model-yaml": [YAML],
         "batch": [f"\ufeff{LINE}\r\n\n{LINE}\0{RECORD}\n{RECORD[:9]}"],

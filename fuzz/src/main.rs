@@ -11,6 +11,9 @@ use tapetum_engine::{Constraint, GrammarCompiler};
 use tapetum_kernels::DType;
 use tapetum_kernels::cpu::{Cpu, InstructionSet};
 use tapetum_media::{Clip, Medium, PdfOptions, Picture};
+use tapetum_models::chat::{
+    ArgumentTypes, CallFormat, Offer, Output, Reader, Reasoning, ReasoningFormat, Signature,
+};
 use tapetum_models::checkpoint::{Checkpoint, HubOptions};
 use tapetum_models::{Capacity, LayoutOptions, ModelSpec, SpecOverrides, Weights};
 
@@ -33,6 +36,7 @@ libfuzzer_sys::fuzz_target!(init: allow_panics_of_decoders(), |data: &[u8]| {
         "video" => _ = video(data),
         "data-url" => drop(tapetum_media::decode_inline(&text())),
         "grammar" => grammar(text()),
+        "answer" => answer(data),
         "request" => request(&SERVER, &place, rest),
         "flags" => drop(internal::embed(
             text().lines().map(str::to_owned).collect(),
@@ -115,6 +119,56 @@ fn grammar(text: String) {
         Constraint::JsonSchema,
     );
     drop(COMPILER.compile(&constraint, 0));
+}
+
+/// Two bytes choose the formats, and the rest is what a model wrote. It must be read the same whole and a character at a
+/// time.
+fn answer(data: &[u8]) {
+    let [calls, reasoning, text @ ..] = data else {
+        return;
+    };
+    let mut formats = CallFormat::NAMED.to_vec();
+    formats.extend([
+        &CallFormat::MISTRAL_LIST,
+        &CallFormat::BARE_LIST,
+        &CallFormat::BARE_ARGUMENTS,
+    ]);
+    let format = formats[usize::from(*calls) % formats.len()];
+    let function = Signature {
+        name: "f".to_owned(),
+        types: ArgumentTypes::default(),
+    };
+    let offer = Offer {
+        format,
+        functions: vec![function],
+        follows_text: !format.marker.is_empty(),
+        parallel: format.has_name,
+    };
+    let reasoning = Reasoning {
+        format: ReasoningFormat::NAMED[usize::from(reasoning / 2) % ReasoningFormat::NAMED.len()],
+        is_open: reasoning % 2 == 1,
+    };
+    let reader = Reader::new(Some(reasoning), Some(Arc::new(offer)));
+    let read = |pieces: Vec<&str>| {
+        let mut reader = reader.clone();
+        let mut deltas = Vec::new();
+        for piece in pieces {
+            deltas.extend(reader.read(piece, false));
+        }
+        deltas.extend(reader.read("", true));
+        let output: Output = deltas.into_iter().collect();
+        let arguments: Vec<_> = output
+            .calls
+            .into_iter()
+            .map(|call| call.arguments)
+            .collect();
+        (output.reasoning, output.text, arguments)
+    };
+    let text = String::from_utf8_lossy(text);
+    assert_eq!(
+        read(vec![&text]),
+        read(text.split_inclusive(|_: char| true).collect())
+    );
 }
 
 const SMALL: [&str; 4] = [
