@@ -103,7 +103,8 @@ def test_a_reload_and_back_keep_the_conversation_the_draft_and_the_settings(ui):
 
     def leave_and_come_back():
         ui.page.goto(ui.proxy.url + "/version")
-        ui.page.evaluate("history.back()")
+        # The timer lets the script return before its page is gone.
+        ui.page.evaluate("void setTimeout(() => history.back(), 50)")
 
     for come_back in [ui.page.reload, leave_and_come_back]:
         come_back()
