@@ -2,7 +2,7 @@
 
 from reference.cases import Json
 from reference.families import qwen3_5
-from reference.families.kit.answers import record_cases
+from reference.families.kit.answers import record_cases, record_with_every_expert
 from reference.families.kit.checkpoint import publish, resave
 from reference.families.kit.conversations import for_resaved, with_pictures
 from reference.families.kit.drafts import add_draft_layer
@@ -36,6 +36,7 @@ def files() -> dict[str, Json]:
 def build() -> None:
     gains = qwen3_5.GAINS | EXPERT_GAINS
     checkpoint = publish("qwen3_5_moe", files(), gains=gains)
-    record_cases(checkpoint, with_pictures())
-    record_cases(resave(checkpoint, "bfloat16"), for_resaved())
+    for variant, conversations in [(checkpoint, with_pictures()), (resave(checkpoint, "bfloat16"), for_resaved())]:
+        record_cases(variant, conversations)
+        record_with_every_expert(variant, conversations)
     add_draft_layer(checkpoint, 1, qwen3_5.DRAFT_NAMES, EXPERT_GAINS)

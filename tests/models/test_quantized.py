@@ -242,9 +242,16 @@ def test_a_method_that_cannot_be_applied_at_load_is_refused_for_an_ordinary_chec
 
 
 @pytest.mark.parametrize("variant", ORDINARY)
-def test_quantizing_at_load_is_repeatable_and_loses_more_with_fewer_bits(variant):
+def test_quantizing_at_load_is_repeatable_and_loses_more_with_fewer_bits(variant, tmp_path):
     checkpoint = FAMILIES / variant / "checkpoint"
     cases = cases_of(variant)
+    # Where rounding changes a token's experts, the answer jumps whatever the precision. Such a model takes them all.
+    every_expert = FAMILIES / variant / "every_expert.json"
+    if every_expert.exists():
+        experts = json.loads((checkpoint / "config.json").read_text())["text_config"]["num_experts"]
+        patch = {"config.json": {"text_config": {"num_experts_per_tok": experts}}}
+        checkpoint = patched(variant, tmp_path / "checkpoint", patch)
+        cases = json.loads(every_expert.read_text())["cases"]
     gaps = {}
     for method in MAX_LOAD_GAPS:
         with serve(checkpoint, "--quantization", method, "--threads", "1") as server:

@@ -1,5 +1,7 @@
 """Record cases.json, and refuse cases that would prove little."""
 
+import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,7 +14,7 @@ from reference import oracle
 from reference.cases import Json, map_pictures, step_gaps
 from reference.families.kit.checkpoint import load_model
 from reference.families.kit.conversations import Conversations
-from reference.families.kit.files import compact
+from reference.families.kit.files import compact, read_json, write_files
 
 Prepare = Callable[[list[Json]], oracle.Inputs]
 
@@ -36,6 +38,21 @@ def record_cases(
     lines = ",\n".join(compact(case) for case in cases)
     (checkpoint.parent / "cases.json").write_text(f'{{"cases":[\n{lines}\n]}}\n', encoding="utf-8")
     print(f"{checkpoint.parent.name}: prompts of {[len(case['prompt_token_ids']) for case in cases]} tokens")
+
+
+def record_with_every_expert(checkpoint: Path, conversations: Conversations) -> None:
+    """Writes every_expert.json beside `checkpoint`: its cases if each token took all the experts.
+
+    Quantizing may change which experts a token takes, and the answer then jumps whatever the precision. With all of
+    them, the answer moves only as far as the weights do.
+    """
+    config = read_json(checkpoint / "config.json")
+    config["text_config"]["num_experts_per_tok"] = config["text_config"]["num_experts"]
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(checkpoint, Path(scratch, "checkpoint"))
+        write_files(copy, {"config.json": config})
+        record_cases(copy, conversations)
+        shutil.copyfile(Path(scratch, "cases.json"), checkpoint.parent / "every_expert.json")
 
 
 def _case(model: Any, prepare: Prepare, name: str, messages: list[Json]) -> Json:
