@@ -162,6 +162,41 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(tiny):
     assert chat(tiny, tools=[{"type": "function", "function": function}]).choices[0].message.content
     message = refusal(tiny, tools=[{"type": "function", "function": function | {"strict": True}}])["message"]
     assert "echo" in message and "$ref" in message
+    tool = {"name": "echo", "input_schema": function["parameters"]}
+    for strict, status in [(False, 200), (True, 400)]:
+        body = {"messages": TEXT, "max_tokens": 1, "tools": [tool | {"strict": strict}]}
+        assert tiny.http.post("/v1/messages", json=body).status_code == status
+
+
+@pytest.mark.parametrize("broken_keywords", [0, 1, 20])
+def test_a_keyword_that_cannot_be_enforced_costs_a_call_nothing_else(tmp_path, broken_keywords):
+    arguments = {"zip": "12345", "tags": ["a", "b"], "word": "aa"}
+    written = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
+    script = ["<tool_call>", f"\n<function=send>\n{tags}</function>\n</tool_call>"]
+    properties = {
+        "zip": {"type": "string"},
+        "tags": {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
+        "word": {"type": "string", "pattern": r"^(.)\1$"},
+    }
+    properties |= {f"other{number}": {"minLength": "1"} for number in range(broken_keywords)}
+    tool = {"type": "function", "function": {"name": "send", "parameters": {"properties": properties}}}
+    ids = with_tokens(tmp_path, script)
+    with serve(tmp_path, "--tool-call-parser", "qwen3_xml", "--chat-template", TEMPLATE) as server:
+        [choice] = chat(server, tools=[tool], **in_order([*ids.values(), END])).choices
+    assert parsed(choice.message.tool_calls) == [("send", arguments)]
+
+
+def test_a_long_number_keeps_its_digits_where_arguments_are_an_object(tmp_path):
+    arguments = {"id": 12345678901234567890123}
+    script = ["<tool_call>", f'\n{{"name": "get", "arguments": {json.dumps(arguments, indent=1)}}}\n</tool_call>']
+    ids = with_tokens(tmp_path, ["".join(script)])
+    fields = {"messages": TEXT, **in_order([*ids.values(), END])}
+    flags = ["--tool-call-parser", "hermes", "--chat-template", TEMPLATE, "--disable-grammar-support"]
+    with serve(tmp_path, *flags) as server:
+        tool = {"name": "get", "input_schema": {"type": "object"}}
+        reply = server.http.post("/v1/messages", json=fields | {"tools": [tool], "max_tokens": 4}).json()
+    assert [block["input"] for block in reply["content"]] == [arguments]
 
 
 def test_calls_are_read_where_grammars_are_off(tmp_path):

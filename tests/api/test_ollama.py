@@ -173,6 +173,8 @@ def test_models_are_listed_and_shown_without_being_loaded(tmp_path):
         client = ollama_client(server.url)
         assert [model.model for model in client.list().models] == ["one", "two:latest"]
         assert [client.show(name).details.family for name in ("one", "two:latest")] == ["idefics3", "qwen2_vl"]
+        assert client.generate("one", keep_alive=0).done_reason == "unload"
+        assert client.chat("one", keep_alive=0).done_reason == "unload"
         assert client.ps().models == []
         client.generate("one:latest")
         assert [model.model for model in client.ps().models] == ["one"]
@@ -221,3 +223,11 @@ def test_a_bad_request_is_explained_in_ollama_s_shape(tiny, route, fields, named
     response = tiny.http.post(route, json=fields)
     assert response.status_code == 400
     assert response.json().keys() == {"error"} and named in response.json()["error"]
+
+
+def test_a_pull_by_the_older_field_loads_only_that_model(tmp_path):
+    models = [{"name": name, "parameters": {"model": str(TINY)}} for name in ("one", "two")]
+    (tmp_path / "models.yaml").write_text(json.dumps(models))
+    with launch("--models-path", tmp_path) as server:
+        assert ok(server.http.post("/api/pull", json={"name": "two"})) == {"status": "success"}
+        assert [model.model for model in ollama_client(server.url).ps().models] == ["two"]

@@ -109,6 +109,15 @@ pub enum Content {
     Parts(Vec<Part>),
 }
 
+impl Content {
+    pub fn into_parts(self) -> Vec<Part> {
+        match self {
+            Self::Text(text) => vec![Part::Text(text)],
+            Self::Parts(parts) => parts,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Message {
     pub role: String,

@@ -1,10 +1,10 @@
 //! Writes the grammar of an answer's calls of tools.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tapetum_models::chat::{ArgumentTypes, CallFormat};
 use tapetum_models::tokenizer::Tokenizer;
 
-use super::schema;
+use super::schema::{self, Arguments, Steps};
 use super::spelling::{GAP, Spelling, literal};
 
 /// The name by which the grammar refers to that of an answer without calls.
@@ -15,8 +15,47 @@ pub struct Callable {
     pub name: String,
     /// The JSON Schema of its arguments, which are an object.
     pub schema: Value,
-    /// If not, it takes any object where its schema cannot be enforced.
+    /// If not, what cannot be enforced of its schema is ignored.
     pub is_strict: bool,
+}
+
+impl Callable {
+    /// Its schema with nothing but the arguments' types. Between tags, those tell `12` from `"12"`.
+    fn outline(&self) -> Value {
+        let arguments = self.schema["properties"].as_object().into_iter().flatten();
+        let outline = |(key, argument): (&String, &Value)| match argument.get("type") {
+            Some(types) => (key.clone(), json!({"type": types})),
+            None => (key.clone(), json!({})),
+        };
+        let properties: Map<String, Value> = arguments.map(outline).collect();
+        json!({"type": "object", "properties": properties})
+    }
+
+    /// The names of the definitions have `prefix`.
+    fn arguments(
+        &self,
+        spelling: &Spelling,
+        prefix: &str,
+        steps: &Steps,
+    ) -> Result<Arguments, String> {
+        let tool = &self.name;
+        if self.is_strict {
+            let arguments = schema::arguments(&self.schema, spelling, prefix, steps);
+            return arguments.map_err(|reason| format!("in the function {tool:?}, {reason}"));
+        }
+        let write = |schema, steps| schema::lenient_arguments(schema, spelling, prefix, steps);
+        let reason = match write(&self.schema, steps) {
+            Ok(arguments) => return Ok(arguments),
+            Err(reason) => reason,
+        };
+        tracing::warn!(?tool, ?reason, "a tool's schema cannot be enforced");
+        // The work on these two grows only with their size, so they need no share of the budget.
+        let outline = self.outline();
+        let any_object = any_object();
+        let own_steps = Steps::default();
+        write(&outline, &own_steps)
+            .or_else(|_| schema::arguments(&any_object, spelling, prefix, &Steps::default()))
+    }
 }
 
 /// One or more calls, from their marker to the end of the answer.
@@ -28,12 +67,12 @@ pub struct Calls {
 }
 
 impl Calls {
-    /// The same calls, with any object for the arguments of each function that is not strict.
+    /// The same calls, with only the types of the arguments of each function that is not strict.
     pub fn loosened(&self) -> Self {
         let mut calls = self.clone();
         for function in &mut calls.functions {
             if !function.is_strict {
-                function.schema = any_object();
+                function.schema = function.outline();
             }
         }
         calls
@@ -72,20 +111,9 @@ impl Calls {
         let mut definitions = format!("{}{GAP}", schema::PREAMBLE);
         let mut alternatives = Vec::new();
         let mut types = Vec::new();
+        let steps = Steps::default();
         for (index, function) in self.functions.iter().enumerate() {
-            let write = |schema| schema::arguments(schema, spelling, &format!("f{index}_"));
-            let any_object = any_object();
-            let arguments = match write(&function.schema) {
-                Ok(arguments) => arguments,
-                Err(reason) if function.is_strict => {
-                    return Err(format!("in the function {:?}, {reason}", function.name));
-                }
-                Err(reason) => {
-                    let tool = &function.name;
-                    tracing::warn!(?tool, ?reason, "a tool's schema cannot be enforced");
-                    write(&any_object)?
-                }
-            };
+            let arguments = function.arguments(spelling, &format!("f{index}_"), &steps)?;
             let name = literal(if format.has_name { &function.name } else { "" });
             let after_name = spelling.pieces(format.after_name);
             alternatives.push(format!("{name} {after_name} {}", arguments.symbols));

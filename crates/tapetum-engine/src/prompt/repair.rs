@@ -35,13 +35,6 @@ pub const RESULT_REPAIRS: [fn(&mut Vec<Message>) -> bool; 2] =
 const RESULT_FOLLOWS: &str = "The result is in the next message.";
 const RESULT_RECEIVED: &str = "I have the result.";
 
-fn into_parts(content: Content) -> Vec<Part> {
-    match content {
-        Content::Text(text) => vec![Part::Text(text)],
-        Content::Parts(parts) => parts,
-    }
-}
-
 fn take_content(message: &mut Message) -> Content {
     std::mem::replace(&mut message.content, Content::Parts(Vec::new()))
 }
@@ -81,8 +74,8 @@ fn join_paragraphs(earlier: &mut [Part], later: &mut Vec<Part>, pictures: Pictur
 fn append(message: &mut Message, next: &mut Message, pictures: Pictures) {
     let are_plain =
         matches!(message.content, Content::Text(_)) && matches!(next.content, Content::Text(_));
-    let mut parts = into_parts(take_content(message));
-    let mut later = into_parts(take_content(next));
+    let mut parts = take_content(message).into_parts();
+    let mut later = take_content(next).into_parts();
     join_paragraphs(&mut parts, &mut later, pictures);
     // If two texts still meet, one of them is empty. They become one part, since some templates
     // show only the first.
@@ -198,7 +191,7 @@ fn move_media_out_of_results(messages: &mut Vec<Message>) -> bool {
     let mut originals = std::mem::take(messages).into_iter().peekable();
     while let Some(mut message) = originals.next() {
         if message.role == "tool" && !message.parts().iter().all(Part::is_text) {
-            let mut parts = into_parts(take_content(&mut message));
+            let mut parts = take_content(&mut message).into_parts();
             media.extend(parts.extract_if(.., |part| !part.is_text()));
             if parts.is_empty() {
                 parts.push(Part::Text(RESULT_FOLLOWS.to_owned()));

@@ -58,7 +58,7 @@ impl From<MessageRole> for Role {
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(rename = "EarlierToolCall")]
-struct ToolCall {
+pub struct ToolCall {
     id: Option<String>,
     #[schemars(required)]
     function: Option<FunctionCall>,
@@ -96,9 +96,11 @@ impl FunctionCall {
 }
 
 impl ToolCall {
-    fn into_call(self) -> FieldResult<EarlierCall> {
+    /// Clients in Go send an empty id where they have none.
+    pub fn into_call(self) -> FieldResult<EarlierCall> {
+        let id = self.id.filter(|id| !id.is_empty());
         let function = self.function.unwrap_or_default();
-        function.into_call(self.id).within("function")
+        function.into_call(id).within("function")
     }
 }
 

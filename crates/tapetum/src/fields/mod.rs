@@ -27,7 +27,7 @@ pub use self::formats::TgiGrammar;
 pub use self::frames::read_clip_metadata;
 pub use self::generation::GenerationFields;
 pub use self::media_io::MediaIoKwargs;
-pub use self::messages::{FunctionCall, Message, check_markdown_pictures};
+pub use self::messages::{FunctionCall, Message, ToolCall, check_markdown_pictures};
 pub use self::pictures::PictureFields;
 pub use self::pooling::{PoolingContent, PoolingFields, read_content, read_contents, take_items};
 pub use self::stopping::{AnswerLength, check_stop_texts};

@@ -62,6 +62,7 @@ fn read_function(mut sent: Value) -> FieldResult<Function> {
     Ok(Function {
         name: required(fields.name, name_path, "a string")?,
         parameters: fields.parameters.unwrap_or_default(),
+        is_strict: definition["strict"] == true,
         definition,
     })
 }

@@ -99,6 +99,13 @@ impl App {
         model.map_err(|error| self.blame_field(error, name, dialect))
     }
 
+    /// The first name of that model. It is not loaded for this.
+    pub fn model_name(&self, name: Option<&str>, dialect: Dialect) -> Result<&str> {
+        let config = self.service.models.config(self.meant_name(name, dialect));
+        let config = config.map_err(|error| self.blame_field(error, name, dialect))?;
+        Ok(&config.names[0])
+    }
+
     /// What that model is. It is not loaded for this.
     pub async fn profile(&self, name: Option<&str>, dialect: Dialect) -> Result<&Profile> {
         let profile = self.service.models.profile(self.meant_name(name, dialect));

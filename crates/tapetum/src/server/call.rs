@@ -67,7 +67,7 @@ async fn with_model(
         return Ok((bytes, None));
     }
     let is_short = bytes.len() <= SHORT_BODY_BYTES;
-    let read = move || (body::model_field(&bytes), bytes);
+    let read = move || (body::model_field(&bytes, dialect), bytes);
     let (field, bytes) = if is_short {
         read()
     } else {

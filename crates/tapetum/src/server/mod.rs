@@ -3,6 +3,7 @@
 mod access;
 mod anthropic;
 mod app;
+mod arguments;
 mod body;
 mod call;
 mod embedded;

@@ -16,9 +16,14 @@ impl Place {
         Self { schema, keyword }
     }
 
+    /// Returns the JSON pointer of the schema that has the keyword.
+    pub fn path(self, document: &Value) -> Option<String> {
+        path_to(self.schema, document)
+    }
+
     /// Returns the JSON pointer of the place, as a `$ref` would spell it.
     pub fn pointer(self, document: &Value) -> String {
-        let path = path_to(self.schema, document).unwrap_or_default();
+        let path = self.path(document).unwrap_or_default();
         match self.keyword {
             "" => format!("#{path}"),
             keyword => format!("#{path}/{keyword}"),

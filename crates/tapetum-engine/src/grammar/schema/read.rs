@@ -10,7 +10,7 @@ use super::fault::{Cause, Fault, Place};
 use super::formats;
 use super::numbers::{Bound, FIRST_INEXACT, Step};
 use super::pattern::Pattern;
-use super::rules::{Kind, Properties, Rule, RuleId, Rules};
+use super::rules::{Kind, Properties, Rule, RuleId, Rules, Steps};
 
 const ROOT_URI: &str = "json-schema:///";
 /// This key marks what stands in for another document.
@@ -90,7 +90,10 @@ impl Document {
         let draft = Draft::Draft202012
             .detect(schema)
             .unwrap_or(Draft::Draft202012);
-        let mut contents = schema.clone();
+        Self::of_draft(schema.clone(), draft)
+    }
+
+    fn of_draft(mut contents: Value, draft: Draft) -> Result<Self, String> {
         if let Some(keywords) = contents.as_object_mut() {
             // The registry would want to fetch a metaschema that it does not know.
             keywords.shift_remove("$schema");
@@ -126,10 +129,19 @@ impl Document {
         )
     }
 
-    pub fn read(&self) -> Read<Rules> {
+    /// Returns the document without the keyword that a fault lies in, or `None` if it lies in none.
+    pub fn without(&self, fault: &Fault) -> Option<Self> {
+        let (root, _) = self.root();
+        let mut schema = root.clone();
+        let holder = schema.pointer_mut(&fault.place.path(root)?)?;
+        holder.as_object_mut()?.shift_remove(fault.place.keyword)?;
+        Self::of_draft(schema, self.draft).ok()
+    }
+
+    pub fn read(&self, steps: &Steps) -> Read<Rules> {
         let mut reader = Reader {
             draft: self.draft,
-            rules: Rules::default(),
+            rules: Rules::new(steps.clone()),
             ids: HashMap::new(),
             pending: Vec::new(),
             patterns: HashMap::new(),

@@ -13,7 +13,7 @@ use super::language::{Language, is_unspellable};
 use super::numbers::{Bound, Step};
 use super::pattern::Pattern;
 
-/// This bounds the work on one schema. It is enough for a `oneOf` of a thousand constants.
+/// This bounds the work on one grammar's schemas. It is enough for a `oneOf` of a thousand constants.
 const MAX_STEPS: usize = 20_000_000;
 /// This is the work of building an automaton, beyond what its language's size accounts for.
 pub const AUTOMATON_STEPS: usize = 200;
@@ -159,16 +159,27 @@ impl Properties {
     }
 }
 
+/// Counts the work on all the schemas that share it.
+#[derive(Clone, Default)]
+pub struct Steps(Rc<Cell<usize>>);
+
 #[derive(Default)]
 pub struct Rules {
     entries: Vec<(Rule, Place)>,
-    steps: Cell<usize>,
+    steps: Steps,
     first_omission: OnceCell<Fault>,
     /// Whether a pattern matches a constant, by the pattern's address.
     verdicts: RefCell<HashMap<(*const Pattern, String), Option<bool>>>,
 }
 
 impl Rules {
+    pub fn new(steps: Steps) -> Self {
+        Self {
+            steps,
+            ..Self::default()
+        }
+    }
+
     pub fn add(&mut self, rule: Rule, place: Place) -> RuleId {
         self.entries.push((rule, place));
         self.entries.len() - 1
@@ -256,8 +267,9 @@ impl Rules {
 
     /// Counts work. Once the budget is used up, this fails for good.
     pub fn spend(&self, steps: usize) -> Result<(), Fault> {
-        self.steps.set(self.steps.get().saturating_add(steps));
-        if self.steps.get() > MAX_STEPS {
+        let Steps(spent) = &self.steps;
+        spent.set(spent.get().saturating_add(steps));
+        if spent.get() > MAX_STEPS {
             let problem = "the schema is too large, or has too many combinations of branches";
             return Err(self.fault(Cause::Unenforceable, ROOT, problem));
         }

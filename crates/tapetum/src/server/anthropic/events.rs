@@ -6,9 +6,9 @@ use axum::response::sse;
 use futures_util::{Stream, StreamExt};
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::Map;
 
 use super::reply::{Answer, Block, Message, SIGNATURE, Stop, Usage};
+use crate::server::arguments::Arguments;
 use crate::server::error::AnthropicError;
 use crate::server::events::named;
 use crate::service::{Delta, Result};
@@ -125,7 +125,7 @@ impl BlockWriter {
                 self.write(BlockDelta::Text { text });
             }
             Delta::Call { id, name, .. } => {
-                let input = Map::new();
+                let input = Arguments::default();
                 self.start(BlockKind::ToolUse, Block::ToolUse { id, name, input });
             }
             Delta::Arguments { text, .. } => self.write(BlockDelta::Input { partial_json: text }),

@@ -2,9 +2,9 @@
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::{Map, Value};
 use tapetum_engine::{Choice, Finish};
 
+use crate::server::arguments::Arguments;
 use crate::server::openai::new_id;
 use crate::server::shrinking::Shrinking;
 use crate::service::{Delta, Generation};
@@ -43,7 +43,7 @@ pub enum Block {
         id: String,
         name: String,
         /// It is empty if the answer was cut off inside the call.
-        input: Map<String, Value>,
+        input: Arguments,
     },
 }
 
@@ -96,7 +96,7 @@ fn blocks_of(deltas: Vec<Delta>) -> Vec<Block> {
             (Some(Block::Text { text }), Delta::Text(more)) => *text += &more,
             (_, Delta::Text(text)) => blocks.push(Block::Text { text }),
             (_, Delta::Call { id, name, .. }) => {
-                let input = Map::new();
+                let input = Arguments::default();
                 blocks.push(Block::ToolUse { id, name, input });
                 arguments.push(String::new());
             }
@@ -108,7 +108,7 @@ fn blocks_of(deltas: Vec<Delta>) -> Vec<Block> {
         _ => None,
     });
     for (input, text) in inputs.zip(arguments) {
-        *input = serde_json::from_str(&text).unwrap_or_default();
+        *input = Arguments::parse(&text).unwrap_or_default();
     }
     // Clients read the first block without looking whether there is one.
     if blocks.is_empty() {

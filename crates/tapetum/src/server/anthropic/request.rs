@@ -109,7 +109,7 @@ impl MessagesPrompt {
 
 #[derive(Deserialize, JsonSchema)]
 struct TemplateFields {
-    /// Unset, the model's own default holds.
+    /// Unset, `output_config.effort` decides, or else the model's own default.
     thinking: Option<ThinkingFields>,
     output_config: Option<OutputConfig>,
     /// Variables of the template.

@@ -27,6 +27,8 @@ struct Tool {
     input_schema: Option<Map<String, Value>>,
     /// They are shown after the description.
     input_examples: Option<Vec<Value>>,
+    /// The request is refused if the schema cannot be enforced.
+    strict: Option<bool>,
     #[serde(flatten)]
     _other: OtherFields,
 }
@@ -65,11 +67,15 @@ impl Tool {
         for example in self.input_examples.unwrap_or_default() {
             *description.get_or_insert_default() += &format!("\nExample: {example}");
         }
-        Ok(Function::new(
+        let function = Function::new(
             required(self.name, "name", "a string")?,
             description,
             required(self.input_schema, "input_schema", "a JSON schema")?,
-        ))
+        );
+        Ok(Function {
+            is_strict: self.strict == Some(true),
+            ..function
+        })
     }
 }
 

@@ -28,7 +28,7 @@ enum Work {
     Streamed(Generation),
 }
 
-/// With no `input`, the model is only loaded.
+/// With no `input`, the model is only loaded, unless the request is to unload it.
 pub fn prepare_answer(
     call: &Call,
     field: ModelField,
@@ -37,13 +37,18 @@ pub fn prepare_answer(
     fields: AnswerFields,
     shape: Shape,
 ) -> Result<Prepared> {
-    let model = call.model(&field, Dialect::Ollama)?;
+    let asked = field.model.as_deref();
+    let own_name = call.app.model_name(asked, Dialect::Ollama)?;
     let writer = Writer {
-        model: field.model.unwrap_or_else(|| model.name().to_owned()),
+        model: asked.unwrap_or(own_name).to_owned(),
         shape,
     };
+    if input.is_none() && fields.asks_to_unload() {
+        let work = Work::None(DoneReason::Unload);
+        return Ok(Prepared { writer, work });
+    }
+    let model = call.model(&field, Dialect::Ollama)?;
     let work = match input {
-        None if fields.asks_to_unload() => Work::None(DoneReason::Unload),
         None => Work::None(DoneReason::Load),
         Some(input) => {
             let is_streamed = fields.is_streamed();

@@ -4,10 +4,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::fields::FunctionCall;
+use crate::fields::ToolCall;
 use crate::fields::unsupported::{self, OtherFields};
 use crate::json::{FieldError, FieldResult, Within, convert_each};
-use crate::service::{EarlierCall, Piece, Role, Source, Turn};
+use crate::service::{Piece, Role, Source, Turn};
 
 /// In a message's text, each of these is the place of the next picture.
 const PICTURE_MARK: &str = "[img]";
@@ -31,16 +31,6 @@ pub struct Message {
     other: OtherFields,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[schemars(inline)]
-struct ToolCall {
-    id: Option<String>,
-    #[schemars(required)]
-    function: Option<FunctionCall>,
-    #[serde(flatten)]
-    _other: OtherFields,
-}
-
 /// Clients in Go send an empty string for what is not set.
 pub fn non_empty(text: Option<String>) -> Option<String> {
     text.filter(|text| !text.is_empty())
@@ -54,11 +44,12 @@ pub fn turn_with_pictures(role: Role, text: String, images: Vec<String>) -> Turn
     let first = texts.next().unwrap_or_default();
     let after_marks: Vec<&str> = texts.collect();
 
-    let mut pictures: Vec<Piece> = Vec::new();
-    pictures.extend(images.into_iter().map(Source::Url).map(Piece::picture));
-    let mut pieces = pictures.split_off(after_marks.len());
+    // The first pictures go to the marks, and any others before the text.
+    let pictures = images.into_iter().map(Source::Url).map(Piece::picture);
+    let mut marked: Vec<Piece> = pictures.collect();
+    let mut pieces = marked.split_off(after_marks.len());
     pieces.push(Piece::Text(first.to_owned()));
-    for (picture, text) in pictures.into_iter().zip(after_marks) {
+    for (picture, text) in marked.into_iter().zip(after_marks) {
         pieces.extend([picture, Piece::Text(text.to_owned())]);
     }
     pieces.retain(|piece| piece.text() != Some(""));
@@ -74,13 +65,6 @@ fn read_role(sent: Option<String>) -> FieldResult<Role> {
             let allowed = "one of: system, user, assistant, tool";
             Err(FieldError::wrong("role", &Value::from(sent), allowed))
         }
-    }
-}
-
-impl ToolCall {
-    fn into_call(self) -> FieldResult<EarlierCall> {
-        let function = self.function.unwrap_or_default();
-        function.into_call(non_empty(self.id)).within("function")
     }
 }
 

@@ -5,10 +5,10 @@ use std::time::Duration;
 use chrono::{DateTime, SecondsFormat, Utc};
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::{Map, Value};
 use tapetum_engine::{Finish, Token};
 
 use super::context;
+use crate::server::arguments::Arguments;
 use crate::server::openai::logprobs::{ChatLogprob, ChatLogprobs, Logprobs};
 use crate::server::shrinking::Shrinking;
 use crate::service::{Generation, Output, Role, ToolCall};
@@ -83,7 +83,7 @@ struct MessageCall {
 struct CalledFunction {
     index: usize,
     name: String,
-    arguments: Map<String, Value>,
+    arguments: Arguments,
 }
 
 impl MessageCall {
@@ -94,7 +94,7 @@ impl MessageCall {
             function: CalledFunction {
                 index,
                 name: call.name,
-                arguments: serde_json::from_str(&call.arguments).ok()?,
+                arguments: Arguments::parse(&call.arguments)?,
             },
         })
     }

@@ -137,6 +137,11 @@ impl Models {
         }))
     }
 
+    /// The model of that name, or with no name the first, whether or not it is loaded.
+    pub fn config(&self, name: Option<&str>) -> Result<&ModelConfig> {
+        Ok(&self.configs()[self.index_of(name)?])
+    }
+
     /// Whether a request may name it.
     pub fn has(&self, name: &str) -> bool {
         self.index_of(Some(name)).is_ok()

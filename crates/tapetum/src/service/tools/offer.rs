@@ -11,6 +11,8 @@ pub struct Function {
     pub parameters: Map<String, Value>,
     /// The whole object that the request has for it, which is what the model is shown.
     pub definition: Value,
+    /// Whether the request is refused if its schema cannot be enforced.
+    pub is_strict: bool,
 }
 
 impl Function {
@@ -26,6 +28,7 @@ impl Function {
             name,
             parameters,
             definition,
+            is_strict: false,
         }
     }
 
@@ -76,7 +79,7 @@ impl Tools {
         let callable = |function: &Function| Callable {
             name: function.name.clone(),
             schema: function.arguments_schema(),
-            is_strict: self.choice != ToolChoice::Auto || function.definition["strict"] == true,
+            is_strict: self.choice != ToolChoice::Auto || function.is_strict,
         };
         (!functions.is_empty()).then(|| Calls {
             format,

@@ -64,13 +64,6 @@ fn write_calls(message: &mut Message, format: &CallFormat) {
     append(message, format.write(calls));
 }
 
-fn into_parts(content: Content) -> Vec<Part> {
-    match content {
-        Content::Text(text) => vec![Part::Text(text)],
-        Content::Parts(parts) => parts,
-    }
-}
-
 /// A result joins the results and the user's turns beside it, since many templates want the roles to alternate.
 fn with_results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
     let joins = |first: &Message, second: &Message| {
@@ -80,9 +73,9 @@ fn with_results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
     let mut joined: Vec<Message> = Vec::new();
     for mut message in messages {
         if let Some(earlier) = joined.pop_if(|last| joins(last, &message)) {
-            let mut parts = into_parts(earlier.content);
+            let mut parts = earlier.content.into_parts();
             parts.push(Part::Text("\n\n".to_owned()));
-            parts.extend(into_parts(message.content));
+            parts.extend(message.content.into_parts());
             message = Message {
                 fields: earlier.fields,
                 ..Message::new("tool", Content::Parts(parts))
