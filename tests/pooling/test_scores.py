@@ -163,9 +163,20 @@ def test_a_long_side_is_cut_only_on_request(reranker):
     assert_close(scores(reranker, WORDS, longer, truncate_prompt_tokens=kept), sigmoid(SAVED[:1]))
 
 
+def test_truncation_never_cuts_the_query(reranker):
+    kept = len(ranking(SAVED_RERANKER_INSTRUCTION, "a text")["first_prompt"])
+    from_the_left = {"truncate_prompt_tokens": kept, "truncation_side": "left"}
+    assert_close(scores(reranker, WORDS, f"{LONG_TEXT}\n{WORDS}", **from_the_left), sigmoid(SAVED[:1]))
+    body = {"queries": LONG_TEXT, "documents": WORDS, "truncate_prompt_tokens": kept}
+    assert "max_tokens_per_query" in refusal(reranker, "/score", **body)["message"]
+
+
 def test_an_embedding_model_scores_by_cosine(embedder):
     cosines = [expected(PICTURED) @ expected(name) for name in NAMES]
     assert_close(scores(embedder, content_of(PICTURED), DOCUMENTS), cosines)
+    text_first = {"content": content_of(PICTURED)["content"][::-1]}
+    [embedded] = ok(embedder.http.post("/v1/embeddings", json={"input": text_first}))["data"]
+    assert_close(scores(embedder, WORDS, [text_first]), [expected("a text") @ embedded["embedding"]])
     instructed = unit(EMBEDDED["instructed"]["last"]) @ expected("a picture")
     body = {"query": WORDS, "documents": [content_of("a picture")], "instruction": INSTRUCTION}
     assert_close(ok(embedder.http.post("/rerank", json=body))["results"][0]["relevance_score"], instructed)

@@ -13,8 +13,8 @@ use super::response::{PendingResponse, Response};
 use crate::cli::files::piece_of;
 use crate::server::{EmbeddingList, Encoding, ScoreList};
 use crate::service::{
-    self, Conversation, Instruction, Item, LocalService, Pairs, Piece, Pooled, Pooling,
-    PoolingOptions, Role, Served, Source, Turn, block_on,
+    self, Instruction, Item, LocalService, Pairs, Piece, Pooled, Pooling, PoolingOptions, Served,
+    Source, block_on,
 };
 
 pub struct PoolingJob<'a> {
@@ -59,7 +59,7 @@ impl<'a> PoolingJob<'a> {
         }
     }
 
-    /// An embedding is that of `/v1/embeddings` for a user's message that holds the medium alone.
+    /// An embedding is that of `/v1/embeddings` for an `input` that is the medium alone.
     fn submit(&self, medium: Piece) -> service::Result<Pooling> {
         let model = Arc::clone(&self.model);
         let is_reranker = self.is_reranker;
@@ -77,8 +77,7 @@ impl<'a> PoolingJob<'a> {
                 instruction: (!prompt.is_empty()).then_some(Instruction::Text(prompt)),
                 ..PoolingOptions::default()
             };
-            let conversation = Conversation::new(vec![Turn::parts(Role::User, vec![medium])]);
-            let items = vec![Item::Chat(Box::new(conversation))];
+            let items = vec![Item::Content(vec![medium])];
             admission.embed(&model, items, media, &options)
         }))
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tapetum_engine::{Owner, Part, Prompt, Request, Sampling, Start};
 
-use super::drafts::{Draft, Drafter};
+use super::drafts::Drafter;
 use super::request::{Item, Pairs, PoolingOptions, check_shared_bytes};
 use super::results::{Finishing, Label, Pending, Pooling};
 use super::truncation::shorten_texts;
@@ -57,9 +57,9 @@ impl<'a> Prompts<'a> {
         }
     }
 
-    fn add(&mut self, label: Label, draft: impl FnOnce() -> Result<Draft>) -> Result<()> {
+    fn add(&mut self, label: Label, make: impl FnOnce() -> Result<Prompt>) -> Result<()> {
         let drafter = self.drafter;
-        let Some(prompt) = self.attempt(label, || drafter.fit(draft()?))? else {
+        let Some(prompt) = self.attempt(label, make)? else {
             return Ok(());
         };
         // The engine keeps a second copy of the tokens.
@@ -73,7 +73,7 @@ impl<'a> Prompts<'a> {
         Ok(())
     }
 
-    /// Loads a query or a document. Both vLLM and Qwen's own code put its media before its text.
+    /// Loads a query or a document. For a reranker, both vLLM and Qwen's own code put its media before its text.
     fn load_side(
         &mut self,
         label: Label,
@@ -82,7 +82,9 @@ impl<'a> Prompts<'a> {
     ) -> Result<Vec<Part>> {
         let drafter = self.drafter;
         let loaded = self.attempt(label, || {
-            pieces.sort_by_key(|piece| piece.text().is_some());
+            if drafter.pooling.is_reranker() {
+                pieces.sort_by_key(|piece| piece.text().is_some());
+            }
             if let Some(most) = most_tokens {
                 shorten_texts(&mut pieces, most, &drafter.model.spec().tokenizer)?;
             }
@@ -180,7 +182,7 @@ impl Drafter<'_> {
         for ((label, document), query) in documents.zip(queries.iter().cycle()) {
             let document = prompts.load_side(label, document, self.options.document_tokens)?;
             prompts.add(label, || {
-                self.pair(query, document, guidance, template.as_ref())
+                self.fit_pair(query, document, guidance, template.as_ref())
             })?;
         }
         Ok(Finishing::Scores {
@@ -197,12 +199,16 @@ impl Drafter<'_> {
         let guidance = self.guidance(QUERY_NAMES)?;
         for (label, query) in labels("query", pairs.queries.len()).zip(pairs.queries) {
             let parts = prompts.load_side(label, query, self.options.query_tokens)?;
-            prompts.add(label, || self.content(parts, guidance, template.as_ref()))?;
+            prompts.add(label, || {
+                self.fit(self.content(parts, guidance, template.as_ref())?)
+            })?;
         }
         let guidance = self.usual_guidance(DOCUMENT_NAMES);
         for (label, document) in labels("document", pairs.documents.len()).zip(pairs.documents) {
             let parts = prompts.load_side(label, document, self.options.document_tokens)?;
-            prompts.add(label, || self.content(parts, guidance, template.as_ref()))?;
+            prompts.add(label, || {
+                self.fit(self.content(parts, guidance, template.as_ref())?)
+            })?;
         }
         Ok(finishing)
     }
@@ -254,7 +260,9 @@ impl Admission {
         let template = drafter.own_template()?;
         let mut prompts = Prompts::new(&drafter);
         for (label, item) in labels("input", items.len()).zip(items) {
-            prompts.add(label, || drafter.item(item, guidance, template.as_ref()))?;
+            prompts.add(label, || {
+                drafter.fit(drafter.item(item, guidance, template.as_ref())?)
+            })?;
         }
         prompts.submit(model, finishing)
     }

@@ -2,9 +2,10 @@
 //! have put around an input always stays.
 
 use tapetum_engine::{Content, End, Input, Part, Prompt};
+use tapetum_models::pooling::PairTemplate;
 use tapetum_models::tokenizer::Tokenizer;
 
-use super::drafts::{Draft, Drafter};
+use super::drafts::{Draft, Drafter, Guidance};
 use crate::service::error::{Error, Kind, Result};
 use crate::service::input::{Piece, Role};
 use crate::service::options::Truncation;
@@ -70,6 +71,30 @@ impl Drafter<'_> {
                     .flatten(),
             );
         }
+        self.fit_with_probes(draft, probes)
+    }
+
+    /// Like [`Drafter::fit`], for a reranker's pair. Only the document is cut, since a score without its whole query
+    /// would mean nothing.
+    pub fn fit_pair(
+        &self,
+        query: &[Part],
+        document: Vec<Part>,
+        guidance: Guidance<'_>,
+        template: Option<&PairTemplate>,
+    ) -> Result<Prompt> {
+        let pair = |document| self.pair(query, document, guidance, template);
+        let mut probes = Vec::new();
+        if self.options.truncation.is_some() {
+            for filler in FILLERS {
+                probes.push(pair(vec![Part::Text(filler.to_owned())])?);
+            }
+        }
+        self.fit_with_probes(pair(document)?, probes)
+    }
+
+    /// The probes are the draft with each of the [`FILLERS`] in place of what may be cut.
+    fn fit_with_probes(&self, draft: Draft, probes: Vec<Draft>) -> Result<Prompt> {
         let mut prompt = self.build(draft)?;
         if let Some(truncation) = self.options.truncation {
             self.truncate(&mut prompt, truncation, probes)?;
@@ -106,10 +131,17 @@ impl Drafter<'_> {
         }
         let [head, tail] = self.margins(prompt, probes)?;
         if head + tail >= kept {
-            let problem = format!(
-                "keeps {kept} tokens, but the prompt has {} around its input; keep more than that",
-                head + tail
-            );
+            let fixed = head + tail;
+            let problem = if self.pooling.is_reranker() {
+                format!(
+                    "keeps {kept} tokens, but the query and the template take {fixed}; keep more, or give \
+                     `max_tokens_per_query`"
+                )
+            } else {
+                format!(
+                    "keeps {kept} tokens, but the prompt has {fixed} around its input; keep more than that"
+                )
+            };
             return Err(Error::in_field("truncate_prompt_tokens", problem));
         }
         let excess = total - kept;
