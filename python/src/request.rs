@@ -70,15 +70,17 @@ impl Request {
     pub fn extract(object: &Bound<'_, PyAny>, limits: &Limits) -> PyResult<Self> {
         let fields = to_value(&object.getattr("fields")?, limits.json_depth)?;
         let prompt = Prompt::extract(&object.getattr("prompt")?)?;
-        let adapter: Option<(String, String, String)> = object.getattr("adapter")?.extract()?;
+        let adapter: Option<(String, String, String, Option<String>)> =
+            object.getattr("adapter")?.extract()?;
         Ok(Self {
             fields,
             prompt,
             pictures: to_sources(&object.getattr("pictures")?)?,
             videos: to_sources(&object.getattr("videos")?)?,
             pools: object.getattr("pools")?.extract()?,
-            adapter: adapter.map(|(name, source, version)| AdapterRequest {
+            adapter: adapter.map(|(name, id, source, version)| AdapterRequest {
                 name,
+                id,
                 source,
                 version,
             }),

@@ -36,7 +36,7 @@ class Request:
     """Those of a raw prompt, in order."""
     pools: bool = False
     """Whether it asks for an embedding or, if its fields have a `query` and a `document`, for a score."""
-    adapter: tuple[str, str, str] | None = None
+    adapter: tuple[str, str, str, str | None] | None = None
     """The name, the source and the version of its LoRA adapter."""
 
     def picture_bytes(self) -> int:

@@ -55,6 +55,8 @@ def test_a_folder_is_read_again_for_a_new_id_or_in_place_and_no_cache_answers_fo
     os.utime(tmp_path / WEIGHTS, (0, 0))
     requests = [first, in_place, LoRARequest("trained", 12, tmp_path)]
     assert answers(llm, requests) == [EXPECTED[kind] for kind in ["everything", "pictures", "pictures"]]
+    assert answers(llm, [LoRARequest("trained", 10, tmp_path, load_inplace=True)]) == [EXPECTED["pictures"]]
+    assert answers(llm, [first]) == [EXPECTED["pictures"]]
 
 
 def test_a_bad_adapter_costs_only_its_own_call(llm, tmp_path):

@@ -21,7 +21,7 @@ class LoRARequest:
     base_model_name: str | None = None
     """It is only a label."""
     load_inplace: bool = False
-    """Whether a folder is read again once its files have changed."""
+    """Whether a folder is read again once its files have changed. The new weights then replace the loaded copy."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora_name, str):
@@ -44,13 +44,13 @@ class LoRARequest:
         return os.fspath(self.lora_path)
 
 
-def describe(request: LoRARequest | None) -> tuple[str, str, str] | None:
-    """Gives the name, the source and the version, by which the engine tells whether it has the adapter already."""
+def describe(request: LoRARequest | None) -> tuple[str, str, str, str | None] | None:
+    """Gives the name, id, source and version, by which the engine tells whether it has the adapter already."""
     if request is None:
         return None
     if not isinstance(request, LoRARequest):
         raise TypeError(f"`lora_request` holds a {type(request).__name__}, but must be a LoRARequest")
-    version = [request.lora_int_id]
+    version = None
     if request.load_inplace:
-        version += [file.stat().st_mtime_ns for file in sorted(Path(request.path).glob("adapter_*"))]
-    return request.name, request.path, str(version)
+        version = str([file.stat().st_mtime_ns for file in sorted(Path(request.path).glob("adapter_*"))])
+    return request.name, str(request.lora_int_id), request.path, version

@@ -12,17 +12,25 @@ use crate::service::error::{Error, Result};
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// vLLM's `LoRARequest`. Only callers in this process may make one, since it names any folder.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct AdapterRequest {
     pub name: String,
+    pub id: String,
     /// A hub name or a folder.
     pub source: String,
-    /// The files are read again whenever this changes.
-    pub version: String,
+    /// If this is given and is not that of the loaded copy, the files are read again and replace it.
+    pub version: Option<String>,
+}
+
+impl AdapterRequest {
+    fn identity(&self) -> [&str; 3] {
+        [&self.name, &self.id, &self.source]
+    }
 }
 
 struct Entry {
-    request: AdapterRequest,
+    /// It is `None` once a newer version has replaced this one, which stays until its room is needed.
+    request: Option<AdapterRequest>,
     served: Arc<Served>,
     bytes: usize,
 }
@@ -56,7 +64,13 @@ impl LaterAdapters {
             return Err(refusal("the model was started without enable_lora=True"));
         }
         let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(index) = entries.iter().position(|entry| entry.request == *request) {
+        let is_same_adapter = |loaded: &AdapterRequest| loaded.identity() == request.identity();
+        let is_current = |loaded: &AdapterRequest| {
+            is_same_adapter(loaded)
+                && (request.version.is_none() || request.version == loaded.version)
+        };
+        let can_answer = |entry: &Entry| entry.request.as_ref().is_some_and(is_current);
+        if let Some(index) = entries.iter().position(can_answer) {
             let served = Arc::clone(&entries[index].served);
             entries[index..].rotate_left(1);
             return Ok(served);
@@ -75,8 +89,11 @@ impl LaterAdapters {
         };
         shrink(&mut entries, left);
         let served = Arc::new(base.with_adapter(adapters.load(&files).map_err(refusal)?));
+        for entry in entries.iter_mut() {
+            entry.request.take_if(|loaded| is_same_adapter(loaded));
+        }
         entries.push(Entry {
-            request: request.clone(),
+            request: Some(request.clone()),
             served: Arc::clone(&served),
             bytes,
         });
