@@ -161,6 +161,22 @@ def test_a_path_that_adds_nothing_is_named(chat, length, tmp_path):
         assert reason in shown and lengths(shown) == length(line)
 
 
+def test_several_files_are_added_together_or_not_at_all(chat, length, tmp_path):
+    (tmp_path / "scans").mkdir()
+    for name in ["a.png", "scans/b.png"]:
+        PICTURE.save(tmp_path / name)
+    shown = chat.say("/image a.png typo.png")
+    assert "error" in shown and lengths(shown) == []
+    assert lengths(chat.say("/image a.png scans/")) == []
+    assert lengths(chat.say(QUESTION)) == length(QUESTION, 2)
+
+
+def test_a_message_that_fails_says_that_its_files_are_gone(chat, tmp_path):
+    PICTURE.save(tmp_path / "a.png")
+    chat.say("/image a.png")
+    assert "Add them again" in chat.say(pasted("7 " * 1500))
+
+
 def test_a_mistyped_command_is_not_sent(chat, length):
     for line, advice in [("/imgae a.png", "did you mean /image?"), ("/set verbose", "/help"), ("/clear it", "no text")]:
         shown = chat.say(line)

@@ -49,6 +49,7 @@ def cache_by_hand(hub, name, files, kind="models"):
     (folder / "refs").mkdir()
     (folder / "refs/main").write_text(COMMIT)
     for file, content in files.items():
+        (snapshot / file).parent.mkdir(exist_ok=True)
         (snapshot / file).write_bytes(content)
     return folder
 
@@ -80,6 +81,16 @@ def test_pull_moves_a_model_to_its_newest_commit_and_fetches_only_what_changed(h
     assert NEWER in try_to_load_from_cache(NAME, WEIGHTS, cache_dir=hub.cache)
     hub.requests.clear()
     assert hub.ask().stdout == tiny_answer() and hub.requests == []
+
+
+def test_pull_keeps_the_files_that_other_programs_have_fetched(hub):
+    others = {"modeling_tiny.py": b"pass", "original/params.txt": b"graph"}
+    cache_by_hand(hub, NAME, hub.files | others | {"gone.txt": b""})
+    hub.files |= others | {"unwanted.bin": b""}
+    hub.commit = NEWER
+    output(hub, "pull", NAME)
+    assert all(NEWER in try_to_load_from_cache(NAME, file, cache_dir=hub.cache) for file in others)
+    assert "unwanted.bin" not in hub.fetched()
 
 
 @pytest.mark.parametrize("fault", ["download", "family", "shapes"])
@@ -121,6 +132,15 @@ def test_an_adapter_that_is_pulled_runs_without_the_hub(hub, tmp_path):
     output(hub, "pull", NAME)
     assert listed(hub)[NAME][-1] == "on its base model"
     assert hub.ask(HF_HUB_OFFLINE="1").stdout == hub.ask(name=adapter).stdout != tiny_answer()
+
+
+def test_an_adapter_that_no_longer_fits_its_base_is_not_moved_to(hub, tmp_path):
+    publish(hub, copy_of_adapter(tmp_path, base_model_name_or_path=str(TINY)))
+    output(hub, "pull", NAME)
+    hub.commit = NEWER
+    publish(hub, copy_of_adapter(tmp_path, base="qwen2_5_vl", base_model_name_or_path=str(TINY)))
+    assert "adapter" in failure(run("pull", NAME, env=hub.env))
+    assert revisions(hub)[COMMIT] == {"main"}
 
 
 def test_an_embedding_model_is_pulled_with_its_subfolders(hub, tmp_path):

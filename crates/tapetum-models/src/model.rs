@@ -86,9 +86,13 @@ impl<'a> Weights<'a> {
         Ok(())
     }
 
-    /// Checks every tensor's name and shape against the settings, and reads none.
+    /// Checks every tensor's name and shape against the settings, those of the adapters too, and reads none.
     pub fn check(&self) -> Result<()> {
-        self.check_names().map(drop)
+        let layers = self.check_names()?.layers;
+        for adapter in &self.spec.adapters {
+            layers.measure(adapter)?;
+        }
+        Ok(())
     }
 
     /// Makes the smallest dry run, since the names depend on neither the device nor the capacity.

@@ -192,6 +192,24 @@ impl Snapshot<'_> {
         Ok(matches)
     }
 
+    /// The names of the files that are here, with those in subfolders.
+    pub fn files(&self) -> Vec<String> {
+        let mut files = Vec::new();
+        let mut folders = vec![String::new()];
+        while let Some(folder) = folders.pop() {
+            let entries = self.path("snapshots", &folder).read_dir().into_iter();
+            for entry in entries.flatten().flatten() {
+                let name = format!("{folder}{}", entry.file_name().to_string_lossy());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(name + "/");
+                } else {
+                    files.push(name);
+                }
+            }
+        }
+        files
+    }
+
     /// Whether the weights are all there: one whole file, or every shard of an index.
     pub fn has_weights(&self) -> bool {
         let Ok(entries) = self.path("snapshots", "").read_dir() else {

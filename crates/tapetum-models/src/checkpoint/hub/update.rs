@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::Hub;
 use super::cache::{Cache, is_repository_name};
 use super::client::Client;
 use super::environment::{self, HubOptions};
@@ -13,6 +14,8 @@ const SETTINGS_FILES: [&str; 3] = ["config.json", "params.json", "adapter_config
 
 /// The cache stays at its old commit until [`Update::finish`], so a download that fails leaves a model that runs.
 pub struct Update {
+    /// It gives the files of the new commit.
+    hub: Hub,
     cache: Cache,
     revision: String,
     /// What the revision stood for in the cache.
@@ -37,7 +40,12 @@ impl Update {
         let commit = newest_commit(&client, revision)
             .with_context(|| format!("could not look up {name}"))?;
         let cache = Cache::new(options.cache_root(), name);
+        let pinned = HubOptions {
+            revision: Some(commit.clone()),
+            ..options.clone()
+        };
         Ok(Self {
+            hub: Hub::new(name, &pinned),
             old_commit: cache.commit(revision),
             cache,
             revision: revision.to_owned(),
@@ -45,10 +53,16 @@ impl Update {
         })
     }
 
-    /// Call it once the commit's files are in the cache.
+    /// Call it once the files that a start needs are in the cache.
     pub fn finish(&self) -> Result<()> {
         if self.cache.commit(&self.revision).as_ref() == Some(&self.commit) {
             return Ok(());
+        }
+        // Other programs share the cache, and must still find the files that they have fetched.
+        if let Some(old_commit) = &self.old_commit {
+            for file in self.cache.snapshot(old_commit).files() {
+                self.hub.file(&file)?;
+            }
         }
         self.cache.write_reference(&self.revision, &self.commit)
     }

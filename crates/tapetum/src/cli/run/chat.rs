@@ -1,6 +1,7 @@
 //! The chat: each message or command comes from the line editor, or from a line of stdin.
 
 use std::io::{self, BufRead};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -10,7 +11,7 @@ use super::interrupt::Interrupted;
 use super::mentions::{self, Kind, Mention};
 use super::piped::as_text;
 use super::session::Session;
-use crate::cli::files::{as_url, display_name};
+use crate::cli::files::{as_url, display_name, has_media_extension};
 use crate::cli::logging::{self, note};
 
 const GREETING: &str = "Type a message, and drag in a picture, a PDF or a clip, or add it with /image FILE. /help says more.";
@@ -28,6 +29,8 @@ pub fn at_terminal(session: &mut Session) -> Result<()> {
     note(GREETING);
     while let Some(line) = editor.read()? {
         session.catch_interrupt()?;
+        let had_files = !session.media.is_empty();
+        let turns = session.turns();
         match take_line(session, &line) {
             Ok(Next::Continue) => {}
             Ok(Next::Leave) => break,
@@ -35,7 +38,14 @@ pub fn at_terminal(session: &mut Session) -> Result<()> {
             Err(error) if error.is::<Interrupted>() => {
                 note("\nStopped. That line and its files are left out of the conversation.");
             }
-            Err(error) => logging::report_error(&error),
+            Err(error) => {
+                logging::report_error(&error);
+                if had_files && session.media.is_empty() && session.turns() == turns {
+                    note(
+                        "That message's files are left out too. Add them again to ask about them.",
+                    );
+                }
+            }
         }
     }
     Ok(())
@@ -90,12 +100,18 @@ fn take_line(session: &mut Session, line: &str) -> Result<Next> {
     Ok(Next::Continue)
 }
 
-/// `argument` is one path or URL, or else several paths, which a message may follow.
+/// `argument` is any number of paths and URLs, or else a message that has paths in it.
 fn take_files(session: &mut Session, argument: &str) -> Result<()> {
     let mut readings = mentions::readings(argument);
-    let is_usable = |path: &std::path::PathBuf| path.exists() || as_url(path).is_some();
+    let is_usable = |path: &PathBuf| path.exists() || as_url(path).is_some();
     if let Some(whole) = readings.iter().position(is_usable) {
         return session.attach(vec![readings.swap_remove(whole)]);
+    }
+    // A mistyped name among them must be an error, and no question.
+    let words = mentions::words(argument);
+    let is_meant_as_file = |path: &PathBuf| is_usable(path) || has_media_extension(path);
+    if words.len() > 1 && words.iter().all(is_meant_as_file) {
+        return session.attach(words);
     }
     let found = mentions::find(argument);
     if found.iter().any(|mention| mention.kind == Kind::Medium) {

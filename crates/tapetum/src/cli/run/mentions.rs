@@ -120,6 +120,13 @@ pub fn readings(text: &str) -> Vec<PathBuf> {
     paths
 }
 
+/// The paths that a text's words stand for, by the shell's rules.
+pub fn words(text: &str) -> Vec<PathBuf> {
+    // The shell would drop what follows a ` #`.
+    let words = shlex::split(text).filter(|_| !text.contains(" #"));
+    words.iter().flatten().map(|word| locate(word)).collect()
+}
+
 fn locate(name: &str) -> PathBuf {
     if let Some(rest) = name.strip_prefix("~/")
         && let Some(home) = std::env::home_dir()

@@ -62,6 +62,11 @@ impl Session {
         Ok(())
     }
 
+    /// The number of questions and answers so far.
+    pub fn turns(&self) -> usize {
+        self.history.len()
+    }
+
     pub fn clear(&mut self) {
         self.history.clear();
         self.media.clear();
