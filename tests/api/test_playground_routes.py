@@ -51,6 +51,15 @@ def test_prices_keep_their_emphasis_and_formulas_their_stars(tiny):
     assert [text_of([node]) for node in elements(blocks) if node["tag"] == "strong"] == ["$5", "$10", "$15"]
 
 
+def test_what_markdown_would_drop_is_shown(tiny):
+    table = formatted(tiny, "| Item | Total |\n|-|-|\n| Tea | 2 | 9.00 |\n| Bun |\n| Jam | 1 |")
+    cells = [text_of([node]) for node in elements(table) if node["tag"] == "td"]
+    assert cells == ["Tea", "2", "9.00", "Bun", "", "Jam", "1"]
+    lines = "[Ann]: Yes\n[Ann]: No\n[Total]: 45.00"
+    assert text_of(formatted(tiny, lines)) == lines
+    assert text_of(formatted(tiny, "- [Total]: 45.00\n\n`a[0]: int`")) == "[Total]: 45.00a[0]: int"
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [(None, "`text`"), ("a" * (256 * 1024 + 1), "limit is 262144"), (">" * 100_000, "more than 64 levels")],

@@ -147,6 +147,21 @@ def test_a_new_chat_removes_the_files_from_the_browser(ui):
     expect(ui.articles).to_have_count(0)
 
 
+def test_a_new_chat_in_a_duplicate_of_the_tab_leaves_its_files(ui):
+    ui.attach(png(PICTURE))
+    first = ui.get("Yes")
+    wait_for(lambda: ui.page.evaluate(COUNT_STORED_FILES) > 0)
+    # A window that a page opens gets a copy of its `sessionStorage`, as a duplicate does.
+    with ui.page.expect_popup() as opened:
+        ui.page.evaluate("void window.open(location.href)")
+    expect(opened.value.get_by_role("log")).to_contain_text("Yes")
+    opened.value.get_by_role("button", name="New chat").click()
+    opened.value.close()
+    ui.page.reload()
+    ui.wait_for_answer()
+    assert ui.ask("And now?")["messages"][0] == first["messages"][0]
+
+
 def test_a_file_that_the_browser_has_dropped_is_named_and_not_left_out(ui):
     ui.attach(png(PICTURE))
     ui.get("Yes")

@@ -4,10 +4,11 @@
 //! a link.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use pulldown_cmark::{Alignment, Event, HeadingLevel, Options, Parser, Tag};
+use pulldown_cmark::{Alignment, Event, HeadingLevel, Options, Parser, Tag, TagEnd};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -102,6 +103,8 @@ struct TreeBuilder {
     /// The columns of the latest table.
     columns: Vec<Alignment>,
     is_in_table_head: bool,
+    /// Where the latest cell ends in the text.
+    cell_end: usize,
 }
 
 impl TreeBuilder {
@@ -147,8 +150,24 @@ impl TreeBuilder {
         }
     }
 
-    /// `source` is the part of the text that the event comes from.
-    fn take(&mut self, event: Event, source: &str) {
+    /// The parser drops the cells for which the head has no column. `rest` is what follows the last that it gave.
+    fn add_excess_cells(&mut self, rest: &str) {
+        let cells = rest.split('|').map(str::trim);
+        for text in cells.filter(|text| !text.is_empty()) {
+            let cell = self.cell().holding(text);
+            self.innermost().children.push(Node::Element(cell));
+        }
+    }
+
+    /// `range` is the part of `whole` that the event comes from.
+    fn take(&mut self, event: Event, whole: &str, range: Range<usize>) {
+        match event {
+            Event::End(TagEnd::TableCell) => self.cell_end = range.end,
+            Event::End(TagEnd::TableRow) => {
+                self.add_excess_cells(whole.get(self.cell_end..range.end).unwrap_or_default());
+            }
+            _ => {}
+        }
         let node = match event {
             Event::Start(tag) => {
                 let element = self.element_for(tag);
@@ -167,7 +186,7 @@ impl TreeBuilder {
             Event::TaskListMarker(false) => Node::Text("☐ ".to_owned()),
             // A formula keeps its dollars, stars and backslashes.
             Event::InlineMath(_) | Event::DisplayMath(_) | Event::FootnoteReference(_) => {
-                Node::Text(source.to_owned())
+                Node::Text(whole[range].to_owned())
             }
         };
         self.innermost().children.push(node);
@@ -192,6 +211,25 @@ fn escape_prices(text: &str) -> String {
     escaped + &text[copied..]
 }
 
+/// The parser takes a line such as `[Total]: 45.00` for the definition of a link, and gives nothing for it. So each
+/// colon after a bracket that would not be shown gets a backslash.
+fn escape_definitions(text: &str) -> String {
+    let mut is_shown = vec![false; text.len()];
+    for (event, range) in Parser::new_ext(text, EXTENSIONS).into_offset_iter() {
+        if !matches!(event, Event::Start(_) | Event::End(_)) {
+            is_shown[range].fill(true);
+        }
+    }
+    let mut escaped = String::new();
+    for (index, character) in text.char_indices() {
+        if character == ':' && escaped.ends_with(']') && !is_shown[index] {
+            escaped.push('\\');
+        }
+        escaped.push(character);
+    }
+    escaped
+}
+
 fn parse(text: &str) -> FieldResult<Vec<Node>> {
     if text.len() > MAX_TEXT_BYTES {
         let problem = format!(
@@ -200,14 +238,15 @@ fn parse(text: &str) -> FieldResult<Vec<Node>> {
         );
         return Err(FieldError::new("text", problem));
     }
-    let text = escape_prices(text);
+    let text = escape_prices(&escape_definitions(text));
     let mut builder = TreeBuilder {
         open: vec![Element::new("div")],
         columns: Vec::new(),
         is_in_table_head: false,
+        cell_end: 0,
     };
     for (event, range) in Parser::new_ext(&text, EXTENSIONS).into_offset_iter() {
-        builder.take(event, &text[range]);
+        builder.take(event, &text, range);
         if builder.open.len() > MAX_DEPTH {
             let problem = format!("nests more than {MAX_DEPTH} levels deep");
             return Err(FieldError::new("text", problem));

@@ -2,6 +2,8 @@
 // closes but holds only a few megabytes, so each data URL in it goes to IndexedDB and leaves its key behind.
 
 const STORED_AS = `tapetum-chat ${location.pathname}`;
+/** It is set while the page is open, so only a duplicate of an open tab finds it. */
+const IS_OPEN = `${STORED_AS} is open`;
 const URL_FIELDS = ["url", "image"];
 const STORE = "files";
 /** Nothing tells a closed tab from a reloading one, so its files stay until a later visit finds them this old. */
@@ -57,14 +59,30 @@ async function restoreUrl(holder, field) {
   if (url !== undefined) keys.set(url, key);
 }
 
+/** Returns whether this tab has been copied from one that is open. */
+function markAsOpen() {
+  const isDuplicate = sessionStorage.getItem(IS_OPEN) !== null;
+  const mark = () => sessionStorage.setItem(IS_OPEN, "");
+  mark();
+  addEventListener("pageshow", mark);
+  addEventListener("pagehide", () => sessionStorage.removeItem(IS_OPEN));
+  return isDuplicate;
+}
+
 /** Gives `null` in a new tab. A data URL that is no longer stored is `undefined`. */
 export async function loadState() {
   if (database) files("readwrite").delete(IDBKeyRange.upperBound([Date.now() - KEPT_MS]));
+  const isDuplicate = markAsOpen();
   const reads = [];
   const state = JSON.parse(sessionStorage.getItem(STORED_AS), function (field, value) {
     if (URL_FIELDS.includes(field)) reads.push(restoreUrl(this, field));
     return value;
   });
   await Promise.all(reads);
+  if (isDuplicate && state) {
+    // Either tab may delete its files, so this one stores its own.
+    keys = new Map();
+    saveState(state);
+  }
   return state;
 }
