@@ -221,6 +221,17 @@ impl Decoder {
         self.kept_rows = None;
         let layers = self.config.layers.len();
         let stateful = self.config.stateful_layers();
+        // An early chunk of a prompt only has to fill the caches, unless a draft layer reads its states.
+        if batch.wanted_rows.is_empty() && !batch.is_decode() && !self.drafts() {
+            let visible = self.prepare_rows(batch);
+            for layer in 0..stateful {
+                self.mix(layer, batch, &visible);
+                if layer + 1 < stateful {
+                    self.feed_forward(layer, batch);
+                }
+            }
+            return;
+        }
         if stateful == layers || batch.is_decode() {
             self.run_range(0..layers, batch);
             return self.shards[0].close_streams();
@@ -241,38 +252,52 @@ impl Decoder {
     }
 
     fn run_range(&mut self, layers: Range<usize>, batch: &Batch<'_>) {
+        let visible = self.prepare_rows(batch);
+        for layer in layers {
+            self.mix(layer, batch, &visible);
+            self.feed_forward(layer, batch);
+        }
+    }
+
+    /// Returns the tokens that each row sees, for each kind of attention.
+    fn prepare_rows(&mut self, batch: &Batch<'_>) -> Vec<Vec<Range<usize>>> {
         let config = &self.config;
-        let kinds = config.attention_kinds.iter();
-        let visible: Vec<_> = kinds
-            .map(|kind| visible_tokens(config, kind, batch))
-            .collect();
         for shard in &mut self.shards {
             shard.prepare_rows(config, batch);
         }
-        for layer in layers {
-            let spec = self.config.layer(layer);
-            for shard in &mut self.shards {
-                match spec.mixer {
-                    MixerSpec::Attention { kind } => {
-                        shard.attend(&self.config, layer, kind, batch, &visible[kind]);
-                    }
-                    MixerSpec::DeltaNet(_) | MixerSpec::Convolution { .. } => {
-                        shard.recur(layer, batch);
-                    }
+        let kinds = config.attention_kinds.iter();
+        kinds
+            .map(|kind| visible_tokens(config, kind, batch))
+            .collect()
+    }
+
+    /// Runs the first half of a layer, which alone keeps anything for later tokens.
+    fn mix(&mut self, layer: usize, batch: &Batch<'_>, visible: &[Vec<Range<usize>>]) {
+        for shard in &mut self.shards {
+            match self.config.layer(layer).mixer {
+                MixerSpec::Attention { kind } => {
+                    shard.attend(&self.config, layer, kind, batch, &visible[kind]);
+                }
+                MixerSpec::DeltaNet(_) | MixerSpec::Convolution { .. } => {
+                    shard.recur(layer, batch);
                 }
             }
-            self.reduce(layer, Branch::Mixer);
-            for shard in &mut self.shards {
-                shard.feed_forward(layer);
-            }
-            if let FeedForwardSpec::MlpAndExperts(_) = spec.feed_forward {
-                self.reduce(layer, Branch::PairedExperts);
-            }
-            self.reduce(layer, Branch::FeedForward);
-            for shard in &mut self.shards {
-                shard.end_layer(layer);
-                shard.place_features(batch, layer + 1);
-            }
+        }
+        self.reduce(layer, Branch::Mixer);
+    }
+
+    /// Runs the rest of a layer.
+    fn feed_forward(&mut self, layer: usize, batch: &Batch<'_>) {
+        for shard in &mut self.shards {
+            shard.feed_forward(layer);
+        }
+        if let FeedForwardSpec::MlpAndExperts(_) = self.config.layer(layer).feed_forward {
+            self.reduce(layer, Branch::PairedExperts);
+        }
+        self.reduce(layer, Branch::FeedForward);
+        for shard in &mut self.shards {
+            shard.end_layer(layer);
+            shard.place_features(batch, layer + 1);
         }
     }
 
