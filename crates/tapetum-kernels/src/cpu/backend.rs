@@ -625,11 +625,16 @@ impl<S: Simd> Operations for CpuBackend<S> {
     fn scatter_rows(&self, input: &Matrix, rows: &[u32], placement: Placement, out: &mut Matrix) {
         let width = out.width();
         assert_eq!((input.rows(), input.width()), (rows.len(), width));
-        let mut sources = vec![None; out.rows()];
+        let Some((&first, &last)) = rows.iter().min().zip(rows.iter().max()) else {
+            return;
+        };
+        // The output may be a whole cache, so only the rows from the first to the last are visited.
+        let visited = &mut values_mut(out)[first as usize * width..(last as usize + 1) * width];
+        let mut sources = vec![None; visited.len() / width];
         for (source, &row) in values(input).chunks(width).zip(rows) {
-            sources[row as usize] = Some(source);
+            sources[(row - first) as usize] = Some(source);
         }
-        for_each_row(&self.pool, values_mut(out), width, |index, target| {
+        for_each_row(&self.pool, visited, width, |index, target| {
             match (sources[index], placement) {
                 (Some(source), Placement::Replace) => target.copy_from_slice(source),
                 (Some(source), Placement::Add) => rows::add(source, target),

@@ -25,6 +25,8 @@ const BLOCK_STEPS: usize = 384;
 const BLOCK_COLUMNS: usize = 768;
 /// Above [`STREAMING_ROWS`], the work is cut into small tasks so that the threads end together.
 const TASKS_PER_THREAD: usize = 8;
+/// With fewer, a thread that is held up would leave the others nothing to take from it.
+const MIN_EVEN_TASKS_PER_THREAD: usize = 3;
 
 /// The `index`th of `parts` near-equal parts of `0..total`, cut at multiples of `unit`.
 fn split_evenly(total: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
@@ -94,6 +96,14 @@ impl<S: Simd> Linear<'_, S> {
         let parts_for_cache = (strips * strip_width::<S>()).div_ceil(BLOCK_COLUMNS);
         let parts_for_threads = wanted_tasks.div_ceil(row_parts.max(1));
         let mut strip_parts = parts_for_cache.max(parts_for_threads);
+        // Each task prepares its rows anew. So fewer tasks are better, if every thread gets as many.
+        let is_even = |&parts: &usize| {
+            let tasks = row_parts * parts;
+            tasks >= MIN_EVEN_TASKS_PER_THREAD * threads && tasks.is_multiple_of(threads)
+        };
+        strip_parts = (parts_for_cache..strip_parts)
+            .find(is_even)
+            .unwrap_or(strip_parts);
         if row_parts == 1 {
             strip_parts = strip_parts.next_multiple_of(threads);
         }
@@ -246,6 +256,7 @@ impl<S: Simd> Linear<'_, S> {
                 left,
                 right: &right[F::strip_length::<S>(first)..],
                 strip_stride,
+                next_right: None,
                 sums,
                 sums_stride,
                 carry: first > 0,

@@ -3,9 +3,6 @@
 use super::memory::CACHE_LINE;
 use crate::simd::Simd;
 
-/// How far ahead of its reads a tile prefetches a strip that is read only once, in bytes.
-pub const STREAM_AHEAD: usize = 1024;
-
 /// The next address to prefetch, which moves on by a fixed stride.
 #[derive(Clone, Copy)]
 pub struct Cursor {
@@ -57,8 +54,10 @@ impl Upcoming {
     #[inline(always)]
     pub fn take(&mut self, moves: usize) -> Cursor {
         if self.rows == 0 || moves == 0 {
+            // The row after the last may not be mapped. No TLB keeps such an address, so each
+            // prefetch of it would walk the page tables.
             return Cursor {
-                at: self.row,
+                at: std::ptr::from_ref(self).cast(),
                 advance: 0,
             };
         }

@@ -5,7 +5,7 @@
 
 use super::format::{Float32, Format, strip_width};
 use super::memory::CACHE_LINE;
-use super::prefetch::{Cursor, STREAM_AHEAD, Upcoming, with_streams};
+use super::prefetch::{Cursor, Upcoming, with_streams};
 use crate::simd::Simd;
 
 /// The rows of a full tile. Its accumulators take 12 of AVX2's 16 registers, or 24 of the 32 that
@@ -52,6 +52,9 @@ pub struct Product<'a, F: Format> {
     pub left: &'a [f32],
     pub right: &'a [F::Value],
     pub strip_stride: usize,
+    /// A right side of about the same shape that is read next. If it is given, it is prefetched in
+    /// place of what follows `right`.
+    pub next_right: Option<&'a [F::Value]>,
     pub sums: &'a mut [f32],
     pub sums_stride: usize,
     /// Whether `sums` already holds earlier terms, to which this product is added.
@@ -84,8 +87,12 @@ impl<F: Format> Product<'_, F> {
                     // Few rows take several strips at once, to have enough sums in flight to hide
                     // the latency.
                     let remaining = self.strips - strip;
+                    let ahead = match self.next_right {
+                        Some(next) => next.as_ptr().wrapping_add(strip * self.strip_stride).cast(),
+                        None => self.strip_start(strip).wrapping_add(simd.stream_lead()),
+                    };
                     let stream = Cursor {
-                        at: self.strip_start(strip).wrapping_add(STREAM_AHEAD),
+                        at: ahead,
                         advance: CACHE_LINE,
                     };
                     // SAFETY: the assertions above cover every row and strip.
@@ -134,14 +141,15 @@ impl<F: Format> Product<'_, F> {
     ) -> usize {
         let step_bytes = F::TERMS * strip_width::<S>() * size_of::<F::Value>();
         let bytes = self.steps * step_bytes;
-        // The memory to prefetch is the next strips, or whatever follows if these are read whole.
-        let next =
-            if strip + STRIPS < self.strips || bytes == self.strip_stride * size_of::<F::Value>() {
-                self.strip_start(strip + STRIPS)
-            } else {
-                // After the last strips come the first ones' later steps.
-                self.strip_start(0).wrapping_add(bytes)
-            };
+        let are_last = strip + STRIPS == self.strips;
+        let are_read_whole = bytes == self.strip_stride * size_of::<F::Value>();
+        // The memory to prefetch is whatever is read next.
+        let next = match self.next_right {
+            Some(next) if are_last => next.as_ptr().cast(),
+            // After the last strips come the first ones' later steps.
+            None if are_last && !are_read_whole => self.strip_start(0).wrapping_add(bytes),
+            _ => self.strip_start(strip + STRIPS),
+        };
         let tiles = self.rows.div_ceil(TILE_ROWS);
         let mut row = 0;
         let mut ahead = if tiles == 1 {

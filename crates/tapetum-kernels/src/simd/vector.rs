@@ -1,6 +1,8 @@
 //! The operations on vectors that every instruction set provides.
 
 pub const MAX_LANES: usize = 16;
+/// The [`Simd::stream_lead`] of most CPUs.
+pub const STREAM_LEAD: usize = 1024;
 
 /// The register tiles that suit an instruction set. A strip is two vectors wide.
 pub struct TileShape {
@@ -32,6 +34,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const MULTIPLIES_WORDS: bool;
     /// Whether [`Simd::dot_bytes`] reads its codes as signed, so that they are packed less 128.
     const SIGNED_BYTE_CODES: bool = false;
+    /// Whether it has [`Simd::dot_crossed_words`].
+    const MAY_CROSS_WORDS: bool = false;
     const TILES: TileShape;
 
     fn without_pairs(self) -> Self::WithoutPairs;
@@ -59,6 +63,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn prefetch(self, address: *const u8);
     /// Prefetches a line into the second-level cache.
     fn prefetch_far(self, address: *const u8);
+    /// How far ahead of its reads a tile prefetches a strip that is read only once, in bytes.
+    #[inline(always)]
+    fn stream_lead(self) -> usize {
+        STREAM_LEAD
+    }
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -85,6 +94,17 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Keeps the sign.
     fn shift_right(self, lanes: Self::Vector, bits: usize) -> Self::Vector;
     fn to_float(self, lanes: Self::Vector) -> Self::Vector;
+    /// The difference wraps around.
+    #[inline(always)]
+    fn sub_integers(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let [mut a_lanes, mut b_lanes] = [[0.0; MAX_LANES]; 2];
+        self.write(&mut a_lanes, a);
+        self.write(&mut b_lanes, b);
+        for (a, b) in a_lanes.iter_mut().zip(b_lanes) {
+            *a = f32::from_bits(a.to_bits().wrapping_sub(b.to_bits()));
+        }
+        self.read(&a_lanes, 0.0)
+    }
     /// Adds the dot product of each lane's two signed halves to `sums`.
     fn dot_words(self, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
     /// Like [`Simd::dot_words`], in one instruction.
@@ -99,6 +119,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
         sums: Self::Vector,
     ) -> Self::Vector {
         self.dot_words(a, b, sums)
+    }
+    /// Whether one [`Simd::dot_crossed_words`] is faster than two [`Simd::dot_words`].
+    fn prefers_crossed_words(self) -> bool {
+        false
+    }
+    /// Takes two steps of a row and of a strip. It adds each step's inputs to the other step's codes,
+    /// as 16-bit halves, and adds the dot product of the two results to the sums, which wrap around.
+    ///
+    /// # Safety
+    /// The four vectors of the two steps must be readable at `codes`.
+    #[inline(always)]
+    unsafe fn dot_crossed_words(
+        self,
+        _inputs: [Self::Vector; 2],
+        _codes: *const f32,
+        _sums: [Self::Vector; 2],
+    ) -> [Self::Vector; 2] {
+        unreachable!("this instruction set never crosses words")
     }
     /// Adds the dot product of each lane's four bytes to `sums`. The inputs are signed.
     ///

@@ -5,7 +5,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::vector::{Simd, TileShape};
+use super::vector::{STREAM_LEAD, Simd, TileShape};
 
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 
@@ -70,6 +70,37 @@ macro_rules! word_products {
 }
 word_products!(__m256, ymm_reg, words_256: "avx2", vnni_words_256: "avx2,avxvnni", "{{vex}} ");
 word_products!(__m512, zmm_reg, words_512: "avx512bw", vnni_words_512: "avx512vnni", "");
+
+/// This is assembly so that the codes stay in memory: a tile's sums and inputs leave two registers.
+///
+/// # Safety
+/// As for [`Simd::dot_crossed_words`].
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn crossed_words_256(
+    [first, second]: [__m256; 2],
+    codes: *const f32,
+    [mut low, mut high]: [__m256; 2],
+) -> [__m256; 2] {
+    let (_a, _b): (__m256, __m256);
+    unsafe {
+        asm!(
+            "vpaddw {a}, {first}, [{codes} + 64]",
+            "vpaddw {b}, {second}, [{codes}]",
+            "vpmaddwd {a}, {a}, {b}",
+            "vpaddd {low}, {low}, {a}",
+            "vpaddw {a}, {first}, [{codes} + 96]",
+            "vpaddw {b}, {second}, [{codes} + 32]",
+            "vpmaddwd {a}, {a}, {b}",
+            "vpaddd {high}, {high}, {a}",
+            first = in(ymm_reg) first, second = in(ymm_reg) second, codes = in(reg) codes,
+            low = inout(ymm_reg) low, high = inout(ymm_reg) high,
+            a = out(ymm_reg) _a, b = out(ymm_reg) _b,
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+    [low, high]
+}
 
 /// The operations on integer lanes, from one instruction set's intrinsics.
 macro_rules! integer_intrinsics {
@@ -140,6 +171,15 @@ macro_rules! integer_intrinsics {
 #[derive(Clone, Copy)]
 pub struct Avx2 {
     vnni: bool,
+    is_early_zen: bool,
+}
+
+/// Whether the CPU is of AMD's family 17h, which is Zen, Zen+ and Zen 2.
+fn is_early_zen() -> bool {
+    let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    let signature = __cpuid(1).eax;
+    let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    is_amd && family == 0x17
 }
 
 impl Avx2 {
@@ -149,12 +189,25 @@ impl Avx2 {
             && is_x86_feature_detected!("f16c");
         is_supported.then_some(Self {
             vnni: is_x86_feature_detected!("avxvnni"),
+            is_early_zen: is_early_zen(),
         })
+    }
+
+    /// The same CPU without VNNI, and with the way to multiply words that it does not prefer.
+    #[cfg(test)]
+    pub fn with_other_words(self) -> Self {
+        Self {
+            vnni: false,
+            is_early_zen: !self.is_early_zen,
+        }
     }
 
     /// The same CPU as if it lacked VNNI, or `None` if it does.
     pub fn without_vnni(self) -> Option<Self> {
-        self.vnni.then_some(Self { vnni: false })
+        self.vnni.then_some(Self {
+            vnni: false,
+            ..self
+        })
     }
 
     /// The mask of at most the first `count` lanes.
@@ -187,6 +240,7 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const DOT_PAIRS: bool = false;
     const MULTIPLIES_WORDS: bool = true;
+    const MAY_CROSS_WORDS: bool = true;
     const TILES: TileShape = TileShape {
         strips: 1,
         streams: 4,
@@ -263,6 +317,41 @@ impl Simd for Avx2 {
         _mm256_castps_si256, _mm256_castsi256_ps, _mm256_set1_epi32, _mm256_and_si256, _mm256_sll_epi32,
         _mm256_sra_epi32, _mm256_cvtepi32_ps, words_256, vnni_words_256,
         _mm256_dpbusd_avx_epi32, "avx2,fma,f16c,avxvnni"
+    }
+
+    #[inline(always)]
+    fn sub_integers(self, a: __m256, b: __m256) -> __m256 {
+        unsafe {
+            _mm256_castsi256_ps(_mm256_sub_epi32(
+                _mm256_castps_si256(a),
+                _mm256_castps_si256(b),
+            ))
+        }
+    }
+
+    /// The first Zen reads 5% faster with half of the usual lead.
+    #[inline(always)]
+    fn stream_lead(self) -> usize {
+        if self.is_early_zen {
+            STREAM_LEAD / 2
+        } else {
+            STREAM_LEAD
+        }
+    }
+
+    /// An early Zen multiplies integers in one pipe, and adds them in three.
+    fn prefers_crossed_words(self) -> bool {
+        self.is_early_zen
+    }
+
+    #[inline(always)]
+    unsafe fn dot_crossed_words(
+        self,
+        inputs: [__m256; 2],
+        codes: *const f32,
+        sums: [__m256; 2],
+    ) -> [__m256; 2] {
+        unsafe { crossed_words_256(inputs, codes, sums) }
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use super::queries::QUERY_BLOCK;
 use super::selection::Selection;
 use crate::Heads;
 use crate::cpu::format::{Format, strip_width};
-use crate::cpu::prefetch::{STREAM_AHEAD, Upcoming, request};
+use crate::cpu::prefetch::Upcoming;
 use crate::cpu::product::{LEFT_STRIDE, Product};
 use crate::simd::Simd;
 use crate::simd::math::exp2;
@@ -168,15 +168,15 @@ impl<'a, S: Simd> Flash<'a, S> {
             return partials;
         }
 
+        // A sequence's pages lie apart, so each product prefetches the keys or values of the next.
+        let values_of = |span: PageSpan<'p, F::Value>| &span.page[layout.values_offset..];
+        let first_values = spans.clone().next().map(values_of);
+        let mut later_keys = spans.clone().skip(1).map(|span| span.page);
+        let mut later_values = spans.clone().skip(1).map(values_of);
+        let next_block_keys = (keys.end < end).then(|| page(keys.end / layout.tokens));
+
         // The scores are the queries times the keys.
         for span in spans.clone() {
-            // A product prefetches only within its own page, and the next page lies elsewhere.
-            let next_key = keys.start + span.column + span.num_keys;
-            if next_key < end {
-                let next_page = page(next_key / layout.tokens);
-                let length = next_page.len().min(STREAM_AHEAD / size_of::<F::Value>());
-                request(simd, &next_page[..length]);
-            }
             Product::<F> {
                 rows,
                 strips: span.num_keys.div_ceil(strip_width::<S>()),
@@ -184,6 +184,7 @@ impl<'a, S: Simd> Flash<'a, S> {
                 left: self.queries,
                 right: span.page,
                 strip_stride: layout.key_strip,
+                next_right: later_keys.next().or(first_values),
                 sums: &mut self.scores[span.column..],
                 sums_stride: LEFT_STRIDE,
                 carry: false,
@@ -206,6 +207,7 @@ impl<'a, S: Simd> Flash<'a, S> {
                 left: &self.scores[span.column / F::TERMS..],
                 right: &span.page[layout.values_offset..],
                 strip_stride: layout.value_strip,
+                next_right: later_values.next().or(next_block_keys),
                 sums: partials,
                 sums_stride: stride,
                 carry: index > 0,

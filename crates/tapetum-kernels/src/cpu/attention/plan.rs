@@ -61,8 +61,9 @@ impl<'a> Plan<'a> {
         let cut = |run: &PagedRun<'a>, size| whole_tasks(batch, run, heads, size);
         let runs: Vec<_> = batch.runs.iter().map(|run| cut(run, QUERY_BLOCK)).collect();
         let scores: Vec<_> = runs.iter().flatten().map(Task::scores).collect();
-        let is_even =
-            scores.len().is_multiple_of(threads) && scores.iter().all(|&count| count == scores[0]);
+        let are_equal = scores.iter().all(|&count| count == scores[0]);
+        // Whether every thread gets the same work if each task is split in so many parts.
+        let is_even = |parts: usize| are_equal && (scores.len() * parts).is_multiple_of(threads);
         let total_scores: usize = scores.iter().sum();
         let wanted_scores = total_scores.div_ceil(TASKS_PER_THREAD * threads).max(1);
         let max_partials = threads * PARTIAL_BYTES_PER_THREAD / partial_bytes;
@@ -72,12 +73,13 @@ impl<'a> Plan<'a> {
         for (run, tasks) in batch.runs.iter().zip(runs) {
             let is_too_long = tasks.iter().any(|task| task.scores() > wanted_scores);
             let num_partials: usize = tasks.iter().map(Task::num_partials).sum();
-            if threads == 1 || is_even || !is_too_long {
+            if threads == 1 || is_even(1) || !is_too_long {
                 plan.tasks.extend(tasks);
             } else if plan.num_partials + num_partials <= max_partials {
                 for task in tasks {
-                    let parts = task.scores().div_ceil(wanted_scores);
-                    plan.split(task, parts);
+                    let most_parts = task.scores().div_ceil(wanted_scores);
+                    let even_parts = (1..most_parts).find(|&parts| is_even(parts));
+                    plan.split(task, even_parts.unwrap_or(most_parts));
                 }
             } else {
                 plan.tasks.extend(cut(run, size));

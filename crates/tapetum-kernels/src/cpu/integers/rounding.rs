@@ -25,9 +25,10 @@ pub const RIGHT: Limits = Limits {
     together: f32::INFINITY,
 };
 /// A block's sum is at most 4,095 times the sum of the left side's magnitudes, to which rounding
-/// adds at most 64. So even a flat block gets 12 bits, and one with an outlier gets 15.
+/// adds at most 64. So even a flat block gets 12 bits, and one with an outlier nearly 15. Crossed
+/// words need a term of each side to fit 16 bits together.
 pub const LEFT: Limits = Limits {
-    each: 32767.0,
+    each: i16::MAX as f32 - RIGHT.each,
     together: 524_000.0,
 };
 const _: () = assert!((LEFT.together as f64 + 128.0) * (RIGHT.each as f64) < i32::MAX as f64);

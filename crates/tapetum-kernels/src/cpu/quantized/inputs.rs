@@ -10,6 +10,9 @@ use crate::cpu::scaled::{LEFT_HEADER, ScaledLinear};
 use crate::quantized::ROUNDER;
 use crate::simd::Simd;
 
+/// Crossed words need an input and a code to fit 16 bits together.
+const MAX_WORD: f32 = i16::MAX as f32 - u8::MAX as f32;
+
 pub fn multiply<S: Simd>(simd: S, linear: ScaledLinear<'_>, blocks: &Blocks, kind: Kind) {
     let simd = simd.without_pairs();
     with_arithmetic!(kind, |A| linear.run::<_, A>(
@@ -64,10 +67,10 @@ fn write_block<A: Arithmetic>(inputs: &[f32], out: &mut [f32]) {
             steps.copy_from_slice(inputs);
             (1.0, inputs.iter().sum())
         }
-        2 => round(inputs, 32767.0, |bits| bits as i16, steps),
+        2 => round(inputs, MAX_WORD, |bits| bits as i16, steps),
         _ => round(inputs, 127.0, |bits| bits as i8, steps),
     };
-    header.copy_from_slice(&[scale, -sum]);
+    header[..2].copy_from_slice(&[scale, -sum]);
 }
 
 /// Scales inputs to integers whose magnitude is at most `top`, and keeps the low bits of each.

@@ -13,6 +13,8 @@ pub trait Arithmetic {
     const TERMS: usize = 1;
     /// Whether it needs [`Simd::enter_with_bytes`].
     const NEEDS_DOT: bool = false;
+    /// Whether a tile takes its steps in [crossed](super::crossed) pairs.
+    const IS_CROSSED: bool = false;
     const STEPS_IN_LANE: usize = 32 / Self::BITS / Self::TERMS;
 
     /// The bit at which the `term`th code of a lane starts.

@@ -9,9 +9,10 @@ use super::arithmetic::Arithmetic;
 use crate::cpu::format::strip_width;
 use crate::simd::Simd;
 
-/// The words before the steps of a block of the left side: its scale, and minus the sum of its
-/// terms. Only zero points need the second.
-pub const LEFT_HEADER: usize = 2;
+/// The words before the steps of a block of the left side: its scale, minus the sum of its terms, and
+/// minus its own products. Only zero points need the second, and only [crossed
+/// words](super::crossed) the third.
+pub const LEFT_HEADER: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct BlockLayout {

@@ -6,6 +6,7 @@
 //! floats, a row's bits depend on nothing but that row.
 
 pub mod arithmetic;
+mod crossed;
 mod layout;
 mod linear;
 mod product;

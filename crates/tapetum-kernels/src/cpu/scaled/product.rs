@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use super::arithmetic::Arithmetic;
+use super::crossed::{self, Crossed, MIN_BLOCK_STEPS};
 use super::layout::BlockLayout;
 use super::tile::{ROUND_STEPS, Tiles};
 use crate::cpu::format::strip_width;
 use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::prefetch::{Cursor, STREAM_AHEAD, Upcoming, with_streams};
+use crate::cpu::prefetch::{Cursor, Upcoming, request, with_streams};
 use crate::cpu::product::LEFT_STRIDE;
 use crate::simd::Simd;
 
@@ -19,6 +20,10 @@ const CHUNK_WORDS: usize = 4096;
 /// The room for a chunk. One block of f32 codes may be twice as large as a chunk should be.
 pub const WIDENED_WORDS: usize = 3 * CHUNK_WORDS;
 
+const fn may_cross<S: Simd, A: Arithmetic>() -> bool {
+    S::MAY_CROSS_WORDS && A::TERMS == 2 && !A::NEEDS_DOT
+}
+
 /// `sums[rows, strips * strip_width] (+)= left[rows, steps] * right`
 pub struct ScaledProduct<'a> {
     pub rows: usize,
@@ -26,7 +31,7 @@ pub struct ScaledProduct<'a> {
     pub steps: usize,
     pub layout: BlockLayout,
     /// Prepared rows, with a stride of [`LEFT_STRIDE`].
-    pub left: &'a [f32],
+    pub left: &'a mut [f32],
     pub right: &'a [f32],
     pub strip_stride: usize,
     pub sums: &'a mut [f32],
@@ -41,6 +46,9 @@ pub struct ScaledProduct<'a> {
 impl ScaledProduct<'_> {
     #[inline(never)]
     pub fn run<S: Simd, A: Arithmetic>(mut self, simd: S) {
+        if self.crosses_words::<S, A>(simd) {
+            crossed::note_row_products(simd, self.layout, [self.rows, self.steps], self.left);
+        }
         let mut strip = 0;
         while strip < self.strips {
             strip += if const { S::TILES.scaled_rows == 1 } {
@@ -53,6 +61,12 @@ impl ScaledProduct<'_> {
                 self.many_rows::<S, A, 1>(simd, strip)
             };
         }
+    }
+
+    #[inline(always)]
+    fn crosses_words<S: Simd, A: Arithmetic>(&self, simd: S) -> bool {
+        let is_large = self.rows > FEW_ROWS && self.layout.steps >= MIN_BLOCK_STEPS;
+        may_cross::<S, A>() && simd.prefers_crossed_words() && is_large
     }
 
     /// Returns the number of strips done, as the other ways to go down some strips do.
@@ -84,6 +98,11 @@ impl ScaledProduct<'_> {
         strip: usize,
     ) -> usize {
         let right = &self.right[strip * self.strip_stride..];
+        // The tile's own prefetches begin this far into each strip.
+        let lead = simd.stream_lead();
+        for strip in right.chunks(self.strip_stride).take(STRIPS) {
+            request(simd, &strip[..strip.len().min(lead / size_of::<f32>())]);
+        }
         let tiles = Tiles {
             count: 1,
             layout: self.layout,
@@ -91,11 +110,12 @@ impl ScaledProduct<'_> {
             left: &self.left[row * LEFT_STRIDE..],
             right,
             strip_stride: self.strip_stride,
+            column_products: &[],
             sums: &mut self.sums[row * self.sums_stride + strip * strip_width::<S>()..],
             sums_stride: self.sums_stride,
             carry: self.carry,
             ahead: &mut Cursor {
-                at: right.as_ptr().cast::<u8>().wrapping_add(STREAM_AHEAD),
+                at: right.as_ptr().cast::<u8>().wrapping_add(lead),
                 advance: CACHE_LINE,
             },
             ahead_stride: 4 * self.strip_stride,
@@ -113,6 +133,7 @@ impl ScaledProduct<'_> {
         strip: usize,
     ) -> usize {
         let layout = self.layout;
+        let crosses_words = self.crosses_words::<S, A>(simd);
         let block_words = STRIPS * layout.steps * strip_width::<S>();
         let mut chunk_steps = (CHUNK_WORDS / block_words).max(1) * layout.steps;
         if A::STEPS_IN_LANE > 1 {
@@ -142,6 +163,7 @@ impl ScaledProduct<'_> {
                 left: &self.left[layout.left_length(first)..],
                 right,
                 strip_stride,
+                column_products: &[],
                 sums: &mut self.sums[strip * strip_width::<S>()..],
                 sums_stride: self.sums_stride,
                 carry: self.carry || first > 0,
@@ -153,7 +175,17 @@ impl ScaledProduct<'_> {
                 upcoming: &mut self.upcoming,
             };
             let next_bytes = 4 * layout.right_length::<S, A>(chunk_steps.min(self.steps));
-            cover_rows::<S, A::Unpacked, STRIPS>(simd, tiles, self.rows, next_bytes);
+            if const { may_cross::<S, A>() && STRIPS == 1 } && crosses_words {
+                let column_products = &mut [0.0; CHUNK_WORDS / MIN_BLOCK_STEPS];
+                crossed::sum_column_products(simd, layout, steps, right, column_products);
+                let tiles = Tiles {
+                    column_products,
+                    ..tiles
+                };
+                cover_rows::<S, Crossed, 1>(simd, tiles, self.rows, next_bytes);
+            } else {
+                cover_rows::<S, A::Unpacked, STRIPS>(simd, tiles, self.rows, next_bytes);
+            }
         }
         STRIPS
     }

@@ -24,6 +24,8 @@ pub struct Tiles<'a> {
     pub left: &'a [f32],
     pub right: &'a [f32],
     pub strip_stride: usize,
+    /// For [crossed](super::crossed) words, the columns' own products in each block of the one strip.
+    pub column_products: &'a [f32],
     pub sums: &'a mut [f32],
     pub sums_stride: usize,
     /// Whether `sums` already holds earlier blocks.
@@ -53,6 +55,10 @@ impl Tiles<'_> {
     {
         assert!(STRIPS * strip_width::<S>() <= NO_SUMS.len());
         assert!(self.layout.has_zeros || A::BITS == 16);
+        if const { A::IS_CROSSED } {
+            let blocks = self.steps.div_ceil(self.layout.steps);
+            assert!(STRIPS == 1 && blocks * strip_width::<S>() <= self.column_products.len());
+        }
         let last_row = self.count * ROWS - 1;
         let right_length = self.layout.right_length::<S, A>(self.steps);
         assert!(last_row * LEFT_STRIDE + self.layout.left_length(self.steps) <= self.left.len());
@@ -89,6 +95,7 @@ impl Tiles<'_> {
         let mut ahead = *self.ahead;
         let mut left = self.left.as_ptr().wrapping_add(row * LEFT_STRIDE);
         let mut right = self.right.as_ptr();
+        let mut column_products = self.column_products.as_ptr();
         let mut upcoming = SPARSE.then(|| self.upcoming.take(self.steps / ROUND_STEPS));
 
         macro_rules! prefetch_strips {
@@ -115,6 +122,17 @@ impl Tiles<'_> {
             let left_header = left;
             let right_header = right;
             let mut parts: Parts<S, ROWS, STRIPS> = [[[simd.splat(0.0); 2]; STRIPS]; ROWS];
+            if const { A::IS_CROSSED } {
+                for r in 0..ROWS {
+                    let of_row =
+                        simd.splat(unsafe { *left.add(r * LEFT_STRIDE + LEFT_HEADER - 1) });
+                    for half in 0..2 {
+                        let of_columns = unsafe { simd.load(column_products.add(half * S::LANES)) };
+                        parts[r][0][half] = simd.sub_integers(of_row, of_columns);
+                    }
+                }
+                column_products = column_products.wrapping_add(width);
+            }
             prefetch_lines!(self.layout.header::<S>());
             left = left.wrapping_add(LEFT_HEADER);
             right = right.wrapping_add(self.layout.header::<S>());
@@ -147,6 +165,25 @@ impl Tiles<'_> {
                     }
                 }};
             }
+            // It multiplies the step `$step` and the next.
+            macro_rules! multiply_two_steps {
+                ($step:expr) => {
+                    if const { A::IS_CROSSED } {
+                        prefetch_lines!(2 * width);
+                        for r in 0..ROWS {
+                            unsafe {
+                                let words = left.add(r * LEFT_STRIDE + $step);
+                                let inputs = [simd.splat(*words), simd.splat(*words.add(1))];
+                                let codes = right.add($step * width);
+                                parts[r][0] = simd.dot_crossed_words(inputs, codes, parts[r][0]);
+                            }
+                        }
+                    } else {
+                        multiply_lanes!($step);
+                        multiply_lanes!($step + 1);
+                    }
+                };
+            }
             macro_rules! advance {
                 ($loads:expr) => {
                     left = left.wrapping_add($loads * A::STEPS_IN_LANE);
@@ -162,10 +199,8 @@ impl Tiles<'_> {
                         simd.prefetch_far(upcoming.next());
                         prefetch_strips!(prefetch_far);
                     }
-                    multiply_lanes!(0);
-                    multiply_lanes!(1);
-                    multiply_lanes!(2);
-                    multiply_lanes!(3);
+                    multiply_two_steps!(0);
+                    multiply_two_steps!(2);
                     advance!(ROUND_STEPS);
                 }
                 loads %= ROUND_STEPS;

@@ -18,6 +18,20 @@ pub struct Subject {
     pub pairs: bool,
 }
 
+/// AVX2 with plain words on a CPU that crosses them, and with crossed words on any other.
+fn other_words(dtype: DType, uses_integers: bool, threads: usize) -> Option<Subject> {
+    #[cfg(target_arch = "x86_64")]
+    let simd = crate::simd::Avx2::detect().map(crate::simd::Avx2::with_other_words);
+    #[cfg(not(target_arch = "x86_64"))]
+    let simd = None::<Portable<8, false>>;
+    let pool = Arc::new(Pool::new(threads).unwrap());
+    let backend = CpuBackend::new(simd?, "other words", dtype, pool);
+    Some(Subject {
+        backend: Arc::new(backend.with_integers(uses_integers)),
+        pairs: false,
+    })
+}
+
 pub fn subjects(dtype: DType, threads: usize) -> Vec<Subject> {
     let is_bf16 = dtype == DType::Bf16;
     let mut all = Vec::new();
@@ -33,6 +47,9 @@ pub fn subjects(dtype: DType, threads: usize) -> Vec<Subject> {
     }
     if is_arm {
         return all;
+    }
+    if is_bf16 {
+        all.extend(other_words(dtype, false, threads));
     }
     let pool = Arc::new(Pool::new(threads).unwrap());
     let wide = CpuBackend::new(Portable::<16, false>, "16 lanes", dtype, pool.clone());
@@ -63,7 +80,10 @@ pub fn integer_subjects(threads: usize) -> Vec<Subject> {
         backend,
         pairs: false,
     };
-    backends.into_iter().map(subject).collect()
+    let subjects = backends.into_iter().map(subject);
+    subjects
+        .chain(other_words(DType::Bf16, true, threads))
+        .collect()
 }
 
 pub const DTYPES: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
