@@ -76,6 +76,14 @@ impl<'a> Batch<'a> {
         self.features.is_empty() && self.runs.len() == self.rows()
     }
 
+    pub(super) fn wants_feature_rows(&self) -> bool {
+        let is_wanted = |row: usize| self.wanted_rows.binary_search(&(row as u32)).is_ok();
+        self.features
+            .iter()
+            .flat_map(|tile| tile.rows.clone())
+            .any(is_wanted)
+    }
+
     pub(super) fn has_adapters(&self) -> bool {
         self.adapters.iter().any(Option::is_some)
     }

@@ -220,25 +220,20 @@ impl Decoder {
         }
         self.kept_rows = None;
         let layers = self.config.layers.len();
-        let stateful = self.config.stateful_layers();
-        // An early chunk of a prompt only has to fill the caches, unless a draft layer reads its states.
-        if batch.wanted_rows.is_empty() && !batch.is_decode() && !self.drafts() {
-            let visible = self.prepare_rows(batch);
-            for layer in 0..stateful {
-                self.mix(layer, batch, &visible);
-                if layer + 1 < stateful {
-                    self.feed_forward(layer, batch);
-                }
-            }
-            return;
-        }
-        if stateful == layers || batch.is_decode() {
+        if !self.can_drop_rows(batch) {
             self.run_range(0..layers, batch);
             return self.shards[0].close_streams();
         }
 
-        // The last layers keep nothing for later tokens, so they skip every row whose logits nobody wants.
-        self.run_range(0..stateful, batch);
+        // What follows the last mixer that has a state keeps nothing for later tokens. So it skips every row whose
+        // logits nobody wants.
+        let last_stateful = self.config.stateful_layers() - 1;
+        let visible = self.prepare_rows(batch);
+        for layer in 0..last_stateful {
+            self.mix(layer, batch, &visible);
+            self.feed_forward(layer, batch);
+        }
+        self.mix(last_stateful, batch, &visible);
         if batch.wanted_rows.is_empty() {
             return;
         }
@@ -248,7 +243,19 @@ impl Decoder {
         self.kept_rows = Some(batch.wanted_rows.clone());
         let wanted = batch.of_wanted_rows();
         self.use_adapters(&wanted);
-        self.run_range(stateful..layers, &wanted);
+        let visible = self.prepare_rows(&wanted);
+        self.feed_forward(last_stateful, &wanted);
+        for layer in last_stateful + 1..layers {
+            self.mix(layer, &wanted, &visible);
+            self.feed_forward(layer, &wanted);
+        }
+    }
+
+    /// A draft layer reads every row's state. The rows that are kept have only one residual stream, and no features.
+    fn can_drop_rows(&self, batch: &Batch<'_>) -> bool {
+        let has_unwanted_rows = !batch.is_decode() && batch.wanted_rows.len() < batch.rows();
+        let has_one_stream = self.config.block.streams.is_none();
+        has_unwanted_rows && has_one_stream && !self.drafts() && !batch.wants_feature_rows()
     }
 
     fn run_range(&mut self, layers: Range<usize>, batch: &Batch<'_>) {

@@ -47,7 +47,7 @@ pub struct Shard {
     /// The [`QueryScaling`], as a rotation by no angle that only lengthens the queries.
     query_scales: Option<Matrix>,
     layer_inputs: Option<LayerInputs>,
-    /// It is as wide as the layers' inputs or the residual stream, in a model that needs it.
+    /// It is as wide as the layers' inputs or the residual stream.
     spare: Matrix,
     caches: Caches,
     /// It has a row for each slot, with the states of all the recurrent layers in order, and then the indexers'.
@@ -417,11 +417,7 @@ fn load_stream_reader(loader: &Loader<'_>, config: &DecoderConfig) -> Result<Opt
 fn spare_width(config: &DecoderConfig) -> usize {
     let layers = config.layers.len();
     let inputs_width = layers * config.block.layer_input_width.unwrap_or(0);
-    if config.stateful_layers() < layers || config.draft.is_some() {
-        inputs_width.max(config.block.width)
-    } else {
-        inputs_width
-    }
+    inputs_width.max(config.block.width)
 }
 
 /// The table is quantized only where it is also the output head, since a lookup gains no speed from that.
