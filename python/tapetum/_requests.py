@@ -37,7 +37,7 @@ class Request:
     pools: bool = False
     """Whether it asks for an embedding or, if its fields have a `query` and a `document`, for a score."""
     adapter: tuple[str, str, str, str | None] | None = None
-    """The name, the source and the version of its LoRA adapter."""
+    """The name, id, source and version of its LoRA adapter."""
 
     def picture_bytes(self) -> int:
         return sum(map(byte_count, self.pictures + self.videos))

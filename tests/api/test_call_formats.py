@@ -170,7 +170,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(tiny):
 
 @pytest.mark.parametrize("broken_keywords", [0, 1, 20])
 def test_a_keyword_that_cannot_be_enforced_costs_a_call_nothing_else(tmp_path, broken_keywords):
-    arguments = {"zip": "12345", "tags": ["a", "b"], "word": "aa"}
+    arguments = {"zip": "12345", "tags": ["a", "b"], "word": "aa", "mode": "none"}
     written = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
     tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
     script = ["<tool_call>", f"\n<function=send>\n{tags}</function>\n</tool_call>"]
@@ -178,6 +178,7 @@ def test_a_keyword_that_cannot_be_enforced_costs_a_call_nothing_else(tmp_path, b
         "zip": {"type": "string"},
         "tags": {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
         "word": {"type": "string", "pattern": r"^(.)\1$"},
+        "mode": {"oneOf": [{"type": "string", "pattern": r"^(.)\1$"}, {"const": "none"}]},
     }
     properties |= {f"other{number}": {"minLength": "1"} for number in range(broken_keywords)}
     tool = {"type": "function", "function": {"name": "send", "parameters": {"properties": properties}}}

@@ -88,6 +88,9 @@ def test_pull_keeps_the_files_that_other_programs_have_fetched(hub):
     cache_by_hand(hub, NAME, hub.files | others | {"gone.txt": b""})
     hub.files |= others | {"unwanted.bin": b""}
     hub.commit = NEWER
+    hub.fail("modeling_tiny.py", Status(403), times=1)
+    assert "modeling_tiny.py" in failure(run("pull", NAME, env=hub.env))
+    assert revisions(hub)[COMMIT] == {"main"}
     output(hub, "pull", NAME)
     assert all(NEWER in try_to_load_from_cache(NAME, file, cache_dir=hub.cache) for file in others)
     assert "unwanted.bin" not in hub.fetched()

@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 use tapetum_media::Claim;
 
 use super::lobby::Stay;
+use super::ollama;
 use super::settings::{Dialect, Limits};
 use crate::json;
 use crate::service::{Error, Kind, Result};
@@ -82,23 +83,19 @@ fn has_too_many_values(bytes: &[u8]) -> bool {
 }
 
 /// Reads `model` alone, so that a request which waits for its model holds no more than its bytes. The outer `None` is
-/// for a body that [`parse`] or its route will refuse, and for one of Ollama's that has no input. Those load, pull or
-/// unload a model, and only their route can tell which.
+/// for a body that [`parse`] or its route will refuse, and for one that needs no model.
 pub fn model_field(bytes: &[u8], dialect: Dialect) -> Option<Option<String>> {
     if has_too_many_values(bytes) {
         return None;
     }
     let text = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}');
     let fields: HashMap<String, &RawValue> = serde_json::from_str(text).ok()?;
-    let is_filled = |key: &str| {
-        let value = fields.get(key).map(|value| value.get());
-        !matches!(value, None | Some("null" | "[]" | "\"\""))
+    let key = match dialect {
+        Dialect::Ollama if ollama::only_unloads(&fields) => return None,
+        Dialect::Ollama => ollama::model_key(&fields),
+        _ => "model",
     };
-    let has_input = ["messages", "prompt", "input"].into_iter().any(is_filled);
-    if dialect == Dialect::Ollama && !has_input {
-        return None;
-    }
-    match fields.get("model") {
+    match fields.get(key) {
         Some(name) => serde_json::from_str(name.get()).ok(),
         None => Some(None),
     }

@@ -129,12 +129,18 @@ impl Document {
         )
     }
 
-    /// Returns the document without the keyword that a fault lies in, or `None` if it lies in none.
+    /// Returns a document that lacks the keyword in which a fault lies, or is nearer to that, and
+    /// allows all that this one does. Returns `None` if the fault lies in no keyword.
     pub fn without(&self, fault: &Fault) -> Option<Self> {
         let (root, _) = self.root();
+        let path = fault.place.path(root)?;
+        let (path, keyword) = first_negation(&path).unwrap_or((&path, fault.place.keyword));
         let mut schema = root.clone();
-        let holder = schema.pointer_mut(&fault.place.path(root)?)?;
-        holder.as_object_mut()?.shift_remove(fault.place.keyword)?;
+        let holder = schema.pointer_mut(path)?.as_object_mut()?;
+        let removed = holder.shift_remove(keyword)?;
+        if keyword == "oneOf" {
+            holder.entry("anyOf").or_insert(removed);
+        }
         Self::of_draft(schema, self.draft).ok()
     }
 
@@ -155,6 +161,23 @@ impl Document {
         reader.rules.check_keys(MAX_KEY_BYTES)?;
         Ok(reader.rules)
     }
+}
+
+/// Finds the first keyword on a JSON pointer under which a looser schema may allow fewer values.
+/// Returns the pointer of its schema, and its name.
+fn first_negation(path: &str) -> Option<(&str, &str)> {
+    const NEGATIONS: [&str; 3] = ["not", "if", "oneOf"];
+    const MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+    let mut start = 0;
+    let mut is_name = false;
+    for step in path.split('/').skip(1) {
+        if !is_name && NEGATIONS.contains(&step) {
+            return Some((&path[..start], step));
+        }
+        is_name = !is_name && MAPS.contains(&step);
+        start += 1 + step.len();
+    }
+    None
 }
 
 /// A schema, with the resolver that applies inside it.

@@ -61,7 +61,9 @@ impl Update {
         // Other programs share the cache, and must still find the files that they have fetched.
         if let Some(old_commit) = &self.old_commit {
             for file in self.cache.snapshot(old_commit).files() {
-                self.hub.file(&file)?;
+                let fetched = self.hub.fetch(&file);
+                fetched
+                    .with_context(|| format!("could not download {file} of {}", self.hub.name))?;
             }
         }
         self.cache.write_reference(&self.revision, &self.commit)

@@ -5,11 +5,13 @@ mod chat;
 mod context;
 mod embed;
 mod generate;
+mod loading;
 mod messages;
 mod models;
 mod options;
 mod reply;
 
+pub use self::loading::{model_key, only_unloads};
 use self::reply::Reply;
 use super::route::{Route, describing, immediate, staged};
 

@@ -159,13 +159,8 @@ impl AnswerFields {
         self.stream.unwrap_or(true)
     }
 
-    /// Whether `keep_alive` is a duration of 0, such as `0` or `"0s"`.
     pub fn asks_to_unload(&self) -> bool {
-        let number = match &self.keep_alive {
-            Value::String(text) => text.trim_end_matches(char::is_alphabetic).parse().ok(),
-            other => other.as_f64(),
-        };
-        number == Some(0.0)
+        is_zero_duration(&self.keep_alive)
     }
 
     pub fn thinking(&self) -> Thinking {
@@ -190,4 +185,13 @@ impl AnswerFields {
         }
         Ok(options)
     }
+}
+
+/// Whether a `keep_alive` is a duration of 0, such as `0` or `"0s"`.
+pub fn is_zero_duration(keep_alive: &Value) -> bool {
+    let number = match keep_alive {
+        Value::String(text) => text.trim_end_matches(char::is_alphabetic).parse().ok(),
+        other => other.as_f64(),
+    };
+    number == Some(0.0)
 }

@@ -150,10 +150,11 @@ impl TreeBuilder {
         }
     }
 
-    /// The parser drops the cells for which the head has no column. `rest` is what follows the last that it gave.
+    /// The parser drops the cells for which the head has no column. `rest` is what follows the last that it gave, and
+    /// is shown as it is written.
     fn add_excess_cells(&mut self, rest: &str) {
-        let cells = rest.split('|').map(str::trim);
-        for text in cells.filter(|text| !text.is_empty()) {
+        let text = rest.trim_matches(|mark: char| mark == '|' || mark.is_whitespace());
+        if !text.is_empty() {
             let cell = self.cell().holding(text);
             self.innermost().children.push(Node::Element(cell));
         }
@@ -216,7 +217,8 @@ fn escape_prices(text: &str) -> String {
 fn escape_definitions(text: &str) -> String {
     let mut is_shown = vec![false; text.len()];
     for (event, range) in Parser::new_ext(text, EXTENSIONS).into_offset_iter() {
-        if !matches!(event, Event::Start(_) | Event::End(_)) {
+        let is_row = event == Event::Start(Tag::TableRow);
+        if is_row || !matches!(event, Event::Start(_) | Event::End(_)) {
             is_shown[range].fill(true);
         }
     }
