@@ -157,7 +157,9 @@ def test_a_layers_products_write_16_bits_with_their_bias_and_rotation_is_fused(s
     assert counts["launch:rotate"] == 0
     # Only the patches' projection and the merger give f32, once. Each layer adds twice to the f32 residual stream.
     assert counts["product:f32"] <= 2
-    assert counts["product:added"] == 2 * layers
+    # The last MLP of each step of the decoder has at most one row, and so is no such product.
+    mlps = layers - (layers // LAYERS - 1)
+    assert counts["product:added"] == layers + mlps
     # An MLP's activation is the only pass of its own over a product's output. The merger has one too.
-    assert counts["launch:finish_product"] == layers + 1
+    assert counts["launch:finish_product"] == mlps + 1
     assert counts["launch:round_inputs"] <= 1

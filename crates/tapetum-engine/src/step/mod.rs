@@ -408,6 +408,7 @@ impl<R: Runner> EngineCore<R> {
         }
         let (batch, chunks) = build_batch(&self.tasks, &self.scheduler, plan);
         self.runner.forward(Batch {
+            wanted_rows: (0..draw_indices.len() as u32).collect(),
             tokens: draw_indices,
             follows_draws: true,
             ..batch
