@@ -5,6 +5,7 @@
 //! CUDA 12 and 13 share.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use libloading::Library;
@@ -36,7 +37,8 @@ macro_rules! library {
         #[allow(non_snake_case)]
         pub struct $library {
             $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
-            library: Library,
+            /// It is never unloaded, since the process may be running its exit handlers meanwhile.
+            library: ManuallyDrop<Library>,
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
@@ -47,7 +49,10 @@ macro_rules! library {
                 // of their headers.
                 unsafe {
                     let library = Library::new(file)?;
-                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* library })
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name).as_bytes())?,)*
+                        library: ManuallyDrop::new(library),
+                    })
                 }
             }
 
